@@ -1,0 +1,38 @@
+#!/usr/bin/env node
+import { Command, CommanderError } from "commander";
+import { version } from "../../package.json";
+import { asFailure, Failure } from "../failure";
+import { addCheck } from "./check";
+import { addDap } from "./dap";
+import { addInspect } from "./inspect";
+import { ExitCode, printJson } from "./output";
+import { addReport } from "./report";
+
+const wantsJson = process.argv.includes("--json");
+
+const program = new Command("ulpscope")
+  .description("Debug mixed-precision PyTorch training.")
+  .version(version)
+  .exitOverride()
+  .configureOutput({ outputError: () => {} });
+
+for (const add of [addReport, addInspect, addCheck, addDap]) add(program);
+
+// `ulpscope inspect big | head` closes the pipe early, which is no error.
+process.stdout.on("error", (error: NodeJS.ErrnoException) => {
+  if (error.code !== "EPIPE") throw error;
+  process.exit();
+});
+
+program.parseAsync().catch((error: unknown) => {
+  if (error instanceof CommanderError && error.exitCode === 0) return;
+  const { code, message } = error instanceof CommanderError ? usage(error) : asFailure(error);
+  if (wantsJson) printJson({ error: { code, message } });
+  else process.stderr.write(`ulpscope: ${message}\n`);
+  process.exitCode = ExitCode.failed;
+});
+
+function usage(error: CommanderError): Failure {
+  const cause = error.code === "commander.help" ? "no command given" : error.message;
+  return new Failure("usage", `${cause.replace(/^error: |\.$/g, "")}. See \`ulpscope --help\`.`);
+}

@@ -1,0 +1,22 @@
+import { decodeInPage } from "../../src/protocol/page";
+
+export interface Host<ToPage, FromPage> {
+  post(message: FromPage): void;
+  /** Returns the function that stops listening. */
+  listen(onMessage: (message: ToPage) => void): () => void;
+}
+
+/** The page's end of `Page` in the extension. VS Code allows one call per page. */
+export function connectToHost<ToPage, FromPage>(): Host<ToPage, FromPage> {
+  const api = acquireVsCodeApi();
+  return {
+    post: (message) => api.postMessage(message),
+    listen(onMessage) {
+      const listener = ({ data }: MessageEvent) => {
+        if (typeof data === "string") onMessage(decodeInPage(data));
+      };
+      window.addEventListener("message", listener);
+      return () => window.removeEventListener("message", listener);
+    },
+  };
+}
