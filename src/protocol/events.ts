@@ -1,0 +1,107 @@
+// The events of one trainer process, the same on the socket and in the run record.
+// docs/protocol.md gives their meaning.
+import * as v from "valibot";
+import { FindingSchema } from "./finding";
+import { FloatSchema } from "./json";
+import { Count, NamedTensorSchema, TensorSummarySchema } from "./tensor-summary";
+
+export const RECORD_FORMAT = 1;
+export const RECORD_SUFFIX = ".ulpscope.jsonl";
+
+const Tensors = v.optional(v.array(NamedTensorSchema), () => []);
+const Location = { file: v.optional(v.string()), line: v.optional(Count) };
+
+function event<const Type extends string, const Entries extends v.ObjectEntries>(
+  type: Type,
+  entries: Entries,
+) {
+  return v.object({ type: v.literal(type), seq: Count, time: v.number(), ...entries });
+}
+
+const ParameterSchema = v.object({
+  ...NamedTensorSchema.entries,
+  /** Without the loss scale. */
+  gradient: v.optional(TensorSummarySchema),
+  /** The optimizer's state for this parameter. */
+  state: Tensors,
+});
+
+const LayerMeasuresSchema = v.object({
+  module: v.string(),
+  /** The dtype in which the layer's own arithmetic ran. Absent for a container. */
+  compute: v.optional(v.string()),
+  inputs: Tensors,
+  outputs: Tensors,
+  /** As backward holds it, so with the loss scale. */
+  outputGradient: v.optional(TensorSummarySchema),
+  parameters: v.optional(v.array(ParameterSchema), () => []),
+  buffers: Tensors,
+});
+
+/** A module call on the way to the stop; without `module`, a function of the script. */
+const FrameSchema = v.object({
+  name: v.string(),
+  model: v.optional(v.string()),
+  module: v.optional(v.string()),
+  ...Location,
+});
+
+const EVENTS = [
+  event("start", {
+    format: Count,
+    process: v.string(),
+    rank: Count,
+    worldSize: Count,
+    host: v.string(),
+    pid: Count,
+    script: v.string(),
+    cwd: v.string(),
+    versions: v.record(v.string(), v.string()),
+  }),
+  event("model", {
+    model: v.string(),
+    /** Parents come before their children. The first is the model itself, with the path "". */
+    layers: v.array(v.object({ module: v.string(), class: v.string(), parameterCount: Count })),
+  }),
+  event("step", {
+    step: Count,
+    /** Which of the step's optimizers, from 0 in the order they ran. */
+    optimizer: v.optional(Count, 0),
+    loss: v.optional(FloatSchema),
+    gradNorm: v.optional(FloatSchema),
+    unclippedGradNorm: v.optional(FloatSchema),
+    lossScale: v.optional(FloatSchema),
+    skipped: v.optional(v.boolean(), false),
+  }),
+  event("layers", { step: Count, model: v.string(), layers: v.array(LayerMeasuresSchema) }),
+  event("finding", { finding: FindingSchema }),
+  event("checkpoint", {
+    action: v.picklist(["save", "load"]),
+    path: v.string(),
+    step: Count,
+    ...Location,
+  }),
+  event("gap", { part: v.string(), message: v.string() }),
+  event("stopped", {
+    /** "entry", "pause" or "fault". A reader treats any other like "pause". */
+    reason: v.string(),
+    step: Count,
+    finding: v.optional(Count),
+    /** Innermost first. */
+    frames: v.array(FrameSchema),
+  }),
+  event("resumed", { reason: v.string() }),
+  event("end", { steps: Count, exitCode: v.optional(v.number()), error: v.optional(v.string()) }),
+] as const;
+
+export const EventSchema = v.variant("type", EVENTS);
+
+/** A later probe may add types within one format version. Readers pass over them. */
+export const KNOWN_EVENT_TYPES: ReadonlySet<string> = new Set(
+  EVENTS.map((schema) => schema.entries.type.literal),
+);
+
+export type RunEvent = v.InferOutput<typeof EventSchema>;
+export type EventOf<Type extends RunEvent["type"]> = Extract<RunEvent, { type: Type }>;
+export type LayerMeasures = v.InferOutput<typeof LayerMeasuresSchema>;
+export type Frame = v.InferOutput<typeof FrameSchema>;

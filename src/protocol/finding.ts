@@ -1,0 +1,29 @@
+import * as v from "valibot";
+import { Count, NamedTensorSchema } from "./tensor-summary";
+
+export const FindingSchema = v.object({
+  /** Unique within one process. A later finding with the same id replaces the earlier one. */
+  id: Count,
+  kind: v.string(),
+  severity: v.picklist(["error", "warning", "info"]),
+  message: v.string(),
+  fix: v.string(),
+  /** The first step on which it was seen. */
+  step: v.optional(Count),
+  rank: v.optional(Count),
+  phase: v.optional(v.picklist(["forward", "backward", "optimizer", "checkpoint"])),
+  model: v.optional(v.string()),
+  /** A name from `named_modules()` or `named_parameters()`; "" is the model itself. */
+  module: v.optional(v.string()),
+  op: v.optional(v.string()),
+  file: v.optional(v.string()),
+  line: v.optional(Count),
+  /** How many steps showed it, and the last of them. */
+  count: v.optional(Count, 1),
+  lastStep: v.optional(Count),
+  /** The operands and the result of `op`, or the tensors that show the fault. */
+  evidence: v.optional(v.array(NamedTensorSchema), () => []),
+  /** What followed from this cause, a sentence each. */
+  consequences: v.optional(v.array(v.string()), () => []),
+});
+export type Finding = v.InferOutput<typeof FindingSchema>;

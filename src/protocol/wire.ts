@@ -1,0 +1,62 @@
+// JSON-RPC 2.0 between an editor and one probe. docs/protocol.md gives the meaning.
+import * as v from "valibot";
+import { Count } from "./tensor-summary";
+
+export const PROTOCOL_VERSION = 1;
+export const ENDPOINT_SUFFIX = ".endpoint.json";
+
+/** Where a live process listens. Its file is the only place that holds the token. */
+export const EndpointSchema = v.object({
+  protocol: Count,
+  url: v.string(),
+  token: v.string(),
+  process: v.string(),
+  rank: Count,
+  host: v.string(),
+  pid: Count,
+});
+export type Endpoint = v.InferOutput<typeof EndpointSchema>;
+
+const Nothing = v.object({});
+
+export const METHODS = {
+  hello: {
+    params: v.object({ protocol: Count }),
+    result: v.object({ protocol: Count, process: v.string() }),
+  },
+  subscribe: {
+    params: v.object({ from: Count }),
+    result: v.object({ next: Count }),
+  },
+  setBreakpoints: { params: v.object({ nonFinite: v.boolean() }), result: Nothing },
+  ready: { params: Nothing, result: Nothing },
+  pause: { params: Nothing, result: Nothing },
+  continue: { params: Nothing, result: Nothing },
+  tensors: {
+    params: v.object({ model: v.string(), module: v.string() }),
+    result: v.object({ bytes: Count }),
+  },
+} as const;
+
+export type Method = keyof typeof METHODS;
+export type Params<M extends Method> = v.InferOutput<(typeof METHODS)[M]["params"]>;
+export type Result<M extends Method> = v.InferOutput<(typeof METHODS)[M]["result"]>;
+
+/** A binary frame starts with the id of the request it answers, as a little-endian uint32. */
+export const BINARY_HEADER_BYTES = 4;
+
+export const ProbeMessageSchema = v.union([
+  v.object({
+    method: v.literal("events"),
+    params: v.object({ events: v.array(v.unknown()) }),
+  }),
+  v.object({
+    id: v.nullable(Count),
+    error: v.object({
+      code: v.number(),
+      message: v.string(),
+      data: v.optional(v.object({ code: v.string() })),
+    }),
+  }),
+  v.object({ id: Count, result: v.looseObject({}) }),
+]);
