@@ -1,0 +1,191 @@
+// Drives the packaged extension in real VS Code: code-server, shown in Chromium.
+import { type ChildProcess, execFile, spawn } from "node:child_process";
+import { once } from "node:events";
+import { existsSync, mkdirSync, writeFileSync } from "node:fs";
+import { delimiter, join } from "node:path";
+import { pathToFileURL } from "node:url";
+import { promisify } from "node:util";
+import { type Browser, chromium, type Frame, type Page } from "playwright-core";
+import { expect, vi } from "vitest";
+import { findCodeServer } from "../../scripts/code-server.mjs";
+import { packageExtension } from "../../scripts/package-extension.mjs";
+import { root, scratch } from "../paths";
+
+/** Only catches hangs. */
+const PATIENCE_MS = 60_000;
+
+const QUIET_SETTINGS = {
+  "workbench.startupEditor": "none",
+  "workbench.tips.enabled": false,
+  "workbench.secondarySideBar.defaultVisibility": "hidden",
+  "workbench.colorTheme": "Dark Modern",
+  "chat.disableAIFeatures": true,
+  "git.enabled": false,
+};
+
+export interface EditorOptions {
+  folder: string;
+  /** Defaults to a fresh package of the current `dist/`. */
+  vsix?: string;
+  /** User settings. */
+  settings?: Record<string, unknown>;
+}
+
+export class Editor {
+  private constructor(
+    readonly page: Page,
+    private readonly browser: Browser,
+    private readonly server: ChildProcess,
+    private readonly settingsFile: string,
+    private settings: Record<string, unknown>,
+  ) {}
+
+  static async open({ folder, vsix, settings }: EditorOptions): Promise<Editor> {
+    const profile = scratch();
+    const settingsFile = join(profile, "data", "User", "settings.json");
+    const allSettings = { ...QUIET_SETTINGS, ...settings };
+    mkdirSync(join(profile, "data", "User"), { recursive: true });
+    writeFileSync(settingsFile, JSON.stringify(allSettings));
+
+    const server = await startServer(profile, vsix ?? (await packageInto(profile)));
+    let browser: Browser | undefined;
+    try {
+      const address = await addressOf(server);
+      browser = await chromium.launch({ executablePath: findChromium() });
+      const page = await browser.newPage({ viewport: { width: 1440, height: 1000 } });
+      page.setDefaultTimeout(PATIENCE_MS);
+      await page.goto(`${address}?folder=${pathToFileURL(folder).pathname}`);
+      await page.locator(".explorer-folders-view").waitFor({ state: "attached" });
+      return new Editor(page, browser, server, settingsFile, allSettings);
+    } catch (error) {
+      await browser?.close();
+      await stop(server);
+      throw error;
+    }
+  }
+
+  /** Runs a command by its title in the palette, such as "Ulpscope: Check Layer". */
+  async runCommand(title: string): Promise<void> {
+    await this.choose(`>${title}`, title);
+  }
+
+  /** Opens a file of the workspace by its name. */
+  async openFile(name: string): Promise<void> {
+    await this.choose(name, name.replace(/.*\//, ""));
+  }
+
+  /** The page of the visible webview that contains `selector`. */
+  webview(selector: string): Promise<Frame> {
+    return eventually(async () => {
+      for (const frame of this.page.frames()) {
+        if (frame === this.page.mainFrame() || frame.isDetached()) continue;
+        if ((await frame.locator(selector).first().isVisible()) && (await isShown(frame))) {
+          return frame;
+        }
+      }
+      throw new Error(`No visible webview contains ${selector}`);
+    });
+  }
+
+  async setTheme(theme: "dark" | "light"): Promise<void> {
+    const name = theme === "dark" ? "Dark Modern" : "Light Modern";
+    this.settings = { ...this.settings, "workbench.colorTheme": name };
+    writeFileSync(this.settingsFile, JSON.stringify(this.settings));
+    await this.page.locator(`.monaco-workbench.${theme === "dark" ? "vs-dark" : "vs"}`).waitFor();
+  }
+
+  /** Writes `test-results/<name>.png`. */
+  async screenshot(name: string): Promise<void> {
+    await this.page.screenshot({ path: join(root, "test-results", `${name}.png`) });
+  }
+
+  async close(): Promise<void> {
+    await this.browser.close();
+    await stop(this.server);
+  }
+
+  /** Retries, because the palette does not refresh when the extension adds a command. */
+  private async choose(query: string, label: string): Promise<void> {
+    const widget = this.page.locator(".quick-input-widget");
+    const row = widget
+      .locator(".monaco-list-row")
+      .filter({ has: this.page.locator(".label-name").getByText(label, { exact: true }) });
+    await eventually(async () => {
+      // A webview that has the focus swallows keys.
+      await this.page.evaluate("document.activeElement?.blur()");
+      await this.page.keyboard.press("F1");
+      await widget.locator("input[type=text]").fill(query, { timeout: 2000 });
+      await row.first().click({ timeout: 3000 });
+    });
+  }
+}
+
+/** Retries `attempt` until it no longer throws. */
+export function eventually<T>(attempt: () => T | Promise<T>): Promise<T> {
+  return vi.waitFor(attempt, { timeout: PATIENCE_MS, interval: 100 });
+}
+
+/** Whether the workbench shows the outermost iframe around `frame`. */
+async function isShown(frame: Frame): Promise<boolean> {
+  const parent = frame.parentFrame();
+  if (!parent) return true;
+  return (await (await frame.frameElement()).isVisible()) && isShown(parent);
+}
+
+async function packageInto(folder: string): Promise<string> {
+  const vsix = join(folder, "ulpscope.vsix");
+  await packageExtension(vsix);
+  return vsix;
+}
+
+async function startServer(profile: string, vsix: string): Promise<ChildProcess> {
+  const codeServer: string = await findCodeServer();
+  const config = join(profile, "config.yaml");
+  writeFileSync(config, "auth: none\nbind-addr: 127.0.0.1:0\n");
+  const common = [
+    ...["--config", config],
+    ...["--user-data-dir", join(profile, "data")],
+    ...["--extensions-dir", join(profile, "extensions")],
+  ];
+  // Inside a VS Code terminal, the hook would hand our arguments to that window.
+  const env = { ...process.env, EXTENSIONS_GALLERY: "{}", VSCODE_IPC_HOOK_CLI: undefined };
+  const install = [...common, "--install-extension", vsix];
+  const { stdout } = await promisify(execFile)(codeServer, install, { env });
+  expect(stdout).toContain("successfully installed");
+
+  const quiet = ["--disable-telemetry", "--disable-update-check", "--disable-workspace-trust"];
+  // Its own process group, so that `stop` ends the extension host with it.
+  return spawn(codeServer, [...common, ...quiet], { env, detached: true });
+}
+
+function addressOf(server: ChildProcess): Promise<string> {
+  return new Promise((resolve, reject) => {
+    let log = "";
+    const read = (chunk: Buffer) => {
+      log += chunk;
+      const address = /listening on (http:\/\/127\.0\.0\.1:\d+\/)/.exec(log)?.[1];
+      if (address) resolve(address);
+    };
+    server.stdout?.on("data", read);
+    server.stderr?.on("data", read);
+    server.on("error", reject);
+    server.on("exit", () => reject(new Error(`code-server did not start:\n${log}`)));
+  });
+}
+
+async function stop(server: ChildProcess): Promise<void> {
+  if (!server.pid || server.exitCode !== null || server.signalCode !== null) return;
+  const exited = once(server, "exit");
+  process.kill(process.platform === "win32" ? server.pid : -server.pid, "SIGKILL");
+  await exited;
+}
+
+function findChromium(): string {
+  const names = ["chromium", "chromium-browser", "google-chrome", "chrome.exe"];
+  const onPath = (process.env.PATH ?? "")
+    .split(delimiter)
+    .flatMap((folder) => names.map((name) => join(folder, name)));
+  const found = process.env.CHROMIUM ?? onPath.find((path) => existsSync(path));
+  if (!found) throw new Error("Install Chromium, or set CHROMIUM to its path.");
+  return found;
+}
