@@ -1,0 +1,132 @@
+// Starts a trainer under the probe, in such a way that it outlives whoever started it.
+import { type ChildProcess, spawn } from "node:child_process";
+import { randomBytes } from "node:crypto";
+import { once } from "node:events";
+import { existsSync } from "node:fs";
+import { mkdir, open } from "node:fs/promises";
+import { constants } from "node:os";
+import { delimiter, join, parse, resolve } from "node:path";
+import { Failure } from "../../failure";
+import { poll } from "./poll";
+import { FileTail } from "./tail";
+
+/** The trainer's stdout and stderr, in the run folder. Only a launched run has it. */
+export const LAUNCH_LOG = "launch.log";
+export const RUNS_FOLDER = join(".ulpscope", "runs");
+
+const OUTPUT_POLL_MS = 100;
+/** How long an interrupted trainer has to close its record before it is killed. */
+const GRACE_MS = 5000;
+
+export type Entry = { program: string } | { module: string };
+
+export interface LaunchPlan {
+  entry: Entry;
+  args: readonly string[];
+  cwd: string;
+  /** Null removes a variable. */
+  env: Record<string, string | null>;
+  python: string;
+  runDir: string;
+  /** The folder that holds the `ulpscope` package. */
+  probePath: string;
+}
+
+/** Named as the probe names one: the local time, the script, and four random digits. */
+export function defaultRunDir(cwd: string, entry: Entry, now = new Date()): string {
+  const local = new Date(now.getTime() - now.getTimezoneOffset() * 60_000).toISOString();
+  const time = local.slice(0, 19).replace(/[-:]/g, "").replace("T", "-");
+  const stem = "program" in entry ? parse(entry.program).name : entry.module;
+  return resolve(cwd, RUNS_FOLDER, `${time}-${stem}-${randomBytes(2).toString("hex")}`);
+}
+
+export class LaunchedTrainer {
+  /** The exit code, once all output has been passed on. A signal gives 128 plus its number. */
+  readonly exited: Promise<number>;
+
+  private constructor(
+    private readonly child: ChildProcess,
+    log: FileTail,
+    onOutput: (text: string) => void,
+  ) {
+    const running = new AbortController();
+    const read = () => log.read(onOutput).catch(() => {});
+    const following = poll(OUTPUT_POLL_MS, running.signal, read);
+    this.exited = new Promise((resolve) => {
+      child.on("exit", async (code, signal) => {
+        running.abort();
+        await following;
+        await read();
+        resolve(code ?? 128 + (signal ? constants.signals[signal] : 0));
+      });
+    });
+  }
+
+  static async start(plan: LaunchPlan, onOutput: (text: string) => void): Promise<LaunchedTrainer> {
+    const { entry, cwd, python, runDir } = plan;
+    for (const path of "program" in entry ? [cwd, entry.program] : [cwd]) {
+      if (!existsSync(path)) {
+        throw new Failure("not-found", `${path} does not exist. Check the launch configuration.`);
+      }
+    }
+    const logPath = join(runDir, LAUNCH_LOG);
+    const log = await mkdir(runDir, { recursive: true })
+      .then(() => open(logPath, "a"))
+      .catch(({ code }: NodeJS.ErrnoException) => {
+        const message = `Could not write to ${runDir} (${code}). Set "runDir" to a folder that you can write.`;
+        throw new Failure("run-dir-unwritable", message);
+      });
+
+    try {
+      const tail = new FileTail(logPath, (await log.stat()).size);
+      const target = "program" in entry ? [entry.program] : ["-m", entry.module];
+      const args = ["-m", "ulpscope", "--dir", runDir, "--wait", ...target, ...plan.args];
+      // A pipe or a shared process group would take the trainer down with the editor.
+      const child = spawn(python, args, {
+        cwd,
+        env: environment(plan),
+        stdio: ["ignore", log.fd, log.fd],
+        detached: true,
+        windowsHide: true,
+      });
+      await once(child, "spawn");
+      return new LaunchedTrainer(child, tail, onOutput);
+    } catch (error) {
+      throw new Failure(
+        "python-not-found",
+        `Could not run ${python} (${(error as NodeJS.ErrnoException).code}). Set "python" in the launch configuration, or the setting ulpscope.python, to an interpreter that has torch.`,
+      );
+    } finally {
+      await log.close();
+    }
+  }
+
+  /** Interrupts the trainer as Ctrl+C would, and kills it if it lingers. */
+  async terminate(): Promise<void> {
+    this.signal("SIGINT");
+    const kill = setTimeout(() => this.signal("SIGKILL"), GRACE_MS);
+    await this.exited;
+    clearTimeout(kill);
+  }
+
+  private signal(signal: NodeJS.Signals): void {
+    const { pid, exitCode, signalCode } = this.child;
+    if (pid === undefined || exitCode !== null || signalCode !== null) return;
+    try {
+      // The group takes in data loaders and ranks. Windows has no groups.
+      process.kill(process.platform === "win32" ? pid : -pid, signal);
+    } catch {
+      // It exited just now.
+    }
+  }
+}
+
+function environment({ env, probePath }: LaunchPlan): NodeJS.ProcessEnv {
+  // Python buffers what it writes to a file, and on Windows would not write it as UTF-8.
+  const merged = { PYTHONUNBUFFERED: "1", PYTHONIOENCODING: "utf-8", ...process.env, ...env };
+  const variables: NodeJS.ProcessEnv = Object.fromEntries(
+    Object.entries(merged).filter(([, value]) => value !== null),
+  );
+  variables.PYTHONPATH = [probePath, variables.PYTHONPATH].filter(Boolean).join(delimiter);
+  return variables;
+}

@@ -1,0 +1,75 @@
+import { basename, dirname, join } from "node:path";
+import { RECORD_SUFFIX } from "../../protocol/events";
+import { ENDPOINT_SUFFIX } from "../../protocol/wire";
+import { ProcessState } from "../../run/process";
+import { type Problem, RecordParser } from "../../run/record";
+import { isRunning, type Status } from "../../run/run";
+import { type Life, Liveness } from "./liveness";
+import { FileTail } from "./tail";
+
+/** One process, followed through its record. */
+export class RecordFile {
+  readonly process: ProcessState;
+  /** The file was cut or replaced, so what we read of it no longer holds. */
+  replaced = false;
+
+  private readonly tail: FileTail;
+  private readonly parser: RecordParser;
+  private readonly liveness = new Liveness();
+  private life: Life = "unknown";
+  private readError?: string;
+
+  constructor(readonly path: string) {
+    this.process = new ProcessState(basename(path, RECORD_SUFFIX));
+    this.tail = new FileTail(path);
+    this.parser = new RecordParser(basename(path));
+  }
+
+  get endpointFile(): string {
+    return join(dirname(this.path), this.process.id + ENDPOINT_SUFFIX);
+  }
+
+  get status(): Status {
+    if (this.process.end) return "finished";
+    if (this.life === "alive") return this.process.stop ? "stopped" : "live";
+    return this.life === "dead" ? "killed" : "silent";
+  }
+
+  get problems(): Problem[] {
+    const problems = this.parser.problems({ stillWritten: isRunning(this.status) });
+    if (!this.readError) return problems;
+    const message = `Could not read ${this.path} (${this.readError}).`;
+    return [...problems, { code: "record-unreadable", message }];
+  }
+
+  /** Resolves to whether anything changed. */
+  async refresh(): Promise<boolean> {
+    const before = this.fingerprint();
+    await this.read();
+    if (!this.process.end) {
+      const life = await this.liveness.check(this.process, this.endpointFile);
+      // It may have ended in good order since we read. `life` is set last, so none sees it killed.
+      if (life === "dead" && this.life !== "dead") await this.read();
+      this.life = life;
+    }
+    return this.fingerprint() !== before;
+  }
+
+  private fingerprint(): string {
+    return `${this.process.revision} ${this.status} ${this.problems.length}`;
+  }
+
+  private async read(): Promise<void> {
+    const readBefore = this.process.revision > 0;
+    try {
+      const outcome = await this.tail.read((text) => {
+        for (const event of this.parser.push(text)) this.process.apply(event);
+      });
+      if (outcome === "grown" && readBefore) this.liveness.heard();
+      this.replaced = outcome === "shrunk";
+      this.readError = undefined;
+    } catch (error) {
+      this.readError = (error as NodeJS.ErrnoException).code ?? String(error);
+    }
+  }
+}

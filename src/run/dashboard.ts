@@ -1,0 +1,98 @@
+// What the dashboard page draws. Its size does not grow with the length of the run.
+import { counted } from "../protocol/format";
+import { describeKind, fileName } from "./describe";
+import type { Metrics } from "./metrics";
+import type { ProcessState } from "./process";
+import { joinRanges, type Line, type StepRange } from "./series";
+
+/** About one for every two pixels of a full-size chart. */
+const BUCKETS = 600;
+const LISTED_PER_KIND = 50;
+
+export type Metric = "loss" | "gradNorm" | "lossScale";
+export type MarkKind = "skipped" | "nonFinite" | "finding" | "checkpoint";
+
+export interface Chart {
+  metric: Metric;
+  title: string;
+  lines: (Line & { optimizer: number; latest: number })[];
+}
+
+export interface Mark extends StepRange {
+  kind: MarkKind;
+}
+
+export interface ListedEvent extends Mark {
+  text: string;
+  /** A checkpoint's file. */
+  path?: string;
+}
+
+export interface Dashboard {
+  charts: Chart[];
+  marks: Mark[];
+  /** Latest first. */
+  events: ListedEvent[];
+  /** How many earlier events the list leaves out. */
+  unlisted: number;
+}
+
+export function dashboardOf(process: ProcessState): Dashboard {
+  const { metrics } = process;
+  const kinds = eventsByKind(process);
+  const gap = Math.floor((metrics.latestStep ?? 0) / BUCKETS);
+  const events = kinds.flatMap((ofKind) => ofKind.slice(-LISTED_PER_KIND));
+  return {
+    charts: chartsOf(metrics),
+    marks: kinds.flatMap((ofKind) => {
+      const kind = ofKind[0]?.kind;
+      return kind ? joinRanges(ofKind, gap).map(({ first, last }) => ({ kind, first, last })) : [];
+    }),
+    events: events.sort((a, b) => b.first - a.first),
+    unlisted: kinds.reduce((sum, ofKind) => sum + ofKind.length, 0) - events.length,
+  };
+}
+
+function chartsOf({ optimizers }: Metrics): Chart[] {
+  const clips = [...optimizers.values()].some(({ latest }) => "unclippedGradNorm" in latest);
+  const titles: [Metric, string][] = [
+    ["loss", "Loss"],
+    ["gradNorm", clips ? "Gradient norm, unclipped" : "Gradient norm"],
+    ["lossScale", "Loss scale"],
+  ];
+  return titles.flatMap(([metric, title]) => {
+    const lines = [...optimizers].flatMap(([optimizer, { [metric]: series }]) => {
+      const { latest } = series;
+      return latest === undefined ? [] : { optimizer, latest, ...series.thinned(BUCKETS) };
+    });
+    return lines.length > 0 ? { metric, title, lines } : [];
+  });
+}
+
+function eventsByKind({ metrics, findings, checkpoints }: ProcessState): ListedEvent[][] {
+  const at = (step: number) => ({ first: step, last: step });
+  const steps = ({ first, last }: StepRange) => counted(last - first + 1, "step");
+  return [
+    [...findings.values()].flatMap(({ finding }): ListedEvent[] => {
+      if (finding.step === undefined || finding.severity === "info") return [];
+      const text = describeKind(finding) + (finding.module ? ` in ${finding.module}` : "");
+      return [{ kind: "finding", ...at(finding.step), text }];
+    }),
+    metrics.nonFinite.map((range) => ({
+      kind: "nonFinite",
+      ...range,
+      text: `NaN or Inf on ${steps(range)}`,
+    })),
+    metrics.skipped.map((range) => ({
+      kind: "skipped",
+      ...range,
+      text: `the scaler skipped ${steps(range)}`,
+    })),
+    checkpoints.map(({ action, path, step }) => ({
+      kind: "checkpoint",
+      ...at(step),
+      text: `${action === "save" ? "saved" : "loaded"} ${fileName(path)}`,
+      path,
+    })),
+  ];
+}

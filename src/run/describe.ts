@@ -1,0 +1,98 @@
+// The words for a run's parts, the same in the sidebar, the debugger and the terminal.
+import type { LayerMeasures } from "../protocol/events";
+import type { Finding } from "../protocol/finding";
+import { counted, formatNumber, formatShape, shortDtype } from "../protocol/format";
+import type { TensorSummary } from "../protocol/tensor-summary";
+import { headroomBits } from "./headroom";
+import type { Health } from "./health";
+import type { ProcessState } from "./process";
+import type { Status } from "./run";
+
+/** "fp16 [64, 32] · 1 Inf · -61024 to 64992". The counts come first, as a narrow view cuts the end. */
+export function describeTensor(tensor: TensorSummary): string {
+  return `${shortDtype(tensor.dtype)} ${formatShape(tensor.shape)} · ${describeValues(tensor)}`;
+}
+
+export function describeValues({ min, max, nan, inf, shape }: TensorSummary): string {
+  const parts = [
+    nan && counted(nan, "NaN", "NaN"),
+    inf && counted(inf, "Inf", "Inf"),
+    min !== undefined && max !== undefined && `${formatNumber(min)} to ${formatNumber(max)}`,
+  ];
+  return joinParts(parts) || (shape.includes(0) ? "empty" : "not measured");
+}
+
+export function describeHeadroom(tensor: TensorSummary): string | undefined {
+  const bits = headroomBits(tensor);
+  return bits === undefined ? undefined : `${bits.toFixed(1)} bits`;
+}
+
+/** From the weights through the arithmetic to the output, each change once: "fp32 → fp16". */
+export function describeDtypes({ parameters, compute, outputs }: LayerMeasures): string {
+  return [parameters[0]?.dtype, compute, outputs[0]?.dtype]
+    .filter((dtype) => dtype !== undefined)
+    .filter((dtype, index, chain) => dtype !== chain[index - 1])
+    .map(shortDtype)
+    .join(" → ");
+}
+
+export function describeHealth(health: Health): string {
+  switch (health.kind) {
+    case "faulty":
+      return describeKind(health.finding);
+    case "contains":
+      return `${describeKind(health.finding)} inside`;
+    case "affected":
+    case "tolerated":
+      return `NaN in ${health.where}`;
+    case "clear":
+      return "no fault found";
+    case "unmeasured":
+      return "not measured";
+  }
+}
+
+export function describeKind({ kind }: Finding): string {
+  return kind.replace(/[-_]/g, " ").replace(/\bnan\b/, "NaN");
+}
+
+/** "step 28 · forward · mm". The rank is named only in a run that has several. */
+export function describeOrigin(finding: Finding, process: ProcessState): string {
+  const { step, phase, op } = finding;
+  return joinParts([
+    step !== undefined && `step ${step}`,
+    (process.start?.worldSize ?? 1) > 1 && `rank ${finding.rank ?? process.rank}`,
+    phase,
+    op,
+  ]);
+}
+
+export function describeRepeats({ count, lastStep }: Finding): string | undefined {
+  if (count < 2) return undefined;
+  const until = lastStep === undefined ? "" : `, last on step ${lastStep}`;
+  return `Seen on ${counted(count, "step")}${until}.`;
+}
+
+/** "live, step 120", "stopped at step 28", "finished, 80 steps". */
+export function describeProgress({ metrics, stop, end }: ProcessState, status: Status): string {
+  if (end && status === "finished") {
+    const failed = end.error !== undefined || Boolean(end.exitCode);
+    return `${failed ? "failed" : "finished"}, ${counted(end.steps, "step")}`;
+  }
+  if (stop && status === "stopped") {
+    return stop.reason === "entry" ? "waiting for an editor" : `stopped at step ${stop.step}`;
+  }
+  const step = metrics.latestStep;
+  if (status === "killed") return step === undefined ? "killed" : `killed after step ${step}`;
+  if (status === "silent") return step === undefined ? "silent" : `silent since step ${step}`;
+  return step === undefined ? "starting" : `live, step ${step}`;
+}
+
+/** The last part of a path, which may come from another operating system. */
+export function fileName(path: string): string {
+  return path.replace(/.*[\\/]/s, "");
+}
+
+export function joinParts(parts: readonly (string | 0 | false | undefined)[]): string {
+  return parts.filter(Boolean).join(" · ");
+}

@@ -1,0 +1,47 @@
+import type { EventOf } from "../protocol/events";
+import { addStep, Series, type StepRange } from "./series";
+
+export interface OptimizerMetrics {
+  loss: Series;
+  /** Before clipping where that is known, because a clipped norm is a flat line. */
+  gradNorm: Series;
+  lossScale: Series;
+  latest: EventOf<"step">;
+}
+
+/** What the `step` events of one process add up to. */
+export class Metrics {
+  readonly optimizers = new Map<number, OptimizerMetrics>();
+  readonly skipped: StepRange[] = [];
+  /** A gradient norm that is not finite counts only if the step was taken all the same. */
+  readonly nonFinite: StepRange[] = [];
+  latestStep?: number;
+
+  add(event: EventOf<"step">): void {
+    const { step, loss, skipped } = event;
+    const gradNorm = event.unclippedGradNorm ?? event.gradNorm;
+
+    let metrics = this.optimizers.get(event.optimizer);
+    if (!metrics) {
+      metrics = {
+        loss: new Series(),
+        gradNorm: new Series(),
+        lossScale: new Series(),
+        latest: event,
+      };
+      this.optimizers.set(event.optimizer, metrics);
+    }
+    metrics.latest = event;
+    metrics.loss.add(step, loss);
+    metrics.gradNorm.add(step, gradNorm);
+    metrics.lossScale.add(step, event.lossScale);
+
+    this.latestStep = step;
+    if (skipped) addStep(this.skipped, step);
+    if (isNonFinite(loss) || (!skipped && isNonFinite(gradNorm))) addStep(this.nonFinite, step);
+  }
+}
+
+function isNonFinite(value: number | undefined): boolean {
+  return value !== undefined && !Number.isFinite(value);
+}

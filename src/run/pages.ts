@@ -1,0 +1,47 @@
+// The messages between the extension and the sidebar's two pages, Findings and Dashboard.
+import type { Dashboard } from "./dashboard";
+
+export interface RunHeading {
+  /** Changes when the page turns to another run. */
+  key: string;
+  title: string;
+  progress: string;
+  running: boolean;
+}
+
+/** Names a finding within the run that is shown. */
+export interface FindingRef {
+  process: string;
+  id: number;
+}
+
+export interface FindingCard {
+  ref: FindingRef;
+  severity: "error" | "warning" | "info";
+  kind: string;
+  origin: string;
+  message: string;
+  fix: string;
+  /** What followed from it, and how often it came back. */
+  notes: string[];
+  /** "train.py:19". */
+  source?: string;
+  /** The title of the layer that it names. */
+  layer?: string;
+}
+
+/** Each is null while there is no run to show. */
+export type DashboardPage = { run: RunHeading; dashboard: Dashboard } | null;
+export type FindingsPage = {
+  run: RunHeading;
+  cards: FindingCard[];
+  /** What was not watched, and what could not be read. */
+  caveats: string[];
+} | null;
+
+export type PageRequest =
+  | { type: "ready" }
+  | { type: "launch" }
+  | { type: "openSource"; finding: FindingRef }
+  | { type: "checkLayer"; finding: FindingRef }
+  | { type: "openCheckpoint"; path: string };

@@ -1,0 +1,83 @@
+import type { EventOf, RunEvent } from "../protocol/events";
+import type { Finding } from "../protocol/finding";
+import { Metrics } from "./metrics";
+
+/** One trainer process, as its events describe it. The socket and the record both feed this. */
+export class ProcessState {
+  /** Absent only if the first line of the record was lost. */
+  start?: EventOf<"start">;
+  end?: EventOf<"end">;
+  /** Present while the trainer is held. */
+  stop?: EventOf<"stopped">;
+  /** Unix seconds on the trainer's clock. */
+  latestTime = 0;
+
+  readonly metrics = new Metrics();
+  readonly models = new Map<string, EventOf<"model">>();
+  /** The latest measures of each model. */
+  readonly measures = new Map<string, EventOf<"layers">>();
+  /** By id. Each keeps the time of its first report. */
+  readonly findings = new Map<number, { finding: Finding; time: number }>();
+  readonly checkpoints: EventOf<"checkpoint">[] = [];
+  readonly gaps: EventOf<"gap">[] = [];
+
+  /** Grows with every event, and `layerRevision` with those that the layer tree shows. */
+  revision = 0;
+  layerRevision = 0;
+
+  constructor(readonly id: string) {}
+
+  get rank(): number {
+    return this.start?.rank ?? 0;
+  }
+
+  /** The finding that the trainer is held for. */
+  get stopFinding(): Finding | undefined {
+    const id = this.stop?.finding;
+    return id === undefined ? undefined : this.findings.get(id)?.finding;
+  }
+
+  apply(event: RunEvent): void {
+    this.revision++;
+    this.latestTime = event.time;
+    switch (event.type) {
+      case "start":
+        this.start = event;
+        break;
+      case "step":
+        this.metrics.add(event);
+        break;
+      case "model":
+        this.models.set(event.model, event);
+        this.layerRevision++;
+        break;
+      case "layers":
+        this.measures.set(event.model, event);
+        this.layerRevision++;
+        break;
+      case "finding": {
+        const { finding } = event;
+        const time = this.findings.get(finding.id)?.time ?? event.time;
+        this.findings.set(finding.id, { finding, time });
+        this.layerRevision++;
+        break;
+      }
+      case "checkpoint":
+        this.checkpoints.push(event);
+        break;
+      case "gap":
+        this.gaps.push(event);
+        break;
+      case "stopped":
+        this.stop = event;
+        break;
+      case "resumed":
+        this.stop = undefined;
+        break;
+      case "end":
+        this.end = event;
+        this.stop = undefined;
+        break;
+    }
+  }
+}

@@ -1,0 +1,100 @@
+// Turns the text of a run record into events. Whatever is wrong with one line costs only that line.
+import * as v from "valibot";
+import { EventSchema, KNOWN_EVENT_TYPES, RECORD_FORMAT, type RunEvent } from "../protocol/events";
+import { counted } from "../protocol/format";
+
+/** Part of a run that could not be read. The rest of the run is still good. */
+export interface Problem {
+  code: string;
+  message: string;
+}
+
+/** In UTF-16 units. A file with longer lines is no record, and must not fill the memory. */
+const LONGEST_LINE = 2 ** 26;
+
+const EnvelopeSchema = v.object({ type: v.string() });
+const FormatSchema = v.object({ type: v.literal("start"), format: v.number() });
+
+/** "unknown" is an event type from a later release, which readers pass over. */
+export function parseEvent(json: unknown): RunEvent | "unknown" | "damaged" {
+  const parsed = v.safeParse(EventSchema, json);
+  if (parsed.success) return parsed.output;
+  return v.is(EnvelopeSchema, json) && !KNOWN_EVENT_TYPES.has(json.type) ? "unknown" : "damaged";
+}
+
+/** Takes a record in pieces of any size, as it is read or as it grows. */
+export class RecordParser {
+  private unfinishedLine = "";
+  private lineCount = 0;
+  private damage?: { firstLine: number; lines: number };
+  private foreignFormat?: number;
+
+  /** `name` is what messages call the record. */
+  constructor(private readonly name: string) {}
+
+  /** Returns the events of the lines that `text` completes. */
+  push(text: string): RunEvent[] {
+    const lines = (this.unfinishedLine + text).split("\n");
+    this.unfinishedLine = lines.pop() ?? "";
+    if (this.unfinishedLine.length > LONGEST_LINE) this.unfinishedLine = "?";
+    return lines.flatMap((line) => this.parseLine(line) ?? []);
+  }
+
+  /** While its writer runs, a last line without a newline is not cut short, only unfinished. */
+  problems({ stillWritten }: { stillWritten: boolean }): Problem[] {
+    if (this.foreignFormat !== undefined) return [this.formatProblem(this.foreignFormat)];
+    const problems: Problem[] = [];
+    if (this.damage) {
+      const { firstLine, lines } = this.damage;
+      const which = lines === 1 ? `Line ${firstLine}` : counted(lines, "line");
+      const damaged = lines === 1 ? "is damaged" : `are damaged, from line ${firstLine} on`;
+      problems.push({
+        code: "record-damaged",
+        message: `${which} of ${this.name} ${damaged}. Every other line was read.`,
+      });
+    }
+    if (!stillWritten && this.unfinishedLine.trim() !== "") {
+      problems.push({
+        code: "record-cut",
+        message: `${this.name} is cut short in line ${this.lineCount + 1}, as when a process is killed or a disk fills up. Everything before that line was read.`,
+      });
+    }
+    return problems;
+  }
+
+  private parseLine(line: string): RunEvent | undefined {
+    this.lineCount++;
+    // `trim` takes a byte order mark and a carriage return too.
+    const text = line.trim();
+    if (text === "" || this.foreignFormat !== undefined) return undefined;
+
+    const json = parseJson(text);
+    if (this.lineCount === 1 && v.is(FormatSchema, json) && json.format !== RECORD_FORMAT) {
+      // The same fields may mean something else there, so none of it is shown.
+      this.foreignFormat = json.format;
+      return undefined;
+    }
+    const event = parseEvent(json);
+    if (event === "damaged") {
+      this.damage ??= { firstLine: this.lineCount, lines: 0 };
+      this.damage.lines++;
+    }
+    return typeof event === "string" ? undefined : event;
+  }
+
+  private formatProblem(format: number): Problem {
+    const clash = `${this.name} is in record format ${format}, and this Ulpscope reads format ${RECORD_FORMAT}.`;
+    return format > RECORD_FORMAT
+      ? { code: "record-too-new", message: `${clash} Update Ulpscope to read this newer record.` }
+      : { code: "record-too-old", message: `${clash} Read it with the release that wrote it.` };
+  }
+}
+
+/** Undefined, which no JSON text means, when `text` is not JSON. */
+export function parseJson(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return undefined;
+  }
+}
