@@ -1,2 +1,125 @@
-import type { Command } from "commander";
-export function addInspect(_program: Command): void {}
+import { type Command, InvalidArgumentError } from "commander";
+import type { Listing, TensorEntry } from "../checkpoint/checkpoint";
+import type { TensorDetails } from "../node/tensors/jobs";
+import { runJob } from "../node/tensors/run-job";
+import type { Element } from "../numeric/dtypes";
+import type { Statistics } from "../numeric/statistics";
+import { formatBytes } from "../protocol/bytes";
+import { counted, formatNumber, formatShape, shortDtype } from "../protocol/format";
+import { toExactJson } from "./exact-json";
+import { type Column, printable, printTable } from "./output";
+import { withProgressBar } from "./progress";
+
+interface Options {
+  stats?: boolean;
+  head?: number;
+  json?: boolean;
+}
+
+type Row = TensorEntry & TensorDetails;
+
+const MAX_HEAD = 1_000_000;
+
+export function addInspect(program: Command): void {
+  program
+    .command("inspect")
+    .description("list a checkpoint's tensors")
+    .argument("<path>", "a safetensors file")
+    .option("--stats", "read every value: NaN, Inf, zeros, largest magnitude and sum")
+    .option("--head <n>", "show each tensor's first n values", parseHead)
+    .option("--json", "print JSON")
+    .action(inspect);
+}
+
+function parseHead(text: string): number {
+  if (/^\d+$/.test(text) && Number(text) <= MAX_HEAD) return Number(text);
+  throw new InvalidArgumentError(`It must be a whole number from 0 to ${MAX_HEAD}.`);
+}
+
+async function inspect(path: string, options: Options): Promise<void> {
+  const input = { location: { path }, stats: options.stats ?? false, head: options.head };
+  let listing!: Listing;
+  const details: TensorDetails[] = [];
+  await withProgressBar("Reading", (onProgress) =>
+    runJob("inspect", input, {
+      onProgress,
+      onParts(parts) {
+        for (const part of parts) {
+          if ("listing" in part) listing = part.listing;
+          else details.push(part.details);
+        }
+      },
+    }),
+  );
+  const rows = listing.tensors.map((entry, index) => ({ ...entry, ...details[index] }));
+  if (options.json) printAsJson(listing, rows);
+  else printAsTable(listing, rows, options);
+}
+
+function printAsJson({ format, metadata }: Listing, rows: Row[]): void {
+  const tensors = rows.map((row) => `\n    ${toExactJson(toJsonRow(row))}`).join(",");
+  process.stdout.write(`{
+  "format": ${toExactJson(format)},
+  "metadata": ${toExactJson(Object.fromEntries(metadata))},
+  "tensors": [${tensors}
+  ]
+}\n`);
+}
+
+function toJsonRow({ name, dtype, shape, bytes, statistics, first }: Row): object {
+  const values = { shape, ...statistics, first };
+  const pairs = (shape.at(-1) ?? 1) / 2;
+  if (dtype !== "float4_e2m1fn" || !Number.isInteger(pairs))
+    return { name, dtype, bytes, ...values };
+  // To torch an fp4 element is a byte of two values, which has no one magnitude or sum.
+  return {
+    name,
+    dtype: "float4_e2m1fn_x2",
+    bytes,
+    shape: shape.with(-1, pairs),
+    ...(statistics && { nan: 0, inf: 0, zeros: null, absmax: null, sum: null }),
+    first: first && null,
+    unpacked: values,
+  };
+}
+
+function printAsTable(listing: Listing, rows: Row[], { stats, head }: Options): void {
+  const statistic = (title: string, key: keyof Statistics, format: (n: number) => string) => ({
+    title,
+    align: "right" as const,
+    cell: ({ statistics }: Row) => (statistics?.[key] == null ? "-" : format(statistics[key])),
+  });
+  const whole = (count: number) => count.toLocaleString("en-US");
+  const columns: Column<Row>[] = [
+    { title: "Tensor", cell: (row) => row.name },
+    { title: "Dtype", cell: (row) => shortDtype(row.dtype) },
+    { title: "Shape", cell: (row) => formatShape(row.shape) },
+    { title: "Size", cell: (row) => formatBytes(row.bytes), align: "right" },
+  ];
+  if (stats) {
+    columns.push(
+      statistic("NaN", "nan", whole),
+      statistic("Inf", "inf", whole),
+      statistic("Zeros", "zeros", whole),
+      statistic("Max |x|", "absmax", formatNumber),
+      statistic("Sum", "sum", formatNumber),
+    );
+  }
+  if (head) {
+    columns.push({ title: "First", cell: ({ first = [] }) => first.map(formatElement).join(", ") });
+  }
+  if (rows.length > 0) printTable(columns, rows);
+
+  const summary = [
+    `${listing.name}: ${listing.format}, ${counted(rows.length, "tensor")}, ${formatBytes(listing.size)}`,
+    ...listing.metadata.map(([key, value]) => `  ${key}: ${value}`),
+  ];
+  process.stdout.write(`\n${summary.map(printable).join("\n")}\n`);
+}
+
+function formatElement(element: Element): string {
+  if (Array.isArray(element)) return `(${element.map(formatNumber).join(", ")})`;
+  const isWhole =
+    typeof element === "bigint" || (Number.isInteger(element) && Math.abs(element) <= 2 ** 32);
+  return isWhole ? String(element) : formatNumber(element);
+}

@@ -1,1 +1,46 @@
-export {};
+// The thread that `runJob` starts. It runs one job and ends.
+import { parentPort, workerData } from "node:worker_threads";
+import { asFailure } from "../failure";
+import { type JobContext, jobs } from "./tensors/jobs";
+import { loadKernels } from "./tensors/kernels";
+import type { JobMessage, JobRequest } from "./tensors/run-job";
+
+/** Often enough for a progress bar, and seldom enough that no page drowns in messages. */
+const UPDATE_INTERVAL_MS = 100;
+
+const post = (message: JobMessage) => parentPort?.postMessage(message);
+
+const parts: unknown[] = [];
+let fraction = 0;
+let nextUpdate = 0;
+
+function update(): void {
+  post({ type: "update", fraction, parts: parts.splice(0) });
+  nextUpdate = performance.now() + UPDATE_INTERVAL_MS;
+}
+
+function updateIfDue(): void {
+  if (performance.now() >= nextUpdate) update();
+}
+
+try {
+  const { name, input } = workerData as JobRequest;
+  const job = jobs[name] as (input: unknown, context: JobContext<unknown>) => unknown;
+  const result = job(input, {
+    kernels: loadKernels(__dirname),
+    progress(done) {
+      fraction = done;
+      updateIfDue();
+    },
+    emit(part) {
+      parts.push(part);
+      updateIfDue();
+    },
+  });
+  fraction = 1;
+  update();
+  post({ type: "done", result });
+} catch (error) {
+  const { code, message } = asFailure(error);
+  post({ type: "failed", code, message });
+}

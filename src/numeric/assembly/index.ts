@@ -1,0 +1,15 @@
+// The kernels' exports. `../kernels.ts` is their only caller and documents each one.
+export {
+  BINADES,
+  CAPACITY,
+  PEAKS,
+  QUANTIZED,
+  RAW,
+  RESULTS,
+  SCALES,
+  TABLE,
+  VALUES,
+} from "./memory";
+export { measure, quantize, setFormat } from "./quantize";
+export { absmax, countBinades, dropNonFinite, summarize } from "./statistics";
+export { widenBfloat16, widenCodes, widenFloat16, widenFloat64 } from "./widen";
