@@ -1,0 +1,93 @@
+import { formatNumber, formatShare } from "../../src/protocol/format";
+import type { RecipeResult } from "../../src/quantize/check";
+import { formatError, formatSqnr, healthOf, NOTABLE_UNDERFLOW } from "../../src/quantize/verdict";
+import { ToneIcon } from "../shared/notice";
+
+/** The table and the chart share one selected recipe. */
+export interface Selection {
+  results: RecipeResult[];
+  selected: RecipeResult;
+  select(result: RecipeResult): void;
+}
+
+const TONES = { fits: "ok", underflows: "warning", overflows: "error" } as const;
+
+/** A little over what fp16, the most precise recipe here, reaches. */
+const FULL_METER_DB = 80;
+
+export function Ranking({ results, selected, select }: Selection) {
+  return (
+    <section class="ranking">
+      <h2>
+        Recipes <span class="muted">least error first</span>
+      </h2>
+      <table aria-label="Recipe ranking">
+        <thead>
+          <tr>
+            <th scope="col">Recipe</th>
+            <th
+              scope="col"
+              data-tip="Signal to quantization noise ratio. Higher is better, and 6 dB is one more bit of precision."
+            >
+              SQNR
+            </th>
+            <th scope="col" data-tip="Root-mean-square error, as a share of the values' own.">
+              RMS error
+            </th>
+            <th scope="col" class="wide-only" data-tip="The most that any one value changes.">
+              Worst error
+            </th>
+            <th scope="col" data-tip="The share of non-zero values that become zero.">
+              Underflow
+            </th>
+            <th
+              scope="col"
+              data-tip="The share of values too large for the format. A plain cast turns them into Inf; a scaled recipe clips them."
+            >
+              Saturation
+            </th>
+          </tr>
+        </thead>
+        <tbody>
+          {results.map((result) => (
+            <tr
+              key={result.recipe}
+              class={result === selected ? "selected" : undefined}
+              data-recipe={result.recipe}
+              onClick={() => select(result)}
+            >
+              <Cells result={result} />
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    </section>
+  );
+}
+
+function Cells({ result }: { result: RecipeResult }) {
+  const { label, sqnrDb, worstError, underflow, saturation } = result;
+  const health = healthOf(result);
+  const filled = Math.min(Math.max(sqnrDb / FULL_METER_DB, 0), 1);
+  return (
+    <>
+      <th scope="row">
+        <ToneIcon tone={TONES[health]} label={health} /> {label}
+      </th>
+      <td>
+        <span class="meter wide-only">
+          <span style={{ width: `${filled * 100}%` }} />
+        </span>
+        <span class="sqnr">{formatSqnr(result)}</span>
+      </td>
+      <td>{formatError(result)}</td>
+      <td class="wide-only">{formatNumber(worstError)}</td>
+      <td class={underflow >= NOTABLE_UNDERFLOW ? "flagged tone-warning" : undefined}>
+        <span>{formatShare(underflow)}</span>
+      </td>
+      <td class={saturation > 0 ? "flagged tone-error" : undefined}>
+        <span>{formatShare(saturation)}</span>
+      </td>
+    </>
+  );
+}
