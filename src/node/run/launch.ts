@@ -3,9 +3,9 @@ import { type ChildProcess, spawn } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { existsSync } from "node:fs";
-import { mkdir, open } from "node:fs/promises";
+import { type FileHandle, mkdir, open, writeFile } from "node:fs/promises";
 import { constants } from "node:os";
-import { delimiter, join, parse, resolve } from "node:path";
+import { delimiter, dirname, join, parse, resolve } from "node:path";
 import { Failure } from "../../failure";
 import { poll } from "./poll";
 import { FileTail } from "./tail";
@@ -69,16 +69,9 @@ export class LaunchedTrainer {
         throw new Failure("not-found", `${path} does not exist. Check the launch configuration.`);
       }
     }
-    const logPath = join(runDir, LAUNCH_LOG);
-    const log = await mkdir(runDir, { recursive: true })
-      .then(() => open(logPath, "a"))
-      .catch(({ code }: NodeJS.ErrnoException) => {
-        const message = `Could not write to ${runDir} (${code}). Set "runDir" to a folder that you can write.`;
-        throw new Failure("run-dir-unwritable", message);
-      });
-
+    const log = await openLog(plan);
     try {
-      const tail = new FileTail(logPath, (await log.stat()).size);
+      const tail = new FileTail(join(runDir, LAUNCH_LOG), (await log.stat()).size);
       const target = "program" in entry ? [entry.program] : ["-m", entry.module];
       const args = ["-m", "ulpscope", "--dir", runDir, "--wait", ...target, ...plan.args];
       // A pipe or a shared process group would take the trainer down with the editor.
@@ -118,6 +111,21 @@ export class LaunchedTrainer {
     } catch {
       // It exited just now.
     }
+  }
+}
+
+async function openLog({ cwd, runDir }: LaunchPlan): Promise<FileHandle> {
+  try {
+    await mkdir(runDir, { recursive: true });
+    // The probe does the same for a folder of its own choosing, as it will hold a token.
+    const runs = resolve(cwd, RUNS_FOLDER);
+    if (dirname(runDir) === runs) await writeFile(join(dirname(runs), ".gitignore"), "*\n");
+    return await open(join(runDir, LAUNCH_LOG), "a");
+  } catch (error) {
+    throw new Failure(
+      "run-dir-unwritable",
+      `Could not write to ${runDir} (${(error as NodeJS.ErrnoException).code}). Set "runDir" to a folder that you can write.`,
+    );
   }
 }
 
