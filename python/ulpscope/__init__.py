@@ -1,0 +1,52 @@
+"""The probe that Ulpscope runs inside a PyTorch trainer.
+
+`watch` is the whole public API. `python -m ulpscope train.py` needs not even that.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from .options import DEFAULT_PAUSE_TIMEOUT, OnFault, Options
+from .version import __version__
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["__version__", "watch"]
+
+
+def watch(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    name: str | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    wait: bool = False,
+    on_fault: OnFault = "continue",
+    pause_timeout: float = DEFAULT_PAUSE_TIMEOUT,
+) -> None:
+    """Watch the training of `model`, from now until the process exits.
+
+    Call it once for each model. The first call starts the probe, and its options hold for the
+    process; under `python -m ulpscope`, the command line's do. Scalers, and optimizers that are
+    not given, are found when they step.
+
+    Args:
+        name: What to call the model. The default is its class name.
+        dir: The run's folder. The default is a new one under `.ulpscope/runs`.
+        wait: Block until an editor has attached.
+        on_fault: What a NaN or Inf does when no editor is attached.
+        pause_timeout: Seconds for which `on_fault="pause"` waits for an editor.
+    """
+    import torch
+
+    from .session import Session
+
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"watch() needs a torch.nn.Module first, not {type(model).__name__}.")
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"watch() needs an optimizer second, not {type(optimizer).__name__}.")
+    options = Options(dir=dir, wait=wait, on_fault=on_fault, pause_timeout=pause_timeout)
+    Session.shared(options).watch(model, optimizer, name)

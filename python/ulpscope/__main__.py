@@ -1,0 +1,69 @@
+"""`python -m ulpscope`: runs a script or a module as Python would, under the probe."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import get_args
+
+from .launch import Target
+from .options import DEFAULT_PAUSE_TIMEOUT, FAULT_EXIT_CODE, OnFault, Options
+from .session import Session
+from .version import __version__
+
+
+def parse(arguments: list[str]) -> tuple[Options, Target]:
+    parser = argparse.ArgumentParser(
+        prog="python -m ulpscope",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS]",
+        description="Run a PyTorch trainer under the Ulpscope probe.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--version", action="version", version=__version__)
+    add("--dir", metavar="RUN", help="the run's folder (default: a new one in .ulpscope/runs)")
+    add("--wait", action="store_true", help="hold until an editor has attached")
+    add(
+        "--on-fault",
+        choices=get_args(OnFault),
+        default="continue",
+        help="on a NaN or Inf: go on (the default), wait for an editor, "
+        f"or exit with code {FAULT_EXIT_CODE}",
+    )
+    add(
+        "--pause-timeout",
+        type=float,
+        default=DEFAULT_PAUSE_TIMEOUT,
+        metavar="SECONDS",
+        help="how long --on-fault pause waits for an editor (default: %(default).0f)",
+    )
+    add("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    add("target", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    given = parser.parse_args(arguments)
+
+    words = given.target[1:] if given.target[:1] == ["--"] else given.target
+    if not words:
+        parser.error("give a script, or -m and a module")
+    target = Target(words[0], words[1:], is_module=given.module)
+    if not target.is_module and not os.path.exists(target.name):
+        parser.error(f"there is no file {target.name!r} in {os.getcwd()}")
+    try:
+        return Options(given.dir, given.wait, given.on_fault, given.pause_timeout), target
+    except ValueError as error:
+        parser.error(str(error))
+
+
+def main() -> None:
+    options, target = parse(sys.argv[1:])
+    session = Session.shared(options, target.name if target.is_module else target.path)
+    try:
+        target.run()
+    except BaseException as error:
+        session.script_ended(error)
+        raise
+    session.script_ended(None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""Which operation made which value, and the walk from a failure back to its cause.
+
+The first non-finite value of a step is often harmless: a mask, or something that a `where`
+discards. So the walk starts at the value that did harm, and follows only non-finite operands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..observe.measure import Reading, unseen, values_of
+from ..observe.source import Frame, Stack
+
+T = TypeVar("T")
+
+# Operations that blow up at zero, and which of their operands has to be zero for that.
+POLES = {"div": -1, "reciprocal": 0, "rsqrt": 0, "pow": 0, "log": 0, "log2": 0, "log10": 0}
+
+
+@dataclass(eq=False)
+class Value:
+    reading: Reading
+    made_by: Operation | None = None
+    # The same tensor as another trace saw it. Asking may cost a replay.
+    same_as: Callable[[], Value | None] | None = None
+    # For a value that was there before the trace began.
+    role: Literal["input", "output", "parameter", "buffer"] | None = None
+    label: Frame | None = None
+
+
+@dataclass(eq=False)
+class Operation:
+    name: str
+    stack: Stack
+    operands: list[Value] = field(default_factory=list)
+    # It was handed float("inf") or the like, as `masked_fill` is.
+    has_infinite_literal: bool = False
+    # For one of POLES: the smallest magnitude in the operand that must not be zero.
+    nearest_zero: Reading | None = None
+    # In backward: the autograd node that this is part of.
+    node: str | None = None
+
+
+@dataclass(frozen=True)
+class Blame:
+    """`value` is where the trouble began: made by `operation`, or else first used by it."""
+
+    value: Value
+    operation: Operation | None
+    deliberate: bool = False
+
+    @property
+    def came_from_outside(self) -> bool:
+        return self.value.made_by is None
+
+
+def blame(failure: Value) -> Blame:
+    blames: dict[Value, Blame] = {}
+    waiting = [failure]
+    while waiting:  # not recursive, since a NaN passes through thousands of operations
+        value = waiting[-1]
+        causes = _causes(value)
+        if unknown := [cause for cause in causes if cause not in blames]:
+            waiting += unknown
+        else:
+            blames[waiting.pop()] = _judge(value, [(cause, blames[cause]) for cause in causes])
+    found = blames[failure]
+    if found.deliberate and failure.made_by:  # a mask that nothing should have let through
+        return Blame(failure, failure.made_by, deliberate=True)
+    return found
+
+
+def _causes(value: Value) -> list[Value]:
+    candidates = value.made_by.operands if value.made_by else [value.same_as and value.same_as()]
+    return [cause for cause in candidates if cause and not cause.reading.is_finite]
+
+
+def _judge(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
+    operation = value.made_by
+    if real := [(cause, found) for cause, found in causes if not found.deliberate]:
+        # Of several, -inf is the likeliest to be harmless, and next a NaN that marks missing data.
+        _, found = min(real, key=lambda c: (c[0].reading.looks_like_mask, c[1].came_from_outside))
+        return Blame(found.value, found.operation or operation)
+    if operation is None:
+        if causes:
+            return causes[0][1]
+        return Blame(value, None, deliberate=value.reading.looks_like_mask)
+    is_mask = bool(causes) or operation.has_infinite_literal
+    return Blame(value, operation, deliberate=is_mask and not value.reading.has_nan)
+
+
+def new_operation(name: str, stack: Stack, arguments: tuple[object, ...]) -> Operation:
+    literal = any(isinstance(a, float) and not math.isfinite(a) for a in arguments)
+    return Operation(name, stack, has_infinite_literal=literal)
+
+
+def read_nearest_zero(name: str, operands: list[Tensor]) -> Reading | None:
+    if name not in POLES or not operands:
+        return None
+    with unseen():
+        values = values_of(operands[POLES[name]])
+        return None if values is None else Reading(values.abs().amin())
+
+
+class ByStorage(Generic[T]):
+    """Keyed by a tensor's memory, so that views and in-place results find the same entry."""
+
+    def __init__(self) -> None:
+        # The weak reference frees the data, yet keeps the key from being given to another tensor.
+        self._entries: dict[int, tuple[StorageWeakRef, T]] = {}
+
+    def __setitem__(self, tensor: Tensor, entry: T) -> None:
+        if (storage := storage_of(tensor)) is not None:
+            self._entries[storage._cdata] = (StorageWeakRef(storage), entry)
+
+    def get(self, tensor: Tensor) -> T | None:
+        storage = storage_of(tensor)
+        found = None if storage is None else self._entries.get(storage._cdata)
+        return found[1] if found else None
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def shares_memory(tensor: Tensor, others: list[Tensor]) -> bool:
+    own = storage_of(tensor)
+    storages = (storage_of(other) for other in others)
+    return own is not None and any(s is not None and s._cdata == own._cdata for s in storages)

@@ -1,0 +1,192 @@
+"""Makes a model call again, in the sandbox, to look inside it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._pytree import tree_map, tree_map_only
+
+from ..gaps import describe
+from ..observe.audit import Audit
+from ..observe.measure import Reading, unseen
+from ..observe.models import Models, join
+from ..observe.nested import floats_in
+from ..observe.operations import OperationWatch
+from ..observe.source import Frame
+from .ambient import autocast_as
+from .model_call import Argument, ModelCall
+from .provenance import Value
+from .sandbox import CannotReplay, sandbox
+from .tracer import Tracer
+
+
+class Observer(Protocol):
+    def enter(self, module: Module, args: tuple[Any, ...]) -> None: ...
+    def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None: ...
+
+
+@dataclass
+class Outcome:
+    outputs: list[Value] = field(default_factory=list)
+    # Of parameters and inputs, in the order backward made them.
+    bad_gradients: list[Value] = field(default_factory=list)
+
+
+class Replayer:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+
+    def trace(self, call: ModelCall, *, backward: bool) -> Outcome | None:
+        """Follows every operation. None if it cannot, with the reason in `call.failure`."""
+        outcome = Outcome()
+        with _noting_failure(call), sandbox(call) as module:
+            tracer = Tracer(sys._getframe(), call.stack, self._models.label)
+            self._name_stored_tensors(module, tracer)
+            args, kwargs, leaves = _arguments(call, tracer)
+            with tracer:
+                outputs = _forward(module, call, args, kwargs)
+                outcome.outputs = [tracer.value_of(output) for output in outputs]
+
+                def check(gradient: Tensor) -> None:
+                    if not Reading(gradient).is_finite:
+                        outcome.bad_gradients.append(tracer.value_of(gradient))
+
+                if backward:
+                    leaves += module.parameters()
+                    _backward(call, outputs, leaves, check, improvise=True)
+        return None if call.failure else outcome
+
+    def observe(self, call: ModelCall, observer: Observer, *, backward: bool) -> None:
+        with _noting_failure(call), sandbox(call) as module:
+            args, kwargs, leaves = _arguments(call, None)
+            with _observed_by(observer):
+                outputs = _forward(module, call, args, kwargs)
+            if backward:
+                leaves += module.parameters()
+                _backward(call, outputs, leaves, lambda _: None, improvise=False)
+
+    def in_float32(
+        self, call: ModelCall, layer: Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    ) -> object:
+        """What one layer gives for these arguments in float32, or None if it cannot say."""
+        with contextlib.suppress(Exception), sandbox(call, layer, torch.float32):
+            args, kwargs = tree_map_only(Tensor, _widened, arguments)
+            with torch.no_grad(), autocast_as(dict.fromkeys(call.autocast)):
+                return layer(*args, **kwargs)
+        return None
+
+    def _name_stored_tensors(self, module: Module, tracer: Tracer) -> None:
+        for layer in module.modules():
+            if not (owner := self._models.label(layer)):
+                continue
+            for role, tensors in (("parameter", layer._parameters), ("buffer", layer._buffers)):
+                for name, tensor in tensors.items():
+                    if tensor is not None:
+                        path = join(owner.module or "", name)
+                        label = Frame(path, model=owner.model, module=path)
+                        tracer.outside[tensor] = functools.partial(Value, role=role, label=label)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _noting_failure(call: ModelCall) -> Iterator[None]:
+    call.failure = None
+    try:
+        yield
+    except CannotReplay as reason:
+        call.failure = str(reason)
+    except Exception as error:  # the model's own, or out of memory
+        call.failure = f"it raised {describe(error)}"
+
+
+def _arguments(call: ModelCall, tracer: Tracer | None) -> tuple[Any, Any, list[Tensor]]:
+    leaves: list[Tensor] = []
+    copies: dict[int, Tensor] = {}  # attention takes another path when `query is key`
+
+    def rebuild(leaf: object) -> object:
+        if not isinstance(leaf, Argument):
+            return leaf
+        if id(leaf.tensor) not in copies:
+            tensor = leaf.tensor.detach()
+            if leaf.requires_grad:
+                leaves.append(tensor.requires_grad_())
+            with torch.enable_grad():
+                copies[id(leaf.tensor)] = copy = tensor.clone()
+            if tracer:
+                earlier = leaf.earlier
+                tracer.outside[copy] = functools.partial(
+                    Value, role="input", label=call.label, same_as=lambda: earlier
+                )
+        return copies[id(leaf.tensor)]
+
+    args, kwargs = tree_map(rebuild, (call.args, call.kwargs))
+    return args, kwargs, leaves
+
+
+def _forward(module: Module, call: ModelCall, args: Any, kwargs: Any) -> list[Tensor]:
+    with torch.set_grad_enabled(call.grad_enabled), autocast_as(call.autocast):
+        return floats_in(module(*args, **kwargs))
+
+
+def _backward(
+    call: ModelCall, outputs: list[Tensor], leaves: list[Tensor], check: Any, *, improvise: bool
+) -> None:
+    """Sends the step's own gradients back through the outputs.
+
+    Where they were too large to keep, `improvise` sends small random ones, which meet the same
+    singularities.
+    """
+    seeds = {i: kept for i, kept in call.gradients.items() if i < len(outputs)}
+    if not seeds and improvise:
+        seeds = {i: torch.randn_like(out) / 1024 for i, out in enumerate(outputs)}
+    pairs = [(outputs[i], seed) for i, seed in seeds.items() if outputs[i].grad_fn is not None]
+    leaves = [leaf for leaf in leaves if leaf.requires_grad]
+    if not pairs or not leaves:
+        return
+
+    def discard(gradient: Tensor | None) -> Tensor | None:
+        """Swaps each gradient for one that takes no memory."""
+        if gradient is None or gradient.is_sparse:
+            return None
+        check(gradient)
+        with unseen():
+            return gradient.new_zeros(()).expand_as(gradient)
+
+    with contextlib.ExitStack() as hooks, autocast_as(dict.fromkeys(call.autocast)):
+        for leaf in leaves:
+            hooks.callback(leaf.register_hook(discard).remove)
+        for output, seed in pairs:
+            # A kept gradient is the total: the logits' already has the share from the model's loss.
+            output.register_hook(lambda _, seed=seed: seed.clone())
+        ends, gradients = zip(*pairs, strict=True)
+        torch.autograd.grad(ends, leaves, gradients, allow_unused=True)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(
+        torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True
+    )
+
+
+@contextlib.contextmanager
+def _observed_by(observer: Observer) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(register_module_forward_pre_hook(observer.enter))
+        leave = lambda module, _args, kwargs, output: observer.leave(module, kwargs, output)  # noqa: E731
+        handle = hooks.enter_context(register_module_forward_hook(leave, with_kwargs=True))
+        hooks.callback(
+            torch.nn.modules.module._global_forward_hooks_with_kwargs.pop, handle.id, None
+        )
+        if isinstance(observer, Audit):
+            operations = OperationWatch(observer.operation)
+            operations.start()
+            hooks.callback(operations.stop)
+        yield

@@ -1,0 +1,90 @@
+"""Looks at every operation of a replay, and keeps those that make a NaN or an infinity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..observe.measure import Reading
+from ..observe.nested import floats_in
+from ..observe.operations import plain_name
+from ..observe.source import Frame, Stack, module_stack, within
+from .loss_code import next_node_number
+from .provenance import ByStorage, Value, new_operation, read_nearest_zero, shares_memory
+from .sandbox import written_by
+
+# They replace what their first argument held, so that is no operand.
+_OVERWRITERS = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(
+        self, boundary: FrameType, caller: Stack, label: Callable[[Module], Frame | None]
+    ) -> None:
+        super().__init__()
+        self._boundary = boundary
+        self._caller = caller
+        self._label = label
+        self._made: ByStorage[Value] = ByStorage()
+        self.outside: ByStorage[Callable[[Reading], Value]] = ByStorage()
+        self._forward_of_node: dict[int, Stack] = {}
+
+    def value_of(self, tensor: Tensor) -> Value:
+        reading = Reading(tensor, thorough=True)
+        if made := self._made.get(tensor):
+            return Value(reading, same_as=lambda: made)
+        return (self.outside.get(tensor) or Value)(reading)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = plain_name(func.overloadpacket.__name__)
+        node = torch._C._current_autograd_node()
+        # Autograd has just made this operation's node, if it needs one.
+        if node is None and next_node_number() - 1 not in self._forward_of_node:
+            self._forward_of_node[next_node_number() - 1] = self._stack()
+
+        written = written_by(func, args, kwargs)
+        inputs = {key: value for key, value in kwargs.items() if key != "out"}
+        tensors = floats_in((args[1:] if written and name in _OVERWRITERS else args, inputs))
+        before = self._read_operands(name, tensors) if written else None
+        result = func(*args, **kwargs)
+        if "empty" in name:  # uninitialised memory may hold anything
+            return result
+
+        fresh = [t for t in floats_in(result) if not shares_memory(t, tensors + written)]
+        readings = [(t, Reading(t, thorough=True)) for t in fresh + floats_in(written)]
+        if bad := [(tensor, reading) for tensor, reading in readings if not reading.is_finite]:
+            stack = self._backward_stack(node) if node else self._stack()
+            operation = new_operation(name, stack, (*args, *kwargs.values()))
+            operation.operands, operation.nearest_zero = before or self._read_operands(
+                name, tensors
+            )
+            # A block that is computed again for checkpointing is still forward code.
+            operation.node = node.name() if node and not torch.is_grad_enabled() else None
+            for tensor, reading in bad:
+                self._made[tensor] = Value(reading, operation)
+        return result
+
+    def _read_operands(
+        self, name: str, tensors: list[Tensor]
+    ) -> tuple[list[Value], Reading | None]:
+        return [self.value_of(tensor) for tensor in tensors], read_nearest_zero(name, tensors)
+
+    def _stack(self) -> Stack:
+        return within(module_stack(self._boundary, self._label), self._caller)
+
+    def _backward_stack(self, node: Any) -> Stack:
+        """The forward line that made the node; for a custom function, its backward line."""
+        forward = self._forward_of_node.get(node._sequence_nr(), self._caller)
+        own = module_stack(self._boundary, self._label)
+        if own and own[0].file and forward:
+            return (forward[0].at(own[0]), *forward)
+        return forward

@@ -1,0 +1,83 @@
+"""Answers an editor's request for a layer's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .diagnose.model_call import ModelCall
+from .diagnose.replay import Replayer
+from .diagnose.step_trace import StepTrace
+from .gaps import describe
+from .link.debugger import Refusal, TensorRequest
+from .observe.capture import Capture
+from .observe.models import Models
+from .observe.optimizers import Optimizers
+
+
+class LayerTensors:
+    def __init__(self, models: Models, optimizers: Optimizers, replayer: Replayer) -> None:
+        self._models = models
+        self._optimizers = optimizers
+        self._replayer = replayer
+        self._live: list[tuple[TensorRequest, Capture]] = []
+
+    def capture_live(self, requests: list[TensorRequest]) -> list[Capture]:
+        """While the run goes on, the tensors are copied out of the next step as it happens."""
+        for request in requests:
+            if capture := self._capture_for(request):
+                self._live.append((request, capture))
+        return [capture for _, capture in self._live]
+
+    def send_live(self, trace: StepTrace, step: int) -> None:
+        live, self._live = self._live, []
+        for request, capture in live:
+            _answer(request, lambda: self._pack(capture, trace, step, None))  # noqa: B023
+
+    def send_replayed(
+        self, request: TensorRequest, trace: StepTrace, step: int, *, backward: bool
+    ) -> None:
+        """At a stop the step's activations are gone, so it is made again."""
+        capture = self._capture_for(request)
+        if capture is None:
+            return
+
+        def replay() -> bytes:
+            note = None
+            if call := _call_holding(capture, trace):
+                self._replayer.observe(call, capture, backward=backward)
+                note = call.failure and f"The step could not be replayed, because {call.failure}."
+            return self._pack(capture, trace, step, note)
+
+        _answer(request, replay)
+
+    def _capture_for(self, request: TensorRequest) -> Capture | None:
+        layer = self._models.layer(request.model, request.module)
+        if layer is None:
+            message = f"The run has no layer {request.module!r} in a model {request.model!r}."
+            request.answer.set_exception(Refusal("unknown-layer", f"{message} Pick one in Layers."))
+            return None
+        return Capture(layer)
+
+    def _pack(self, capture: Capture, trace: StepTrace, step: int, note: str | None) -> bytes:
+        call = _call_holding(capture, trace)
+        if call and capture.failing_arguments:
+            wide = self._replayer.in_float32(call, capture.layer, capture.failing_arguments)
+            capture.add_float32_output(wide)
+        return capture.to_bytes(step, self._optimizers, note)
+
+
+def _call_holding(capture: Capture, trace: StepTrace) -> ModelCall | None:
+    """The call that failed if the layer is part of it, or else the last that it is part of."""
+    for call in (trace.suspect, *reversed(trace.calls)):
+        module = call and call.module
+        if module is not None and any(layer is capture.layer for layer in module.modules()):
+            return call
+    return None
+
+
+def _answer(request: TensorRequest, produce: Callable[[], bytes]) -> None:
+    try:
+        request.answer.set_result(produce())
+    except Exception as error:
+        message = f"The layer could not be read ({describe(error)}). Check it in a checkpoint."
+        request.answer.set_exception(Refusal("capture-failed", message))

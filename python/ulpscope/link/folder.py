@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import socket
+import time
+from pathlib import Path
+
+from .rpc import PROTOCOL_VERSION
+
+
+class RunFolder:
+    """Names one process's files in a folder that other ranks and restarts may share."""
+
+    def __init__(self, path: str | os.PathLike[str] | None, script: str, rank: int) -> None:
+        self._is_default = path is None
+        # Absolute, since the script may change directory.
+        self.path = Path(os.path.abspath(path or Path(".ulpscope", "runs", _run_name(script))))
+        self._rank = rank
+        self.process = f"rank{rank}-{secrets.token_hex(4)}"
+        self.record = self.path / f"{self.process}.ulpscope.jsonl"
+        self._endpoint = self.path / f"{self.process}.endpoint.json"
+
+    def create(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self._is_default:
+            (self.path.parent.parent / ".gitignore").write_text("*\n")
+
+    def publish(self, url: str, token: str) -> None:
+        endpoint = {
+            "protocol": PROTOCOL_VERSION,
+            "url": url,
+            "token": token,
+            "process": self.process,
+            "rank": self._rank,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+        }
+        # Private from its first byte, and whole by the time it has its name.
+        draft = self._endpoint.with_suffix(".tmp")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            json.dump(endpoint, file)
+        draft.replace(self._endpoint)
+
+    def withdraw(self) -> None:
+        with contextlib.suppress(OSError):
+            self._endpoint.unlink()
+
+
+def _run_name(script: str) -> str:
+    stem = Path(script).name.removesuffix(".py")
+    # <log dir>/<run>/attempt_<n>/<local rank>/error.json: one torchrun's workers share <run>.
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    if error_file.name == "error.json" and len(error_file.parents) > 2:
+        job = hashlib.sha256(os.fsencode(error_file.parents[2])).hexdigest()[:8]
+        return f"torchrun-{stem}-{job}"
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}-{secrets.token_hex(2)}"

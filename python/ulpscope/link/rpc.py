@@ -1,0 +1,183 @@
+"""JSON-RPC for one connection. docs/protocol.md is the contract."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import struct
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from .debugger import Debugger, Refusal
+from .events import EventLog, Json, encode
+
+PROTOCOL_VERSION = 1
+
+_FRAME_BYTES = 1 << 20
+_BATCH_SECONDS = 0.05  # events are gathered this long, so a fast trainer rarely yields the GIL
+_MAX_TASKS = 16
+
+_PARAMETERS: dict[str, dict[str, type]] = {
+    "hello": {"protocol": int},
+    "subscribe": {"from": int},
+    "setBreakpoints": {"nonFinite": bool},
+    "ready": {},
+    "pause": {},
+    "continue": {},
+    "tensors": {"model": str, "module": str},
+}
+_RPC_CODES = {
+    "parse-error": -32700,
+    "invalid-request": -32600,
+    "unknown-method": -32601,
+    "invalid-params": -32602,
+}
+_OTHER_RPC_CODE = -32000
+
+
+class Connection:
+    def __init__(
+        self,
+        send: Callable[[str | bytes], Awaitable[None]],
+        log: EventLog,
+        debugger: Debugger,
+        process: str,
+    ) -> None:
+        self._send = send
+        self._log = log
+        self._debugger = debugger
+        self._process = process
+        self._greeted = False
+        self._cursor: int | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def receive(self, message: str | bytes) -> None:
+        request_id = None
+        try:
+            request = _parse(message)
+            request_id = request["id"]
+            await self._answer(request_id, request["method"], request.get("params") or {})
+        except Refusal as refusal:
+            await self._refuse(request_id, refusal)
+
+    async def drain(self) -> None:
+        """Returns once this editor has been sent every event so far."""
+        while self._cursor is not None and self._cursor < self._log.next:
+            await asyncio.sleep(_BATCH_SECONDS / 2)
+
+    def close(self) -> None:
+        self._cursor = None
+        for task in self._tasks:
+            task.cancel()
+        self._debugger.disconnect(self)
+
+    async def _answer(self, request_id: int, method: str, params: Json) -> None:
+        _check(method, params)
+        if method == "hello":
+            _check_version(params["protocol"])
+            self._greeted = True
+            await self._reply(request_id, protocol=PROTOCOL_VERSION, process=self._process)
+        elif not self._greeted:
+            raise Refusal("hello-first", "Send hello, with the protocol version, first.")
+        elif method == "subscribe":
+            if self._cursor is not None:
+                raise Refusal("already-subscribed", "This connection has subscribed already.")
+            self._cursor = max(params["from"], 0)
+            await self._reply(request_id, next=self._log.next)
+            self._start(self._stream_events())
+        elif method == "tensors":
+            if len(self._tasks) >= _MAX_TASKS:
+                raise Refusal("busy", "Too many requests are waiting. Let some of them finish.")
+            self._start(self._send_tensors(request_id, params["model"], params["module"]))
+        else:
+            self._control(method, params)
+            await self._reply(request_id)
+
+    def _control(self, method: str, params: Json) -> None:
+        if method == "setBreakpoints":
+            self._debugger.set_breakpoints(self, params["nonFinite"])
+        elif method == "pause":
+            self._debugger.pause(self)
+        elif method == "ready":
+            self._debugger.ready()
+        else:
+            self._debugger.resume()
+
+    async def _stream_events(self) -> None:
+        while self._cursor is not None:
+            lines, stop = self._log.since(self._cursor)
+            batch: list[str] = []
+            size = 0
+            for line in lines:
+                batch.append(line)
+                size += len(line)
+                if size >= _FRAME_BYTES:
+                    await self._notify(batch)
+                    batch, size = [], 0
+            if batch:
+                await self._notify(batch)
+            self._cursor = stop
+            await asyncio.sleep(_BATCH_SECONDS)
+
+    async def _send_tensors(self, request_id: int, model: str, module: str) -> None:
+        try:
+            data = await asyncio.wrap_future(self._debugger.request_tensors(model, module))
+        except Refusal as refusal:
+            await self._refuse(request_id, refusal)
+            return
+        for start in range(0, len(data), _FRAME_BYTES):
+            await self._send(struct.pack("<I", request_id) + data[start : start + _FRAME_BYTES])
+        await self._reply(request_id, bytes=len(data))
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # the editor left mid-send; unread, asyncio would log it
+
+    async def _notify(self, lines: list[str]) -> None:
+        events = ",".join(lines)
+        await self._send(f'{{"jsonrpc":"2.0","method":"events","params":{{"events":[{events}]}}}}')
+
+    async def _reply(self, request_id: int, **result: Any) -> None:
+        await self._send(encode({"jsonrpc": "2.0", "id": request_id, "result": result}))
+
+    async def _refuse(self, request_id: int | None, refusal: Refusal) -> None:
+        code = _RPC_CODES.get(refusal.code, _OTHER_RPC_CODE)
+        error = {"code": code, "message": str(refusal), "data": {"code": refusal.code}}
+        await self._send(json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}))
+
+
+def _parse(message: str | bytes) -> Json:
+    try:
+        request = json.loads(message)
+    except (ValueError, RecursionError):
+        raise Refusal("parse-error", "The message is not JSON.") from None
+    if not (
+        isinstance(request, dict)
+        and type(request.get("id")) is int
+        and 0 <= request["id"] < 2**32
+        and isinstance(request.get("method"), str)
+    ):
+        raise Refusal("invalid-request", "A request needs a method, and a whole number as its id.")
+    return request
+
+
+def _check(method: str, params: object) -> None:
+    if method not in _PARAMETERS:
+        raise Refusal("unknown-method", f"This probe has no method {method!r}. Update the probe.")
+    for name, kind in _PARAMETERS[method].items():
+        if not isinstance(params, dict) or type(params.get(name)) is not kind:
+            raise Refusal("invalid-params", f"{method} needs {name}, of type {kind.__name__}.")
+
+
+def _check_version(version: int) -> None:
+    versions = f"The editor speaks protocol {version} and the probe protocol {PROTOCOL_VERSION}."
+    if version < PROTOCOL_VERSION:
+        raise Refusal("protocol-too-old", f"{versions} Update the Ulpscope extension.")
+    if version > PROTOCOL_VERSION:
+        raise Refusal("protocol-too-new", f"{versions} Update the trainer's ulpscope package.")

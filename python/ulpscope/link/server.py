@@ -1,0 +1,92 @@
+"""The WebSocket server, on a thread of its own so that no editor can slow the trainer."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import importlib.util
+import logging
+import secrets
+import socket
+import threading
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from .debugger import Debugger
+from .events import EventLog
+from .rpc import Connection
+
+# The probe inside the extension carries its own websockets.
+if TYPE_CHECKING or not importlib.util.find_spec("ulpscope._vendor"):
+    from websockets.asyncio.server import ServerConnection, serve
+    from websockets.exceptions import ConnectionClosed
+    from websockets.http11 import Request, Response
+else:
+    from .._vendor.websockets.asyncio.server import serve
+    from .._vendor.websockets.exceptions import ConnectionClosed
+
+_MAX_MESSAGE_BYTES = 64 << 10
+_PING_SECONDS = 10  # an editor that froze is dropped within twice this
+_GOODBYE_SECONDS = 2  # at exit, for the last events to reach the editors
+
+
+class Server:
+    def __init__(self, log: EventLog, debugger: Debugger, process: str) -> None:
+        self._log = log
+        self._debugger = debugger
+        self._process = process
+        self._connections: set[Connection] = set()
+        self._socket = socket.create_server(("127.0.0.1", 0))
+        self.url = f"ws://127.0.0.1:{self._socket.getsockname()[1]}"
+        self.token = secrets.token_urlsafe(32)
+        # Not asyncio.run, which would tie us to an event loop policy that the script may set.
+        self._loop = asyncio.SelectorEventLoop()
+        self._closing = asyncio.Event()
+        self._thread = threading.Thread(target=self._run, name="ulpscope", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join(_GOODBYE_SECONDS)
+
+    def _run(self) -> None:
+        self._loop.run_until_complete(self._serve())
+
+    async def _serve(self) -> None:
+        # Outside the logging tree: at DEBUG, websockets would log the token with the handshake.
+        silent = logging.Logger("ulpscope", logging.CRITICAL + 1)
+        async with serve(
+            self._talk,
+            sock=self._socket,
+            process_request=self._admit,
+            max_size=_MAX_MESSAGE_BYTES,
+            compression=None,
+            ping_interval=_PING_SECONDS,
+            ping_timeout=_PING_SECONDS,
+            close_timeout=1,
+            server_header="ulpscope",
+            logger=silent,
+        ):
+            await self._closing.wait()
+            await asyncio.gather(*(connection.drain() for connection in self._connections))
+
+    def _admit(self, peer: ServerConnection, request: Request) -> Response | None:
+        if "Origin" in request.headers:
+            return peer.respond(HTTPStatus.FORBIDDEN, "Web pages may not attach to a trainer.\n")
+        offered = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if not hmac.compare_digest(offered, f"Bearer {self.token}".encode()):
+            advice = "Wrong or missing token. It is in the .endpoint.json file in the run folder.\n"
+            return peer.respond(HTTPStatus.UNAUTHORIZED, advice)
+        return None
+
+    async def _talk(self, peer: ServerConnection) -> None:
+        connection = Connection(peer.send, self._log, self._debugger, self._process)
+        self._connections.add(connection)
+        try:
+            with contextlib.suppress(ConnectionClosed):
+                async for message in peer:
+                    await connection.receive(message)
+        finally:
+            self._connections.discard(connection)
+            connection.close()

@@ -1,0 +1,1 @@
+"""Looks at a live trainer without changing what it computes."""

@@ -1,0 +1,179 @@
+"""One step's dtypes and ranges, layer by layer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..link.events import Json
+from .measure import Reading, combine, dtype_name, resolve
+from .models import Models, layers_of
+from .nested import floats_in, numbered, tensors_in
+from .operations import plain_name
+from .optimizers import Optimizers
+
+_MAX_TENSORS = 4  # of a layer's inputs, and of its outputs
+_MAX_CALLS = 64  # of one layer in one step; a recurrent cell may have thousands
+
+_PRODUCTS = ("linear", "conv", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum", "scaled_mm")
+_NOT_ARITHMETIC = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "detach"}
+
+
+@dataclass
+class _Layer:
+    calls: int = 0
+    inputs: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))
+    outputs: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))
+    gradients: list[Reading] = field(default_factory=list)
+    product_dtype: torch.dtype | None = None
+    widest_dtype: torch.dtype | None = None
+
+    def readings(self) -> Iterator[Reading]:
+        for readings in (*self.inputs.values(), *self.outputs.values(), self.gradients):
+            yield from readings
+
+
+class Audit:
+    """Hears of module calls, live or replayed, and sums them up in `layers` events."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._layers: dict[int, _Layer] = defaultdict(_Layer)
+        self._open: list[tuple[Module, int]] = []
+
+    def enter(self, module: Module, args: tuple[Any, ...]) -> None:
+        layer = self._layers[id(module)]
+        layer.calls += 1
+        # Now, since the layer may overwrite them.
+        self._open.append((module, self._read(layer, layer.inputs, args)))
+
+    def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
+        layer = self._layers[id(module)]
+        self._read(layer, layer.inputs, kwargs, first=self._open.pop()[1])
+        self._read(layer, layer.outputs, output)
+        first = next(iter(floats_in(output)), None)
+        if first is not None and first.grad_fn is not None and layer.calls <= _MAX_CALLS:
+            first.register_hook(lambda gradient: _read_gradient(layer, gradient))
+
+    def operation(self, name: str, *_: object) -> Callable[[Any], None] | None:
+        """The compute dtype is that of a layer's products; with none, the widest that it used."""
+        name = plain_name(name)
+        if not self._open or name in _NOT_ARITHMETIC:
+            return None
+        layer = self._layers[id(self._open[-1][0])]
+
+        def finish(result: object) -> None:
+            for tensor in floats_in(result)[:1]:
+                if name.startswith(_PRODUCTS):
+                    layer.product_dtype = layer.product_dtype or tensor.dtype
+                elif not layer.widest_dtype or tensor.dtype.itemsize > layer.widest_dtype.itemsize:
+                    layer.widest_dtype = tensor.dtype
+
+        return finish
+
+    def events(self, optimizers: Optimizers) -> Iterator[Json]:
+        """One for each model that ran or, where no call could be seen, for each model."""
+        models = [(name, list(layers_of(model))) for name, model in self._models.items()]
+        ran = [(n, layers) for n, layers in models if any(id(m) in self._layers for _, m in layers)]
+        for name, layers in ran or models:
+            stored = [_Stored(module, optimizers) for _, module in layers]
+            parts = (*stored, *self._layers.values())
+            resolve(reading for part in parts for reading in part.readings())
+            yield {
+                "model": name,
+                "layers": [
+                    {"module": path, **self._calls_json(module), **own.to_json()}
+                    for (path, module), own in zip(layers, stored, strict=True)
+                ],
+            }
+
+    def _calls_json(self, module: Module) -> Json:
+        layer = self._layers.get(id(module))
+        if layer is None:
+            return {}
+        # A container's own operations are glue, such as a residual sum.
+        is_leaf = not module._modules
+        compute = layer.product_dtype or (layer.widest_dtype if is_leaf else None)
+        return {
+            "compute": compute and dtype_name(compute),
+            "inputs": _named("input", layer.inputs),
+            "outputs": _named("output", layer.outputs),
+            "outputGradient": _combined(layer.gradients) if layer.gradients else None,
+        }
+
+    @staticmethod
+    def _read(layer: _Layer, into: dict[int, list[Reading]], value: object, first: int = 0) -> int:
+        tensors = list(tensors_in(value))[: _MAX_TENSORS - first]
+        if layer.calls <= _MAX_CALLS:
+            for index, tensor in enumerate(tensors, first):
+                into[index].append(Reading(tensor, thorough=True))
+        return first + len(tensors)
+
+
+def _read_gradient(layer: _Layer, gradient: Tensor | None) -> None:
+    # Inside the user's backward, where an error, even out of memory, would end the job.
+    try:
+        if gradient is not None and len(layer.gradients) < _MAX_CALLS:
+            layer.gradients.append(Reading(gradient, thorough=True))
+    except Exception:
+        layer.gradients.clear()
+
+
+def _combined(readings: list[Reading]) -> Json:
+    return combine([reading.summary() for reading in readings])
+
+
+def _named(stem: str, slots: dict[int, list[Reading]]) -> list[Json]:
+    return [{"name": numbered(stem, i), **_combined(slots[i])} for i in sorted(slots)]
+
+
+class _Stored:
+    """A layer's own parameters, with their gradients and optimizer state, and its buffers."""
+
+    def __init__(self, module: Module, optimizers: Optimizers) -> None:
+        self._readings: list[Reading] = []
+        self._parameters = [
+            (
+                name,
+                self._read(parameter),
+                None if parameter.grad is None else self._read(parameter.grad),
+                optimizers.gradient_scale(parameter),
+                {key: self._read(t) for key, t in optimizers.state_of(parameter).items()},
+            )
+            for name, parameter in module.named_parameters(recurse=False)
+            if not torch.nn.parameter.is_lazy(parameter)
+        ]
+        self._buffers = {
+            name: self._read(buffer)
+            for name, buffer in module.named_buffers(recurse=False)
+            if not torch.nn.parameter.is_lazy(buffer)
+        }
+
+    def _read(self, tensor: Tensor) -> Reading:
+        self._readings.append(Reading(tensor, thorough=True))
+        return self._readings[-1]
+
+    def readings(self) -> list[Reading]:
+        return self._readings
+
+    def to_json(self) -> Json:
+        parameters = [
+            {
+                "name": name,
+                **value.summary(),
+                "gradient": gradient and gradient.summary(divisor=scale),
+                "state": _listed(state),
+            }
+            for name, value, gradient, scale, state in self._parameters
+        ]
+        return {"parameters": parameters or None, "buffers": _listed(self._buffers)}
+
+
+def _listed(readings: dict[str, Reading]) -> list[Json] | None:
+    return [{"name": name, **reading.summary()} for name, reading in readings.items()] or None

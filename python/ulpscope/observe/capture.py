@@ -1,0 +1,179 @@
+"""A layer's tensors from one step, as the bytes of a safetensors file."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import json
+import math
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .measure import Reading, dtype_name, unseen, values_of
+from .nested import floats_in, numbered
+from .optimizers import Optimizers
+
+_MAX_VALUES = 1 << 24  # in one tensor: a 4096 x 4096 weight goes whole
+_MAX_BYTES = 256 << 20  # of parameters and their gradients
+_MAX_PARAMETERS = 16
+_MAX_ACTIVATIONS = 4
+_MAX_CALLS = 64
+
+_SAFETENSORS_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+}
+
+
+@dataclass
+class _Call:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    # Set when the call turned finite inputs into a non-finite output.
+    failing_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+
+    def add(self, name: str, tensor: Tensor, note: str = "") -> None:
+        with unseen():
+            values = values_of(tensor.to_dense() if tensor.is_sparse else tensor)
+            if values is None or values.dtype not in _SAFETENSORS_DTYPES:
+                return
+            if values.numel() > _MAX_VALUES:
+                values, sampling = _sample(values)
+                note = f"{note} {sampling}".strip()
+            self.tensors[name] = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if note:
+            self.notes[f"note:{name}"] = note
+
+    def add_gradient(self, gradient: Tensor | None) -> None:
+        with contextlib.suppress(Exception):  # it runs inside the user's backward
+            if gradient is not None:
+                self.add("output.grad", gradient)
+
+    def is_finite(self, stem: str) -> bool:
+        named = [t for name, t in self.tensors.items() if name.startswith(stem)]
+        return all(Reading(tensor).is_finite for tensor in named)
+
+
+class Capture:
+    """Hears of module calls, live or replayed. Keeps the layer's first, or its first to fail."""
+
+    def __init__(self, layer: Module) -> None:
+        self.layer = layer
+        self._calls = 0
+        self._kept: _Call | None = None
+        self._open: list[tuple[_Call, tuple[Any, ...]]] = []
+
+    @property
+    def failing_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        return self._kept and self._kept.failing_arguments
+
+    def enter(self, module: Module, args: tuple[Any, ...]) -> None:
+        if module is self.layer:
+            self._calls += 1
+            call = _Call()
+            if self._calls <= _MAX_CALLS and not self.failing_arguments:
+                _add_all(call, "input", floats_in(args))
+            self._open.append((call, args))
+
+    def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
+        if module is not self.layer:
+            return
+        call, args = self._open.pop()
+        if self._calls > _MAX_CALLS or self.failing_arguments:
+            return
+        outputs = floats_in(output)
+        _add_all(call, "input", floats_in(kwargs), first=len(call.tensors))
+        _add_all(call, "output", outputs)
+        if call.is_finite("input") and not call.is_finite("output"):
+            call.failing_arguments = (args, kwargs)
+        if self._kept is None or call.failing_arguments:
+            self._kept = call
+            if outputs and outputs[0].grad_fn is not None:
+                outputs[0].register_hook(call.add_gradient)
+
+    def add_float32_output(self, output: object) -> None:
+        wide = next(iter(floats_in(output)), None)
+        narrow = self._kept and self._kept.tensors.get("output")
+        if self._kept and wide is not None and narrow is not None and Reading(wide).is_finite:
+            note = (
+                f"The same call made again in float32: what {dtype_name(narrow.dtype)} had to hold."
+            )
+            self._kept.add("output.fp32", wide, note)
+
+    def to_bytes(self, step: int, optimizers: Optimizers, note: str | None) -> bytes:
+        call = self._kept or _Call()
+        notes = [note] if note else []
+        if self._kept is None and not note:
+            notes.append("This layer was not called on this step, so it has no input or output.")
+        if self._calls > 1:
+            which = "first that failed" if call.failing_arguments else "first"
+            notes.append(f"The layer ran {self._calls} times. This is the {which}.")
+
+        parameters = list(self.layer.named_parameters())
+        sent = size = 0
+        for name, parameter in itertools.islice(parameters, _MAX_PARAMETERS):
+            if size >= _MAX_BYTES:
+                break
+            call.add(name, parameter)
+            if parameter.grad is not None:
+                call.add(
+                    f"{name}.grad", parameter.grad, _scaled(optimizers.gradient_scale(parameter))
+                )
+            size += 2 * min(parameter.numel(), _MAX_VALUES) * parameter.element_size()
+            sent += 1
+        if sent < len(parameters):
+            notes.append(f"Only the first {sent} of its {len(parameters)} parameters are here.")
+        if "output.grad" in call.tensors and optimizers.loss_scale != 1:
+            sampling = call.notes.get("note:output.grad", "")
+            call.notes["note:output.grad"] = f"{_scaled(optimizers.loss_scale)} {sampling}".strip()
+
+        metadata = {"step": str(step), **call.notes, **({"note": " ".join(notes)} if notes else {})}
+        return _safetensors(call.tensors, metadata)
+
+
+def _add_all(call: _Call, stem: str, tensors: list[Tensor], first: int = 0) -> None:
+    for index, tensor in enumerate(tensors[: _MAX_ACTIVATIONS - first], first):
+        call.add(numbered(stem, index), tensor)
+
+
+def _scaled(scale: float) -> str:
+    if math.isnan(scale):
+        return "It may include the loss scale."
+    return "" if scale == 1 else f"It includes the loss scale, {scale:g}."
+
+
+def _sample(values: Tensor) -> tuple[Tensor, str]:
+    """Evenly spaced rows, and the row with the largest value, which sets a tensorwise scale."""
+    width = values.shape[-1] if values.shape[-1] <= _MAX_VALUES // 2 else 1
+    rows = values.reshape(-1, width)
+    count = _MAX_VALUES // width - 1
+    spaced = torch.arange(count, device=rows.device) * len(rows) // count
+    largest = torch.maximum(rows.amax(1), -rows.amin(1)).argmax(keepdim=True, dim=0)
+    chosen = torch.cat([spaced, largest]).unique()
+    unit = "rows" if width > 1 else "values"
+    return rows[
+        chosen
+    ], f"Sampled: {len(chosen):,} of {len(rows):,} {unit}, the largest among them."
+
+
+def _safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    # Written here, since the trainer need not have safetensors or numpy.
+    header: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for name, tensor in tensors.items():
+        span = [offset, offset + tensor.nbytes]
+        dtype = _SAFETENSORS_DTYPES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": span}
+        offset += tensor.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    data = (ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in tensors.values())
+    return b"".join([struct.pack("<Q", len(text)), text, *data])

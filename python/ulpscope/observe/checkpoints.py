@@ -1,0 +1,62 @@
+"""Reports the checkpoints that the trainer saves and loads."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable
+
+from ..gaps import Gaps
+from ..link.events import EventLog
+from .source import script_stack
+
+_MAX_PER_STEP = 256
+_MAX_LOADS = 1024
+
+
+class Checkpoints:
+    def __init__(self, log: EventLog, gaps: Gaps, steps_done: Callable[[], int]) -> None:
+        self._log = log
+        self._gaps = gaps
+        self._steps_done = steps_done
+        self._step = self._in_step = self._loads = 0
+
+    def saved(self, target: object) -> None:
+        self._report("save", target)
+
+    def loaded(self, source: object) -> None:
+        # Data sets use torch.load too, for every sample.
+        if not _in_dataset():
+            self._loads += 1
+            if self._loads <= _MAX_LOADS:
+                self._report("load", source)
+            else:
+                self._gaps.report(
+                    "loads", f"Files loaded after the first {_MAX_LOADS} are not listed."
+                )
+
+    def _report(self, action: str, target: object) -> None:
+        path = getattr(target, "name", None) if isinstance(target, io.IOBase) else target
+        if not isinstance(path, str | bytes | os.PathLike):
+            return  # a buffer in memory
+        step = self._steps_done()
+        self._in_step = self._in_step + 1 if step == self._step else 1
+        self._step = step
+        if self._in_step > _MAX_PER_STEP:
+            self._gaps.report(
+                "files", f"Only the first {_MAX_PER_STEP} files of a step are listed."
+            )
+            return
+        where = next(iter(script_stack()), None)
+        self._log.emit(
+            "checkpoint",
+            action=action,
+            path=os.path.abspath(os.fsdecode(path)),
+            step=step,
+            file=where and where.file,
+            line=where and where.line,
+        )
+
+
+def _in_dataset() -> bool:
+    return any(frame.name in ("__getitem__", "__iter__") for frame in script_stack())

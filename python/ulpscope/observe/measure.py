@@ -1,0 +1,152 @@
+"""Ranges of tensors, computed where the tensor lives and read later, many in one sync."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..link.events import Json
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_SURVEY_CHUNK = 1 << 24  # values; bounds the temporaries of a survey
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hides the probe's arithmetic from modes. Selective checkpointing, for one, counts ops."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+        yield
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
+    """The real numbers that this process holds for the tensor, or None if it has none to read."""
+    tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shard
+    if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ != Tensor.__torch_dispatch__:
+        return None
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.numel() == 0:
+        return None
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    if tensor.layout == torch.sparse_coo:
+        tensor = tensor._values()
+    elif tensor.layout != torch.strided or tensor.untyped_storage().nbytes() == 0:
+        return None
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        return tensor.float() if "float8" in str(tensor.dtype) else None
+    readable = tensor.is_floating_point() or tensor.dtype in _INTEGERS
+    return tensor if readable and tensor.numel() else None
+
+
+class Reading:
+    """A tensor's dtype, shape and range. It does not keep the tensor alive.
+
+    A quick reading costs one pass. It tells whether there is a NaN or an infinity, but then not
+    how many, nor the range of the other values. A thorough one tells all.
+    """
+
+    __slots__ = ("_numbers", "_pending", "dtype", "shape")
+
+    def __init__(self, tensor: Tensor, *, thorough: bool = False) -> None:
+        # The lowest and highest value; a survey adds the same of the finite ones, and counts.
+        self._numbers: list[float] = []
+        self._pending: Sequence[Tensor] = ()
+        with unseen():
+            self.dtype = tensor.dtype
+            self.shape = [] if tensor.is_nested else list(tensor.shape)
+            values = values_of(tensor)
+            if values is None:
+                return
+            self._pending = tuple(torch.aminmax(values))
+            # Looking costs no sync on a CPU, and spares nearly every survey.
+            if thorough and values.is_floating_point() and not (values.is_cpu and self.is_finite):
+                self._pending = [*self._pending, *_survey(values)]
+
+    @property
+    def numbers(self) -> list[float]:
+        if self._pending:
+            resolve([self])
+        return self._numbers
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, self.numbers[:2]))
+
+    @property
+    def has_nan(self) -> bool:
+        return any(map(math.isnan, self.numbers[:2]))
+
+    @property
+    def looks_like_mask(self) -> bool:
+        """Its only non-finite values are -inf."""
+        return not self.is_finite and self.numbers[1] < math.inf
+
+    def summary(self, divisor: float = 1.0) -> Json:
+        summary: Json = {"dtype": dtype_name(self.dtype), "shape": self.shape}
+        if len(self.numbers) > 2:
+            low, high, nan, inf = self.numbers[2:]
+        elif self.numbers and self.is_finite:
+            low, high, nan, inf = *self.numbers, 0, 0
+        else:
+            return summary
+        if low <= high and divisor > 0:
+            summary.update(min=_short(low / divisor), max=_short(high / divisor))
+        return {**summary, "nan": int(nan), "inf": int(inf)}
+
+
+def resolve(readings: Iterable[Reading]) -> None:
+    """Brings readings to the host together, as one at a time would sync for each."""
+    waiting = list({id(reading): reading for reading in readings if reading._pending}.values())
+    numbers = iter(to_host([scalar for reading in waiting for scalar in reading._pending]))
+    for reading in waiting:
+        reading._numbers += [next(numbers) for _ in reading._pending]
+        reading._pending = ()
+
+
+def to_host(scalars: Sequence[Tensor]) -> list[float]:
+    groups = defaultdict(list)
+    numbers = [math.nan] * len(scalars)
+    with unseen():
+        for index, scalar in enumerate(scalars):
+            groups[scalar.device, scalar.dtype].append(index)
+        for indices in groups.values():
+            stacked = torch.stack([scalars[index] for index in indices])
+            for index, number in zip(indices, stacked.tolist(), strict=True):
+                numbers[index] = number
+    return numbers
+
+
+def _survey(values: Tensor) -> list[Tensor]:
+    rows = []
+    for part in values.reshape(-1).split(_SURVEY_CHUNK):
+        low = part.nan_to_num(math.inf, math.inf, math.inf).amin()
+        high = part.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
+        rows.append((low, high, part.isnan().count_nonzero(), part.isinf().count_nonzero()))
+    lows, highs, nans, infs = (torch.stack(column) for column in zip(*rows, strict=True))
+    return [lows.amin(), highs.amax(), nans.sum(), infs.sum()]
+
+
+def _short(number: float) -> float:
+    """Nine digits tell any two float32 values apart, and halve the record."""
+    return number if isinstance(number, int) else float(f"{number:.9g}")
+
+
+def combine(summaries: Sequence[Json]) -> Json:
+    """One summary for several calls of a layer, with the dtype and shape of the first."""
+    combined = dict(summaries[0])
+    for key, merge in (("min", min), ("max", max), ("nan", sum), ("inf", sum)):
+        if known := [summary[key] for summary in summaries if key in summary]:
+            combined[key] = merge(known)  # type: ignore[operator]
+    return combined

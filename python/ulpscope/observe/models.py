@@ -1,0 +1,139 @@
+"""Finds the models that modules belong to, and names their layers. It keeps none of them alive."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..link.events import EventLog, Json
+from .source import Frame
+
+# The attribute under which each of torch's wrappers keeps the user's module.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def unwrap(module: Module) -> Module:
+    for cls in type(module).__mro__:
+        if inner := _WRAPPERS.get(cls.__name__):
+            wrapped = module._modules.get(inner)
+            if wrapped is not None:
+                return unwrap(wrapped)
+    return module
+
+
+def layers_of(module: Module) -> Iterator[tuple[str, Module]]:
+    """As `named_modules()`, with the wrappers left out."""
+    seen = set()
+    waiting = [("", module)]
+    while waiting:
+        path, layer = waiting.pop()
+        layer = unwrap(layer)
+        if id(layer) not in seen:
+            seen.add(id(layer))
+            yield path, layer
+            waiting += reversed([(join(path, n), child) for n, child in layer.named_children()])
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class Models:
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._models: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
+        self._announced: dict[str, list[Json]] = {}
+        self._labels = WeakIdKeyDictionary()
+        self._parents = WeakIdKeyDictionary()
+
+    def note_child(self, parent: Module, child: Module) -> None:
+        """A script may call only `model.encoder`, and its layers still take `model`'s names."""
+        if self._parent_of(child) is None:
+            self._parents[child] = weakref.ref(parent)
+
+    def label(self, module: Module) -> Frame | None:
+        label: Frame | None = self._labels.get(module)
+        return label
+
+    def find(self, module: Module) -> Frame | None:
+        """The label of a module that the script called. None if it is no part of any model."""
+        module = unwrap(module)
+        if label := self.label(module):
+            return label
+        top = self._top_of(module)
+        if next(top.parameters(), None) is None:
+            return None
+        # `self.layers[:2]` is a new Sequential on every step, but not a new model.
+        children = [self.label(unwrap(child)) for child in top.children()]
+        if isinstance(top, torch.nn.Sequential) and all(children):
+            return Frame(type(top).__name__)
+        self.add(top)
+        return self.label(module)
+
+    def add(self, model: Module, name: str | None = None) -> None:
+        """Announces a model, or its layers again if they have changed."""
+        model = unwrap(model)
+        known = next((known for known, other in self.items() if other is model), None)
+        name = known or self._free_name(name or type(model).__name__)
+        self._models[name] = model
+        layers = []
+        for path, layer in layers_of(model):
+            if layer is not model and (inner := self.label(layer)) and inner.module == "":
+                self._models.pop(inner.model or "", None)  # it was a model until it was wrapped
+            self._labels[layer] = Frame(path or name, model=name, module=path)
+            count = sum(p.numel() for p in layer.parameters(recurse=False) if not _is_lazy(p))
+            layers.append({"module": path, "class": type(layer).__name__, "parameterCount": count})
+        if self._announced.get(name) != layers:
+            self._announced[name] = layers
+            self._log.emit("model", model=name, layers=layers)
+
+    def items(self) -> list[tuple[str, Module]]:
+        return list(self._models.items())
+
+    def layer(self, model: str, path: str) -> Module | None:
+        top = self._models.get(model)
+        return None if top is None else dict(layers_of(top)).get(path)
+
+    def tensors(self) -> Iterator[tuple[Frame, torch.Tensor]]:
+        """Every parameter and buffer, labelled with its own name."""
+        for name, model in self.items():
+            for path, layer in layers_of(model):
+                for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+                    if tensor is not None and not _is_lazy(tensor):
+                        yield Frame(join(path, key), model=name, module=join(path, key)), tensor
+
+    def _parent_of(self, child: Module) -> Module | None:
+        reference = self._parents.get(child)
+        parent: Module | None = reference and reference()
+        if parent is None or not any(other is child for other in parent._modules.values()):
+            return None
+        return parent
+
+    def _top_of(self, module: Module) -> Module:
+        chain = [module]
+        while (parent := self._parent_of(chain[-1])) is not None:
+            if any(parent is seen for seen in chain):
+                break
+            chain.append(parent)
+        return chain[-1]
+
+    def _free_name(self, stem: str) -> str:
+        """A model built again after its predecessor was dropped takes over the name."""
+        names = itertools.chain([stem], (f"{stem} {n}" for n in itertools.count(2)))
+        return next(name for name in names if name not in self._models)
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)

@@ -1,0 +1,39 @@
+"""Tensors inside the lists, dicts and records that modules take and return."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+_MAX_DEPTH = 4
+_MAX_ITEMS = 256  # a longer list is data, such as token ids, and not worth a walk on every step
+
+
+def tensors_in(value: object, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth:
+        for item in _children(value):
+            yield from tensors_in(item, depth - 1)
+
+
+def floats_in(value: object) -> list[Tensor]:
+    return [t for t in tensors_in(value) if t.is_floating_point() or t.is_complex()]
+
+
+def _children(value: object) -> list[object] | tuple[object, ...]:
+    if isinstance(value, list | tuple):
+        return value[:_MAX_ITEMS]
+    if isinstance(value, Mapping):
+        return list(value.values())[:_MAX_ITEMS]
+    if dataclasses.is_dataclass(value) or isinstance(value, torch.distributions.Distribution):
+        return list(getattr(value, "__dict__", {}).values())
+    return ()
+
+
+def numbered(stem: str, index: int) -> str:
+    """`input`, `input.1`, `input.2`."""
+    return f"{stem}.{index}" if index else stem

@@ -1,0 +1,81 @@
+"""Sees the torch functions that live code calls.
+
+It is a function mode, above autograd and autocast, so the same kernels run in the same order. A
+dispatch mode would not do: under one, torch takes other formulas for some operations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.overrides import TorchFunctionMode
+
+# Given the name and the arguments, it returns what to call with the result, if anything.
+Listener = Callable[[str, tuple[Any, ...], dict[str, Any]], Callable[[Any], object] | None]
+
+
+class OperationWatch(TorchFunctionMode):
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.is_on = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or get_eval_frame_callback() or not self.is_on:
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        finish = None if name in ("__get__", "__set__") else self._listener(name, args, kwargs)
+        result = func(*args, **kwargs)
+        if finish:
+            finish(args[0] if name == "__setitem__" else result)
+        return result
+
+    def start(self) -> None:
+        """Does nothing under another mode: its `with` block could end first, and pop this one."""
+        self.stop()
+        if all(_may_sit_below(mode) for mode in _stack()):
+            torch._C._push_on_torch_function_stack(self)
+            self.is_on = True
+
+    def stop(self) -> None:
+        """Called from the listener, this only mutes it; torch then puts the mode back."""
+        self.is_on = False
+        stack = _stack()
+        if self in stack:
+            for _ in stack:
+                torch._C._pop_torch_function_stack()
+            for mode in stack:
+                if mode is not self:
+                    torch._C._push_on_torch_function_stack(mode)
+
+
+def _stack() -> list[object]:
+    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+
+
+def _may_sit_below(mode: object) -> bool:
+    # `torch.set_default_device` keeps its mode at the bottom, and takes it from there.
+    return isinstance(mode, OperationWatch) or type(mode).__name__ == "DeviceContext"
+
+
+def plain_name(name: str) -> str:
+    """`__rtruediv__`, `div_` and `true_divide` are all "div"."""
+    if name.startswith("__") and name[3:-2] in _BINARY and name[2] in "ri":
+        name = name[3:]
+    name = name.strip("_")
+    return _SYNONYMS.get(name, name)
+
+
+_BINARY = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul"}
+_SYNONYMS = {
+    "truediv": "div",
+    "true_divide": "div",
+    "divide": "div",
+    "to_copy": "to",
+    "safe_softmax": "softmax",
+}

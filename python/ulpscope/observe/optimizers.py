@@ -1,0 +1,93 @@
+"""The optimizers and the scaler: which step this is, and what a gradient is multiplied by."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def innermost(optimizer: Any) -> Optimizer:
+    """Accelerate and Lightning wrap the optimizer that holds the state."""
+    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
+        optimizer = inner
+    return optimizer  # type: ignore[no-any-return]
+
+
+class Optimizers:
+    def __init__(self) -> None:
+        self.steps_done = 0
+        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._built_since_step: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._in_this_step: list[set[int]] = []
+        self._owners: dict[int, Optimizer] | None = None
+        self._scaler: Any = None
+        self.loss_scale = 1.0
+
+    def add(self, optimizer: Optimizer, *, just_built: bool = False) -> None:
+        self._known.add(optimizer)
+        if just_built:
+            self._built_since_step.add(optimizer)
+
+    def count_step(self, optimizer: Optimizer) -> tuple[int, int]:
+        """The step's number, and which of that step's optimizers this is.
+
+        Optimizers over different parameters share a step, as a GAN's two do. One that was just
+        built, as after a resume, starts the next.
+        """
+        own = set(map(id, parameters_of(optimizer)))
+        repeats = any(not own.isdisjoint(other) for other in self._in_this_step)
+        if repeats or not self._in_this_step or optimizer in self._built_since_step:
+            self._in_this_step = []
+            self._built_since_step.clear()
+            self.steps_done += 1
+        self._in_this_step.append(own)
+        self.add(optimizer)
+        return self.steps_done - 1, len(self._in_this_step) - 1
+
+    def begin(self, scaler: Any, scale: float | None) -> None:
+        """Until `end`, gradients and state may be asked about."""
+        self._scaler, self.loss_scale = scaler, 1.0 if scale is None else scale
+
+    def end(self) -> None:
+        self._owners = self._scaler = None
+
+    def gradient_scale(self, parameter: Tensor) -> float:
+        """The loss scale that is still in this parameter's gradient; NaN if that is unknown."""
+        if self._scaler is None:
+            return 1.0
+        owner = self._owner_of(parameter)
+        if owner is None:
+            return math.nan
+        return 1.0 if found_inf_flags(self._scaler, owner) is not None else self.loss_scale
+
+    def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        owner = self._owner_of(parameter)
+        # `state` is a defaultdict, so only `get` leaves it as it was.
+        state = owner.state.get(parameter, {}) if owner else {}
+        return {str(key): value for key, value in state.items() if isinstance(value, Tensor)}
+
+    def _owner_of(self, parameter: Tensor) -> Optimizer | None:
+        if self._owners is None:
+            built = [optimizer for optimizer in self._known if hasattr(optimizer, "param_groups")]
+            # Of two optimizers over one parameter, the one in use has state.
+            built.sort(key=lambda optimizer: len(optimizer.state))
+            self._owners = {id(p): o for o in built for p in parameters_of(o)}
+        return self._owners.get(id(parameter))
+
+
+def found_inf_flags(scaler: Any, optimizer: Optimizer) -> list[Tensor] | None:
+    """What `unscale_` found on each device, or None if it has not run on this step."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    if state is None or state["stage"].name == "READY":
+        return None
+    return list(state["found_inf_per_device"].values())

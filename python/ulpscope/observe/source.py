@@ -1,0 +1,109 @@
+"""Where in the user's program something happens."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+
+from ..link.events import Json
+
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_PLUMBING = tuple(
+    folder + os.sep
+    for folder in (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+class Owner(enum.IntEnum):
+    """Whose code a line is. The lowest is the most useful to show."""
+
+    USER = 0
+    LIBRARY = 1
+    PLUMBING = 2
+
+
+@functools.cache
+def owner_of(file: str) -> Owner:
+    if file.startswith((*_PLUMBING, "<")):
+        return Owner.PLUMBING
+    if "site-packages" in file or "dist-packages" in file:
+        return Owner.LIBRARY
+    return Owner.PLUMBING if file.startswith(_STANDARD_LIBRARY) else Owner.USER
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A function of the script, or a module call with the line that its `forward` is on."""
+
+    name: str
+    file: str | None = None
+    line: int | None = None
+    model: str | None = None
+    module: str | None = None
+
+    def to_json(self) -> Json:
+        return dict(vars(self))
+
+    def at(self, other: Frame) -> Frame:
+        return Frame(self.name, other.file, other.line, self.model, self.module)
+
+
+Stack = tuple[Frame, ...]  # innermost first
+
+
+def script_stack() -> Stack:
+    """The user's own functions on the stack or, where there are none, those of libraries."""
+    frames: dict[Owner, list[Frame]] = {Owner.USER: [], Owner.LIBRARY: []}
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        owner = owner_of(frame.f_code.co_filename)
+        if owner in frames:
+            frames[owner].append(_function(frame))
+        frame = frame.f_back
+    return tuple(frames[Owner.USER] or frames[Owner.LIBRARY])
+
+
+def module_stack(boundary: FrameType, label: Callable[[torch.nn.Module], Frame | None]) -> Stack:
+    """The module calls between the caller and `boundary`.
+
+    One of torch's own modules has no line worth showing, so it gets the line that called it.
+    """
+    stack: list[Frame] = []
+    lineless: list[Frame] = []
+    best: FrameType | None = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not boundary:
+        if frame.f_code is _MODULE_CALL:
+            if labelled := label(frame.f_locals["self"]):
+                lineless.append(labelled)
+                if best:
+                    stack += [waiting.at(_function(best)) for waiting in lineless]
+                    lineless, best = [], None
+        elif _owner(frame) < _owner(best):
+            best = frame
+        frame = frame.f_back
+    if best:  # called from backward: a custom function, or a block computed again
+        lineless = [waiting.at(_function(best)) for waiting in lineless] or [_function(best)]
+    return (*stack, *lineless)
+
+
+def within(inner: Stack, outer: Stack) -> Stack:
+    """`inner` called from `outer`, which gives its line to the frames that have none."""
+    return (*(f if f.file or not outer else f.at(outer[0]) for f in inner), *outer)
+
+
+def _owner(frame: FrameType | None) -> Owner:
+    return owner_of(frame.f_code.co_filename) if frame else Owner.PLUMBING
+
+
+def _function(frame: FrameType) -> Frame:
+    return Frame(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno)
