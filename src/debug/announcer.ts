@@ -70,7 +70,7 @@ export class Announcer implements JobListener {
     this.send(new OutputEvent(text, "stdout"));
   }
 
-  ended(exitCode: number | undefined): void {
+  ended(exitCode?: number): void {
     if (exitCode !== undefined) this.send(new ExitedEvent(exitCode));
     this.send(new TerminatedEvent());
   }

@@ -6,6 +6,8 @@ import type { Address } from "../node/run/address";
 import { defaultRunDir, type Entry, type LaunchPlan } from "../node/run/launch";
 
 export const DEBUG_TYPE = "ulpscope";
+/** Ends the session and leaves the trainer running. An extension cannot send such a `disconnect`. */
+export const DETACH_REQUEST = "detach";
 export const DEFAULT_PYTHON = process.platform === "win32" ? "python" : "python3";
 
 const Text = v.optional(v.string("a string"));

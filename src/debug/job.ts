@@ -91,6 +91,8 @@ export class Job {
 
   /** Ends a trainer that we launched. One that we attached to is only left. */
   async terminate(): Promise<void> {
+    // The editor follows every session with a `disconnect`, even one that has already let go.
+    if (this.attached.signal.aborted) return;
     this.attached.abort();
     // Before detaching, or a held trainer would first write the faulty step.
     await (await this.trainer?.catch(() => undefined))?.terminate();

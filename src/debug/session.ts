@@ -2,7 +2,7 @@ import { CapabilitiesEvent, DebugSession, InitializedEvent } from "@vscode/debug
 import type { DebugProtocol as Dap } from "@vscode/debugprotocol";
 import { asFailure, Failure } from "../failure";
 import { Announcer } from "./announcer";
-import { attachTarget, launchPlan } from "./configuration";
+import { attachTarget, DETACH_REQUEST, launchPlan } from "./configuration";
 import { exceptionInfo, Inspector } from "./inspector";
 import { Job } from "./job";
 import type { Breakpoints, Rank } from "./rank";
@@ -77,6 +77,14 @@ export class UlpscopeSession extends DebugSession {
     const leave = () =>
       args?.terminateDebuggee === false ? this.job.detach() : this.job.terminate();
     void this.answer(response, leave).then(() => this.shutdown());
+  }
+
+  protected override customRequest(command: string, response: Dap.Response, args: unknown): void {
+    if (command === DETACH_REQUEST) {
+      void this.answer(response, () => this.job.detach()).then(() => this.announcer.ended());
+    } else {
+      super.customRequest(command, response, args);
+    }
   }
 
   protected override setExceptionBreakPointsRequest(

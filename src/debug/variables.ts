@@ -1,8 +1,8 @@
 // What the Variables view shows for one frame of a stop.
-import type { EventOf, Frame, LayerMeasures } from "../protocol/events";
+import type { EventOf, Frame } from "../protocol/events";
 import type { Finding } from "../protocol/finding";
 import { formatNumber, formatShape } from "../protocol/format";
-import type { NamedTensor, TensorSummary } from "../protocol/tensor-summary";
+import type { NamedTensor } from "../protocol/tensor-summary";
 import {
   describeDtypes,
   describeHeadroom,
@@ -10,7 +10,7 @@ import {
   describeTensor,
   joinParts,
 } from "../run/describe";
-import { type Layer, LayerTree, layerTitle } from "../run/layers";
+import { type Layer, LayerTree, layerTitle, tensorsOf } from "../run/layers";
 import type { ProcessState } from "../run/process";
 
 export interface Variable {
@@ -45,7 +45,7 @@ export function scopesOf(process: ProcessState, frame: Frame, isInnermost: boole
 }
 
 function evidence({ op, phase, evidence: tensors }: Finding): Variable[] {
-  return [...plain({ op, phase }), ...tensors.map(namedTensor)];
+  return [...plain({ op, phase }), ...tensors.map(tensor)];
 }
 
 function layerVariable(layer: Layer): Variable {
@@ -58,32 +58,16 @@ function layerVariable(layer: Layer): Variable {
 }
 
 function layerContents({ measures, children }: Layer): Variable[] {
-  const contents = [...(measures ? measured(measures) : []), ...children.map(layerVariable)];
+  const contents = [
+    ...plain({ "compute dtype": measures?.compute }),
+    ...(measures ? tensorsOf(measures).map(tensor) : []),
+    ...children.map(layerVariable),
+  ];
   return contents.length > 0 ? contents : plain({ values: "not measured" });
 }
 
-function measured(measures: LayerMeasures): Variable[] {
-  const { compute, inputs, outputs, outputGradient, parameters, buffers } = measures;
-  return [
-    ...plain({ "compute dtype": compute }),
-    ...inputs.map(namedTensor),
-    ...outputs.map(namedTensor),
-    ...(outputGradient ? [tensor("output.grad", outputGradient)] : []),
-    ...parameters.flatMap(({ name, gradient, state, ...summary }) => [
-      tensor(name, summary),
-      ...(gradient ? [tensor(`${name}.grad`, gradient)] : []),
-      ...state.map((moment) => tensor(`${name}.${moment.name}`, moment)),
-    ]),
-    ...buffers.map(namedTensor),
-  ];
-}
-
-function namedTensor(summary: NamedTensor): Variable {
-  return tensor(summary.name, summary);
-}
-
-function tensor(name: string, summary: TensorSummary): Variable {
-  const { dtype, shape, min, max, nan, inf } = summary;
+function tensor(summary: NamedTensor): Variable {
+  const { name, dtype, shape, min, max, nan, inf } = summary;
   const headroom = describeHeadroom(summary);
   return {
     name,

@@ -1,1 +1,31 @@
-export function activate(): void {}
+import type * as vscode from "vscode";
+import { registerDebugging } from "./debugging/register";
+import { DebugSessions } from "./debugging/sessions";
+import { registerRunActions } from "./runs/actions";
+import { attachToWaitingRuns, notifyOfFaults } from "./runs/alerts";
+import { RunCatalog } from "./runs/catalog";
+import { RunDiscovery } from "./runs/discovery";
+import { Focus } from "./runs/focus";
+import { registerSidebar } from "./sidebar/register";
+import { registerTensorViews } from "./tensors/register";
+
+export function activate(context: vscode.ExtensionContext): void {
+  const { extensionUri } = context;
+  const tensorViews = registerTensorViews(context);
+  const catalog = new RunCatalog();
+  const sessions = new DebugSessions();
+  const focus = new Focus(catalog, sessions);
+  const discovery = new RunDiscovery(catalog);
+
+  context.subscriptions.push(
+    discovery,
+    focus,
+    sessions,
+    catalog,
+    ...registerDebugging(extensionUri, catalog, sessions),
+    ...registerRunActions(catalog, discovery, sessions, focus),
+    ...registerSidebar({ extensionUri, catalog, sessions, focus, tensorViews }),
+    attachToWaitingRuns(catalog, sessions),
+    notifyOfFaults(catalog, sessions, focus),
+  );
+}

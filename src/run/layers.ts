@@ -1,5 +1,6 @@
 import type { EventOf, LayerMeasures } from "../protocol/events";
 import type { Finding } from "../protocol/finding";
+import type { NamedTensor } from "../protocol/tensor-summary";
 import { type Health, isFaultStep, judge } from "./health";
 import type { ProcessState } from "./process";
 
@@ -88,6 +89,22 @@ export class LayerTree {
 /** The layer's full path, or the model's name for the model itself. */
 export function layerTitle({ model, module }: Pick<Layer, "model" | "module">): string {
   return module || model;
+}
+
+/** Everything that was measured in a layer, named as Check Layer names it. */
+export function tensorsOf(measures: LayerMeasures): NamedTensor[] {
+  const { inputs, outputs, outputGradient, parameters, buffers } = measures;
+  return [
+    ...inputs,
+    ...outputs,
+    ...(outputGradient ? [{ ...outputGradient, name: "output.grad" }] : []),
+    ...parameters.flatMap(({ gradient, state, ...parameter }) => [
+      parameter,
+      ...(gradient ? [{ ...gradient, name: `${parameter.name}.grad` }] : []),
+      ...state.map((moment) => ({ ...moment, name: `${parameter.name}.${moment.name}` })),
+    ]),
+    ...buffers,
+  ];
 }
 
 function parentPath(path: string): string {

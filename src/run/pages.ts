@@ -41,7 +41,7 @@ export type FindingsPage = {
 
 export type PageRequest =
   | { type: "ready" }
-  | { type: "launch" }
+  | { type: "launch" | "openRunFolder" }
   | { type: "openSource"; finding: FindingRef }
   | { type: "checkLayer"; finding: FindingRef }
   | { type: "openCheckpoint"; path: string };

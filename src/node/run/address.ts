@@ -24,6 +24,11 @@ export function parseUrl(text: string): URL {
   return url;
 }
 
+/** The same for every way of writing one address, and safe to show. */
+export function addressKey(text: string): string {
+  return parseUrl(text).origin;
+}
+
 export function isLoopback({ hostname }: URL): boolean {
   if (isIPv4(hostname)) return hostname.startsWith("127.");
   return hostname === "localhost" || hostname === "[::1]";

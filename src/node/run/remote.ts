@@ -1,7 +1,7 @@
 import { ProcessState } from "../../run/process";
 import type { Problem } from "../../run/record";
 import type { Status } from "../../run/run";
-import type { Address } from "./address";
+import { type Address, addressKey } from "./address";
 import { ProbeClient } from "./client";
 import type { RunSource } from "./source";
 
@@ -15,7 +15,7 @@ export class RemoteRun implements RunSource {
     readonly attachTo: Address,
     private readonly client: ProbeClient,
   ) {
-    this.key = attachTo.url;
+    this.key = addressKey(attachTo.url);
     this.processes = [new ProcessState(client.process)];
   }
 

@@ -1,0 +1,142 @@
+// The commands that find, choose and control runs.
+import { dirname } from "node:path";
+import * as vscode from "vscode";
+import { DETACH_REQUEST } from "../../debug/configuration";
+import { asFailure, Failure } from "../../failure";
+import { parseUrl } from "../../node/run/address";
+import { RunFolder } from "../../node/run/folder";
+import { RemoteRun } from "../../node/run/remote";
+import { type RunSource, statusOfRun } from "../../node/run/source";
+import { RECORD_SUFFIX } from "../../protocol/events";
+import { fileName } from "../../run/describe";
+import { savedCheckpoints } from "../../run/run";
+import { registerCommands, showSidebar } from "../commands";
+import type { DebugSessions } from "../debugging/sessions";
+import { iconFreeText } from "../text";
+import type { RunCatalog } from "./catalog";
+import type { RunDiscovery } from "./discovery";
+import type { Focus } from "./focus";
+import { openCheckpoint } from "./navigation";
+import { runProgress, runTitle } from "./title";
+
+/** What a row of the Runs view passes. From the palette there is none. */
+interface RunArgument {
+  run?: RunSource;
+}
+
+export function registerRunActions(
+  catalog: RunCatalog,
+  discovery: RunDiscovery,
+  sessions: DebugSessions,
+  focus: Focus,
+): vscode.Disposable[] {
+  const sessionOf = (row?: RunArgument) => {
+    const run = row?.run ?? focus.shown?.run;
+    const session = run && sessions.of(run);
+    if (!session) throw new Failure("not-attached", "Attach to the run first.");
+    return session;
+  };
+  const show = async (run: RunSource) => {
+    await catalog.refresh(run);
+    focus.pick(run);
+    await showSidebar();
+  };
+
+  return registerCommands({
+    async attach(row?: RunArgument) {
+      const run = row?.run ?? (await pickRunToAttach(catalog));
+      if (run) await sessions.attach(run);
+    },
+    async attachByAddress() {
+      const run = await askForAddress();
+      if (run) await Promise.all([show(catalog.add(run)), sessions.attach(run)]);
+    },
+    async openRunFolder(uri?: vscode.Uri) {
+      const path = (uri instanceof vscode.Uri ? uri : await askForFolder())?.fsPath;
+      if (!path) return;
+      const run = await RunFolder.read(path.endsWith(RECORD_SUFFIX) ? dirname(path) : path);
+      await show(catalog.get(run.key) ?? catalog.add(run));
+    },
+    async showRun(row?: RunArgument) {
+      if (row?.run) return focus.pick(row.run);
+      const run = await pickRun(catalog.runs, "Run to show");
+      if (run) await show(run);
+    },
+    followNewest: () => focus.pick(undefined),
+    async refresh() {
+      await discovery.search();
+      await Promise.all(catalog.runs.map((run) => catalog.refresh(run)));
+    },
+    // The adapter acts on every rank, whichever thread is named.
+    pause: (row?: RunArgument) => sessionOf(row).customRequest("pause", { threadId: 1 }),
+    continue: (row?: RunArgument) => sessionOf(row).customRequest("continue", { threadId: 1 }),
+    detach: (row?: RunArgument) => sessionOf(row).customRequest(DETACH_REQUEST),
+    async openCheckpoint(path?: string) {
+      const chosen = typeof path === "string" ? path : await pickCheckpoint(focus.shown?.run);
+      if (chosen) await openCheckpoint(chosen);
+    },
+  });
+}
+
+async function pickRunToAttach({ runs }: RunCatalog): Promise<RunSource | undefined> {
+  const live = runs.filter((run) => !["finished", "killed"].includes(statusOfRun(run)));
+  if (live.length === 0) {
+    throw new Failure(
+      "no-live-run",
+      "No trainer is running in this workspace. Start one with `python -m ulpscope train.py`, or use Ulpscope: Attach by Address.",
+    );
+  }
+  return live.length === 1 ? live[0] : pickRun(live, "Run to attach to");
+}
+
+async function pickRun(runs: RunSource[], placeHolder: string): Promise<RunSource | undefined> {
+  const items = runs.map((run) => ({
+    label: iconFreeText(runTitle(run)),
+    description: runProgress(run),
+    detail: iconFreeText(vscode.workspace.asRelativePath(run.key)),
+    run,
+  }));
+  return (await vscode.window.showQuickPick(items, { placeHolder }))?.run;
+}
+
+async function pickCheckpoint(run: RunSource | undefined): Promise<string | undefined> {
+  const items = savedCheckpoints(run?.processes ?? []).map(({ path, step }) => ({
+    label: iconFreeText(fileName(path)),
+    description: `step ${step}`,
+    path,
+  }));
+  if (items.length === 0) throw new Failure("no-checkpoint", "This run has saved no checkpoint.");
+  const options = { placeHolder: "Checkpoint to open" };
+  return (await vscode.window.showQuickPick(items.reverse(), options))?.path;
+}
+
+async function askForFolder(): Promise<vscode.Uri | undefined> {
+  const options = { title: "Open Run Folder", canSelectFolders: true, canSelectFiles: false };
+  return (await vscode.window.showOpenDialog(options))?.[0];
+}
+
+async function askForAddress(): Promise<RemoteRun | undefined> {
+  const common = { title: "Attach by Address", ignoreFocusOut: true };
+  const url = await vscode.window.showInputBox({
+    ...common,
+    prompt: "The url from the run's endpoint file, or the port that you forwarded it to",
+    placeHolder: "ws://127.0.0.1:41234",
+    validateInput: whyNotAnAddress,
+  });
+  if (!url) return undefined;
+  const prompt = "The token from the run's endpoint file";
+  const token = await vscode.window.showInputBox({ ...common, prompt, password: true });
+  if (!token) return undefined;
+  return vscode.window.withProgress({ location: { viewId: "ulpscope.runs" } }, () =>
+    RemoteRun.connect({ url, token }),
+  );
+}
+
+function whyNotAnAddress(text: string): string | undefined {
+  try {
+    if (text) parseUrl(text);
+    return undefined;
+  } catch (error) {
+    return asFailure(error).message;
+  }
+}

@@ -1,0 +1,75 @@
+// The two things that Ulpscope does without being asked.
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import * as vscode from "vscode";
+import { LAUNCH_LOG } from "../../node/run/launch";
+import { type RunSource, statusOfRun } from "../../node/run/source";
+import type { ProcessState } from "../../run/process";
+import { findingsOf, isError, isRunning } from "../../run/run";
+import { showingFailure, showSidebar } from "../commands";
+import type { DebugSessions } from "../debugging/sessions";
+import { linkFreeText } from "../text";
+import type { RunCatalog } from "./catalog";
+import type { Focus } from "./focus";
+import { runTitle } from "./title";
+
+const settings = () => vscode.workspace.getConfiguration("ulpscope");
+
+/** Attaches, once, to each trainer that `--wait` holds for an editor. */
+export function attachToWaitingRuns(
+  catalog: RunCatalog,
+  sessions: DebugSessions,
+): vscode.Disposable {
+  const handled = new WeakSet<ProcessState>();
+  const look = () => {
+    if (!vscode.workspace.isTrusted || !settings().get("attachWhenWaiting")) return;
+    for (const run of catalog.runs) {
+      const waiting = run.processes.filter(
+        (process) =>
+          process.stop?.reason === "entry" &&
+          run.statusOf(process) === "stopped" &&
+          !handled.has(process),
+      );
+      for (const process of waiting) handled.add(process);
+      // Whoever launched a run attaches to it, be that another window or another editor.
+      if (waiting.length === 0 || existsSync(join(run.key, LAUNCH_LOG))) continue;
+      void showingFailure(() => Promise.all([showSidebar(), sessions.attach(run)]));
+    }
+  };
+  return vscode.Disposable.from(
+    catalog.onDidChange(look),
+    vscode.workspace.onDidGrantWorkspaceTrust(look),
+  );
+}
+
+/** One notification a run, for its first error, unless that is old news or a stop shows it. */
+export function notifyOfFaults(
+  catalog: RunCatalog,
+  sessions: DebugSessions,
+  focus: Focus,
+): vscode.Disposable {
+  const seenRunning = new WeakSet<RunSource>();
+  const settled = new WeakSet<RunSource>();
+  return catalog.onDidChange(() => {
+    for (const run of catalog.runs) {
+      if (isRunning(statusOfRun(run))) seenRunning.add(run);
+      if (!seenRunning.has(run) || settled.has(run)) continue;
+      const fault = findingsOf(run.processes).find(isError);
+      if (!fault) continue;
+      settled.add(run);
+      if (sessions.of(run) || !settings().get("notifyOnFault")) continue;
+      void notify(run, fault.finding.message, focus);
+    }
+  });
+}
+
+async function notify(run: RunSource, message: string, focus: Focus): Promise<void> {
+  const text = linkFreeText(`${runTitle(run)}: ${message}`);
+  const choice = await vscode.window.showWarningMessage(text, "Show Finding", "Don't Show Again");
+  if (choice === "Show Finding") {
+    focus.pick(run);
+    await vscode.commands.executeCommand("ulpscope.findings.focus");
+  } else if (choice === "Don't Show Again") {
+    await settings().update("notifyOnFault", false, vscode.ConfigurationTarget.Global);
+  }
+}

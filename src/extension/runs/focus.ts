@@ -1,0 +1,74 @@
+import * as vscode from "vscode";
+import { type RunSource, statusOfRun } from "../../node/run/source";
+import { LayerTree } from "../../run/layers";
+import type { ProcessState } from "../../run/process";
+import { isRunning, leadingRank } from "../../run/run";
+import { setContext } from "../commands";
+import type { DebugSessions } from "../debugging/sessions";
+import type { RunCatalog } from "./catalog";
+
+export interface Shown {
+  run: RunSource;
+  /** The rank whose layers and metrics are shown. */
+  process: ProcessState;
+}
+
+/** Which run the views show: the user's pick, or else the one being debugged, or else the newest. */
+export class Focus implements vscode.Disposable {
+  private readonly changed = new vscode.EventEmitter<void>();
+  /** Fires whenever what the views show may have changed. */
+  readonly onDidChange = this.changed.event;
+  shown?: Shown;
+
+  private picked?: string;
+  private readonly trees = new WeakMap<ProcessState, { revision: number; tree: LayerTree }>();
+  private readonly subscriptions: vscode.Disposable[];
+
+  constructor(
+    private readonly catalog: RunCatalog,
+    private readonly sessions: DebugSessions,
+  ) {
+    this.subscriptions = [
+      this.changed,
+      catalog.onDidChange(() => this.update()),
+      sessions.onDidStart(() => this.pick(undefined)),
+      sessions.onDidEnd(() => this.update()),
+    ];
+  }
+
+  /** Undefined goes back to following the newest run. */
+  pick(run: RunSource | undefined): void {
+    this.picked = run?.key;
+    this.update();
+  }
+
+  /** The same object for as long as the layers stay the same. */
+  layersOf(process: ProcessState): LayerTree {
+    const cached = this.trees.get(process);
+    if (cached?.revision === process.layerRevision) return cached.tree;
+    const tree = new LayerTree(process);
+    this.trees.set(process, { revision: process.layerRevision, tree });
+    return tree;
+  }
+
+  dispose(): void {
+    vscode.Disposable.from(...this.subscriptions).dispose();
+  }
+
+  private update(): void {
+    const runs = this.catalog.runs.filter(({ processes }) => processes.length > 0);
+    const picked = runs.find(({ key }) => key === this.picked);
+    const run =
+      picked ??
+      runs.find((candidate) => this.sessions.of(candidate)) ??
+      runs.find((candidate) => isRunning(statusOfRun(candidate))) ??
+      runs[0];
+    const process = run && leadingRank(run.processes);
+    this.shown = run && process && { run, process };
+
+    setContext("picked", picked !== undefined);
+    setContext("status", run ? statusOfRun(run) : "none");
+    setContext("attached", Boolean(run && this.sessions.of(run)));
+    this.changed.fire();
+  }
+}

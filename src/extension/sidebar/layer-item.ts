@@ -1,0 +1,118 @@
+// How one layer looks in the Layers view.
+import * as vscode from "vscode";
+import { counted, formatShape, shortDtype } from "../../protocol/format";
+import {
+  describeDtypes,
+  describeHeadroom,
+  describeHealth,
+  describeValues,
+  joinParts,
+} from "../../run/describe";
+import { headroomBits } from "../../run/headroom";
+import type { Health } from "../../run/health";
+import { type Layer, layerTitle, tensorsOf } from "../../run/layers";
+import { markdownText } from "../text";
+import { icon } from "./icon";
+
+/** With more room than this, a factor of 16, the headroom is only in the tooltip. */
+const TIGHT_BITS = 4;
+
+/** The same for a layer whenever it is measured, so that it stays open and selected. */
+export function layerId({ model, module }: Layer): string {
+  return JSON.stringify([model, module]);
+}
+
+export function layerItem(layer: Layer): vscode.TreeItem {
+  const { name, measures, health, children, parent } = layer;
+  const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
+  const description = joinParts([
+    measures && describeDtypes(measures),
+    health.kind === "clear" ? tightHeadroom(layer) : describeHealth(health),
+    layer.class !== name && layer.class,
+  ]);
+  const spoken = joinParts([layerTitle(layer), description]);
+  return {
+    id: layerId(layer),
+    label: name,
+    description,
+    iconPath: healthIcon(health),
+    contextValue: isCallable(layer) ? "layer" : "container",
+    collapsibleState: children.length === 0 ? None : parent ? Collapsed : Expanded,
+    accessibilityInformation: { label: spoken },
+  };
+}
+
+/** A ModuleList and its like are never called and own no parameters, so they have no tensors. */
+function isCallable({ measures, children }: Layer): boolean {
+  return children.length === 0 || (measures !== undefined && tensorsOf(measures).length > 0);
+}
+
+function tightHeadroom({ measures }: Layer): string | undefined {
+  const bits = Math.min(...(measures?.outputs ?? []).flatMap((out) => headroomBits(out) ?? []));
+  return bits < TIGHT_BITS ? `${bits.toFixed(1)} bits to max` : undefined;
+}
+
+function healthIcon(health: Health): vscode.ThemeIcon {
+  switch (health.kind) {
+    case "faulty":
+    case "contains": {
+      const severity = health.finding.severity === "error" ? "error" : "warning";
+      const shape = health.kind === "faulty" ? severity : "arrow-circle-down";
+      return icon(shape, `list.${severity}Foreground`);
+    }
+    case "affected":
+      // One NaN in the loss reaches every gradient, and a tree all in yellow would hide the path.
+      return health.where === "gradient"
+        ? icon("circle-filled", "descriptionForeground")
+        : icon("circle-filled", "list.warningForeground");
+    case "tolerated":
+      return icon("circle-outline");
+    case "clear":
+      return icon("check", "charts.green");
+    case "unmeasured":
+      return icon("dash", "descriptionForeground");
+  }
+}
+
+export function layerTooltip(layer: Layer): vscode.MarkdownString {
+  const { measures, parameterCount, step } = layer;
+  const facts = joinParts([
+    layer.class,
+    parameterCount && counted(parameterCount, "parameter"),
+    measures?.compute && `computes in ${shortDtype(measures.compute)}`,
+  ]);
+  const rows = (measures ? tensorsOf(measures) : []).map((tensor) => [
+    tensor.name,
+    shortDtype(tensor.dtype),
+    formatShape(tensor.shape),
+    describeValues(tensor),
+    describeHeadroom(tensor) ?? "",
+  ]);
+  const table = [
+    `| Step ${step} | Dtype | Shape | Values | Headroom |`,
+    "|:--|:--|:--|:--|--:|",
+    ...rows.map((cells) => `| ${cells.map(markdownText).join(" | ")} |`),
+  ];
+  const paragraphs = [
+    `**${markdownText(layerTitle(layer))}** · ${markdownText(facts)}`,
+    ...explain(layer.health).map(markdownText),
+    rows.length > 0 ? table.join("\n") : "",
+  ];
+  return new vscode.MarkdownString(paragraphs.join("\n\n"));
+}
+
+function explain(health: Health): string[] {
+  switch (health.kind) {
+    case "faulty":
+    case "contains":
+      return [health.finding.message, `Fix: ${health.finding.fix}`];
+    case "affected":
+      return ["It holds NaN on a step where a fault began elsewhere."];
+    case "tolerated":
+      return ["It holds NaN, and no fault was found on that step. A skipped step can do that."];
+    case "clear":
+      return [];
+    case "unmeasured":
+      return ["Its output has not been measured, so nothing is known of its health."];
+  }
+}

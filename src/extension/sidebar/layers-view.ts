@@ -1,0 +1,97 @@
+import * as vscode from "vscode";
+import { joinParts } from "../../run/describe";
+import type { Layer, LayerTree } from "../../run/layers";
+import { currentRanks, findingsOf, isError } from "../../run/run";
+import type { DebugSessions } from "../debugging/sessions";
+import type { Focus, Shown } from "../runs/focus";
+import { runTitle } from "../runs/title";
+import { layerItem, layerTooltip } from "./layer-item";
+
+export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Disposable {
+  private readonly changed = new vscode.EventEmitter<undefined>();
+  readonly onDidChangeTreeData = this.changed.event;
+
+  private readonly view = vscode.window.createTreeView("ulpscope.layers", {
+    treeDataProvider: this,
+    showCollapseAll: true,
+  });
+  private readonly subscriptions: vscode.Disposable[];
+  private tree?: LayerTree;
+  /** Each fault is revealed once, and once more at a stop, so as not to fight the user over it. */
+  private revealed?: { fault: string; atStop: boolean };
+
+  constructor(
+    private readonly sessions: DebugSessions,
+    private readonly focus: Focus,
+  ) {
+    this.subscriptions = [
+      this.changed,
+      this.view,
+      focus.onDidChange(() => this.update()),
+      this.view.onDidChangeVisibility(() => this.update()),
+    ];
+  }
+
+  get selected(): Layer | undefined {
+    const [layer] = this.view.selection;
+    return layer && this.tree?.named(layer);
+  }
+
+  getChildren(layer?: Layer): Layer[] {
+    return layer?.children ?? this.tree?.roots ?? [];
+  }
+
+  getParent({ parent }: Layer): Layer | undefined {
+    return parent;
+  }
+
+  getTreeItem(layer: Layer): vscode.TreeItem {
+    return layerItem(layer);
+  }
+
+  resolveTreeItem(item: vscode.TreeItem, layer: Layer): vscode.TreeItem {
+    return { ...item, tooltip: layerTooltip(layer) };
+  }
+
+  dispose(): void {
+    vscode.Disposable.from(...this.subscriptions).dispose();
+  }
+
+  private update(): void {
+    const { shown } = this.focus;
+    const tree = shown && this.focus.layersOf(shown.process);
+    if (tree !== this.tree) {
+      this.tree = tree;
+      this.changed.fire(undefined);
+      this.view.description = shown && describeSource(shown);
+    }
+    if (shown) this.revealFault(shown);
+  }
+
+  /** At a stop of our own debugger, this also brings the view forward. */
+  private revealFault({ run, process }: Shown): void {
+    const { stopFinding } = process;
+    const finding = stopFinding ?? findingsOf([process]).find(isError)?.finding;
+    const layer = finding && this.tree?.named(finding);
+    if (!layer) return;
+
+    const fault = `${process.id} ${finding.id}`;
+    const atStop = stopFinding !== undefined && this.sessions.of(run) !== undefined;
+    if (this.revealed?.fault === fault && (this.revealed.atStop || !atStop)) return;
+    if (!this.view.visible && !atStop) return;
+    this.revealed = { fault, atStop };
+    // It fails if newer measures replace the tree meanwhile. The next update tries again.
+    this.view.reveal(layer, { select: true }).then(undefined, () => {
+      this.revealed = undefined;
+    });
+  }
+}
+
+function describeSource({ run, process }: Shown): string {
+  const steps = [...process.measures.values()].map(({ step }) => step);
+  return joinParts([
+    runTitle(run),
+    currentRanks(run.processes).length > 1 && `rank ${process.rank}`,
+    steps.length > 0 && `step ${Math.max(...steps)}`,
+  ]);
+}

@@ -1,0 +1,112 @@
+import * as vscode from "vscode";
+import { Failure } from "../../failure";
+import type { Layer } from "../../run/layers";
+import type { FindingRef, PageRequest } from "../../run/pages";
+import { findingsOf, isError, type RunFinding } from "../../run/run";
+import { registerCommands } from "../commands";
+import type { DebugSessions } from "../debugging/sessions";
+import type { RunCatalog } from "../runs/catalog";
+import { checkLayer, explainNoLiveTensors, hasLiveTensors, pickLayer } from "../runs/check-layer";
+import type { Focus } from "../runs/focus";
+import { openCheckpoint, openSource } from "../runs/navigation";
+import type { TensorViews } from "../tensors/register";
+import { LayersView } from "./layers-view";
+import { dashboardPage, findingsPage } from "./page-content";
+import { RunPage } from "./run-page";
+import { RunsView } from "./runs-view";
+import { showStatus } from "./status-bar";
+
+interface SidebarParts {
+  extensionUri: vscode.Uri;
+  catalog: RunCatalog;
+  sessions: DebugSessions;
+  focus: Focus;
+  tensorViews: TensorViews;
+}
+
+export function registerSidebar(parts: SidebarParts): vscode.Disposable[] {
+  const { extensionUri, catalog, sessions, focus } = parts;
+  const layers = new LayersView(sessions, focus);
+  const page = { extensionUri, focus, onRequest: (request: PageRequest) => serve(request, parts) };
+  const dashboard = new RunPage({ ...page, name: "dashboard", contentOf: dashboardPage });
+  const findings = new RunPage({
+    ...page,
+    name: "findings",
+    contentOf: (shown) => findingsPage(shown, focus),
+  });
+
+  let fullSize: vscode.WebviewPanel | undefined;
+  return [
+    new RunsView(catalog, sessions, focus),
+    layers,
+    vscode.window.registerWebviewViewProvider("ulpscope.findings", findings),
+    vscode.window.registerWebviewViewProvider("ulpscope.dashboard", dashboard),
+    showStatus(focus),
+    ...registerCommands({
+      checkLayer: (layer?: Layer) => chooseAndCheck(layer, layers.selected, parts),
+      async goToFault() {
+        const fault = findingsOf(focus.shown?.run.processes ?? []).find(isError);
+        if (!fault?.finding.file)
+          throw new Failure("no-fault", "No error in this run names a line.");
+        await openSource(fault.finding);
+      },
+      openDashboard() {
+        if (fullSize) return fullSize.reveal();
+        const { Active } = vscode.ViewColumn;
+        fullSize = vscode.window.createWebviewPanel("ulpscope.fullDashboard", "Dashboard", Active);
+        fullSize.onDidDispose(() => {
+          fullSize = undefined;
+        });
+        dashboard.showIn(fullSize);
+      },
+    }),
+  ];
+}
+
+async function chooseAndCheck(
+  given: Layer | undefined,
+  selected: Layer | undefined,
+  { focus, tensorViews }: SidebarParts,
+): Promise<void> {
+  const { shown } = focus;
+  if (!shown) {
+    throw new Failure(
+      "no-run",
+      "Check Layer needs a running trainer. Start one with Ulpscope: Debug Training Script, or open a .safetensors file to check its tensors.",
+    );
+  }
+  if (!hasLiveTensors(shown)) return explainNoLiveTensors(shown);
+  const layers = focus.layersOf(shown.process).all();
+  if (layers.length === 0) {
+    throw new Failure("no-model", "The trainer has not called a model yet. Try again in a moment.");
+  }
+  const layer = given ?? (await pickLayer(layers, selected));
+  if (layer) await checkLayer(tensorViews, shown, layer);
+}
+
+async function serve(request: PageRequest, { focus, tensorViews }: SidebarParts): Promise<unknown> {
+  const run = focus.shown?.run;
+  const find = ({ process, id }: FindingRef): RunFinding | undefined =>
+    findingsOf(run?.processes ?? []).find(
+      (it) => it.process.id === process && it.finding.id === id,
+    );
+
+  switch (request.type) {
+    case "launch":
+    case "openRunFolder":
+      return vscode.commands.executeCommand(`ulpscope.${request.type}`);
+    case "openCheckpoint":
+      return openCheckpoint(request.path);
+    case "openSource": {
+      const found = find(request.finding);
+      return found && openSource(found.finding);
+    }
+    case "checkLayer": {
+      const found = find(request.finding);
+      const layer = found && focus.layersOf(found.process).named(found.finding);
+      return run && layer && checkLayer(tensorViews, { run, process: found.process }, layer);
+    }
+    default:
+      return undefined;
+  }
+}

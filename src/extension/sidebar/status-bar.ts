@@ -1,0 +1,37 @@
+import * as vscode from "vscode";
+import { statusOfRun } from "../../node/run/source";
+import { counted } from "../../protocol/format";
+import { joinParts } from "../../run/describe";
+import { findingsOf, type Status } from "../../run/run";
+import type { Focus } from "../runs/focus";
+import { runProgress, runTitle } from "../runs/title";
+import { iconFreeText } from "../text";
+
+const ICONS: Record<Status, string> = {
+  live: "pulse",
+  stopped: "debug-pause",
+  finished: "history",
+  killed: "circle-slash",
+  silent: "question",
+};
+
+/** One item, for the run in focus. It is hidden while there is none. */
+export function showStatus(focus: Focus): vscode.Disposable {
+  const item = vscode.window.createStatusBarItem("run", vscode.StatusBarAlignment.Left);
+  item.name = "Ulpscope";
+  item.command = "workbench.view.extension.ulpscope";
+  item.tooltip = "Show the Ulpscope sidebar";
+
+  const update = () => {
+    const run = focus.shown?.run;
+    if (!run) return item.hide();
+    const faults = findingsOf(run.processes).filter(({ finding }) => finding.severity !== "info");
+    const text = joinParts([
+      `${runTitle(run)}: ${runProgress(run)}`,
+      faults.length && counted(faults.length, "finding"),
+    ]);
+    item.text = `$(${ICONS[statusOfRun(run)]}) ${iconFreeText(text)}`;
+    return item.show();
+  };
+  return vscode.Disposable.from(item, focus.onDidChange(update));
+}

@@ -1,0 +1,60 @@
+import { counted } from "../../src/protocol/format";
+import type { Dashboard, ListedEvent, Mark, MarkKind } from "../../src/run/dashboard";
+import type { Ask } from "../shared/run-page";
+import { MARK_KINDS, MARK_STYLES } from "./marks";
+
+export function Legend({ marks }: { marks: readonly Mark[] }) {
+  const used = MARK_KINDS.filter((kind) => marks.some((mark) => mark.kind === kind));
+  return (
+    <p class="legend muted">
+      {used.map((kind) => (
+        <span key={kind}>
+          <Glyph kind={kind} /> {MARK_STYLES[kind].label}
+        </span>
+      ))}
+      <span class="unit">step</span>
+    </p>
+  );
+}
+
+export function EventList({ dashboard, ask }: { dashboard: Dashboard; ask: Ask }) {
+  const { events, unlisted } = dashboard;
+  return (
+    <section class="events" aria-label="Events">
+      <h2>Events</h2>
+      {events.length === 0 && <p class="muted">No skipped step, finding or checkpoint.</p>}
+      <ol>
+        {events.map((event) => (
+          <EventRow key={`${event.first} ${event.text}`} event={event} ask={ask} />
+        ))}
+      </ol>
+      {unlisted > 0 && <p class="muted">And {counted(unlisted, "earlier event")}.</p>}
+    </section>
+  );
+}
+
+function EventRow({ event, ask }: { event: ListedEvent; ask: Ask }) {
+  const { kind, first, last, text, path } = event;
+  return (
+    <li>
+      <span class="steps muted">{first === last ? first : `${first}–${last}`}</span>
+      <Glyph kind={kind} />
+      {path === undefined ? (
+        <span>{text}</span>
+      ) : (
+        <button type="button" class="link" onClick={() => ask({ type: "openCheckpoint", path })}>
+          {text}
+        </button>
+      )}
+    </li>
+  );
+}
+
+function Glyph({ kind }: { kind: MarkKind }) {
+  const { glyph, color } = MARK_STYLES[kind];
+  return (
+    <span class="glyph" aria-hidden="true" style={{ color: `var(${color})` }}>
+      {glyph}
+    </span>
+  );
+}

@@ -1,0 +1,85 @@
+import { render } from "preact";
+import type { FindingCard, FindingsPage } from "../../src/run/pages";
+import { Button } from "../shared/controls";
+import { ToneIcon } from "../shared/notice";
+import { type Ask, useRunPage } from "../shared/run-page";
+import "../shared/run-page.css";
+import "./findings.css";
+
+function Findings() {
+  const [page, ask] = useRunPage<FindingsPage>();
+  if (page === undefined) return null;
+  if (page === null) {
+    return (
+      <div class="empty">
+        <p>When a value goes wrong, its origin and a fix appear here.</p>
+        <Button appearance="secondary" onClick={() => ask({ type: "launch" })}>
+          Debug Training Script
+        </Button>
+      </div>
+    );
+  }
+
+  const { run, cards, caveats } = page;
+  const isWhole = caveats.length === 0;
+  return (
+    <main>
+      {cards.length === 0 && (
+        <p class="entry">
+          <ToneIcon tone={isWhole ? "ok" : "info"} />
+          <span>
+            No findings in {isWhole ? run.title : `what was recorded of ${run.title}`}
+            {run.running && " so far"}.
+          </span>
+        </p>
+      )}
+      {cards.map((card) => (
+        <Card key={`${card.ref.process} ${card.ref.id}`} card={card} ask={ask} />
+      ))}
+      {caveats.map((caveat) => (
+        <p key={caveat} class="entry muted">
+          <span class="codicon codicon-eye-closed" role="img" aria-label="Not seen" />
+          <span>{caveat}</span>
+        </p>
+      ))}
+    </main>
+  );
+}
+
+function Card({ card, ask }: { card: FindingCard; ask: Ask }) {
+  const { ref: finding, severity, kind, layer, origin, source } = card;
+  const openSource = () => ask({ type: "openSource", finding });
+  const title = layer === undefined ? kind : `${kind} in ${layer}`;
+  return (
+    <article class="entry">
+      <ToneIcon tone={severity} label={severity} />
+      <div>
+        <h2>
+          <button type="button" disabled={!source} title={source} onClick={openSource}>
+            {title}
+          </button>
+        </h2>
+        <p class="muted">{origin}</p>
+        <p class="actions">
+          {source && (
+            <button type="button" class="link" onClick={openSource}>
+              {source}
+            </button>
+          )}
+          {layer !== undefined && (
+            <button type="button" class="link" onClick={() => ask({ type: "checkLayer", finding })}>
+              Check Layer
+            </button>
+          )}
+        </p>
+        <p class="fix">
+          <strong>Fix:</strong> {card.fix}
+        </p>
+        <p>{card.message}</p>
+        <p class="muted">{card.notes.join(" ")}</p>
+      </div>
+    </article>
+  );
+}
+
+render(<Findings />, document.body);
