@@ -133,9 +133,18 @@ export class Kernels {
   /** Compares a finite chunk with what `quantize`, then dividing by the scale, makes of it. */
   measure({ format, overflow }: Target, scales: Float32Array): Damage {
     const pastMax = overflowValue(format, overflow);
-    this.prepare(format, Number.isNaN(pastMax) ? Infinity : pastMax, scales);
+    this.prepare(format, pastMax, scales);
     this.wasm.measure(scales.length, this.count / scales.length);
-    return this.named("noise", "worstError", "flushed", "saturated", "minScale", "maxScale");
+    const damage = this.named(
+      "noise",
+      "worstError",
+      "flushed",
+      "saturated",
+      "minScale",
+      "maxScale",
+    );
+    const isLost = damage.saturated > 0 && !Number.isFinite(pastMax);
+    return isLost ? { ...damage, noise: Infinity, worstError: Infinity } : damage;
   }
 
   private prepare(format: FloatFormat, pastMax: number, scales: Float32Array): void {

@@ -21,19 +21,27 @@ export function setFormat(
 }
 
 /**
- * Rounds magnitudes to nearest, ties to even, as if the format had no largest exponent.
+ * Rounds magnitudes to nearest, ties to even. One that is too large comes out above `largest`.
  * The format comes as arguments so that the callers' loops keep it in registers.
  */
-function round(size: v128, dropped: i32, smallestNormal: f32): v128 {
-  // Adding just under half a step, plus the lowest kept bit, carries exactly when it should.
-  const droppedMask = (1 << dropped) - 1;
-  const odd = v128.and(i32x4.shr_u(size, dropped), i32x4.splat(droppedMask & 1));
-  const carried = i32x4.add(i32x4.add(size, odd), i32x4.splat(droppedMask >> 1));
-  const normal = v128.and(carried, i32x4.splat(~droppedMask));
-  // Subnormals are evenly spaced. Next to a float32 with that spacing, the CPU rounds them.
-  const anchor = f32x4.splat(smallestNormal * <f32>(1 << dropped));
-  const subnormal = f32x4.sub(f32x4.add(size, anchor), anchor);
-  return v128.bitselect(subnormal, normal, i32x4.gt_s(f32x4.splat(smallestNormal), size));
+function round(size: v128, dropped: i32, smallestNormal: v128, largest: v128, wide: bool): v128 {
+  if (wide) {
+    // Adding just under half a step, plus the lowest kept bit, carries exactly when it should.
+    const droppedMask = (1 << dropped) - 1;
+    const odd = v128.and(i32x4.shr_u(size, dropped), i32x4.splat(droppedMask & 1));
+    const carried = i32x4.add(i32x4.add(size, odd), i32x4.splat(droppedMask >> 1));
+    return v128.and(carried, i32x4.splat(~droppedMask));
+  }
+  // The anchor is a float32 whose spacing is the format's at this size, so adding it rounds.
+  const inRange = i32x4.min_s(i32x4.max_s(size, smallestNormal), largest);
+  const binade = i32x4.shl(i32x4.shr_u(inRange, 23), 23);
+  const anchor = i32x4.add(binade, i32x4.splat(dropped << 23));
+  return f32x4.sub(f32x4.add(size, anchor), anchor);
+}
+
+/** Whether the format has float32's exponents, and so only drops bits. */
+function isWide(): bool {
+  return minNormal === f32.MIN_NORMAL_VALUE;
 }
 
 export function quantize(runs: i32, length: i32): void {
@@ -43,7 +51,9 @@ export function quantize(runs: i32, length: i32): void {
     for (let i = run * length, end = i + length; i < end; i += 4) {
       const scaled = f32x4.mul(v128.load(VALUES + i * 4), scale);
       const size = v128.and(scaled, i32x4.splat(MAGNITUDE));
-      const rounded = inline.always(round(size, droppedBits, minNormal));
+      const rounded = inline.always(
+        round(size, droppedBits, f32x4.splat(minNormal), f32x4.splat(limit), isWide()),
+      );
       const isOver = i32x4.gt_s(rounded, f32x4.splat(limit));
       const kept = v128.bitselect(f32x4.splat(pastLimit), rounded, isOver);
       const signed = v128.or(kept, v128.xor(scaled, size));
@@ -52,12 +62,17 @@ export function quantize(runs: i32, length: i32): void {
   }
 }
 
-/** Needs finite values. Rounding is symmetric, so it works on magnitudes alone. */
 export function measure(runs: i32, length: i32): void {
+  // Two copies of the loop, so that neither holds the other's constants.
+  if (isWide()) inline.always(measureRuns(runs, length, true));
+  else inline.always(measureRuns(runs, length, false));
+}
+
+/** Needs finite values, and always saturates. Rounding is symmetric, so signs are dropped. */
+function measureRuns(runs: i32, length: i32, wide: bool): void {
   const dropped = droppedBits;
-  const smallestNormal = minNormal;
+  const smallestNormal = f32x4.splat(minNormal);
   const largest = f32x4.splat(limit);
-  const overflow = f32x4.splat(pastLimit);
   const magnitude = i32x4.splat(MAGNITUDE);
   const zero = i32x4.splat(0);
   let noise = zero;
@@ -74,14 +89,15 @@ export function measure(runs: i32, length: i32): void {
       let x = v128.load(at);
       if (at + 16 > end) x = inline.always(loadBefore(at, end));
       x = v128.and(x, magnitude);
-      const rounded = inline.always(round(f32x4.mul(x, scale), dropped, smallestNormal));
-      const isOver = i32x4.gt_s(rounded, largest);
-      const restored = f32x4.div(v128.bitselect(overflow, rounded, isOver), scale);
+      const rounded = inline.always(
+        round(f32x4.mul(x, scale), dropped, smallestNormal, largest, wide),
+      );
+      const restored = f32x4.div(i32x4.min_s(rounded, largest), scale);
       const error = v128.and(f32x4.sub(restored, x), magnitude);
       noise = f64x2.add(noise, inline.always(squares(error)));
       worst = i32x4.max_s(worst, error);
       flushed = i32x4.sub(flushed, v128.and(i32x4.eq(rounded, zero), i32x4.gt_s(x, zero)));
-      saturated = i32x4.sub(saturated, isOver);
+      saturated = i32x4.sub(saturated, i32x4.gt_s(rounded, largest));
       seen = v128.or(seen, x);
     }
     if (v128.any_true(seen)) {
