@@ -81,7 +81,7 @@ function outcome(result: RecipeResult, { count, absmax }: Statistics): string {
       const verb = result.sqnrDb === -Infinity ? "overflows on" : "clips";
       const values = counted(Math.round(result.saturation * count), "value");
       const limit = formatNumber(result.format.max / (result.scale?.min ?? 1));
-      return `${verb} ${values} (the largest is ${formatNumber(absmax ?? 0)}, its limit ${limit})`;
+      return `${verb} ${values} (the largest is ${formatNumber(absmax ?? 0)} and the limit is ${limit})`;
     }
     case "underflows":
       return `flushes ${formatShare(result.underflow)} of the non-zero values to zero`;

@@ -24,7 +24,7 @@ test("a value saturates only if it rounds past the limit, and then ranks the cas
   expect(verdict(checked)).toMatchObject({
     severity: "error",
     sentence: expect.stringContaining(
-      "fp16 overflows on 1 value (the largest is 65520, its limit 65504); bf16 covers",
+      "fp16 overflows on 1 value (the largest is 65520 and the limit is 65504); bf16 covers",
     ),
   });
 });

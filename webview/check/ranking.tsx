@@ -16,10 +16,12 @@ const TONES = { fits: "ok", underflows: "warning", overflows: "error" } as const
 const FULL_METER_DB = 80;
 
 export function Ranking({ results, selected, select }: Selection) {
+  const isPartial = results.some(({ onNonFinite }) => onNonFinite);
   return (
     <section class="ranking">
       <h2>
-        Recipes <span class="muted">least error first</span>
+        Recipes{" "}
+        <span class="muted">least error first{isPartial && ", on the finite values only"}</span>
       </h2>
       <table aria-label="Recipe ranking">
         <thead>
@@ -68,11 +70,16 @@ export function Ranking({ results, selected, select }: Selection) {
 function Cells({ result }: { result: RecipeResult }) {
   const { label, sqnrDb, worstError, underflow, saturation } = result;
   const health = healthOf(result);
+  // No tick beside the very format that the missing values may have overflowed.
+  const icon =
+    health === "fits" && result.onNonFinite
+      ? ({ tone: "info", label: "finite values fit" } as const)
+      : { tone: TONES[health], label: health };
   const filled = Math.min(Math.max(sqnrDb / FULL_METER_DB, 0), 1);
   return (
     <>
       <th scope="row">
-        <ToneIcon tone={TONES[health]} label={health} /> {label}
+        <ToneIcon {...icon} /> {label}
       </th>
       <td>
         <span class="meter wide-only">

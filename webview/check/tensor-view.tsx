@@ -59,7 +59,7 @@ function Verdict({ check }: { check: TensorCheck }) {
       <p class="verdict">{verdict(check).sentence}</p>
       {effects.length > 0 && (
         <>
-          <p>In training they are not left out, and the real recipes do this:</p>
+          <p>What the real recipes do with such values:</p>
           <dl class="effects">
             {effects.map(({ recipes, effect }) => (
               <Fragment key={effect}>
@@ -91,6 +91,6 @@ function Results({ check, histogram }: { check: TensorCheck; histogram: Exponent
 function mostTelling(results: RecipeResult[]): RecipeResult | undefined {
   return (
     results.find((result) => healthOf(result) === "overflows") ??
-    results.toSorted((a, b) => b.underflow - a.underflow)[0]
+    results.toSorted((a, b) => b.underflow - a.underflow || a.sqnrDb - b.sqnrDb)[0]
   );
 }
