@@ -87,10 +87,14 @@ export class Editor {
     });
   }
 
-  async setTheme(theme: "dark" | "light"): Promise<void> {
-    const name = theme === "dark" ? "Dark Modern" : "Light Modern";
-    this.settings = { ...this.settings, "workbench.colorTheme": name };
+  /** Changes user settings. VS Code picks them up a moment later. */
+  configure(settings: Record<string, unknown>): void {
+    this.settings = { ...this.settings, ...settings };
     writeFileSync(this.settingsFile, JSON.stringify(this.settings));
+  }
+
+  async setTheme(theme: "dark" | "light"): Promise<void> {
+    this.configure({ "workbench.colorTheme": theme === "dark" ? "Dark Modern" : "Light Modern" });
     await this.page.locator(`.monaco-workbench.${theme === "dark" ? "vs-dark" : "vs"}`).waitFor();
   }
 

@@ -39,6 +39,7 @@ export function attachToWaitingRuns(
   return vscode.Disposable.from(
     catalog.onDidChange(look),
     vscode.workspace.onDidGrantWorkspaceTrust(look),
+    vscode.workspace.onDidChangeConfiguration(look),
   );
 }
 

@@ -1,0 +1,75 @@
+import { spawnSync } from "node:child_process";
+import { join } from "node:path";
+import { expect, test } from "vitest";
+import { cli, scratch } from "../paths";
+import { folderWith, SAMPLE, SAMPLE_PATH, sampleWith } from "../run/sample";
+
+function report(path: string) {
+  const run = (...flags: string[]) =>
+    spawnSync(process.execPath, [cli, "report", path, ...flags], { encoding: "utf8" });
+  const [plain, json] = [run(), run("--json")];
+  expect(plain.status).toBe(json.status);
+  return { code: json.status, text: plain.stdout + plain.stderr, json: JSON.parse(json.stdout) };
+}
+
+const folderOf = (record: string) => folderWith({ "p.ulpscope.jsonl": record });
+
+test("a fault is reported with its origin and its fix, and exits 1", () => {
+  const { code, text, json } = report(SAMPLE_PATH);
+  expect(code).toBe(1);
+  expect(json).toMatchObject({
+    findings: [{ kind: "overflow", step: 2, rank: 0, module: "blocks.0.down", line: 19, count: 2 }],
+    incidents: [],
+    gaps: [{ part: "compiled", ranks: [0] }],
+    problems: [],
+  });
+  expect(text).toContain("error: overflow in blocks.0.down · step 2 · forward · mm");
+  expect(text).toContain("/home/user/train.py:19");
+  expect(text).toContain("Fix: Use bfloat16");
+  expect(text).toContain("Not watched: Layers inside a compiled region");
+});
+
+test("a run without errors exits 0", () => {
+  const { code, json } = report(folderOf(SAMPLE.replaceAll('"error"', '"warning"')));
+  expect([code, json.findings.length]).toEqual([0, 1]);
+  expect(report(folderOf(sampleWith({}, 9))).text).toMatch(/No findings\.\n$/);
+});
+
+test("a record cut mid-line says so, and keeps its findings", () => {
+  const { code, text, json } = report(folderOf(SAMPLE.slice(0, -20)));
+  expect([code, json.findings.length]).toEqual([1, 1]);
+  expect(json.problems).toMatchObject([{ code: "record-cut" }]);
+  expect(text).toContain("p.ulpscope.jsonl is cut short in line 18");
+});
+
+test("the findings of several ranks come in the order they happened", () => {
+  const earlier = sampleWith({ rank: 1 })
+    .replaceAll('"rank":0', '"rank":1')
+    .replaceAll(":179", ":178");
+  const { json } = report(folderWith({ "a.ulpscope.jsonl": SAMPLE, "b.ulpscope.jsonl": earlier }));
+  expect(json.findings).toMatchObject([{ rank: 1 }, { rank: 0 }]);
+  expect(json.gaps).toMatchObject([{ ranks: [0, 1] }]);
+});
+
+test("a newer record does not hide the others in its folder", () => {
+  const files = { "a.ulpscope.jsonl": SAMPLE, "b.ulpscope.jsonl": sampleWith({ format: 2 }) };
+  const { code, json } = report(folderWith(files));
+  expect([code, json.findings.length]).toEqual([1, 1]);
+  expect(json.problems).toMatchObject([{ code: "record-too-new" }]);
+});
+
+test("a name cannot drive the terminal", () => {
+  const { text } = report(folderOf(sampleWith({ script: "\u001b[2Jtrain.py" })));
+  expect(text).toContain("\\x1b[2Jtrain.py");
+});
+
+test.each([
+  ["not-found", () => join(scratch(), "absent")],
+  ["no-record", () => scratch()],
+  ["no-record", () => folderOf("not a record\n")],
+  ["record-too-new", () => folderOf(sampleWith({ format: 2 }))],
+])("%s exits 2", (expected, path) => {
+  const { code, text, json } = report(path());
+  expect([code, json.error.code]).toEqual([2, expected]);
+  expect(text).toBe(`ulpscope: ${json.error.message}\n`);
+});

@@ -1,0 +1,79 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { DebugClient } from "@vscode/debugadapter-testsupport";
+import type { DebugProtocol as Dap } from "@vscode/debugprotocol";
+import { onTestFinished, vi } from "vitest";
+import { cli } from "../paths";
+import { PATIENCE } from "./trainer";
+
+const EVENTS = ["stopped", "continued", "exited", "terminated"];
+
+/** `ulpscope dap`, spoken to as an editor would. It is killed when the test ends. */
+export class Adapter extends DebugClient {
+  /** The Debug Console. */
+  output = "";
+  /** The events that no call of `take` has returned yet. */
+  readonly unread: Dap.Event[] = [];
+  // DebugClient's own way of starting an adapter passes no arguments.
+  private readonly child = spawn(process.execPath, [cli, "dap"]);
+
+  constructor() {
+    super(process.execPath, cli, "ulpscope");
+    this.connect(this.child.stdout, this.child.stdin);
+    for (const name of EVENTS) this.on(name, (event) => this.unread.push(event));
+    this.on("output", ({ body }: Dap.OutputEvent) => {
+      this.output += body.output;
+    });
+    onTestFinished(() => void this.child.kill("SIGKILL"));
+  }
+
+  /** Goes through the start of a session in VS Code's order, with its default breakpoints. */
+  static async begin(request: "attach" | "launch", args: object, filters?: string[]) {
+    const adapter = new Adapter();
+    const initialized = once(adapter, "initialized");
+    const { body } = await adapter.initializeRequest();
+    const defaults = body?.exceptionBreakpointFilters?.filter((it) => it.default) ?? [];
+    const configure = async () => {
+      await initialized;
+      await adapter.setExceptionBreakpointsRequest({
+        filters: filters ?? defaults.map(({ filter }) => filter),
+      });
+      await adapter.configurationDoneRequest();
+    };
+    await Promise.all([adapter.send(request, args), configure()]);
+    return adapter;
+  }
+
+  /** The body of the next event of this name. */
+  async take(name: string): Promise<Dap.Event["body"]> {
+    const index = await vi.waitFor(() => {
+      const found = this.unread.findIndex(({ event }) => event === name);
+      if (found < 0) throw new Error(`No ${name} event. The console has:\n${this.output}`);
+      return found;
+    }, PATIENCE);
+    return this.unread.splice(index, 1)[0]?.body;
+  }
+
+  async frames(threadId: number): Promise<Dap.StackFrame[]> {
+    return (await this.stackTraceRequest({ threadId })).body.stackFrames;
+  }
+
+  /** The values, by name, found by opening a scope of a frame and then the variables in `path`. */
+  async values(frame: Dap.StackFrame | undefined, ...path: string[]) {
+    const { scopes } = (await this.scopesRequest({ frameId: frame?.id ?? 0 })).body;
+    let level: { name: string; value?: string; variablesReference: number }[] = scopes;
+    for (const name of path) {
+      const opened = level.find((it) => it.name === name);
+      if (!opened) throw new Error(`No ${name} among ${level.map((it) => it.name)}`);
+      const { variablesReference } = opened;
+      level = (await this.variablesRequest({ variablesReference })).body.variables;
+    }
+    return Object.fromEntries(level.map(({ name, value }) => [name, value]));
+  }
+
+  /** As when the editor crashes. */
+  async kill(): Promise<void> {
+    this.child.kill("SIGKILL");
+    await once(this.child, "exit");
+  }
+}

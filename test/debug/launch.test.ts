@@ -1,0 +1,128 @@
+import { execFileSync, spawnSync } from "node:child_process";
+import { readdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
+import { dirname, join, relative } from "node:path";
+import { expect, onTestFinished, test } from "vitest";
+import { RunFolder } from "../../src/node/run/folder";
+import { findingsOf } from "../../src/run/run";
+import { root, scratch, venvPython } from "../paths";
+import { folderWith } from "../run/sample";
+import { Adapter } from "./adapter";
+import { caseScript, endpointIn, recorded, UNTIL_TOLD } from "./trainer";
+
+/** A virtual environment with everything in ours except the probe and websockets. */
+function pythonWithoutProbe(): string {
+  const venv = scratch();
+  execFileSync(venvPython, ["-m", "venv", "--without-pip", venv]);
+  const python = join(venv, relative(join(root, ".venv"), venvPython));
+  const [ours = "", theirs = ""] = [venvPython, python].map((it) =>
+    String(
+      execFileSync(it, ["-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]),
+    ).trim(),
+  );
+  for (const name of readdirSync(ours).filter((it) => !/ulpscope|websockets/.test(it))) {
+    symlinkSync(join(ours, name), join(theirs, name));
+  }
+  return python;
+}
+
+/** A launched trainer outlives its adapter by design, so a failed test has to end it. */
+async function launch(args: object, runDir = scratch()) {
+  const editor = await Adapter.begin("launch", { python: venvPython, runDir, ...args });
+  const { pid } = await endpointIn(runDir);
+  onTestFinished(() => void (isAlive(pid) && process.kill(pid, "SIGKILL")));
+  return { editor, runDir, pid };
+}
+
+function isAlive(pid: number): boolean {
+  try {
+    return process.kill(pid, 0);
+  } catch {
+    return false;
+  }
+}
+
+test("the bundled probe needs no install, and its trainer outlives a killed editor", async () => {
+  const python = pythonWithoutProbe();
+  for (const name of ["ulpscope", "websockets"]) {
+    expect(String(spawnSync(python, ["-c", `import ${name}`]).stderr)).toContain("No module named");
+  }
+  const { editor, runDir } = await launch({ python, program: caseScript("case_01") });
+
+  const { threadId, description } = await editor.take("stopped");
+  expect(description).toBe("Paused on overflow at step 28");
+  expect((await editor.frames(threadId))[0]?.name).toBe("blocks.2.down");
+  expect(editor.output).toContain("step 0 loss");
+
+  await editor.kill();
+  expect((await recorded(runDir, ({ end }) => end)).end).toMatchObject({ steps: 80, exitCode: 0 });
+  expect(readFileSync(join(runDir, "launch.log"), "utf8")).toContain("step 75 loss");
+});
+
+test.each(["healthy_01", "healthy_02"])("%s never stops", async (name) => {
+  const { editor, runDir } = await launch({ program: caseScript(name) });
+  const stops: unknown[] = [];
+  editor.on("stopped", ({ body }) => {
+    stops.push(body);
+    void editor.continueRequest(body);
+  });
+  expect(await editor.take("exited")).toEqual({ exitCode: 0 });
+  expect(stops).toEqual([]);
+
+  const { processes } = await RunFolder.read(runDir);
+  expect(processes[0]?.end?.steps).toBeGreaterThan(0);
+  expect(findingsOf(processes).filter(({ finding }) => finding.severity !== "info")).toEqual([]);
+});
+
+test("Stop ends a launched trainer, even a held one", async () => {
+  const args = [join(scratch(), "never")];
+  const { editor, runDir, pid } = await launch({ program: UNTIL_TOLD, args });
+  await editor.pauseRequest({ threadId: 1 });
+  await editor.take("stopped");
+  await editor.disconnectRequest();
+  expect(isAlive(pid)).toBe(false);
+  expect((await RunFolder.read(runDir)).processes[0]?.end?.error).toContain("KeyboardInterrupt");
+});
+
+test.each(["disconnect", "detach"])("%s can leave a launched trainer running", async (request) => {
+  const wait = "import os, time\nwhile not os.path.exists('finish'):\n    time.sleep(0.02)\n";
+  const cwd = folderWith({ "wait.py": wait });
+  const { editor, runDir } = await launch({ cwd, program: "wait.py" });
+  await editor.send(request, { terminateDebuggee: false });
+  if (request === "detach") await editor.take("terminated").then(() => editor.disconnectRequest());
+
+  writeFileSync(join(cwd, "finish"), "");
+  expect((await recorded(runDir, ({ end }) => end)).end?.exitCode).toBe(0);
+});
+
+test("a module gets its arguments, folder and environment, and its exit code comes back", async () => {
+  const script = "import os, sys\nprint(sys.argv[1:], os.environ['GREETING'])\nsys.exit(7)\n";
+  const cwd = scratch();
+  const editor = await Adapter.begin("launch", {
+    python: venvPython,
+    cwd,
+    module: "greet",
+    args: ["--dir", "a b"],
+    env: { GREETING: "héllo", PYTHONPATH: folderWith({ "greet.py": script }) },
+  });
+  expect(await editor.take("exited")).toEqual({ exitCode: 7 });
+  expect(editor.output).toContain("['--dir', 'a b'] héllo");
+
+  const runs = join(cwd, ".ulpscope", "runs");
+  expect(readdirSync(runs)).toEqual([expect.stringMatching(/^\d{8}-\d{6}-greet-[0-9a-f]{4}$/)]);
+  expect(readFileSync(join(dirname(runs), ".gitignore"), "utf8")).toBe("*\n");
+});
+
+test.each([
+  [
+    "dies before it listens",
+    { python: process.execPath },
+    /exited with code \d+ .*bad option: -m/s,
+  ],
+  ["has no Python", { python: join(scratch(), "python") }, /Could not run .*Set "python"/],
+  ["has no script", { program: "absent.py" }, /absent\.py does not exist/],
+  ["is both a script and a module", { module: "m" }, /either "program" or "module"/],
+  ["has a string for its arguments", { args: "--lr 1" }, /"args" must be a list of strings/],
+])("a trainer that %s is explained", async (_case, args, message) => {
+  const usual = { cwd: scratch(), program: UNTIL_TOLD };
+  await expect(Adapter.begin("launch", { ...usual, ...args })).rejects.toThrow(message);
+});

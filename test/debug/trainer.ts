@@ -1,0 +1,43 @@
+import { spawn } from "node:child_process";
+import { join } from "node:path";
+import { onTestFinished, vi } from "vitest";
+import { endpointFiles, readEndpoint } from "../../src/node/run/endpoints";
+import { RunFolder } from "../../src/node/run/folder";
+import type { Endpoint } from "../../src/protocol/wire";
+import type { ProcessState } from "../../src/run/process";
+import { fixtures, root, venvPython } from "../paths";
+
+/** Only catches hangs. */
+export const PATIENCE = { timeout: 150_000, interval: 50 };
+
+export const UNTIL_TOLD = join(root, "test", "debug", "until_told.py");
+export const caseScript = (name: string) => join(fixtures, "cases", `${name}.py`);
+
+/** Runs `python -m ulpscope ...args` until it exits or the test ends. Resolves to its exit code. */
+export function runTrainer(args: string[], cwd?: string): Promise<number | null> {
+  const child = spawn(venvPython, ["-m", "ulpscope", ...args], { cwd, stdio: "ignore" });
+  onTestFinished(() => void child.kill("SIGKILL"));
+  return new Promise((resolve) => child.on("exit", resolve));
+}
+
+export function endpointIn(runDir: string): Promise<Endpoint> {
+  return vi.waitFor(async () => {
+    const [file] = await endpointFiles(runDir);
+    if (!file) throw new Error(`No endpoint in ${runDir}`);
+    return readEndpoint(file);
+  }, PATIENCE);
+}
+
+/** Follows the record in `runDir` until `condition` holds. */
+export function recorded(
+  runDir: string,
+  condition: (process: ProcessState) => unknown,
+): Promise<ProcessState> {
+  const run = new RunFolder(runDir);
+  return vi.waitFor(async () => {
+    await run.refresh();
+    const [process] = run.processes;
+    if (!process || !condition(process)) throw new Error(`The record never showed ${condition}`);
+    return process;
+  }, PATIENCE);
+}

@@ -1,0 +1,60 @@
+import fc from "fast-check";
+import { expect, test } from "vitest";
+import { dashboardOf } from "../../src/run/dashboard";
+import { ProcessState } from "../../src/run/process";
+import { Series } from "../../src/run/series";
+import { sampleProcess } from "./sample";
+
+test("the sample has a line for each optimizer, and the norm before clipping", () => {
+  const lines = dashboardOf(sampleProcess()).charts.map(({ metric, lines }) => [
+    metric,
+    ...lines.map(({ values }) => values),
+  ]);
+  expect(lines).toEqual([
+    ["loss", [5.25, 5.125, null, null]],
+    ["gradNorm", [null, 3.5, null, null], [0.25]],
+    ["lossScale", [65536, 32768, 32768, 16384]],
+  ]);
+});
+
+test("a routine skip is marked as skipped, and not as non-finite", () => {
+  expect(dashboardOf(sampleProcess()).marks).toEqual([
+    { kind: "finding", first: 2, last: 2 },
+    { kind: "nonFinite", first: 2, last: 3 },
+    { kind: "skipped", first: 0, last: 0 },
+    { kind: "skipped", first: 2, last: 3 },
+    { kind: "checkpoint", first: 0, last: 0 },
+    { kind: "checkpoint", first: 2, last: 2 },
+  ]);
+});
+
+test("thinning keeps the highest value, and the steps in order even after a rollback", () => {
+  const point = fc.tuple(fc.nat(500), fc.integer());
+  fc.assert(
+    fc.property(fc.array(point, { minLength: 1, size: "large" }), (points) => {
+      const series = new Series();
+      for (const [step, value] of points) series.add(step, value);
+      const { steps, values } = series.thinned(10);
+      expect(steps.length).toBeLessThanOrEqual(20);
+      expect(steps).toEqual([...new Set(steps)].sort((a, b) => a - b));
+      expect(values).toContain(Math.max(...points.map(([, value]) => value)));
+    }),
+  );
+});
+
+test("a million steps make a small page that still shows a single spike and a single NaN", () => {
+  const process = new ProcessState("p");
+  const oddLosses = new Map([
+    [123_457, 99],
+    [500_001, -7],
+    [777_777, Number.NaN],
+  ]);
+  for (let step = 0; step < 1e6; step++) {
+    const [loss, skipped] = [oddLosses.get(step) ?? 1, step % 3 === 0];
+    process.apply({ type: "step", seq: step, time: 0, step, optimizer: 0, loss, skipped });
+  }
+  const dashboard = dashboardOf(process);
+  expect(JSON.stringify(dashboard).length).toBeLessThan(50_000);
+  expect(dashboard.charts[0]?.lines[0]?.values).toEqual(expect.arrayContaining([99, -7]));
+  expect(dashboard.marks).toContainEqual({ kind: "nonFinite", first: 777_777, last: 777_777 });
+});

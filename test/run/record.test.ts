@@ -1,0 +1,71 @@
+import fc from "fast-check";
+import { describe, expect, test } from "vitest";
+import { RecordParser } from "../../src/run/record";
+import { SAMPLE, SAMPLE_LINES, sampleWith } from "./sample";
+
+function read(...pieces: string[]) {
+  const parser = new RecordParser("r.jsonl");
+  const events = pieces.flatMap((piece) => parser.push(piece));
+  return { events, problems: parser.problems({ stillWritten: false }) };
+}
+
+const whole = read(SAMPLE);
+const withLine = (line: string) => `${SAMPLE_LINES.toSpliced(3, 0, line).join("\n")}\n`;
+
+describe("a record", () => {
+  test("reads the same however it is split", () => {
+    fc.assert(
+      fc.property(fc.nat(SAMPLE.length), (at) => {
+        expect(read(SAMPLE.slice(0, at), SAMPLE.slice(at))).toEqual(whole);
+      }),
+    );
+  });
+
+  test("cut anywhere, keeps every whole line and says that it was cut", () => {
+    fc.assert(
+      fc.property(fc.integer({ min: 1, max: SAMPLE.length }), (at) => {
+        const text = SAMPLE.slice(0, at);
+        const { events, problems } = read(text);
+        expect(events).toEqual(whole.events.slice(0, text.split("\n").length - 1));
+        expect(problems.map(({ code }) => code)).toEqual(text.endsWith("\n") ? [] : ["record-cut"]);
+      }),
+    );
+  });
+
+  test("is not called cut while it is being written", () => {
+    const parser = new RecordParser("r.jsonl");
+    parser.push(SAMPLE.slice(0, -10));
+    expect(parser.problems({ stillWritten: true })).toEqual([]);
+  });
+
+  test("may have a byte order mark, CRLF and blank lines", () => {
+    expect(read(`\ufeff${SAMPLE.replaceAll("\n", "\r\n")}\r\n`)).toEqual(whole);
+  });
+
+  test("may hold event types from a later release", () => {
+    expect(read(withLine('{"type":"quorum","seq":3,"time":1}'))).toEqual(whole);
+  });
+
+  test.each(["{oops", "null", "[]", '{"type":"step","seq":3,"time":1,"step":"two"}'])(
+    "loses only the damaged line %s",
+    (line) => {
+      expect(read(withLine(line))).toEqual({
+        events: whole.events,
+        problems: [
+          {
+            code: "record-damaged",
+            message: "Line 4 of r.jsonl is damaged. Every other line was read.",
+          },
+        ],
+      });
+    },
+  );
+
+  test("in a newer format is not guessed at", () => {
+    const { events, problems } = read(sampleWith({ format: 2 }));
+    expect(events).toEqual([]);
+    expect(problems).toEqual([
+      { code: "record-too-new", message: expect.stringMatching(/format 2.*Update Ulpscope/) },
+    ]);
+  });
+});
