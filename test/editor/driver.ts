@@ -2,7 +2,7 @@
 import { type ChildProcess, execFile, spawn } from "node:child_process";
 import { once } from "node:events";
 import { existsSync, mkdirSync, writeFileSync } from "node:fs";
-import { delimiter, join } from "node:path";
+import { delimiter, dirname, join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { promisify } from "node:util";
 import { type Browser, chromium, type Frame, type Page } from "playwright-core";
@@ -151,8 +151,14 @@ async function startServer(profile: string, vsix: string): Promise<ChildProcess>
     ...["--user-data-dir", join(profile, "data")],
     ...["--extensions-dir", join(profile, "extensions")],
   ];
-  // Inside a VS Code terminal, the hook would hand our arguments to that window.
-  const env = { ...process.env, EXTENSIONS_GALLERY: "{}", VSCODE_IPC_HOOK_CLI: undefined };
+  const env = {
+    ...process.env,
+    // conda-forge's launcher takes `node` from PATH, and no extension runs on an older one.
+    PATH: `${dirname(codeServer)}${delimiter}${process.env.PATH}`,
+    EXTENSIONS_GALLERY: "{}",
+    // Inside a VS Code terminal, the hook would hand our arguments to that window.
+    VSCODE_IPC_HOOK_CLI: undefined,
+  };
   const install = [...common, "--install-extension", vsix];
   const { stdout } = await promisify(execFile)(codeServer, install, { env });
   expect(stdout).toContain("successfully installed");
