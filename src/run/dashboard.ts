@@ -53,7 +53,7 @@ export function dashboardOf(process: ProcessState): Dashboard {
   };
 }
 
-function chartsOf({ optimizers }: Metrics): Chart[] {
+function chartsOf({ optimizers, sharesScale }: Metrics): Chart[] {
   const clips = [...optimizers.values()].some(({ latest }) => "unclippedGradNorm" in latest);
   const titles: [Metric, string][] = [
     ["loss", "Loss"],
@@ -62,6 +62,7 @@ function chartsOf({ optimizers }: Metrics): Chart[] {
   ];
   return titles.flatMap(([metric, title]) => {
     const lines = [...optimizers].flatMap(([optimizer, { [metric]: series }]) => {
+      if (metric === "lossScale" && sharesScale && optimizer > 0) return [];
       const { latest } = series;
       return latest === undefined ? [] : { optimizer, latest, ...series.thinned(BUCKETS) };
     });

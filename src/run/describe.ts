@@ -44,7 +44,7 @@ export function describeHealth(health: Health): string {
       return `${describeKind(health.finding)} inside`;
     case "affected":
     case "tolerated":
-      return `NaN in ${health.where}`;
+      return health.inside ? "NaN inside" : `NaN in ${health.where}`;
     case "clear":
       return "no fault found";
     case "unmeasured":

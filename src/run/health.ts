@@ -9,10 +9,10 @@ export type Health =
   | { kind: "faulty"; finding: Finding }
   /** One names a layer below it. */
   | { kind: "contains"; finding: Finding }
-  /** It held NaN on a step where a fault was found elsewhere. */
-  | { kind: "affected"; where: NanPlace }
+  /** It, or a layer `inside` it, held NaN on a step where a fault was found elsewhere. */
+  | { kind: "affected"; where: NanPlace; inside?: true }
   /** It held NaN, and no finding covers that step. */
-  | { kind: "tolerated"; where: NanPlace }
+  | { kind: "tolerated"; where: NanPlace; inside?: true }
   | { kind: "clear" }
   | { kind: "unmeasured" };
 
@@ -37,12 +37,13 @@ export function judge({ measures, findings, children, onFaultStep }: HealthEvide
 
   const where = measures && placeOfNan(measures);
   if (where) return { kind: onFaultStep ? "affected" : "tolerated", where };
+  const holders = children.filter((child) => "where" in child);
+  const holder = holders.find((child) => child.where !== "gradient") ?? holders[0];
+  if (holder) return { ...holder, inside: true };
+
   // Weights alone, as inside a compiled region, say nothing of what the layer computes.
   if (measures?.outputs.some(isMeasured)) return { kind: "clear" };
-
   // A container that is never called, such as a ModuleList, is as its children are.
-  const worst = children.find((child) => "where" in child);
-  if (worst) return worst;
   const allClear = children.length > 0 && children.every(({ kind }) => kind === "clear");
   return { kind: allClear ? "clear" : "unmeasured" };
 }

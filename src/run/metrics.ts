@@ -16,6 +16,8 @@ export class Metrics {
   /** A gradient norm that is not finite counts only if the step was taken all the same. */
   readonly nonFinite: StepRange[] = [];
   latestStep?: number;
+  /** Whether the optimizers have had the same loss scale throughout, as under one scaler. */
+  sharesScale = true;
 
   add(event: EventOf<"step">): void {
     const { step, loss, skipped } = event;
@@ -37,6 +39,7 @@ export class Metrics {
     metrics.lossScale.add(step, event.lossScale);
 
     this.latestStep = step;
+    this.sharesScale &&= event.lossScale === this.optimizers.get(0)?.latest.lossScale;
     if (skipped) addStep(this.skipped, step);
     if (isNonFinite(loss) || (!skipped && isNonFinite(gradNorm))) addStep(this.nonFinite, step);
   }

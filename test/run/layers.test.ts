@@ -41,7 +41,7 @@ describe("health", () => {
 
   test("NaN with no finding on its step is neither a fault nor clear", () => {
     const skipped = { ...allFine, "list.0": { ...output(), outputGradient: { ...FINE, nan: 4 } } };
-    expect(health(skipped)[2]).toBe("tolerated");
+    expect(health(skipped)).toEqual(["tolerated", "tolerated", "tolerated", "clear"]);
     expect(health(skipped, { step: 1, lastStep: 2 })[2]).toBe("tolerated");
     expect(health(skipped, { step: 1, lastStep: 5 })[2]).toBe("affected");
   });

@@ -40,7 +40,7 @@ export function drawMarks(plot: uPlot, marks: readonly Mark[]): void {
     for (const { first, last } of marks.filter((mark) => mark.kind === kind)) {
       const left = plot.valToPos(first, "x", true);
       const width = plot.valToPos(last, "x", true) - left;
-      ctx.globalAlpha = kind === "finding" ? 0.9 : width > pixel ? 0.12 : 0.35;
+      ctx.globalAlpha = kind === "finding" ? 0.9 : width > pixel ? 0.1 : 0.25;
       ctx.fillRect(left - pixel / 2, bbox.top, width + pixel, bbox.height);
       ctx.globalAlpha = 1;
       ctx.fillText(glyph, left + width / 2, bbox.top);

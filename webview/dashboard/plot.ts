@@ -4,7 +4,7 @@ import { formatNumber } from "../../src/protocol/format";
 import type { Chart, Mark } from "../../src/run/dashboard";
 import { drawMarks, GLYPH_STRIP, themeColor } from "./marks";
 
-const LINE_COLORS = ["blue", "orange", "purple", "green"].map((hue) => `--vscode-charts-${hue}`);
+const LINE_COLORS = ["blue", "purple", "green", "yellow"].map((hue) => `--vscode-charts-${hue}`);
 const LINE_DASHES = [[], [6, 3], [2, 2]];
 const AXIS_FONT = "10px sans-serif";
 

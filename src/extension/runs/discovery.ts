@@ -10,6 +10,10 @@ const RECORDS = `**/*${RECORD_SUFFIX}`;
 /** Naming any exclusion also turns off the user's own, which may well hide run folders. */
 const NEVER_RUNS = "**/{.git,node_modules,site-packages}/**";
 const POLL_MS = 1000;
+/** Watchers miss what other hosts write to a network file system, so we search this often anyway. */
+const SEARCH_INTERVAL_MS = 30_000;
+/** The share of the time that searching may take, which holds it back in a very large workspace. */
+const SEARCH_BUDGET = 0.1;
 
 /** Finds the workspace's run folders, those that git ignores and those that appear later too. */
 export class RunDiscovery implements vscode.Disposable {
@@ -17,26 +21,43 @@ export class RunDiscovery implements vscode.Disposable {
   private readonly subscriptions: vscode.Disposable[];
   /** The `.ulpscope/runs` folders that we know of outside the workspace's roots. */
   private readonly nests = new Set<string>();
+  private somethingAppeared = true;
+  private lastSearch = { endedAt: 0, tookMs: 0 };
 
   constructor(private readonly catalog: RunCatalog) {
-    const watcher = vscode.workspace.createFileSystemWatcher(RECORDS, false, true, true);
+    // Of a record in a folder that was made with it, a watcher may report only the folder.
+    const watcher = vscode.workspace.createFileSystemWatcher("**", false, true, true);
     this.subscriptions = [
       watcher,
-      watcher.onDidCreate((record) => this.found(record)),
+      watcher.onDidCreate((uri) => {
+        if (uri.path.endsWith(RECORD_SUFFIX)) this.found(uri);
+        else this.somethingAppeared = true;
+      }),
       vscode.workspace.onDidChangeWorkspaceFolders(() => this.search()),
     ];
-    void this.search();
-    // Watchers miss what other hosts write to a network file system.
     void poll(POLL_MS, this.polling.signal, () => this.listDefaultFolders());
+    void poll(POLL_MS, this.polling.signal, () => this.searchIfDue());
   }
 
   async search(): Promise<void> {
+    const startedAt = Date.now();
+    this.somethingAppeared = false;
     for (const record of await vscode.workspace.findFiles(RECORDS, NEVER_RUNS)) this.found(record);
+    this.lastSearch = { endedAt: Date.now(), tookMs: Date.now() - startedAt };
   }
 
   dispose(): void {
     this.polling.abort();
     vscode.Disposable.from(...this.subscriptions).dispose();
+  }
+
+  private async searchIfDue(): Promise<void> {
+    const restedMs = Date.now() - this.lastSearch.endedAt;
+    const isWanted = this.somethingAppeared || restedMs > SEARCH_INTERVAL_MS;
+    // A search that fails is tried again when the next is due.
+    if (isWanted && restedMs > this.lastSearch.tookMs / SEARCH_BUDGET) {
+      await this.search().catch(() => {});
+    }
   }
 
   private found(record: vscode.Uri): void {

@@ -25,9 +25,11 @@ export function layerId({ model, module }: Layer): string {
 export function layerItem(layer: Layer): vscode.TreeItem {
   const { name, measures, health, children, parent } = layer;
   const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
+  const dtypes = measures && describeDtypes(measures);
+  const state = health.kind === "clear" ? tightHeadroom(layer) : describeHealth(health);
   const description = joinParts([
-    measures && describeDtypes(measures),
-    health.kind === "clear" ? tightHeadroom(layer) : describeHealth(health),
+    // A narrow sidebar cuts off the end.
+    ...(health.kind === "faulty" ? [state, dtypes] : [dtypes, state]),
     layer.class !== name && layer.class,
   ]);
   const spoken = joinParts([layerTitle(layer), description]);

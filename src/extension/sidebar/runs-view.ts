@@ -83,9 +83,11 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
     const title = runTitle(run);
     const children = [...problemItems(run), ...checkpointItems(run)];
     const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
+    const collapsibleState = children.length === 0 ? None : isShown ? Expanded : Collapsed;
 
     const item: vscode.TreeItem = {
-      id: run.key,
+      // VS Code takes `collapsibleState` only from an item that it has not seen before.
+      id: `${collapsibleState} ${run.key}`,
       label: { label: title, highlights: isShown && amongOthers ? [[0, title.length]] : [] },
       description: joinParts([
         // The step is in the status bar. Here it would redraw the row all day.
@@ -97,7 +99,7 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
       tooltip: [ranks[0]?.start?.script, ranks[0]?.end?.error, run.key].filter(Boolean).join("\n"),
       iconPath: statusIcon(run, status),
       contextValue: `run ${status} ${isAttached ? "attached" : "detached"}`,
-      collapsibleState: children.length === 0 ? None : isShown ? Expanded : Collapsed,
+      collapsibleState,
       command: { title: "Show Run", command: "ulpscope.showRun", arguments: [{ run }] },
     };
     return { run, item, children: children.map((child) => ({ run, item: child, children: [] })) };
