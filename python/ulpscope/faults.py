@@ -67,6 +67,9 @@ class Faults:
         """`insist` asks for the origin even when replays have used up their time."""
         if not vitals.gradients_finite and not vitals.skipped:
             self._bad_gradients_at = step
+        if vitals.loss is None and trace.had_bad_loss:
+            return None  # a second optimizer, fed by the same backward
+        trace.had_bad_loss = not vitals.loss_finite
         if vitals.loss_finite and (vitals.gradients_finite or _is_routine(vitals)):
             return None
         known = self._ruined_by or (None if insist or self._budget.has_room else self.latest)
@@ -96,7 +99,7 @@ class Faults:
     def _locate(self, trace: StepTrace, step: int) -> Finding | None:
         bad_loss = _first_bad([loss.value for loss in trace.losses])
         found = trace.blame_loss(bad_loss) if bad_loss else trace.blame_gradients()
-        return found and finding_for(found, step)
+        return finding_for(found, step) if found else None
 
     def _report(self, finding: Finding) -> Fault:
         self.latest = self._findings.report(finding)

@@ -29,6 +29,11 @@ _MODE_SHY = (
     torch.nn.TransformerEncoder,
 )
 
+_COMPILED = (
+    "Activations inside a compiled module are not measured. Its loss, gradients and weights are, "
+    "and a NaN is traced by running it again uncompiled."
+)
+
 
 class Forward:
     def __init__(self, models: Models, replayer: Replayer, gaps: Gaps) -> None:
@@ -61,6 +66,8 @@ class Forward:
         if not self._open and not self._enter_model(module, args):
             return
         self._open.append(module)
+        if _is_compiled(module):
+            self._gaps.report("compiled", _COMPILED)
         if self._call and self._call.grad_enabled:
             if self._shy_depth is None and _is_mode_shy(module):
                 self._shy_depth = len(self._open)
@@ -178,7 +185,9 @@ class Forward:
         return self._guarded("following the loss", self.trace.loss_code.operation, call)
 
     def _audit_operation(self, *call: Any) -> Callable[[Any], object] | None:
-        return self.audit and self._guarded("layer measurements", self.audit.operation, call)
+        if self.audit is None:
+            return None
+        return self._guarded("layer measurements", self.audit.operation, call)
 
     def _guarded(
         self, part: str, listener: Callable[..., Any], call: tuple[Any, ...]
@@ -198,7 +207,7 @@ def _is_mode_shy(module: Module) -> bool:
 
 def _is_being_traced() -> bool:
     return bool(
-        torch.jit.is_tracing()
+        torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
         or _symbolic_trace._is_fx_tracing_flag
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

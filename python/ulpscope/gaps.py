@@ -26,6 +26,9 @@ class Gaps:
             self._log.emit("gap", part=part, message=message)
             say(message)
 
+    def has(self, part: str) -> bool:
+        return part in self._reported
+
     def is_off(self, part: str) -> bool:
         return part in self._failed
 

@@ -69,7 +69,7 @@ class LayerTensors:
 def _call_holding(capture: Capture, trace: StepTrace) -> ModelCall | None:
     """The call that failed if the layer is part of it, or else the last that it is part of."""
     for call in (trace.suspect, *reversed(trace.calls)):
-        module = call and call.module
+        module = call.module if call else None
         if module is not None and any(layer is capture.layer for layer in module.modules()):
             return call
     return None

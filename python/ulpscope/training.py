@@ -122,7 +122,7 @@ class Training:
         faults = self._faults
         from_update = faults.check_update(weight_norms)
         # An editor that has not stopped for this yet needs the call stack of this very step.
-        insist = self._debugger.would_stop_for(faults.latest and faults.latest.id)
+        insist = self._debugger.would_stop_for(faults.latest.id if faults.latest else None)
         trace, site = self.forward.trace, self._update_site
         from_step = faults.check_step(vitals, trace, step, site, insist=insist)
         return from_update or from_step
@@ -152,7 +152,7 @@ class Training:
     def _record_layers(self, step: int, vitals: Vitals, fault: Fault | None) -> None:
         started = time.perf_counter()
         trace, audit = self.forward.trace, self.forward.audit
-        if audit is None:
+        if audit is None or (fault and self._gaps.has("compiled")):
             audit = Audit(self.models)
             calls = [trace.suspect] if fault and trace.suspect else list(trace.calls)[-4:]
             for call in calls:

@@ -64,7 +64,8 @@ def _explain(found: Blame, operation: Operation) -> Explanation:
         )
     if operation.node and _is_singular(operation):
         return _singular_gradient(operation, result)
-    return _invalid(operation, result) or _overflow(operation, result)
+    invalid = None if operation.node else _invalid(operation, result)
+    return invalid or _overflow(operation, result)
 
 
 def _from_outside(found: Blame, operation: Operation) -> Explanation:

@@ -42,6 +42,7 @@ class LossCode:
         self._operations: list[Operation] = []
         # Autograd numbers its nodes in order, which tells who made each.
         self._nodes_after: list[int] = []
+        self._saved: list[list[Value]] = []  # what each one's backward may read
         self._model_bounds: list[int] = []
         self._hooked: set[int] = set()
         self._arriving: dict[int, list[Value]] = defaultdict(list)
@@ -73,7 +74,7 @@ class LossCode:
         # Otherwise it is a part of what was read, whose NaN may lie elsewhere.
         if found and _size(found.reading) == tensor.numel():
             return found
-        return Value(Reading(tensor), same_as=found and (lambda: found))
+        return Value(Reading(tensor), same_as=lambda: found)
 
     def operation(
         self, raw_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -82,8 +83,14 @@ class LossCode:
         in_place = _is_in_place(raw_name, kwargs)
         if "empty" in name or self.is_full or (in_place and not torch.is_grad_enabled()):
             return None
+        if raw_name.startswith("__r") and name in POLES:  # `1 / x` arrives as `x.__rdiv__(1)`
+            args = args[::-1]
         tensors = floats_in((args, kwargs))
-        before = self._read_operands(name, raw_name, tensors) if in_place else None
+
+        def read_operands() -> tuple[list[Value], Reading | None]:
+            return [self.value_of(tensor) for tensor in tensors], read_nearest_zero(name, args)
+
+        before = read_operands() if in_place else None
 
         def finish(result: object) -> None:
             results = floats_in(result)
@@ -94,20 +101,16 @@ class LossCode:
             self._nodes_after.append(next_node_number())
             made = [tensor for tensor in results if in_place or not shares_memory(tensor, tensors)]
             if made:
-                operands = before or self._read_operands(name, raw_name, tensors)
-                operation.operands, operation.nearest_zero = operands
+                operation.operands, operation.nearest_zero = before or read_operands()
+            self._saved.append(list(operation.operands))
             for tensor in made:
                 value = self._values[tensor] = Value(Reading(tensor), operation)
+                if name not in POLES:  # at a pole, the derivative is the cause and not the value
+                    self._saved[-1].append(value)
                 if tensor.dim() == 0 and tensor.requires_grad:
                     self.last_scalar = value
 
         return finish
-
-    def _read_operands(
-        self, name: str, raw_name: str, tensors: list[Tensor]
-    ) -> tuple[list[Value], Reading | None]:
-        ordered = tensors[::-1] if raw_name.startswith("__r") and name in POLES else tensors
-        return [self.value_of(tensor) for tensor in ordered], read_nearest_zero(name, ordered)
 
     def follow_gradients(self, tensors: Iterable[Tensor]) -> None:
         """Hooks the autograd nodes that the loss code made on the way to these tensors."""
@@ -133,13 +136,16 @@ class LossCode:
         self, number: int, node: str, receivers: list[int | None], sent: Any, received: Any
     ) -> None:
         at = bisect.bisect_right(self._nodes_after, number)
+        operands = self._arriving.pop(number, None) or [
+            Value(Reading(gradient), role="gradient") for gradient in floats_in(received)
+        ]
         if at < len(self._operations):
             forward = self._operations[at]
-            operation = Operation(forward.name, forward.stack, node=node)
+            operation = Operation(
+                forward.name, forward.stack, operands + self._saved[at], node=node
+            )
         else:
-            operation = Operation(node, (), node=node)
-        arrived = self._arriving.pop(number, None)
-        operation.operands = arrived or [Value(Reading(g)) for g in floats_in(received)]
+            operation = Operation(node, (), operands, node=node)
         for gradient, receiver in zip(sent, receivers, strict=False):
             if gradient is not None:
                 value = Value(Reading(gradient), operation)

@@ -7,7 +7,7 @@ discards. So the walk starts at the value that did harm, and follows only non-fi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
@@ -20,8 +20,8 @@ from ..observe.source import Frame, Stack
 
 T = TypeVar("T")
 
-# Operations that blow up at zero, and which of their operands has to be zero for that.
-POLES = {"div": -1, "reciprocal": 0, "rsqrt": 0, "pow": 0, "log": 0, "log2": 0, "log10": 0}
+# Operations that blow up at zero, and which of their arguments has to be zero for that.
+POLES = {"div": 1, "reciprocal": 0, "rsqrt": 0, "pow": 0, "log": 0, "log2": 0, "log10": 0}
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Value:
     # The same tensor as another trace saw it. Asking may cost a replay.
     same_as: Callable[[], Value | None] | None = None
     # For a value that was there before the trace began.
-    role: Literal["input", "output", "parameter", "buffer"] | None = None
+    role: Literal["input", "output", "gradient", "parameter", "buffer"] | None = None
     label: Frame | None = None
 
 
@@ -101,11 +101,12 @@ def new_operation(name: str, stack: Stack, arguments: tuple[object, ...]) -> Ope
     return Operation(name, stack, has_infinite_literal=literal)
 
 
-def read_nearest_zero(name: str, operands: list[Tensor]) -> Reading | None:
-    if name not in POLES or not operands:
-        return None
+def read_nearest_zero(name: str, args: Sequence[object]) -> Reading | None:
+    operand = args[POLES[name]] if POLES.get(name, len(args)) < len(args) else None
     with unseen():
-        values = values_of(operands[POLES[name]])
+        if isinstance(operand, int | float):
+            operand = torch.tensor(float(operand), dtype=torch.float64, device="cpu")
+        values = values_of(operand) if isinstance(operand, Tensor) else None
         return None if values is None else Reading(values.abs().amin())
 
 

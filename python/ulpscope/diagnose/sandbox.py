@@ -125,7 +125,7 @@ class _Guard(TorchDispatchMode):
     """Refuses collectives, and can undo writes to any tensor or generator from outside."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._scratch: ByStorage[bool] = ByStorage()
         self._restorers: list[Callable[[], object]] = []
 

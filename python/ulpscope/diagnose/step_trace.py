@@ -39,6 +39,7 @@ class StepTrace:
         self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)
         self.clip_norms: deque[Tensor] = deque(maxlen=2)
         self.dropped_calls = False
+        self.had_bad_loss = False
         self._calls_seen = 0
         # The call that the search looked into last, which holds the origin if any does.
         self.suspect: ModelCall | None = None
@@ -80,8 +81,10 @@ class StepTrace:
 
     def blame_gradients(self) -> Blame | None:
         for gradient in self.loss_code.handed_on:
-            if not gradient.reading.is_finite and not (found := blame(gradient)).came_from_outside:
-                return found
+            if not gradient.reading.is_finite:
+                found = blame(gradient)
+                if found.value.role not in ("gradient", "output"):
+                    return found
         for call in reversed(self.calls):
             # Given a bad gradient, a model is a victim of one that comes after it.
             if call.had_backward and all(Reading(g).is_finite for g in call.gradients.values()):

@@ -27,7 +27,7 @@ class Tracer(TorchDispatchMode):
     def __init__(
         self, boundary: FrameType, caller: Stack, label: Callable[[Module], Frame | None]
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._boundary = boundary
         self._caller = caller
         self._label = label
@@ -54,7 +54,11 @@ class Tracer(TorchDispatchMode):
         written = written_by(func, args, kwargs)
         inputs = {key: value for key, value in kwargs.items() if key != "out"}
         tensors = floats_in((args[1:] if written and name in _OVERWRITERS else args, inputs))
-        before = self._read_operands(name, tensors) if written else None
+
+        def read_operands() -> tuple[list[Value], Reading | None]:
+            return [self.value_of(tensor) for tensor in tensors], read_nearest_zero(name, args)
+
+        before = read_operands() if written else None
         result = func(*args, **kwargs)
         if "empty" in name:  # uninitialised memory may hold anything
             return result
@@ -64,19 +68,12 @@ class Tracer(TorchDispatchMode):
         if bad := [(tensor, reading) for tensor, reading in readings if not reading.is_finite]:
             stack = self._backward_stack(node) if node else self._stack()
             operation = new_operation(name, stack, (*args, *kwargs.values()))
-            operation.operands, operation.nearest_zero = before or self._read_operands(
-                name, tensors
-            )
+            operation.operands, operation.nearest_zero = before or read_operands()
             # A block that is computed again for checkpointing is still forward code.
             operation.node = node.name() if node and not torch.is_grad_enabled() else None
             for tensor, reading in bad:
                 self._made[tensor] = Value(reading, operation)
         return result
-
-    def _read_operands(
-        self, name: str, tensors: list[Tensor]
-    ) -> tuple[list[Value], Reading | None]:
-        return [self.value_of(tensor) for tensor in tensors], read_nearest_zero(name, tensors)
 
     def _stack(self) -> Stack:
         return within(module_stack(self._boundary, self._label), self._caller)

@@ -83,7 +83,7 @@ class Audit:
         ran = [(n, layers) for n, layers in models if any(id(m) in self._layers for _, m in layers)]
         for name, layers in ran or models:
             stored = [_Stored(module, optimizers) for _, module in layers]
-            parts = (*stored, *self._layers.values())
+            parts: list[_Stored | _Layer] = [*stored, *self._layers.values()]
             resolve(reading for part in parts for reading in part.readings())
             yield {
                 "model": name,

@@ -73,7 +73,7 @@ class Capture:
 
     @property
     def failing_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        return self._kept and self._kept.failing_arguments
+        return self._kept.failing_arguments if self._kept else None
 
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if module is self.layer:
@@ -101,7 +101,7 @@ class Capture:
 
     def add_float32_output(self, output: object) -> None:
         wide = next(iter(floats_in(output)), None)
-        narrow = self._kept and self._kept.tensors.get("output")
+        narrow = self._kept.tensors.get("output") if self._kept else None
         if self._kept and wide is not None and narrow is not None and Reading(wide).is_finite:
             note = (
                 f"The same call made again in float32: what {dtype_name(narrow.dtype)} had to hold."

@@ -20,7 +20,7 @@ _SURVEY_CHUNK = 1 << 24  # values; bounds the temporaries of a survey
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     """Hides the probe's arithmetic from modes. Selective checkpointing, for one, counts ops."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
 
@@ -148,5 +148,5 @@ def combine(summaries: Sequence[Json]) -> Json:
     combined = dict(summaries[0])
     for key, merge in (("min", min), ("max", max), ("nan", sum), ("inf", sum)):
         if known := [summary[key] for summary in summaries if key in summary]:
-            combined[key] = merge(known)  # type: ignore[operator]
+            combined[key] = merge(known)
     return combined

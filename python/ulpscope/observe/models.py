@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..link.events import EventLog, Json
@@ -93,7 +94,7 @@ class Models:
             if layer is not model and (inner := self.label(layer)) and inner.module == "":
                 self._models.pop(inner.model or "", None)  # it was a model until it was wrapped
             self._labels[layer] = Frame(path or name, model=name, module=path)
-            count = sum(p.numel() for p in layer.parameters(recurse=False) if not _is_lazy(p))
+            count = sum(p.numel() for p in layer.parameters(recurse=False) if not is_lazy(p))
             layers.append({"module": path, "class": type(layer).__name__, "parameterCount": count})
         if self._announced.get(name) != layers:
             self._announced[name] = layers
@@ -111,7 +112,7 @@ class Models:
         for name, model in self.items():
             for path, layer in layers_of(model):
                 for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
-                    if tensor is not None and not _is_lazy(tensor):
+                    if tensor is not None and not is_lazy(tensor):
                         yield Frame(join(path, key), model=name, module=join(path, key)), tensor
 
     def _parent_of(self, child: Module) -> Module | None:
@@ -133,7 +134,3 @@ class Models:
         """A model built again after its predecessor was dropped takes over the name."""
         names = itertools.chain([stem], (f"{stem} {n}" for n in itertools.count(2)))
         return next(name for name in names if name not in self._models)
-
-
-def _is_lazy(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)

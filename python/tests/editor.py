@@ -1,0 +1,70 @@
+"""As much of an editor as the tests need."""
+
+import itertools
+import json
+
+from safetensors.torch import load
+from websockets.sync.client import connect
+
+from trainer import HANG_SECONDS
+
+
+class Editor:
+    def __init__(self, url, token, **options):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        opening = connect(url, additional_headers=headers, max_size=None, proxy=None, **options)
+        self.socket = opening.__enter__()  # tests end it in their own ways
+        self.events = []
+        self._ids = itertools.count(100)
+        self._bytes = b""
+        self._seen = 0
+
+    @classmethod
+    def attach(cls, trainer, breakpoints=True):
+        endpoint = json.loads(trainer.endpoint_file.read_text())
+        editor = cls(endpoint["url"], endpoint["token"])
+        editor.call("hello", protocol=1)
+        editor.call("subscribe", **{"from": 0})
+        if breakpoints:
+            editor.call("setBreakpoints", nonFinite=True)
+        editor.call("ready")
+        return editor
+
+    def send(self, request):
+        self.socket.send(request if isinstance(request, str) else json.dumps(request))
+        while (reply := self._receive()) is None:
+            pass
+        return reply
+
+    def call(self, method, **params):
+        return self.send(
+            {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
+        )
+
+    def tensors(self, model, module):
+        self._bytes = b""
+        assert self.call("tensors", model=model, module=module)["result"]["bytes"] == len(
+            self._bytes
+        )
+        header = json.loads(self._bytes[8 : 8 + int.from_bytes(self._bytes[:8], "little")])
+        return load(self._bytes), header["__metadata__"]
+
+    def next_event(self, type, **fields):
+        while True:
+            while self._seen == len(self.events):
+                self._receive()
+            event = self.events[self._seen]
+            self._seen += 1
+            if event["type"] == type and fields.items() <= event.items():
+                return event
+
+    def _receive(self):
+        message = self.socket.recv(HANG_SECONDS)
+        if isinstance(message, bytes):
+            self._bytes += message[4:]
+            return None
+        message = json.loads(message)
+        if "id" in message:
+            return message
+        self.events += message["params"]["events"]
+        return None

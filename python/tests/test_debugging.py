@@ -1,0 +1,118 @@
+"""Stops, and a layer's tensors, over a real socket."""
+
+import json
+
+import torch
+
+from editor import Editor
+from trainer import FIXTURES
+
+CASE = FIXTURES / "cases" / "case_01.py"
+
+ENDLESS = """
+    import os
+    model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1))
+    opt = torch.optim.SGD(model.parameters(), lr=0.01)
+    while not os.path.exists("stop"):
+        opt.zero_grad()
+        model(torch.randn(ROWS, 4)).square().mean().backward()
+        opt.step()  # update
+"""
+
+
+def stopped_at_fault(start):
+    run = start(CASE, ["--wait"])
+    editor = Editor.attach(run)
+    return run, editor, editor.next_event("stopped", reason="fault")
+
+
+def test_it_stops_once_at_the_origin_and_changes_nothing(start, train):
+    run, editor, stop = stopped_at_fault(start)
+    assert stop["step"] == 28
+    assert [(frame.get("module"), frame["line"]) for frame in stop["frames"]] == [
+        ("blocks.2.down", 19),
+        ("blocks.2", 19),
+        ("", 33),
+        (None, 43),
+    ] + [(None, frame["line"]) for frame in stop["frames"][4:]]  # the test's own launcher
+
+    tensors, metadata = editor.tensors("Model", "blocks.2.down")
+    assert metadata["step"] == "28"
+    assert tensors["input"].isfinite().all()
+    assert torch.equal(tensors["output"], tensors["input"] @ tensors["weight"].half().t())
+    assert torch.equal(tensors["output"].isinf(), tensors["output.fp32"].abs() > 65519)
+    assert tensors["output"].isinf().any()
+
+    editor.call("continue")
+    editor.next_event("end")
+    assert [e["reason"] for e in editor.events if e["type"] == "stopped"] == ["entry", "fault"]
+    assert editor.events == run.finish().events()
+    assert run.stdout == train(CASE, None).stdout
+
+
+def test_a_stop_ends_when_its_last_debugger_has_gone(start):
+    run, first, _ = stopped_at_fault(start)
+    second, watcher = Editor.attach(run), Editor.attach(run, breakpoints=False)
+    first.socket.close_socket()
+    assert second.tensors("Model", "head")[1]["step"] == "28"
+    second.socket.close_socket()
+    watcher.next_event("stopped", reason="fault")
+    assert watcher.next_event("resumed")["reason"] == "detached"
+    assert run.finish().exit_code == 0
+
+
+def test_on_fault_pause_waits_for_an_editor_but_not_for_ever(start, train):
+    impatient = train(CASE, ["--on-fault", "pause", "--pause-timeout", "0.1"])
+    assert [event["reason"] for event in impatient.events("resumed")] == ["timeout"]
+
+    run = start(CASE, ["--on-fault", "pause"])
+    editor = Editor.attach(run, breakpoints=False)
+    assert editor.next_event("stopped")["step"] == 28
+    editor.call("continue")
+    assert run.finish().exit_code == 0
+
+
+def test_a_layers_tensors_come_from_one_step_running_or_paused(start):
+    run = start(ENDLESS.replace("ROWS", "6"))
+    editor = Editor.attach(run)
+    editor.next_event("step")
+
+    def check_layer():
+        tensors, metadata = editor.tensors("Sequential", "2")
+        output = tensors["input"] @ tensors["weight"].t() + tensors["bias"]
+        torch.testing.assert_close(tensors["output"], output)
+        torch.testing.assert_close(tensors["output.grad"], output / 3)
+        torch.testing.assert_close(tensors["weight.grad"], output.t() / 3 @ tensors["input"])
+        return int(metadata["step"])
+
+    running = check_layer()
+    editor.call("pause")
+    stop = editor.next_event("stopped", reason="pause")
+    assert running < check_layer() == stop["step"] == run.events("layers")[-1]["step"]
+    assert stop["frames"][0]["line"] == run.line_of("# update")
+    refusal = editor.call("tensors", model="Sequential", module="nowhere")
+    assert refusal["error"]["data"]["code"] == "unknown-layer"
+
+
+def test_a_large_tensor_is_sampled_and_says_so(start):
+    run = start(ENDLESS.replace("ROWS", "2_200_000"))
+    editor = Editor.attach(run)
+    editor.next_event("step")
+    tensors, metadata = editor.tensors("Sequential", "0")
+    assert tensors["input"].shape == (2_200_000, 4)
+    assert tensors["output"].numel() <= 2**24
+    assert "of 2,200,000 rows" in metadata["note:output"]
+
+
+def test_an_editor_that_stops_reading_does_not_hold_the_trainer(start):
+    run = start(ENDLESS.replace("ROWS", "500_000"))
+    endpoint = json.loads(run.endpoint_file.read_text())
+    deaf = Editor(endpoint["url"], endpoint["token"], max_queue=1)
+    deaf.call("hello", protocol=1)
+    watcher = Editor.attach(run, breakpoints=False)
+    watcher.next_event("step")
+    params = {"model": "Sequential", "module": "0"}
+    deaf.socket.send(json.dumps({"id": 1, "method": "tensors", "params": params}))
+    watcher.next_event("step", step=len(run.events("step")) + 4)
+    (run.folder / "stop").touch()
+    assert run.finish().exit_code == 0

@@ -1,0 +1,401 @@
+"""The origin of a NaN or Inf is the value that did the harm, on the line marked `# origin`."""
+
+import textwrap
+
+import pytest
+
+BAD_STEP = 5
+
+SCRIPT = """
+from torch.utils.checkpoint import checkpoint
+
+def when_bad(bad, good):
+    return bad if step == {bad_step} else good
+
+class Middle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+
+    def forward(self, x):
+{middle}
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.middle, self.head = nn.Linear(4, 8), Middle(), nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head({call})
+
+model = Model()
+opt = torch.optim.AdamW(model.parameters(), lr=1e-3)
+{setup}
+for step in range(8):
+    x, y = torch.randn(16, 4), torch.randint(0, 3, (16,))
+    opt.zero_grad()
+{loop}
+"""
+
+
+def script(
+    middle="return self.fc(x)",
+    call="self.middle(x)",
+    loop="F.cross_entropy(model(x), y).backward()\nopt.step()",
+    setup="",
+):
+    return SCRIPT.format(
+        bad_step=BAD_STEP,
+        middle=textwrap.indent(textwrap.dedent(middle), " " * 8),
+        call=call,
+        setup=textwrap.dedent(setup),
+        loop=textwrap.indent(textwrap.dedent(loop), " " * 4),
+    )
+
+
+LOG_OF_ZERO = "return self.fc((x.abs() * when_bad(0, 1)).log())  # origin"
+SQRT_AT_ZERO = "return self.fc((x.abs() * when_bad(0, 1)).sqrt())  # origin"
+
+# name: (script, kind, phase, module)
+ORIGINS = {
+    "log of zero": (script(LOG_OF_ZERO), "invalid-operation", "forward", "middle"),
+    "after a NaN that is discarded": (
+        script("""
+            with torch.no_grad():
+                shift = torch.where(x > 0, x.log(), 0.0)
+            return self.fc(x + shift) / when_bad(0.0, 1.0)  # origin
+        """),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "beside a mask": (
+        script("""
+            mask = torch.full((16, 8), float("-inf")).triu(1)
+            scores = (x * when_bad(1e3, 1)).exp()  # origin
+            return (scores + mask).softmax(-1)
+        """),
+        "overflow",
+        "forward",
+        "middle",
+    ),
+    "in place, through a view": (
+        script("""
+            x = x.clone()
+            x[:, :2].div_(when_bad(0.0, 1.0))  # origin
+            return self.fc(x.t().t())
+        """),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "the second call of a module": (
+        script(
+            "return self.fc(x) / (1.0 if len(x) == 16 else when_bad(0.0, 1.0))  # origin",
+            call="self.middle(x) + self.middle(x[:1])",
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "a random draw": (
+        script(
+            """
+            draw = float(torch.rand(()))
+            return self.fc(x) / (when_bad(draws.setdefault(step, draw), -1) - draw)  # origin
+            """,
+            setup="draws = {}",
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "a buffer that the call itself moves": (
+        script(
+            """
+            out = x / self.scale.clone()  # origin
+            self.scale.fill_(0.0 if step == 4 else 1.0)
+            return out
+            """,
+            setup="model.middle.register_buffer('scale', torch.ones(()))",
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "backward": (script(SQRT_AT_ZERO), "singular-gradient", "backward", "middle"),
+    "backward under checkpointing": (
+        script(SQRT_AT_ZERO, call="checkpoint(self.middle, x, use_reentrant=False)"),
+        "singular-gradient",
+        "backward",
+        "middle",
+    ),
+    "backward under reentrant checkpointing": (
+        script(SQRT_AT_ZERO, call="checkpoint(self.middle, x, use_reentrant=True)"),
+        "singular-gradient",
+        "backward",
+        "middle",
+    ),
+    "a custom backward": (
+        script(
+            "return Reverse.apply(self.fc(x))",
+            setup="""
+            class Reverse(torch.autograd.Function):
+                forward = staticmethod(lambda ctx, x: x * 1)
+
+                @staticmethod
+                def backward(ctx, gradient):
+                    return gradient / when_bad(0.0, -1.0)  # origin
+            """,
+        ),
+        "singular-gradient",
+        "backward",
+        "middle",
+    ),
+    "the loss code": (
+        script(
+            loop="""
+            p = model(x).softmax(-1) * when_bad(0, 1)
+            loss = -p.log().mean()  # origin
+            loss.backward()
+            opt.step()
+        """
+        ),
+        "invalid-operation",
+        "forward",
+        None,
+    ),
+    "backward of the loss code": (
+        script(
+            loop="""
+            squares = (model(x) * when_bad(0, 1)).pow(2).mean()
+            loss = squares.sqrt()  # origin
+            (2 * loss).backward()
+            opt.step()
+        """
+        ),
+        "singular-gradient",
+        "backward",
+        None,
+    ),
+    "every label ignored": (
+        script(
+            loop="""
+            loss = nn.CrossEntropyLoss()(model(x), when_bad(y * 0 - 100, y))  # origin
+            loss.backward()
+            opt.step()
+        """
+        ),
+        "empty-reduction",
+        "forward",
+        None,
+    ),
+    "a label on a masked class": (
+        script(
+            loop="""
+            masked = torch.tensor([when_bad(True, False), False, False])
+            logits = model(x).masked_fill(masked, -torch.inf)
+            F.cross_entropy(logits, y).backward()  # origin
+            opt.step()
+        """
+        ),
+        "mask-arithmetic",
+        "forward",
+        None,
+    ),
+    "a NaN in the batch": (
+        script(
+            loop="""
+            x[3, 1] = when_bad(torch.nan, 0.0)
+            F.cross_entropy(model(x), y).backward()
+            opt.step()
+        """
+        ).replace("self.stem(x)", "self.stem(x)  # origin"),
+        "non-finite-input",
+        "forward",
+        "stem",
+    ),
+    "the first of three micro-batches": (
+        script(
+            "return self.fc(x) / (when_bad(0.0, 1.0) if len(x) == 2 else 1.0)  # origin",
+            loop="""
+            for part in (2, 5, 9):
+                (F.cross_entropy(model(x[:part]), y[:part]) / 3).backward()
+            opt.step()
+            """,
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "parts of a model called by the script": (
+        script(
+            LOG_OF_ZERO,
+            loop="""
+            hidden = model.middle(model.stem(x)) * 2
+            F.cross_entropy(model.head(hidden), y).backward()
+            opt.step()
+            """,
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "backward between two parts": (
+        script(
+            loop="""
+            hidden = (model.stem(x).abs() * when_bad(0, 1)).sqrt()  # origin
+            F.cross_entropy(model.head(hidden), y).backward()
+            opt.step()
+        """
+        ),
+        "singular-gradient",
+        "backward",
+        None,
+    ),
+    "a teacher without gradients": (
+        script(
+            "return self.fc(x) / (1.0 if self.training else when_bad(0.0, 1.0))  # origin",
+            setup="teacher = Model().eval()",
+            loop="""
+            with torch.no_grad():
+                target = teacher(x)
+            F.mse_loss(model(x), target).backward()
+            opt.step()
+            """,
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "a closure": (
+        script(LOG_OF_ZERO, loop="opt.step(lambda: F.cross_entropy(model(x), y).backward())"),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "a compiled model": (
+        script(
+            "return self.fc(x) / self.divisor  # origin",
+            setup="""
+            model.middle.register_buffer("divisor", torch.ones(()))
+            compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+            """,
+            loop="""
+            model.middle.divisor.fill_(when_bad(0.0, 1.0))
+            F.cross_entropy(compiled(x), y).backward()
+            opt.step()
+            """,
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "the optimizer": (
+        script(
+            loop="""
+            F.cross_entropy(model(x), y).backward()
+            opt.param_groups[0]["lr"] = when_bad(torch.nan, 1e-3)
+            opt.step()  # origin
+        """
+        ),
+        "non-finite-update",
+        "optimizer",
+        "stem.weight",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ORIGINS)
+def test_origin(train, name):
+    source, kind, phase, module = ORIGINS[name]
+    run = train(source)
+    (found,) = run.findings
+    assert (found["kind"], found["phase"], found.get("module")) == (kind, phase, module)
+    assert (found["step"], found["line"]) == (BAD_STEP, run.line_of("# origin"))
+
+
+def test_a_script_that_stops_at_its_own_nan(train):
+    loop = """
+        loss = F.cross_entropy(model(x), y)
+        assert loss.isfinite()
+        loss.backward()
+        opt.step()
+    """
+    run = train(script(LOG_OF_ZERO, loop=loop), exit_code=1)
+    (found,) = run.findings
+    assert (found["step"], found["line"]) == (BAD_STEP, run.line_of("# origin"))
+
+
+def test_skips_that_no_scale_cures(train):
+    loop = """
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        scaler.step(opt)
+        scaler.update()
+    """
+    setup = "scaler = torch.amp.GradScaler('cpu', init_scale=4.0)"
+    run = train(script("return self.fc((x * 0).sqrt())  # origin", loop=loop, setup=setup))
+    (found,) = run.findings
+    assert (found["kind"], found["line"]) == ("singular-gradient", run.line_of("# origin"))
+
+
+def test_a_fault_that_does_not_come_again_is_not_pinned_on_a_layer(train):
+    middle = "return self.fc(x) * (glitches.pop() if step == 5 and glitches else 1.0)"
+    (found,) = train(script(middle, setup="glitches = [torch.nan]")).findings
+    assert (found["kind"], found["module"]) == ("non-finite", "")
+    assert "came out finite" in found["message"]
+
+
+def test_weights_that_were_bad_from_the_start(train):
+    (found,) = train(script(setup="model.head.bias.data[0] = torch.nan")).findings
+    assert (found["kind"], found["module"], found["step"]) == ("non-finite-weight", "head.bias", 0)
+
+
+HARMLESS = {
+    "NaN marks missing inputs": script(
+        loop="""
+        x[0, 0] = torch.nan
+        F.cross_entropy(model(x), y).backward()
+        opt.step()
+    """
+    ).replace("self.stem(x)", "self.stem(x.nan_to_num())"),
+    "a parameter holds -inf on purpose": script(
+        "return (self.fc(x) + self.forbidden).softmax(-1)",
+        setup="""
+        model.middle.forbidden = nn.Parameter(torch.tensor([-torch.inf] + [0.0] * 7))
+        opt.add_param_group({"params": [model.middle.forbidden]})
+        """,
+    ),
+    "the script drops a bad batch": script(
+        LOG_OF_ZERO,
+        loop="""
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        if loss.isfinite():
+            opt.step()
+        """,
+    ),
+    "gradients whose squares overflow": script(
+        loop="""
+        (F.cross_entropy(model(x), y) * 1e25).backward()
+        opt.step()
+    """
+    ).replace("AdamW(model.parameters(), lr=1e-3)", "SGD(model.parameters(), lr=1e-30)"),
+    "a scaler that settles below 1": script(
+        setup="scaler = torch.amp.GradScaler('cpu', init_scale=0.5)",
+        loop="""
+        with torch.autocast("cpu", dtype=torch.float16):
+            loss = F.cross_entropy(model(x), y) * 5e6
+        scaler.scale(loss).backward()
+        scaler.step(opt)
+        scaler.update()
+        assert step or scaler.get_scale() < 0.5
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_no_false_alarm(train, name):
+    assert train(HARMLESS[name]).findings == []
