@@ -1,6 +1,6 @@
 import { type Command, InvalidArgumentError } from "commander";
 import type { Listing, TensorEntry } from "../checkpoint/checkpoint";
-import type { TensorDetails } from "../node/tensors/jobs";
+import type { TensorDetails } from "../node/tensors/checkpoint-jobs";
 import { runJob } from "../node/tensors/run-job";
 import type { Element } from "../numeric/dtypes";
 import type { Statistics } from "../numeric/statistics";

@@ -1,7 +1,8 @@
 // The thread that `runJob` starts. It runs one job and ends.
 import { parentPort, workerData } from "node:worker_threads";
 import { asFailure } from "../failure";
-import { type JobContext, jobs } from "./tensors/jobs";
+import type { JobContext } from "./tensors/job-context";
+import { jobs } from "./tensors/jobs";
 import { loadKernels } from "./tensors/kernels";
 import type { JobMessage, JobRequest } from "./tensors/run-job";
 

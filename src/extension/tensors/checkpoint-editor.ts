@@ -1,6 +1,6 @@
 import type * as vscode from "vscode";
 import { asFailure, Failure } from "../../failure";
-import type { InspectPart } from "../../node/tensors/jobs";
+import type { InspectPart } from "../../node/tensors/checkpoint-jobs";
 import { runJob } from "../../node/tensors/run-job";
 import type { FromCheckpointPage, ToCheckpointPage } from "../../protocol/checkpoint-page";
 import { Page } from "../page";

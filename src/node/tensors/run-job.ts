@@ -1,7 +1,8 @@
 import { join } from "node:path";
 import { Worker } from "node:worker_threads";
 import { Failure } from "../../failure";
-import type { JobContext, jobs } from "./jobs";
+import type { JobContext } from "./job-context";
+import type { jobs } from "./jobs";
 
 type Jobs = typeof jobs;
 export type JobName = keyof Jobs;
