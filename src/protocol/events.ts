@@ -18,6 +18,14 @@ function event<const Type extends string, const Entries extends v.ObjectEntries>
   return v.object({ type: v.literal(type), seq: Count, time: v.number(), ...entries });
 }
 
+const LayerSchema = v.object({
+  module: v.string(),
+  class: v.string(),
+  parameterCount: Count,
+  /** The line that attached it to its parent, as in `self.down = nn.Linear(...)`. */
+  ...Location,
+});
+
 const ParameterSchema = v.object({
   ...NamedTensorSchema.entries,
   /** Without the loss scale. */
@@ -36,6 +44,8 @@ const LayerMeasuresSchema = v.object({
   outputGradient: v.optional(TensorSummarySchema),
   parameters: v.optional(v.array(ParameterSchema), () => []),
   buffers: Tensors,
+  /** The line that called it. */
+  ...Location,
 });
 
 /** A module call on the way to the stop; without `module`, a function of the script. */
@@ -61,7 +71,7 @@ const EVENTS = [
   event("model", {
     model: v.string(),
     /** Parents come before their children. The first is the model itself, with the path "". */
-    layers: v.array(v.object({ module: v.string(), class: v.string(), parameterCount: Count })),
+    layers: v.array(LayerSchema),
   }),
   event("step", {
     step: Count,
