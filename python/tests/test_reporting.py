@@ -182,3 +182,15 @@ dist.destroy_process_group()
     _, second = ([json.loads(x) for x in path.open()] for path in sorted(run_dir.iterdir()))
     found = next(event["finding"] for event in second if event["type"] == "finding")
     assert (found["rank"], found["step"], found["module"]) == (1, 2, "0")
+
+
+def test_layers_have_the_lines_that_define_and_call_them(train):
+    run = train(FIXTURES / "cases" / "case_01.py")
+
+    def line_of_down(event):
+        return next(
+            layer["line"] for layer in event["layers"] if layer["module"] == "blocks.2.down"
+        )
+
+    assert line_of_down(run.events("model")[0]) == run.line_of("self.down =")
+    assert set(map(line_of_down, run.events("layers"))) == {run.line_of("self.down(h)")}

@@ -17,6 +17,7 @@ from .models import Models, layers_of
 from .nested import floats_in, numbered, tensors_in
 from .operations import plain_name
 from .optimizers import Optimizers
+from .source import calling_line
 
 _MAX_TENSORS = 4  # of a layer's inputs, and of its outputs
 _MAX_CALLS = 64  # of one layer in one step; a recurrent cell may have thousands
@@ -28,6 +29,7 @@ _NOT_ARITHMETIC = {"to", "type", "type_as", "float", "half", "bfloat16", "double
 @dataclass
 class _Layer:
     calls: int = 0
+    called_at: Json = field(default_factory=dict)
     inputs: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))
     outputs: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))
     gradients: list[Reading] = field(default_factory=list)
@@ -50,6 +52,7 @@ class Audit:
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         layer = self._layers[id(module)]
         layer.calls += 1
+        layer.called_at = layer.called_at or calling_line()
         # Now, since the layer may overwrite them.
         self._open.append((module, self._read(layer, layer.inputs, args)))
 
@@ -101,6 +104,7 @@ class Audit:
         is_leaf = not module._modules
         compute = layer.product_dtype or (layer.widest_dtype if is_leaf else None)
         return {
+            **layer.called_at,
             "compute": compute and dtype_name(compute),
             "inputs": _named("input", layer.inputs),
             "outputs": _named("output", layer.outputs),

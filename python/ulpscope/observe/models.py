@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..link.events import EventLog, Json
-from .source import Frame
+from .source import Frame, calling_line
 
 # The attribute under which each of torch's wrappers keeps the user's module.
 _WRAPPERS = {
@@ -58,11 +58,13 @@ class Models:
         self._announced: dict[str, list[Json]] = {}
         self._labels = WeakIdKeyDictionary()
         self._parents = WeakIdKeyDictionary()
+        self._definitions = WeakIdKeyDictionary()
 
     def note_child(self, parent: Module, child: Module) -> None:
         """A script may call only `model.encoder`, and its layers still take `model`'s names."""
         if self._parent_of(child) is None:
             self._parents[child] = weakref.ref(parent)
+            self._definitions[child] = calling_line()
 
     def label(self, module: Module) -> Frame | None:
         label: Frame | None = self._labels.get(module)
@@ -95,7 +97,8 @@ class Models:
                 self._models.pop(inner.model or "", None)  # it was a model until it was wrapped
             self._labels[layer] = Frame(path or name, model=name, module=path)
             count = sum(p.numel() for p in layer.parameters(recurse=False) if not is_lazy(p))
-            layers.append({"module": path, "class": type(layer).__name__, "parameterCount": count})
+            facts = {"module": path, "class": type(layer).__name__, "parameterCount": count}
+            layers.append({**facts, **(self._definitions.get(layer, {}) if path else {})})
         if self._announced.get(name) != layers:
             self._announced[name] = layers
             self._log.emit("model", model=name, layers=layers)

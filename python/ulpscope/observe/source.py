@@ -16,10 +16,8 @@ import torch
 from ..link.events import Json
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
-_PLUMBING = tuple(
-    folder + os.sep
-    for folder in (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
-)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -33,7 +31,7 @@ class Owner(enum.IntEnum):
 
 @functools.cache
 def owner_of(file: str) -> Owner:
-    if file.startswith((*_PLUMBING, "<")):
+    if file.startswith((_TORCH, _PROBE, "<")):
         return Owner.PLUMBING
     if "site-packages" in file or "dist-packages" in file:
         return Owner.LIBRARY
@@ -70,6 +68,18 @@ def script_stack() -> Stack:
             frames[owner].append(_function(frame))
         frame = frame.f_back
     return tuple(frames[Owner.USER] or frames[Owner.LIBRARY])
+
+
+def calling_line() -> Json:
+    """From a hook: the `file` and `line` that called into torch, unless the probe itself did."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_PROBE):
+        frame = frame.f_back
+    while frame and not frame.f_code.co_filename.startswith(_PROBE):
+        if _owner(frame) != Owner.PLUMBING:
+            return {"file": frame.f_code.co_filename, "line": frame.f_lineno}
+        frame = frame.f_back
+    return {}
 
 
 def module_stack(boundary: FrameType, label: Callable[[torch.nn.Module], Frame | None]) -> Stack:
