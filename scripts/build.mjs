@@ -3,11 +3,13 @@ import { readdirSync } from "node:fs";
 import { build } from "esbuild";
 import { buildKernels } from "./build-kernels.mjs";
 import { bundleProbe } from "./bundle-probe.mjs";
+import { writeNotices } from "./notices.mjs";
 import { root } from "./paths.mjs";
 
 const common = {
   absWorkingDir: root,
   bundle: true,
+  metafile: true,
   minify: true,
   keepNames: true,
   sourcemap: "linked",
@@ -20,19 +22,25 @@ const pages = readdirSync(`${root}/webview`, { withFileTypes: true })
 
 await buildKernels();
 bundleProbe();
-await Promise.all([
+const builds = await Promise.all([
   build({
     ...common,
     entryPoints: {
       extension: "src/extension/main.ts",
       cli: "src/cli/main.ts",
       worker: "src/node/worker.ts",
+      // Loaded only on need, so that neither the command nor the extension starts slower.
+      server: "src/server/main.ts",
+      lint: "src/server/lint-paths.ts",
+      "language-client": "src/extension/language/client.ts",
     },
     outdir: "dist",
     platform: "node",
     target: "node20",
     // ws tries these two native add-ons and works without them.
     external: ["vscode", "bufferutil", "utf-8-validate"],
+    // Its default entry is UMD, whose requires a bundler cannot follow.
+    alias: { "jsonc-parser": "jsonc-parser/lib/esm/main.js" },
   }),
   build({
     ...common,
@@ -42,3 +50,4 @@ await Promise.all([
     loader: { ".ttf": "file" },
   }),
 ]);
+writeNotices(builds);

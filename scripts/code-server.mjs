@@ -1,5 +1,5 @@
 import { mkdirSync, writeFileSync } from "node:fs";
-import { delimiter, join } from "node:path";
+import { delimiter, dirname, join } from "node:path";
 import { tools } from "./paths.mjs";
 import { announce, isExecutable, npm, onPath, quit, run } from "./shell.mjs";
 
@@ -10,6 +10,17 @@ const launcher = join(fromNpm, "code-server");
 /** The path of code-server, which is VS Code served to a browser. Installs it if need be. */
 export function findCodeServer() {
   return installed() ?? install();
+}
+
+export function codeServerEnvironment(codeServer) {
+  return {
+    ...process.env,
+    // conda-forge's launcher takes `node` from PATH, and no extension runs on an older one.
+    PATH: `${dirname(codeServer)}${delimiter}${process.env.PATH}`,
+    EXTENSIONS_GALLERY: "{}",
+    // Inside a VS Code terminal, the hook would hand our arguments to that window.
+    VSCODE_IPC_HOOK_CLI: undefined,
+  };
 }
 
 function installed() {

@@ -1,0 +1,41 @@
+// `npm test`, and with --full, `npm run test:full`.
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { findChromium } from "./chromium.mjs";
+import { findCodeServer } from "./code-server.mjs";
+import { root, venvPython } from "./paths.mjs";
+import { setup } from "./setup.mjs";
+import { announce, run, tool } from "./shell.mjs";
+
+const full = process.argv.includes("--full");
+setup({ full });
+findCodeServer();
+const chromium = findChromium();
+
+const scratch = mkdtempSync(join(tmpdir(), "ulpscope-"));
+process.on("exit", () => rmSync(scratch, { recursive: true, force: true, maxRetries: 3 }));
+const env = {
+  ...process.env,
+  CHROMIUM: chromium,
+  TMPDIR: scratch,
+  // Tests run two at a time, and torch's idle threads would spin on the other one's core.
+  OMP_NUM_THREADS: "1",
+};
+const inPython = { cwd: join(root, "python"), env };
+
+announce("Linting");
+tool("biome", ["ci", "--error-on-warnings"]);
+run(venvPython, ["-m", "ruff", "check"]);
+run(venvPython, ["-m", "ruff", "format", "--check"]);
+
+announce("Checking types");
+tool("tsc", ["-p", "."]);
+tool("tsc", ["-p", "webview"]);
+run(venvPython, ["-m", "mypy"], inPython);
+
+announce("Testing the probe");
+run(venvPython, ["-m", "pytest", "-q", "-n2", ...(full ? [] : ["--ignore=tests/full"])], inPython);
+
+announce("Testing the core, the command line, the debugger and the editor");
+tool("vitest", ["run", ...(full ? [] : ["--exclude=test/full/**"])], { env });
