@@ -1,9 +1,18 @@
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { expect, test } from "vitest";
+import { expect, test, vi } from "vitest";
 import { scratch } from "../paths";
+import { folderWith } from "../run/sample";
 import { Adapter } from "./adapter";
-import { caseScript, endpointIn, recorded, runTrainer, UNTIL_TOLD } from "./trainer";
+import {
+  caseScript,
+  endpointIn,
+  IDLE,
+  PATIENCE,
+  recorded,
+  runTrainer,
+  UNTIL_TOLD,
+} from "./trainer";
 
 test("an overflow stops the run at its origin, for every editor", async () => {
   const runDir = scratch();
@@ -99,4 +108,29 @@ test("a run can be paused, stepped and left, and outlives its editors", async ()
   writeFileSync(finish, "");
   expect(await exit).toBe(0);
   await expect(Adapter.begin("attach", { runDir })).rejects.toThrow(/has ended.*ulpscope report/);
+});
+
+test("each rank is a thread, and the session lasts until the last one goes", async () => {
+  const runDir = folderWith({ "idle.py": IDLE });
+  const startRank = (RANK: string) =>
+    runTrainer(["--dir", ".", "--wait", "idle.py"], runDir, { RANK, WORLD_SIZE: "2" });
+  const first = startRank("1");
+  const { pid } = await endpointIn(runDir);
+  const editor = await Adapter.begin("attach", { runDir });
+  const threadsAre = (...names: string[]) =>
+    vi.waitFor(async () => {
+      expect((await editor.threadsRequest()).body.threads.map(({ name }) => name)).toEqual(names);
+    }, PATIENCE);
+
+  const late = startRank("0");
+  await threadsAre("rank 0", "rank 1");
+  process.kill(pid, "SIGKILL");
+  await first;
+  await threadsAre("rank 0");
+  expect(editor.output).toContain("Lost rank 1");
+  expect(editor.unread).toEqual([]);
+
+  writeFileSync(join(runDir, "finish"), "");
+  await editor.take("terminated");
+  expect(await late).toBe(0);
 });

@@ -7,7 +7,7 @@ import { findingsOf } from "../../src/run/run";
 import { root, scratch, venvPython } from "../paths";
 import { folderWith } from "../run/sample";
 import { Adapter } from "./adapter";
-import { caseScript, endpointIn, recorded, UNTIL_TOLD } from "./trainer";
+import { caseScript, endpointIn, IDLE, recorded, UNTIL_TOLD } from "./trainer";
 
 /** A virtual environment with everything in ours except the probe and websockets. */
 function pythonWithoutProbe(): string {
@@ -84,8 +84,7 @@ test("Stop ends a launched trainer, even a held one", async () => {
 });
 
 test.each(["disconnect", "detach"])("%s can leave a launched trainer running", async (request) => {
-  const wait = "import os, time\nwhile not os.path.exists('finish'):\n    time.sleep(0.02)\n";
-  const cwd = folderWith({ "wait.py": wait });
+  const cwd = folderWith({ "wait.py": IDLE });
   const { editor, runDir } = await launch({ cwd, program: "wait.py" });
   await editor.send(request, { terminateDebuggee: false });
   if (request === "detach") await editor.take("terminated").then(() => editor.disconnectRequest());

@@ -11,11 +11,14 @@ import { fixtures, root, venvPython } from "../paths";
 export const PATIENCE = { timeout: 150_000, interval: 50 };
 
 export const UNTIL_TOLD = join(root, "test", "debug", "until_told.py");
+/** A script that needs no torch. It runs until there is a file "finish" in its working directory. */
+export const IDLE = "import os, time\nwhile not os.path.exists('finish'):\n    time.sleep(0.02)\n";
 export const caseScript = (name: string) => join(fixtures, "cases", `${name}.py`);
 
 /** Runs `python -m ulpscope ...args` until it exits or the test ends. Resolves to its exit code. */
-export function runTrainer(args: string[], cwd?: string): Promise<number | null> {
-  const child = spawn(venvPython, ["-m", "ulpscope", ...args], { cwd, stdio: "ignore" });
+export function runTrainer(args: string[], cwd?: string, variables = {}): Promise<number | null> {
+  const env = { ...process.env, ...variables };
+  const child = spawn(venvPython, ["-m", "ulpscope", ...args], { cwd, env, stdio: "ignore" });
   onTestFinished(() => void child.kill("SIGKILL"));
   return new Promise((resolve) => child.on("exit", resolve));
 }

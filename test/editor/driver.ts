@@ -36,16 +36,13 @@ export class Editor {
     readonly page: Page,
     private readonly browser: Browser,
     private readonly server: ChildProcess,
-    private readonly settingsFile: string,
-    private settings: Record<string, unknown>,
   ) {}
 
   static async open({ folder, vsix, settings }: EditorOptions): Promise<Editor> {
     const profile = scratch();
-    const settingsFile = join(profile, "data", "User", "settings.json");
-    const allSettings = { ...QUIET_SETTINGS, ...settings };
-    mkdirSync(join(profile, "data", "User"), { recursive: true });
-    writeFileSync(settingsFile, JSON.stringify(allSettings));
+    const user = join(profile, "data", "User");
+    mkdirSync(user, { recursive: true });
+    writeFileSync(join(user, "settings.json"), JSON.stringify({ ...QUIET_SETTINGS, ...settings }));
 
     const server = await startServer(profile, vsix ?? (await packageInto(profile)));
     let browser: Browser | undefined;
@@ -56,7 +53,7 @@ export class Editor {
       page.setDefaultTimeout(PATIENCE_MS);
       await page.goto(`${address}?folder=${pathToFileURL(folder).pathname}`);
       await page.locator(".explorer-folders-view").waitFor({ state: "attached" });
-      return new Editor(page, browser, server, settingsFile, allSettings);
+      return new Editor(page, browser, server);
     } catch (error) {
       await browser?.close();
       await stop(server);
@@ -87,20 +84,25 @@ export class Editor {
     });
   }
 
-  /** Changes user settings. VS Code picks them up a moment later. */
-  configure(settings: Record<string, unknown>): void {
-    this.settings = { ...this.settings, ...settings };
-    writeFileSync(this.settingsFile, JSON.stringify(this.settings));
+  /** Types into the input box whose prompt has `prompt` in it, and accepts. */
+  async answer(prompt: string, text: string): Promise<void> {
+    const widget = this.page.locator(".quick-input-widget", { hasText: prompt });
+    await widget.locator(".quick-input-box input").fill(text);
+    await this.page.keyboard.press("Enter");
   }
 
   async setTheme(theme: "dark" | "light"): Promise<void> {
-    this.configure({ "workbench.colorTheme": theme === "dark" ? "Dark Modern" : "Light Modern" });
+    const name = theme === "dark" ? "Dark Modern" : "Light Modern";
+    await this.runCommand("Preferences: Color Theme");
+    await this.page.getByPlaceholder("Select Color Theme").fill(name);
+    await this.page.locator(".quick-input-widget .label-name", { hasText: name }).first().click();
     await this.page.locator(`.monaco-workbench.${theme === "dark" ? "vs-dark" : "vs"}`).waitFor();
   }
 
   /** Writes `test-results/<name>.png`. */
   async screenshot(name: string): Promise<void> {
-    await this.page.screenshot({ path: join(root, "test-results", `${name}.png`) });
+    const path = join(root, "test-results", `${name}.png`);
+    await this.page.screenshot({ path, animations: "disabled" });
   }
 
   async close(): Promise<void> {

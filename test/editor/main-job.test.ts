@@ -1,20 +1,23 @@
 // The main job, in the packaged extension in real VS Code, against a real trainer.
-import { cpSync, readdirSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
+import { appendFileSync, cpSync, mkdirSync, readdirSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
 import type { Locator } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
-import { recorded, runTrainer, UNTIL_TOLD } from "../debug/trainer";
+import { endpointIn, recorded, runTrainer, UNTIL_TOLD } from "../debug/trainer";
 import { root, scratch, venvPython } from "../paths";
+import { SAMPLE_LINES } from "../run/sample";
 import { Editor, eventually } from "./driver";
 
 const folder = join(scratch(), "fp16_overflow");
+const workspaceSettings = join(folder, ".vscode", "settings.json");
 let editor: Editor;
 
 beforeAll(async () => {
   cpSync(join(root, "examples", "fp16_overflow", "train.py"), join(folder, "train.py"));
   writeFileSync(join(folder, ".gitignore"), "runs/\n");
-  const settings = { "ulpscope.attachWhenWaiting": false, "ulpscope.python": venvPython };
-  editor = await Editor.open({ folder, settings });
+  mkdirSync(dirname(workspaceSettings));
+  writeFileSync(workspaceSettings, '{"ulpscope.attachWhenWaiting": false}');
+  editor = await Editor.open({ folder, settings: { "ulpscope.python": venvPython } });
 });
 afterEach(async ({ task }) => {
   if (task.result?.state === "fail") await editor.screenshot(`failed-${task.id}`);
@@ -36,6 +39,7 @@ async function pressInRow(item: Locator, button: string): Promise<void> {
 }
 
 const status = (text: string | RegExp) => editor.page.locator(".statusbar").getByText(text);
+const toasts = (hasText = "") => editor.page.locator(".notification-toast", { hasText });
 
 async function rankedRecipes(heading: string): Promise<string> {
   const check = await editor.webview(`h1:has-text("${heading}")`);
@@ -89,7 +93,7 @@ test("attach, stop on the overflow, check that layer, and open the checkpoint", 
   await editor.runCommand("Ulpscope: Continue Training");
   expect(await exit).toBe(0);
   await row("Runs", /finished, \d+ steps/).waitFor();
-  expect(await page.locator(".notification-toast").count()).toBe(0);
+  expect(await toasts().count()).toBe(0);
 });
 
 test("a finished run still explains itself", async () => {
@@ -108,26 +112,75 @@ test("a finished run still explains itself", async () => {
   await editor.setTheme("light");
 
   await editor.runCommand("Ulpscope: Check Layer");
-  await page.locator(".notification-toast", { hasText: "train.py is over" }).waitFor();
+  await toasts("train.py is over").waitFor();
   await editor.screenshot("dashboard-light");
   await editor.runCommand("Notifications: Clear All Notifications");
 });
 
-test("a live run is checked without a debugger, and attached to when it waits", async () => {
-  const finish = join(folder, "finish");
-  const exit = runTrainer([UNTIL_TOLD, finish], folder);
+test("a live run is checked without a debugger, and attached to by address", async () => {
+  const [runDir, finish] = [join(folder, "runs", "second"), join(folder, "finish")];
+  const exit = runTrainer(["--dir", runDir, UNTIL_TOLD, finish]);
   await status(/until_told\.py: live, step/).waitFor();
   await pressInRow(row("Layers", "Linear"), "Check Layer");
   expect(await rankedRecipes("Linear")).toMatch(/bf16/);
+
+  const { url, token } = await endpointIn(runDir);
+  const attachWith = async (secret: string) => {
+    await editor.runCommand("Ulpscope: Attach by Address…");
+    await editor.answer("The url", url);
+    await editor.answer("The token", secret);
+  };
+  await attachWith("not-the-token");
+  await toasts("The token is wrong").waitFor();
+  await editor.runCommand("Notifications: Clear All Notifications");
+  await attachWith(token);
+  await editor.runCommand("Ulpscope: Pause Training");
+  await status(/until_told\.py: stopped at step/).waitFor();
+  await editor.runCommand("View: Show Run and Debug");
+  const variables = editor.page.locator(".debug-variables").getByRole("treeitem");
+  for (const name of ["Models", "Linear"]) {
+    const item = variables.filter({ hasText: name });
+    await eventually(async () => {
+      await item.click();
+      await item.and(editor.page.locator("[aria-expanded=true]")).waitFor({ timeout: 2000 });
+    });
+  }
+  expect(await variables.filter({ hasText: "weight.grad" }).innerText()).toContain("fp32 [1, 4]");
+  await editor.screenshot("debugger-paused");
+
+  await editor.runCommand("Ulpscope: Detach");
   writeFileSync(finish, "");
   expect(await exit).toBe(0);
+});
 
-  editor.configure({ "ulpscope.attachWhenWaiting": true });
+test("a run that waits is attached to, the sidebar comes forward, and its name stays text", async () => {
+  writeFileSync(workspaceSettings, "{}");
   await editor.runCommand("View: Show Explorer");
   writeFileSync(join(folder, "$(bug) waits.py"), "");
   expect(await runTrainer(["--wait", "$(bug) waits.py"], folder)).toBe(0);
   await row("Runs", "$(bug) waits.py").waitFor();
   await status("$(bug) waits.py: finished").waitFor();
+});
+
+test("a run that nobody debugs raises one notification, however many its faults", async () => {
+  const record = join(folder, "runs", "elsewhere.ulpscope.jsonl");
+  const lines = SAMPLE_LINES.map((line) =>
+    `${line}\n`.replace(/"time":[\d.]+/, `"time":${Date.now() / 1000}`),
+  );
+  const fault = (id: number) =>
+    (lines[12] ?? "")
+      .replace('"id":0', `"id":${id}`)
+      .replace("mm over", `[op ${id}](command:x) over`);
+  writeFileSync(record, lines.slice(0, 12).join(""));
+  await status("train.py: live, step 2").waitFor();
+  for (const id of [0, 1, 2]) {
+    appendFileSync(record, fault(id));
+    await status(`${id + 1} finding`).waitFor();
+  }
+  await toasts("[op 0]").waitFor();
+  expect(await toasts("overflowed").count()).toBe(1);
+  await editor.screenshot("sidebar-notified");
+  appendFileSync(record, lines.at(-1) ?? "");
 });
 
 test("a script is launched with the bundled probe", async () => {

@@ -9,18 +9,19 @@ interface MarkStyle {
   color: string;
 }
 
-/** In the order they are drawn, so the gravest ends up on top. */
+/** Gravest first: where two glyphs would overlap, only the first is drawn. */
 export const MARK_STYLES: Record<MarkKind, MarkStyle> = {
-  checkpoint: { glyph: "◆", label: "checkpoint", color: "--vscode-charts-green" },
-  skipped: { glyph: "▽", label: "skipped", color: "--vscode-charts-yellow" },
-  nonFinite: { glyph: "×", label: "NaN/Inf", color: "--vscode-charts-red" },
   finding: { glyph: "▼", label: "finding", color: "--vscode-charts-red" },
+  nonFinite: { glyph: "×", label: "NaN/Inf", color: "--vscode-charts-red" },
+  skipped: { glyph: "▽", label: "skipped", color: "--vscode-charts-yellow" },
+  checkpoint: { glyph: "◆", label: "checkpoint", color: "--vscode-charts-green" },
 };
 
 export const MARK_KINDS = Object.keys(MARK_STYLES) as MarkKind[];
 
 /** The strip above the plot that holds the glyphs, in CSS pixels. */
 export const GLYPH_STRIP = 11;
+const GLYPH_WIDTH = 7;
 
 export function themeColor(variable: string): string {
   return getComputedStyle(document.body).getPropertyValue(variable);
@@ -34,6 +35,7 @@ export function drawMarks(plot: uPlot, marks: readonly Mark[]): void {
   ctx.font = `${10 * pixel}px sans-serif`;
   ctx.textAlign = "center";
   ctx.textBaseline = "bottom";
+  const glyphsAt: number[] = [];
   for (const kind of MARK_KINDS) {
     const { glyph, color } = MARK_STYLES[kind];
     ctx.fillStyle = themeColor(color);
@@ -42,8 +44,12 @@ export function drawMarks(plot: uPlot, marks: readonly Mark[]): void {
       const width = plot.valToPos(last, "x", true) - left;
       ctx.globalAlpha = kind === "finding" ? 0.9 : width > pixel ? 0.1 : 0.25;
       ctx.fillRect(left - pixel / 2, bbox.top, width + pixel, bbox.height);
+
+      const middle = left + width / 2;
+      if (glyphsAt.some((taken) => Math.abs(taken - middle) < GLYPH_WIDTH * pixel)) continue;
+      glyphsAt.push(middle);
       ctx.globalAlpha = 1;
-      ctx.fillText(glyph, left + width / 2, bbox.top);
+      ctx.fillText(glyph, middle, bbox.top);
     }
   }
   ctx.restore();

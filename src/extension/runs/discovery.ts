@@ -3,6 +3,7 @@ import { dirname, join } from "node:path";
 import * as vscode from "vscode";
 import { RUNS_FOLDER } from "../../node/run/launch";
 import { poll } from "../../node/run/poll";
+import type { RunSource } from "../../node/run/source";
 import { RECORD_SUFFIX } from "../../protocol/events";
 import type { RunCatalog } from "./catalog";
 
@@ -30,7 +31,7 @@ export class RunDiscovery implements vscode.Disposable {
     this.subscriptions = [
       watcher,
       watcher.onDidCreate((uri) => {
-        if (uri.path.endsWith(RECORD_SUFFIX)) this.found(uri);
+        if (uri.path.endsWith(RECORD_SUFFIX)) void catalog.refresh(this.found(uri));
         else this.somethingAppeared = true;
       }),
       vscode.workspace.onDidChangeWorkspaceFolders(() => this.search()),
@@ -60,10 +61,10 @@ export class RunDiscovery implements vscode.Disposable {
     }
   }
 
-  private found(record: vscode.Uri): void {
+  private found(record: vscode.Uri): RunSource {
     const folder = dirname(record.fsPath);
-    this.catalog.addFolder(folder);
     if (dirname(folder).endsWith(RUNS_FOLDER)) this.nests.add(dirname(folder));
+    return this.catalog.addFolder(folder);
   }
 
   private async listDefaultFolders(): Promise<void> {

@@ -65,14 +65,14 @@ function healthIcon(health: Health): vscode.ThemeIcon {
     case "affected":
       // One NaN in the loss reaches every gradient, and a tree all in yellow would hide the path.
       return health.where === "gradient"
-        ? icon("circle-filled", "descriptionForeground")
+        ? icon("circle-filled", "disabledForeground")
         : icon("circle-filled", "list.warningForeground");
     case "tolerated":
       return icon("circle-outline");
     case "clear":
       return icon("check", "charts.green");
     case "unmeasured":
-      return icon("dash", "descriptionForeground");
+      return icon("dash", "disabledForeground");
   }
 }
 
