@@ -11,5 +11,5 @@ export {
   VALUES,
 } from "./memory";
 export { measure, quantize, setFormat } from "./quantize";
-export { absmax, countBinades, dropNonFinite, summarize } from "./statistics";
+export * from "./statistics";
 export { widenBfloat16, widenCodes, widenFloat16, widenFloat64 } from "./widen";
