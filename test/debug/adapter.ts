@@ -28,7 +28,7 @@ export class Adapter extends DebugClient {
   }
 
   /** Goes through the start of a session in VS Code's order, with its default breakpoints. */
-  static async begin(request: "attach" | "launch", args: object, filters?: string[]) {
+  static async begin(request: "attach" | "launch", args: object) {
     const adapter = new Adapter();
     const initialized = once(adapter, "initialized");
     const { body } = await adapter.initializeRequest();
@@ -36,11 +36,14 @@ export class Adapter extends DebugClient {
     const configure = async () => {
       await initialized;
       await adapter.setExceptionBreakpointsRequest({
-        filters: filters ?? defaults.map(({ filter }) => filter),
+        filters: defaults.map(({ filter }) => filter),
       });
       await adapter.configurationDoneRequest();
     };
-    await Promise.all([adapter.send(request, args), configure()]);
+    const started = [adapter.send(request, args), configure()];
+    // Even if one fails, or the other would go on writing to an adapter that the test has killed.
+    await Promise.allSettled(started);
+    await Promise.all(started);
     return adapter;
   }
 

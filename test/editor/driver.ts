@@ -2,12 +2,12 @@
 import { type ChildProcess, execFile, spawn } from "node:child_process";
 import { once } from "node:events";
 import { existsSync, mkdirSync, writeFileSync } from "node:fs";
-import { delimiter, dirname, join } from "node:path";
+import { delimiter, join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { promisify } from "node:util";
 import { type Browser, chromium, type Frame, type Page } from "playwright-core";
 import { expect, vi } from "vitest";
-import { findCodeServer } from "../../scripts/code-server.mjs";
+import { codeServerEnvironment, findCodeServer } from "../../scripts/code-server.mjs";
 import { packageExtension } from "../../scripts/package-extension.mjs";
 import { root, scratch } from "../paths";
 
@@ -44,7 +44,7 @@ export class Editor {
     mkdirSync(user, { recursive: true });
     writeFileSync(join(user, "settings.json"), JSON.stringify({ ...QUIET_SETTINGS, ...settings }));
 
-    const server = await startServer(profile, vsix ?? (await packageInto(profile)));
+    const server = await startServer(profile, vsix ?? packageInto(profile));
     let browser: Browser | undefined;
     try {
       const address = await addressOf(server);
@@ -138,14 +138,14 @@ async function isShown(frame: Frame): Promise<boolean> {
   return (await (await frame.frameElement()).isVisible()) && isShown(parent);
 }
 
-async function packageInto(folder: string): Promise<string> {
+function packageInto(folder: string): string {
   const vsix = join(folder, "ulpscope.vsix");
-  await packageExtension(vsix);
+  packageExtension(vsix);
   return vsix;
 }
 
 async function startServer(profile: string, vsix: string): Promise<ChildProcess> {
-  const codeServer: string = await findCodeServer();
+  const codeServer = findCodeServer() as string;
   const config = join(profile, "config.yaml");
   writeFileSync(config, "auth: none\nbind-addr: 127.0.0.1:0\n");
   const common = [
@@ -153,14 +153,7 @@ async function startServer(profile: string, vsix: string): Promise<ChildProcess>
     ...["--user-data-dir", join(profile, "data")],
     ...["--extensions-dir", join(profile, "extensions")],
   ];
-  const env = {
-    ...process.env,
-    // conda-forge's launcher takes `node` from PATH, and no extension runs on an older one.
-    PATH: `${dirname(codeServer)}${delimiter}${process.env.PATH}`,
-    EXTENSIONS_GALLERY: "{}",
-    // Inside a VS Code terminal, the hook would hand our arguments to that window.
-    VSCODE_IPC_HOOK_CLI: undefined,
-  };
+  const env = codeServerEnvironment(codeServer);
   const install = [...common, "--install-extension", vsix];
   const { stdout } = await promisify(execFile)(codeServer, install, { env });
   expect(stdout).toContain("successfully installed");

@@ -80,7 +80,6 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
     const isAttached = this.sessions.of(run) !== undefined;
     const isShown = run === this.focus.shown?.run;
     const ranks = currentRanks(run.processes);
-    const title = runTitle(run);
     const children = [...problemItems(run), ...checkpointItems(run)];
     const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
     const collapsibleState = children.length === 0 ? None : isShown ? Expanded : Collapsed;
@@ -88,11 +87,13 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
     const item: vscode.TreeItem = {
       // VS Code takes `collapsibleState` only from an item that it has not seen before.
       id: `${collapsibleState} ${run.key}`,
-      label: { label: title, highlights: isShown && amongOthers ? [[0, title.length]] : [] },
+      label: runTitle(run),
       description: joinParts([
+        isShown && amongOthers && "shown",
         // The step is in the status bar. Here it would redraw the row all day.
         status === "live" ? "live" : runProgress(run),
         isAttached && "attached",
+        "url" in run.attachTo && "by address",
         ranks.length > 1 && counted(ranks.length, "rank"),
         ranks.length > 0 && clockTime(startedAt(run)),
       ]),

@@ -21,8 +21,13 @@ export class RemoteRun implements RunSource {
 
   static async connect(address: Address): Promise<RemoteRun> {
     const run = new RemoteRun(address, await ProbeClient.connect(address));
-    await run.client.subscribe(0, (event) => run.processes[0].apply(event));
-    return run;
+    try {
+      await run.client.subscribe(0, (event) => run.processes[0].apply(event));
+      return run;
+    } catch (error) {
+      run.dispose();
+      throw error;
+    }
   }
 
   get problems(): Problem[] {
