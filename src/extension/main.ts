@@ -1,6 +1,7 @@
 import type * as vscode from "vscode";
 import { registerDebugging } from "./debugging/register";
 import { DebugSessions } from "./debugging/sessions";
+import { registerLanguage } from "./language/register";
 import { registerRunActions } from "./runs/actions";
 import { attachToWaitingRuns, notifyOfFaults } from "./runs/alerts";
 import { RunCatalog } from "./runs/catalog";
@@ -25,6 +26,7 @@ export function activate(context: vscode.ExtensionContext): void {
     ...registerDebugging(extensionUri, catalog, sessions),
     ...registerRunActions(catalog, discovery, sessions, focus),
     ...registerSidebar({ extensionUri, catalog, sessions, focus, tensorViews }),
+    ...registerLanguage(context.asAbsolutePath("dist"), focus),
     attachToWaitingRuns(catalog, sessions),
     notifyOfFaults(catalog, sessions, focus),
   );

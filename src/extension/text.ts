@@ -1,9 +1,7 @@
 // Names, paths and messages come from the user's files. These keep them text wherever VS Code
 // would read markup.
 
-export function markdownText(text: string): string {
-  return text.replace(/[!-/:-@[-`{-~]/g, "\\$&").replace(/\s*\n\s*/g, " ");
-}
+export { markdownText } from "../protocol/markdown";
 
 /** For the status bar and quick picks, which draw `$(name)` as an icon. */
 export function iconFreeText(text: string): string {
