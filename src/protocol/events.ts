@@ -38,6 +38,10 @@ const LayerMeasuresSchema = v.object({
   module: v.string(),
   /** The dtype in which the layer's own arithmetic ran. Absent for a container. */
   compute: v.optional(v.string()),
+  /** The low-precision recipe that the layer already trains with, which its dtypes hide. */
+  recipe: v.optional(v.string()),
+  /** The rows that each expert got in the layer's first grouped product. */
+  tokensPerExpert: v.optional(v.array(Count)),
   inputs: Tensors,
   outputs: Tensors,
   /** As backward holds it, so with the loss scale. */

@@ -10,6 +10,6 @@ export {
   TABLE,
   VALUES,
 } from "./memory";
-export { measure, quantize, setFormat } from "./quantize";
+export * from "./quantizers";
 export * from "./statistics";
 export { widenBfloat16, widenCodes, widenFloat16, widenFloat64 } from "./widen";
