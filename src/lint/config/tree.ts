@@ -1,0 +1,29 @@
+import type { QuickFix, Span } from "../rule";
+
+/** A setting in a JSON or YAML file. Its span is that of its value. */
+export interface ConfigNode extends Span {
+  /** Absent for a mapping or a list. */
+  value?: string | number | boolean | null;
+  /** From its key to the end of its value, or only the key of a mapping. */
+  at: Span;
+  /** The dotted path, for messages. */
+  path: string;
+  entries: Map<string, ConfigNode>;
+}
+
+export function setting(node: ConfigNode | undefined, ...keys: string[]): ConfigNode | undefined {
+  return keys.reduce((parent, key) => parent?.entries.get(key), node);
+}
+
+export function numberIn(node: ConfigNode | undefined): number | undefined {
+  return typeof node?.value === "number" ? node.value : undefined;
+}
+
+export function replaceValue({ from, to }: ConfigNode, insert: string): QuickFix {
+  return { title: `Change to ${insert}`, edits: [{ from, to, insert }] };
+}
+
+/** "a, b or c" */
+export function listed(choices: readonly string[]): string {
+  return choices.join(", ").replace(/, (?!.*, )/, " or ");
+}

@@ -1,0 +1,150 @@
+import { indentBefore, lineEnding } from "../lines";
+import { argument, type Call, isImplied, mayPrecede, type Trace } from "../python/trace";
+import { callOf, constantOf, lineageOf, mayBeSame, nameOf, type Value } from "../python/value";
+import type { QuickFix, Report, Rule } from "../rule";
+import { layersOf, layersTrainedBy, ownersOf } from "../torch/modules";
+import { backwardsOf, type Step, scalerOf, stepsOf } from "../torch/training";
+
+export const clipBeforeUnscale: Rule<"python"> = {
+  id: "clip-before-unscale",
+  subject: "python",
+  severity: "warning",
+  explanation: `After \`scaler.scale(loss).backward()\` the gradients are too large by the loss scale, 65536 at first. Clipping them then shrinks them by that factor once they are unscaled, and the model barely learns. The same goes for torch's own clip under \`Accelerator(mixed_precision="fp16")\`.
+
+Not reported: a limit that is multiplied by \`get_scale()\` or is infinite, and code that hands the scaler to a function outside the file before the clip.`,
+  example: {
+    wrong: `import torch
+scaler = torch.amp.GradScaler()
+scaler.scale(loss).backward()
+torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+scaler.step(optimizer)`,
+    right: `import torch
+scaler = torch.amp.GradScaler()
+scaler.scale(loss).backward()
+scaler.unscale_(optimizer)
+torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+scaler.step(optimizer)`,
+  },
+
+  *check(trace) {
+    const clips = trace
+      .named("clip_grad_norm_", "clip_grad_norm", "clip_grad_value_")
+      .filter((clip) => clip.path.startsWith("torch.nn.utils.") && hasFixedLimit(clip));
+    if (clips.length === 0) return;
+    const backwards = backwardsOf(trace);
+    const steps = stepsOf(trace);
+    for (const clip of clips) {
+      const backward = backwards.findLast(({ call }) => mayPrecede(call.site, clip.site));
+      if (backward?.via) {
+        if (scalesLoss(backward.via) && !mayBeUnscaled(trace, backward.call, clip, backward.via)) {
+          yield underAccelerate(trace, clip, backward.call);
+        }
+        continue;
+      }
+      // With a plain backward on one branch, the scaled one may be an earlier one.
+      const scaled = backwards.findLast(
+        ({ call, loss }) => mayPrecede(call.site, clip.site) && scalerOf(loss),
+      );
+      const scaler = scaled && scalerOf(scaled.loss);
+      if (!scaled || !scaler || mayBeUnscaled(trace, scaled.call, clip, scaler)) continue;
+      const later = steps.filter(
+        (step) =>
+          mayBeSame(step.scaler, scaler) &&
+          mayPrecede(clip.site, step.call.site) &&
+          mayCover(step.optimizer, clip),
+      );
+      if (later.length === 0) continue;
+      yield {
+        at: clip.node,
+        message: `The gradients still carry the loss scale when they are clipped here, so the update is too small by that factor.`,
+        fix: "Call scaler.unscale_(optimizer) before clipping.",
+        quickFix: insertUnscale(trace, clip, later, clips),
+      };
+    }
+  },
+};
+
+function hasFixedLimit(clip: Call): boolean {
+  const limit = argument(clip, "max_norm", 1) ?? argument(clip, "clip_value");
+  return !lineageOf(limit).some(
+    (value) =>
+      /scale|^inf$/.test(nameOf(value)) ||
+      constantOf(value) === "inf" ||
+      constantOf(value) === Infinity,
+  );
+}
+
+function mayBeUnscaled(trace: Trace, backward: Call, clip: Call, scaler: Value): boolean {
+  return trace.between(backward.site, clip.site).some((call) => {
+    const { name, receiver, args, followed } = call;
+    if (followed) return false;
+    if (mayBeSame(receiver, scaler) && /^(unscale_|step)$/.test(name)) {
+      return mayCover(argument(call, "optimizer", 0), clip);
+    }
+    return (
+      (/unscale|get_scale|^clip_grad.*_$/.test(name) && !call.path.startsWith("torch.")) ||
+      args.some(({ value }) => mayBeSame(value, scaler))
+    );
+  });
+}
+
+/** False only if the optimizer and the clip are both known, and share no layer. */
+function mayCover(optimizer: Value | undefined, clip: Call): boolean {
+  const trained = optimizer ? layersTrainedBy(optimizer) : [];
+  const clipped = ownersOf(argument(clip, "parameters", 0)).flatMap(layersOf);
+  const isKnown = (layers: Value[]) =>
+    layers.length > 0 && layers.every((layer) => callOf(layer)?.path.startsWith("torch.nn."));
+  return !isKnown(trained) || !isKnown(clipped) || clipped.some((it) => trained.includes(it));
+}
+
+function scalesLoss(accelerator: Value): boolean {
+  const made = callOf(accelerator);
+  return made?.name === "Accelerator" && constantOf(argument(made, "mixed_precision")) === "fp16";
+}
+
+function underAccelerate(trace: Trace, clip: Call, backward: Call): Report {
+  const { callee } = backward.node;
+  const owner = callee.kind === "attribute" ? trace.source(callee.owner) : "accelerator";
+  const method = `${owner}.${clip.name.replace(/_?$/, "_")}`;
+  const isCertain = clip.site.scope === backward.site.scope && clip.node.args.length === 2;
+  const { from, to } = clip.node.callee;
+  return {
+    at: clip.node,
+    message: "Accelerate scales the loss in fp16, and torch's own clip does not unscale first.",
+    fix: `Call ${method} instead.`,
+    quickFix: isCertain
+      ? { title: `Use ${method}`, edits: [{ from, to, insert: method }] }
+      : undefined,
+  };
+}
+
+/** `unscale_` raises when it runs twice for one step, so the clip must run at most once for it. */
+function insertUnscale(
+  trace: Trace,
+  clip: Call,
+  steps: Step[],
+  clips: Call[],
+): QuickFix | undefined {
+  const [first] = steps;
+  const { statement, scope, loops } = clip.site;
+  if (!first || !statement) return undefined;
+  const { node, site } = first.call;
+  const sameStep = steps.filter(({ call }) => call.site.scope === scope);
+  const isOncePerStep =
+    site.scope === scope &&
+    site.loops.at(-1) === loops.at(-1) &&
+    isImplied(site, clip.site) &&
+    sameStep.every(({ optimizer }) => optimizer === first.optimizer);
+  const isFirstClip = !clips.some(
+    (it) => it.site.scope === scope && mayPrecede(it.site, clip.site),
+  );
+  const unscalesLater = trace.between(clip.site, site).some(({ name }) => name === "unscale_");
+  const indent = indentBefore(trace.text, statement.from);
+  const [optimizer] = node.args;
+  if (!isOncePerStep || !isFirstClip || unscalesLater || statement.kind !== "assign")
+    return undefined;
+  if (indent === undefined || !optimizer || node.callee.kind !== "attribute") return undefined;
+  const code = `${trace.source(node.callee.owner)}.unscale_(${trace.source(optimizer.value)})`;
+  const insert = `${code}${lineEnding(trace.text)}${indent}`;
+  return { title: `Insert ${code}`, edits: [{ from: statement.from, to: statement.from, insert }] };
+}

@@ -1,0 +1,66 @@
+import { BFLOAT16, FLOAT16, type FloatFormat } from "../../numeric/formats";
+import { argument, type Call, type Context, hasSpread, type Site } from "../python/trace";
+import { callOf, constantOf, optionsOf, type Value } from "../python/value";
+import { spelledFormat } from "./dtype-names";
+
+const GENERAL = /^torch\.(amp\.(autocast_mode\.)?)?autocast$/;
+/** `torch.cuda.amp.autocast` and its like, whose first parameter is `enabled`. */
+const PER_DEVICE = /^torch\.(\w+)\.amp\.(?:autocast_mode\.)?autocast$/;
+
+export interface Autocast {
+  context: Context;
+  call: Call;
+  /** What it may compute in. `undefined` stands for a dtype that cannot be told. */
+  formats: (FloatFormat | undefined)[];
+}
+
+/** The innermost autocast around `site`, unless that one is turned off. */
+export function autocastAt({ contexts }: Site): Autocast | undefined {
+  for (const context of contexts.toReversed()) {
+    const calls = optionsOf(context.value).flatMap((option) => callOf(option) ?? []);
+    const autocasts = calls.filter(isAutocast);
+    if (autocasts.length === 0) continue;
+    const enabled = autocasts.filter((call) => constantOf(settingsOf(call).enabled) !== false);
+    const [call] = enabled;
+    return call && { context, call, formats: enabled.flatMap(formatsOf) };
+  }
+  return undefined;
+}
+
+/** The dtype that autocast computes in, if there is only one that it can be. */
+export function soleFormat({ formats }: Autocast): FloatFormat | undefined {
+  return formats.every((format) => format === formats[0]) ? formats[0] : undefined;
+}
+
+export function isWithoutGradients({ contexts }: Site): boolean {
+  return contexts.some(({ value }) => {
+    const path = value.kind === "import" ? value.path : callOf(value)?.path;
+    return path === "torch.no_grad" || path === "torch.inference_mode";
+  });
+}
+
+function isAutocast({ path, name, receiver }: Call): boolean {
+  if (GENERAL.test(path) || PER_DEVICE.test(path)) return true;
+  return name === "autocast" && callOf(receiver)?.name === "Accelerator";
+}
+
+function settingsOf(call: Call): { dtype?: Value; enabled?: Value; devices: unknown[] } {
+  const device = PER_DEVICE.exec(call.path)?.[1];
+  return {
+    dtype: argument(call, "dtype", 1),
+    enabled: argument(call, "enabled", device ? 0 : 2),
+    devices: device ? [device] : optionsOf(argument(call, "device_type", 0)).map(constantOf),
+  };
+}
+
+function formatsOf(call: Call): (FloatFormat | undefined)[] {
+  const { dtype, devices } = settingsOf(call);
+  if (dtype && constantOf(dtype) !== null) return optionsOf(dtype).map(spelledFormat);
+  if (hasSpread(call) || devices.length === 0) return [undefined];
+  return devices.flatMap((device) => {
+    if (device === "cpu") return [BFLOAT16];
+    if (device === "cuda" || device === "mps" || device === "xpu") return [FLOAT16];
+    // A device that is chosen at run time is usually CUDA.
+    return device === undefined ? [FLOAT16, undefined] : [undefined];
+  });
+}
