@@ -9,6 +9,8 @@ from trainer import FIXTURES
 CASES = FIXTURES / "cases"
 EXPECTED = json.loads((CASES / "expected.json").read_text())
 NON_FINITE = ["case_01.py", "case_02.py", "case_04.py", "case_06.py", "case_15.py", "case_19.py"]
+# Drift between replicas is not looked for.
+FAILING = [name for name, case in EXPECTED.items() if not case["healthy"] and name != "case_18.py"]
 HEALTHY = [name for name, case in EXPECTED.items() if case["healthy"]]
 
 # Losses are printed to four digits, so the weights and the generator are hashed too.
@@ -23,22 +25,20 @@ FINGERPRINT = """
 """
 
 
-@pytest.mark.parametrize("name", NON_FINITE)
-def test_the_first_finding_is_the_origin(train, name):
+@pytest.mark.parametrize(
+    ("name", "flags"), [(n, []) for n in FAILING] + [(n, ["--no-audits"]) for n in NON_FINITE]
+)
+def test_the_only_finding_is_the_origin(train, name, flags):
     expected = EXPECTED[name]
-    found = train(CASES / name).findings[0]
-    assert found["severity"] == "error"
-    assert found["step"] == expected["first_bad_step"]
-    assert (found["phase"], found["module"]) == (expected["phase"], expected["module"])
+    run = train(CASES / name, flags, exit_code=expected["exit_code"])
+    (found,) = run.findings
+    assert found["severity"] != "info"
+    assert found["step"] == expected["onset_step"]
+    assert (found["phase"], found.get("module")) == (expected["phase"], expected["module"])
     assert found["file"] == str(CASES / name)
     assert found["line"] in [expected["line"], *expected.get("other_lines", [])]
-
-
-@pytest.mark.parametrize("name", NON_FINITE)
-def test_one_cause_is_one_finding_printed_once(train, name):
-    run = train(CASES / name)
-    assert len(run.findings) == 1
-    assert run.stderr.count("Fix:") == 1
+    assert all(word in found["message"] for word in expected.get("words", []))
+    assert run.stderr.count(found["message"]) == 1
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -26,6 +26,7 @@ def watch(
     wait: bool = False,
     on_fault: OnFault = "continue",
     pause_timeout: float = DEFAULT_PAUSE_TIMEOUT,
+    audits: bool = True,
 ) -> None:
     """Watch the training of `model`, from now until the process exits.
 
@@ -37,8 +38,9 @@ def watch(
         name: What to call the model. The default is its class name.
         dir: The run's folder. The default is a new one under `.ulpscope/runs`.
         wait: Block until an editor has attached.
-        on_fault: What a NaN or Inf does when no editor is attached.
+        on_fault: What an error finding does when no editor is attached.
         pause_timeout: Seconds for which `on_fault="pause"` waits for an editor.
+        audits: Look inside some steps, for layer ranges and silent faults.
     """
     import torch
 
@@ -48,5 +50,5 @@ def watch(
         raise TypeError(f"watch() needs a torch.nn.Module first, not {type(model).__name__}.")
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"watch() needs an optimizer second, not {type(optimizer).__name__}.")
-    options = Options(dir=dir, wait=wait, on_fault=on_fault, pause_timeout=pause_timeout)
+    options = Options(dir, wait, on_fault, pause_timeout, audits)
     Session.shared(options).watch(model, optimizer, name)

@@ -28,7 +28,7 @@ def parse(arguments: list[str]) -> tuple[Options, Target]:
         "--on-fault",
         choices=get_args(OnFault),
         default="continue",
-        help="on a NaN or Inf: go on (the default), wait for an editor, "
+        help="on an error finding: go on (the default), wait for an editor, "
         f"or exit with code {FAULT_EXIT_CODE}",
     )
     add(
@@ -37,6 +37,12 @@ def parse(arguments: list[str]) -> tuple[Options, Target]:
         default=DEFAULT_PAUSE_TIMEOUT,
         metavar="SECONDS",
         help="how long --on-fault pause waits for an editor (default: %(default).0f)",
+    )
+    add(
+        "--no-audits",
+        dest="audits",
+        action="store_false",
+        help="only check each step for NaN and Inf: no layer ranges, and few silent faults",
     )
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     add("target", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -49,9 +55,10 @@ def parse(arguments: list[str]) -> tuple[Options, Target]:
     if not target.is_module and not os.path.exists(target.name):
         parser.error(f"there is no file {target.name!r} in {os.getcwd()}")
     try:
-        return Options(given.dir, given.wait, given.on_fault, given.pause_timeout), target
+        options = Options(given.dir, given.wait, given.on_fault, given.pause_timeout, given.audits)
     except ValueError as error:
         parser.error(str(error))
+    return options, target
 
 
 def main() -> None:

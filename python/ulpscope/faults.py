@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from .diagnose.explain import finding_for
-from .diagnose.findings import Explanation, Finding, Findings, Phase
+from .diagnose import kinds
+from .diagnose.explain import finding_for, hits_zero
+from .diagnose.findings import Explanation, Finding, Findings, Phase, listed
 from .diagnose.provenance import Value
 from .diagnose.step_trace import StepTrace
 from .diagnose.weights import WeightCheck
 from .gaps import Gaps
+from .observe.audit import Audit
 from .observe.measure import Reading, resolve
 from .observe.models import Models, join
-from .observe.source import Stack, within
+from .observe.source import Frame, Stack, within
 from .observe.vitals import Vitals
 from .pacing import TimeBudget
 
-# A scaler finds its level by overflowing. Below 1 it no longer scales up, so the cause is looked
-# for; but an overflow may be honestly that large, and counts only below the second bound.
-_SUSPECT_SCALE = 1.0
+# A scaler finds its level by overflowing, and that level may honestly be far below 1.
 _HOPELESS_SCALE = 2.0**-14
 
 
@@ -30,6 +31,10 @@ class Fault:
     stack: Stack  # on this step, which may not be the finding's first
     is_new: bool
 
+    @property
+    def is_non_finite(self) -> bool:
+        return self.finding.kind in kinds.NON_FINITE_KINDS
+
 
 class Faults:
     def __init__(self, findings: Findings, models: Models, gaps: Gaps) -> None:
@@ -38,10 +43,16 @@ class Faults:
         self._gaps = gaps
         self.weights = WeightCheck(models)
         self.latest: Finding | None = None
+        # After a fault that no replay could place, the next step is measured as it happens.
+        self.wants_live_ranges = False
         # Once the weights are ruined, every later step fails for that reason alone.
         self._ruined_by: Finding | None = None
         self._bad_gradients_at: int | None = None
         self._budget = TimeBudget(up_front=2.0, share=0.01)
+
+    @property
+    def has_ruined_weights(self) -> bool:
+        return self._ruined_by is not None
 
     def check_update(self, weight_norms: list[float]) -> Fault | None:
         """Judges the previous update, whose weights have only now been read."""
@@ -62,30 +73,80 @@ class Faults:
         return fault
 
     def check_step(
-        self, vitals: Vitals, trace: StepTrace, step: int, stack: Stack, *, insist: bool
+        self,
+        vitals: Vitals,
+        trace: StepTrace,
+        ranges: Audit | None,
+        step: int,
+        stack: Stack,
+        *,
+        insist: bool,
     ) -> Fault | None:
         """`insist` asks for the origin even when replays have used up their time."""
+        self.wants_live_ranges = False
         if not vitals.gradients_finite and not vitals.skipped:
             self._bad_gradients_at = step
         if vitals.loss is None and trace.had_bad_loss:
             return None  # a second optimizer, fed by the same backward
         trace.had_bad_loss = not vitals.loss_finite
-        if vitals.loss_finite and (vitals.gradients_finite or _is_routine(vitals)):
+        if vitals.loss_finite and vitals.gradients_finite:
             return None
+        if vitals.loss_finite and vitals.skipped:
+            return self._check_skip(vitals, trace, step, stack)
         known = self._ruined_by or (None if insist or self._budget.has_room else self.latest)
         if known:
             self._findings.recur(known, step)
             return Fault(known, known.stack, is_new=False)
 
-        started = time.monotonic()
-        finding = self._gaps.attempt("diagnosis", self._locate, trace, step)
-        self._budget.spend(time.monotonic() - started)
-        may_be_routine = vitals.loss_finite and vitals.skipped and not _is_hopeless(vitals)
-        if may_be_routine and (finding is None or finding.explanation.kind == "overflow"):
-            return None
-        finding = finding or _unlocated(vitals.loss_finite, trace, step, stack)
+        finding = self._timed(self._locate, trace, step)
+        vague = self._findings.of_kind(kinds.NON_FINITE)
+        if finding is None:
+            layer = ranges.first_to_fail() if ranges else None
+            self.wants_live_ranges = layer is None and vague is None
+            if vague and (vague.place.module or not layer):
+                self._findings.recur(vague, step)
+                return Fault(vague, vague.stack, is_new=False)
+            finding = _unlocated(vitals.loss_finite, trace, layer, step, stack)
         finding.consequences = [_outcome(vitals), *self._poisoned_buffers(trace)]
+        if vague and finding.kind is kinds.NON_FINITE:
+            finding.step = vague.step
+            return self._report(finding, replacing=vague)
         return self._report(finding)
+
+    def _check_skip(
+        self, vitals: Vitals, trace: StepTrace, step: int, stack: Stack
+    ) -> Fault | None:
+        """A skip is routine, unless its gradients would be non-finite at any scale."""
+        scale = vitals.loss_scale
+        if scale is None:  # DeepSpeed skips in bfloat16 too, where no overflow is routine
+            found = self._timed(self._locate, trace, step) if self._budget.has_room else None
+            return self._report(found) if found else None
+        collapsed = scale < _HOPELESS_SCALE
+        if collapsed and self.latest:  # the cause of the skips has been told
+            self._findings.recur(self.latest, step)
+            return Fault(self.latest, self.latest.stack, is_new=False)
+        finding = None
+        if collapsed or self._budget.has_room:
+            finding = self._timed(_incurable, trace, step)
+        if finding:
+            finding.consequences = [_outcome(vitals)]
+        elif collapsed:
+            message = f"The loss scale has collapsed to {scale:.3g}, and steps are still skipped."
+            explanation = Explanation(kinds.LOSS_SCALE_COLLAPSE, message)
+            finding = self._timed(self._locate, trace, step)
+            if finding:
+                finding.consequences = [finding.explanation.message]
+                finding.explanation = explanation
+            finding = finding or Finding(explanation, "backward", step, stack)
+        return self._report(finding) if finding else None
+
+    def _timed(
+        self, search: Callable[[StepTrace, int], Finding | None], trace: StepTrace, step: int
+    ) -> Finding | None:
+        started = time.monotonic()
+        finding = self._gaps.attempt("diagnosis", search, trace, step)
+        self._budget.spend(time.monotonic() - started)
+        return finding
 
     def check_unfinished_step(self, trace: StepTrace, step: int) -> None:
         """The script may have stopped at a NaN of its own accord, before any optimizer saw it."""
@@ -101,8 +162,8 @@ class Faults:
         found = trace.blame_loss(bad_loss) if bad_loss else trace.blame_gradients()
         return finding_for(found, step) if found else None
 
-    def _report(self, finding: Finding) -> Fault:
-        self.latest = self._findings.report(finding)
+    def _report(self, finding: Finding, replacing: Finding | None = None) -> Fault:
+        self.latest = self._findings.report(finding, replacing=replacing)
         return Fault(self.latest, finding.stack, is_new=self.latest is finding)
 
     def _poisoned_buffers(self, trace: StepTrace) -> list[str]:
@@ -118,19 +179,16 @@ class Faults:
             and Reading(before).is_finite
             and not Reading(now).is_finite
         }
-        if not names:
-            return []
-        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-        listed = ", ".join(list(names)[:4]) + more
-        return [f"It also reached the buffers {listed}, which stay non-finite until restored."]
+        stay = "which stay non-finite until they are restored"
+        return [f"It also reached the buffers {listed(list(names))}, {stay}."] if names else []
 
 
-def _is_routine(vitals: Vitals) -> bool:
-    return vitals.skipped and (vitals.loss_scale or 0) >= _SUSPECT_SCALE
-
-
-def _is_hopeless(vitals: Vitals) -> bool:
-    return (vitals.loss_scale or 0) < _HOPELESS_SCALE
+def _incurable(trace: StepTrace, step: int) -> Finding | None:
+    for found in trace.blames_at_any_scale():
+        operation = found.operation
+        if operation and (operation.node is None or hits_zero(operation)):
+            return finding_for(found, step)
+    return None
 
 
 def _first_bad(values: list[Value]) -> Value | None:
@@ -143,12 +201,14 @@ def _outcome(vitals: Vitals) -> str:
         what = "The loss stayed finite, but the gradients did not"
     else:
         what = f"The loss became {'NaN' if math.isnan(vitals.loss or 0) else 'infinite'}"
-    if vitals.skipped:
+    if vitals.skipped and vitals.loss_scale is not None:
         return f"{what}. The scaler skipped the step, but a lower loss scale does not cure this."
     return f"{what}."
 
 
-def _unlocated(loss_finite: bool, trace: StepTrace, step: int, stack: Stack) -> Finding:
+def _unlocated(
+    loss_finite: bool, trace: StepTrace, layer: Frame | None, step: int, stack: Stack
+) -> Finding:
     call = trace.suspect
     if call and call.failure:
         why = f"The step could not be replayed, because {call.failure}."
@@ -160,11 +220,8 @@ def _unlocated(loss_finite: bool, trace: StepTrace, step: int, stack: Stack) -> 
         why = "It lies in code that the probe cannot follow."
     phase: Phase = "backward" if loss_finite else "forward"
     what = "The gradients are" if loss_finite else "The loss is"
-    explanation = Explanation(
-        "non-finite",
-        f"{what} not finite, and the origin was not found. {why}",
-        "Look at the layers' ranges on this step. If a replay came out finite, suspect another "
-        "rank, code that changes the batch or the gradients in place, a compiled kernel, or the "
-        "hardware.",
-    )
-    return Finding(explanation, phase, step, within((call.label,), call.stack) if call else stack)
+    if call:
+        stack = within((layer or call.label,), call.stack)
+    where = f"{layer.name} is the first layer to fail" if layer else "the origin was not found"
+    explanation = Explanation(kinds.NON_FINITE, f"{what} not finite, and {where}. {why}")
+    return Finding(explanation, phase, step, stack)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +11,13 @@ from torch import Tensor
 from torch.fx import _symbolic_trace
 from torch.nn import Module
 
+from .auditing import LAYERS, Auditing, Finisher
 from .diagnose.loss_code import next_node_number
 from .diagnose.model_call import ModelCall
 from .diagnose.replay import Observer, Replayer
 from .diagnose.step_trace import StepTrace
 from .gaps import Gaps
-from .observe.audit import Audit
-from .observe.models import Models, unwrap
+from .observe.models import Models, is_replicating_wrapper, unwrap
 from .observe.nested import floats_in
 from .observe.operations import OperationWatch
 
@@ -34,29 +33,41 @@ _COMPILED = (
     "and a NaN is traced by running it again uncompiled."
 )
 
+_MAX_OPERATIONS_BETWEEN_STEPS = 20_000
+
 
 class Forward:
-    def __init__(self, models: Models, replayer: Replayer, gaps: Gaps) -> None:
+    def __init__(
+        self,
+        models: Models,
+        replayer: Replayer,
+        gaps: Gaps,
+        auditing: Auditing,
+        choose_observers: Callable[[], list[Observer]],
+    ) -> None:
         self._models = models
         self._replayer = replayer
         self._gaps = gaps
         self.trace = StepTrace(replayer)
-        self.audit: Audit | None = None
-        self.observers: list[Observer] = []
-        self.observing_seconds = 0.0
-        # Called at a step's first model call, to choose its observers.
-        self.on_step_begin: Callable[[], None] = lambda: None
-        self._is_between_steps = True
+        self.scaler: Any = None  # the one that scaled this step's loss
+        self._auditing = auditing
+        self._choose_observers = choose_observers
+        self._observers: list[Observer] = []
+        self._looks_inside = False
+        self._operations_between_steps = 0
+        self.is_between_steps = True
         self._open: list[Module] = []
         self._call: ModelCall | None = None
         self._first_node = 0
         self._shy_depth: int | None = None
         self._in_loss_code = False
         self._scaled: weakref.ref[Tensor] | None = None
-        self._unscaled = torch.empty(0)
+        self._unscaled: Tensor | None = None
+        self._declared: tuple[Tensor, int] | None = None
         self._sentinel: weakref.ref[Tensor] | None = None
         self._loss_watch = OperationWatch(self._loss_operation)
         self._audit_watch = OperationWatch(self._audit_operation)
+        self._between_watch = OperationWatch(self._operation_between_steps)
 
     @property
     def is_inside_model(self) -> bool:
@@ -81,17 +92,22 @@ class Forward:
             self._tell(lambda observer: observer.leave(unwrap(module), kwargs, output), module)
         if self._shy_depth == len(self._open):
             self._shy_depth = None
-            if self.audit:
+            if self._looks_inside:
                 self._audit_watch.start()
         self._open.pop()
         if not self._open:
             self._leave_model(kwargs, output)
 
-    def scaled(self, loss: object, scaled: object) -> None:
+    def scaled(self, loss: object, scaled: object, scaler: Any = None) -> None:
         """The loss is what went into the scaler, not what came out."""
+        self.scaler = scaler
         if isinstance(loss, Tensor) and isinstance(scaled, Tensor) and loss.numel() == 1:
             self._scaled = weakref.ref(scaled)
             self._unscaled = loss.detach()
+
+    def declare_loss(self, loss: Tensor, divisor: int) -> None:
+        """For a framework that goes on to scale the loss in its own way."""
+        self._declared = (loss.detach(), divisor)
 
     def before_backward(self, tensors: object) -> None:
         self.stop_following()
@@ -106,10 +122,14 @@ class Forward:
         self._sentinel = None
         ends = floats_in(tensors)
         self.trace.loss_code.follow_gradients(ends)
+        declared, self._declared = self._declared, None
         for tensor in ends:
-            if tensor.numel() == 1:
-                is_scaled = self._scaled is not None and self._scaled() is tensor
-                self.trace.add_loss(self._unscaled if is_scaled else tensor)
+            if declared:
+                self.trace.add_loss(*declared)
+            elif self._unscaled is not None and self._scaled and self._scaled() is tensor:
+                self.trace.add_loss(self._unscaled)
+            elif tensor.numel() == 1:
+                self.trace.add_loss(tensor)
 
     def after_backward(self) -> None:
         modules = (call.module for call in reversed(self.trace.calls) if call.had_backward)
@@ -121,41 +141,57 @@ class Forward:
         self._in_loss_code = False
         self._loss_watch.stop()
         self._audit_watch.stop()
+        self._between_watch.stop()
+
+    def follow_until_next_step(self) -> None:
+        """For what a script does after the update: an EMA, or casts on the way to a checkpoint."""
+        # Where the model's call cannot be seen, nothing would end it in time.
+        if self.is_between_steps and self.trace.calls:
+            self._operations_between_steps = 0
+            self._between_watch.start()
+
+    def stop_following_between_steps(self) -> None:
+        self._between_watch.stop()
 
     def end_step(self) -> None:
         """The trace stays until the next step begins, since another optimizer may need it."""
         self.stop_following()
-        self._is_between_steps = True
+        self.is_between_steps = True
         self._open.clear()
-        self._call = self._shy_depth = self._sentinel = self.audit = None
-        self.observers = []
-        self.observing_seconds = 0.0
+        self._call = self._shy_depth = self._sentinel = self.scaler = None
+        self._observers = []
         self.trace.losses.clear()
-        self.trace.clip_norms.clear()
+        self.trace.clips.clear()
         self.trace.loss_code.last_scalar = None
 
     def _begin_step(self) -> None:
-        if self._is_between_steps:
-            self._is_between_steps = False
+        if self.is_between_steps:
+            self.is_between_steps = False
             # A GAN's generator runs before one optimizer steps, and gets its gradient after.
             awaiting = [c for c in self.trace.calls if c.grad_enabled and not c.had_backward]
             self.trace = StepTrace(self._replayer)
             self.trace.calls.extend(awaiting[-1:])
-            self.on_step_begin()
+            self._observers = self._choose_observers()
 
     def _enter_model(self, module: Module, args: tuple[Any, ...]) -> bool:
-        if isinstance(module, torch.nn.parallel.DistributedDataParallel) or _is_being_traced():
-            return False  # DDP calls the model in turn, with its inputs on the right device
+        if is_replicating_wrapper(module) or _is_being_traced():
+            return False
         with torch._C.DisableTorchFunction():
             label = self._models.find(module)
         if label is None:
             return False
         self._loss_watch.stop()
+        self._between_watch.stop()
         self._begin_step()
         self.trace.loss_code.follow_gradients(floats_in(args))
         self._call = ModelCall(module, label, args, self.trace.loss_code.find)
         self._first_node = next_node_number()
-        if self.audit and self._call.grad_enabled and not self.trace.dropped_calls:
+        is_audited = self._auditing.is_on or self._auditing.ranges is not None
+        self._looks_inside = is_audited and self._call.grad_enabled and not self.trace.dropped_calls
+        if is_audited and any(layer._compiled_call_impl for layer in module.modules()):
+            self._gaps.report("compiled", _COMPILED)
+            self._looks_inside = False
+        if self._looks_inside:
             self._audit_watch.start()
         return True
 
@@ -172,28 +208,50 @@ class Forward:
             self._loss_watch.start()
 
     def _tell(self, tell: Callable[[Observer], None], module: Module) -> None:
-        if not self.observers:
+        if not self._observers:
             return
         if unwrap(module) is not module and not _is_compiled(module):
             return  # the module inside the wrapper speaks for itself
-        started = time.perf_counter()
-        for observer in self.observers:
-            self._gaps.attempt("layer measurements", tell, observer)
-        self.observing_seconds += time.perf_counter() - started
+        with self._auditing.charged():
+            for observer in self._observers:
+                self._gaps.attempt(LAYERS, tell, observer)
 
-    def _loss_operation(self, *call: Any) -> Callable[[Any], object] | None:
-        return self._guarded("following the loss", self.trace.loss_code.operation, call)
-
-    def _audit_operation(self, *call: Any) -> Callable[[Any], object] | None:
-        if self.audit is None:
+    def _loss_operation(self, *call: Any) -> Finisher | None:
+        part = "following the loss"
+        follow = self._gaps.attempt(part, self.trace.loss_code.operation, *call)
+        audit = self._audited(self._auditing.in_loss_code, call) if self._auditing.is_on else None
+        if not (follow or audit):
             return None
-        return self._guarded("layer measurements", self.audit.operation, call)
 
-    def _guarded(
-        self, part: str, listener: Callable[..., Any], call: tuple[Any, ...]
-    ) -> Callable[[Any], object] | None:
-        finish = self._gaps.attempt(part, listener, *call)
-        return finish and (lambda result: self._gaps.attempt(part, finish, result))
+        def finish(result: object) -> None:
+            if follow:
+                self._gaps.attempt(part, follow, result)
+            if audit:
+                audit(result)
+
+        return finish
+
+    def _audit_operation(self, *call: Any) -> Finisher | None:
+        return self._audited(self._auditing.in_model, call)
+
+    def _operation_between_steps(self, *call: Any) -> Finisher | None:
+        self._operations_between_steps += 1
+        if self._operations_between_steps > _MAX_OPERATIONS_BETWEEN_STEPS:
+            self._between_watch.stop()
+        return self._audited(self._auditing.between_steps, call)
+
+    def _audited(
+        self, listener: Callable[..., list[Finisher | None]], call: tuple[Any, ...]
+    ) -> Finisher | None:
+        with self._auditing.charged():
+            finishers = [f for f in self._gaps.attempt(LAYERS, listener, *call) or () if f]
+
+        def finish(result: object) -> None:
+            with self._auditing.charged():
+                for finisher in finishers:
+                    self._gaps.attempt(LAYERS, finisher, result)
+
+        return finish if finishers else None
 
 
 def _is_compiled(module: Module) -> bool:

@@ -16,6 +16,7 @@ class Options:
     wait: bool = False
     on_fault: OnFault = "continue"
     pause_timeout: float = DEFAULT_PAUSE_TIMEOUT
+    audits: bool = True
 
     def __post_init__(self) -> None:
         if self.on_fault not in get_args(OnFault):

@@ -9,16 +9,24 @@ class TimeBudget:
     """Some seconds up front, and then a share of the run's time."""
 
     def __init__(self, up_front: float, share: float) -> None:
-        self._started = time.monotonic()
-        self._balance = up_front
+        self._up_front = up_front
         self._share = share
+        self._balance = up_front
+        self._as_of = time.monotonic()
 
     @property
     def has_room(self) -> bool:
-        return self._balance + self._share * (time.monotonic() - self._started) > 0
+        now = time.monotonic()
+        # Capped, or hours of waiting would pay for a long stretch of slow steps.
+        self._balance = min(self._balance + self._share * (now - self._as_of), self._up_front)
+        self._as_of = now
+        return self._balance > 0
 
     def spend(self, seconds: float) -> None:
         self._balance -= seconds
+
+    def refill(self) -> None:
+        self._balance = self._up_front
 
 
 class Thinning:
@@ -37,19 +45,18 @@ class Thinning:
         self._written += size
 
 
-class AuditPace:
-    """Audits come about once a second, and sooner at the start, when dtypes are news."""
+class LayersPace:
+    """Ranges are recorded about once a second, and sooner at the start, when dtypes are news."""
 
     _BYTES_PER_SECOND = 20_000
 
     def __init__(self) -> None:
-        self.budget = TimeBudget(up_front=5.0, share=0.01)
         self._thinning = Thinning()
         self._not_before = 0.0
 
     def is_due(self, step: int) -> bool:
         early = step.bit_count() <= 1 and self._thinning.stride == 1
-        return (early or time.monotonic() >= self._not_before) and self.budget.has_room
+        return early or time.monotonic() >= self._not_before
 
     def wrote(self, size: int) -> None:
         self._thinning.wrote(size)

@@ -22,7 +22,7 @@ from .version import __version__
 if TYPE_CHECKING:
     import torch
 
-    from .hooks import Hooks
+    from .hooks import Gate
     from .link.server import Server
     from .training import Training
 
@@ -41,7 +41,7 @@ class Session:
         self._options = options
         self._ending: dict[str, Any] = {}
         self._training: Training | None = None
-        self._hooks: Hooks | None = None
+        self._gate: Gate | None = None
 
         self._rank, world_size = _rank_and_world_size()
         self._folder = RunFolder(options.dir, script, self._rank)
@@ -93,26 +93,27 @@ class Session:
         return server
 
     def _install(self) -> None:
-        from .hooks import Hooks
+        from .hooks import Gate, install
         from .training import Training
 
         self._training = Training(self._log, self._gaps, self._debugger, self._options, self._rank)
-        self._hooks = Hooks(self._training, self._gaps)
-        self._hooks.install()
+        self._gate = Gate(self._gaps)
+        install(self._training, self._gate)
 
     def _close(self) -> None:
         if os.getpid() != self._pid:  # a forked child inherits exit handlers
             return
         steps = 0
-        if self._training and self._hooks:
+        if self._training and self._gate:
             failed = bool(self._ending.get("exitCode")) or hasattr(sys, "last_value")
-            self._hooks.run("the last check", self._training.finish, failed=failed)
+            self._gate.run("the last check", self._training.finish, failed=failed)
             steps = self._training.steps_done
         if steps == 0 and not self._ending.get("exitCode"):
             self._gaps.report(
                 "steps",
-                "No optimizer stepped in this process, so no training was watched. If the script "
-                "starts its own workers, call ulpscope.watch(model) in each, or use torchrun.",
+                "No optimizer step was seen, so no training was watched. If the script starts its "
+                "own workers, call ulpscope.watch(model) in each, or use torchrun. If it compiles "
+                "the optimizer's step, compile only the model.",
             )
         self._log.emit("end", steps=steps, **self._ending)
         self._debugger.close()

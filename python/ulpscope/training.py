@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import math
-import time
+from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from .console import say
+from .auditing import LAYERS, Auditing
 from .diagnose.findings import Findings
-from .diagnose.replay import Replayer
+from .diagnose.replay import Observer, Replayer
 from .faults import Fault, Faults
 from .forward import Forward
 from .gaps import Gaps
 from .layer_tensors import LayerTensors
-from .link.debugger import Debugger
+from .link.debugger import Debugger, TensorRequest
 from .link.events import EventLog
-from .observe.audit import Audit
 from .observe.checkpoints import Checkpoints
 from .observe.models import Models
-from .observe.optimizers import Optimizers, innermost
+from .observe.optimizers import Optimizers, has_unscaled_any, innermost
 from .observe.source import Stack, script_stack
 from .observe.vitals import Vitals, fetch, take_vitals
-from .options import FAULT_EXIT_CODE, Options
-from .pacing import AuditPace, Thinning
-
-_LAYERS = "layer measurements"
+from .options import Options
+from .pacing import Thinning
+from .silent.check import Context, Update
+from .stops import Stop
 
 
 class Training:
@@ -42,13 +40,13 @@ class Training:
         self.models = Models(log)
         self.optimizers = Optimizers()
         self.checkpoints = Checkpoints(log, gaps, lambda: self.steps_done)
-        self._replayer = Replayer(self.models)
-        self.forward = Forward(self.models, self._replayer, gaps)
-        self.forward.on_step_begin = self._choose_observers
         self._findings = Findings(log, rank)
+        replayer = Replayer(self.models)
+        context = Context(self.models, self.optimizers, replayer, self._findings)
+        self.auditing = Auditing(context, log, gaps, enabled=options.audits)
+        self.forward = Forward(self.models, replayer, gaps, self.auditing, self._choose_observers)
         self._faults = Faults(self._findings, self.models, gaps)
-        self._tensors = LayerTensors(self.models, self.optimizers, self._replayer)
-        self._audits = AuditPace()
+        self._tensors = LayerTensors(self.models, self.optimizers, replayer)
         self._thinning = Thinning()
         self._was_healthy = True
         self._update_site: Stack = ()
@@ -62,22 +60,23 @@ class Training:
         if optimizer is not None:
             self.optimizers.add(innermost(optimizer))
 
-    def before_update(self, optimizer: Optimizer, scaler: Any) -> None:
+    def before_update(
+        self, optimizer: Optimizer, scaler: Any, amend: Callable[[Vitals], Vitals] | None = None
+    ) -> None:
+        """`amend` is for a framework that knows the scale and the skips better than torch does."""
         self.forward.stop_following()
-        trace = self.forward.trace
+        trace, pending = self.forward.trace, self._faults.weights.pending
+        losses = [loss.tensor for loss in trace.losses]
+        vitals, weight_norms = take_vitals(optimizer, scaler, losses, trace.clips, pending)
+        vitals = amend(vitals) if amend else vitals
         step, position = self.optimizers.count_step(optimizer)
         self._update_site = script_stack()
-        weights = self._faults.weights
-        losses = [loss.tensor for loss in trace.losses]
-        vitals, weight_norms = take_vitals(
-            optimizer, scaler, losses, list(trace.clip_norms), weights.pending
-        )
         self.optimizers.begin(scaler, vitals.loss_scale)
         try:
             self._record_step(step, position, vitals)
-            fault = self._judge(vitals, weight_norms, step)
-            weights.before_update(optimizer)
-            self._tensors.send_live(trace, step)
+            fault = self._judge(optimizer, scaler, vitals, weight_norms, step)
+            self._faults.weights.before_update(optimizer)
+            self._tensors.send_live(self.forward.trace, step)
             self._stop_if_asked(fault, vitals, step)
         finally:
             self.optimizers.end()
@@ -85,6 +84,9 @@ class Training:
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._faults.weights.after_update(optimizer, self.steps_done - 1, self._update_site)
+        self.auditing.checks.after_update()
+        if self.auditing.is_on:
+            self.forward.follow_until_next_step()
 
     def finish(self, *, failed: bool) -> None:
         self.forward.stop_following()
@@ -93,13 +95,40 @@ class Training:
             self._faults.check_unfinished_step(self.forward.trace, self.steps_done)
         self._findings.flush()
 
-    def _choose_observers(self) -> None:
-        forward = self.forward
-        forward.observers = [*self._tensors.capture_live(self._debugger.take_requests())]
-        wanted = self._debugger.pause_requested or self._audits.is_due(self.steps_done)
-        if wanted and not self._gaps.is_off(_LAYERS):
-            forward.audit = Audit(self.models)
-            forward.observers.append(forward.audit)
+    # What happens around the update
+
+    def clipped(self, function: str, limit: object, norm: object) -> None:
+        scaler = self.forward.scaler
+        if type(norm) is Tensor:
+            self.forward.trace.add_clip(norm, scaled=bool(scaler) and not has_unscaled_any(scaler))
+        self.auditing.checks.clipping.clipping(function, limit, scaler)
+
+    def unscale_failed(self, optimizer: Optimizer, scaler: Any) -> None:
+        resume = self.auditing.checks.resume
+        step = self.steps_done - self.forward.is_between_steps
+        finding = resume.half_parameter_under_scaler(optimizer, scaler, step)
+        if finding and not self._findings.of_kind(finding.kind):
+            self._findings.report(finding)
+
+    def optimizer_state_taken(self, optimizer: Optimizer) -> None:
+        self.auditing.checks.saved_state.state_taken(optimizer)
+        self.forward.follow_until_next_step()
+
+    def saving(self, target: object) -> None:
+        self.forward.stop_following_between_steps()
+        self.auditing.checks.saved_state.saved(self.steps_done)
+        self.auditing.checks.resume.file_saved(target)
+
+    def optimizer_state_loaded(self, optimizer: Optimizer, saved: Any) -> None:
+        if saved.get("state"):  # Accelerate loads an empty state, to move it
+            self.auditing.resumed()
+            self.auditing.checks.resume.state_loaded(optimizer, saved)
+            self.auditing.checks.saved_state.state_loaded(optimizer)
+
+    def _choose_observers(self) -> list[Observer]:
+        captures = self._tensors.capture_live(self._debugger.take_requests())
+        insist = self._debugger.pause_requested or self._faults.wants_live_ranges
+        return [*captures, *self.auditing.begin(self.steps_done, insist=insist)]
 
     def _record_step(self, step: int, position: int, vitals: Vitals) -> None:
         healthy = vitals.loss_finite and vitals.gradients_finite
@@ -118,85 +147,40 @@ class Training:
             )
             self._thinning.wrote(size)
 
-    def _judge(self, vitals: Vitals, weight_norms: list[float], step: int) -> Fault | None:
-        faults = self._faults
+    def _judge(
+        self,
+        optimizer: Optimizer,
+        scaler: Any,
+        vitals: Vitals,
+        weight_norms: list[float],
+        step: int,
+    ) -> Fault | None:
+        faults, trace, site = self._faults, self.forward.trace, self._update_site
         from_update = faults.check_update(weight_norms)
         # An editor that has not stopped for this yet needs the call stack of this very step.
         insist = self._debugger.would_stop_for(faults.latest.id if faults.latest else None)
-        trace, site = self.forward.trace, self._update_site
-        from_step = faults.check_step(vitals, trace, step, site, insist=insist)
-        return from_update or from_step
+        from_step = faults.check_step(
+            vitals, trace, self.auditing.ranges, step, site, insist=insist
+        )
+        fault = from_update or from_step
+
+        is_sound = not (fault or trace.had_bad_loss or faults.has_ruined_weights)
+        update = Update(step, optimizer, scaler, vitals, trace, site, self.auditing.is_on)
+        silent = self.auditing.judge(update if is_sound else None)
+        errors = (Fault(f, f.stack, is_new=True) for f in silent if f.severity == "error")
+        return fault or next(errors, None)
 
     def _stop_if_asked(self, fault: Fault | None, vitals: Vitals, step: int) -> None:
-        is_new = fault is not None and fault.is_new
-        on_fault = self._options.on_fault if is_new else "continue"
-        breaks = fault is not None and self._debugger.would_stop_for(fault.finding.id)
-        stops = breaks or on_fault == "pause"
-        pauses = self._debugger.pause_requested
-        if self.forward.audit or is_new or stops or pauses:
-            self._gaps.attempt(
-                _LAYERS, self._record_layers, step, vitals, fault if is_new or stops else None
-            )
+        stop = Stop(self._debugger, self._options, fault)
+        trace, finite = self.forward.trace, vitals.loss_finite
+        shows_fault = stop.is_for_fault or bool(fault and fault.is_new and fault.is_non_finite)
+        if self.auditing.ranges or shows_fault or stop.holds:
+            record = self.auditing.record_layers
+            self._gaps.attempt(LAYERS, record, step, trace, loss_finite=finite, fault=shows_fault)
+        if stop.holds:
+            self._findings.flush()
 
-        if fault and stops:
-            patience = self._options.pause_timeout if on_fault == "pause" else 0
-            if not breaks:
-                say(f"Paused for up to {min(patience, _hold_limit()):g} s. Attach an editor.")
-            self._hold("fault", step, vitals, fault.stack, fault.finding.id, patience)
-        elif pauses:
-            self._hold("pause", step, vitals, self._update_site, None, 0)
-        if on_fault == "exit":
-            say(f"Ending the job with code {FAULT_EXIT_CODE}, as on-fault is exit.")
-            raise SystemExit(FAULT_EXIT_CODE)
+        def serve(request: TensorRequest) -> None:
+            self._tensors.send_replayed(request, trace, step, backward=finite)
 
-    def _record_layers(self, step: int, vitals: Vitals, fault: Fault | None) -> None:
-        started = time.perf_counter()
-        trace, audit = self.forward.trace, self.forward.audit
-        if audit is None or (fault and self._gaps.has("compiled")):
-            audit = Audit(self.models)
-            calls = [trace.suspect] if fault and trace.suspect else list(trace.calls)[-4:]
-            for call in calls:
-                self._replayer.observe(call, audit, backward=vitals.loss_finite)
-        for _, model in self.models.items():
-            self.models.add(model)  # its layers may have changed, as when adapters are put in
-        events = audit.events(self.optimizers)
-        self._audits.wrote(sum(self._log.emit("layers", step=step, **event) for event in events))
-        self._audits.budget.spend(time.perf_counter() - started + self.forward.observing_seconds)
-
-    def _hold(
-        self,
-        reason: str,
-        step: int,
-        vitals: Vitals,
-        at: Stack,
-        finding: int | None,
-        patience: float,
-    ) -> None:
-        self._findings.flush()
-        self._debugger.hold(
-            reason,
-            step=step,
-            frames=[frame.to_json() for frame in at],
-            finding=finding,
-            serve=lambda request: self._tensors.send_replayed(
-                request, self.forward.trace, step, backward=vitals.loss_finite
-            ),
-            patience=patience,
-            limit=_hold_limit(),
-        )
-
-
-def _hold_limit() -> float:
-    """Seconds. The other ranks wait in their next collective, and fail when it times out."""
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return math.inf
-    if distributed.get_world_size() == 1:
-        return math.inf
-    group: Any = distributed.group.WORLD
-    try:
-        backends = [group._get_backend(device) for device in group._device_types]
-        timeout: float = min(backend.options._timeout.total_seconds() for backend in backends)
-    except (AttributeError, RuntimeError, ValueError):
-        timeout = 600.0  # the shortest of torch's defaults
-    return 0.8 * timeout
+        stop.carry_out(step, self._update_site, serve)

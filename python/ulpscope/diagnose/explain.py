@@ -6,6 +6,7 @@ import torch
 
 from ..link.events import Json
 from ..observe.measure import Reading, dtype_name
+from . import kinds
 from .findings import Explanation, Finding
 from .provenance import POLES, Blame, Operation, Value
 
@@ -23,8 +24,8 @@ _DOMAINS = {
     "atanh": "a number outside (-1, 1)",
     "acosh": "a number below 1",
 }
-# What a backward node that was only seen from outside has to be, for a singularity to be likely.
-_STEEP = {*_DOMAINS, *POLES, "norm", "std", "atan2", "xlogy", "linalg_vector_norm"}
+# Their derivatives blow up too, and not just where the input is zero.
+_STEEP = {"acos", "asin", "acosh", "atanh", "logit", "log1p", "std", "atan2", "xlogy"}
 _MAY_DIVIDE_BY_COUNT = ("mean", "var", "std", "nll_loss", "cross_entropy")
 # The names that people know these kernels by.
 _SPOKEN = dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "matmul", "linear"), "matrix product") | {
@@ -58,9 +59,8 @@ def _explain(found: Blame, operation: Operation) -> Explanation:
         return _from_mask(operation, result)
     if operation.has_infinite_literal:
         return Explanation(
-            "non-finite-constant",
+            kinds.NON_FINITE_CONSTANT,
             f"{_subject(operation)} writes {_kind(result)} on purpose, and nothing removes it.",
-            "Write a finite value, or keep those positions out of the loss.",
         )
     if operation.node and _is_singular(operation):
         return _singular_gradient(operation, result)
@@ -73,17 +73,13 @@ def _from_outside(found: Blame, operation: Operation) -> Explanation:
     holds = _kind(value.reading)
     if value.role in ("parameter", "buffer") and value.label:
         return Explanation(
-            "non-finite-weight",
+            kinds.NON_FINITE_WEIGHT,
             f"The {value.role} {value.label.name} already held {holds} when this step began.",
-            "Check how it was initialised or loaded. `ulpscope inspect --stats` shows whether a "
-            "checkpoint holds NaN or Inf.",
         )
     whose = f"An input of {value.label.name}" if value.label else "A tensor made elsewhere"
     return Explanation(
-        "non-finite-input",
+        kinds.NON_FINITE_INPUT,
         f"{whose} already held {holds}, and {_subject(operation, capital=False)} spread it.",
-        "Look at this step's batch and its preprocessing. If NaN marks missing data, replace it "
-        "before any arithmetic: masking afterwards does not remove it.",
     )
 
 
@@ -91,39 +87,31 @@ def _from_mask(operation: Operation, result: Reading) -> Explanation:
     subject = _subject(operation)
     if result.has_nan and any(word in operation.name for word in ("softmax", "attention")):
         return Explanation(
-            "masked-row",
+            kinds.MASKED_ROW,
             f"{subject} got a fully masked row, all -inf, and gave NaN.",
-            "Let every row attend to at least one position, such as itself, or fill with "
-            "torch.finfo(dtype).min in place of -inf.",
         )
     how = {"mul": " (0 * inf)", "sub": " (inf - inf)", "add": " (inf - inf)"}.get(
         operation.name, ""
     )
     return Explanation(
-        "mask-arithmetic",
+        kinds.MASK_ARITHMETIC,
         f"{subject} turned a mask's infinity into {_kind(result)}{how if result.has_nan else ''}.",
-        "Keep masked positions out of this operation, for instance with torch.where or "
-        "masked_fill on its input, and check that no label points at a masked class.",
     )
 
 
-def _hits_zero(operation: Operation) -> bool:
+def hits_zero(operation: Operation) -> bool:
     return operation.nearest_zero is not None and operation.nearest_zero.numbers[:1] == [0]
 
 
 def _is_singular(operation: Operation) -> bool:
-    if operation.nearest_zero is None:
-        return operation.name in _STEEP
-    return _hits_zero(operation)
+    return operation.name in _STEEP or hits_zero(operation)
 
 
 def _singular_gradient(operation: Operation, result: Reading) -> Explanation:
     return Explanation(
-        "singular-gradient",
+        kinds.SINGULAR_GRADIENT,
         f"{_subject(operation)} is {_kind(result)}, although its forward value passed: the "
         "derivative does not exist at that input.",
-        "Keep the input away from that point before the operation, with clamp or a small "
-        "epsilon. Masking the result with torch.where does not protect the gradient.",
     )
 
 
@@ -133,24 +121,20 @@ def _invalid(operation: Operation, result: Reading) -> Explanation | None:
     could_be_negative = name not in POLES or any(number < 0 for number in lowest)
     if name in _DOMAINS and could_be_negative and (result.has_nan or name not in POLES):
         what = f"got {_DOMAINS[name]}"
-    elif _hits_zero(operation) and name.startswith("log"):
+    elif hits_zero(operation) and name.startswith("log"):
         what = "took the log of 0"
-    elif _hits_zero(operation) and (name != "pow" or _largest(operation) <= 1):
+    elif hits_zero(operation) and name != "sqrt":
         what = "computed 0/0" if result.has_nan else "divided by zero"
     elif result.has_nan and name.startswith(_MAY_DIVIDE_BY_COUNT):
         return Explanation(
-            "empty-reduction",
+            kinds.EMPTY_REDUCTION,
             f"{_subject(operation)} had too few values to average, and computed 0/0.",
-            "Skip a batch whose selection is empty or whose labels are all ignored, or sum and "
-            "divide by a count that is at least 1.",
         )
     else:
         return None
     return Explanation(
-        "invalid-operation",
+        kinds.INVALID_OPERATION,
         f"{_subject(operation)} {what}, which gives {_kind(result)}.",
-        "Clamp the operand, or add an epsilon that its dtype can hold. If rounding made it zero "
-        "or negative, compute this part in float32.",
     )
 
 
@@ -160,7 +144,7 @@ def _overflow(operation: Operation, result: Reading) -> Explanation:
     # A NaN with no infinity beside it may have another cause, inside a kernel that we cannot see.
     if result.has_nan and not counts.get("inf") and "float8" not in dtype:
         return Explanation(
-            "invalid-operation",
+            kinds.INVALID_OPERATION,
             f"{subject} gave NaN from finite {dtype} operands.",
             "Check the operands' ranges against what the operation accepts, and try it in float32.",
         )
@@ -168,10 +152,10 @@ def _overflow(operation: Operation, result: Reading) -> Explanation:
     bad = counts.get("inf", 0) + counts.get("nan", 0)
     share = f"{bad:,} of {total:,} values" if bad else "a value"
     message = f"{subject} overflowed {dtype}: {share} passed its limit of {_max(result):.5g}."
-    return Explanation("overflow", message, _overflow_fix(operation, result.dtype))
+    return Explanation(kinds.OVERFLOW, message, _overflow_fix(operation, result.dtype))
 
 
-def _overflow_fix(operation: Operation, dtype: torch.dtype) -> str:
+def _overflow_fix(operation: Operation, dtype: torch.dtype) -> str | None:
     if operation.name in ("exp", "expm1", "cosh", "sinh"):
         return "Subtract the maximum first, or use logsumexp, softplus or log_softmax."
     if dtype.itemsize == 1:
@@ -181,11 +165,7 @@ def _overflow_fix(operation: Operation, dtype: torch.dtype) -> str:
             "Values this large mean that training diverged or an input is far out of scale, which "
             "no dtype cures. Lower the learning rate, clip gradients, and check this step's batch."
         )
-    module = operation.stack[0].module if operation.stack else None
-    return (
-        "Train in bfloat16, which has the range of float32: torch.autocast(..., "
-        f"dtype=torch.bfloat16). Or keep {module or 'this part'} and what it feeds in float32."
-    )
+    return None
 
 
 def _subject(operation: Operation, *, capital: bool = True) -> str:
@@ -207,10 +187,6 @@ def _kind(reading: Reading) -> str:
 
 def _max(reading: Reading) -> float:
     return float(torch.finfo(reading.dtype).max)
-
-
-def _largest(operation: Operation) -> float:
-    return max((abs(n) for o in operation.operands for n in o.reading.numbers[:2]), default=0.0)
 
 
 def _evidence(found: Blame, operation: Operation) -> list[Json]:

@@ -1,4 +1,4 @@
-"""One cause is one finding, however many steps it spoils."""
+"""One cause is one finding, however many steps and layers it spoils."""
 
 from __future__ import annotations
 
@@ -8,17 +8,22 @@ from typing import Literal
 from ..console import say
 from ..link.events import EventLog, Json
 from ..observe.source import Frame, Stack
+from . import kinds
+from .kinds import Kind, Severity
 
 Phase = Literal["forward", "backward", "optimizer", "checkpoint"]
 
 _MAX_FINDINGS = 100
+_MAX_NAMED = 4
 
 
 @dataclass(frozen=True)
 class Explanation:
-    kind: str
+    kind: Kind
     message: str
-    fix: str
+    # Where this case differs from its kind.
+    fix: str | None = None
+    severity: Severity | None = None
 
 
 @dataclass
@@ -32,40 +37,72 @@ class Finding:
     op: str | None = None
     evidence: list[Json] = field(default_factory=list)
     consequences: list[str] = field(default_factory=list)
-    severity: Literal["error", "warning", "info"] = "error"
     id: int = -1
     count: int = 0
     last_step: int = -1
+    other_modules: dict[str, None] = field(default_factory=dict)  # an ordered set
+
+    @property
+    def kind(self) -> Kind:
+        return self.explanation.kind
+
+    @property
+    def severity(self) -> Severity:
+        return self.explanation.severity or self.kind.severity
+
+    @property
+    def fix(self) -> str:
+        return self.explanation.fix or self.kind.fix
 
     @property
     def place(self) -> Frame:
         top = self.stack[0] if self.stack else Frame("")
         return self.subject.at(top) if self.subject else top
 
+    @property
+    def cause(self) -> object:
+        """Thirty-two layers that fail on one line have one cause."""
+        return self.kind.name, self.phase, self.place.file, self.place.line
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
+
 
 class Findings:
     def __init__(self, log: EventLog, rank: int) -> None:
         self._log = log
         self._rank = rank
-        self._by_cause: dict[object, Finding] = {}
+        self._all: list[Finding] = []
         self._unsent: dict[int, Finding] = {}
 
-    def report(self, finding: Finding) -> Finding:
+    def of_kind(self, kind: Kind) -> Finding | None:
+        return next((finding for finding in self._all if finding.kind is kind), None)
+
+    def report(self, finding: Finding, *, replacing: Finding | None = None) -> Finding:
         """Returns the finding that stands for this cause, which may be an earlier one."""
-        place = finding.place
-        cause = (finding.explanation.kind, finding.phase, place.model, place.module, place.file)
-        known = self._by_cause.get((*cause, place.line))
-        if known is None and len(self._by_cause) >= _MAX_FINDINGS:
-            known = next(reversed(self._by_cause.values()))
-        if known is None:
-            finding.id = len(self._by_cause)
-            known = self._by_cause[(*cause, place.line)] = finding
-            self._print(finding)
+        known = next((other for other in self._all if other.cause == finding.cause), None)
+        if known is None and replacing and replacing.id >= 0:
+            known = self._publish(finding, replacing)
+        elif known and known.severity == "info" and finding.severity != "info":
+            known = self._publish(finding, replacing=known)
+        elif known is None and (forecast := self._forecast_of(finding)):
+            where = f"{forecast.place.name} was heading for overflow"
+            finding.consequences.append(f"A warning on step {forecast.step} said that {where}.")
+            known = self._publish(finding, replacing=forecast)
+        elif known is None and len(self._all) < _MAX_FINDINGS:
+            known = self._publish(finding, replacing=None)
+        elif known is None:
+            return finding  # with no id, and unrecorded
+        elif finding.place.module and finding.place.module != known.place.module:
+            known.other_modules[finding.place.module] = None
+            self._unsent[known.id] = known
         self.recur(known, finding.step)
         return known
 
     def recur(self, finding: Finding, step: int) -> None:
-        if step > finding.last_step:
+        if step > finding.last_step and finding.id >= 0:
             finding.count += 1
             finding.last_step = step
             self._unsent[finding.id] = finding
@@ -73,20 +110,40 @@ class Findings:
                 self.flush()
 
     def add_consequence(self, finding: Finding, sentence: str) -> None:
-        finding.consequences.append(sentence)
-        self._unsent[finding.id] = finding
-        self.flush()
+        if len(finding.consequences) < 2 * _MAX_NAMED and finding.id >= 0:
+            finding.consequences.append(sentence)
+            self._unsent[finding.id] = finding
+            self.flush()
 
     def flush(self) -> None:
         while self._unsent:
             self._emit(self._unsent.pop(next(iter(self._unsent))))
 
-    def _emit(self, finding: Finding) -> None:
+    def _forecast_of(self, finding: Finding) -> Finding | None:
+        comes_true = finding.kind in (kinds.OVERFLOW, kinds.HIDDEN_OVERFLOW)
+        return self.of_kind(kinds.LOW_HEADROOM) if comes_true else None
+
+    def _publish(self, finding: Finding, replacing: Finding | None) -> Finding:
+        finding.id = replacing.id if replacing else len(self._all)
+        self._all[finding.id : finding.id + 1] = [finding]
         place = finding.place
+        rank = f", rank {self._rank}" if self._rank else ""
+        lines = [f"{finding.severity} at step {finding.step}{rank}: {finding.explanation.message}"]
+        if place.file:
+            lines.append(f"  at {place.file}:{place.line}")
+        lines += [f"  {sentence}" for sentence in finding.consequences]
+        say("\n".join([*lines, f"  Fix: {finding.fix}"]))
+        return finding
+
+    def _emit(self, finding: Finding) -> None:
+        place, others = finding.place, list(finding.other_modules)
+        elsewhere = [f"The same happens in {listed(others)}."] if others else []
         fields = {
             "id": finding.id,
-            **vars(finding.explanation),
+            "kind": finding.kind.name,
             "severity": finding.severity,
+            "message": finding.explanation.message,
+            "fix": finding.fix,
             "step": finding.step,
             "rank": self._rank,
             "phase": finding.phase,
@@ -98,15 +155,6 @@ class Findings:
             "count": finding.count,
             "lastStep": finding.last_step,
             "evidence": finding.evidence,
-            "consequences": finding.consequences,
+            "consequences": finding.consequences + elsewhere,
         }
         self._log.emit("finding", finding=fields)
-
-    def _print(self, finding: Finding) -> None:
-        place = finding.place
-        rank = f", rank {self._rank}" if self._rank else ""
-        lines = [f"{finding.severity} at step {finding.step}{rank}: {finding.explanation.message}"]
-        if place.file:
-            lines.append(f"  at {place.file}:{place.line}")
-        lines += [f"  {sentence}" for sentence in finding.consequences]
-        say("\n".join([*lines, f"  Fix: {finding.explanation.fix}"]))

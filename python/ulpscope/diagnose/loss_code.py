@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import dataclasses
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -21,6 +22,7 @@ from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import script_stack
 from .provenance import (
+    ABSORBERS,
     POLES,
     ByStorage,
     Operation,
@@ -49,6 +51,8 @@ class LossCode:
         # Gradients handed to a model or a parameter, in the order backward made them.
         self.handed_on: list[Value] = []
         self.last_scalar: Value | None = None
+        # Each with the one operand whose infinity it would hide.
+        self.absorbed: list[Operation] = []
 
     @property
     def is_full(self) -> bool:
@@ -102,6 +106,10 @@ class LossCode:
             made = [tensor for tensor in results if in_place or not shares_memory(tensor, tensors)]
             if made:
                 operation.operands, operation.nearest_zero = before or read_operands()
+            hidden = ABSORBERS[name](args) if name in ABSORBERS and name != "clamp" else None
+            for tensor, operand in zip(tensors, operation.operands, strict=False):
+                if tensor is hidden:
+                    self.absorbed.append(Operation(name, operation.stack, [operand]))
             self._saved.append(list(operation.operands))
             for tensor in made:
                 value = self._values[tensor] = Value(Reading(tensor), operation)
@@ -141,9 +149,7 @@ class LossCode:
         ]
         if at < len(self._operations):
             forward = self._operations[at]
-            operation = Operation(
-                forward.name, forward.stack, operands + self._saved[at], node=node
-            )
+            operation = dataclasses.replace(forward, operands=operands + self._saved[at], node=node)
         else:
             operation = Operation(node, (), operands, node=node)
         for gradient, receiver in zip(sent, receivers, strict=False):

@@ -20,8 +20,17 @@ from ..observe.source import Frame, Stack
 
 T = TypeVar("T")
 
-# Operations that blow up at zero, and which of their arguments has to be zero for that.
-POLES = {"div": 1, "reciprocal": 0, "rsqrt": 0, "pow": 0, "log": 0, "log2": 0, "log10": 0}
+# Operations that blow up at zero, or whose derivative does, and the argument that has to be zero.
+POLES = {"div": 1} | dict.fromkeys(
+    ["reciprocal", "sqrt", "rsqrt", "pow", "log", "log2", "log10"], 0
+)
+
+# Operations that can make an infinity finite, and how to find the argument that would hold it.
+ABSORBERS: dict[str, Callable[[Sequence[object]], object]] = {
+    **dict.fromkeys(["rsqrt", "reciprocal", "nan_to_num", "clamp"], lambda args: args[0]),
+    "div": lambda args: args[1] if len(args) > 1 else None,
+    "pow": lambda args: args[0] if _is_exponent_below(0, args) else None,
+}
 
 
 @dataclass(eq=False)
@@ -103,11 +112,17 @@ def new_operation(name: str, stack: Stack, arguments: tuple[object, ...]) -> Ope
 
 def read_nearest_zero(name: str, args: Sequence[object]) -> Reading | None:
     operand = args[POLES[name]] if POLES.get(name, len(args)) < len(args) else None
+    if name == "pow" and isinstance(args[-1], int | float) and not _is_exponent_below(1, args):
+        return None
     with unseen():
         if isinstance(operand, int | float):
             operand = torch.tensor(float(operand), dtype=torch.float64, device="cpu")
         values = values_of(operand) if isinstance(operand, Tensor) else None
         return None if values is None else Reading(values.abs().amin())
+
+
+def _is_exponent_below(bound: float, args: Sequence[object]) -> bool:
+    return len(args) > 1 and isinstance(args[1], int | float) and args[1] < bound
 
 
 class ByStorage(Generic[T]):

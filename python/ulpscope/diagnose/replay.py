@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -24,7 +24,7 @@ from ..observe.operations import OperationWatch
 from ..observe.source import Frame
 from .ambient import autocast_as
 from .model_call import Argument, ModelCall
-from .provenance import Value
+from .provenance import Operation, Value
 from .sandbox import CannotReplay, sandbox
 from .tracer import Tracer
 
@@ -39,14 +39,19 @@ class Outcome:
     outputs: list[Value] = field(default_factory=list)
     # Of parameters and inputs, in the order backward made them.
     bad_gradients: list[Value] = field(default_factory=list)
+    absorbed: list[Operation] = field(default_factory=list)
 
 
 class Replayer:
     def __init__(self, models: Models) -> None:
         self._models = models
 
-    def trace(self, call: ModelCall, *, backward: bool) -> Outcome | None:
-        """Follows every operation. None if it cannot, with the reason in `call.failure`."""
+    def trace(self, call: ModelCall, seeds: dict[int, Tensor] | None = None) -> Outcome | None:
+        """Follows every operation. None if it cannot, with the reason in `call.failure`.
+
+        With `seeds`, the gradients of the outputs, it goes on through backward. If there are none
+        it sends small random ones, which meet the same singularities but do not overflow.
+        """
         outcome = Outcome()
         with _noting_failure(call), sandbox(call) as module:
             tracer = Tracer(sys._getframe(), call.stack, self._models.label)
@@ -60,9 +65,10 @@ class Replayer:
                     if not Reading(gradient).is_finite:
                         outcome.bad_gradients.append(tracer.value_of(gradient))
 
-                if backward:
-                    leaves += module.parameters()
-                    _backward(call, outputs, leaves, check, improvise=True)
+                if seeds is not None:
+                    seeds = seeds or {i: torch.randn_like(o) / 1024 for i, o in enumerate(outputs)}
+                    _backward(call, outputs, seeds, [*leaves, *module.parameters()], check)
+            outcome.absorbed = tracer.absorbed
         return None if call.failure else outcome
 
     def observe(self, call: ModelCall, observer: Observer, *, backward: bool) -> None:
@@ -72,7 +78,7 @@ class Replayer:
                 outputs = _forward(module, call, args, kwargs)
             if backward:
                 leaves += module.parameters()
-                _backward(call, outputs, leaves, lambda _: None, improvise=False)
+                _backward(call, outputs, call.gradients, leaves, lambda _: None)
 
     def in_float32(
         self, call: ModelCall, layer: Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -137,17 +143,13 @@ def _forward(module: Module, call: ModelCall, args: Any, kwargs: Any) -> list[Te
 
 
 def _backward(
-    call: ModelCall, outputs: list[Tensor], leaves: list[Tensor], check: Any, *, improvise: bool
+    call: ModelCall,
+    outputs: list[Tensor],
+    seeds: dict[int, Tensor],
+    leaves: list[Tensor],
+    check: Callable[[Tensor], None],
 ) -> None:
-    """Sends the step's own gradients back through the outputs.
-
-    Where they were too large to keep, `improvise` sends small random ones, which meet the same
-    singularities.
-    """
-    seeds = {i: kept for i, kept in call.gradients.items() if i < len(outputs)}
-    if not seeds and improvise:
-        seeds = {i: torch.randn_like(out) / 1024 for i, out in enumerate(outputs)}
-    pairs = [(outputs[i], seed) for i, seed in seeds.items() if outputs[i].grad_fn is not None]
+    pairs = [(out, seeds[i]) for i, out in enumerate(outputs) if i in seeds and out.grad_fn]
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     if not pairs or not leaves:
         return

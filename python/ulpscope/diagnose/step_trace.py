@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..observe.measure import Reading, unseen
 from ..observe.nested import floats_in
 from ..observe.source import Stack, script_stack
+from ..observe.vitals import Clip
 from .loss_code import LossCode
 from .model_call import ModelCall
 from .provenance import Blame, Value, blame
@@ -20,6 +22,7 @@ from .replay import Outcome, Replayer
 _MAX_CALLS = 64
 _MAX_CALLS_WITHOUT_GRAD = 4  # a teacher's matter; an evaluation loop's do not
 _MAX_BYTES = 256 << 20  # of inputs and output gradients, beside the newest call's
+_MAX_CALLS_ON_A_SKIP = 4
 _MAX_LOSSES = 4096
 _MAX_FOLLOWED_CALLS = 4096
 
@@ -37,7 +40,7 @@ class StepTrace:
         self.loss_code = LossCode()
         self.calls: deque[ModelCall] = deque()
         self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)
-        self.clip_norms: deque[Tensor] = deque(maxlen=2)
+        self.clips: deque[Clip] = deque(maxlen=2)
         self.dropped_calls = False
         self.had_bad_loss = False
         self._calls_seen = 0
@@ -59,10 +62,13 @@ class StepTrace:
         }
         self.loss_code.model_ran(first_node, reads)  # type: ignore[arg-type]
 
-    def add_loss(self, loss: Tensor) -> None:
+    def add_loss(self, loss: Tensor, divisor: int = 1) -> None:
         value = self.loss_code.value_of(loss)
         with unseen():
-            self.losses.append(Loss(loss.detach().clone(), value, script_stack()))
+            self.losses.append(Loss(loss.detach() / divisor, value, script_stack()))
+
+    def add_clip(self, norm: Tensor, *, scaled: bool) -> None:
+        self.clips.append(Clip(norm, scaled))
 
     def _trim(self) -> None:
         idle = [call for call in self.calls if not call.grad_enabled]
@@ -80,25 +86,34 @@ class StepTrace:
         return None if found.value.role == "output" or not found.operation else found
 
     def blame_gradients(self) -> Blame | None:
+        # Given a bad gradient, a model is a victim of one that comes after it.
+        calls = [c for c in self.calls if all(Reading(g).is_finite for g in c.gradients.values())]
+        return next(self._gradient_blames(calls, lambda call: call.gradients), None)
+
+    def blames_at_any_scale(self) -> Iterator[Blame]:
+        """For a skipped step, whose own gradients overflow by design: replays with small ones."""
+        return self._gradient_blames(list(self.calls)[-_MAX_CALLS_ON_A_SKIP:], lambda _: {})
+
+    def _gradient_blames(
+        self, calls: list[ModelCall], seeds: Callable[[ModelCall], dict[int, Tensor]]
+    ) -> Iterator[Blame]:
         for gradient in self.loss_code.handed_on:
             if not gradient.reading.is_finite:
                 found = blame(gradient)
                 if found.value.role not in ("gradient", "output"):
-                    return found
-        for call in reversed(self.calls):
-            # Given a bad gradient, a model is a victim of one that comes after it.
-            if call.had_backward and all(Reading(g).is_finite for g in call.gradients.values()):
+                    yield found
+        for call in reversed(calls):
+            if call.had_backward:
                 self.suspect = call
-                outcome = self._replayer.trace(call, backward=True)
-                if outcome and outcome.bad_gradients:
-                    found = blame(outcome.bad_gradients[0])
-                    return found if found.operation else None
-        return None
+                outcome = self._replayer.trace(call, seeds(call))
+                for gradient in outcome.bad_gradients[:1] if outcome else []:
+                    if (found := blame(gradient)).operation:
+                        yield found
 
     def replayed_output(self, call: ModelCall, index: int) -> Value | None:
         if call not in self._outcomes:
             self.suspect = call
-            self._outcomes[call] = self._replayer.trace(call, backward=False)
+            self._outcomes[call] = self._replayer.trace(call)
         outcome = self._outcomes[call]
         return outcome.outputs[index] if outcome and index < len(outcome.outputs) else None
 

@@ -16,7 +16,15 @@ from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import Frame, Stack, module_stack, within
 from .loss_code import next_node_number
-from .provenance import ByStorage, Value, new_operation, read_nearest_zero, shares_memory
+from .provenance import (
+    ABSORBERS,
+    ByStorage,
+    Operation,
+    Value,
+    new_operation,
+    read_nearest_zero,
+    shares_memory,
+)
 from .sandbox import written_by
 
 # They replace what their first argument held, so that is no operand.
@@ -34,6 +42,8 @@ class Tracer(TorchDispatchMode):
         self._made: ByStorage[Value] = ByStorage()
         self.outside: ByStorage[Callable[[Reading], Value]] = ByStorage()
         self._forward_of_node: dict[int, Stack] = {}
+        # Each with the one operand whose infinity it made finite.
+        self.absorbed: list[Operation] = []
 
     def value_of(self, tensor: Tensor) -> Value:
         reading = Reading(tensor, thorough=True)
@@ -59,6 +69,8 @@ class Tracer(TorchDispatchMode):
             return [self.value_of(tensor) for tensor in tensors], read_nearest_zero(name, args)
 
         before = read_operands() if written else None
+        hidden = ABSORBERS[name](args) if name in ABSORBERS and node is None else None
+        absorbed = self.value_of(hidden) if isinstance(hidden, Tensor) else None
         result = func(*args, **kwargs)
         if "empty" in name:  # uninitialised memory may hold anything
             return result
@@ -73,6 +85,8 @@ class Tracer(TorchDispatchMode):
             operation.node = node.name() if node and not torch.is_grad_enabled() else None
             for tensor, reading in bad:
                 self._made[tensor] = Value(reading, operation)
+        elif absorbed and not absorbed.reading.is_finite and _is_wrong(name, readings[0][1]):
+            self.absorbed.append(Operation(name, self._stack(), [absorbed]))
         return result
 
     def _stack(self) -> Stack:
@@ -85,3 +99,8 @@ class Tracer(TorchDispatchMode):
         if own and own[0].file and forward:
             return (forward[0].at(own[0]), *forward)
         return forward
+
+
+def _is_wrong(absorber: str, result: Reading) -> bool:
+    """A clamp well inside the dtype's range gives what it would have given the true value."""
+    return absorber != "clamp" or max(map(abs, result.numbers)) > torch.finfo(result.dtype).max / 2

@@ -16,6 +16,7 @@ from ..observe.models import Models
 from ..observe.optimizers import parameters_of
 from ..observe.source import Frame, Stack
 from ..observe.vitals import norms
+from . import kinds
 from .findings import Explanation, Finding
 
 
@@ -101,15 +102,11 @@ def _explain(optimizer: Optimizer, weight: Tensor, label: Frame | None, others: 
     )
     if isinstance(eps, float) and torch.tensor(eps, dtype=weight.dtype, device="cpu") == 0:
         return Explanation(
-            "optimizer-eps",
+            kinds.OPTIMIZER_EPS,
             f"{wrote}: its eps of {eps:g} is zero in {dtype}, so it divided by zero (0/0 where "
             "there was no gradient).",
-            "Keep trainable parameters and their optimizer state in float32, with autocast for "
-            "speed, and use an eps above zero.",
         )
     return Explanation(
-        "non-finite-update",
+        kinds.NON_FINITE_UPDATE,
         f"{wrote}, although the gradients were finite.",
-        "Check the learning rate and its schedule, and the optimizer's state after a resume. Keep "
-        "trainable parameters in float32 if they are narrower.",
     )

@@ -15,15 +15,15 @@ from ..link.events import Json
 from .measure import Reading, combine, dtype_name, resolve
 from .models import Models, layers_of
 from .nested import floats_in, numbered, tensors_in
-from .operations import plain_name
+from .operations import CASTS, plain_name
 from .optimizers import Optimizers
-from .source import calling_line
+from .source import Frame, calling_line
 
 _MAX_TENSORS = 4  # of a layer's inputs, and of its outputs
 _MAX_CALLS = 64  # of one layer in one step; a recurrent cell may have thousands
 
 _PRODUCTS = ("linear", "conv", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum", "scaled_mm")
-_NOT_ARITHMETIC = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "detach"}
+_NOT_ARITHMETIC = {*CASTS, "detach"}
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Audit:
         self._models = models
         self._layers: dict[int, _Layer] = defaultdict(_Layer)
         self._open: list[tuple[Module, int]] = []
+        self._finished: dict[int, Frame | None] = {}  # in order, so children before parents
 
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         layer = self._layers[id(module)]
@@ -60,6 +61,7 @@ class Audit:
         layer = self._layers[id(module)]
         self._read(layer, layer.inputs, kwargs, first=self._open.pop()[1])
         self._read(layer, layer.outputs, output)
+        self._finished.setdefault(id(module), self._models.label(module))
         first = next(iter(floats_in(output)), None)
         if first is not None and first.grad_fn is not None and layer.calls <= _MAX_CALLS:
             first.register_hook(lambda gradient: _read_gradient(layer, gradient))
@@ -79,6 +81,15 @@ class Audit:
                     layer.widest_dtype = tensor.dtype
 
         return finish
+
+    def first_to_fail(self) -> Frame | None:
+        """The first layer that made NaN or +inf of finite inputs, at the line that called it."""
+        resolve(reading for layer in self._layers.values() for reading in layer.readings())
+        for key, label in self._finished.items():
+            layer = self._layers[key]
+            if label and not _any_bad(layer.inputs) and _any_bad(layer.outputs):
+                return label.at(Frame("", **layer.called_at))
+        return None
 
     def events(self, optimizers: Optimizers) -> Iterator[Json]:
         """One for each model that ran or, where no call could be seen, for each model."""
@@ -127,6 +138,10 @@ def _read_gradient(layer: _Layer, gradient: Tensor | None) -> None:
             layer.gradients.append(Reading(gradient, thorough=True))
     except Exception:
         layer.gradients.clear()
+
+
+def _any_bad(slots: dict[int, list[Reading]]) -> bool:
+    return any(not (r.is_finite or r.looks_like_mask) for slot in slots.values() for r in slot)
 
 
 def _combined(readings: list[Reading]) -> Json:

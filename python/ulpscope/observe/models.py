@@ -34,6 +34,12 @@ def unwrap(module: Module) -> Module:
     return module
 
 
+def is_replicating_wrapper(module: Module) -> bool:
+    """It calls the model in turn, once it has moved or cast the inputs."""
+    names = {cls.__name__ for cls in type(module).__mro__}
+    return not names.isdisjoint({"DistributedDataParallel", "DeepSpeedEngine"})
+
+
 def layers_of(module: Module) -> Iterator[tuple[str, Module]]:
     """As `named_modules()`, with the wrappers left out."""
     seen = set()

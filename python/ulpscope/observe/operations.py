@@ -6,6 +6,7 @@ dispatch mode would not do: under one, torch takes other formulas for some opera
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,7 @@ def _may_sit_below(mode: object) -> bool:
     return isinstance(mode, OperationWatch) or type(mode).__name__ == "DeviceContext"
 
 
+@functools.cache
 def plain_name(name: str) -> str:
     """`__rtruediv__`, `div_` and `true_divide` are all "div"."""
     if name.startswith("__") and name[3:-2] in _BINARY and name[2] in "ri":
@@ -70,6 +72,8 @@ def plain_name(name: str) -> str:
     name = name.strip("_")
     return _SYNONYMS.get(name, name)
 
+
+CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})
 
 _BINARY = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul"}
 _SYNONYMS = {

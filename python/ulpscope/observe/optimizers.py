@@ -45,7 +45,7 @@ class Optimizers:
         built, as after a resume, starts the next.
         """
         own = set(map(id, parameters_of(optimizer)))
-        repeats = any(not own.isdisjoint(other) for other in self._in_this_step)
+        repeats = any(own & other or not (own and other) for other in self._in_this_step)
         if repeats or not self._in_this_step or optimizer in self._built_since_step:
             self._in_this_step = []
             self._built_since_step.clear()
@@ -91,3 +91,7 @@ def found_inf_flags(scaler: Any, optimizer: Optimizer) -> list[Tensor] | None:
     if state is None or state["stage"].name == "READY":
         return None
     return list(state["found_inf_per_device"].values())
+
+
+def has_unscaled_any(scaler: Any) -> bool:
+    return any(state["stage"].name != "READY" for state in scaler._per_optimizer_states.values())

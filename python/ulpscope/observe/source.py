@@ -82,7 +82,9 @@ def calling_line() -> Json:
     return {}
 
 
-def module_stack(boundary: FrameType, label: Callable[[torch.nn.Module], Frame | None]) -> Stack:
+def module_stack(
+    boundary: FrameType | None, label: Callable[[torch.nn.Module], Frame | None]
+) -> Stack:
     """The module calls between the caller and `boundary`.
 
     One of torch's own modules has no line worth showing, so it gets the line that called it.

@@ -30,6 +30,12 @@ class Vitals:
         return self.loss is None or math.isfinite(self.loss)
 
 
+@dataclass(frozen=True)
+class Clip:
+    norm: Tensor  # before clipping
+    scaled: bool
+
+
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The L2 norm of each tensor, in one vector for each device and dtype, still on the device."""
     groups = defaultdict(list)
@@ -65,12 +71,13 @@ def take_vitals(
     optimizer: Optimizer,
     scaler: Any,
     losses: Sequence[Tensor],
-    clip_norms: Sequence[Tensor],
+    clips: Sequence[Clip],
     also: Sequence[Tensor],
 ) -> tuple[Vitals, list[float]]:
     """The step's vitals, and the values of `also`, which ride on the same sync."""
     gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
     flags = found_inf_flags(scaler, optimizer) if scaler else None
+    clip_norms = [clip.norm for clip in clips]
     loss, sizes, clipped, scales, found, extra = fetch(
         losses, norms(gradients), clip_norms, [scaler._scale] if scaler else [], flags or [], also
     )
@@ -80,12 +87,13 @@ def take_vitals(
     finite = math.isfinite(norm) and not any(found)
 
     scale = scales[0] if scales else None
-    still_scaled = scale is not None and flags is None
-    unscale = (1 / scale if scale else math.nan) if still_scaled else 1.0
+    inverse = 1.0 if scale is None else 1 / scale if scale else math.nan
     vitals = Vitals(
         loss=sum(loss) if loss else None,
-        grad_norm=norm * unscale if sizes else None,
-        unclipped_grad_norm=clipped[0] * unscale if len(clipped) == 1 else None,
+        grad_norm=norm * (inverse if flags is None else 1) if sizes else None,
+        unclipped_grad_norm=clipped[0] * (inverse if clips[0].scaled else 1)
+        if len(clips) == 1
+        else None,
         loss_scale=scale,
         gradients_finite=finite,
         skipped=scaler is not None and (any(found) if flags is not None else not finite),

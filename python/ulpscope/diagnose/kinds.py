@@ -1,0 +1,261 @@
+"""Every kind of finding, explained once. docs/findings.md is generated from this file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    severity: Severity
+    explanation: str
+    fix: str
+
+
+# A value is NaN or infinite.
+
+OVERFLOW = Kind(
+    "overflow",
+    "error",
+    "An operation on finite values gave a result too large for its dtype, and that reached the "
+    "loss or the gradients. Gradients that overflow under a loss scaler are routine, and do not "
+    "count.",
+    "Train in bfloat16, which has the range of float32: torch.autocast(..., "
+    "dtype=torch.bfloat16). Or keep this layer and what it feeds in float32.",
+)
+INVALID_OPERATION = Kind(
+    "invalid-operation",
+    "error",
+    "An operation got an input outside its domain: a division by zero, 0/0, the log of 0, the "
+    "root of a negative number.",
+    "Clamp the operand, or add an epsilon that its dtype can hold. If rounding made it zero or "
+    "negative, compute this part in float32.",
+)
+EMPTY_REDUCTION = Kind(
+    "empty-reduction",
+    "error",
+    "A mean, a variance or a loss had nothing to average.",
+    "Skip a batch whose selection is empty or whose labels are all ignored, or sum and divide by "
+    "a count that is at least 1.",
+)
+MASKED_ROW = Kind(
+    "masked-row",
+    "error",
+    "A softmax got a row that is all -inf, as when left padding meets a causal mask.",
+    "Let every row attend to at least one position, such as itself, or fill with "
+    "torch.finfo(dtype).min in place of -inf.",
+)
+MASK_ARITHMETIC = Kind(
+    "mask-arithmetic",
+    "error",
+    "A deliberate infinity was multiplied by zero, subtracted from another, or picked by a label.",
+    "Keep masked positions out of this operation, for instance with torch.where or masked_fill "
+    "on its input, and check that no label points at a masked class.",
+)
+NON_FINITE_CONSTANT = Kind(
+    "non-finite-constant",
+    "error",
+    "The code writes NaN or Inf on purpose, and it reached the loss.",
+    "Write a finite value, or keep those positions out of the loss.",
+)
+NON_FINITE_INPUT = Kind(
+    "non-finite-input",
+    "error",
+    "A tensor from outside the step already held NaN or Inf. One that the model replaces or "
+    "discards does not count.",
+    "Look at this step's batch and its preprocessing. If NaN marks missing data, replace it "
+    "before any arithmetic: masking afterwards does not remove it.",
+)
+NON_FINITE_WEIGHT = Kind(
+    "non-finite-weight",
+    "error",
+    "A parameter or a buffer held NaN or Inf before the step, and no update was seen to write it.",
+    "Check how it was initialised or loaded. `ulpscope inspect --stats` shows whether a "
+    "checkpoint holds NaN or Inf.",
+)
+SINGULAR_GRADIENT = Kind(
+    "singular-gradient",
+    "error",
+    "The forward value is finite but the derivative is not, as for sqrt at 0. The line is the "
+    "forward one. Under a loss scaler this shows only as skipped steps, which no scale cures.",
+    "Keep the input away from that point before the operation, with clamp or a small epsilon. "
+    "Masking the result with torch.where does not protect the gradient.",
+)
+OPTIMIZER_EPS = Kind(
+    "optimizer-eps",
+    "error",
+    "The optimizer's eps rounds to zero in the parameter's dtype, and it divided by zero.",
+    "Keep trainable parameters and their optimizer state in float32, with autocast for speed, "
+    "and use an eps above zero.",
+)
+NON_FINITE_UPDATE = Kind(
+    "non-finite-update",
+    "error",
+    "The optimizer turned finite gradients into non-finite weights.",
+    "Check the learning rate and its schedule, and the optimizer's state after a resume. Keep "
+    "trainable parameters in float32 if they are narrower.",
+)
+LOSS_SCALE_COLLAPSE = Kind(
+    "loss-scale-collapse",
+    "error",
+    "The loss scale fell below 2^-14 and steps are still skipped. A GradScaler has no floor: it "
+    "reaches 0, and then writes NaN into the weights.",
+    "No loss scale fits these gradients. Look for an exploding layer or a loss that is summed "
+    "where it should be averaged, or train in bfloat16.",
+)
+NON_FINITE = Kind(
+    "non-finite",
+    "error",
+    "The loss or the gradients are not finite, and no replay showed where that began. The next "
+    "step is measured live. If it fails too, the finding names the first layer that did.",
+    "Look at the layers' ranges on this step. If a replay came out finite, suspect another rank, "
+    "code that changes the batch or the gradients in place, a compiled kernel, or the hardware.",
+)
+
+HIDDEN_OVERFLOW = Kind(
+    "hidden-overflow",
+    "error",
+    "A value overflowed, and a later operation made it finite and wrong: rsqrt or a division "
+    "gives 0, and nan_to_num or a clamp gives the dtype's limit. An exp that overflows on the "
+    "way to a sigmoid gives the right limit, and does not count.",
+    "Compute this part in float32 and cast the result back, as in x.float().pow(2).mean(), or "
+    "train in bfloat16.",
+)
+
+
+def _so_far() -> list[Kind]:
+    return [value for value in globals().values() if isinstance(value, Kind)]
+
+
+# What the editor's NaN/Inf breakpoint stops for.
+NON_FINITE_KINDS = _so_far()
+
+# Silent: everything stays finite.
+
+INTEGER_COLLISION = Kind(
+    "integer-collision",
+    "error",
+    "Positions or other integers were put into a 16-bit float, where a tenth or more of them "
+    "fall together. bfloat16 counts only to 256, and float16 to 2048.",
+    "Keep positions in an integer dtype or float32, compute angles from them with autocast "
+    "off, and cast only the result.",
+)
+LOST_UPDATE = Kind(
+    "lost-update",
+    "warning",
+    "Three quarters or more of a 16-bit parameter's values had gradients and did not move in 16 "
+    "steps, because each update is less than half the gap to the next value. Only the optimizers "
+    "of torch and transformers are judged, as others may carry the remainder, and not during a "
+    "warm-up or below half the peak learning rate.",
+    "Keep float32 master weights (float32 parameters under autocast do that), or use an "
+    "optimizer with stochastic rounding or Kahan summation.",
+)
+LOST_EMA_UPDATE = Kind(
+    "lost-ema-update",
+    "warning",
+    "A moving average of the weights is kept in 16 bits, where its decay rounds away.",
+    "Keep the averaged copy in float32.",
+)
+NARROW_ACCUMULATION = Kind(
+    "narrow-accumulation",
+    "warning",
+    "Adding micro-batches into a 16-bit `.grad` rounded off 1% or more of the gradient.",
+    "Accumulate in float32: keep the parameters in float32 under autocast, or add each "
+    "micro-batch's gradient to a float32 buffer.",
+)
+FLUSHED_EPS = Kind(
+    "flushed-eps",
+    "warning",
+    "An epsilon is below the smallest float16 value, so it guards nothing. In forward code it is "
+    "only `info` until the guarded value really is zero.",
+    "Compute this part in float32, or use an epsilon that float16 can hold, such as 1e-4.",
+)
+CLIP_BEFORE_UNSCALE = Kind(
+    "clip-before-unscale",
+    "error",
+    "Gradients were clipped while they still held the loss scale, so the real limit is smaller "
+    "by that factor. A limit that was multiplied by the scale does not count.",
+    "Call scaler.unscale_(optimizer) before clipping.",
+)
+GRADIENT_UNDERFLOW = Kind(
+    "gradient-underflow",
+    "warning",
+    "On three audits running, the float16 gradients of a quarter or more of the layers were "
+    "within a few steps of zero.",
+    "Use a torch.amp.GradScaler, or let its scale grow. Or train in bfloat16.",
+)
+SCALER_FP16_PARAMETERS = Kind(
+    "scaler-fp16-parameters",
+    "error",
+    "A trainable parameter is float16, and GradScaler refuses to unscale float16 gradients. The "
+    "line is the cast, not the one that raises.",
+    "Leave trainable parameters in float32, also after loading. Autocast makes the float16 copies.",
+)
+STALE_AUTOCAST_CACHE = Kind(
+    "stale-autocast-cache",
+    "error",
+    "Autocast keeps its casts of the weights until its outermost block ends. The optimizer "
+    "stepped inside that block, so forward goes on using the old weights.",
+    "Put only the forward pass and the loss inside `with torch.autocast(...)`, not the loop.",
+)
+FP8_RANGE = Kind(
+    "fp8-range",
+    "warning",
+    "A cast to fp8 flushed much of a tensor to zero (half its values, or a tenth that carry 1% "
+    "of its energy), or saturated it (1% past the limit, or 15% clamped to it).",
+    "Scale by the tensor's own largest value before the cast, with a scale per row or block if "
+    "it has outliers. Check Layer compares the recipes.",
+)
+LOW_HEADROOM = Kind(
+    "low-headroom",
+    "warning",
+    "A layer's output is within two bits of its dtype's limit, has at least doubled, and is "
+    "still growing fast enough to get there. If the run then overflows, that finding takes this "
+    "one's place.",
+    "Move to bfloat16 before it overflows, or hold the growth back with weight decay or a lower "
+    "learning rate.",
+)
+
+# A checkpoint or a resume changed something.
+
+FLUSHED_OPTIMIZER_STATE = Kind(
+    "flushed-optimizer-state",
+    "error",
+    "The optimizer's second moment went through a narrow dtype, which flushed 1% or more of it "
+    "to zero. After a resume those weights take steps that are far too large.",
+    "Save the optimizer state in float32.",
+)
+RESUME_DTYPE = Kind(
+    "resume-dtype",
+    "warning",
+    "After a resume a trainable parameter is narrower than it was saved.",
+    "Build the model in the checkpoint's dtype, and do not cast it after loading.",
+)
+RESUME_STATE_DTYPE = Kind(
+    "resume-state-dtype",
+    "error",
+    "Optimizer.load_state_dict casts state to the parameters' dtype, which rounds float32 master "
+    "weights and moments of a 16-bit model.",
+    "After load_state_dict, put the optimizer state tensors back in their saved dtype.",
+)
+RESUME_WITHOUT_STATE = Kind(
+    "resume-without-state",
+    "warning",
+    "The weights were loaded from a checkpoint that has optimizer state, and the optimizer starts "
+    "afresh. For a file from another process it is only `info`, as fine-tuning does this on "
+    "purpose.",
+    "Call optimizer.load_state_dict with the checkpoint's state.",
+)
+RESUME_LOSS_SCALE = Kind(
+    "resume-loss-scale",
+    "warning",
+    "The optimizer was restored and the scaler was not, so it has to find its scale again by "
+    "skipping steps. Where the earlier scale is unknown it is only `info`.",
+    "Save scaler.state_dict() with the checkpoint, and load it on resume.",
+)
+
+ALL = _so_far()

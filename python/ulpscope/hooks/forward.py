@@ -1,0 +1,62 @@
+"""Module calls, the scaling of the loss, and backward."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.nn import Module
+from torch.nn.modules import module as modules
+
+from ..training import Training
+from .gate import CALLS, Call, Gate, patch
+
+
+class ForwardHooks:
+    def __init__(self, training: Training, gate: Gate) -> None:
+        self._models = training.models
+        self._forward = training.forward
+        self._gate = gate
+
+    def install(self) -> None:
+        modules.register_module_forward_pre_hook(self._enter)
+        modules.register_module_forward_hook(self._leave, with_kwargs=True, always_call=True)
+        modules.register_module_module_registration_hook(self._register_child)
+        warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
+        patch(torch.autograd, "backward", self._backward)
+        patch(torch.amp.GradScaler, "scale", self._scale)
+
+    # Inside a compiled region these two must be empty, or they would break its graph.
+
+    def _enter(self, module: Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or get_eval_frame_callback():
+            return
+        self._gate.run(CALLS, self._forward.enter, module, args)
+
+    def _leave(self, module: Module, args: tuple[Any, ...], *rest: Any) -> None:
+        if torch.compiler.is_compiling() or get_eval_frame_callback():
+            return
+        # After an exception torch passes neither keyword arguments nor a result.
+        kwargs, output = rest if len(rest) == 2 else ({}, None)
+        self._gate.run(CALLS, self._forward.leave, module, kwargs, output)
+
+    def _register_child(self, parent: Module, _name: str, child: Module | None) -> None:
+        if child is not None and not torch.compiler.is_compiling():
+            self._gate.run_on_any_thread("naming layers", self._models.note_child, parent, child)
+
+    def _backward(self, original: Call, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._gate.is_open or self._forward.is_inside_model:
+            original(tensors, *args, **kwargs)
+            return
+        self._gate.run(CALLS, self._forward.before_backward, tensors)
+        with self._gate.deaf():  # checkpointed blocks run again in here
+            original(tensors, *args, **kwargs)
+        self._gate.run(CALLS, self._forward.after_backward)
+
+    def _scale(self, original: Call, scaler: Any, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if scaler.is_enabled():
+            self._gate.run(CALLS, self._forward.scaled, outputs, scaled, scaler)
+        return scaled

@@ -1,0 +1,70 @@
+"""A forward pass that uses autocast's cast of a weight from before the last update."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..diagnose import kinds
+from ..diagnose.findings import Explanation, Finding
+from ..diagnose.loss_code import next_node_number
+from .check import Call, Check, Context, Finisher, Update, evidence
+
+_MAX_DEPTH = 5  # nodes from a product to its weight's cast: views, a transpose, the cast
+
+
+class StaleAutocastCache(Check):
+    in_forward = frozenset({"linear", "conv1d", "conv2d", "conv3d", "matmul", "addmm", "mm"})
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._first_fresh_node: int | None = None
+        self._site: tuple[Any, ...] = ()
+        self._stale: Tensor | None = None
+
+    def before_update(self, update: Update) -> None:
+        if self._stale is not None:
+            label = self.context.label_of(self._stale)
+            message = (
+                f"The forward pass used autocast's cached copy of {label.name} from before the "
+                "last update, because the optimizer steps inside the autocast block."
+            )
+            finding = Finding(
+                Explanation(kinds.STALE_AUTOCAST_CACHE, message), "forward", update.step, self._site
+            )
+            finding.subject, finding.evidence = label, evidence(weight=self._stale)
+            self.context.report(finding)
+
+    def step_ends(self) -> None:
+        self._stale = None
+
+    def after_update(self, update: Update) -> None:
+        if not update.vitals.skipped:
+            depth = torch.autocast_increment_nesting() - 1  # there is no plain getter
+            torch.autocast_decrement_nesting()
+            self._first_fresh_node = next_node_number() if depth else None
+            self._site = update.stack
+
+    def operation(self, call: Call) -> Finisher | None:
+        first_fresh = self._first_fresh_node
+        if first_fresh is None or self._stale is not None:
+            return None
+
+        def finish(result: Tensor) -> None:
+            self._stale = _cast_before(result.grad_fn, first_fresh, _MAX_DEPTH)
+
+        return finish
+
+
+def _cast_before(node: Any, number: int, depth: int) -> Tensor | None:
+    """A weight whose cast, an autograd node like any other, was made before node `number`."""
+    if node is None or depth == 0:
+        return None
+    sources = [source for source, _ in node.next_functions]
+    if node.name() == "ToCopyBackward0" and node._sequence_nr() < number:
+        weight: Tensor | None = getattr(sources[0], "variable", None)
+        return weight if isinstance(weight, torch.nn.Parameter) else None
+    found = (_cast_before(source, number, depth - 1) for source in sources)
+    return next((weight for weight in found if weight is not None), None)

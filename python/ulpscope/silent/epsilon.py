@@ -1,0 +1,65 @@
+"""An epsilon that float16 rounds to zero, in forward code or in the optimizer."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..diagnose import kinds
+from ..diagnose.findings import Explanation, Finding
+from ..observe.measure import Reading, values_of
+from ..observe.source import Stack
+from .check import Call, Check, Finisher, Update, evidence, place_of
+
+_ROUNDS_TO_ZERO = 2.0**-25  # half the smallest float16 value
+
+
+class FlushedEps(Check):
+    in_forward = frozenset({"add", "clamp", "clamp_min", "clip"})
+
+    def operation(self, call: Call) -> Finisher | None:
+        eps = call.argument(1, "other" if call.name == "add" else "min")
+        return functools.partial(self._finish, call.name, eps) if _is_flushed(eps) else None
+
+    def _finish(self, op: str, eps: float, result: Any) -> None:
+        if result.dtype == torch.float16 and (values := values_of(result)) is not None:
+            report = functools.partial(self._report, op, eps, self.context.here(), Reading(result))
+            self.context.later([values.abs().amin()], report)
+
+    def _report(self, op: str, eps: float, stack: Stack, result: Reading, smallest: float) -> None:
+        harm = "and the value that it guards is zero" if smallest == 0 else "so it guards nothing"
+        message = f"The epsilon {eps:g} in {place_of(stack)} is zero in float16, {harm}."
+        explanation = Explanation(kinds.FLUSHED_EPS, message, severity="info" if smallest else None)
+        finding = Finding(explanation, "forward", self.context.step, stack, op=op)
+        finding.evidence = evidence(result=result)
+        self.context.report(finding)
+
+    def after_update(self, update: Update) -> None:
+        """Said at the next update, unless this one makes a NaN, which is then the finding."""
+        if not update.audited or not type(update.optimizer).__module__.startswith("torch.optim"):
+            return
+        for group in update.optimizer.param_groups:
+            # The fused kernels compute in float32.
+            if _is_flushed(group.get("eps")) and not group.get("fused"):
+                trained = (p for p in group["params"] if p.grad is not None)
+                if (
+                    weight := next((p for p in trained if p.dtype == torch.float16), None)
+                ) is not None:
+                    report = self._optimizer_finding(update, group["eps"], weight)
+                    self.context.later([], functools.partial(self.context.report, report))
+
+    def _optimizer_finding(self, update: Update, eps: float, weight: Tensor) -> Finding:
+        label, name = self.context.label_of(weight), type(update.optimizer).__name__
+        message = (
+            f"{name}'s eps of {eps:g} is zero in float16, the dtype of {label.name}. The first "
+            "gradient small enough will divide by zero."
+        )
+        explanation = Explanation(kinds.FLUSHED_EPS, message, fix=kinds.OPTIMIZER_EPS.fix)
+        return Finding(explanation, "optimizer", update.step, update.stack, label, f"{name}.step")
+
+
+def _is_flushed(eps: object) -> bool:
+    return isinstance(eps, float) and 0 < eps <= _ROUNDS_TO_ZERO

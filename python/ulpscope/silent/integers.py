@@ -1,0 +1,93 @@
+"""Positions and other integers that fall together in a 16-bit float."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..diagnose import kinds
+from ..diagnose.findings import Explanation, Finding
+from ..diagnose.provenance import ByStorage
+from ..observe.measure import Reading, dtype_name, values_of
+from ..observe.operations import CASTS
+from ..observe.source import Stack
+from .check import Call, Check, Context, Finisher, evidence, is_narrow, place_of
+
+# These cast an operand themselves: by type promotion, or under autocast.
+_MIXING = {"mul", "div", "add", "sub", "outer", "einsum", "matmul", "mm", "bmm"}
+_COUNTING = {"sum", "count_nonzero", "bincount"}
+_MIN_DISTINCT = 16
+_MIN_LOST = 0.1
+_MAX_VALUES = 1 << 17
+
+
+class IntegerCollision(Check):
+    in_forward = frozenset({"arange", *CASTS, *_MIXING, *_COUNTING})
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # Lengths and tallies are amounts, which may be rounded.
+        self._amounts: ByStorage[bool] = ByStorage()
+
+    def step_ends(self) -> None:
+        self._amounts = ByStorage()
+
+    def operation(self, call: Call) -> Finisher:
+        return functools.partial(self._finish, call)
+
+    def _finish(self, call: Call, result: Any) -> None:
+        if call.name in _COUNTING and isinstance(result, Tensor) and not result.is_floating_point():
+            self._amounts[result] = True
+        if not is_narrow(result) or call.name in _COUNTING:
+            return
+        if call.name == "arange":
+            if all(isinstance(bound, int) for bound in call.args):
+                self._measure(call, torch.arange(*call.args, device=result.device), result)
+            return
+        operands = call.args[:1] if call.name in CASTS else call.args
+        for operand in operands:
+            if _may_hold_integers(operand) and not self._amounts.get(operand):
+                self._measure(call, operand, result)
+
+    def _measure(self, call: Call, source: Tensor, result: Tensor) -> None:
+        values = values_of(source)
+        if values is None:
+            return
+        values = values.reshape(-1)[:_MAX_VALUES]
+        ordered = values.sort().values
+        # Floats count as positions only if they run 0, 1, 2. Explicitly cast ids need not.
+        in_sequence = (values.diff() == 1).float().mean() >= 0.5
+        is_id = call.name in CASTS and not values.is_floating_point()
+        narrowed = ordered.to(result.dtype)
+        distinct = [(t[1:] != t[:-1]).count_nonzero() + 1 for t in (ordered, narrowed)]
+        report = functools.partial(
+            self._report, call.name, self.context.here(), Reading(source), result.dtype
+        )
+        self.context.later([*distinct, in_sequence | is_id], report)
+
+    def _report(
+        self, op: str, stack: Stack, source: Reading, dtype: torch.dtype, *numbers: float
+    ) -> None:
+        before, after, are_positions = numbers
+        if are_positions and before >= _MIN_DISTINCT and after <= before * (1 - _MIN_LOST):
+            message = (
+                f"In {place_of(stack)}, {before:,.0f} different integers up to "
+                f"{source.numbers[1]:,.0f} collide into {after:,.0f} values in {dtype_name(dtype)}."
+            )
+            explanation = Explanation(kinds.INTEGER_COLLISION, message)
+            finding = Finding(explanation, "forward", self.context.step, stack, op=op)
+            finding.evidence = evidence(integers=source)
+            self.context.report(finding)
+
+
+def _may_hold_integers(operand: object) -> bool:
+    """Narrower integers are pixels or samples. Positions in float32 are a vector, or a batch."""
+    if not isinstance(operand, Tensor) or operand.numel() < _MIN_DISTINCT:
+        return False
+    if operand.dtype in (torch.int64, torch.int32):
+        return True
+    long_axes = sum(size > 1 for size in operand.shape)
+    return operand.dtype == torch.float32 and not operand.requires_grad and long_axes <= 2
