@@ -9,7 +9,7 @@ const TRAINING_IMPORT =
 const SIGNS: Record<Language, RegExp> = {
   python: TRAINING_IMPORT,
   json: /"(?:zero_optimization|train_batch_size|train_micro_batch_size_per_gpu)"|"(?:fp16|bf16|bfloat16)"\s*:\s*\{/,
-  yaml: /^\uFEFF?(?:distributed_type|compute_environment)[ \t]*:/m,
+  yaml: /^\uFEFF?distributed_type[ \t]*:[ \t]*["']?[A-Z_]+\b/m,
 };
 
 /** Whether any rule could have something to say about this text. */

@@ -31,7 +31,9 @@ mixed_precision: 'no'`,
   *check(root) {
     const mode = setting(root, "mixed_precision");
     const name = String(mode?.value).toLowerCase();
-    if (mode && mode.value !== null && mode.value !== undefined && !MODES.includes(name)) {
+    // A file with `$NAME` or `{{ name }}` in it is a template.
+    const isGiven = mode?.value !== null && mode?.value !== undefined && !/[${]/.test(name);
+    if (mode && isGiven && !MODES.includes(name)) {
       const meant = mode.value === false ? "'no'" : MEANT.get(name);
       yield {
         at: mode.at,

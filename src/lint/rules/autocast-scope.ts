@@ -5,6 +5,10 @@ import type { Edit, QuickFix, Rule } from "../rule";
 import { type Autocast, autocastAt } from "../torch/autocast";
 import { backwardsOf, stepsOf } from "../torch/training";
 
+/** One line of the usual end of a step, with no forward pass hidden in it. */
+const PLAIN_CALL =
+  /^[\w.]+(\.scale\(\w+\))?\.(backward|step|update|zero_grad|unscale_|clip_grad_\w+)\(([\w.,= ]|parameters\(\))*\)$/;
+
 export const autocastScope: Rule<"python"> = {
   id: "autocast-scope",
   subject: "python",
@@ -62,20 +66,17 @@ function endBlockEarly(
 ): QuickFix | undefined {
   const { statement } = context;
   if (statement?.items.length !== 1) return undefined;
-  const firstAt = statement.body.findIndex((it) =>
-    inside.some(({ site }) => site.statement === it),
-  );
+  const offending = inside.map(({ site }) => site.statement);
+  const firstAt = statement.body.findIndex((it) => offending.includes(it));
   const moved = statement.body.slice(firstAt);
   const outer = indentBefore(text, statement.from);
   const isPlain = moved.every(
     (it) =>
       it.kind === "assign" &&
       it.targets.length === 0 &&
-      /^[\w.]+(\(\w+\))?\.(backward|step|update|zero_grad|unscale_|clip_grad_\w+)\(.*$/.test(
-        text.slice(it.from, it.to),
-      ),
+      PLAIN_CALL.test(text.slice(it.from, it.to)),
   );
-  const coversAll = inside.every(({ site }) => site.statement && moved.includes(site.statement));
+  const coversAll = offending.every((it) => it && moved.includes(it));
   const rest = text.slice(moved[0]?.from, statement.to).match(/^[ \t]*[^#\s]/gm);
   if (firstAt < 1 || !isPlain || !coversAll || rest?.length !== moved.length) return undefined;
 

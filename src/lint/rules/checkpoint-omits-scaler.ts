@@ -31,7 +31,7 @@ torch.save({"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()},
       const contents = contentsOf(save);
       const states = contents.map(callOf).filter((call) => call?.name === "state_dict");
       const step = scaled.find((it) => states.some((call) => isOptimizerOf(it, call?.receiver)));
-      if (!step?.scaler || contents.some(hasHiddenParts)) continue;
+      if (!step?.scaler || contents.some((it) => hasHiddenParts(trace, it, save))) continue;
       const nearby = saves.filter(({ site }) => site.scope === save.site.scope);
       // A second file counts only if it is the scaler's own, and not another whole checkpoint.
       const companions = nearby.map(contentsOf).filter((it) => !it.some(isOptimizerState));
@@ -71,9 +71,16 @@ function isScalerState(value: Value): boolean {
   return isScaler(callOf(value)?.receiver ?? value) || /_scale$/.test(nameOf(value));
 }
 
-function hasHiddenParts(value: Value): boolean {
+/** Whether code outside the file may have put something in it. */
+function hasHiddenParts(trace: Trace, value: Value, save: Call): boolean {
   if (value.kind !== "collection") return false;
-  return value.items.some((item) => item.spread && item.value.kind !== "collection");
+  const isLent = trace
+    .between(value.site, save.site)
+    .some(
+      ({ followed, path, args }) =>
+        !followed && !/^(torch\.|print$)/.test(path) && args.some((it) => it.value === value),
+    );
+  return isLent || value.items.some((item) => item.spread && item.value.kind !== "collection");
 }
 
 function addScaler({ text }: Trace, save: Call, scaler: Value): QuickFix | undefined {

@@ -47,6 +47,8 @@ scaler.step(optimizer)`,
       );
       const scaler = scaled && scalerOf(scaled.loss);
       if (!scaled || !scaler || mayBeUnscaled(trace, scaled.call, clip, scaler)) continue;
+      // A plain backward since then is another model's, and so may the clip be.
+      if (backward && mayPrecede(scaled.call.site, backward.call.site)) continue;
       const later = steps.filter(
         (step) =>
           mayBeSame(step.scaler, scaler) &&
@@ -78,6 +80,8 @@ function mayBeUnscaled(trace: Trace, backward: Call, clip: Call, scaler: Value):
   return trace.between(backward.site, clip.site).some((call) => {
     const { name, receiver, args, followed } = call;
     if (followed) return false;
+    // A method that a base class in another file defines can reach `self.scaler`.
+    if (receiver?.kind === "instance" && !name.startsWith("log")) return true;
     if (mayBeSame(receiver, scaler) && /^(unscale_|step)$/.test(name)) {
       return mayCover(argument(call, "optimizer", 0), clip);
     }

@@ -4,7 +4,7 @@ import { argument, type Call, hasSpread, isImplied, type Trace } from "../python
 import { callOf, constantOf, numberOf, type Value } from "../python/value";
 import type { Report, Rule, Span } from "../rule";
 import { autocastAt } from "../torch/autocast";
-import { dtypesOf } from "../torch/dtypes";
+import { dependsOnDtype, dtypesOf } from "../torch/dtypes";
 import { halfWeightCause } from "../torch/half-weights";
 import { stepsOf } from "../torch/training";
 import { unwrap } from "../torch/wrappers";
@@ -37,11 +37,12 @@ y = x / (x.abs().amax() + 1e-8)`,
 
   *check(trace) {
     const isHalf = (tensor?: Value) => dtypesOf(trace).ofTensor(tensor) === FLOAT16;
-    for (const { operator, operands, node } of trace.operations) {
+    for (const { operator, operands, node, site } of trace.operations) {
       const eps = operator === "+" && operands.map(numberOf).find(vanishes);
-      if (eps && operands.some(isHalf)) yield inTensor(node, eps);
+      if (eps && operands.some(isHalf) && !dependsOnDtype(site)) yield inTensor(node, eps);
     }
     for (const call of trace.named("clamp", "clamp_", "clamp_min", "clamp_min_", "clip")) {
+      if (dependsOnDtype(call.site)) continue;
       const eps = numberOf(argument(call, "min", call.receiver ? 0 : 1));
       if (vanishes(eps) && isHalf(call.receiver ?? call.args[0]?.value))
         yield inTensor(call.node, eps);

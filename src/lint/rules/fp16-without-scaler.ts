@@ -1,8 +1,10 @@
 import { FLOAT16 } from "../../numeric/formats";
-import { mayPrecede } from "../python/trace";
-import { callOf, lineageOf, nameOf, numberOf, type Value } from "../python/value";
+import { type Call, type Context, mayPrecede, type Trace } from "../python/trace";
+import { callOf, inputsOf, lineageOf, nameOf, numberOf, type Value } from "../python/value";
 import type { Rule } from "../rule";
-import { autocastAt, isWithoutGradients, soleFormat } from "../torch/autocast";
+import { type Autocast, autocastAt, isWithoutGradients, soleFormat } from "../torch/autocast";
+import { isFrozen } from "../torch/half-weights";
+import { wholeOf } from "../torch/modules";
 import { backwardsOf, isScaler, stepsOf } from "../torch/training";
 
 /** A loss that is multiplied by this much or more is being scaled by hand. */
@@ -38,10 +40,14 @@ optimizer.step()`,
       if (via || !steps.some((step) => mayPrecede(call.site, step.call.site))) continue;
       if (scalings.some(({ site }) => site.walk === call.site.walk)) continue;
       if (isScaledByHand(loss)) continue;
-      for (const value of lineageOf(loss)) {
+      const blocks = new Map<Context, Autocast>();
+      for (const value of lineageOf(loss, differentiableInputs)) {
         const site = value.kind === "operation" ? value.site : callOf(value)?.site;
-        const autocast = site && !isWithoutGradients(site) && autocastAt(site);
-        if (!autocast || !autocast.formats.includes(FLOAT16)) continue;
+        const autocast = site && carriesGradient(value) ? autocastAt(site) : undefined;
+        if (autocast?.formats.includes(FLOAT16)) blocks.set(autocast.context, autocast);
+      }
+      for (const autocast of blocks.values()) {
+        if (runsOnlyFrozenModels(trace, autocast.context)) continue;
         const isSure = soleFormat(autocast) === FLOAT16;
         yield {
           at: autocast.context.node,
@@ -53,6 +59,23 @@ optimizer.step()`,
     }
   },
 };
+
+function carriesGradient(value: Value): boolean {
+  const site = value.kind === "operation" ? value.site : callOf(value)?.site;
+  return callOf(value)?.name !== "detach" && !(site && isWithoutGradients(site));
+}
+
+function differentiableInputs(value: Value): Value[] {
+  return carriesGradient(value) ? inputsOf(value) : [];
+}
+
+/** As when a frozen encoder runs in fp16, and the model that is trained runs outside the block. */
+function runsOnlyFrozenModels(trace: Trace, context: Context): boolean {
+  const calls = trace.calls.filter(({ site }) => site.contexts.includes(context));
+  const frozen = calls.filter(({ callee, site }) => isFrozen(trace, wholeOf(callee), site));
+  const isOtherModel = (call: Call) => !call.path && !call.receiver && !frozen.includes(call);
+  return frozen.length > 0 && !calls.some(isOtherModel);
+}
 
 /** Looks only at the last arithmetic on the loss, not at the model's. */
 function isScaledByHand(loss: Value): boolean {

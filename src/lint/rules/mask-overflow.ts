@@ -4,7 +4,7 @@ import { formatNumber, shortDtype } from "../../protocol/format";
 import { argument, type Call, type Site, type Trace } from "../python/trace";
 import { callOf, numberOf, type Value } from "../python/value";
 import type { QuickFix, Rule, Span } from "../rule";
-import { dtypesOf, isSixteenBit } from "../torch/dtypes";
+import { dependsOnDtype, dtypesOf, isSixteenBit } from "../torch/dtypes";
 
 /** Where the constant comes in each method's arguments. In torch's functions it is one later. */
 const FILL_POSITIONS = new Map([
@@ -37,7 +37,7 @@ with torch.autocast("cuda", dtype=torch.float16):
   *check(trace) {
     for (const { node, site, constant, tensor, fill } of usesOfConstants(trace)) {
       const size = constant && sizeOf(trace, constant, site);
-      if (!size || !overflows(FLOAT16, size)) continue;
+      if (!size || !overflows(FLOAT16, size) || dependsOnDtype(site)) continue;
       const format = dtypesOf(trace).ofTensor(tensor);
       if (!isSixteenBit(format) || !overflows(format, size)) continue;
       yield {

@@ -39,6 +39,10 @@ export function isWithoutGradients({ contexts }: Site): boolean {
   });
 }
 
+export function mayBeOnCpu({ call }: Autocast): boolean {
+  return settingsOf(call).devices.includes("cpu");
+}
+
 function isAutocast({ path, name, receiver }: Call): boolean {
   if (GENERAL.test(path) || PER_DEVICE.test(path)) return true;
   return name === "autocast" && callOf(receiver)?.name === "Accelerator";

@@ -2,7 +2,7 @@
 import { FLOAT32, type FloatFormat } from "../../numeric/formats";
 import { argument, type Call, isImplied, mayPrecede, type Site, type Trace } from "../python/trace";
 import { callOf, nameOf, numberOf, optionsOf, type Value, type ValueOf } from "../python/value";
-import { autocastAt, soleFormat } from "./autocast";
+import { autocastAt, mayBeOnCpu, soleFormat } from "./autocast";
 import { formatNamed, spelledFormat } from "./dtype-names";
 import { membersOf } from "./modules";
 import { unwrap } from "./wrappers";
@@ -21,6 +21,7 @@ const KEEPING_WITHOUT_AUTOCAST = words("sum norm pow square exp log rsqrt softma
 /** Autocast runs these in its own dtype. */
 const PRODUCTS = words("matmul bmm mm baddbmm linear");
 const PRODUCT_LAYER = /^torch\.nn\.(Linear|Conv\dd)$/;
+const SCALAR_NAME = /^(scale|scaling|temperature)$/;
 const DEVICE_NAME = /^(dev|gpu|cuda|cpu)$|device|rank|gpu_id/i;
 
 export interface Weights {
@@ -136,6 +137,7 @@ export class Dtypes {
     const given = argument(call, "dtype");
     if (given) return this.named(given, site);
     if (PRODUCTS.has(name) && autocast) return soleFormat(autocast);
+    if (name === "einsum" && autocast && !mayBeOnCpu(autocast)) return soleFormat(autocast);
     const keeps =
       KEEPING.has(name) || PRODUCTS.has(name) || (KEEPING_WITHOUT_AUTOCAST.has(name) && !autocast);
     // `view(torch.int16)` reads the same bits as another dtype.
@@ -150,6 +152,11 @@ export function dtypesOf(trace: Trace): Dtypes {
   const dtypes = known.get(trace) ?? new Dtypes(trace);
   known.set(trace, dtypes);
   return dtypes;
+}
+
+/** Code under a test of some dtype has thought about it, in a way that is not followed here. */
+export function dependsOnDtype({ guards }: Site): boolean {
+  return guards.some(({ key, assumed }) => !assumed && /dtype|autocast/.test(key));
 }
 
 export function isSixteenBit(format: FloatFormat | undefined): format is FloatFormat {
@@ -174,8 +181,12 @@ function isDevice(value: Value): boolean {
 /** A Python number, which leaves a tensor's dtype as it is. */
 function isScalar(value: Value): boolean {
   if (numberOf(value) !== undefined || callOf(value)?.path.startsWith("math.")) return true;
-  if (value.kind === "operation") return value.operands.every(isSize);
-  return isSize(value);
+  if (value.kind !== "operation") return isSize(value) || SCALAR_NAME.test(nameOf(value));
+  // `head_dim ** -0.5`
+  const [base, power] = value.operands;
+  const isRootOfSize =
+    value.operator === "**" && Math.abs(numberOf(power) ?? 0) === 0.5 && nameOf(base) !== "";
+  return isRootOfSize || value.operands.every(isScalar);
 }
 
 function isSize(value: Value): boolean {

@@ -25,7 +25,7 @@ function holds(model: Value | undefined, layer: Value): boolean {
 }
 
 /** Freezing any part of a layer counts. Only thawing all of it undoes that. */
-function isFrozen(trace: Trace, layer: Value, at: Site): boolean {
+export function isFrozen(trace: Trace, layer: Value, at: Site): boolean {
   const calls = trace.named("requires_grad_").map((call) => {
     return { owner: call.receiver, value: argument(call, "requires_grad", 0), site: call.site };
   });

@@ -55,7 +55,14 @@ export function backwardsOf(trace: Trace): Backward[] {
     // `output.backward(gradient)` looks the same, but for what it is called on.
     const isFramework = /^(Accelerator|Fabric)$/.test(callOf(receiver)?.name ?? "");
     const isComputed = !isFramework && ["result", "operation"].includes(receiver.kind);
-    return [first && !isComputed ? { call, loss: first, via: receiver } : { call, loss: receiver }];
+    if (!first || isComputed) return [{ call, loss: receiver }];
+    // A flow's or a transform's `backward(z)` is called for its result.
+    const { statement } = call.site;
+    const isForEffect =
+      statement?.kind === "assign" &&
+      statement.targets.length === 0 &&
+      statement.value === call.node;
+    return isForEffect ? [{ call, loss: first, via: receiver }] : [];
   });
 }
 

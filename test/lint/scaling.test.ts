@@ -1,0 +1,383 @@
+import { describe, test } from "vitest";
+import { check } from "./check";
+
+const SETUP = `
+    model = nn.Linear(8, 8)
+    opt = torch.optim.AdamW(model.parameters())
+    scaler = torch.amp.GradScaler()`;
+const CLIP = "nn.utils.clip_grad_norm_(model.parameters(), 1.0)";
+
+describe("clip-before-unscale", () => {
+  test.for(
+    Object.entries({
+      "through an alias": `${SETUP}
+    from torch.nn.utils import clip_grad_value_ as clip
+    scaler.scale(loss).backward()
+    clip(model.parameters(), 1.0)  # warning
+    scaler.step(opt)`,
+      "with the unscale after the clip": `${SETUP}
+    scaler.scale(loss).backward()
+    ${CLIP}  # warning
+    scaler.unscale_(opt)
+    scaler.step(opt)`,
+      "in a helper, with a scaler that a function returns": `
+    from torch.cuda import amp as mixed
+    def build():
+        return nn.Linear(4, 4), mixed.GradScaler(enabled=args.amp)
+    def limit(net):
+        nn.utils.clip_grad_norm_(net.parameters(), 1.0)  # warning
+    def main():
+        net, s = build()
+        scaled = s.scale(net(x))
+        scaled.backward()
+        limit(net)
+        s.step(o)`,
+      "in a class, with accumulation": `
+    class Trainer:
+        def __init__(self, cfg):
+            self.gs = torch.GradScaler("cuda") if cfg.amp else None
+        def update(self):
+            if self.cfg.clip:
+                nn.utils.clip_grad_norm_(self.model.parameters(), self.cfg.clip)  # warning
+            self.gs.step(self.opt)
+        def fit(self, data):
+            for i, batch in enumerate(data):
+                self.gs.scale(self.model(batch) / 4).backward()
+                if (i + 1) % 4:
+                    continue
+                self.update()`,
+      "with a scaler that is a parameter": `
+    def epoch(model, opt, scaler):
+        scaler.scale(loss).backward()
+        ${CLIP}  # warning
+        scaler.step(opt)`,
+      "when only the other optimizer was unscaled": `${SETUP}
+    critic = nn.Linear(8, 1)
+    opt_d = torch.optim.SGD(critic.parameters())
+    scaler.scale(loss).backward()
+    scaler.unscale_(opt_d)
+    nn.utils.clip_grad_norm_(critic.parameters(), 1.0)
+    ${CLIP}  # warning
+    scaler.step(opt_d)
+    scaler.step(opt)`,
+      "with torch's clip under Accelerate in fp16": `
+    from accelerate import Accelerator
+    acc = Accelerator(mixed_precision="fp16")
+    acc.backward(loss)
+    ${CLIP}  # warning`,
+      "not with Accelerate's clip, nor in bf16": `
+    from accelerate import Accelerator
+    acc = Accelerator(mixed_precision="fp16")
+    acc.backward(loss)
+    acc.clip_grad_norm_(model.parameters(), 1.0)
+    other = Accelerator(mixed_precision="bf16")
+    other.backward(loss)
+    ${CLIP}`,
+      "not when a helper unscales": `${SETUP}
+    def prepare(s, o):
+        if s.is_enabled():
+            s.unscale_(o)
+    scaler.scale(loss).backward()
+    prepare(scaler, opt)
+    ${CLIP}
+    scaler.step(opt)`,
+      "not when code elsewhere gets the scaler": `${SETUP}
+    scaler.scale(loss).backward()
+    hooks.before_clip(scaler, opt)
+    ${CLIP}
+    scaler.step(opt)`,
+      "not when a base class from elsewhere may unscale": `
+    class Mine(Base):
+        def step(self, loss):
+            self.scaler.scale(loss).backward()
+            self.before_clipping()
+            ${CLIP}
+            self.scaler.step(self.opt)`,
+      "not when each optimizer is unscaled in a loop": `${SETUP}
+    scaler.scale(loss).backward()
+    for o in [opt, other]:
+        scaler.unscale_(o)
+    ${CLIP}
+    scaler.step(opt)`,
+      "not on the branch without a scaler": `${SETUP}
+    if scaler is not None:
+        scaler.scale(loss).backward()
+    else:
+        loss.backward()
+    if scaler is None:
+        ${CLIP}
+    if scaler:
+        scaler.step(opt)`,
+      "not when the scaler is off": `
+    USE_AMP = False
+    scaler = torch.amp.GradScaler(enabled=USE_AMP)
+    scaler.scale(loss).backward()
+    ${CLIP}
+    scaler.step(opt)`,
+      "not when the limit is scaled too, or only measures": `${SETUP}
+    limit = 1.0 * scaler.get_scale()
+    scaler.scale(loss).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), limit)
+    nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
+    scaler.step(opt)`,
+      "not for a second model with a plain backward": `${SETUP}
+    scaler.scale(loss).backward()
+    probe_loss.backward()
+    nn.utils.clip_grad_norm_(probe.parameters(), 1.0)
+    probe_opt.step()
+    scaler.step(opt)`,
+      "not for another function of that name": `${SETUP}
+    from mine import clip_grad_norm_
+    scaler.scale(loss).backward()
+    clip_grad_norm_(model.parameters(), 1.0)
+    scaler.step(opt)`,
+    }),
+  )("%s", ([, code]) => check("clip-before-unscale", code));
+});
+
+describe("autocast-scope", () => {
+  test.for(
+    Object.entries({
+      "around backward, once for each block": `${SETUP}
+    with torch.autocast("cuda"):  # warning
+        scaler.scale(model(x)).backward()
+        scaler.step(opt)`,
+      "around a function that runs the loop": `${SETUP}
+    def train():
+        for x in data:
+            opt.step()
+    with torch.cuda.amp.autocast(enabled=flag):  # warning
+        train()`,
+      "as a decorator": `
+    from torch import autocast as ac
+    @ac("cuda", dtype=torch.bfloat16)  # warning
+    def step(model, x):
+        model(x).sum().backward()`,
+      "through a variable, a function, a partial and a generator": `
+    import contextlib, functools
+    ctx = contextlib.nullcontext() if cpu else torch.amp.autocast("cuda")
+    with ctx:  # warning
+        loss.backward()
+    def mixed():
+        return torch.autocast("cuda")
+    with mixed():  # warning
+        loss.backward()
+    cast = functools.partial(torch.autocast, "cuda")
+    with cast():  # warning
+        loss.backward()
+    @contextlib.contextmanager
+    def precision():
+        with torch.autocast("cuda"):
+            yield
+    with precision():  # warning
+        loss.backward()`,
+      "not when off, or turned off inside": `
+    with torch.cuda.amp.autocast(False):
+        loss.backward()
+    with torch.autocast("cuda"):
+        with torch.autocast("cuda", enabled=False):
+            loss.backward()`,
+      "not for other steps, a penalty or an inference loop": `${SETUP}
+    schedule = torch.optim.lr_scheduler.StepLR(opt, 1)
+    with torch.autocast("cuda"):
+        for t in range(9):
+            env.step(model(x))
+            noise_scheduler.step(x, t)
+            schedule.step()
+        torch.autograd.grad(out, x, create_graph=True)`,
+      "not for a function that is only defined inside": `
+    with torch.autocast("cuda"):
+        def closure():
+            loss.backward()
+    closure()`,
+      "not for another thing called backward": `
+    with torch.autocast("cuda"):
+        x = self.flow.backward(z)`,
+    }),
+  )("%s", ([, code]) => check("autocast-scope", code));
+});
+
+describe("fp16-without-scaler", () => {
+  const STEP = `
+        loss = model(x)
+    loss.backward()
+    optimizer.step()`;
+  test.for(
+    Object.entries({
+      "by CUDA's default": `
+    with torch.cuda.amp.autocast():  # warning${STEP}`,
+      "with a scaler that is never used": `
+    scaler = torch.amp.GradScaler()
+    DTYPE = torch.half
+    with torch.autocast(device, DTYPE):  # warning${STEP}`,
+      "with a scaler that is off": `
+    scaler = torch.amp.GradScaler(enabled=False)
+    with torch.autocast("cuda"):  # warning
+        loss = model(x)
+    scaler.scale(loss).backward()
+    scaler.step(opt)`,
+      "in a helper that returns the loss": `
+    def forward(x):
+        with torch.autocast("cpu", dtype=torch.float16):  # warning
+            out = model(x)
+        return F.mse_loss(out.float(), y), out
+    for x in data:
+        loss, _ = forward(x)
+        (loss / 4).backward()
+        opt.step()`,
+      "as info when fp16 is a fallback": `
+    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
+    with torch.autocast("cuda", dtype=dtype):  # info${STEP}`,
+      "not by the CPU's default": `
+    with torch.autocast("cpu"):${STEP}`,
+      "not with a dtype from elsewhere": `
+    with torch.autocast("cuda", dtype=args.dtype):${STEP}`,
+      "not for a frozen teacher": `
+    with torch.no_grad(), torch.autocast("cuda"):
+        target = teacher(x)
+    with torch.autocast("cuda"):
+        features = encoder(x).detach()
+    F.mse_loss(student(features), target).backward()
+    optimizer.step()`,
+      "not for a frozen encoder": `
+    vae = load_vae().requires_grad_(False)
+    with torch.autocast("cuda"):
+        latents = vae.encode(x).sample() * 0.18
+    unet(latents).mean().backward()
+    optimizer.step()`,
+      "not with a scaler on another branch": `
+    with torch.autocast("cuda", enabled=scaler is not None):
+        loss = model(x)
+    if scaler is None:
+        loss.backward()
+        optimizer.step()
+    else:
+        scaler.scale(loss).backward()`,
+      "not when scaled by hand, or by a library": `
+    with torch.autocast("cuda"):
+        loss = model(x)
+    (loss * 1024).backward()
+    (loss * self.loss_scale).backward()
+    accelerator.backward(loss)
+    optimizer.step()`,
+      "not without a step": `
+    with torch.autocast("cuda"):
+        score = model(x)
+    score.backward()`,
+    }),
+  )("%s", ([, code]) => check("fp16-without-scaler", code));
+});
+
+describe("scaler-fp16-parameters", () => {
+  const TRAIN = `
+    opt = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
+    scaler = torch.amp.GradScaler()
+    scaler.scale(model(x)).backward()
+    scaler.step(opt)`;
+  test.for(
+    Object.entries({
+      "after a cast, through wrappers": `
+    from models import Net
+    model = Net().to(device, torch.float16)  # warning
+    model = torch.compile(nn.parallel.DistributedDataParallel(model.cuda()))${TRAIN}`,
+      "when loaded in fp16": `
+    from transformers import AutoModel
+    def load():
+        return AutoModel.from_pretrained("m", torch_dtype=torch.float16)  # warning
+    model = load().to("cuda")${TRAIN}`,
+      "not when cast back, or cast to bf16": `
+    model = Net().half().float()
+    other = Net().bfloat16()${TRAIN}`,
+      "not for a copy, a second model or a later export": `
+    model = Net()
+    ema = copy.deepcopy(model).half()
+    vae = Vae().half()${TRAIN}
+    model.half()`,
+      "not with adapters": `
+    model = AutoModel.from_pretrained("m", dtype=torch.float16)
+    model.add_adapter(config)${TRAIN}`,
+      "not when the trained weights are cast up": `
+    model = Net().half()
+    for p in model.parameters():
+        if p.requires_grad:
+            p.data = p.data.float()${TRAIN}`,
+      "not when frozen": `
+    class Net(nn.Module):
+        def __init__(self):
+            self.base = nn.Linear(8, 8).half()
+            self.head = nn.Linear(8, 2)
+            for p in self.base.parameters():
+                p.requires_grad = False
+    model = Net()${TRAIN}`,
+      "not with master copies": `
+    model = Net().half()
+    masters = [p.detach().float() for p in model.parameters()]
+    opt = torch.optim.SGD(masters)
+    torch.amp.GradScaler().step(opt)`,
+      "not on a branch that ends the program": `
+    import sys
+    model = Net()
+    if args.evaluate:
+        model.half()
+        sys.exit()${TRAIN}`,
+      "not from a method that may never run": `
+    class Job:
+        def __init__(self):
+            self.model = Net()
+            self.opt = torch.optim.SGD(self.model.parameters())
+        def export(self):
+            self.model.half()
+        def fit(self):
+            self.scaler.step(self.opt)`,
+    }),
+  )("%s", ([, code]) => check("scaler-fp16-parameters", code));
+});
+
+describe("checkpoint-omits-scaler", () => {
+  const TRAINED = `${SETUP}
+    scaler.step(opt)`;
+  test.for(
+    Object.entries({
+      "with a dictionary that a function builds": `${TRAINED}
+    def state(o):
+        kept = dict(model=model.state_dict())
+        kept["optim"] = o.state_dict()
+        return kept
+    torch.save(state(opt), "last.pt")  # warning`,
+      "in a method": `
+    class Job:
+        def __init__(self):
+            self.o = torch.optim.SGD(params)
+            self.s = torch.amp.GradScaler()
+        def save(self, path):
+            torch.save({"o": self.o.state_dict()}, path)  # warning
+        def fit(self):
+            self.s.step(self.o)`,
+      "in only the one of two that omits it": `${TRAINED}
+    torch.save({"o": opt.state_dict(), "s": scaler.state_dict()}, "last.pt")
+    torch.save({"o": opt.state_dict()}, "best.pt")  # warning`,
+      "not for weights alone": `${TRAINED}
+    torch.save({"model": model.state_dict()}, "model.pt")`,
+      "not when added later, or under a condition": `${TRAINED}
+    state = {"o": opt.state_dict()}
+    if args.amp:
+        state.update(s=scaler.state_dict())
+    torch.save(state, "last.pt")
+    torch.save([opt.state_dict(), scaler.state_dict() if scaler else None], "best.pt")`,
+      "not with a file of its own": `${TRAINED}
+    torch.save(opt.state_dict(), "optimizer.pt")
+    torch.save(scaler.state_dict(), "scaler.pt")`,
+      "not with parts from elsewhere": `${TRAINED}
+    torch.save({"o": opt.state_dict(), **extra}, "last.pt")
+    state = {"o": opt.state_dict()}
+    callbacks.on_save(state)
+    torch.save(state, "best.pt")`,
+      "not without a scaler that is on": `
+    opt = torch.optim.SGD(params)
+    dtype = torch.bfloat16
+    scaler = torch.amp.GradScaler(enabled=dtype == torch.float16)
+    scaler.step(opt)
+    torch.save({"o": opt.state_dict()}, "last.pt")`,
+    }),
+  )("%s", ([, code]) => check("checkpoint-omits-scaler", code));
+});
