@@ -36,7 +36,26 @@ export const METHODS = {
     params: v.object({ model: v.string(), module: v.string() }),
     result: v.object({ bytes: Count }),
   },
+  state: { params: Nothing, result: v.object({ bytes: Count, step: Count }) },
+  stateBytes: {
+    params: v.object({ tensor: v.string(), offset: Count, length: Count }),
+    result: v.object({ bytes: Count, step: Count }),
+  },
 } as const;
+
+/** The JSON in the binary frames that answer `state`. */
+export const StateListingSchema = v.object({
+  tensors: v.array(
+    v.object({
+      name: v.string(),
+      dtype: v.string(),
+      shape: v.array(Count),
+      absent: v.optional(v.string()),
+      where: v.optional(v.string()),
+      offloadDtype: v.optional(v.string()),
+    }),
+  ),
+});
 
 export type Method = keyof typeof METHODS;
 export type Params<M extends Method> = v.InferOutput<(typeof METHODS)[M]["params"]>;

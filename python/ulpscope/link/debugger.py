@@ -8,8 +8,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from .events import EventLog, Json
+
+# An editor reads state range by range. A running trainer waits this long for its next request,
+# and this long in all before an update, so that a small model is read at a single step.
+_STATE_QUIET_SECONDS = 0.25
+_STATE_SECONDS_PER_STEP = 2.0
 
 
 class Refusal(Exception):
@@ -27,6 +33,20 @@ class TensorRequest:
     answer: Future[bytes] = field(default_factory=Future)
 
 
+class State(Protocol):
+    @property
+    def step(self) -> Callable[[], int]: ...
+    def listing(self) -> bytes: ...
+    def read(self, name: str, offset: int, length: int) -> bytes: ...
+    def release(self) -> None: ...
+
+
+@dataclass
+class _StateRequest:
+    read: Callable[[State], bytes]
+    answer: Future[tuple[bytes, int]] = field(default_factory=Future)
+
+
 @dataclass
 class _Breakpoints:
     non_finite: bool = False
@@ -40,6 +60,8 @@ class Debugger:
         self._changed = threading.Condition()
         self._editors: dict[object, _Breakpoints] = {}
         self._requests: list[TensorRequest] = []
+        self._state: State | None = None
+        self._state_requests: list[_StateRequest] = []
         self._held_for: str | None = None
         self._release: str | None = None
         self._ready = False
@@ -84,6 +106,16 @@ class Debugger:
             self._changed.notify()
         return request.answer
 
+    def request_state(self, read: Callable[[State], bytes]) -> Future[tuple[bytes, int]]:
+        """The answer is what `read` gives, and the step at which it ran."""
+        request = _StateRequest(read)
+        with self._changed:
+            if self._closed or self._held_for == "entry":
+                raise _not_training()
+            self._state_requests.append(request)
+            self._changed.notify()
+        return request.answer
+
     def _end_hold(self, reason: str) -> None:
         self._release = self._release or reason
         self._changed.notify()
@@ -99,6 +131,42 @@ class Debugger:
         with self._changed:
             taken, self._requests = self._requests, []
         return [request for request in taken if request.answer.set_running_or_notify_cancel()]
+
+    def offer_state(self, state: State) -> None:
+        self._state = state
+
+    def serve_state(self) -> None:
+        """Answers requests for state until they stop coming, or this step's time is spent."""
+        if not self._state_requests:
+            return
+        until = time.monotonic() + _STATE_SECONDS_PER_STEP
+        try:
+            while self._state_requests and time.monotonic() < until:
+                self._answer_state()
+                with self._changed:
+                    self._changed.wait_for(lambda: self._state_requests, _STATE_QUIET_SECONDS)
+        finally:
+            self._release_state()
+
+    def _answer_state(self) -> None:
+        with self._changed:
+            taken, self._state_requests = self._state_requests, []
+        for request in taken:
+            if not request.answer.set_running_or_notify_cancel():
+                continue
+            try:
+                if self._state is None or self._closed or self._held_for == "entry":
+                    raise _not_training()
+                request.answer.set_result((request.read(self._state), self._state.step()))
+            except Refusal as refusal:
+                request.answer.set_exception(refusal)
+            except Exception as error:
+                message = f"The state could not be read ({error!r:.200}). Open a checkpoint."
+                request.answer.set_exception(Refusal("capture-failed", message))
+
+    def _release_state(self) -> None:
+        if self._state:
+            self._state.release()
 
     def hold(
         self,
@@ -127,12 +195,14 @@ class Debugger:
         self._log.emit("stopped", reason=reason, step=step, finding=finding, frames=frames)
         try:
             while self._wait(started + patience, started + limit):
+                self._answer_state()
                 for request in self.take_requests():
                     if serve:
                         serve(request)
                     else:
                         request.answer.set_exception(_not_training())
         finally:  # also after Ctrl+C
+            self._release_state()
             with self._changed:
                 self._held_for = None
                 if finding is not None:
@@ -147,7 +217,7 @@ class Debugger:
                 left = (until if self._editors else min(alone_until, until)) - time.monotonic()
                 if left <= 0:
                     self._release = "timeout"
-                elif self._requests:
+                elif self._requests or self._state_requests:
                     return True
                 else:
                     # In slices, since on Windows a long wait does not hear Ctrl+C.
@@ -156,6 +226,7 @@ class Debugger:
 
     def close(self) -> None:
         self._closed = True
+        self._answer_state()
         for request in self.take_requests():
             request.answer.set_exception(_not_training())
 

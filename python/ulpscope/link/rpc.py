@@ -16,6 +16,7 @@ PROTOCOL_VERSION = 1
 _FRAME_BYTES = 1 << 20
 _BATCH_SECONDS = 0.05  # events are gathered this long, so a fast trainer rarely yields the GIL
 _MAX_TASKS = 16
+_MAX_RANGE_BYTES = 8 << 20
 
 _PARAMETERS: dict[str, dict[str, type]] = {
     "hello": {"protocol": int},
@@ -25,6 +26,8 @@ _PARAMETERS: dict[str, dict[str, type]] = {
     "pause": {},
     "continue": {},
     "tensors": {"model": str, "module": str},
+    "state": {},
+    "stateBytes": {"tensor": str, "offset": int, "length": int},
 }
 _RPC_CODES = {
     "parse-error": -32700,
@@ -85,10 +88,10 @@ class Connection:
             self._cursor = max(params["from"], 0)
             await self._reply(request_id, next=self._log.next)
             self._start(self._stream_events())
-        elif method == "tensors":
+        elif method in ("tensors", "state", "stateBytes"):
             if len(self._tasks) >= _MAX_TASKS:
                 raise Refusal("busy", "Too many requests are waiting. Let some of them finish.")
-            self._start(self._send_tensors(request_id, params["model"], params["module"]))
+            self._start(self._send_data(request_id, method, params))
         else:
             self._control(method, params)
             await self._reply(request_id)
@@ -119,15 +122,30 @@ class Connection:
             self._cursor = stop
             await asyncio.sleep(_BATCH_SECONDS)
 
-    async def _send_tensors(self, request_id: int, model: str, module: str) -> None:
+    async def _send_data(self, request_id: int, method: str, params: Json) -> None:
         try:
-            data = await asyncio.wrap_future(self._debugger.request_tensors(model, module))
+            data, more = await self._ask_trainer(method, params)
         except Refusal as refusal:
             await self._refuse(request_id, refusal)
             return
         for start in range(0, len(data), _FRAME_BYTES):
             await self._send(struct.pack("<I", request_id) + data[start : start + _FRAME_BYTES])
-        await self._reply(request_id, bytes=len(data))
+        await self._reply(request_id, bytes=len(data), **more)
+
+    async def _ask_trainer(self, method: str, params: Json) -> tuple[bytes, Json]:
+        debugger = self._debugger
+        if method == "tensors":
+            layer = debugger.request_tensors(params["model"], params["module"])
+            return await asyncio.wrap_future(layer), {}
+        if method == "state":
+            answer = debugger.request_state(lambda state: state.listing())
+        else:
+            name, offset, length = params["tensor"], params["offset"], params["length"]
+            if offset < 0 or not 0 <= length <= _MAX_RANGE_BYTES:
+                raise Refusal("invalid-params", f"A range is 0 to {_MAX_RANGE_BYTES} bytes long.")
+            answer = debugger.request_state(lambda state: state.read(name, offset, length))
+        data, step = await asyncio.wrap_future(answer)
+        return data, {"step": step}
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

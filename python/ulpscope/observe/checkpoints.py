@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable
+from typing import Any
 
 from ..gaps import Gaps
 from ..link.events import EventLog
@@ -12,6 +13,18 @@ from .source import script_stack
 
 _MAX_PER_STEP = 256
 _MAX_LOADS = 1024
+
+# Methods that finish a save whose path torch.save never sees: (module, class, method).
+FOLDER_AND_STREAM_SAVES = (
+    ("torch.distributed.checkpoint.filesystem", "_FileSystemWriter", "finish"),
+    ("lightning.fabric.plugins.io.torch_io", "TorchCheckpointIO", "save_checkpoint"),
+    ("lightning_fabric.plugins.io.torch_io", "TorchCheckpointIO", "save_checkpoint"),
+)
+
+
+def saved_path(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """Where a call to one of those methods wrote: the writer's folder, or Lightning's argument."""
+    return getattr(args[0], "path", None) or kwargs.get("path") or next(iter(args[2:]), None)
 
 
 class Checkpoints:

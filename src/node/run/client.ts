@@ -106,8 +106,18 @@ export class ProbeClient {
 
   /** A layer's tensors as safetensors bytes. Unless the trainer is held, waits for its next step. */
   async tensors(layer: Params<"tensors">, signal: AbortSignal): Promise<Uint8Array> {
+    return (await this.download("tensors", layer, signal)).data;
+  }
+
+  /** A request whose answer comes in binary frames. */
+  async download<M extends "tensors" | "state" | "stateBytes">(
+    method: M,
+    params: Params<M>,
+    signal?: AbortSignal,
+  ): Promise<{ result: Result<M>; data: Uint8Array }> {
     const chunks: Buffer[] = [];
-    const { bytes } = await this.send("tensors", layer, { chunks, signal });
+    const result = await this.send(method, params, { chunks, signal });
+    const { bytes } = result;
     const received = chunks.reduce((sum, chunk) => sum + chunk.length, 0);
     if (received !== bytes) {
       throw new Failure(
@@ -116,9 +126,9 @@ export class ProbeClient {
       );
     }
     // Unlike `Buffer.concat`, this never shares its memory, so a worker may take it over.
-    const file = new Uint8Array(bytes);
-    chunks.reduce((offset, chunk) => offset + chunk.copy(file, offset), 0);
-    return file;
+    const data = new Uint8Array(bytes);
+    chunks.reduce((offset, chunk) => offset + chunk.copy(data, offset), 0);
+    return { result, data };
   }
 
   /** Requests still waiting fail with `cause`. */
