@@ -1,5 +1,6 @@
 import { Failure } from "../failure";
 import { byteLength, type Tensor } from "../numeric/tensor";
+import type { AuditFinding } from "./audit/finding";
 
 /** What every reader gives. Opening one reads no tensor's values. */
 export interface Checkpoint {
@@ -7,8 +8,26 @@ export interface Checkpoint {
   format: string;
   /** In bytes. */
   size: number;
+  /** What is saved beside the tensors, as text under dotted names: `scaler.scale`. */
   metadata: Map<string, string>;
-  tensors: Tensor[];
+  tensors: StoredTensor[];
+  /** What the reader found wrong, but could read past. */
+  defects?: AuditFinding[];
+  /** The `quantization_config` of the config.json beside it. */
+  quantization?: Record<string, unknown>;
+}
+
+export interface StoredTensor extends Tensor {
+  /** Why there are no values to read, as the end of "It has no values here, because …". */
+  absent?: string;
+  /** Where the values live, when that is worth telling: "offloaded to /tmp/w.dat". */
+  where?: string;
+  /** Torch's name for a sparse layout. The values are described densely. */
+  layout?: string;
+  /** The dtype under which an offload index will read the values back. */
+  offloadDtype?: string;
+  /** The scales that one of torch's quantized tensors carries inside it. */
+  affine?: { scale: Tensor; zeroPoint: Tensor };
 }
 
 /** A checkpoint as plain data, which can go to another thread or to a page. */
@@ -17,21 +36,63 @@ export interface Listing extends Pick<Checkpoint, "name" | "format" | "size"> {
   tensors: TensorEntry[];
 }
 
-export interface TensorEntry extends Pick<Tensor, "name" | "shape"> {
+/** What is known before the entries, of which `count` will follow. */
+export type Header = Omit<Listing, "tensors"> & { count: number; step?: number };
+
+export interface TensorEntry extends Omit<StoredTensor, "dtype" | "readInto" | "affine"> {
   dtype: string;
   bytes: number;
+  /** How a quantized weight gives real values: "× weight_scale". */
+  scales?: string;
 }
 
 export function toListing({ name, format, size, metadata, tensors }: Checkpoint): Listing {
   return { name, format, size, metadata: [...metadata], tensors: tensors.map(toEntry) };
 }
 
-function toEntry(tensor: Tensor): TensorEntry {
-  const { name, dtype, shape } = tensor;
-  return { name, dtype: dtype.name, shape, bytes: byteLength(tensor) };
+function toEntry(tensor: StoredTensor): TensorEntry {
+  const { name, dtype, shape, absent, where, layout } = tensor;
+  const entry: TensorEntry = { name, dtype: dtype.name, shape, bytes: byteLength(tensor) };
+  // Set one by one, so that 200,000 entries do not each carry three undefined fields.
+  if (absent) entry.absent = absent;
+  if (where) entry.where = where;
+  if (layout) entry.layout = layout;
+  return entry;
 }
 
-export function tensorNamed(checkpoint: Checkpoint, name: string): Tensor {
+export function withoutValues(tensor: Omit<StoredTensor, "readInto">, why: string): StoredTensor {
+  return {
+    ...tensor,
+    absent: why,
+    readInto() {
+      throw new Failure("no-values", `This tensor has no values here, because ${why}.`);
+    },
+  };
+}
+
+/** Adds a part's tensors and metadata to `whole`, under `prefix`. */
+export function include(
+  whole: Checkpoint,
+  part: Pick<Checkpoint, "tensors" | "metadata" | "size" | "defects">,
+  prefix = "",
+): void {
+  for (const tensor of part.tensors) {
+    whole.tensors.push(prefix ? { ...tensor, name: dotted(prefix, tensor.name) } : tensor);
+  }
+  for (const [key, value] of part.metadata) whole.metadata.set(dotted(prefix, key), value);
+  whole.size += part.size;
+  if (part.defects) whole.defects = [...(whole.defects ?? []), ...part.defects];
+}
+
+export function emptyCheckpoint(name: string, format: string): Checkpoint {
+  return { name, format, size: 0, metadata: new Map(), tensors: [] };
+}
+
+export function dotted(prefix: string, name: string): string {
+  return prefix && name ? `${prefix}.${name}` : prefix || name;
+}
+
+export function tensorNamed(checkpoint: Checkpoint, name: string): StoredTensor {
   const tensor = checkpoint.tensors.find((candidate) => candidate.name === name);
   if (tensor) return tensor;
   const similar = checkpoint.tensors

@@ -1,68 +1,118 @@
-// biome-ignore-all lint/suspicious/noControlCharactersInRegex: magic numbers are binary.
 import { Failure } from "../failure";
 import type { Checkpoint } from "./checkpoint";
-import { readSafetensors, startsLikeSafetensors } from "./safetensors";
-import { type ByteSource, readBytes } from "./source";
+import { isObject, readJsonObject } from "./json";
+import { bundledFiles, readBundle } from "./layouts/bundle";
+import { isDeepSpeedPart, latestTag, readDeepSpeed } from "./layouts/deepspeed";
+import { isDistributedPart, readDistributed } from "./layouts/distributed";
+import { isOffloadIndex, OFFLOAD_INDEX, readOffload, withoutIndex } from "./layouts/offload";
+import { readShards } from "./layouts/sharded";
+import { kindOf, readFile } from "./open-file";
+import { sortedByName, sortedNames } from "./order";
+import { type ByteSource, type Folder, listedFile } from "./source";
 
-interface Kind {
-  /** `head` is the file's first bytes, one character each. */
-  matches(head: string): boolean;
-  read(source: ByteSource): Checkpoint;
+/** Opens a file. An index, or a part of a distributed checkpoint, needs the folder that holds it. */
+export function openCheckpoint(source: ByteSource, folder?: Folder): Checkpoint {
+  return finished(readFileIn(source, folder), folder);
 }
 
-function refused(signature: RegExp, code: string, explanation: string): Kind {
+function readFileIn(source: ByteSource, folder?: Folder): Checkpoint {
+  if (folder && isDistributedPart(source.name)) return readDistributed(folder);
+  if (folder && kindOf(source) === "json") {
+    const index = readJsonObject(source);
+    if (Object.hasOwn(index, "weight_map")) return readShards(folder, source.name, index);
+    if (isOffloadIndex(index)) return readOffload(folder, index);
+  }
+  return readFile(source);
+}
+
+export function openFolder(folder: Folder): Checkpoint {
+  const read = readerFor(folder);
+  if (read) return finished(read(folder), folder);
+  const tag = latestTag(folder);
+  if (tag) return finished({ ...readDeepSpeed(folder.folder(tag)), name: `${folder.name}/${tag}` });
+
+  const inside = checkpointsIn(folder);
+  const [only] = inside;
+  if (only === undefined) {
+    throw new Failure(
+      "no-checkpoint",
+      `${folder.path} holds no checkpoint. Choose a file of weights, or the folder that a trainer saved.`,
+    );
+  }
+  if (inside.length > 1) {
+    throw new Failure(
+      "several-checkpoints",
+      `${folder.path} holds ${inside.length} checkpoints, from ${only} to ${inside.at(-1)}. Choose one. \`ulpscope audit\` takes them all.`,
+    );
+  }
+  const source = folder.file(only);
+  return source ? openCheckpoint(source, folder) : openFolder(folder.folder(only));
+}
+
+/** Undefined for a folder that is not itself a checkpoint. */
+function readerFor(folder: Folder): ((folder: Folder) => Checkpoint) | undefined {
+  const files = folder.files();
+  if (files.some(isDistributedPart)) return readDistributed;
+  if (files.some(isDeepSpeedPart)) return readDeepSpeed;
+  if (bundledFiles(files).length > 0) return readBundle;
+  const hasDat = files.some((file) => /\.(weight|bias)\.dat$/.test(file));
+  if (hasDat || (files.includes(OFFLOAD_INDEX) && holdsOffloadIndex(folder)))
+    return readOffloadFolder;
+  return undefined;
+}
+
+function readOffloadFolder(folder: Folder): Checkpoint {
+  const index = folder.file(OFFLOAD_INDEX);
+  if (!index) throw withoutIndex(folder);
+  return readOffload(folder, readJsonObject(index));
+}
+
+/** Many things are called index.json. */
+function holdsOffloadIndex(folder: Folder): boolean {
+  return isOffloadIndex(optionalJson(listedFile(folder, OFFLOAD_INDEX)));
+}
+
+function optionalJson(source: ByteSource | undefined): Record<string, unknown> {
+  try {
+    return source ? readJsonObject(source) : {};
+  } catch (error) {
+    if (error instanceof Failure) return {};
+    throw error;
+  }
+}
+
+const CHECKPOINT_FILE =
+  /\.(safetensors|pt|pth|ckpt|(pt|pth)\.tar)$|(model|checkpoint|ckpt).*\.bin$/;
+const MAX_SEARCH_DEPTH = 4;
+const NOT_SEARCHED = /^(\.|node_modules$|site-packages$|__pycache__$)/;
+
+/** The checkpoints in and under a folder, as relative paths. "." is the folder itself. */
+export function checkpointsIn(folder: Folder, depth = MAX_SEARCH_DEPTH): string[] {
+  const read = readerFor(folder);
+  if (read && read !== readBundle) return ["."];
+  // A Trainer's output folder holds the final model, and its checkpoints beside it.
+  const bundled = new Set(bundledFiles(folder.files()));
+  if (read && [...bundled].some((file) => /^(rng_state|random_states_)/.test(file))) return ["."];
+  const files = folder.files().filter((file) => CHECKPOINT_FILE.test(file) && !bundled.has(file));
+  const below = (depth > 0 ? folder.folders() : [])
+    .filter((name) => !NOT_SEARCHED.test(name))
+    .flatMap((name) =>
+      checkpointsIn(folder.folder(name), depth - 1).map((it) =>
+        it === "." ? name : `${name}/${it}`,
+      ),
+    );
+  return [...sortedNames([...files, ...below]), ...(read ? ["."] : [])];
+}
+
+function finished(checkpoint: Checkpoint, folder?: Folder): Checkpoint {
+  const { metadata } = checkpoint;
+  const isLightning = metadata.has("pytorch-lightning_version");
+  const hasScales = checkpoint.tensors.some(({ name }) => name.includes("scale"));
+  const quantization = hasScales && optionalJson(folder?.file("config.json")).quantization_config;
   return {
-    matches: (head) => signature.test(head),
-    read({ name }) {
-      throw new Failure(code, `${name} ${explanation}`);
-    },
+    ...checkpoint,
+    format: isLightning ? `Lightning, ${checkpoint.format}` : checkpoint.format,
+    tensors: sortedByName(checkpoint.tensors, ({ name }) => name),
+    quantization: isObject(quantization) ? quantization : undefined,
   };
-}
-
-const CONVERT =
-  "Ulpscope reads only safetensors. Save the tensors with safetensors.torch.save_file and open that file.";
-
-// Safetensors goes first: it has no magic number, and its header's length can spell any other.
-const KINDS: Kind[] = [
-  { matches: startsLikeSafetensors, read: readSafetensors },
-  refused(
-    /^$/,
-    "empty-file",
-    "is empty. Its save or download may have just begun, or failed on a full disk. Wait, or write it again.",
-  ),
-  refused(
-    /^version https:\/\/git-lfs/,
-    "git-lfs-pointer",
-    "is a Git LFS pointer, not the checkpoint itself. Run `git lfs pull` in its repository.",
-  ),
-  refused(
-    /^(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)/i,
-    "html-page",
-    "is a web page, such as a sign-in or error page, saved in place of the checkpoint. Download it again from the raw file's address.",
-  ),
-  refused(/^PK\x03\x04/, "unsupported", `is a zip archive, as torch.save writes. ${CONVERT}`),
-  refused(
-    /^\x80[\x02-\x05][^\0]/,
-    "unsupported",
-    `is a pickle, as older torch.save writes. ${CONVERT}`,
-  ),
-  refused(/^GGUF/, "unsupported", `is a GGUF file. ${CONVERT}`),
-  refused(
-    /^(\xef\xbb\xbf)?\s*\{\s*"/,
-    "unsupported",
-    "is JSON, not a checkpoint. If it is an index of shards, open one of the .safetensors files that it names.",
-  ),
-];
-
-const HEAD_BYTES = 256;
-
-/** Chooses the reader by content, because extensions lie. Tensors come sorted by name. */
-export function openCheckpoint(source: ByteSource): Checkpoint {
-  const head = String.fromCharCode(...readBytes(source, 0, Math.min(HEAD_BYTES, source.size)));
-  // What nothing claims may be damaged safetensors, and that reader can say how.
-  const read = KINDS.find((kind) => kind.matches(head))?.read ?? readSafetensors;
-  const checkpoint = read(source);
-  const { compare } = new Intl.Collator("en", { numeric: true });
-  checkpoint.tensors.sort((a, b) => compare(a.name, b.name));
-  return checkpoint;
 }

@@ -1,11 +1,13 @@
 // A little-endian u64 N, then N bytes of JSON, then the tensors' bytes with no gap between them.
 // Files are held to the rules of the reference Rust library: what opens here also loads there.
-import * as v from "valibot";
 import { Failure } from "../failure";
 import { DTYPES, type Dtype } from "../numeric/dtypes";
 import { byteLength, type Tensor } from "../numeric/tensor";
 import { counted, formatShape } from "../protocol/format";
 import type { Checkpoint } from "./checkpoint";
+import { truncated } from "./failures";
+import { isObject } from "./json";
+import { isShape } from "./limits";
 import { type ByteSource, readBytes } from "./source";
 
 export const LENGTH_BYTES = 8;
@@ -35,13 +37,6 @@ export const SAFETENSORS_DTYPES = new Map<string, Dtype>([
   ["F6_E3M2", DTYPES.float6_e3m2fn],
   ["F4", DTYPES.float4_e2m1fn],
 ]);
-
-const Size = v.pipe(v.number(), v.safeInteger(), v.minValue(0));
-const EntrySchema = v.object({
-  dtype: v.string(),
-  shape: v.array(Size),
-  data_offsets: v.strictTuple([Size, Size]),
-});
 
 interface Entry extends Omit<Tensor, "readInto"> {
   /** In bytes from the end of the header. */
@@ -83,13 +78,6 @@ function damaged(source: ByteSource, code: string, defect: string): Failure {
   );
 }
 
-function truncated({ name, size }: ByteSource, needed: string): Failure {
-  return new Failure(
-    "truncated",
-    `${name} is cut short: it has ${counted(size, "byte")} and needs ${needed}. If it is still being written or copied, wait. Otherwise copy it again, or use an earlier checkpoint.`,
-  );
-}
-
 function readHeaderLength(source: ByteSource): number {
   if (source.size < LENGTH_BYTES) throw truncated(source, `more than ${LENGTH_BYTES}`);
   const prefix = new DataView(readBytes(source, 0, LENGTH_BYTES).buffer);
@@ -113,10 +101,6 @@ function readHeaderLength(source: ByteSource): number {
   return length;
 }
 
-function isObject(value: unknown): value is Record<string, unknown> {
-  return typeof value === "object" && value !== null && !Array.isArray(value);
-}
-
 function parseHeader(source: ByteSource, length: number): Record<string, unknown> {
   const bytes = readBytes(source, LENGTH_BYTES, length);
   let header: unknown;
@@ -130,7 +114,6 @@ function parseHeader(source: ByteSource, length: number): Record<string, unknown
   throw damaged(source, "invalid-header", "its header is not a JSON object");
 }
 
-// Not a valibot record, which would drop keys such as "constructor".
 function parseMetadata(source: ByteSource, metadata: unknown): Map<string, string> {
   if (metadata === undefined || metadata === null) return new Map();
   if (isObject(metadata) && Object.values(metadata).every((value) => typeof value === "string")) {
@@ -140,21 +123,23 @@ function parseMetadata(source: ByteSource, metadata: unknown): Map<string, strin
 }
 
 function parseEntry(source: ByteSource, name: string, raw: unknown): Entry {
-  const parsed = v.safeParse(EntrySchema, raw, { abortEarly: true });
-  if (!parsed.success) {
-    const field = parsed.issues[0].path?.[0].key ?? "description";
-    throw damaged(source, "invalid-entry", `"${name}" has no valid ${field}`);
-  }
-  const { shape, data_offsets: offsets } = parsed.output;
-  const dtype = SAFETENSORS_DTYPES.get(parsed.output.dtype);
+  // By hand, because a schema library takes most of a second over 200,000 entries.
+  const invalid = (field: string) =>
+    damaged(source, "invalid-entry", `"${name}" has no valid ${field}`);
+  if (!isObject(raw)) throw invalid("description");
+  const { dtype: tag, shape, data_offsets: offsets } = raw;
+  if (typeof tag !== "string") throw invalid("dtype");
+  if (!isShape(shape)) throw invalid("shape");
+  if (!isShape(offsets) || offsets.length !== 2) throw invalid("data_offsets");
+  const dtype = SAFETENSORS_DTYPES.get(tag);
   if (!dtype) {
     throw new Failure(
       "unknown-dtype",
-      `"${name}" in ${source.name} has the dtype "${parsed.output.dtype}", which Ulpscope does not know. If a newer safetensors wrote it, update Ulpscope.`,
+      `"${name}" in ${source.name} has the dtype "${tag}", which Ulpscope does not know. If a newer safetensors wrote it, update Ulpscope.`,
     );
   }
 
-  const [begin, end] = offsets;
+  const [begin, end] = offsets as [number, number];
   if (end < begin) throw damaged(source, "invalid-offsets", `"${name}" ends before it begins`);
   const needed = byteLength({ dtype, shape });
   if (needed !== end - begin) {

@@ -1,3 +1,5 @@
+import { Failure } from "../failure";
+
 /**
  * Bytes that can be read by range. Reads block, which keeps the loops above them plain and fast,
  * so a front uses sources only inside a worker.
@@ -26,4 +28,35 @@ export function readBytes(source: ByteSource, position: number, length: number):
   const bytes = new Uint8Array(length);
   source.readInto(bytes, position);
   return bytes;
+}
+
+/** A range of `source` as a source of its own. The caller has checked that it lies inside. */
+export function slice(source: ByteSource, start: number, size: number): ByteSource {
+  return {
+    name: source.name,
+    size,
+    readInto: (target, position) => source.readInto(target, start + position),
+  };
+}
+
+/** A folder of sources. Names may be relative paths, or absolute ones. */
+export interface Folder {
+  name: string;
+  path: string;
+  /** The names of the files, and of the folders, directly inside. */
+  files(): string[];
+  folders(): string[];
+  /** Undefined if there is no such file. */
+  file(name: string): ByteSource | undefined;
+  folder(name: string): Folder;
+}
+
+/** For a file that a listing of the folder has just named. */
+export function listedFile(folder: Folder, name: string): ByteSource {
+  const source = folder.file(name);
+  if (source) return source;
+  throw new Failure(
+    "not-found",
+    `${name} is gone from ${folder.path}, or is a link that leads nowhere. Restore it, or use another checkpoint.`,
+  );
 }

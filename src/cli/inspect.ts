@@ -1,7 +1,7 @@
 import { type Command, InvalidArgumentError } from "commander";
-import type { Listing, TensorEntry } from "../checkpoint/checkpoint";
-import type { TensorDetails } from "../node/tensors/checkpoint-jobs";
-import { runJob } from "../node/tensors/run-job";
+import type { Header, TensorEntry } from "../checkpoint/checkpoint";
+import { locate } from "../node/checkpoints/hub";
+import { scanCheckpoint } from "../node/checkpoints/scan";
 import type { Element } from "../numeric/dtypes";
 import type { Statistics } from "../numeric/statistics";
 import { formatBytes } from "../protocol/bytes";
@@ -16,15 +16,16 @@ interface Options {
   json?: boolean;
 }
 
-type Row = TensorEntry & TensorDetails;
+type Row = TensorEntry & { statistics?: Statistics; first?: Element[] };
 
 const MAX_HEAD = 1_000_000;
+const MAX_METADATA_LINES = 20;
 
 export function addInspect(program: Command): void {
   program
     .command("inspect")
     .description("list a checkpoint's tensors")
-    .argument("<path>", "a safetensors file")
+    .argument("<path>", "a checkpoint's file or folder, or hf://org/model")
     .option("--stats", "read every value: NaN, Inf, zeros, largest magnitude and sum")
     .option("--head <n>", "show each tensor's first n values", parseHead)
     .option("--json", "print JSON")
@@ -37,40 +38,36 @@ function parseHead(text: string): number {
 }
 
 async function inspect(path: string, options: Options): Promise<void> {
-  const input = { location: { path }, stats: options.stats ?? false, head: options.head };
-  let listing!: Listing;
-  const details: TensorDetails[] = [];
-  await withProgressBar("Reading", (onProgress) =>
-    runJob("inspect", input, {
-      onProgress,
-      onParts(parts) {
-        for (const part of parts) {
-          if ("listing" in part) listing = part.listing;
-          else details.push(part.details);
-        }
-      },
-    }),
+  const { stats, head } = options;
+  const location = await locate(path);
+  const { header, tensors, statistics, first } = await withProgressBar("Reading", (onProgress) =>
+    scanCheckpoint(location, { stats, head, onProgress }),
   );
-  const rows = listing.tensors.map((entry, index) => ({ ...entry, ...details[index] }));
-  if (options.json) printAsJson(listing, rows);
-  else printAsTable(listing, rows, options);
+  const rows = tensors.map((entry, index) => ({
+    ...entry,
+    statistics: statistics[index],
+    first: first[index],
+  }));
+  if (options.json) printAsJson(header, rows);
+  else printAsTable(header, rows, options);
 }
 
-function printAsJson({ format, metadata }: Listing, rows: Row[]): void {
+function printAsJson({ format, step, metadata }: Header, rows: Row[]): void {
   const tensors = rows.map((row) => `\n    ${toExactJson(toJsonRow(row))}`).join(",");
   process.stdout.write(`{
   "format": ${toExactJson(format)},
+  "step": ${step ?? null},
   "metadata": ${toExactJson(Object.fromEntries(metadata))},
   "tensors": [${tensors}
   ]
 }\n`);
 }
 
-function toJsonRow({ name, dtype, shape, bytes, statistics, first }: Row): object {
+function toJsonRow({ name, dtype, shape, bytes, statistics, first, ...notes }: Row): object {
   const values = { shape, ...statistics, first };
   const pairs = (shape.at(-1) ?? 1) / 2;
   if (dtype !== "float4_e2m1fn" || !Number.isInteger(pairs))
-    return { name, dtype, bytes, ...values };
+    return { name, dtype, bytes, ...values, ...notes };
   // To torch an fp4 element is a byte of two values, which has no one magnitude or sum.
   return {
     name,
@@ -80,10 +77,11 @@ function toJsonRow({ name, dtype, shape, bytes, statistics, first }: Row): objec
     ...(statistics && { nan: 0, inf: 0, zeros: null, absmax: null, sum: null }),
     first: first && null,
     unpacked: values,
+    ...notes,
   };
 }
 
-function printAsTable(listing: Listing, rows: Row[], { stats, head }: Options): void {
+function printAsTable(header: Header, rows: Row[], { stats, head }: Options): void {
   const statistic = (title: string, key: keyof Statistics, format: (n: number) => string) => ({
     title,
     align: "right" as const,
@@ -108,12 +106,17 @@ function printAsTable(listing: Listing, rows: Row[], { stats, head }: Options): 
   if (head) {
     columns.push({ title: "First", cell: ({ first = [] }) => first.map(formatElement).join(", ") });
   }
+  const noteOn = ({ scales, where, absent, layout }: Row) =>
+    scales ?? where ?? layout ?? (absent && (stats || head) ? "no values" : "");
+  if (rows.some(noteOn)) columns.push({ title: "Note", cell: noteOn });
   if (rows.length > 0) printTable(columns, rows);
 
   const summary = [
-    `${listing.name}: ${listing.format}, ${counted(rows.length, "tensor")}, ${formatBytes(listing.size)}`,
-    ...listing.metadata.map(([key, value]) => `  ${key}: ${value}`),
+    `${header.name}: ${header.format}, ${counted(rows.length, "tensor")}, ${formatBytes(header.size)}`,
+    ...header.metadata.slice(0, MAX_METADATA_LINES).map(([key, value]) => `  ${key}: ${value}`),
   ];
+  const hidden = header.metadata.length - MAX_METADATA_LINES;
+  if (hidden > 0) summary.push(`  and ${hidden} more, which --json prints`);
   process.stdout.write(`\n${summary.map(printable).join("\n")}\n`);
 }
 

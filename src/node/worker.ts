@@ -1,6 +1,7 @@
 // The thread that `runJob` starts. It runs one job and ends.
 import { parentPort, workerData } from "node:worker_threads";
 import { asFailure } from "../failure";
+import { loadBfloat16Kernel } from "./tensors/bfloat16-kernel";
 import type { JobContext } from "./tensors/job-context";
 import { jobs } from "./tensors/jobs";
 import { loadKernels } from "./tensors/kernels";
@@ -8,6 +9,9 @@ import type { JobMessage, JobRequest } from "./tensors/run-job";
 
 /** Often enough for a progress bar, and seldom enough that no page drowns in messages. */
 const UPDATE_INTERVAL_MS = 100;
+
+/** Larger messages would keep the receiving thread busy for longer than a frame. */
+const MAX_PARTS = 2000;
 
 const post = (message: JobMessage) => parentPort?.postMessage(message);
 
@@ -21,7 +25,7 @@ function update(): void {
 }
 
 function updateIfDue(): void {
-  if (performance.now() >= nextUpdate) update();
+  if (parts.length >= MAX_PARTS || performance.now() >= nextUpdate) update();
 }
 
 try {
@@ -29,13 +33,15 @@ try {
   const job = jobs[name] as (input: unknown, context: JobContext<unknown>) => unknown;
   const result = job(input, {
     kernels: loadKernels(__dirname),
+    bfloat16: loadBfloat16Kernel(__dirname),
     progress(done) {
       fraction = done;
       updateIfDue();
     },
-    emit(part) {
+    emit(part, isUrgent) {
       parts.push(part);
-      updateIfDue();
+      if (isUrgent) update();
+      else updateIfDue();
     },
   });
   fraction = 1;

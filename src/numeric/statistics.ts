@@ -1,6 +1,7 @@
 import { Kernels, type Summary } from "./kernels";
 import { scan } from "./scan";
 import { elementCount, type Progress, readElements, type Tensor } from "./tensor";
+import { fitsFloat64, readWide } from "./values";
 
 /** The last three cover finite values. They are null if there are none, and for complex ones. */
 export interface Statistics {
@@ -30,7 +31,10 @@ export function addSummary(total: Summary, part: Summary): void {
   total.energy += part.energy;
 }
 
-export function toStatistics({ dtype, shape }: Tensor, summary: Summary): Statistics {
+export function toStatistics(
+  { dtype, shape }: Pick<Tensor, "dtype" | "shape">,
+  summary: Summary,
+): Statistics {
   const { nan, inf, zeros, absmax, absmin, sum } = summary;
   const count = elementCount(shape);
   if (dtype.kind === "complex" || nan + inf === count) {
@@ -39,8 +43,20 @@ export function toStatistics({ dtype, shape }: Tensor, summary: Summary): Statis
   return { count, nan, inf, zeros, absmax, absmin: absmin === Infinity ? null : absmin, sum };
 }
 
+/** Of a tensor, from those of its pieces. */
+export function mergeStatistics(tensor: Pick<Tensor, "dtype" | "shape">, pieces: Statistics[]) {
+  const total = emptySummary();
+  for (const { nan, inf, zeros, absmax, absmin, sum } of pieces) {
+    const finite = { absmax: absmax ?? 0, absmin: absmin ?? Infinity, sum: sum ?? 0 };
+    addSummary(total, { ...emptySummary(), nan, inf, zeros, ...finite });
+  }
+  return toStatistics(tensor, total);
+}
+
 export function statistics(kernels: Kernels, tensor: Tensor, progress: Progress): Statistics {
-  if (!Kernels.loadsExactly(tensor.dtype)) return plainStatistics(tensor, progress);
+  if (!Kernels.loadsExactly(tensor.dtype)) {
+    return (fitsFloat64(tensor.dtype) ? wideStatistics : plainStatistics)(tensor, progress);
+  }
   const total = emptySummary();
   for (const _chunk of scan(kernels, tensor, progress)) addSummary(total, kernels.summarize());
   return toStatistics(tensor, total);
@@ -48,7 +64,29 @@ export function statistics(kernels: Kernels, tensor: Tensor, progress: Progress)
 
 const PLAIN_CHUNK = 8192;
 
-/** One value at a time, for any dtype. Float32 cannot hold wide integers, float64 or complex. */
+/** For float64, and the 16- and 32-bit integers that quantized models are packed into. */
+function wideStatistics(tensor: Tensor, progress: Progress): Statistics {
+  const count = elementCount(tensor.shape);
+  const total = emptySummary();
+  for (let start = 0; start < count; start += PLAIN_CHUNK) {
+    const part = emptySummary();
+    for (const value of readWide(tensor, start, Math.min(PLAIN_CHUNK, count - start))) {
+      const size = Math.abs(value);
+      if (size === 0) part.zeros++;
+      else if (size < Infinity) {
+        if (size > part.absmax) part.absmax = size;
+        if (size < part.absmin) part.absmin = size;
+        part.sum += value;
+      } else if (size === Infinity) part.inf++;
+      else part.nan++;
+    }
+    addSummary(total, part);
+    progress(Math.min(1, (start + PLAIN_CHUNK) / count));
+  }
+  return toStatistics(tensor, total);
+}
+
+/** One value at a time, for any dtype. No float holds a 64-bit integer or a complex number. */
 export function plainStatistics(tensor: Tensor, progress: Progress): Statistics {
   const count = elementCount(tensor.shape);
   const total = emptySummary();

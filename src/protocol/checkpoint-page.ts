@@ -1,19 +1,39 @@
-import type { Listing } from "../checkpoint/checkpoint";
+import type { AuditFinding } from "../checkpoint/audit/finding";
+import type { Header, TensorEntry } from "../checkpoint/checkpoint";
+import type { DiffSummary, TensorDiff } from "../checkpoint/diff/diff";
+import type { Cells, Picture } from "../checkpoint/picture";
 import type { Statistics } from "../numeric/statistics";
 
-export type ScanState =
-  | { phase: "scanning"; fraction: number }
-  | { phase: "done" }
+/** Some work in the background. */
+export type Work<Result = object> =
+  | { phase: "running"; fraction: number }
+  | ({ phase: "done" } & Result)
   | { phase: "cancelled" }
   | { phase: "failed"; message: string };
 
+export type ScanState =
+  | Work<{ findings: AuditFinding[]; note?: string }>
+  /** It cannot be read yet, and is read again when it changes. */
+  | { phase: "writing"; message: string };
+
+export type DiffState = Work<DiffSummary & { note?: string }>;
+
+/** Long lists come in batches, so that no message keeps either side busy. */
 export type ToCheckpointPage =
-  /** Forget everything: the file is being read from the start. */
+  /** Forget the contents: they are being read from the start. */
   | { type: "reset" }
-  | { type: "listing"; listing: Listing }
-  /** For the next tensors in the listing's order. */
-  | { type: "statistics"; statistics: Statistics[] }
-  | { type: "scan"; scan: ScanState };
+  | { type: "header"; header: Header }
+  | { type: "tensors"; tensors: TensorEntry[] }
+  | { type: "statistics"; statistics: [place: number, statistics: Statistics][] }
+  | { type: "scan"; scan: ScanState }
+  | { type: "picture"; tensor: string; picture: Work<Picture> }
+  | { type: "cells"; tensor: string; cells: Cells }
+  /** Starts a comparison, in which this checkpoint is B. */
+  | { type: "comparing"; a: string; b: string }
+  | { type: "diffRows"; rows: TensorDiff[] }
+  | { type: "diff"; diff: DiffState };
 
 export type FromCheckpointPage =
-  { type: "read" } | { type: "cancel" } | { type: "check"; tensor: string };
+  | { type: "read" | "cancel" | "checkAll" | "compare" | "stopComparing" | "deselect" }
+  | { type: "check" | "select"; tensor: string }
+  | { type: "cells"; tensor: string; index: number };

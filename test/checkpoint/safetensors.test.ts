@@ -78,8 +78,6 @@ const CASES: [what: string, outcome: string, bytes: Buffer][] = [
   ["a backward range", "invalid-offsets", file({ a: entry("F32", [1], 4, 0) }, 4)],
   ["a sign-in page", "html-page", Buffer.from("\n<!DOCTYPE html><html></html>")],
   ["an LFS pointer", "git-lfs-pointer", fixture("damaged/lfs_pointer.safetensors")],
-  ["a torch zip", "unsupported", fixture("really_torch.safetensors")],
-  ["a torch pickle", "unsupported", fixture("pt_legacy.pth")],
   ["an index of shards", "unsupported", Buffer.from('{\n  "weight_map": {}\n}')],
   ["plain text", "unknown-format", Buffer.from("Entry not found")],
 ];

@@ -2,7 +2,9 @@ import { truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
 import { planSafetensors } from "../../src/checkpoint/safetensors-writer";
-import { withFileSource } from "../../src/node/tensors/files";
+import type { ByteSource } from "../../src/checkpoint/source";
+import { scanCheckpoint } from "../../src/node/checkpoints/scan";
+import { withDisk } from "../../src/node/tensors/files";
 import { runJob } from "../../src/node/tensors/run-job";
 import { DTYPES } from "../../src/numeric/dtypes";
 import { root, scratch } from "../paths";
@@ -17,19 +19,19 @@ test("a 64 GiB file is listed before it is read, and its scan can be cancelled",
   truncateSync(path, header.length + 2 ** 36);
 
   const work = new AbortController();
-  const parts: unknown[] = [];
-  const job = runJob(
-    "inspect",
-    { location: { path }, stats: true },
+  const listed: unknown[] = [];
+  const job = scanCheckpoint(
+    { path },
     {
       dist,
+      stats: true,
       signal: work.signal,
-      onParts: (batch) => parts.push(...batch),
+      onTensors: (batch) => listed.push(...batch),
       onProgress: (fraction) => fraction > 0 && work.abort(),
     },
   );
   await expect(job).rejects.toMatchObject({ code: "cancelled" });
-  expect(parts).toMatchObject([{ listing: { tensors: [{ name: "huge", bytes: 2 ** 36 }] } }]);
+  expect(listed).toMatchObject([{ name: "huge", bytes: 2 ** 36 }]);
   truncateSync(path);
 });
 
@@ -49,7 +51,8 @@ test("bytes in memory are checked like a file", async () => {
 test("a file that shrinks under the reader is reported, not read as zeros", () => {
   const path = join(scratch(), "rewritten");
   writeFileSync(path, Buffer.alloc(16));
-  withFileSource(path, (source) => {
+  withDisk((disk) => {
+    const source = disk.open(path) as ByteSource;
     truncateSync(path, 4);
     expect(() => source.readInto(new Uint8Array(16), 0)).toThrow("shrank while it was being read");
   });

@@ -63,7 +63,7 @@ describe("inspect", () => {
   });
 
   test.each([
-    ["unsupported", [fixtures]],
+    ["several-checkpoints", [fixtures]],
     ["not-found", [checkpoint("absent")]],
     ["usage", [vectors, "--head", "-1"]],
   ])("fails with %s", (code, args) => {

@@ -1,22 +1,24 @@
 import { Fragment } from "preact";
-import { useMemo } from "preact/hooks";
-import type { Listing, TensorEntry } from "../../src/checkpoint/checkpoint";
-import { elementCount } from "../../src/numeric/tensor";
+import { useState } from "preact/hooks";
+import type { Header } from "../../src/checkpoint/checkpoint";
 import { formatBytes } from "../../src/protocol/bytes";
 import { counted, formatShare, shortDtype } from "../../src/protocol/format";
+import type { DtypeTotal } from "./state";
 
 const COLOURS = ["blue", "purple", "green", "yellow", "red", "foreground"];
 
 const colour = (rank: number) => `var(--vscode-charts-${COLOURS[rank % COLOURS.length]})`;
 
-export function Overview({ listing }: { listing: Listing }) {
-  const { name, format, size, tensors, metadata } = listing;
-  const dtypes = useMemo(() => totalsByDtype(tensors), [tensors]);
+export function Overview({ header, dtypes: totals }: { header: Header; dtypes: DtypeTotal[] }) {
+  const { name, format, size, count, step, metadata } = header;
+  const [showsMetadata, setShowsMetadata] = useState(false);
+  const dtypes = totals.toSorted((a, b) => b.bytes - a.bytes);
   const values = dtypes.reduce((sum, total) => sum + total.values, 0);
   const bytes = dtypes.reduce((sum, total) => sum + total.bytes, 0) || 1;
   const facts = [
     format,
-    counted(tensors.length, "tensor"),
+    ...(step === undefined ? [] : [`step ${step}`]),
+    counted(count, "tensor"),
     counted(values, "value"),
     formatBytes(size),
   ];
@@ -46,36 +48,21 @@ export function Overview({ listing }: { listing: Listing }) {
         ))}
       </ul>
       {metadata.length > 0 && (
-        <details>
+        <details onToggle={(event) => setShowsMetadata(event.currentTarget.open)}>
           <summary>
             Metadata <span class="muted">{counted(metadata.length, "entry", "entries")}</span>
           </summary>
           <dl>
-            {metadata.map(([key, value]) => (
-              <Fragment key={key}>
-                <dt class="muted">{key}</dt>
-                <dd>{value}</dd>
-              </Fragment>
-            ))}
+            {showsMetadata &&
+              metadata.map(([key, value]) => (
+                <Fragment key={key}>
+                  <dt class="muted">{key}</dt>
+                  <dd>{value}</dd>
+                </Fragment>
+              ))}
           </dl>
         </details>
       )}
     </>
   );
-}
-
-/** The most bytes first. */
-function totalsByDtype(tensors: TensorEntry[]) {
-  const totals = new Map<
-    string,
-    { dtype: string; tensors: number; values: number; bytes: number }
-  >();
-  for (const { dtype, shape, bytes } of tensors) {
-    const total = totals.get(dtype) ?? { dtype, tensors: 0, values: 0, bytes: 0 };
-    total.tensors++;
-    total.values += elementCount(shape);
-    total.bytes += bytes;
-    totals.set(dtype, total);
-  }
-  return [...totals.values()].sort((a, b) => b.bytes - a.bytes);
 }

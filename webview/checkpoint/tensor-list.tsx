@@ -1,37 +1,50 @@
-import type { TensorEntry } from "../../src/checkpoint/checkpoint";
+import { useLayoutEffect } from "preact/hooks";
 import type { Statistics } from "../../src/numeric/statistics";
 import { formatBytes } from "../../src/protocol/bytes";
-import { formatNumber, formatShape, formatShare, shortDtype } from "../../src/protocol/format";
+import {
+  counted,
+  formatNumber,
+  formatShape,
+  formatShare,
+  shortDtype,
+} from "../../src/protocol/format";
 import { describeNonFinite } from "../../src/quantize/verdict";
 import { ToneIcon } from "../shared/notice";
-import { useVisibleRows } from "./visible-rows";
-
-const ROW_HEIGHT = 26;
+import type { State } from "./state";
+import type { Group, Leaf, Row } from "./tree";
+import { ROW_HEIGHT, useVisibleRows } from "./visible-rows";
 
 interface TensorListProps {
-  tensors: TensorEntry[];
-  statistics: Statistics[];
-  /** The places in `tensors` of the rows to show. */
-  shown: number[];
-  onCheck(tensor: string): void;
+  state: State;
+  rows: Row[];
+  selected?: Leaf;
 }
 
 /** Only the rows in view exist; two spacers stand for the rest. */
-export function TensorList({ tensors, statistics, shown, onCheck }: TensorListProps) {
-  const { scroller, first, end } = useVisibleRows(shown.length, ROW_HEIGHT);
+export function TensorList({ state, rows, selected }: TensorListProps) {
+  const { scroller, first, end } = useVisibleRows(rows.length);
+  useLayoutEffect(() => {
+    const list = scroller.current;
+    const top = selected ? rows.findIndex(({ node }) => node === selected) * ROW_HEIGHT : -1;
+    if (!list || top < 0) return;
+    const isInView =
+      top >= list.scrollTop && top + 2 * ROW_HEIGHT <= list.scrollTop + list.clientHeight;
+    if (!isInView) list.scrollTop = top - list.clientHeight / 2;
+  }, [state.selection]);
+
   return (
     <div class="list" ref={scroller} style={{ "--row-height": `${ROW_HEIGHT}px` }}>
-      <table aria-label="Tensors" aria-rowcount={shown.length + 1}>
+      <table aria-label="Tensors" aria-rowcount={rows.length + 1}>
         <thead>
           <tr aria-rowindex={1}>
             <th class="name">Tensor</th>
             <th class="dtype">Dtype</th>
             <th class="shape">Shape</th>
             <th class="number medium-up">Size</th>
-            <th class="number medium-up" data-tip="The largest finite magnitude.">
+            <th class="number medium-up" data-tip="The largest finite magnitude, as stored.">
               Max |x|
             </th>
-            <th class="number wide-only" data-tip="The mean of the finite values.">
+            <th class="number wide-only" data-tip="The mean of the finite values, as stored.">
               Mean
             </th>
             <th class="number wide-only">Zeros</th>
@@ -39,39 +52,112 @@ export function TensorList({ tensors, statistics, shown, onCheck }: TensorListPr
             <th class="action" aria-label="Action" />
           </tr>
         </thead>
-        <tbody style={{ "--above": first, "--below": shown.length - end }}>
-          {shown.slice(first, end).map((place, offset) => (
-            <tr key={place} aria-rowindex={first + offset + 2}>
-              <Cells
-                tensor={tensors[place] as TensorEntry}
-                statistics={statistics[place]}
-                onCheck={onCheck}
-              />
+        <tbody style={{ "--above": first, "--below": rows.length - end }}>
+          {rows.slice(first, end).map((row, offset) => (
+            <tr
+              key={first + offset}
+              aria-rowindex={first + offset + 2}
+              aria-selected={row.node === selected}
+              style={{ "--depth": row.depth }}
+            >
+              {"children" in row.node ? (
+                <GroupCells state={state} row={row} group={row.node} />
+              ) : (
+                <LeafCells state={state} row={row} leaf={row.node} />
+              )}
             </tr>
           ))}
         </tbody>
       </table>
-      {shown.length === 0 && (
+      {rows.length === 0 && (
         <p class="muted">
-          {tensors.length === 0 ? "This file holds no tensors." : "No tensor matches the search."}
+          {state.header?.count === 0
+            ? "This file holds no tensors. See its metadata."
+            : "No tensor matches the search."}
         </p>
       )}
     </div>
   );
 }
 
-interface CellsProps extends Pick<TensorListProps, "onCheck"> {
-  tensor: TensorEntry;
-  statistics?: Statistics;
+function Clipped({ text, muted }: { text: string; muted?: boolean }) {
+  return (
+    <span class={muted ? "clipped muted" : "clipped"}>
+      <bdi>{text}</bdi>
+    </span>
+  );
 }
 
-function Cells({ tensor: { name, dtype, shape, bytes }, statistics, onCheck }: CellsProps) {
-  const { absmax, mean, zeros } = statistics ? figures(statistics) : UNREAD;
-  const nonFinite = statistics && describeNonFinite(statistics);
+function NonFinite({ found, otherwise }: { found?: string | false; otherwise: string }) {
+  return (
+    <td class="non-finite" data-tip={found || undefined}>
+      {found ? (
+        <strong>
+          <ToneIcon tone="error" /> {found}
+        </strong>
+      ) : (
+        <span class="muted">{otherwise}</span>
+      )}
+    </td>
+  );
+}
+
+function GroupCells({ state, row, group }: { state: State; row: Row; group: Group }) {
+  const toggle = () => {
+    state.tree.setOpen(group, !row.isOpen);
+    state.changed();
+  };
   return (
     <>
-      <th scope="row" class="name" data-tip={name}>
-        <bdi>{name}</bdi>
+      <th scope="row" class="name">
+        <button type="button" aria-expanded={row.isOpen} onClick={toggle}>
+          <span
+            class={`codicon codicon-chevron-${row.isOpen ? "down" : "right"}`}
+            aria-hidden="true"
+          />
+          <Clipped text={row.label} />
+        </button>
+      </th>
+      <td class="dtype muted">{group.dtype ? shortDtype(group.dtype) : "mixed"}</td>
+      <td class="shape muted">{counted(group.tensors, "tensor")}</td>
+      <td class="number medium-up muted">{formatBytes(group.bytes)}</td>
+      <td class="medium-up" />
+      <td class="wide-only" />
+      <td class="wide-only" />
+      <NonFinite
+        found={group.nonFinite > 0 && `in ${counted(group.nonFinite, "tensor")}`}
+        otherwise={!row.isOpen && group.read === group.tensors ? "none" : ""}
+      />
+      <td />
+    </>
+  );
+}
+
+function LeafCells({
+  state,
+  row,
+  leaf: { tensor, statistics },
+}: {
+  state: State;
+  row: Row;
+  leaf: Leaf;
+}) {
+  const { name, dtype, shape, bytes, absent } = tensor;
+  const pending = absent || state.scan.phase !== "running" ? "–" : "…";
+  const {
+    absmax = pending,
+    mean = pending,
+    zeros = pending,
+  } = statistics ? figures(statistics) : {};
+  const note = tensor.scales ?? tensor.where ?? tensor.layout;
+  return (
+    <>
+      <th scope="row" class="name" data-tip={[name, note].filter(Boolean).join(" · ")}>
+        <button type="button" aria-label={`Show ${name}`} onClick={() => state.select(name)}>
+          <span class="codicon" />
+          <Clipped text={row.label || "(unnamed)"} />
+          {note && <Clipped text={note} muted />}
+        </button>
       </th>
       <td class="dtype">{shortDtype(dtype)}</td>
       <td class="shape" data-tip={`${formatShape(shape)}, ${formatBytes(bytes)}`}>
@@ -81,27 +167,26 @@ function Cells({ tensor: { name, dtype, shape, bytes }, statistics, onCheck }: C
       <td class="number medium-up">{absmax}</td>
       <td class="number wide-only">{mean}</td>
       <td class="number wide-only">{zeros}</td>
-      <td class="non-finite" data-tip={nonFinite}>
-        {nonFinite ? (
-          <strong>
-            <ToneIcon tone="error" /> {nonFinite}
-          </strong>
-        ) : (
-          <span class="muted">{statistics ? "none" : "…"}</span>
-        )}
-      </td>
+      <NonFinite
+        found={statistics && describeNonFinite(statistics)}
+        otherwise={statistics ? "none" : absent ? "no values" : pending}
+      />
       <td class="action">
-        <button type="button" aria-label={`Check ${name}`} onClick={() => onCheck(name)}>
-          Check
-        </button>
+        {!absent && (
+          <button
+            type="button"
+            aria-label={`Check ${name}`}
+            onClick={() => state.post({ type: "check", tensor: name })}
+          >
+            Check
+          </button>
+        )}
       </td>
     </>
   );
 }
 
-const UNREAD = { absmax: "…", mean: "…", zeros: "…" };
-
-function figures({ count, nan, inf, zeros, absmax, sum }: Statistics): typeof UNREAD {
+function figures({ count, nan, inf, zeros, absmax, sum }: Statistics) {
   return {
     absmax: absmax === null ? "–" : formatNumber(absmax),
     mean: sum === null ? "–" : formatNumber(sum / (count - nan - inf)),

@@ -1,10 +1,12 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 
+export const ROW_HEIGHT = 26;
+
 /** Rows drawn beyond each edge, so that scrolling and tabbing find them already there. */
 const OVERSCAN = 12;
 
 /** Which rows of equal height the element given `scroller` shows, as it scrolls and resizes. */
-export function useVisibleRows(count: number, rowHeight: number) {
+export function useVisibleRows(count: number) {
   const scroller = useRef<HTMLDivElement>(null);
   const [view, setView] = useState({ top: 0, height: 0 });
   useLayoutEffect(() => {
@@ -21,7 +23,7 @@ export function useVisibleRows(count: number, rowHeight: number) {
     };
   }, []);
 
-  const end = Math.min(count, Math.ceil((view.top + view.height) / rowHeight) + OVERSCAN);
-  const first = Math.min(end, Math.max(0, Math.floor(view.top / rowHeight) - OVERSCAN));
+  const end = Math.min(count, Math.ceil((view.top + view.height) / ROW_HEIGHT) + OVERSCAN);
+  const first = Math.min(end, Math.max(0, Math.floor(view.top / ROW_HEIGHT) - OVERSCAN));
   return { scroller, first, end };
 }

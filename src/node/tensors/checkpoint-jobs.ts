@@ -1,38 +1,156 @@
-import { type Listing, toListing } from "../../checkpoint/checkpoint";
-import type { Element } from "../../numeric/dtypes";
+import { audit } from "../../checkpoint/audit/audit";
+import {
+  type Checkpoint,
+  type Header,
+  type TensorEntry,
+  tensorNamed,
+  toListing,
+} from "../../checkpoint/checkpoint";
+import { diffCheckpoints, type TensorDiff } from "../../checkpoint/diff/diff";
+import { checkpointsIn } from "../../checkpoint/open";
+import { cellsAround, pictureOf } from "../../checkpoint/picture";
+import { dequantized, describeScales, fits, pairScales } from "../../checkpoint/scales";
+import { stepOf } from "../../checkpoint/step";
+import { Failure } from "../../failure";
+import { DTYPES, type Element } from "../../numeric/dtypes";
+import type { Kernels } from "../../numeric/kernels";
 import { type Statistics, statistics } from "../../numeric/statistics";
-import { byteLength, readElements, stage } from "../../numeric/tensor";
+import { elementCount, readElements, type Tensor } from "../../numeric/tensor";
+import { pieceOf } from "../../numeric/values";
+import { withDisk } from "./files";
 import type { JobContext } from "./job-context";
 import { type Location, withCheckpoint } from "./location";
 
-export interface TensorDetails {
-  statistics?: Statistics;
-  first?: Element[];
+/** The header comes first, then every entry in order, then pieces in any order. */
+export type ScanPart =
+  | { header: Header }
+  | { entry: TensorEntry; first?: Element[] }
+  | { tensor: number; piece: number; of: number; statistics: Statistics };
+
+/** Large tensors are cut into pieces of this many values, for workers to share. */
+const PIECE_VALUES = 2 ** 23;
+
+const pathOf = (location: Location) => ("path" in location ? location.path : "");
+
+/** Workers open a checkpoint one by one, and must all find the same one. */
+function requireUnchanged(
+  { name, size, tensors }: Checkpoint,
+  seen: Pick<Header, "size" | "count">,
+) {
+  if (size === seen.size && tensors.length === seen.count) return;
+  throw new Failure("truncated", `${name} changed while it was being read. Wait, then try again.`);
 }
 
-/** The listing comes first, then each tensor's details in the listing's order. */
-export type InspectPart = { listing: Listing } | { details: TensorDetails };
+/** A quantized weight's codes and its real values. For any other tensor, both are itself. */
+function viewsOf(
+  kernels: Kernels,
+  checkpoint: Checkpoint,
+  name: string,
+): { stored: Tensor; real: Tensor } {
+  const tensor = tensorNamed(checkpoint, name);
+  const pair = pairScales(checkpoint).get(name);
+  return pair && fits(pair)
+    ? { stored: pair.codes, real: dequantized(kernels, pair) }
+    : { stored: tensor, real: tensor };
+}
 
 export const checkpointJobs = {
-  inspect(
-    input: { location: Location; stats: boolean; head?: number },
-    { kernels, progress, emit }: JobContext<InspectPart>,
+  /** Lists, unless a header has been `seen`; then measures the pieces that it wins from `claims`. */
+  scan(
+    input: { location: Location; head?: number; claims?: Int32Array; seen?: Header },
+    { kernels, bfloat16, progress, emit }: JobContext<ScanPart>,
   ) {
-    withCheckpoint(input.location, (checkpoint) => {
-      emit({ listing: toListing(checkpoint) });
-      if (!input.stats && input.head === undefined) return;
-      let done = 0;
-      for (const tensor of checkpoint.tensors) {
-        const from = done;
-        done += byteLength(tensor) / checkpoint.size;
-        const details = {
-          statistics: input.stats
-            ? statistics(kernels, tensor, stage(progress, from, done))
-            : undefined,
-          first: input.head === undefined ? undefined : readElements(tensor, 0, input.head),
-        };
-        emit({ details });
+    const { location, head, claims, seen } = input;
+    withCheckpoint(location, (checkpoint) => {
+      if (seen) requireUnchanged(checkpoint, seen);
+      else {
+        const { tensors: entries, ...rest } = toListing(checkpoint);
+        const step = stepOf(checkpoint, pathOf(location));
+        emit({ header: { ...rest, count: entries.length, step } });
+        const scaled = pairScales(checkpoint);
+        checkpoint.tensors.forEach((tensor, index) => {
+          const entry = entries[index] as TensorEntry;
+          const pair = scaled.get(tensor.name);
+          if (pair && fits(pair)) entry.scales = describeScales(pair);
+          const first =
+            head === undefined || tensor.absent ? undefined : readElements(tensor, 0, head);
+          emit({ entry, first }, index === entries.length - 1);
+        });
       }
+      if (!claims) return;
+
+      let claimed = Atomics.add(claims, 0, 1);
+      let next = 0;
+      checkpoint.tensors.forEach((tensor, index) => {
+        if (tensor.absent) return;
+        const count = elementCount(tensor.shape);
+        // The sum of 64-bit integers is exact only in one piece.
+        const size =
+          tensor.dtype.kind === "integer" && tensor.dtype.bits === 64 ? count : PIECE_VALUES;
+        const pieces = count > size ? Math.ceil(count / size) : 1;
+        for (; claimed < next + pieces; claimed = Atomics.add(claims, 0, 1)) {
+          const piece = claimed - next;
+          const values = pieceOf(tensor, piece * size, Math.min(size, count - piece * size));
+          const tick = () => progress(0);
+          const measured =
+            tensor.dtype === DTYPES.bfloat16
+              ? bfloat16.statistics(kernels, values, tick)
+              : statistics(kernels, values, tick);
+          emit({ tensor: index, piece, of: pieces, statistics: measured });
+        }
+        next += pieces;
+      });
+    });
+  },
+
+  audit(
+    input: {
+      location: Location;
+      seen: Header;
+      statistics: (Statistics | undefined)[];
+      step?: number;
+      dtype?: string;
+      model?: Location;
+    },
+    { kernels }: JobContext,
+  ) {
+    const { location, seen, step = seen.step, dtype } = input;
+    return withCheckpoint(location, (checkpoint) => {
+      requireUnchanged(checkpoint, seen);
+      const run = (model?: Checkpoint) =>
+        audit(kernels, checkpoint, input.statistics, { step, dtype, model });
+      return input.model ? withCheckpoint(input.model, run) : run();
+    });
+  },
+
+  diff(input: { a: Location; b: Location }, { kernels, progress, emit }: JobContext<TensorDiff>) {
+    return withCheckpoint(input.a, (a) =>
+      withCheckpoint(input.b, (b) => {
+        const { tensors, summary } = diffCheckpoints(kernels, a, b, progress);
+        for (const tensor of tensors) emit(tensor);
+        return summary;
+      }),
+    );
+  },
+
+  picture(input: { location: Location; tensor: string }, { kernels, progress }: JobContext) {
+    return withCheckpoint(input.location, (checkpoint) =>
+      pictureOf(kernels, viewsOf(kernels, checkpoint, input.tensor).real, progress),
+    );
+  },
+
+  cells(input: { location: Location; tensor: string; index: number }, { kernels }: JobContext) {
+    return withCheckpoint(input.location, (checkpoint) => {
+      const { stored, real } = viewsOf(kernels, checkpoint, input.tensor);
+      return cellsAround(stored, real, input.index);
+    });
+  },
+
+  /** Relative paths. A file is its own one checkpoint. */
+  find(input: { path: string }, _context: JobContext) {
+    return withDisk((disk) => {
+      const found = disk.open(input.path);
+      return "files" in found ? checkpointsIn(found) : ["."];
     });
   },
 };

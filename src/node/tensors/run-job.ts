@@ -46,7 +46,9 @@ export async function runJob<Name extends JobName>(
     return await new Promise((resolve, reject) => {
       cancel = () => reject(cancelled());
       signal?.addEventListener("abort", cancel);
-      worker.on("error", reject);
+      worker.on("error", (error: NodeJS.ErrnoException) =>
+        reject(error.code === "ERR_WORKER_OUT_OF_MEMORY" ? outOfMemory() : error),
+      );
       worker.on("exit", (code) => reject(new Error(`The worker ended early, with code ${code}.`)));
       worker.on("message", (message: JobMessage) => {
         if (signal?.aborted) return;
@@ -66,4 +68,11 @@ export async function runJob<Name extends JobName>(
 
 function cancelled(): Failure {
   return new Failure("cancelled", "Cancelled.");
+}
+
+function outOfMemory(): Failure {
+  return new Failure(
+    "limit-exceeded",
+    "Reading this takes more memory than a worker may have. If it is not damaged, save its tensors apart from the rest.",
+  );
 }

@@ -9,7 +9,7 @@ import {
   sumOfCounts,
   sumOfPair,
 } from "./lanes";
-import { BINADES, PEAKS, setResult, VALUES } from "./memory";
+import { BINADES, PEAKS, RAW, setResult, VALUES } from "./memory";
 
 export function summarize(count: i32): void {
   const end = VALUES + count * 4;
@@ -50,6 +50,52 @@ export function summarize(count: i32): void {
   setResult(4, reinterpret<f32>(min(below, <u32>INFINITY_BITS - 1) + 1));
   setResult(5, sumOfPair(sum));
   setResult(6, sumOfPair(energy));
+}
+
+/**
+ * `summarize` for bf16 codes in RAW, eight at a time and with no pass to widen them. It writes
+ * zeros, absmax, absmin and sum, which hold only if that absmax is finite.
+ */
+export function summarizeBfloat16(count: i32): void {
+  const end = RAW + count * 2;
+  const zero = i32x4.splat(0);
+  v128.store(end, zero);
+  const magnitude = i16x8.splat(0x7fff);
+  const one = i16x8.splat(1);
+  const highHalf = i32x4.splat(0xffff0000);
+  let zeros = zero;
+  let largest = zero;
+  let belowSmallest = i32x4.splat(-1);
+  // Four sums, so that no addition waits for the one before it.
+  let a = zero;
+  let b = zero;
+  let c = zero;
+  let d = zero;
+  for (let at = RAW; at < end; at += 16) {
+    const codes = v128.load(at);
+    const size = v128.and(codes, magnitude);
+    zeros = i16x8.sub(zeros, i16x8.eq(size, zero));
+    largest = i16x8.max_s(largest, size);
+    belowSmallest = i16x8.min_u(belowSmallest, i16x8.sub(size, one));
+    const even = i32x4.shl(codes, 16);
+    const odd = v128.and(codes, highHalf);
+    a = f64x2.add(a, lowPair(even));
+    b = f64x2.add(b, highPair(even));
+    c = f64x2.add(c, lowPair(odd));
+    d = f64x2.add(d, highPair(odd));
+  }
+  v128.store(PEAKS, largest);
+  v128.store(PEAKS, belowSmallest, 16);
+  let top: u32 = 0;
+  let below: u32 = 0x7f7f;
+  for (let lane = 0; lane < 16; lane += 2) {
+    top = max(top, <u32>load<u16>(PEAKS + lane));
+    below = min(below, <u32>load<u16>(PEAKS + lane, 16));
+  }
+  setResult(0, sumOfCounts(i32x4.extadd_pairwise_i16x8_u(zeros)) - (-count & 7));
+  setResult(1, reinterpret<f32>(top << 16));
+  setResult(2, reinterpret<f32>((below + 1) << 16));
+  setResult(3, sumOfPair(f64x2.add(f64x2.add(a, b), f64x2.add(c, d))));
 }
 
 /** Counts by float64 exponent field, in which float32's subnormals have binades of their own. */

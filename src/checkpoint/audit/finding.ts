@@ -1,0 +1,44 @@
+import { counted } from "../../protocol/format";
+
+/** The part of a run's Finding that applies to a checkpoint. */
+export interface AuditFinding {
+  kind: string;
+  severity: "error" | "warning" | "info";
+  message: string;
+  fix: string;
+  phase: "checkpoint";
+  /** The first of `tensors`. */
+  module?: string;
+  /** The tensors that show the fault: at most `MAX_NAMED` of `count`. */
+  tensors?: string[];
+  count?: number;
+  /** The checkpoint's path and step. */
+  file?: string;
+  step?: number;
+}
+
+const MAX_NAMED = 100;
+
+export function finding(
+  fields: Pick<AuditFinding, "kind" | "severity" | "message" | "fix">,
+  about: readonly { name: string }[] = [],
+): AuditFinding {
+  const tensors = about.slice(0, MAX_NAMED).map(({ name }) => name);
+  const named = about.length > 0 && { module: tensors[0], tensors, count: about.length };
+  return { ...fields, phase: "checkpoint", ...named };
+}
+
+/** `"a"`, or `"a" and 2 other tensors`. */
+export function naming(tensors: readonly { name: string }[]): string {
+  const others = tensors.length > 1 ? ` and ${counted(tensors.length - 1, "other tensor")}` : "";
+  return `"${tensors[0]?.name}"${others}`;
+}
+
+/** What some findings come to, in a few words. */
+export function verdictOn(findings: readonly AuditFinding[]): string {
+  const count = (severity: string) => findings.filter((it) => it.severity === severity).length;
+  if (count("error") > 0) return `not safe to resume, ${counted(count("error"), "error")}`;
+  if (count("warning") > 0) return `can be resumed, with ${counted(count("warning"), "warning")}`;
+  const isPartial = findings.some(({ kind }) => kind === "not-checked");
+  return isPartial ? "nothing wrong in what could be read" : "safe to resume";
+}

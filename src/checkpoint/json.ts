@@ -1,0 +1,48 @@
+import { damaged, overLimit, truncated } from "./failures";
+import { LIMITS } from "./limits";
+import { type ByteSource, readBytes } from "./source";
+
+export function isObject(value: unknown): value is Record<string, unknown> {
+  return typeof value === "object" && value !== null && !Array.isArray(value);
+}
+
+/** Reads a JSON object as Python and Windows save it: with a BOM, in UTF-16, or with bare NaNs. */
+export function readJsonObject(source: ByteSource): Record<string, unknown> {
+  if (source.size > LIMITS.jsonBytes) throw overLimit(source.name, LIMITS.jsonBytes, "bytes");
+  const bytes = readBytes(source, 0, source.size);
+  const isUtf16 = bytes[0] === 0xff && bytes[1] === 0xfe;
+  const text = new TextDecoder(isUtf16 ? "utf-16le" : "utf-8").decode(bytes);
+  const { json, isClosed } = quoteNonFinite(text);
+  if (!isClosed) throw truncated(source, "the rest of its JSON");
+  try {
+    const parsed: unknown = JSON.parse(json);
+    if (isObject(parsed)) return parsed;
+  } catch {
+    // Refused below, like JSON that is no object.
+  }
+  throw damaged("invalid-index", source.name, "it is not a JSON object");
+}
+
+function quoteNonFinite(text: string): { json: string; isClosed: boolean } {
+  let inString = false;
+  let depth = 0;
+  const json = text.replace(/\\.|["{}]|NaN|-?Infinity/gs, (token) => {
+    if (token === '"') inString = !inString;
+    else if (inString || token[0] === "\\") return token;
+    else if (token === "{") depth++;
+    else if (token === "}") depth--;
+    else return `"${token}"`;
+    return token;
+  });
+  return { json, isClosed: depth <= 0 && text.trim() !== "" };
+}
+
+/** The object's numbers, strings and booleans, as metadata. */
+export function scalarsOf(object: unknown): Map<string, string> {
+  const entries = isObject(object) ? Object.entries(object) : [];
+  return new Map(
+    entries
+      .filter(([, value]) => typeof value !== "object")
+      .map(([key, value]) => [key, String(value)]),
+  );
+}

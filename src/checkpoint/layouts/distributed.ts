@@ -1,0 +1,140 @@
+// torch.distributed.checkpoint: a pickled `.metadata`, and `.distcp` files that each hold many
+// torch.save archives end to end, one for each chunk of a tensor.
+import { Failure } from "../../failure";
+import { byteLength, elementCount, type Tensor } from "../../numeric/tensor";
+import { type Checkpoint, emptyCheckpoint, include } from "../checkpoint";
+import { unpaired } from "../dtype-names";
+import { damaged, truncated, unfinished } from "../failures";
+import { isSize } from "../limits";
+import { readArchive, readFile } from "../open-file";
+import { type ByteSource, type Folder, listedFile, slice } from "../source";
+import { contentsOf } from "../torch/contents";
+import { dig, entriesOf, Instance, itemsOf, type Pickled } from "../torch/pickled";
+import { dtypeOf, shapeOf, tensorOf } from "../torch/tensors";
+import { assembled, type Chunk } from "../views/joined";
+
+/** Ranks that save without collectives each write a metadata file of their own. */
+const METADATA = /^(__\d+)?\.metadata$/;
+const DATA = /\.distcp$/;
+/** Where Lightning keeps all that is not sharded. */
+const LIGHTNING_REST = "meta.pt";
+
+export const isDistributedPart = (file: string) => METADATA.test(file) || DATA.test(file);
+
+interface Item {
+  /** Undefined for an item that is no tensor. */
+  tensor?: Omit<Tensor, "readInto">;
+  /** By their offsets, so that a chunk that several ranks hold counts once. */
+  chunks: Map<string, { start: number[]; size: number[] }>;
+  stored: Map<string, ByteSource>;
+}
+
+export function readDistributed(folder: Folder): Checkpoint {
+  const files = folder.files();
+  const names = files.includes(".metadata")
+    ? [".metadata"]
+    : files.filter((it) => METADATA.test(it));
+  if (names.length === 0) {
+    const defect =
+      "it has .distcp files but not the hidden .metadata, which is written last and which a copy with * leaves behind";
+    throw unfinished("missing-metadata", folder.name, defect);
+  }
+  const items = new Map<string, Item>();
+  for (const name of names) collect(folder, readArchive(listedFile(folder, name)).root, items);
+
+  const whole = emptyCheckpoint(folder.name, "torch.distributed.checkpoint");
+  for (const [name, item] of items) {
+    if (item.tensor) whole.tensors.push(unpaired(joined(folder, item.tensor, item)));
+    else
+      for (const source of item.stored.values())
+        include(whole, contentsOf(readArchive(source)), name);
+  }
+  whole.size = files
+    .filter(isDistributedPart)
+    .reduce((sum, it) => sum + listedFile(folder, it).size, 0);
+  if (files.includes(LIGHTNING_REST)) include(whole, readFile(listedFile(folder, LIGHTNING_REST)));
+  return whole;
+}
+
+const invalid = ({ name }: Folder, defect: string) => damaged("invalid-metadata", name, defect);
+
+function collect(folder: Folder, metadata: Pickled, items: Map<string, Item>): void {
+  const records = entriesOf(dig(metadata, "state_dict_metadata"));
+  const places = entriesOf(dig(metadata, "storage_data"));
+  if (!records || !places) throw invalid(folder, "its .metadata describes no tensors");
+
+  for (const [name, record] of records) {
+    if (typeof name !== "string") throw invalid(folder, "its .metadata has a nameless entry");
+    const item: Item = items.get(name) ?? { chunks: new Map(), stored: new Map() };
+    items.set(name, item);
+    const properties = dig(record, "properties");
+    if (!(properties instanceof Instance)) continue;
+    const dtype = dtypeOf(folder, itemsOf(properties.state)?.[0] ?? dig(properties, "dtype"));
+    item.tensor = { name, dtype, shape: shapeOf(folder, dig(record, "size")) };
+    for (const chunk of itemsOf(dig(record, "chunks")) ?? []) {
+      const start = shapeOf(folder, dig(chunk, "offsets"));
+      const size = shapeOf(folder, dig(chunk, "sizes"));
+      if (elementCount(size) > 0) item.chunks.set(start.join(), { start, size });
+    }
+  }
+
+  for (const [index, place] of places) {
+    const name = dig(index, "fqn");
+    const item = typeof name === "string" ? items.get(name) : undefined;
+    const offsets = itemsOf(dig(index, "offset")) ? shapeOf(folder, dig(index, "offset")) : [];
+    item?.stored.set(offsets.join(), storedRange(folder, place));
+  }
+}
+
+function storedRange(folder: Folder, place: Pickled): ByteSource {
+  const [file, offset, length] = ["relative_path", "offset", "length"].map((it) => dig(place, it));
+  if (typeof file !== "string" || !isSize(offset) || !isSize(length)) {
+    throw invalid(folder, "its .metadata does not say where a chunk is");
+  }
+  if (itemsOf(dig(place, "transform_descriptors"))?.length) {
+    throw new Failure(
+      "unsupported",
+      `${folder.name} was saved through a stream extension, such as zstd, and so cannot be read by range. Save it without one.`,
+    );
+  }
+  const source = folder.file(file);
+  if (!source) throw unfinished("missing-shard", folder.name, `its shard ${file} is missing`);
+  const end = offset + length;
+  if (end > source.size) throw truncated(source, `at least ${end.toLocaleString("en-US")}`);
+  return slice(source, offset, length);
+}
+
+function joined(folder: Folder, tensor: Omit<Tensor, "readInto">, item: Item): Tensor {
+  const { name, dtype, shape } = tensor;
+  const chunks = [...item.chunks].map(([key, { start, size }]): Chunk => {
+    const source = item.stored.get(key);
+    const fits =
+      start.length === shape.length &&
+      size.length === shape.length &&
+      size.every((length, axis) => (start[axis] as number) + length <= (shape[axis] as number));
+    if (!source || !fits) throw invalid(folder, `its .metadata misplaces a chunk of "${name}"`);
+    // Opened at the first read, so that listing touches no .distcp file's contents.
+    let opened: Tensor | undefined;
+    const open = () => {
+      const archive = readArchive(source);
+      opened = tensorOf(archive, archive.root);
+      const sameDtype = opened?.dtype === unpaired({ ...tensor, readInto() {} }).dtype;
+      if (opened && sameDtype && byteLength(opened) === byteLength({ dtype, shape: size }))
+        return opened;
+      opened = undefined;
+      throw invalid(
+        folder,
+        `a chunk of "${name}" is not what .metadata says, so the two may come from different saves`,
+      );
+    };
+    return {
+      start,
+      size,
+      readInto: (target, offset) => (opened ?? open()).readInto(target, offset),
+    };
+  });
+  if (chunks.reduce((sum, { size }) => sum + elementCount(size), 0) !== elementCount(shape)) {
+    throw unfinished("missing-shard", folder.name, `the chunks of "${name}" do not add up to it`);
+  }
+  return { ...tensor, readInto: assembled(shape, dtype.bits / 8, chunks) };
+}

@@ -1,0 +1,49 @@
+// What `save_pretrained` writes for a large model: an index that maps each name to a shard.
+import { finding, naming } from "../audit/finding";
+import { type Checkpoint, emptyCheckpoint, include } from "../checkpoint";
+import { damaged, unfinished } from "../failures";
+import { isObject, scalarsOf } from "../json";
+import { readFile } from "../open-file";
+import type { Folder } from "../source";
+
+export function readShards(
+  folder: Folder,
+  name: string,
+  index: Record<string, unknown>,
+): Checkpoint {
+  const map = index.weight_map;
+  if (!isObject(map) || !Object.values(map).every((file) => typeof file === "string")) {
+    throw damaged("invalid-index", name, "its weight_map does not map names to files");
+  }
+  const shardOf = new Map(Object.entries(map as Record<string, string>));
+  const whole = emptyCheckpoint(name, "sharded");
+  const unlisted: { name: string }[] = [];
+  for (const file of new Set(shardOf.values())) {
+    const source = folder.file(file);
+    if (!source) throw unfinished("missing-shard", folder.name, `its shard ${file} is missing`);
+    const shard = readFile(source);
+    const tensors = shard.tensors.filter((tensor) => {
+      const isListed = shardOf.get(tensor.name) === file;
+      if (!isListed) unlisted.push(tensor);
+      return isListed;
+    });
+    include(whole, { ...shard, tensors });
+    whole.format = `sharded ${shard.format}`;
+  }
+  for (const [key, value] of scalarsOf(index.metadata)) whole.metadata.set(key, value);
+
+  if (whole.tensors.length < shardOf.size) {
+    const found = new Set(whole.tensors.map((tensor) => tensor.name));
+    const [lost, file] = [...shardOf].find(([tensor]) => !found.has(tensor)) ?? [];
+    const defect = `it puts "${lost}" in ${file}, which does not hold it, so the two may come from different saves`;
+    throw damaged("index-mismatch", name, defect);
+  }
+  if (unlisted.length > 0) {
+    const message = `The shards hold ${naming(unlisted)}, which ${name} does not list there. They may come from different saves.`;
+    const fix = "Save the model again, into an empty folder.";
+    whole.defects = [
+      finding({ kind: "index-mismatch", severity: "warning", message, fix }, unlisted),
+    ];
+  }
+  return whole;
+}

@@ -1,0 +1,40 @@
+// A checkpoint does not say what its tensors are for, so this goes by their names.
+import { elementCount, type Tensor } from "../numeric/tensor";
+
+export type Role = "weight" | "master" | "optimizer" | "buffer" | "scale" | "bookkeeping";
+
+const RULES: [Role, RegExp][] = [
+  [
+    "bookkeeping",
+    /^(deepspeed\.)?(callbacks|loops|history|metrics?|logs?|rngs?|rng_states?(_\d+)?|random_states_\d+|(lr_)?schedulers?|hyper_parameters)(\.|$)/,
+  ],
+  [
+    "optimizer",
+    /(^|\.)(optim(izer)?s?|opt)(_\w+)?\.|^state\.\d+\.|(^|\.)((max_)?exp_avg\w*|momentum_buffer|square_avg)$/,
+  ],
+  ["master", /^(deepspeed\.)?(mp_rank_\d+\.)?master(_\w+)?\./],
+  ["scale", /(_scale(s|_inv|_2)?|zero_point|\.scales|amax\w*|\.scale_weight)$/],
+  [
+    "buffer",
+    /(^|[._])(running_\w+|num_batches_tracked|inv_freq|freqs\w*|\w*mask\w*|masked_bias|(cos|sin)_cached|pe|slopes|alibi\w*|(min|max)_vals?)$/,
+  ],
+];
+
+/** What a training loop saves about itself. "Best so far" starts at infinity. */
+const FIGURE =
+  /(^|[._])(best|loss|losses|score|metric|acc|accuracy|ppl|perplexity|min|max|step|epoch|lr)([._]|$)/;
+const MAX_FIGURE_VALUES = 1;
+
+export function roleOf({ name, shape }: Pick<Tensor, "name" | "shape">): Role {
+  const lower = name.toLowerCase();
+  const role = RULES.find(([, pattern]) => pattern.test(lower))?.[0];
+  if (role) return role;
+  const isFigure =
+    elementCount(shape) <= MAX_FIGURE_VALUES && FIGURE.test(lower) && !isParameterName(name);
+  return isFigure ? "bookkeeping" : "weight";
+}
+
+/** Whether the name is surely a learned parameter's. The role "weight" is only a default. */
+export function isParameterName(name: string): boolean {
+  return /(^|[._])(weight|bias|kernel|proj)(_\w+)?$/.test(name);
+}

@@ -1,0 +1,156 @@
+import { stat } from "node:fs/promises";
+import { basename, dirname } from "node:path";
+import * as vscode from "vscode";
+import { inOrderOfSaving, isClean } from "../../checkpoint/audit/series";
+import { checkpointsAmong } from "../../checkpoint/saves";
+import { findCheckpoints } from "../../node/checkpoints/audit";
+import type { WorkOptions } from "../../node/checkpoints/scan";
+import { Tracker } from "../../node/checkpoints/tracker";
+import { poll } from "../../node/run/poll";
+import { savedCheckpoints } from "../../run/run";
+import type { Focus } from "../runs/focus";
+import { runTitle } from "../runs/title";
+import { checkpointSettings } from "./sources";
+
+const POLL_MS = 1000;
+/** A folder's own time does not tell of changes further down, so it is searched this often too. */
+const SEARCH_MS = 10_000;
+/** Older checkpoints seldom change, and are looked at on every tenth poll. */
+const RECENT = 4;
+const IDLE_POLLS = 10;
+const WATCHED = "watchedCheckpointFolders";
+
+/** A run's saves, or a watched folder. */
+export interface Series {
+  id: string;
+  title: string;
+  folder?: string;
+  /** Oldest first. */
+  checkpoints: Tracker[];
+}
+
+/** The checkpoints that the window follows, and what is known of each. */
+export class Shelf implements vscode.Disposable {
+  private readonly changed = new vscode.EventEmitter<void>();
+  readonly onDidChange = this.changed.event;
+  series: Series[] = [];
+  /** Nothing is read while nobody can see the result. */
+  isActive = false;
+
+  private trackers = new Map<string, Tracker>();
+  private readonly searches = new Map<string, { at: number; modified?: number; paths: string[] }>();
+  private readonly following = new AbortController();
+  private polls = 0;
+
+  constructor(
+    private readonly focus: Focus,
+    private readonly memory: vscode.Memento,
+  ) {
+    const { signal } = this.following;
+    // Two loops, so that a long audit does not keep a new save from showing.
+    void poll(POLL_MS, signal, async () => this.isActive && this.look());
+    void poll(POLL_MS / 2, signal, async () => this.isActive && this.judgeNewest({ signal }));
+  }
+
+  get folders(): string[] {
+    return this.memory.get<string[]>(WATCHED, []);
+  }
+
+  async setWatched(folder: string, isWatched: boolean): Promise<void> {
+    const others = this.folders.filter((it) => it !== folder);
+    await this.memory.update(WATCHED, isWatched ? [...others, folder] : others);
+    await this.look();
+  }
+
+  /** Audits from the newest back, whatever their size, until one is clean. */
+  async findLastClean({ checkpoints }: Series, options: WorkOptions): Promise<Tracker | undefined> {
+    for (const tracker of checkpoints.toReversed()) {
+      await tracker.look();
+      await tracker.judge({ dtype: checkpointSettings().dtype }, Infinity, options);
+      this.changed.fire();
+      if (options.signal?.aborted) return undefined;
+      if (tracker.condition.state === "audited" && isClean(tracker.condition)) return tracker;
+    }
+    return undefined;
+  }
+
+  dispose(): void {
+    this.following.abort();
+    this.changed.dispose();
+  }
+
+  private async look(): Promise<void> {
+    const run = this.focus.shown?.run;
+    const saved = checkpointsAmong(savedCheckpoints(run?.processes ?? []).map(({ path }) => path));
+    const lists = [
+      ...(run && saved.length > 0
+        ? [{ id: run.key, title: runTitle(run), folder: undefined, paths: saved }]
+        : []),
+      ...(await Promise.all(
+        this.folders.map(async (folder) => ({
+          id: `folder ${folder}`,
+          title: basename(folder),
+          folder,
+          paths: await this.search(folder),
+        })),
+      )),
+    ];
+    const paths = new Set(lists.flatMap((list) => list.paths));
+    this.trackers = new Map(
+      [...paths].map((path) => [path, this.trackers.get(path) ?? new Tracker(path)]),
+    );
+    const recent = new Set(this.series.flatMap(({ checkpoints }) => checkpoints.slice(-RECENT)));
+    const looksAtAll = this.polls++ % IDLE_POLLS === 0;
+    const due = [...this.trackers.values()].filter(
+      (it) => looksAtAll || recent.has(it) || ["unknown", "writing"].includes(it.condition.state),
+    );
+    const changes = await Promise.all(due.map((tracker) => tracker.look()));
+
+    const before = outline(this.series);
+    this.series = lists.map(({ paths: own, ...series }) => {
+      const present = own
+        .flatMap((path) => this.trackers.get(path) ?? [])
+        .flatMap((tracker) =>
+          tracker.stamp
+            ? { tracker, path: tracker.path, step: tracker.step, modified: tracker.stamp.modified }
+            : [],
+        );
+      // A run's saves are in order already.
+      return {
+        ...series,
+        checkpoints: (series.folder ? inOrderOfSaving(present) : present).map((it) => it.tracker),
+      };
+    });
+    if (changes.includes(true) || outline(this.series) !== before) this.changed.fire();
+  }
+
+  private async search(folder: string): Promise<string[]> {
+    const last = this.searches.get(folder);
+    const modified = (await stat(folder).catch(() => undefined))?.mtimeMs;
+    // A new subfolder is empty at first, and fills without its parent's time changing.
+    const isFresh = modified !== undefined && Math.abs(Date.now() - modified) < SEARCH_MS;
+    if (last && last.modified === modified && !isFresh && Date.now() - last.at < SEARCH_MS)
+      return last.paths;
+    const paths = await findCheckpoints(folder).catch(() => []);
+    this.searches.set(folder, { at: Date.now(), modified, paths });
+    return paths;
+  }
+
+  private async judgeNewest(options: WorkOptions): Promise<void> {
+    const { dtype, auditBytes } = checkpointSettings();
+    for (const tracker of this.series.flatMap(({ checkpoints }) => checkpoints.toReversed())) {
+      if (this.isActive && (await tracker.judge({ dtype }, auditBytes, options)))
+        this.changed.fire();
+    }
+  }
+}
+
+const outline = (all: Series[]) =>
+  all.map(({ id, checkpoints }) => [id, ...checkpoints.map((it) => it.path)]).join();
+
+/** Short, but not `model.safetensors` for every one of them. */
+export function labelOf({ path }: Tracker, { checkpoints }: Series): string {
+  const name = basename(path);
+  const isShared = checkpoints.some((other) => other.path !== path && other.path.endsWith(name));
+  return isShared ? `${basename(dirname(path))}/${name}` : name;
+}

@@ -1,0 +1,133 @@
+import * as vscode from "vscode";
+import { verdictOn } from "../../checkpoint/audit/finding";
+import { isClean } from "../../checkpoint/audit/series";
+import type { Condition, Tracker } from "../../node/checkpoints/tracker";
+import { formatBytes } from "../../protocol/bytes";
+import { counted } from "../../protocol/format";
+import { joinParts } from "../../run/describe";
+import { hasLiveTensors } from "../runs/check-layer";
+import type { Focus } from "../runs/focus";
+import { icon } from "../sidebar/icon";
+import { labelOf, type Series, type Shelf } from "./shelf";
+
+export type Row = { series: Series; checkpoint?: Tracker } | "memory";
+
+/** The Checkpoints view: the trainer's memory, the shown run's saves, and watched folders. */
+export class CheckpointsView implements vscode.TreeDataProvider<Row>, vscode.Disposable {
+  private readonly changed = new vscode.EventEmitter<void>();
+  readonly onDidChangeTreeData = this.changed.event;
+  private readonly subscriptions: vscode.Disposable[];
+  private isLive = false;
+
+  constructor(
+    private readonly shelf: Shelf,
+    focus: Focus,
+  ) {
+    const view = vscode.window.createTreeView("ulpscope.checkpoints", { treeDataProvider: this });
+    shelf.isActive = view.visible;
+    this.subscriptions = [
+      view,
+      this.changed,
+      view.onDidChangeVisibility(({ visible }) => {
+        shelf.isActive = visible;
+      }),
+      shelf.onDidChange(() => this.changed.fire()),
+      focus.onDidChange(() => {
+        const wasLive = this.isLive;
+        this.isLive = Boolean(focus.shown && hasLiveTensors(focus.shown));
+        if (this.isLive !== wasLive) this.changed.fire();
+      }),
+    ];
+  }
+
+  getChildren(row?: Row): Row[] {
+    if (!row)
+      return [
+        ...(this.isLive ? ["memory" as const] : []),
+        ...this.shelf.series.map((series) => ({ series })),
+      ];
+    if (row === "memory" || row.checkpoint) return [];
+    return row.series.checkpoints.toReversed().map((checkpoint) => ({ ...row, checkpoint }));
+  }
+
+  getTreeItem(row: Row): vscode.TreeItem {
+    if (row === "memory") {
+      return {
+        id: row,
+        label: "In memory",
+        description: "the trainer's state",
+        iconPath: icon("pulse"),
+        command: { title: "Open", command: "ulpscope.openTrainerState" },
+      };
+    }
+    const { series, checkpoint } = row;
+    if (checkpoint) return checkpointItem(series, checkpoint);
+    return {
+      id: series.id,
+      label: series.title,
+      description: counted(series.checkpoints.length, "checkpoint"),
+      tooltip: series.folder,
+      iconPath: icon(series.folder ? "eye" : "run"),
+      contextValue: series.folder ? "series watched" : "series",
+      collapsibleState: vscode.TreeItemCollapsibleState.Expanded,
+    };
+  }
+
+  dispose(): void {
+    vscode.Disposable.from(...this.subscriptions).dispose();
+  }
+}
+
+function checkpointItem(series: Series, checkpoint: Tracker): vscode.TreeItem {
+  const { path, condition, step, stamp } = checkpoint;
+  const { words, details, iconPath } = appearanceOf(condition);
+  const facts = [step !== undefined && `step ${step}`, stamp && formatBytes(stamp.bytes)];
+  return {
+    id: `${series.id} ${path}`,
+    label: labelOf(checkpoint, series),
+    description: joinParts([checkpoint === lastCleanIn(series) ? "last clean" : words, ...facts]),
+    tooltip: [path, ...details].join("\n"),
+    iconPath,
+    contextValue: checkpoint === series.checkpoints[0] ? "checkpoint" : "checkpoint later",
+    command: {
+      title: "Open Checkpoint",
+      command: "ulpscope.openAsCheckpoint",
+      arguments: [vscode.Uri.file(path)],
+    },
+  };
+}
+
+/** Only if all that came after it are known to be bad, and there are some. */
+function lastCleanIn({ checkpoints }: Series): Tracker | undefined {
+  const isBad = ({ condition }: Tracker) =>
+    condition.state === "unreadable" || (condition.state === "audited" && !isClean(condition));
+  const last = checkpoints.findLast((it) => !isBad(it));
+  return last?.condition.state === "audited" && last !== checkpoints.at(-1) ? last : undefined;
+}
+
+function appearanceOf(condition: Condition) {
+  switch (condition.state) {
+    case "writing":
+      return { words: "being written", details: [], iconPath: icon("sync~spin") };
+    case "unreadable":
+      return {
+        words: "unreadable",
+        details: [condition.message],
+        iconPath: icon("error", "errorForeground"),
+      };
+    case "audited": {
+      const details = [
+        verdictOn(condition.findings),
+        ...condition.findings.map(({ message }) => message),
+      ];
+      const worst = condition.findings[0]?.severity;
+      if (worst === "error")
+        return { words: "not safe", details, iconPath: icon("error", "errorForeground") };
+      if (worst === "warning")
+        return { words: "warning", details, iconPath: icon("warning", "editorWarning.foreground") };
+      return { words: "clean", details, iconPath: icon("pass", "testing.iconPassed") };
+    }
+    default:
+      return { words: "not audited", details: [], iconPath: icon("save") };
+  }
+}

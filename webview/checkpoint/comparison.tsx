@@ -1,0 +1,107 @@
+import { useMemo, useState } from "preact/hooks";
+import { DIFF_COLUMNS, isNotable } from "../../src/checkpoint/diff/describe";
+import type { TensorDiff } from "../../src/checkpoint/diff/diff";
+import { Button, TextField } from "../shared/controls";
+import { Notice } from "../shared/notice";
+import type { Comparison } from "./state";
+import { ROW_HEIGHT, useVisibleRows } from "./visible-rows";
+
+const CLASSES = [
+  "clipped",
+  "status",
+  "dtype",
+  "shape wide-only",
+  "number",
+  "number medium-up",
+  "number wide-only",
+  "number",
+  "number medium-up",
+];
+
+export function ComparisonView({
+  comparison,
+  onClose,
+}: {
+  comparison: Comparison;
+  onClose(): void;
+}) {
+  const { a, b, rows, diff } = comparison;
+  const [query, setQuery] = useState("");
+  const [showsSame, setShowsSame] = useState(false);
+  const shown = useMemo(() => {
+    const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+    const textOf = (row: TensorDiff) => `${row.name} ${DIFF_COLUMNS[1]?.cell(row)}`.toLowerCase();
+    return rows.filter(
+      (row) => (showsSame || isNotable(row)) && words.every((word) => textOf(row).includes(word)),
+    );
+  }, [rows, rows.length, query, showsSame]);
+  return (
+    <>
+      <header>
+        <h1>Comparison</h1>
+        <span class="muted">
+          A is {a} · B is {b}
+        </span>
+      </header>
+      {diff.phase === "failed" && (
+        <Notice tone="error" role="alert" label="Failure">
+          <p>{diff.message}</p>
+        </Notice>
+      )}
+      {diff.phase === "running" && (
+        <span role="status">Comparing… {Math.floor(diff.fraction * 100)}%</span>
+      )}
+      {diff.phase === "done" && (
+        <ul class="verdicts" aria-label="Verdict">
+          {diff.verdicts.map((verdict, index) => (
+            <li key={verdict}>{index === 0 ? <strong>{verdict}</strong> : verdict}</li>
+          ))}
+          {diff.note && <li class="muted">{diff.note}</li>}
+        </ul>
+      )}
+      <div class="toolbar">
+        <TextField label="Search by name or status" value={query} onChange={setQuery} />
+        <label>
+          <input type="checkbox" checked={showsSame} onChange={() => setShowsSame(!showsSame)} />
+          Show unchanged
+        </label>
+        <span class="buttons">
+          <Button appearance="secondary" onClick={onClose}>
+            {diff.phase === "running" ? "Cancel" : "Back to Tensors"}
+          </Button>
+        </span>
+      </div>
+      <DiffTable key={query} rows={shown} />
+    </>
+  );
+}
+
+function DiffTable({ rows }: { rows: TensorDiff[] }) {
+  const { scroller, first, end } = useVisibleRows(rows.length);
+  return (
+    <div class="list" ref={scroller} style={{ "--row-height": `${ROW_HEIGHT}px` }}>
+      <table class="diff" aria-label="Differences" aria-rowcount={rows.length + 1}>
+        <thead>
+          <tr>
+            {DIFF_COLUMNS.map(({ title }, column) => (
+              <th key={title} class={CLASSES[column]}>
+                {title}
+              </th>
+            ))}
+          </tr>
+        </thead>
+        <tbody style={{ "--above": first, "--below": rows.length - end }}>
+          {rows.slice(first, end).map((row, offset) => (
+            <tr key={first + offset} aria-rowindex={first + offset + 2}>
+              {DIFF_COLUMNS.map(({ title, cell, align }, column) => (
+                <td key={title} class={CLASSES[column]} data-tip={align ? undefined : cell(row)}>
+                  <bdi>{cell(row)}</bdi>
+                </td>
+              ))}
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    </div>
+  );
+}
