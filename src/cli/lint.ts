@@ -1,5 +1,6 @@
 import { createRequire } from "node:module";
 import type { Command } from "commander";
+import { Failure } from "../failure";
 import { counted } from "../protocol/format";
 import type * as Linter from "../server/lint-paths";
 import { ExitCode, printable, printJson } from "./output";
@@ -19,7 +20,6 @@ export function addLint(program: Command): void {
     .option("--strict", "exit with 1 on a warning too")
     .option("--json", "print JSON")
     .action((paths: string[], { json, strict, ignore }: Options) => {
-      const { lintPaths }: typeof Linter = createRequire(__filename)("./lint.js");
       const result = lintPaths(paths, ignore);
       if (json) printJson(result);
       else process.stdout.write(asText(result));
@@ -28,6 +28,15 @@ export function addLint(program: Command): void {
       );
       process.exitCode = fails ? ExitCode.findings : ExitCode.ok;
     });
+}
+
+function lintPaths(paths: string[], ignored: string[]): Linter.LintResult {
+  const linter: typeof Linter = createRequire(__filename)("./lint.js");
+  try {
+    return linter.lintPaths(paths, ignored);
+  } catch (error) {
+    throw error instanceof linter.Failure ? new Failure(error.code, error.message) : error;
+  }
 }
 
 function addRules(listed: string, earlier: string[]): string[] {

@@ -8,6 +8,8 @@ import { type Layer, layerTitle, tensorsOf } from "../run/layers";
 
 /** With more room than this, a factor of 16, the headroom is only in the hover. */
 const TIGHT_BITS = 4;
+/** VS Code cuts a line's hints off here by default. */
+const LONGEST_HINT = 43;
 const MOST_ROWS = 12;
 const MOST_OTHERS = 4;
 const GRAVITY: Health["kind"][] = ["faulty", "contains", "affected", "tolerated"];
@@ -29,7 +31,9 @@ export function worstFirst(layers: readonly Layer[]): Layer[] {
 /** "fp32 weights, bf16 compute · worst of 12". Empty if no dtype was recorded. */
 export function hintFor(layer: Layer, instances: number): string {
   const dtypes = dtypesOf(layer);
-  return dtypes && joinParts([dtypes, troubleOf(layer), instances > 1 && `worst of ${instances}`]);
+  const hint = joinParts([dtypes, troubleOf(layer)]);
+  const withCount = joinParts([hint, instances > 1 && `worst of ${instances}`]);
+  return dtypes && (withCount.length > LONGEST_HINT ? hint : withCount);
 }
 
 export function hoverFor(layer: Layer, others: readonly Layer[]): string {
@@ -79,7 +83,7 @@ function troubleOf(layer: Layer): string | undefined {
   const isBystander = "where" in health && health.where === "gradient";
   if (GRAVITY.includes(health.kind) && !isBystander) return describeHealth(health);
   const bits = leastHeadroom(layer);
-  return bits < TIGHT_BITS ? `${bits.toFixed(1)} bits to max` : undefined;
+  return bits < TIGHT_BITS ? `${bits.toFixed(1)} bits left` : undefined;
 }
 
 function leastHeadroom({ measures }: Layer): number {

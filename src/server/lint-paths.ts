@@ -8,6 +8,9 @@ import { FileLinter } from "../lint/lint";
 import { languageOf } from "../lint/relevance";
 import type { Severity } from "../lint/rule";
 
+// Each bundle has its own copy of the class, so the command needs this one to know ours.
+export { Failure };
+
 /** Larger files are data, such as a tokenizer's JSON. */
 const LARGEST_FILE = 4 * 2 ** 20;
 const NOT_THE_USERS = /^(\.|(node_modules|site-packages|__pycache__|venv)$)/;

@@ -2,15 +2,18 @@
 import { execFileSync } from "node:child_process";
 import { cpSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
+import { afterAll, afterEach, beforeAll, expect, test, vi } from "vitest";
 import { caseScript, recorded, runTrainer } from "../debug/trainer";
 import { scratch } from "../paths";
 import { Editor, eventually } from "./driver";
 
 const folder = scratch();
+const own = scratch();
 let editor: Editor;
 
 beforeAll(async () => {
+  // The editor's profile goes in here, which tells its server from that of another test.
+  vi.stubEnv("TMPDIR", own);
   writeFileSync(join(folder, "plain.py"), "import math\nprint(math.pi)\n");
   cpSync(caseScript("case_08"), join(folder, "clipped.py"));
   cpSync(caseScript("case_01"), join(folder, "train.py"));
@@ -27,11 +30,10 @@ const problem = (hasText: string | RegExp) =>
 /** The editor draws spaces as no-break spaces, which `\s` matches. */
 const line = (pattern: RegExp) => editor.page.locator(".view-line", { hasText: pattern }).first();
 
-/** The client adds an output channel only once it logs, so this looks for the process itself. */
 function isServerRunning(): boolean {
-  return execFileSync("ps", ["-A", "-o", "args="], { encoding: "utf8" })
+  return execFileSync("ps", ["-Aww", "-o", "args="], { encoding: "utf8" })
     .split("\n")
-    .some((command) => /ulpscope-\w+.extensions.*server\.js/.test(command));
+    .some((command) => command.includes(own) && command.includes("server.js --stdio"));
 }
 
 test("the server waits for a file that uses torch, then offers a fix", async () => {
@@ -71,7 +73,7 @@ test("a run's dtypes and its finding appear in the source, and follow edits", as
   await recorded(runDir, ({ stop }) => stop);
 
   await problem(/Ulpscope run.*Ln 19,/s).waitFor();
-  const definition = line(/self\.down\s=.*fp32\sweights,\sfp16\scompute.*worst\sof/);
+  const definition = line(/self\.down\s=.*fp32\sweights,\sfp16\scompute.*overflow/);
   await definition.waitFor();
   await line(/return\sself\.down.*fp32\sweights,\sfp16\scompute/).waitFor();
   await definition.getByText("down", { exact: false }).first().hover();

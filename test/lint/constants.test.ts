@@ -28,6 +28,11 @@ describe("eps-underflow", () => {
     model = Net().half()
     opt = torch.optim.Adam(model.parameters())  # warning
     opt.step()`,
+      "in Adam that is only made here, unless a library wraps it": `
+    def build():
+        return torch.optim.AdamW(Net().half().parameters(), eps=1e-8)  # warning
+    def build_for_engine():
+        return deepspeed.initialize(optimizer=torch.optim.AdamW(Net().half().parameters()))`,
       "not in Adam that is fused, has a large eps, or trains bf16": `
     model = Net().half()
     torch.optim.Adam(model.parameters(), eps=1e-4).step()
@@ -108,6 +113,9 @@ describe("positions-in-16-bits", () => {
     u = torch.arange(0, 4096).half()  # warning
     torch.cat([torch.outer(u, freqs)] * 2).cos()
     positions = torch.arange(512).to(torch.bfloat16)  # warning`,
+      "in a table of angles that is kept for later": `
+    t = torch.arange(4096, dtype=torch.bfloat16)  # warning
+    self.register_buffer("angles", torch.outer(t, inv_freq))`,
       "by a product under autocast": `
     def rope(n, inv_freq):
         angles = torch.arange(n).float()[:, None] @ inv_freq[None]  # warning

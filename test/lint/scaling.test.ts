@@ -260,6 +260,21 @@ describe("fp16-without-scaler", () => {
     (loss * self.loss_scale).backward()
     accelerator.backward(loss)
     optimizer.step()`,
+      "not when another branch hands the loss to a helper": `
+    with torch.autocast("cuda"):
+        loss = model(x)
+    if self.use_fp16:
+        self.scaled_backward(loss)
+    else:
+        loss.backward()
+        optimizer.step()`,
+      "as info when fp16 is a parameter's default": `
+    def epoch(model, o, dtype=torch.float16):
+        with torch.autocast("cuda", dtype=dtype):  # info
+            loss = model(x)
+        o.zero_grad()
+        loss.backward()
+        o.step()`,
       "not without a step": `
     with torch.autocast("cuda"):
         score = model(x)
@@ -285,6 +300,12 @@ describe("scaler-fp16-parameters", () => {
     def load():
         return AutoModel.from_pretrained("m", torch_dtype=torch.float16)  # warning
     model = load().to("cuda")${TRAIN}`,
+      "though the loop hands the model to a logger": `
+    model = Net().half()  # warning
+    opt = torch.optim.SGD(model.parameters())
+    for x in data:
+        log(model)
+        scaler.step(opt)`,
       "not when cast back, or cast to bf16": `
     model = Net().half().float()
     other = Net().bfloat16()${TRAIN}`,

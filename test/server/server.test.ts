@@ -54,7 +54,7 @@ function workspaceWithRun(modifiedAt = STARTED_AT - 1) {
   return { folder, script };
 }
 
-const HINT = "fp32 weights, fp16 compute · overflow · worst of 2";
+const HINT = "fp32 weights, fp16 compute · overflow";
 
 test("shows the newest run, and its marks follow edits or go away", async () => {
   const { folder, script } = workspaceWithRun();
@@ -70,6 +70,7 @@ test("shows the newest run, and its marks follow edits or go away", async () => 
   expect(await server.hints(script)).toEqual([`1:23 ${HINT}`, `2:13 ${HINT}`]);
   const hover = await server.hover(script, 2, 7);
   expect(hover).toContain("**b\\.\\[x\\]\\(y\\)**");
+  expect(hover).toContain("The worst of 2 layers");
   expect(hover).toContain("| output | fp16 | \\-1 to 32752 | 1\\.0 bits |");
   expect(await server.ask("codeLens", script)).toEqual([]);
 

@@ -114,15 +114,19 @@ function bindParameters(walk: Walk, callee: FunctionValue, args: Item[], scope: 
     const given = (positional.shift() ?? args.find(({ key }) => key === name))?.value;
     const value =
       given ?? (spreadAt < 0 && fallback ? walk.semantics.evaluate(fallback) : undefined);
+    // With no caller in sight, a default such as `dtype=torch.float16` is one possibility.
+    const likely =
+      !value && fallback?.kind === "attribute" ? [walk.semantics.evaluate(fallback)] : [];
     const type = !value && annotation ? walk.semantics.evaluate(annotation) : undefined;
     const path = type?.kind === "import" ? type.path : undefined;
-    scope.names.set(name, value ?? { kind: "unknown", name, type: path });
+    scope.names.set(name, value ?? either([...likely, { kind: "unknown", name, type: path }]));
   }
 }
 
 /** The few library calls that make or change something that the walk keeps track of. */
 function builtIn(walk: Walk, { path, name, receiver, args, node, site }: Call): Value | undefined {
-  const [first, second] = args.map(({ value }) => value);
+  const first = args[0]?.value;
+  const second = args[1]?.value;
   const text = constantOf(first);
   if (path === "dict") {
     const items = args.map((item) => (item.key ? item : { ...item, spread: true }));

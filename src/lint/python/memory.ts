@@ -50,18 +50,22 @@ export class Memory {
     return writes;
   }
 
-  /** Leaves in each cell whatever any one of the branches would have left. */
-  merge(branches: readonly Writes[]): void {
-    for (const cells of new Set(branches.flatMap((writes) => [...writes.keys()]))) {
-      const written = branches.map((writes) => writes.get(cells));
-      for (const name of new Set(written.flatMap((left) => [...(left?.keys() ?? [])]))) {
-        const outcomes = written.map((left) => left?.get(name) ?? cells.get(name));
-        const values = outcomes.filter((value) => value !== undefined);
-        // `if short: args.steps = 1` says nothing of the other branch.
-        const isPartial = values.length < outcomes.length && values.some(isSetting);
-        this.write(cells, name, either(isPartial ? [...values, unknown(name)] : values));
-      }
+  /** Leaves in each cell whatever either of two branches would have left. */
+  merge(first: Writes, second: Writes): void {
+    for (const [cells, left] of first) {
+      const others = second.get(cells);
+      for (const [name, value] of left) this.join(cells, name, value, others?.get(name));
     }
+    for (const [cells, left] of second) {
+      const others = first.get(cells);
+      for (const [name, value] of left) if (!others?.has(name)) this.join(cells, name, value);
+    }
+  }
+
+  private join(cells: Cells, name: string, value: Value, written?: Value): void {
+    // `if short: args.steps = 1` says nothing of the other branch.
+    const other = written ?? cells.get(name) ?? (isSetting(value) ? unknown(name) : undefined);
+    this.write(cells, name, other ? either([value, other]) : value);
   }
 }
 

@@ -50,7 +50,7 @@ function withinGrammar(text: string): string {
       // `1.` and `1.e-8`
       .replace(/(?<![\w.])(\d[\d_]*)\.(?!\d)/g, "$10")
       // `with a as (b, c):` and `with a as self.b:`
-      .replace(/(?<= as )(?:\([\w ,]*\)|\w+\.[\w.]+)(?=[:,])/g, (to) => "_".repeat(to.length))
+      .replace(/ as (?:\([\w ,]*\)|\w+\.[\w.]+)(?=[:,])/g, (it) => " as ".padEnd(it.length, "_"))
   );
 }
 

@@ -59,14 +59,15 @@ function branch(walk: Walk, { test, body, otherwise }: StatementOf<"if">): Exit 
   const outcome = decide(walk, test);
   if (outcome !== undefined) return run(walk, outcome ? body : otherwise);
 
-  const arms = [body, otherwise].map((block, index) => {
-    const entered = guardsOf(test, index === 0, walk.trace.text);
+  const tryArm = (block: Statement[], holds: boolean) => {
+    const entered = guardsOf(test, holds, walk.trace.text);
     let exit: Exit | undefined;
     const writes = walk.memory.attempt(() => {
       exit = walk.within({ guards: [...walk.place.guards, ...entered] }, () => run(walk, block));
     });
     return { entered, exit, writes };
-  });
+  };
+  const arms = [tryArm(body, true), tryArm(otherwise, false)] as const;
   const staying = arms.find(({ exit }) => !exit);
   const leaving = arms.find(({ exit }) => exit);
   if (staying && leaving) {
@@ -78,7 +79,7 @@ function branch(walk: Walk, { test, body, otherwise }: StatementOf<"if">): Exit 
     if (leaving.exit !== "jump")
       leaving.writes.set(locals, staying.writes.get(locals) ?? new Map());
   }
-  walk.memory.merge(arms.map(({ writes }) => writes));
+  walk.memory.merge(arms[0].writes, arms[1].writes);
   return staying ? undefined : leaving?.exit;
 }
 

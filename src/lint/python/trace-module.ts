@@ -46,5 +46,5 @@ function walkAlone(walk: Walk, entry: FunctionValue): void {
   const writes = walk.memory.attempt(() =>
     walk.within({ isSetup: false }, () => invoke(walk, { ...entry, self }, ANY_ARGUMENTS)),
   );
-  walk.memory.merge([writes, new Map()]);
+  walk.memory.merge(writes, new Map());
 }

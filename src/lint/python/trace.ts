@@ -91,11 +91,25 @@ export class Trace {
 
   /** The calls that may run after `first` and before `last`. */
   between(first: Site, last: Site): Call[] {
-    return this.calls.filter(({ site }) => site.order > first.order && mayPrecede(site, last));
+    const stretch = this.calls.slice(
+      this.countBefore(first.order + 1),
+      this.countBefore(last.order),
+    );
+    return stretch.filter(({ site }) => mayPrecede(site, last));
   }
 
   source(span: Span): string {
     return textOf(this.text, span);
+  }
+
+  private countBefore(order: number): number {
+    let low = 0;
+    for (let high = this.calls.length; low < high; ) {
+      const middle = (low + high) >> 1;
+      if ((this.calls[middle]?.site.order ?? order) < order) low = middle + 1;
+      else high = middle;
+    }
+    return low;
   }
 }
 

@@ -69,8 +69,10 @@ export function optionsOf(value: Value | undefined): Value[] {
 
 export function either(values: readonly Value[]): Value {
   const options: Value[] = [];
-  for (const value of values.flatMap(optionsOf)) {
-    if (!options.some((option) => isSame(option, value))) options.push(value);
+  for (const value of values) {
+    for (const option of optionsOf(value)) {
+      if (!options.some((earlier) => isSame(earlier, option))) options.push(option);
+    }
   }
   if (options.length > MOST_OPTIONS) return unknown();
   return options.length > 1 ? { kind: "choice", options } : (options[0] ?? unknown());

@@ -31,7 +31,7 @@ scaler.step(optimizer)`,
       .named("clip_grad_norm_", "clip_grad_norm", "clip_grad_value_")
       .filter((clip) => clip.path.startsWith("torch.nn.utils.") && hasFixedLimit(clip));
     if (clips.length === 0) return;
-    const backwards = backwardsOf(trace);
+    const backwards = backwardsOf(trace).map((it) => ({ ...it, scaler: scalerOf(it.loss) }));
     const steps = stepsOf(trace);
     for (const clip of clips) {
       const backward = backwards.findLast(({ call }) => mayPrecede(call.site, clip.site));
@@ -43,16 +43,16 @@ scaler.step(optimizer)`,
       }
       // With a plain backward on one branch, the scaled one may be an earlier one.
       const scaled = backwards.findLast(
-        ({ call, loss }) => mayPrecede(call.site, clip.site) && scalerOf(loss),
+        ({ call, scaler }) => scaler && mayPrecede(call.site, clip.site),
       );
-      const scaler = scaled && scalerOf(scaled.loss);
+      const scaler = scaled?.scaler;
       if (!scaled || !scaler || mayBeUnscaled(trace, scaled.call, clip, scaler)) continue;
       // A plain backward since then is another model's, and so may the clip be.
       if (backward && mayPrecede(scaled.call.site, backward.call.site)) continue;
       const later = steps.filter(
         (step) =>
-          mayBeSame(step.scaler, scaler) &&
           mayPrecede(clip.site, step.call.site) &&
+          mayBeSame(step.scaler, scaler) &&
           mayCover(step.optimizer, clip),
       );
       if (later.length === 0) continue;
@@ -81,7 +81,11 @@ function mayBeUnscaled(trace: Trace, backward: Call, clip: Call, scaler: Value):
     const { name, receiver, args, followed } = call;
     if (followed) return false;
     // A method that a base class in another file defines can reach `self.scaler`.
-    if (receiver?.kind === "instance" && !name.startsWith("log")) return true;
+    const fields = receiver?.kind === "instance" ? [...receiver.fields.values()] : [];
+    const ownsScaler =
+      fields.some((field) => mayBeSame(field, scaler)) ||
+      (scaler.kind === "attribute" && scaler.owner === receiver);
+    if (ownsScaler && !/^(log|parameters$)/.test(name)) return true;
     if (mayBeSame(receiver, scaler) && /^(unscale_|step)$/.test(name)) {
       return mayCover(argument(call, "optimizer", 0), clip);
     }

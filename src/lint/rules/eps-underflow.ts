@@ -1,12 +1,12 @@
 import { FLOAT16 } from "../../numeric/formats";
 import { round } from "../../numeric/rounding";
 import { argument, type Call, hasSpread, isImplied, type Trace } from "../python/trace";
-import { callOf, constantOf, numberOf, type Value } from "../python/value";
+import { callOf, constantOf, numberOf, optionsOf, type Value } from "../python/value";
 import type { Report, Rule, Span } from "../rule";
 import { autocastAt } from "../torch/autocast";
 import { dependsOnDtype, dtypesOf } from "../torch/dtypes";
 import { halfWeightCause } from "../torch/half-weights";
-import { stepsOf } from "../torch/training";
+import { type Step, stepsOf } from "../torch/training";
 import { unwrap } from "../torch/wrappers";
 
 const DEFAULT_OPTIMIZER_EPS = new Map([
@@ -75,8 +75,22 @@ function inTensor(at: Span, eps: number): Report {
   };
 }
 
+/** An optimizer that the file only makes is judged as it is made, unless a library wraps it. */
+function handedBack(trace: Trace): Step[] {
+  const made = trace.calls.filter(({ path }) => DEFAULT_OPTIMIZER_EPS.has(path));
+  if (made.length === 0) return [];
+  const used = trace.calls.flatMap(({ receiver, args }) => [
+    receiver,
+    ...args.map((it) => it.value),
+  ]);
+  const touched = new Set(used.flatMap(optionsOf).map(callOf));
+  return made
+    .filter((call) => !touched.has(call))
+    .map((call) => ({ call, optimizer: { kind: "result", call } }));
+}
+
 function* inOptimizers(trace: Trace): Iterable<Report> {
-  for (const step of stepsOf(trace)) {
+  for (const step of [...stepsOf(trace), ...handedBack(trace)]) {
     const made = callOf(unwrap(step.optimizer));
     const fallback = DEFAULT_OPTIMIZER_EPS.get(made?.path ?? "");
     // With a scaler, the step fails before eps matters, and another rule says so.

@@ -39,7 +39,7 @@ optimizer.step()`,
     for (const { call, loss, via } of backwardsOf(trace)) {
       if (via || !steps.some((step) => mayPrecede(call.site, step.call.site))) continue;
       if (scalings.some(({ site }) => site.walk === call.site.walk)) continue;
-      if (isScaledByHand(loss)) continue;
+      if (isScaledByHand(loss) || isScaledElsewhere(trace, loss, call)) continue;
       const blocks = new Map<Context, Autocast>();
       for (const value of lineageOf(loss, differentiableInputs)) {
         const site = value.kind === "operation" ? value.site : callOf(value)?.site;
@@ -59,6 +59,19 @@ optimizer.step()`,
     }
   },
 };
+
+/** Another branch may hand the loss to a helper or a library that scales it. */
+function isScaledElsewhere(trace: Trace, loss: Value, backward: Call): boolean {
+  return (
+    backward.site.guards.length > 0 &&
+    trace.calls.some(
+      (call) =>
+        call !== backward &&
+        call.args.some(({ value }) => value === loss) &&
+        /backward|scale/i.test(call.name),
+    )
+  );
+}
 
 function carriesGradient(value: Value): boolean {
   const site = value.kind === "operation" ? value.site : callOf(value)?.site;

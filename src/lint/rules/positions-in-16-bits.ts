@@ -14,7 +14,7 @@ export const positionsIn16Bits: Rule<"python"> = {
   id: "positions-in-16-bits",
   subject: "python",
   severity: "warning",
-  explanation: `bf16 counts exactly only up to 256, and fp16 up to 2048. Beyond that, neighbouring tokens get the same position, and so the same rotary or sinusoidal encoding. The rule follows each \`torch.arange\` that is named as positions or that ends in \`sin\`, \`cos\` or \`polar\`, and reports the step that makes it 16-bit: a dtype, a cast, or a matrix product under autocast.
+  explanation: `bf16 counts exactly only up to 256, and fp16 up to 2048. Beyond that, neighbouring tokens get the same position, and so the same rotary or sinusoidal encoding. The rule follows each \`torch.arange\` that is named as positions or that ends in \`outer\`, \`sin\`, \`cos\` or \`polar\`, and reports the step that makes it 16-bit: a dtype, a cast, or a matrix product under autocast.
 
 Not reported: a range that is known to be short enough, and a cast of the finished sines and cosines.`,
   example: {
@@ -33,8 +33,9 @@ cos = torch.outer(t, inv_freq).cos().to(torch.bfloat16)`,
       .named("sin", "cos", "polar")
       .filter(({ path, receiver }) => receiver ?? path.startsWith("torch."))
       .flatMap((call) => call.receiver ?? call.args.at(-1)?.value ?? []);
+    const tables = trace.named("outer", "ger").map((call): Value => ({ kind: "result", call }));
     const named = trace.assignments.filter(({ name }) => POSITION_NAME.test(name));
-    for (const end of [...angles, ...named.map(({ value }) => value)]) {
+    for (const end of [...angles, ...tables, ...named.map(({ value }) => value)]) {
       for (const value of lineageOf(end, stepsBack)) yield* narrowing(trace, value);
     }
   },

@@ -132,6 +132,8 @@ export class Dtypes {
     if (PRODUCT_LAYER.test(callOf(unwrap(call.callee))?.path ?? "")) {
       return autocast ? soleFormat(autocast) : this.certainWeights(call.callee, site);
     }
+    // With arguments, these give a pair or compare two tensors.
+    if (receiver && args.length === 0 && /^(max|min)$/.test(name)) return this.ofTensor(receiver);
     const isListed = [KEEPING, KEEPING_WITHOUT_AUTOCAST, PRODUCTS].some((set) => set.has(name));
     if (!path.startsWith("torch.") && !(receiver && isListed)) return undefined;
     const given = argument(call, "dtype");

@@ -56,13 +56,15 @@ function mayBeRecast(trace: Trace, layer: Value, since: Site, at: Site): boolean
   );
   return (
     isReplaced ||
-    trace.between(since, at).some(({ followed, path, name, receiver, args }) => {
+    trace.between(since, at).some(({ followed, path, name, receiver, args, site }) => {
       if (followed || /^(torch\.(?!distributed)|(print|len|list|tuple|filter)$)/.test(path)) {
         return false;
       }
       if (receiver && !HARMLESS_METHOD.test(name) && holds(receiver, layer)) return true;
       const isCastOfPart = name === "to" && receiver && wholeOf(receiver) !== unwrap(receiver);
       if (isCastOfPart && holds(receiver, layer)) return true;
+      // What gets the model inside the loop is logging or evaluating it, not setting it up.
+      if (site.loops.some((loop) => at.loops.includes(loop))) return false;
       return args.some(({ value }) => membersOf(value).includes(layer));
     })
   );

@@ -81,12 +81,15 @@ export interface Step {
 
 /** Every `optimizer.step()`, and every `scaler.step(optimizer)` of a scaler that may be on. */
 export function stepsOf(trace: Trace): Step[] {
+  const zeroed = new Set(trace.named("zero_grad").map(({ receiver }) => receiver));
   return trace.named("step").flatMap((call): Step[] => {
     const { receiver } = call;
     const optimizer = argument(call, "optimizer", 0);
     if (optimizer && isScaler(receiver)) return [{ call, optimizer, scaler: receiver }];
     // With its scaler turned off, it is a plain step.
     if (optimizer && /GradScaler$/.test(callOf(receiver)?.name ?? "")) return [{ call, optimizer }];
-    return receiver && isOptimizer(receiver) ? [{ call, optimizer: receiver }] : [];
+    return receiver && (isOptimizer(receiver) || (zeroed.has(receiver) && call.args.length === 0))
+      ? [{ call, optimizer: receiver }]
+      : [];
   });
 }

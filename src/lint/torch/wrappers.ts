@@ -7,16 +7,16 @@ const CHAINED =
 const WRAPPERS =
   /^torch\.(compile|nn\.(parallel\.(distributed\.)?)?(Distributed)?DataParallel)$|\.convert_to_float8_training$/;
 
+/** A choice reaches the same value along many paths, so each is worked out once. */
 const unwrapped = new WeakMap<Value, Value>();
 
 /** The model or optimizer behind `.to()`, DDP, `torch.compile` and `accelerator.prepare`. */
 export function unwrap(value: Value): Value {
-  let inner = unwrapped.get(value);
-  if (!inner) {
-    const next = peel(value);
-    inner = next ? unwrap(next) : value;
-    unwrapped.set(value, inner);
-  }
+  const known = value.kind === "choice" && unwrapped.get(value);
+  if (known) return known;
+  const next = peel(value);
+  const inner = next ? unwrap(next) : value;
+  if (value.kind === "choice") unwrapped.set(value, inner);
   return inner;
 }
 
@@ -30,12 +30,14 @@ function peel(value: Value): Value | undefined {
     case "result": {
       const { name, path, receiver, args } = value.call;
       if (receiver && CHAINED.test(name)) return receiver;
-      const wraps = WRAPPERS.test(path) || (name === "prepare" && receiver && args.length === 1);
+      const wraps =
+        (path && WRAPPERS.test(path)) || (name === "prepare" && receiver && args.length === 1);
       return wraps ? args[0]?.value : undefined;
     }
     case "attribute": {
+      if (value.name !== "module" && value.name !== "_orig_mod") return undefined;
       const isWrapped = optionsOf(value.owner).some((it) => WRAPPERS.test(callOf(it)?.path ?? ""));
-      return isWrapped && /^(module|_orig_mod)$/.test(value.name) ? value.owner : undefined;
+      return isWrapped ? value.owner : undefined;
     }
     case "element": {
       const maker = callOf(value.owner);
