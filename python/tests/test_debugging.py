@@ -95,7 +95,9 @@ def test_a_layers_tensors_come_from_one_step_running_or_paused(start):
 
 
 def test_a_large_tensor_is_sampled_and_says_so(start):
-    run = start(ENDLESS.replace("ROWS", "2_200_000"))
+    run = start(
+        ENDLESS.replace("ROWS", "2_200_000").replace("Dropout", "Identity"), ["--no-audits"]
+    )
     editor = Editor.attach(run)
     editor.next_event("step")
     tensors, metadata = editor.tensors("Sequential", "0")
@@ -105,7 +107,7 @@ def test_a_large_tensor_is_sampled_and_says_so(start):
 
 
 def test_an_editor_that_stops_reading_does_not_hold_the_trainer(start):
-    run = start(ENDLESS.replace("ROWS", "500_000"))
+    run = start(ENDLESS.replace("ROWS", "500_000").replace("Dropout", "Identity"))
     endpoint = json.loads(run.endpoint_file.read_text())
     deaf = Editor(endpoint["url"], endpoint["token"], max_queue=1)
     deaf.call("hello", protocol=1)

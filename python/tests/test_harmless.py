@@ -93,7 +93,13 @@ def test_a_compiled_model_is_compiled_once(train):
 
 @pytest.mark.parametrize(
     "victim",
-    ["observe.audit.Audit.leave", "training.take_vitals", "diagnose.model_call.ModelCall.finish"],
+    [
+        "observe.audit.Audit.leave",
+        "silent.fp8.Fp8Range.layer_output",
+        "silent.checks.Checks.enter",
+        "training.take_vitals",
+        "diagnose.model_call.ModelCall.finish",
+    ],
 )
 def test_an_error_in_the_probe_is_said_once_and_training_goes_on(start, train, victim):
     script = f"""

@@ -308,9 +308,9 @@ ORIGINS = {
 
 
 @pytest.mark.parametrize("name", ORIGINS)
-def test_origin(train, name):
+def test_origin_without_the_help_of_audits(train, name):
     source, kind, phase, module = ORIGINS[name]
-    run = train(source)
+    run = train(source, ["--no-audits"])
     (found,) = run.findings
     assert (found["kind"], found["phase"], found.get("module")) == (kind, phase, module)
     assert (found["step"], found["line"]) == (BAD_STEP, run.line_of("# origin"))
@@ -340,10 +340,20 @@ def test_skips_that_no_scale_cures(train):
     assert (found["kind"], found["line"]) == ("singular-gradient", run.line_of("# origin"))
 
 
-def test_a_fault_that_does_not_come_again_is_not_pinned_on_a_layer(train):
-    middle = "return self.fc(x) * (glitches.pop() if step == 5 and glitches else 1.0)"
-    (found,) = train(script(middle, setup="glitches = [torch.nan]")).findings
-    assert (found["kind"], found["module"]) == ("non-finite", "")
+@pytest.mark.parametrize(("glitches", "module"), [("5", ""), ("5, 6", "middle")])
+def test_a_fault_that_no_replay_shows_is_placed_only_by_seeing_it_live(train, glitches, module):
+    middle = "return self.fc(x) * glitches.pop(step, 1.0)"
+    setup = f"""
+        glitches = dict.fromkeys([{glitches}], torch.nan)
+        scaler = torch.amp.GradScaler("cpu")
+    """
+    loop = """
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        scaler.step(opt)
+        scaler.update()
+    """
+    (found,) = train(script(middle, loop=loop, setup=setup), ["--no-audits"]).findings
+    assert (found["kind"], found["module"], found["step"]) == ("non-finite", module, 5)
     assert "came out finite" in found["message"]
 
 

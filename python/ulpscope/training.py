@@ -18,6 +18,7 @@ from .gaps import Gaps
 from .layer_tensors import LayerTensors
 from .link.debugger import Debugger, TensorRequest
 from .link.events import EventLog
+from .live_state import LiveState
 from .observe.checkpoints import Checkpoints
 from .observe.models import Models
 from .observe.optimizers import Optimizers, has_unscaled_any, innermost
@@ -49,7 +50,10 @@ class Training:
         self._tensors = LayerTensors(self.models, self.optimizers, replayer)
         self._thinning = Thinning()
         self._was_healthy = True
+        self._vitals: Vitals | None = None  # of the update in progress
         self._update_site: Stack = ()
+        state = LiveState(self.models, self.optimizers.built, lambda: self.steps_done - 1)
+        debugger.offer_state(state)
 
     @property
     def steps_done(self) -> int:
@@ -68,7 +72,10 @@ class Training:
         trace, pending = self.forward.trace, self._faults.weights.pending
         losses = [loss.tensor for loss in trace.losses]
         vitals, weight_norms = take_vitals(optimizer, scaler, losses, trace.clips, pending)
-        vitals = amend(vitals) if amend else vitals
+        # DeepSpeed and distributed checkpoints step with zero gradients, just to create the state.
+        if self.forward.is_between_steps and not vitals.grad_norm and not amend:
+            return
+        self._vitals = vitals = amend(vitals) if amend else vitals
         step, position = self.optimizers.count_step(optimizer)
         self._update_site = script_stack()
         self.optimizers.begin(scaler, vitals.loss_scale)
@@ -77,13 +84,18 @@ class Training:
             fault = self._judge(optimizer, scaler, vitals, weight_norms, step)
             self._faults.weights.before_update(optimizer)
             self._tensors.send_live(self.forward.trace, step)
+            self._debugger.serve_state()
             self._stop_if_asked(fault, vitals, step)
         finally:
             self.optimizers.end()
             self.forward.end_step()
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self._faults.weights.after_update(optimizer, self.steps_done - 1, self._update_site)
+        vitals, self._vitals = self._vitals, None
+        if vitals is None:
+            return
+        step, site, audited = self.steps_done - 1, self._update_site, self.auditing.is_on
+        self._faults.weights.after_update(optimizer, step, site, vitals, audited=audited)
         self.auditing.checks.after_update()
         if self.auditing.is_on:
             self.forward.follow_until_next_step()
@@ -122,6 +134,7 @@ class Training:
     def optimizer_state_loaded(self, optimizer: Optimizer, saved: Any) -> None:
         if saved.get("state"):  # Accelerate loads an empty state, to move it
             self.auditing.resumed()
+            self._faults.weights.state_loaded(optimizer)
             self.auditing.checks.resume.state_loaded(optimizer, saved)
             self.auditing.checks.saved_state.state_loaded(optimizer)
 

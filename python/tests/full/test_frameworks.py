@@ -65,13 +65,13 @@ def test_deepspeed(train, stage, dtype):
     precision = {
         "float32": {},
         "bfloat16": {"bf16": {"enabled": True}},
-        "float16": {"fp16": {"enabled": True, "initial_scale_power": 19}},
+        "float16": {"fp16": {"enabled": True, "initial_scale_power": 20}},
     }[dtype]
     run = check_stack(train, DEEPSPEED.format(stage=stage, precision=precision), dtype)
     steps = run.events("step")
     skipped = sum(event.get("skipped", False) for event in steps)
     assert f"skipped {skipped}" in run.stdout
-    assert bool(skipped) == (dtype == "float16") == (steps[0].get("lossScale") == 2**19)
+    assert bool(skipped) == (dtype == "float16") == (steps[0].get("lossScale") == 2**20)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

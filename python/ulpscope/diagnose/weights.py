@@ -15,7 +15,7 @@ from ..observe.measure import Reading, dtype_name
 from ..observe.models import Models
 from ..observe.optimizers import parameters_of
 from ..observe.source import Frame, Stack
-from ..observe.vitals import norms
+from ..observe.vitals import Vitals, norms
 from . import kinds
 from .findings import Explanation, Finding
 
@@ -33,6 +33,8 @@ class WeightCheck:
         self._models = models
         self._update: Update | None = None
         self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Those whose last checked update, with the state that they have now, came out finite.
+        self._proven: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # Parameters known to be non-finite. Some are so on purpose, such as a CRF's transitions.
         self._had_nan = WeakIdKeyDictionary()
         self._bad_norms: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]]
@@ -47,7 +49,14 @@ class WeightCheck:
             self._met.add(optimizer)
             self._newly_bad(optimizer)
 
-    def after_update(self, optimizer: Optimizer, step: int, stack: Stack) -> None:
+    def state_loaded(self, optimizer: Optimizer) -> None:
+        self._proven.discard(optimizer)
+
+    def after_update(
+        self, optimizer: Optimizer, step: int, stack: Stack, vitals: Vitals, *, audited: bool
+    ) -> None:
+        if optimizer in self._proven and not audited and _must_stay_finite(optimizer, vitals):
+            return  # which spares a pass over all the weights
         self._update = Update(weakref.ref(optimizer), step, stack, norms(parameters_of(optimizer)))
 
     def read(self, values: list[float]) -> tuple[Update, list[Tensor]] | None:
@@ -57,6 +66,10 @@ class WeightCheck:
         if not update or not optimizer:
             return None
         counts = (sum(map(math.isnan, values)), sum(map(math.isinf, values)))
+        if counts == (0, 0):
+            self._proven.add(optimizer)
+        else:
+            self._proven.discard(optimizer)
         if counts == self._bad_norms.get(optimizer, (0, 0)):
             return None
         self._bad_norms[optimizer] = counts
@@ -90,6 +103,27 @@ class WeightCheck:
             op=f"{type(optimizer).__name__}.step",
             evidence=[{"name": name, **reading.summary()} for name, reading in readings.items()],
         )
+
+
+def _must_stay_finite(optimizer: Optimizer, vitals: Vitals) -> bool:
+    """In float32 and within these bounds, no step of Adam or SGD can overflow or divide by zero."""
+
+    def is_within(value: object, low: float, high: float) -> bool:
+        return isinstance(value, int | float) and low <= value < high
+
+    return (
+        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+        and is_within(vitals.grad_norm, 0, 1e12)
+        and is_within(vitals.loss_scale or 1, 1e-12, math.inf)
+        and all(
+            is_within(group["lr"], 0, 10)
+            and is_within(group["weight_decay"] * group["lr"], 0, 1)
+            and is_within(group.get("eps", 1), 1e-20, 10)
+            and all(is_within(beta, 0, 1) for beta in group.get("betas", [group.get("momentum")]))
+            and all(parameter.dtype == torch.float32 for parameter in group["params"])
+            for group in optimizer.param_groups
+        )
+    )
 
 
 def _explain(optimizer: Optimizer, weight: Tensor, label: Frame | None, others: int) -> Explanation:

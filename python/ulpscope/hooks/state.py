@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from ..imports import when_imported
+from ..observe.checkpoints import FOLDER_AND_STREAM_SAVES, saved_path
 from ..training import Training
 from .gate import STATE, Call, Gate, argument, patch
 
@@ -28,6 +30,8 @@ class StateHooks:
         patch(torch, "save", self._save)
         patch(torch, "load", self._load)
         when_imported("safetensors.torch", self._patch_safetensors)
+        for library, owner, name in FOLDER_AND_STREAM_SAVES:
+            when_imported(library, functools.partial(self._patch_saver, owner, name))
         patch(Optimizer, "state_dict", self._take_optimizer_state)
         patch(Optimizer, "load_state_dict", self._load_optimizer_state)
         patch(torch.amp.GradScaler, "load_state_dict", self._load_scaler_state)
@@ -39,6 +43,16 @@ class StateHooks:
         # What `save_file` and `load_file` call, since the script may have imported those already.
         for name, around in (("serialize_file", self._save), ("safe_open", self._open_safetensors)):
             self._gate.run_on_any_thread(_FILES, patch, library, name, around)
+
+    def _patch_saver(self, owner: str, name: str, library: ModuleType) -> None:
+        self._gate.run_on_any_thread(
+            _FILES, lambda: patch(getattr(library, owner), name, self._save_by_method)
+        )
+
+    def _save_by_method(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._gate.run_on_any_thread(_FILES, lambda: self._files.saved(saved_path(args, kwargs)))
+        return result
 
     def _save(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         target = argument(args, kwargs, 1, "f", "filename")

@@ -38,6 +38,11 @@ class Optimizers:
         if just_built:
             self._built_since_step.add(optimizer)
 
+    def built(self) -> list[Optimizer]:
+        """Those in use, which have state, come last."""
+        built = [optimizer for optimizer in self._known if hasattr(optimizer, "param_groups")]
+        return sorted(built, key=lambda optimizer: len(optimizer.state))
+
     def count_step(self, optimizer: Optimizer) -> tuple[int, int]:
         """The step's number, and which of that step's optimizers this is.
 
@@ -78,10 +83,7 @@ class Optimizers:
 
     def _owner_of(self, parameter: Tensor) -> Optimizer | None:
         if self._owners is None:
-            built = [optimizer for optimizer in self._known if hasattr(optimizer, "param_groups")]
-            # Of two optimizers over one parameter, the one in use has state.
-            built.sort(key=lambda optimizer: len(optimizer.state))
-            self._owners = {id(p): o for o in built for p in parameters_of(o)}
+            self._owners = {id(p): o for o in self.built() for p in parameters_of(o)}
         return self._owners.get(id(parameter))
 
 

@@ -1,0 +1,127 @@
+"""Step time and memory of the reference model, under the probe and under the usual tools.
+
+Each tool has a process of its own with the same model and batches. They take turns, step by step
+and in rotating order, so that a noisy machine is as noisy for each.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+WARM_UP = 5
+BASELINE, PROBE = "no tool", "Ulpscope"
+OTHERS = ["detect_anomaly", "DebugUnderflowOverflow"]
+
+
+def build(tool: str, dtype: str, device: str, run_dir: str) -> Callable[[], float]:
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers.debug_utils import DebugUnderflowOverflow
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        num_hidden_layers=4,
+        hidden_size=384,
+        intermediate_size=1024,
+        num_attention_heads=6,
+        vocab_size=2048,
+    )
+    model = LlamaForCausalLM(config).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    if tool == PROBE:
+        import ulpscope
+
+        ulpscope.watch(model, optimizer, dir=run_dir)
+    elif tool == "DebugUnderflowOverflow":
+        DebugUnderflowOverflow(model)
+    torch.autograd.set_detect_anomaly(tool == "detect_anomaly")
+
+    def step() -> float:
+        tokens = torch.randint(2048, (4, 256), device=device)
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
+            loss = model(input_ids=tokens, labels=tokens).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return float(loss.detach())
+
+    return step
+
+
+def serve(pipe: Connection, tool: str, dtype: str, device: str, run_dir: str) -> None:
+    step = build(tool, dtype, device, run_dir)
+    for _ in range(WARM_UP):
+        step()
+    if tool == PROBE:
+        from ulpscope.session import Session
+
+        # Steady state: the seconds that audits get at start-up are spent. Later audits count.
+        budget = Session._shared._training.auditing.budget
+        budget.spend(budget._balance)
+    pipe.send(None)
+    while pipe.recv():
+        # CPU time leaves out other processes, and takes in every thread of this one.
+        clock = time.process_time if device == "cpu" else time.perf_counter
+        started = clock()
+        loss = step()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        pipe.send((clock() - started, loss, peak / (2**20 if sys.platform == "darwin" else 2**10)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--other-steps", type=int, default=10, help="for the two slow tools")
+    args = parser.parse_args()
+
+    context = multiprocessing.get_context("spawn")
+    results: dict[str, list[tuple[float, float, float]]] = {}
+    with tempfile.TemporaryDirectory() as run_dir, contextlib.ExitStack() as ending:
+        pipes = {}
+        for tool in (BASELINE, PROBE, *OTHERS):
+            pipes[tool], theirs = context.Pipe()
+            work = (theirs, tool, args.dtype, args.device, run_dir)
+            process = context.Process(target=serve, args=work)
+            process.start()
+            ending.callback(process.join)
+            ending.callback(pipes[tool].send, False)
+            pipes[tool].recv()
+        for step in range(args.steps):
+            tools = [BASELINE, PROBE, *(OTHERS if step < args.other_steps else [])]
+            for tool in tools[step % len(tools) :] + tools[: step % len(tools)]:
+                pipes[tool].send(True)
+                results.setdefault(tool, []).append(pipes[tool].recv())
+            if (step + 1) % 10 == 0:
+                print(f"{step + 1} of {args.steps} steps", file=sys.stderr, flush=True)
+    report(results, args.dtype)
+
+
+def report(results: dict[str, list[tuple[float, float, float]]], dtype: str) -> None:
+    print(f"\n{dtype:<24}steps  s/step  ratio (95%)      same losses  peak MiB at half way, at end")
+    for tool, rows in results.items():
+        pairs = list(zip(rows, results[BASELINE], strict=False))
+        base = statistics.mean(theirs[0] for _, theirs in pairs)
+        extra = [(own[0] - theirs[0]) / base for own, theirs in pairs]
+        margin = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
+        same = all(own[1] == theirs[1] for own, theirs in pairs)
+        print(
+            f"{tool:<24}{len(rows):>5}  {statistics.mean(row[0] for row in rows):6.3f}  "
+            f"{1 + statistics.mean(extra):.3f} ± {margin:.3f}    {same!s:<11}  "
+            f"{rows[len(rows) // 2][2]:.0f}, {rows[-1][2]:.0f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
