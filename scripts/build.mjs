@@ -10,8 +10,9 @@ const common = {
   absWorkingDir: root,
   bundle: true,
   metafile: true,
-  minify: true,
-  keepNames: true,
+  // Names stay, for stack traces. `keepNames` would make the Python parser ten times slower.
+  minifyWhitespace: true,
+  minifySyntax: true,
   sourcemap: "linked",
   logLevel: "warning",
 };

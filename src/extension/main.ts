@@ -1,4 +1,5 @@
 import type * as vscode from "vscode";
+import { registerCheckpoints } from "./checkpoints/register";
 import { registerDebugging } from "./debugging/register";
 import { DebugSessions } from "./debugging/sessions";
 import { registerLanguage } from "./language/register";
@@ -26,6 +27,7 @@ export function activate(context: vscode.ExtensionContext): void {
     ...registerDebugging(extensionUri, catalog, sessions),
     ...registerRunActions(catalog, discovery, sessions, focus),
     ...registerSidebar({ extensionUri, catalog, sessions, focus, tensorViews }),
+    ...registerCheckpoints(context, focus, tensorViews),
     ...registerLanguage(context.asAbsolutePath("dist"), focus),
     attachToWaitingRuns(catalog, sessions),
     notifyOfFaults(catalog, sessions, focus),

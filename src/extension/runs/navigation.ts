@@ -3,8 +3,6 @@ import { existsSync } from "node:fs";
 import * as vscode from "vscode";
 import { Failure } from "../../failure";
 import type { Finding } from "../../protocol/finding";
-import { fileName } from "../../run/describe";
-import { linkFreeText } from "../text";
 
 export async function openSource({ file, line = 1 }: Finding): Promise<void> {
   if (!file) return;
@@ -15,15 +13,7 @@ export async function openSource({ file, line = 1 }: Finding): Promise<void> {
 }
 
 export async function openCheckpoint(path: string): Promise<void> {
-  const uri = existing(path);
-  if (path.endsWith(".safetensors")) {
-    await vscode.commands.executeCommand("vscode.openWith", uri, "ulpscope.checkpoint");
-    return;
-  }
-  const message = `Ulpscope opens .safetensors files, and ${fileName(path)} is not one.`;
-  if (await vscode.window.showInformationMessage(linkFreeText(message), "Reveal in Explorer")) {
-    await vscode.commands.executeCommand("revealInExplorer", uri);
-  }
+  await vscode.commands.executeCommand("ulpscope.openAsCheckpoint", existing(path));
 }
 
 function existing(path: string): vscode.Uri {

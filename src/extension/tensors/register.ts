@@ -1,7 +1,7 @@
 import * as vscode from "vscode";
+import type { Location } from "../../node/tensors/location";
 import { runJob } from "../../node/tensors/run-job";
 import { CheckPanel } from "./check-panel";
-import { CheckpointEditor } from "./checkpoint-editor";
 
 export interface LiveTensors {
   title: string;
@@ -11,30 +11,24 @@ export interface LiveTensors {
 
 export interface TensorViews {
   checkLive(tensors: LiveTensors): void;
+  checkTensor(location: Location, tensor: string): void;
 }
 
 export function registerTensorViews(context: vscode.ExtensionContext): TensorViews {
   const checks = new CheckPanel(context.extensionUri);
-  const editor = new CheckpointEditor(context.extensionUri, (path, tensor) =>
-    checks.show({
-      title: vscode.workspace.asRelativePath(path),
-      tab: tensor,
-      async run(options) {
-        options.onProgress(0);
-        const { reports } = await runJob("report", { location: { path }, tensor }, options);
-        return { tensors: reports };
-      },
-    }),
-  );
-  context.subscriptions.push(
-    checks,
-    vscode.window.registerCustomEditorProvider("ulpscope.checkpoint", editor, {
-      // Statistics of a large file take too long to work out again at each change of tab.
-      webviewOptions: { retainContextWhenHidden: true },
-    }),
-  );
+  context.subscriptions.push(checks);
 
   return {
+    checkTensor: (location, tensor) =>
+      checks.show({
+        title: "path" in location ? vscode.workspace.asRelativePath(location.path) : location.name,
+        tab: tensor,
+        async run(options) {
+          options.onProgress(0);
+          const { reports } = await runJob("report", { location, tensor }, options);
+          return { tensors: reports };
+        },
+      }),
     checkLive: (live) =>
       checks.show({
         title: live.title,
