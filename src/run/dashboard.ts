@@ -1,6 +1,7 @@
 // What the dashboard page draws. Its size does not grow with the length of the run.
 import { counted } from "../protocol/format";
 import { describeKind, fileName } from "./describe";
+import type { HeadroomMap } from "./headroom-history";
 import type { Metrics } from "./metrics";
 import type { ProcessState } from "./process";
 import { joinRanges, type Line, type StepRange } from "./series";
@@ -31,6 +32,7 @@ export interface ListedEvent extends Mark {
 export interface Dashboard {
   charts: Chart[];
   marks: Mark[];
+  headroom?: HeadroomMap;
   /** Latest first. */
   events: ListedEvent[];
   /** How many earlier events the list leaves out. */
@@ -44,6 +46,7 @@ export function dashboardOf(process: ProcessState): Dashboard {
   const events = kinds.flatMap((ofKind) => ofKind.slice(-LISTED_PER_KIND));
   return {
     charts: chartsOf(metrics),
+    headroom: process.headroom.map(),
     marks: kinds.flatMap((ofKind) => {
       const kind = ofKind[0]?.kind;
       return kind ? joinRanges(ofKind, gap).map(({ first, last }) => ({ kind, first, last })) : [];

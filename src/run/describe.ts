@@ -28,12 +28,13 @@ export function describeHeadroom(tensor: TensorSummary): string | undefined {
 }
 
 /** From the weights through the arithmetic to the output, each change once: "fp32 → fp16". */
-export function describeDtypes({ parameters, compute, outputs }: LayerMeasures): string {
-  return [parameters[0]?.dtype, compute, outputs[0]?.dtype]
+export function describeDtypes({ parameters, compute, outputs, recipe }: LayerMeasures): string {
+  const chain = [parameters[0]?.dtype, compute, outputs[0]?.dtype]
     .filter((dtype) => dtype !== undefined)
     .filter((dtype, index, chain) => dtype !== chain[index - 1])
     .map(shortDtype)
     .join(" → ");
+  return recipe ? `${recipe} (${chain})` : chain;
 }
 
 export function describeHealth(health: Health): string {

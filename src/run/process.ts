@@ -1,5 +1,6 @@
 import type { EventOf, RunEvent } from "../protocol/events";
 import type { Finding } from "../protocol/finding";
+import { HeadroomHistory } from "./headroom-history";
 import { Metrics } from "./metrics";
 
 /** One trainer process, as its events describe it. The socket and the record both feed this. */
@@ -13,6 +14,7 @@ export class ProcessState {
   latestTime = 0;
 
   readonly metrics = new Metrics();
+  readonly headroom = new HeadroomHistory();
   readonly models = new Map<string, EventOf<"model">>();
   /** The latest measures of each model. */
   readonly measures = new Map<string, EventOf<"layers">>();
@@ -53,11 +55,14 @@ export class ProcessState {
         break;
       case "layers":
         this.measures.set(event.model, event);
+        this.headroom.add(event);
         this.layerRevision++;
         break;
       case "finding": {
         const { finding } = event;
-        const time = this.findings.get(finding.id)?.time ?? event.time;
+        // An overflow takes over the id of the warning that foretold it, but not its time.
+        const earlier = this.findings.get(finding.id);
+        const time = earlier?.finding.kind === finding.kind ? earlier.time : event.time;
         this.findings.set(finding.id, { finding, time });
         this.layerRevision++;
         break;

@@ -3,8 +3,10 @@ import type { Dashboard } from "../../src/run/dashboard";
 import type { DashboardPage } from "../../src/run/pages";
 import { Button } from "../shared/controls";
 import { useRunPage } from "../shared/run-page";
+import { Tooltip } from "../shared/tooltip";
 import { ChartView } from "./chart";
 import { EventList, Legend } from "./events";
+import { HeadroomView } from "./headroom";
 import "../shared/run-page.css";
 import "./dashboard.css";
 
@@ -23,7 +25,7 @@ function DashboardView() {
   }
 
   const { run, dashboard } = page;
-  const { charts, marks } = dashboard;
+  const { charts, marks, headroom } = dashboard;
   if (charts.length === 0) {
     const why = run.running
       ? "Waiting for the first optimizer step."
@@ -45,6 +47,8 @@ function DashboardView() {
         <Legend marks={marks} />
       </section>
       <EventList dashboard={dashboard} ask={ask} />
+      {headroom && <HeadroomView map={headroom} />}
+      <Tooltip />
     </main>
   );
 }

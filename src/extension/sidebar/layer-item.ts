@@ -81,7 +81,8 @@ export function layerTooltip(layer: Layer): vscode.MarkdownString {
   const facts = joinParts([
     layer.class,
     parameterCount && counted(parameterCount, "parameter"),
-    measures?.compute && `computes in ${shortDtype(measures.compute)}`,
+    measures?.compute && `computes in ${measures.recipe ?? shortDtype(measures.compute)}`,
+    measures?.tokensPerExpert && `tokens per expert: ${measures.tokensPerExpert.join(", ")}`,
   ]);
   const rows = (measures ? tensorsOf(measures) : []).map((tensor) => [
     tensor.name,
