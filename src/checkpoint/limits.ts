@@ -8,8 +8,8 @@ export const LIMITS = {
   inflatedBytes: 256 * 2 ** 20,
   pickleInstructions: 20_000_000,
   nesting: 200,
-  /** Dicts, lists and objects in one file, counted once for each path that leads to them. */
-  containers: 2_000_000,
+  /** Visits to a dict or list by a second path. A few bytes of pickle can make billions. */
+  repeats: 50_000,
   nameLength: 4096,
   /** Values of a sparse or expanded tensor, which cost its file nothing. */
   impliedValues: 2 ** 32,

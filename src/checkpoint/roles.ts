@@ -27,7 +27,10 @@ const MAX_FIGURE_VALUES = 1;
 
 export function roleOf({ name, shape }: Pick<Tensor, "name" | "shape">): Role {
   const lower = name.toLowerCase();
-  const role = RULES.find(([, pattern]) => pattern.test(lower))?.[0];
+  // Models have layers called `metric`, `loops` and `opt_proj` too.
+  const isLayer = /\.(weight|bias)$/.test(lower) && !/(^|\.)optimizer/.test(lower);
+  const rules = isLayer ? RULES.filter(([role]) => role === "master") : RULES;
+  const role = rules.find(([, pattern]) => pattern.test(lower))?.[0];
   if (role) return role;
   const isFigure =
     elementCount(shape) <= MAX_FIGURE_VALUES && FIGURE.test(lower) && !isParameterName(name);

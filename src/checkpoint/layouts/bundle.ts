@@ -14,7 +14,7 @@ import { readShards } from "./sharded";
 const INDEX = /\.(safetensors|bin)\.index(\.\w+)?\.json$/;
 export const SHARD = /-\d{5}-of-\d{5}(\.\w+)?\.(safetensors|bin)$/;
 const WEIGHTS =
-  /^(model|(diffusion_)?pytorch_model(_fsdp)?|adapter_model|consolidated)(\.\w+)?\.(safetensors|bin|pth?)$/;
+  /^(model|(diffusion_)?pytorch_model(_fsdp)?|adapter_model|consolidated)(\.(bf|fp)\d+|\.non_ema)?\.(safetensors|bin|pth?)$/;
 const COMPANION =
   /^(optimizer|scheduler|scaler|training_args|rng_state(_\d+)?|random_states_\d+)\.(pt|pth|bin|pkl)$/;
 /** Accelerate numbers the second of each. Elsewhere `model_100.pt` is a checkpoint of its own. */
@@ -89,7 +89,7 @@ function readWeights(folder: Folder, files: string[]): Checkpoint | undefined {
     (/^[^.]+\.\w+(\.index\.json)?$/.test(file) ? 0 : 4) +
     (file.includes(".safetensors") ? 0 : 2) +
     (INDEX.test(file) ? 1 : 0);
-  const [chosen] = files
+  const [chosen, ...others] = files
     .filter((it) => INDEX.test(it) || WEIGHTS.test(it))
     .sort((a, b) => rank(a) - rank(b));
   if (chosen === undefined) {
@@ -101,5 +101,10 @@ function readWeights(folder: Folder, files: string[]): Checkpoint | undefined {
     );
   }
   const source = listedFile(folder, chosen);
-  return INDEX.test(chosen) ? readShards(folder, chosen, readJsonObject(source)) : readFile(source);
+  const weights = INDEX.test(chosen)
+    ? readShards(folder, chosen, readJsonObject(source))
+    : readFile(source);
+  if (others.length > 0)
+    weights.metadata.set("read_from", `${chosen}, and not ${others.join(" or ")}`);
+  return weights;
 }

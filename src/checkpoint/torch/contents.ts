@@ -28,8 +28,9 @@ export function contentsOf(archive: Archive, root = archive.root): Checkpoint {
   const { tensors, metadata } = checkpoint;
   const ancestors = new Set<Pickled>();
   const described = new Set<Pickled>();
+  const visited = new Set<Pickled>();
   const names = new Set<string>();
-  let containers = 0;
+  let repeats = 0;
   let children = 0;
 
   function add(tensor: StoredTensor, path: string): void {
@@ -57,9 +58,10 @@ export function contentsOf(archive: Archive, root = archive.root): Checkpoint {
     if (!inside) return;
     if (!lists) described.add(value);
     children += inside.children.length;
-    if (++containers > LIMITS.containers) {
-      throw overLimit(archive.name, LIMITS.containers, "dicts, lists and objects");
+    if (visited.has(value) && ++repeats > LIMITS.repeats) {
+      throw overLimit(archive.name, LIMITS.repeats, "repeated references to dicts and lists");
     }
+    visited.add(value);
     if (ancestors.size >= LIMITS.nesting) {
       if (!lists) return;
       throw overLimit(archive.name, LIMITS.nesting, "levels of nesting");
