@@ -13,12 +13,14 @@ export function describeFloat(literal: string): string | undefined {
   const single = round(FLOAT32, value, "non-finite");
   const rows = SHOWN.map((format) => {
     const stored = round(format, single, "non-finite");
-    return `| ${shortDtype(format.name)} | ${written(stored)} | ${effect(format, value, stored)} |`;
+    return `| ${shortDtype(format.name)}&nbsp; | ${written(format, stored)} | &nbsp;${effect(format, value, stored)} |`;
   });
   return [`| \`${literal}\` in | Becomes | |`, "|:--|--:|:--|", ...rows].join("\n");
 }
 
-function written(value: number): string {
+function written(format: FloatFormat, value: number): string {
+  // With no Inf to overflow to, torch 2.13 saturates and ml_dtypes gives NaN.
+  if (Number.isNaN(value)) return `${format.max} or NaN`;
   if (!Number.isFinite(value)) return formatNumber(value);
   const digits = Number(value.toPrecision(7));
   const isPlain = value === 0 || (value >= 1e-4 && value < 1e7);

@@ -42,9 +42,9 @@ export function hoverFor(layer: Layer, others: readonly Layer[]): string {
     .slice(0, MOST_ROWS)
     .map((it) => [it.name, shortDtype(it.dtype), describeValues(it), describeHeadroom(it) ?? ""]);
   const table = [
-    `| Step ${layer.step} | Dtype | Range | Headroom |`,
+    row([`Step ${layer.step}`, "Dtype", "Range", "Headroom"]),
     "|:--|:--|:--|--:|",
-    ...rows.map((cells) => `| ${cells.map(markdownText).join(" | ")} |`),
+    ...rows.map(row),
   ];
   const facts = joinParts([layer.class, dtypesOf(layer), troubleOf(layer)]);
   const unlisted = tensors.length - rows.length;
@@ -56,6 +56,11 @@ export function hoverFor(layer: Layer, others: readonly Layer[]): string {
   ]
     .filter(Boolean)
     .join("\n\n");
+}
+
+/** A hover leaves no room between columns. */
+function row(cells: string[]): string {
+  return `| ${cells.map(markdownText).join("&nbsp;&nbsp; | ")} |`;
 }
 
 function describeOthers(others: readonly Layer[]): string {

@@ -148,6 +148,21 @@ describe("autocast-scope", () => {
             opt.step()
     with torch.cuda.amp.autocast(enabled=flag):  # warning
         train()`,
+      "among several items in brackets": `
+    def step():
+        with (
+            record("forward :)"),  # (a note
+            torch.autocast("cuda"),  # warning
+        ):
+            loss = model(x)
+            loss.backward()
+        with (torch.autocast("cuda") if amp else nothing()), other():
+            loss = model(x)
+        loss.backward()
+        with (
+            torch.autocast("cuda"),  # ulpscope: ignore
+        ):
+            loss.backward()`,
       "as a decorator": `
     from torch import autocast as ac
     @ac("cuda", dtype=torch.bfloat16)  # warning

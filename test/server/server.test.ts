@@ -71,7 +71,9 @@ test("shows the newest run, and its marks follow edits or go away", async () => 
   const hover = await server.hover(script, 2, 7);
   expect(hover).toContain("**b\\.\\[x\\]\\(y\\)**");
   expect(hover).toContain("The worst of 2 layers");
-  expect(hover).toContain("| output | fp16 | \\-1 to 32752 | 1\\.0 bits |");
+  expect(hover?.replaceAll("&nbsp;", "")).toContain(
+    "| output | fp16 | \\-1 to 32752 | 1\\.0 bits |",
+  );
   expect(await server.ask("codeLens", script)).toEqual([]);
 
   await server.change(script, `# one\n# two\n${SCRIPT.replace("Linear", "Conv1d")}`);
@@ -139,7 +141,7 @@ test("hovers floats, but not integers, comments, or files without torch", async 
   const server = await startServer(folder);
   const code = "a = 1.e-8 + 300  # 0.1\n";
   await server.open(path, `import torch\n${code}`);
-  expect(await server.hover(path, 1, 6)).toContain("| fp16 | 0 | underflows");
+  expect(await server.hover(path, 1, 6)).toContain("| fp16&nbsp; | 0 | &nbsp;underflows");
   expect(await server.hover(path, 1, 13)).toBeUndefined();
   expect(await server.hover(path, 1, 20)).toBeUndefined();
   await server.change(path, `import math\n${code}`);
@@ -154,6 +156,6 @@ test("floats become what torch makes of them", () => {
       .map((row) => row.split(" | ")[1]);
   expect(stored("0.999")).toEqual(["1", "0.9990234", "1", "1"]);
   expect(stored("0.1")).toEqual(["0.1000977", "0.09997559", "0.1015625", "0.09375"]);
-  expect(stored("70_000.0")).toEqual(["70144", "Inf", "NaN", "Inf"]);
+  expect(stored("70_000.0")).toEqual(["70144", "Inf", "448 or NaN", "Inf"]);
   expect(stored("0xE")).toBeUndefined();
 });

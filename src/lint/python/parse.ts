@@ -2,6 +2,7 @@ import { type Tree, TreeFragment } from "@lezer/common";
 import { parser } from "@lezer/python";
 import type { Span } from "../rule";
 import type { Module } from "./ast";
+import { withinGrammar } from "./grammar-gaps";
 import { lowerModule } from "./lower-statements";
 
 /** One version of a Python file. Half-typed code parses too, as far as it goes. */
@@ -34,24 +35,10 @@ export class PythonSyntax {
     return number && { from: number.from, to: number.to };
   }
 
+  /** Whether the `#` at `offset` is outside every string. */
   isComment(offset: number): boolean {
-    return this.tree.resolveInner(offset, 1).name === "Comment";
+    return !this.tree.resolveInner(offset, 1).name.endsWith("String");
   }
-}
-
-/**
- * Rewrites valid Python that the grammar stumbles over, keeping every offset. Names and numbers
- * are read from the original text.
- */
-function withinGrammar(text: string): string {
-  return (
-    text
-      .replace(/^\uFEFF/, "\n")
-      // `1.` and `1.e-8`
-      .replace(/(?<![\w.])(\d[\d_]*)\.(?!\d)/g, "$10")
-      // `with a as (b, c):` and `with a as self.b:`
-      .replace(/ as (?:\([\w ,]*\)|\w+\.[\w.]+)(?=[:,])/g, (it) => " as ".padEnd(it.length, "_"))
-  );
 }
 
 function changeBetween(before: string, after: string) {
