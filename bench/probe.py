@@ -6,6 +6,7 @@ and in rotating order, so that a noisy machine is as noisy for each.
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import resource
 import statistics
@@ -20,12 +21,31 @@ BASELINE, PROBE = "no tool", "Ulpscope"
 OTHERS = ["detect_anomaly", "DebugUnderflowOverflow"]
 
 
+@functools.cache
+def speed_up_bfloat16_products() -> object:
+    """Without bfloat16 instructions torch's product is 15 times slower, which would hide any tool.
+
+    This one multiplies in float32 and rounds, as that hardware does.
+    """
+    import torch
+
+    def mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        wide = torch.empty(len(left), right.shape[1])
+        return torch.mm(left.float(), right.float(), out=wide).to(left.dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm", mm, "CPU")
+    return library  # the override lasts as long as this does
+
+
 def build(tool: str, dtype: str, device: str, run_dir: str) -> Callable[[], float]:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
     from transformers.debug_utils import DebugUnderflowOverflow
 
     torch.set_num_threads(1)
+    if (dtype, device) == ("bfloat16", "cpu") and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        speed_up_bfloat16_products()
     torch.manual_seed(0)
     config = LlamaConfig(
         num_hidden_layers=4,

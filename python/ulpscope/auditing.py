@@ -11,7 +11,7 @@ from .diagnose.findings import Finding
 from .diagnose.replay import Observer
 from .diagnose.step_trace import StepTrace
 from .gaps import Gaps
-from .link.events import EventLog
+from .link.events import EventLog, Json
 from .observe.audit import Audit
 from .pacing import LayersPace, TimeBudget
 from .silent.check import Context, Update
@@ -81,7 +81,9 @@ class Auditing:
         with self.charged() if self.is_on else contextlib.nullcontext():
             return self.checks.before_update(update)
 
-    def record_layers(self, step: int, trace: StepTrace, *, loss_finite: bool, fault: bool) -> None:
+    def record_layers(
+        self, step: int, trace: StepTrace, *, loss_finite: bool, fault: bool
+    ) -> list[Json]:
         """Where the step was not measured live, or not inside a compiled module, it is replayed."""
         audit, self.ranges = self.ranges, None
         models = self._context.models
@@ -93,5 +95,6 @@ class Auditing:
         with self.charged():
             for _, model in models.items():
                 models.add(model)  # its layers may have changed, as when adapters are put in
-            events = audit.events(self._context.optimizers)
+            events = list(audit.events(self._context.optimizers))
             self._pace.wrote(sum(self._log.emit("layers", step=step, **event) for event in events))
+        return events

@@ -189,7 +189,10 @@ class Training:
         shows_fault = stop.is_for_fault or bool(fault and fault.is_new and fault.is_non_finite)
         if self.auditing.ranges or shows_fault or stop.holds:
             record = self.auditing.record_layers
-            self._gaps.attempt(LAYERS, record, step, trace, loss_finite=finite, fault=shows_fault)
+            events = self._gaps.attempt(
+                LAYERS, record, step, trace, loss_finite=finite, fault=shows_fault
+            )
+            self._tensors.remember(step, events or [])
         if stop.holds:
             self._findings.flush()
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..link.events import Json
+from .experts import Routing
+from .float8 import recipe_of
 from .measure import Reading, combine, dtype_name, resolve
 from .models import Models, layers_of
 from .nested import floats_in, numbered, tensors_in
@@ -22,7 +24,18 @@ from .source import Frame, calling_line
 _MAX_TENSORS = 4  # of a layer's inputs, and of its outputs
 _MAX_CALLS = 64  # of one layer in one step; a recurrent cell may have thousands
 
-_PRODUCTS = ("linear", "conv", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum", "scaled_mm")
+_PRODUCTS = (
+    "linear",
+    "conv",
+    "matmul",
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "einsum",
+    "scaled_mm",
+    "grouped_mm",
+)
 _NOT_ARITHMETIC = {*CASTS, "detach"}
 
 
@@ -33,6 +46,7 @@ class _Layer:
     inputs: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))
     outputs: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))
     gradients: list[Reading] = field(default_factory=list)
+    routing: Routing = field(default_factory=Routing)
     product_dtype: torch.dtype | None = None
     widest_dtype: torch.dtype | None = None
 
@@ -66,12 +80,15 @@ class Audit:
         if first is not None and first.grad_fn is not None and layer.calls <= _MAX_CALLS:
             first.register_hook(lambda gradient: _read_gradient(layer, gradient))
 
-    def operation(self, name: str, *_: object) -> Callable[[Any], None] | None:
+    def operation(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any], None] | None:
         """The compute dtype is that of a layer's products; with none, the widest that it used."""
         name = plain_name(name)
         if not self._open or name in _NOT_ARITHMETIC:
             return None
         layer = self._layers[id(self._open[-1][0])]
+        layer.routing.operation(name, args, kwargs)
 
         def finish(result: object) -> None:
             for tensor in floats_in(result)[:1]:
@@ -102,7 +119,12 @@ class Audit:
             yield {
                 "model": name,
                 "layers": [
-                    {"module": path, **self._calls_json(module), **own.to_json()}
+                    {
+                        "module": path,
+                        "recipe": recipe_of(module),
+                        **self._calls_json(module),
+                        **own.to_json(),
+                    }
                     for (path, module), own in zip(layers, stored, strict=True)
                 ],
             }
@@ -117,6 +139,7 @@ class Audit:
         return {
             **layer.called_at,
             "compute": compute and dtype_name(compute),
+            "tokensPerExpert": layer.routing.tokens_per_expert(),
             "inputs": _named("input", layer.inputs),
             "outputs": _named("output", layer.outputs),
             "outputGradient": _combined(layer.gradients) if layer.gradients else None,

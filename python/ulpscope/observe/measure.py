@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..link.events import Json
+from .float8 import stored_values
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -31,6 +32,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def values_of(tensor: Tensor) -> Tensor | None:
     """The real numbers that this process holds for the tensor, or None if it has none to read."""
     tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shard
+    tensor = stored_values(tensor)
     if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ != Tensor.__torch_dispatch__:
         return None
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.numel() == 0:

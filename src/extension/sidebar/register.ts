@@ -6,7 +6,13 @@ import { findingsOf, isError, type RunFinding } from "../../run/run";
 import { registerCommands } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { RunCatalog } from "../runs/catalog";
-import { checkLayer, explainNoLiveTensors, hasLiveTensors, pickLayer } from "../runs/check-layer";
+import {
+  checkAllLayers,
+  checkLayer,
+  explainNoLiveTensors,
+  hasLiveTensors,
+  pickLayer,
+} from "../runs/check-layer";
 import type { Focus } from "../runs/focus";
 import { openCheckpoint, openSource } from "../runs/navigation";
 import type { TensorViews } from "../tensors/register";
@@ -44,6 +50,7 @@ export function registerSidebar(parts: SidebarParts): vscode.Disposable[] {
     showStatus(focus),
     ...registerCommands({
       checkLayer: (layer?: Layer) => chooseAndCheck(layer, layers.selected, parts),
+      checkAllLayers: () => checkAllLayers(parts.tensorViews, focus),
       async goToFault() {
         const fault = findingsOf(focus.shown?.run.processes ?? []).find(isError);
         if (!fault?.finding.file)
