@@ -2,9 +2,13 @@
 import { Command, CommanderError } from "commander";
 import { version } from "../../package.json";
 import { asFailure, Failure } from "../failure";
+import { addAudit } from "./audit";
 import { addCheck } from "./check";
 import { addDap } from "./dap";
+import { addDiff } from "./diff";
 import { addInspect } from "./inspect";
+import { addLint } from "./lint";
+import { addLsp } from "./lsp";
 import { ExitCode, printJson } from "./output";
 import { addReport } from "./report";
 
@@ -16,7 +20,8 @@ const program = new Command("ulpscope")
   .exitOverride()
   .configureOutput({ outputError: () => {} });
 
-for (const add of [addReport, addInspect, addCheck, addDap]) add(program);
+const commands = [addReport, addInspect, addCheck, addDiff, addAudit, addLint, addDap, addLsp];
+for (const add of commands) add(program);
 
 // `ulpscope inspect big | head` closes the pipe early, which is no error.
 process.stdout.on("error", (error: NodeJS.ErrnoException) => {
