@@ -75,6 +75,7 @@ for (const [name, text] of Object.entries(files)) {
   table[name] = {
     lines: text.split("\n").length,
     "open, ms": Math.round(opening),
+    "edit, best": Math.round(edits[0]),
     "edit, median": Math.round(edits[EDITS / 2]),
     "edit, 90%": Math.round(edits[EDITS * 0.9 - 1]),
     target: TARGET_MS,
