@@ -21,9 +21,12 @@ function timed(args, runs = 7) {
       options,
     );
     assert.equal(status, 0, stdout + stderr);
+    const seconds = (performance.now() - started) / 1000;
+    const { maxRSS, userCPUTime, systemCPUTime } = JSON.parse(stderr);
     return {
-      seconds: (performance.now() - started) / 1000,
-      megabytes: Number(stderr) * 1.024e-3,
+      seconds,
+      cpu: (userCPUTime + systemCPUTime) / 1e6,
+      megabytes: maxRSS * 1.024e-3,
       stdout,
     };
   });
@@ -52,7 +55,7 @@ while (fs.readSync(file, into) > 0);`;
 try {
   writeFileSync(
     reportsMemory,
-    `if (require("worker_threads").isMainThread) process.on("exit", () => console.error(process.resourceUsage().maxRSS));`,
+    `if (require("worker_threads").isMainThread) process.on("exit", () => console.error(JSON.stringify(process.resourceUsage())));`,
   );
   const dense = join(folder, "dense.safetensors");
   const torch = JSON.parse(
@@ -69,8 +72,9 @@ try {
   const scanLarger = timed([cli, "inspect", sparse("10GiB", 80, big), "--stats", "--json"], 1);
   const many = timed([cli, "inspect", sparse("many", 200_000, [2, 2]), "--json"], 2);
 
-  const row = ({ seconds, megabytes }, note = "") => ({
+  const row = ({ seconds, cpu, megabytes }, note = "") => ({
     seconds: Number(seconds.toFixed(2)),
+    "CPU seconds": Number(cpu.toFixed(2)),
     MB: megabytes ? Math.round(megabytes) : "",
     note,
   });

@@ -25,11 +25,12 @@ def statistics(tensor: torch.Tensor, chunk: int) -> dict[str, float]:
     return {"nan": nan, "inf": inf, "zeros": zeros, "absmax": absmax, "sum": total}
 
 
-def seconds(tensor: torch.Tensor, threads: int, chunk: int) -> float:
+def seconds(tensor: torch.Tensor, threads: int, chunk: int) -> tuple[float, float]:
+    """By the clock, and of CPU time."""
     torch.set_num_threads(threads)
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     statistics(tensor, chunk)
-    return time.perf_counter() - started
+    return time.perf_counter() - started, time.process_time() - used
 
 
 torch.manual_seed(0)
@@ -42,7 +43,15 @@ settings = [(threads, 2**power) for threads in thread_counts for power in (16, 1
 threads, chunk = min(
     settings, key=lambda it: min(seconds(values[: 2**25], *it) for _ in range(RUNS))
 )
-best = min(seconds(values, threads, chunk) for _ in range(RUNS))
+best, cpu = min(seconds(values, threads, chunk) for _ in range(RUNS))
 print(
-    json.dumps({"seconds": best, "threads": threads, "chunk": chunk, **statistics(values, chunk)})
+    json.dumps(
+        {
+            "seconds": best,
+            "cpu": cpu,
+            "threads": threads,
+            "chunk": chunk,
+            **statistics(values, chunk),
+        }
+    )
 )

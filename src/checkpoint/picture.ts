@@ -35,7 +35,7 @@ export interface Picture {
   firstInf: number;
   /** Equal bins over the finite values. No counts if there are none. */
   histogram: { min: number; max: number; counts: number[] };
-  /** Each cell's largest magnitude, in which NaN beats Inf. */
+  /** Each cell's largest magnitude, in which NaN beats Inf. -1 past a vector's end. */
   heat: Matrix & { cells: number[] };
 }
 
@@ -45,7 +45,7 @@ const MAX_HEAT_SIDE = 96;
 export function pictureOf(kernels: Kernels, tensor: Tensor, progress: Progress): Picture {
   const { rows, columns } = matrixOf(tensor.shape);
   const heat = { rows: Math.min(rows, MAX_HEAT_SIDE), columns: Math.min(columns, MAX_HEAT_SIDE) };
-  const cells = new Float64Array(heat.rows * heat.columns);
+  const cells = new Float64Array(heat.rows * heat.columns).fill(-1);
   let [min, max, firstNan, firstInf] = [Infinity, -Infinity, -1, -1];
   for (const { start, values } of chunksOf(kernels, tensor, stage(progress, 0, 0.6))) {
     for (let i = 0; i < values.length; ) {

@@ -122,15 +122,18 @@ function parseMetadata(source: ByteSource, metadata: unknown): Map<string, strin
   throw damaged(source, "invalid-metadata", "its __metadata__ holds something other than strings");
 }
 
+function invalidEntry(source: ByteSource, name: string, field: string): Failure {
+  return damaged(source, "invalid-entry", `"${name}" has no valid ${field}`);
+}
+
 function parseEntry(source: ByteSource, name: string, raw: unknown): Entry {
   // By hand, because a schema library takes most of a second over 200,000 entries.
-  const invalid = (field: string) =>
-    damaged(source, "invalid-entry", `"${name}" has no valid ${field}`);
-  if (!isObject(raw)) throw invalid("description");
+
+  if (!isObject(raw)) throw invalidEntry(source, name, "description");
   const { dtype: tag, shape, data_offsets: offsets } = raw;
-  if (typeof tag !== "string") throw invalid("dtype");
-  if (!isShape(shape)) throw invalid("shape");
-  if (!isShape(offsets) || offsets.length !== 2) throw invalid("data_offsets");
+  if (typeof tag !== "string") throw invalidEntry(source, name, "dtype");
+  if (!isShape(shape)) throw invalidEntry(source, name, "shape");
+  if (!isShape(offsets) || offsets.length !== 2) throw invalidEntry(source, name, "data_offsets");
   const dtype = SAFETENSORS_DTYPES.get(tag);
   if (!dtype) {
     throw new Failure(

@@ -44,7 +44,7 @@ describe("inspect", () => {
     const indexes = {
       sharded: "model.safetensors.index.json",
       "trainer/checkpoint-2": "trainer_state.json",
-      ...(!way.includes("NaN") && { offload: "index.json" }),
+      offload: "index.json",
     };
     for (const [name, index] of Object.entries(indexes)) {
       const copy = at(`${way}/${name}`);

@@ -1,13 +1,15 @@
 // The checkpoint editor and view, in the packaged extension in real VS Code.
 import { appendFileSync, cpSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
 import type { Locator } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
 import { planSafetensors } from "../../src/checkpoint/safetensors-writer";
+import { ProbeClient } from "../../src/node/run/client";
 import { DTYPES } from "../../src/numeric/dtypes";
-import { runTrainer } from "../debug/trainer";
+import { endpointIn, recorded, runTrainer } from "../debug/trainer";
 import { fixtures, root, scratch } from "../paths";
-import { Editor } from "./driver";
+import { Editor, eventually } from "./driver";
 
 const folder = scratch();
 const fixture = (name: string) => join(fixtures, "checkpoints", name);
@@ -101,8 +103,11 @@ test("a watched folder shows a save being written, then audits and compares it",
 
 test("a running trainer's state opens, and compares with what it saved", async () => {
   cpSync(join(root, "test", "checkpoint", "live_trainer.py"), join(folder, "train.py"));
-  const exit = runTrainer(["train.py"], folder);
+  const runDir = join(folder, ".ulpscope", "runs", "live");
+  const exit = runTrainer(["--dir", runDir, "train.py"], folder);
   try {
+    await recorded(runDir, ({ checkpoints }) => checkpoints.length >= 2);
+    await editor.runCommand("Ulpscope: Focus on Checkpoints View");
     await row(/distributed.*clean/).waitFor();
     await row("In memory").click();
     const page = await editor.webview("text=Read from the trainer");
@@ -118,6 +123,19 @@ test("a running trainer's state opens, and compares with what it saved", async (
     await page.getByLabel("Show unchanged").check();
     for (const name of ["conv.weight", "table"])
       await page.getByRole("row", { name: `model.${name} same` }).waitFor();
+
+    // Held at one step, it answers too, and refuses what lies outside a tensor.
+    const client = await ProbeClient.connect(await endpointIn(runDir));
+    await client.request("pause", {});
+    const read = (offset: number) =>
+      client.download("stateBytes", { tensor: "conv.bias", offset, length: 16 });
+    await eventually(async () => {
+      const before = await read(0);
+      await setTimeout(500);
+      expect(await read(0)).toEqual(before);
+    });
+    await expect(read(4)).rejects.toMatchObject({ code: "unknown-tensor" });
+    client.close();
   } finally {
     writeFileSync(join(folder, "stop"), "");
   }

@@ -1,5 +1,6 @@
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { matrixOf, type Picture } from "../../src/checkpoint/picture";
+import { elementCount } from "../../src/numeric/tensor";
 import { counted, formatNumber } from "../../src/protocol/format";
 
 /** On a log scale, so that one outlier among millions still shows. */
@@ -38,7 +39,7 @@ export function HeatMap({
   onPick(index: number): void;
 }) {
   const canvas = useRef<HTMLCanvasElement>(null);
-  const finite = heat.cells.filter(Number.isFinite);
+  const finite = heat.cells.filter((peak) => peak >= 0 && peak < Infinity);
   const [low, high] = [Math.min(...finite), Math.max(...finite)];
   useLayoutEffect(() => {
     const context = canvas.current?.getContext("2d");
@@ -48,6 +49,7 @@ export function HeatMap({
     const [blue, red, yellow] = [colour("blue"), colour("red"), colour("yellow")];
     context.clearRect(0, 0, heat.columns, heat.rows);
     heat.cells.forEach((peak, cell) => {
+      if (peak < 0) return;
       context.fillStyle = Number.isNaN(peak) ? red : peak === Infinity ? yellow : blue;
       context.globalAlpha = Number.isFinite(peak)
         ? 0.08 + (0.92 * (peak - low)) / (high - low || 1)
@@ -61,7 +63,9 @@ export function HeatMap({
     const { rows, columns } = matrixOf(shape);
     const place = (share: number, size: number) =>
       Math.max(0, Math.min(size - 1, Math.floor(share * size)));
-    onPick(place(offsetY / clientHeight, rows) * columns + place(offsetX / clientWidth, columns));
+    const index =
+      place(offsetY / clientHeight, rows) * columns + place(offsetX / clientWidth, columns);
+    onPick(Math.min(index, elementCount(shape) - 1));
   }
 
   return (

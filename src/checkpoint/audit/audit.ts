@@ -71,7 +71,7 @@ export function audit(
 ): AuditFinding[] {
   const tensors = checkpoint.tensors.flatMap((tensor, index) => {
     const measured = statistics[index];
-    return measured ? { ...tensor, role: roleOf(tensor), statistics: measured } : [];
+    return measured ? { role: roleOf(tensor), statistics: measured, ...tensor } : [];
   });
   const subject = { ...settings, kernels, checkpoint, tensors, scaled: pairScales(checkpoint) };
   return [...(checkpoint.defects ?? []), ...RULES.flatMap((rule) => rule(subject))].sort(

@@ -1,11 +1,13 @@
 import { shortDtype } from "../../protocol/format";
 import { OFFLOAD_FORMAT } from "../layouts/offload";
+import { IN_MEMORY_FORMAT } from "../remote";
 import { finding, naming } from "./finding";
 import { isModelWeight, type Rule } from "./subject";
 
 /** Step 0 is exempt, because a run may start from weights that were published in any dtype. */
 export const dtypePolicy: Rule = ({ checkpoint, tensors, scaled, step, dtype }) => {
-  if (dtype === undefined || step === 0 || checkpoint.format === OFFLOAD_FORMAT) return [];
+  const isSave = ![OFFLOAD_FORMAT, IN_MEMORY_FORMAT].includes(checkpoint.format);
+  if (dtype === undefined || step === 0 || !isSave) return [];
   const scales = new Set(
     [...scaled.values()].flatMap(({ factors }) => factors.map((it) => it.tensor.name)),
   );

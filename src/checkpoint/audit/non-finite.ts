@@ -5,7 +5,7 @@ import { type AuditFinding, finding, naming } from "./finding";
 import type { Measured, Rule, Subject } from "./subject";
 
 const EARLIER =
-  "Resume from an earlier checkpoint. `ulpscope audit` on their folder names the last clean one.";
+  "Resume from an earlier checkpoint. Auditing their folder names the last clean one.";
 
 const WEIGHTS = { kind: "non-finite-weights", severity: "error", fix: EARLIER } as const;
 

@@ -6,7 +6,7 @@ import { finding, naming } from "../audit/finding";
 import { type Checkpoint, emptyCheckpoint, type StoredTensor, withoutValues } from "../checkpoint";
 import { dtypeNamed } from "../dtype-names";
 import { damaged } from "../failures";
-import { isObject } from "../json";
+import { isObject, scalarsOf } from "../json";
 import { isShape, isSize } from "../limits";
 import { readFile } from "../open-file";
 import type { Folder } from "../source";
@@ -26,7 +26,10 @@ export function isOffloadIndex(index: Record<string, unknown>): boolean {
 
 /** An entry that disagrees with its file becomes a defect, so that the others can still be seen. */
 export function readOffload(folder: Folder, index: Record<string, unknown>): Checkpoint {
-  const whole = emptyCheckpoint(folder.name, OFFLOAD_FORMAT);
+  const whole: Checkpoint = {
+    ...emptyCheckpoint(folder.name, OFFLOAD_FORMAT),
+    metadata: scalarsOf(index),
+  };
   const problems = new Map<string, { name: string; detail: string }[]>();
   const report = (kind: string, name: string, detail: string) => {
     const known = problems.get(kind) ?? [];
@@ -81,6 +84,7 @@ export function readOffload(folder: Folder, index: Record<string, unknown>): Che
   }
 
   for (const [name, entry] of Object.entries(index)) {
+    if (whole.metadata.has(name)) continue;
     if (!isObject(entry))
       throw damaged("invalid-index", OFFLOAD_INDEX, `"${name}" describes no tensor`);
     const file = entry.safetensors_file;

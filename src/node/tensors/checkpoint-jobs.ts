@@ -81,6 +81,8 @@ export const checkpointJobs = {
 
       let claimed = Atomics.add(claims, 0, 1);
       let next = 0;
+      // Progress is counted from the pieces that arrive. This only lets finished ones go out.
+      const tick = () => progress(0);
       checkpoint.tensors.forEach((tensor, index) => {
         if (tensor.absent) return;
         const count = elementCount(tensor.shape);
@@ -91,7 +93,7 @@ export const checkpointJobs = {
         for (; claimed < next + pieces; claimed = Atomics.add(claims, 0, 1)) {
           const piece = claimed - next;
           const values = pieceOf(tensor, piece * size, Math.min(size, count - piece * size));
-          const tick = () => progress(0);
+
           const measured =
             tensor.dtype === DTYPES.bfloat16
               ? bfloat16.statistics(kernels, values, tick)
