@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from .diagnose.model_call import ModelCall
 from .diagnose.replay import Replayer
 from .diagnose.step_trace import StepTrace
 from .gaps import describe
 from .link.debugger import Refusal, TensorRequest
+from .link.events import Json
 from .observe.capture import Capture
+from .observe.history import History
 from .observe.models import Models
 from .observe.optimizers import Optimizers
 
@@ -20,6 +22,11 @@ class LayerTensors:
         self._optimizers = optimizers
         self._replayer = replayer
         self._live: list[tuple[TensorRequest, Capture]] = []
+        self._history = History()
+
+    def remember(self, step: int, events: Iterable[Json]) -> None:
+        """Takes an audited step's `layers` events."""
+        self._history.add(step, events)
 
     def capture_live(self, requests: list[TensorRequest]) -> list[Capture]:
         """While the run goes on, the tensors are copied out of the next step as it happens."""
@@ -31,7 +38,7 @@ class LayerTensors:
     def send_live(self, trace: StepTrace, step: int) -> None:
         live, self._live = self._live, []
         for request, capture in live:
-            _answer(request, lambda: self._pack(capture, trace, step, None))  # noqa: B023
+            _answer(request, lambda: self._pack(request, capture, trace, step, None))  # noqa: B023
 
     def send_replayed(
         self, request: TensorRequest, trace: StepTrace, step: int, *, backward: bool
@@ -46,7 +53,7 @@ class LayerTensors:
             if call := _call_holding(capture, trace):
                 self._replayer.observe(call, capture, backward=backward)
                 note = call.failure and f"The step could not be replayed, because {call.failure}."
-            return self._pack(capture, trace, step, note)
+            return self._pack(request, capture, trace, step, note)
 
         _answer(request, replay)
 
@@ -58,12 +65,21 @@ class LayerTensors:
             return None
         return Capture(layer)
 
-    def _pack(self, capture: Capture, trace: StepTrace, step: int, note: str | None) -> bytes:
+    def _pack(
+        self,
+        request: TensorRequest,
+        capture: Capture,
+        trace: StepTrace,
+        step: int,
+        note: str | None,
+    ) -> bytes:
         call = _call_holding(capture, trace)
         if call and capture.failing_arguments:
             wide = self._replayer.in_float32(call, capture.layer, capture.failing_arguments)
             capture.add_float32_output(wide)
-        return capture.to_bytes(step, self._optimizers, note)
+        history = self._history.before(step, request.model, request.module)
+        facts = {"module": request.module, "history": history}
+        return capture.to_bytes(step, self._optimizers, note, facts)
 
 
 def _call_holding(capture: Capture, trace: StepTrace) -> ModelCall | None:

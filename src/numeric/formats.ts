@@ -26,7 +26,7 @@ export interface FloatFormat {
   minSubnormal: number;
 }
 
-function format(
+export function format(
   name: string,
   exponentBits: number,
   mantissaBits: number,

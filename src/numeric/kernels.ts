@@ -1,12 +1,17 @@
+import { CodeCounter, type CodeCounterExports } from "./code-counter";
 import { DTYPES, type Dtype } from "./dtypes";
-import type { FloatFormat } from "./formats";
-import { type Overflow, overflowValue } from "./rounding";
+import { Multiplier, type MultiplierExports } from "./multiplier";
+import { Quantizer, type QuantizerExports } from "./quantizer";
 import { byteSpan, type Tensor } from "./tensor";
 
-type Buffer = "RAW" | "VALUES" | "QUANTIZED" | "SCALES" | "PEAKS" | "TABLE" | "BINADES" | "RESULTS";
+type Buffer = "RAW" | "VALUES" | "PEAKS" | "TABLE" | "BINADES" | "RESULTS";
 
 /** What `assembly/index.ts` exports. */
-export interface KernelExports extends Record<Buffer | "CAPACITY", { value: number }> {
+export interface KernelExports
+  extends Record<Buffer | "CAPACITY", { value: number }>,
+    QuantizerExports,
+    CodeCounterExports,
+    MultiplierExports {
   memory: { buffer: ArrayBuffer };
   widenBfloat16(count: number): void;
   widenFloat16(count: number): void;
@@ -16,9 +21,6 @@ export interface KernelExports extends Record<Buffer | "CAPACITY", { value: numb
   countBinades(count: number): void;
   dropNonFinite(count: number): void;
   absmax(runs: number, length: number): void;
-  setFormat(mantissaBits: number, minNormal: number, max: number, overflow: number): void;
-  quantize(runs: number, length: number): void;
-  measure(runs: number, length: number): void;
 }
 
 /** Counts cover all values; the rest cover the finite ones. */
@@ -34,23 +36,6 @@ export interface Summary {
   energy: number;
 }
 
-export interface Target {
-  format: FloatFormat;
-  overflow: Overflow;
-}
-
-/** What rounding did to some values. */
-export interface Damage {
-  /** The sum of squared errors. Infinite if a value turned into Inf or NaN. */
-  noise: number;
-  worstError: number;
-  flushed: number;
-  saturated: number;
-  /** Over the runs that hold more than zeros. Infinity and 0 if there are none. */
-  minScale: number;
-  maxScale: number;
-}
-
 /** The binades that a float32 can lie in. */
 export const MIN_EXPONENT = -149;
 export const MAX_EXPONENT = 127;
@@ -62,12 +47,18 @@ export const MAX_EXPONENT = 127;
 export class Kernels {
   /** The most values in a chunk. */
   readonly capacity: number;
+  readonly quantizer: Quantizer;
+  readonly counter: CodeCounter;
+  readonly multiplier: Multiplier;
   private readonly results: Float64Array;
   private count = 0;
   private tableOf?: Dtype;
 
   constructor(private readonly wasm: KernelExports) {
     this.capacity = wasm.CAPACITY.value;
+    this.quantizer = new Quantizer(wasm);
+    this.counter = new CodeCounter(wasm);
+    this.multiplier = new Multiplier(wasm);
     this.results = new Float64Array(wasm.memory.buffer, wasm.RESULTS.value, 8);
   }
 
@@ -121,35 +112,6 @@ export class Kernels {
     const runs = this.count / length;
     this.wasm.absmax(runs, length);
     return this.floats("PEAKS", runs);
-  }
-
-  /** Cuts the chunk into one equal run per scale, multiplies each by its scale, and rounds. */
-  quantize({ format, overflow }: Target, scales: Float32Array): Float32Array {
-    this.prepare(format, overflowValue(format, overflow), scales);
-    this.wasm.quantize(scales.length, this.count / scales.length);
-    return this.floats("QUANTIZED", this.count);
-  }
-
-  /** Compares a finite chunk with what `quantize`, then dividing by the scale, makes of it. */
-  measure({ format, overflow }: Target, scales: Float32Array): Damage {
-    const pastMax = overflowValue(format, overflow);
-    this.prepare(format, pastMax, scales);
-    this.wasm.measure(scales.length, this.count / scales.length);
-    const damage = this.named(
-      "noise",
-      "worstError",
-      "flushed",
-      "saturated",
-      "minScale",
-      "maxScale",
-    );
-    const isLost = damage.saturated > 0 && !Number.isFinite(pastMax);
-    return isLost ? { ...damage, noise: Infinity, worstError: Infinity } : damage;
-  }
-
-  private prepare(format: FloatFormat, pastMax: number, scales: Float32Array): void {
-    this.wasm.setFormat(format.mantissaBits, format.minNormal, format.max, pastMax);
-    this.floats("SCALES", scales.length).set(scales);
   }
 
   private fillTable(dtype: Dtype): void {

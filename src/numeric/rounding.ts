@@ -36,11 +36,45 @@ export function overflowValue(format: FloatFormat, overflow: Overflow): number {
 
 /** The format's nearest value, ties to even. */
 export function round(format: FloatFormat, value: number, overflow: Overflow): number {
+  return roundWith(nearestEven, format, value, overflow);
+}
+
+/**
+ * One of the value's two neighbours, the nearer being likelier, so that the mean is the value.
+ * `uniform` lies in [0, 1).
+ */
+export function roundStochastically(
+  format: FloatFormat,
+  value: number,
+  overflow: Overflow,
+  uniform: number,
+): number {
+  const toWhole = (steps: number) => Math.floor(steps) + (uniform < steps % 1 ? 1 : 0);
+  return roundWith(toWhole, format, value, overflow);
+}
+
+/**
+ * The random number for the value at `index`. It is a hash (MurmurHash3's last step) and not a
+ * stream, so chunks and threads cannot change a result.
+ */
+export function uniformAt(seed: number, index: number): number {
+  let x = (index + Math.imul(seed, 0x9e3779b9)) | 0;
+  x = Math.imul(x ^ (x >>> 16), 0x85ebca6b);
+  x = Math.imul(x ^ (x >>> 13), 0xc2b2ae35);
+  return ((x ^ (x >>> 16)) >>> 8) / 2 ** 24;
+}
+
+function roundWith(
+  toWhole: (steps: number) => number,
+  format: FloatFormat,
+  value: number,
+  overflow: Overflow,
+): number {
   if (Number.isNaN(value) || (format.specials === "scale" && value <= 0)) return NaN;
   let size = Math.abs(value);
   if (size !== Infinity) {
     const step = spacing(format, size);
-    size = nearestEven(size / step) * step;
+    size = toWhole(size / step) * step;
   }
   if (size > format.max) size = overflowValue(format, overflow);
   if (size === 0 && format.specials === "scale") return format.minNormal;

@@ -1,9 +1,13 @@
+import type { Explanation } from "../quantize/explain";
+import type { LayerRanking } from "../quantize/layer/rank";
+import type { ModelTable } from "../quantize/model/table";
 import type { TensorReport } from "../quantize/report";
 
 export interface CheckedTensors {
-  /** From a live layer's capture, like the notes. */
+  /** From a live layer's capture, like the notes and the layer. */
   step?: string;
   note?: string;
+  layer?: LayerRanking;
   tensors: (TensorReport & { note?: string })[];
 }
 
@@ -13,9 +17,35 @@ export type CheckState =
   | { phase: "checking"; fraction: number }
   | { phase: "cancelled" }
   | { phase: "failed"; message: string }
-  | ({ phase: "done" } & CheckedTensors);
+  | ({ phase: "done"; hasAllRecipes: boolean } & CheckedTensors);
+
+/** The answer to an `explain` request. */
+export interface Explained {
+  tensor: string;
+  recipe: string;
+  outcome: { explanation: Explanation } | { message: string };
+}
 
 /** Each message holds the page's whole state. */
-export type ToCheckPage = { title: string } & CheckState;
+export type ToCheckPage = { title: string; explained?: Explained } & CheckState;
 
-export type FromCheckPage = { type: "ready" } | { type: "cancel" } | { type: "again" };
+export type FromCheckPage =
+  | { type: "ready" | "cancel" | "again" | "allRecipes" }
+  | { type: "explain"; tensor: string; recipe: string }
+  | { type: "copy"; text: string };
+
+/** The Check All Layers page. Rows show as they come, and stay after a cancel or a failure. */
+export interface ToModelPage {
+  title: string;
+  table: ModelTable;
+  progress:
+    | { phase: "checking"; fraction: number }
+    | { phase: "done" | "cancelled" }
+    | { phase: "failed"; message: string };
+}
+
+export type FromModelPage =
+  | { type: "ready" | "cancel" | "again" }
+  | { type: "open"; name: string }
+  | { type: "export"; format: "json" | "markdown" }
+  | { type: "copy"; text: string };

@@ -1,9 +1,14 @@
 import { planSafetensors } from "../checkpoint/safetensors-writer";
+import { Failure } from "../failure";
 import { DTYPES } from "../numeric/dtypes";
 import type { Kernels } from "../numeric/kernels";
-import { encode } from "../numeric/rounding";
+import { scan } from "../numeric/scan";
+import { statistics } from "../numeric/statistics";
 import { type Progress, stage, type Tensor } from "../numeric/tensor";
-import { type Recipe, scalerFor } from "./recipe";
+import { admit } from "./admit";
+import { encoderFor } from "./encoder";
+import type { Recipe } from "./recipe";
+import { scalerFor, viewFor } from "./scaler";
 import { survey } from "./survey";
 
 export type WriteAt = (
@@ -22,8 +27,13 @@ export function dumpQuantized(
   write: WriteAt,
   progress: Progress,
 ): void {
-  const surveyed = survey(kernels, tensor, "keep", stage(progress, 0, 0.05));
-  const scaler = scalerFor(recipe, surveyed);
+  admit(tensor, [recipe]);
+  const view = viewFor(recipe, tensor);
+  const surveyed = survey(kernels, view, [recipe], "keep", stage(progress, 0, 0.05));
+  const unwritten: [Float32Array, number][] = [];
+  const scaler = scalerFor(kernels, recipe, surveyed, ({ stored }, _, index) =>
+    unwritten.push([stored, index]),
+  );
   const isWide = recipe.format.bits > 16;
   const Codes = isWide ? Uint32Array : Uint16Array;
 
@@ -37,15 +47,36 @@ export function dumpQuantized(
     tensor: tensor.name,
     recipe: recipe.name,
   });
+  // Before the first write, so that a refusal leaves no half-written file.
+  if (recipe.format.specials === "none") requireCodesFor(kernels, tensor, recipe);
   write(header, 0);
 
-  for (const chunk of surveyed.rescan(stage(progress, 0.05, 1))) {
-    const { index, values } = scaler.scalesOf(chunk);
-    if (scaler.count > 0) write(values, positionOf(scales, index));
+  const encoder = encoderFor(recipe);
+  for (const chunk of scan(kernels, view, stage(progress, 0.05, 1))) {
+    const runScales = scaler.scalesOf(chunk);
+    for (const [stored, index] of unwritten.splice(0)) write(stored, positionOf(scales, index));
+    const { quantized } = kernels.quantizer.quantize(recipe, chunk, runScales);
     const chunkCodes = new Codes(chunk.count);
-    kernels.quantize(recipe, values).forEach((value, i) => {
-      chunkCodes[i] = encode(recipe.format, value, recipe.overflow);
-    });
+    for (let i = 0; i < chunk.count; i++) chunkCodes[i] = encoder(quantized[i] as number);
+    if (recipe.rounding === "deepspeed") {
+      // In a group of zeros DeepSpeed's 0 * Inf is NaN, which leaves only the sign bit set.
+      runScales.multipliers.forEach((multiplier, group) => {
+        const start = group * runScales.width;
+        if (multiplier === 0)
+          chunkCodes.fill(2 ** (recipe.format.bits - 1), start, start + runScales.width);
+      });
+    }
     write(chunkCodes, positionOf(codes, chunk.start));
   }
+}
+
+function requireCodesFor(kernels: Kernels, tensor: Tensor, recipe: Recipe): void {
+  const { nan, inf } = statistics(kernels, tensor, () => {});
+  // A cast and MX clip an Inf. Elsewhere it spoils the scale, and so turns into NaN.
+  const clipsInf = !recipe.scaling || recipe.name.startsWith("mx:");
+  if (nan === 0 && (inf === 0 || clipsInf)) return;
+  throw new Failure(
+    "no-nan-code",
+    `"${tensor.name}" is not all finite, and ${recipe.name} has no code for NaN, so its output is not defined. Choose a format that has one.`,
+  );
 }

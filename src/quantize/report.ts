@@ -20,7 +20,7 @@ const HISTOGRAM_SHARE = 0.15;
 export function reportOn(
   kernels: Kernels,
   tensors: readonly Tensor[],
-  recipes: readonly Recipe[],
+  recipesFor: (tensor: Tensor) => readonly Recipe[],
   progress: Progress,
 ): TensorReport[] {
   const total = tensors.reduce((sum, tensor) => sum + byteLength(tensor), 0) || 1;
@@ -29,7 +29,12 @@ export function reportOn(
     const own = stage(progress, done / total, (done + byteLength(tensor)) / total);
     done += byteLength(tensor);
     const { name, dtype, shape } = tensor;
-    return { name, dtype: dtype.name, shape, outcome: outcomeOf(kernels, tensor, recipes, own) };
+    return {
+      name,
+      dtype: dtype.name,
+      shape,
+      outcome: outcomeOf(kernels, tensor, recipesFor(tensor), own),
+    };
   });
 }
 
@@ -64,14 +69,20 @@ export function inStepOrder<Named extends { name: string }>(tensors: readonly Na
 }
 
 /** The tensor to look at first. Of equally troubled ones the earliest wins, as the likely cause. */
-export function mostTroubled(reports: readonly TensorReport[]): TensorReport | undefined {
+export function mostTroubled<Report extends TensorReport>(
+  reports: readonly Report[],
+): Report | undefined {
   return reports.toSorted((a, b) => trouble(b) - trouble(a))[0];
 }
 
 /** The whole part is the kind of trouble, and the fraction how much of it there is. */
 function trouble({ name, outcome }: TensorReport): number {
   if (outcome.kind === "refused") return outcome.code === "no-finite-values" ? 3 : -1;
-  const { statistics, results } = outcome.check;
+  const { statistics } = outcome.check;
+  // Four bits hurt every tensor, and delayed scaling clips on any step that sets a record.
+  const results = outcome.check.results.filter(({ recipe }) =>
+    /^(cast|tensorwise|rowwise):/.test(recipe),
+  );
   if (name === RECOMPUTED_OUTPUT) return 5;
   if (statistics.nan + statistics.inf > 0) return 4;
   if (results.some((result) => healthOf(result) === "overflows")) return 2;

@@ -1,89 +1,128 @@
-import { Failure } from "../failure";
-import { FLOAT32 } from "../numeric/formats";
-import { Kernels, type Summary } from "../numeric/kernels";
+// The pass that comes first when a scale depends on more than one chunk holds.
+import type { Kernels } from "../numeric/kernels";
 import { type Chunk, scan } from "../numeric/scan";
-import { addSummary, emptySummary, plainStatistics } from "../numeric/statistics";
-import { elementCount, type Progress, rowLength, stage, type Tensor } from "../numeric/tensor";
-import { formatShape } from "../protocol/format";
+import { elementCount, type Progress, rowLength, type Tensor } from "../numeric/tensor";
+import type { Grain, Recipe } from "./recipe";
 
-/** What a first pass learns of a tensor, from which recipes work out their scales. */
+/** The amax of groups that are a band of rows high and `width` columns wide, band by band. */
+export interface PeakTable {
+  /** The row at which each band ends. */
+  ends: readonly number[];
+  width: number;
+  peaks: Float32Array;
+}
+
 export interface Survey {
   tensor: Tensor;
-  rows: number;
-  summary: Summary;
+  /** NaN if no recipe needed it. */
   amax: number;
-  /** The amax of each row that the chunk now in the kernels touches. */
-  rowAmax(chunk: Chunk): Float32Array;
-  /** Starts another pass over the same values. */
-  rescan(progress: Progress): Iterable<Chunk>;
+  /** By the kind of grain, for those whose groups reach across chunks. */
+  tables: Map<Grain["kind"], PeakTable>;
 }
 
 /**
  * With "keep", a NaN or an Inf becomes the amax, as it does in the real libraries. With "drop"
  * they read as zeros, so that the rest of the tensor can still be judged.
  */
+export type NonFinite = "keep" | "drop";
+
+export function needsSurvey(kernels: Kernels, tensor: Tensor, { scaling }: Recipe): boolean {
+  if (!scaling) return false;
+  return (
+    scaling.needsAmax ||
+    scaling.grain.kind === "tensor" ||
+    spansChunks(kernels, tensor, scaling.grain)
+  );
+}
+
 export function survey(
   kernels: Kernels,
   tensor: Tensor,
-  nonFinite: "keep" | "drop",
+  recipes: readonly Recipe[],
+  nonFinite: NonFinite,
   progress: Progress,
 ): Survey {
-  requireFloats(tensor);
-  const rangeShare = Kernels.loadsExactly(tensor.dtype) ? 0 : 0.9;
-  if (rangeShare > 0) requireFloat32Range(tensor, stage(progress, 0, rangeShare));
+  const tables: Survey["tables"] = new Map();
+  if (!recipes.some((recipe) => needsSurvey(kernels, tensor, recipe)))
+    return { tensor, amax: NaN, tables };
 
-  const amaxOf = ({ nan, inf, absmax }: Summary) => {
-    if (nonFinite === "drop" || nan + inf === 0) return absmax;
-    return nan > 0 ? NaN : Infinity;
-  };
+  for (const { scaling } of recipes) {
+    if (!scaling || !spansChunks(kernels, tensor, scaling.grain)) continue;
+    tables.set(scaling.grain.kind, emptyTable(tensor, scaling.grain));
+  }
+  let amax = 0;
+  for (const chunk of scan(kernels, tensor, progress)) {
+    const peakOfChunk = () => kernels.absmax(chunk.count)[0] as number;
+    let peak = peakOfChunk();
+    if (nonFinite === "drop" && !Number.isFinite(peak)) {
+      kernels.dropNonFinite();
+      peak = peakOfChunk();
+    }
+    amax = Math.max(amax, peak);
+    for (const table of tables.values()) addToTable(kernels, table, chunk, rowLength(tensor));
+  }
+  return { tensor, amax, tables };
+}
+
+/** The band that holds a row. */
+export function bandOf({ ends }: Pick<PeakTable, "ends">, row: number): number {
+  let [low, high] = [0, ends.length - 1];
+  while (low < high) {
+    const middle = (low + high) >>> 1;
+    if ((ends[middle] as number) > row) high = middle;
+    else low = middle + 1;
+  }
+  return low;
+}
+
+function spansChunks({ capacity }: Kernels, tensor: Tensor, { kind }: Grain): boolean {
+  return kind === "tile" || kind === "expert" || (kind === "row" && rowLength(tensor) > capacity);
+}
+
+function emptyTable(tensor: Tensor, grain: Grain): PeakTable {
   const columns = rowLength(tensor);
   const rows = elementCount(tensor.shape) / columns;
-  // Rows that fit in a chunk get their amax when it is loaded, so there is no table to grow.
-  const longRows = columns > kernels.capacity ? new Float32Array(rows) : undefined;
-  const summary = emptySummary();
-  for (const { row } of scan(kernels, tensor, stage(progress, rangeShare, 1))) {
-    const part = kernels.summarize();
-    addSummary(summary, part);
-    if (longRows) longRows[row] = Math.max(longRows[row] as number, amaxOf(part));
-  }
-
-  return {
-    tensor,
-    rows,
-    summary,
-    amax: amaxOf(summary),
-    rowAmax: ({ row }) => longRows?.subarray(row, row + 1) ?? kernels.absmax(columns),
-    *rescan(progress) {
-      for (const chunk of scan(kernels, tensor, progress)) {
-        if (nonFinite === "drop" && summary.nan + summary.inf > 0) kernels.dropNonFinite();
-        yield chunk;
-      }
-    },
+  const matrixRows = tensor.shape.at(-2) ?? 1;
+  /** Bands start afresh in each matrix of a stack. */
+  const bands = (height: number) => {
+    const ends = [];
+    for (let row = 0; row < rows; ) {
+      row += Math.min(height, matrixRows - (row % matrixRows));
+      ends.push(row);
+    }
+    return ends;
   };
+  const table = (ends: readonly number[], width: number) => ({
+    ends,
+    width,
+    peaks: new Float32Array(ends.length * Math.ceil(columns / width)),
+  });
+  if (grain.kind === "expert") return table(grain.offsets ?? bands(matrixRows), 1);
+  return grain.kind === "tile" ? table(bands(grain.width), grain.width) : table(bands(1), columns);
 }
 
-function requireFloats({ name, dtype, shape }: Tensor): void {
-  if (dtype.kind !== "float") {
-    throw new Failure(
-      "not-floating-point",
-      `"${name}" is ${dtype.name}, and recipes quantize only real floating-point values. Choose a floating-point tensor.`,
-    );
-  }
-  if (elementCount(shape) === 0) {
-    throw new Failure(
-      "empty-tensor",
-      `"${name}" has the shape ${formatShape(shape)}, so it holds no values. Choose another tensor.`,
-    );
-  }
-}
+function addToTable({ quantizer }: Kernels, table: PeakTable, chunk: Chunk, columns: number): void {
+  const { ends, width, peaks } = table;
+  const perBand = Math.ceil(columns / width);
+  const raise = (band: number, found: Float32Array) => {
+    const first = band * perBand + Math.floor(chunk.column / width);
+    for (let i = 0; i < found.length; i++) {
+      peaks[first + i] = Math.max(peaks[first + i] as number, found[i] as number);
+    }
+  };
 
-/** Recipes start from float32. A value lost on the way there would be missing from the counts. */
-function requireFloat32Range(tensor: Tensor, progress: Progress): void {
-  const { absmax, absmin } = plainStatistics(tensor, progress);
-  if ((absmax ?? 0) > FLOAT32.max || (absmin ?? 1) < FLOAT32.minSubnormal) {
-    throw new Failure(
-      "beyond-float32",
-      `"${tensor.name}" holds values outside the range of float32, in which the recipes work. Rescale it, or keep it in ${tensor.dtype.name}.`,
-    );
+  if (width > 1) {
+    const found = quantizer.runPeaks(chunk, Math.min(width, chunk.columns));
+    const perRow = found.length / chunk.rows;
+    for (let row = 0; row < chunk.rows; row++) {
+      raise(bandOf(table, chunk.row + row), found.subarray(row * perRow, (row + 1) * perRow));
+    }
+    return;
+  }
+  for (let from = 0; from < chunk.rows; ) {
+    const band = bandOf(table, chunk.row + from);
+    const to = Math.min((ends[band] as number) - chunk.row, chunk.rows);
+    raise(band, quantizer.columnPeaks(chunk, from, to));
+    from = to;
   }
 }

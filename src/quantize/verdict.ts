@@ -8,19 +8,28 @@ export const NOTABLE_UNDERFLOW = 0.01;
 
 export type Health = "overflows" | "underflows" | "fits";
 
-export function healthOf({ sqnrDb, saturation, underflow }: RecipeResult): Health {
-  if (saturation > 0 || sqnrDb === -Infinity) return "overflows";
+export function healthOf({ sqnrDb, saturation, underflow, clipsByDesign }: RecipeResult): Health {
+  if ((saturation > 0 && !clipsByDesign) || sqnrDb === -Infinity) return "overflows";
   return underflow >= NOTABLE_UNDERFLOW ? "underflows" : "fits";
 }
 
-export function formatSqnr({ sqnrDb }: RecipeResult): string {
+export function formatSqnr({ sqnrDb }: { sqnrDb: number }): string {
   if (Number.isFinite(sqnrDb)) return `${sqnrDb.toFixed(1)} dB`;
   return sqnrDb > 0 ? "exact" : "overflow";
 }
 
 /** The root-mean-square error as a share of the tensor's own root mean square. */
-export function formatError({ sqnrDb }: RecipeResult): string {
-  return sqnrDb === -Infinity ? "Inf" : formatShare(10 ** (-sqnrDb / 20));
+export function formatError({ sqnrDb }: { sqnrDb: number }): string {
+  if (sqnrDb === -Infinity) return "Inf";
+  const share = 10 ** (-sqnrDb / 20);
+  return share < 1 ? formatShare(share) : `${formatNumber(Math.round(share * 100))}%`;
+}
+
+/** Signed, since its direction is what matters. */
+export function formatBias({ bias }: { bias: number }): string {
+  if (!Number.isFinite(bias)) return "Inf";
+  if (Math.abs(bias) < 1e-4) return formatShare(Math.abs(bias));
+  return `${bias < 0 ? "-" : "+"}${Number((Math.abs(bias) * 100).toPrecision(2))}%`;
 }
 
 const list = (items: string[]) => new Intl.ListFormat("en").format(items);
@@ -90,11 +99,31 @@ function outcome(result: RecipeResult, { count, absmax }: Statistics): string {
   }
 }
 
-/** What the real recipes would do with the NaN or Inf, those that act alike taken together. */
-export function nonFiniteEffects({ results }: TensorCheck): { recipes: string; effect: string }[] {
-  const effects = new Set(results.flatMap(({ onNonFinite }) => onNonFinite ?? []));
-  return [...effects].map((effect) => ({
-    recipes: list(results.filter((it) => it.onNonFinite === effect).map(({ label }) => label)),
+export interface Remark {
+  recipes: string;
+  effect: string;
+}
+
+/** What the real recipes would do with the NaN or Inf. */
+export function nonFiniteEffects({ results }: TensorCheck): Remark[] {
+  return grouped(results, ({ onNonFinite }) => (onNonFinite ? [onNonFinite] : []));
+}
+
+/** The quirks that this tensor meets, and why some recipes are missing. */
+export function remarksOn({ results, skipped }: TensorCheck): Remark[] {
+  return [
+    ...grouped(results, ({ caveats }) => caveats),
+    ...grouped(skipped, ({ reason }) => [`Left out: ${reason}`]),
+  ];
+}
+
+/** Takes together the recipes of which the same is said. */
+export function grouped<Item extends { label: string }>(
+  items: readonly Item[],
+  said: (item: Item) => string[],
+): Remark[] {
+  return [...new Set(items.flatMap(said))].map((effect) => ({
+    recipes: list(items.filter((item) => said(item).includes(effect)).map(({ label }) => label)),
     effect,
   }));
 }

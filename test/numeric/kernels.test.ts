@@ -4,16 +4,17 @@ import { DTYPES } from "../../src/numeric/dtypes";
 import { type FloatFormat, FORMATS } from "../../src/numeric/formats";
 import { exponentHistogram } from "../../src/numeric/histogram";
 import { Kernels } from "../../src/numeric/kernels";
-import { decode, round } from "../../src/numeric/rounding";
-import { scan } from "../../src/numeric/scan";
+import { decode, round, roundStochastically, uniformAt } from "../../src/numeric/rounding";
+import { type Chunk, scan } from "../../src/numeric/scan";
 import { plainStatistics, statistics } from "../../src/numeric/statistics";
+import type { Target } from "../../src/numeric/quantizer";
 import type { Tensor } from "../../src/numeric/tensor";
 import { differences, floats, kernels, noProgress, tensorOf, valuesOf } from "./tensors";
 
 const everyCode = Uint16Array.from({ length: 2 ** 16 }, (_, code) => code);
 
-function eachChunk(tensor: Tensor, result: () => Float32Array): number[] {
-  return Array.from(scan(kernels, tensor, noProgress), () => Array.from(result())).flat();
+function eachChunk(tensor: Tensor, result: (chunk: Chunk) => Float32Array): number[] {
+  return Array.from(scan(kernels, tensor, noProgress), (chunk) => Array.from(result(chunk))).flat();
 }
 
 const narrowDtypes = Object.values(DTYPES).filter(
@@ -40,6 +41,8 @@ function aroundTies(format: FloatFormat): number[] {
   return Array.from(new Float32Array(around.buffer));
 }
 
+const unscaled = (target: Target) => (chunk: Chunk) => kernels.quantizer.quantize(target, chunk, { width: chunk.columns, multipliers: Float32Array.of(1) }).quantized;
+
 // Every 8-bit float is also a bf16.
 const everyValue = [DTYPES.bfloat16, DTYPES.float16].flatMap((dtype) =>
   valuesOf(tensorOf(dtype, everyCode)),
@@ -49,11 +52,19 @@ describe.each(FORMATS.filter(({ specials }) => specials !== "scale"))("to $name"
   const values = everyValue.concat(aroundTies(format));
 
   test.each(["saturate", "non-finite"] as const)("rounds as the reference does: %s", (overflow) => {
-    const quantize = () => kernels.quantize({ format, overflow }, Float32Array.of(1));
+    const quantize = unscaled({ format, overflow });
     // The kernel leaves it to `encode` to drop the sign of a zero.
     const zero = format.specials === "fnuz" ? 0 : -0;
     const actual = eachChunk(floats(values), quantize).map((value) => value + zero);
     const expected = values.map((value) => round(format, value, overflow));
+    expect(differences(actual, expected)).toEqual([]);
+  });
+
+  test("rounds stochastically as the reference does", () => {
+    const quantize = unscaled({ format, overflow: "saturate", rounding: "stochastic", seed: 9 });
+    const zero = format.specials === "fnuz" ? 0 : -0;
+    const actual = eachChunk(floats(values), quantize).map((value) => value + zero);
+    const expected = values.map((value, i) => roundStochastically(format, value, "saturate", uniformAt(9, i)));
     expect(differences(actual, expected)).toEqual([]);
   });
 });

@@ -2,14 +2,16 @@ import fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { DTYPES } from "../../src/numeric/dtypes";
 import type { Tensor } from "../../src/numeric/tensor";
-import { DEFAULT_RECIPES, recipeNamed } from "../../src/quantize/catalog";
+import { defaultRecipes, recipesNamed } from "../../src/quantize/catalog";
 import { checkTensor } from "../../src/quantize/check";
 import { inStepOrder, mostTroubled, reportOn } from "../../src/quantize/report";
 import { nonFiniteEffects, verdict } from "../../src/quantize/verdict";
 import { floats, kernels, noProgress, tensorOf } from "../numeric/tensors";
 
+const DEFAULT_RECIPES = defaultRecipes().slice(0, 6);
+
 function check(tensor: Tensor, recipes = DEFAULT_RECIPES) {
-  return checkTensor(kernels, tensor, recipes.map(recipeNamed), noProgress);
+  return checkTensor(kernels, tensor, recipesNamed(recipes), noProgress);
 }
 
 const resultOf = (tensor: Tensor, recipe: string) => check(tensor, [recipe]).results[0];
@@ -97,7 +99,7 @@ test.each([
 describe("a layer", () => {
   function opensOn(layer: Record<string, number[]>) {
     const tensors = Object.entries(layer).map(([name, values]) => ({ ...floats(values), name }));
-    const recipes = DEFAULT_RECIPES.map(recipeNamed);
+    const recipes = () => recipesNamed(defaultRecipes());
     return mostTroubled(reportOn(kernels, inStepOrder(tensors), recipes, noProgress))?.name;
   }
 

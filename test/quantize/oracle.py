@@ -8,7 +8,19 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 from torchao.float8.float8_utils import amax_to_scale, to_fp8_saturated
+from torchao.prototype.moe_training.utils import torch_to_float8_per_group_colwise
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.kernels import unpack_uint4
+from torchao.prototype.mx_formats.mx_tensor import to_mx
+from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
 
+MX = {
+    "float8_e4m3fn": torch.float8_e4m3fn,
+    "float8_e5m2": torch.float8_e5m2,
+    "float6_e2m3fn": "fp6_e2m3",
+    "float6_e3m2fn": "fp6_e3m2",
+    "float4_e2m1fn": torch.float4_e2m1fn_x2,
+}
 FP8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 
 
@@ -29,13 +41,41 @@ def make_inputs() -> dict[str, torch.Tensor]:
         "near_power_of_two": near_power_of_two.view(torch.float32),
         "with_inf": poisoned,
         "with_nan": with_nan,
+        "blocks": torch.randn(70, 544) * torch.randn(70, 1).mul(12).exp() * (torch.rand(544) > 0.1),
+        "blocks_bf16": (torch.randn(70, 160) * torch.randn(160).mul(2).exp()).bfloat16(),
     }
 
 
 def quantize(recipe: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns the codes, the scales and the values read back."""
-    family, name = recipe.split(":")
+    family, name, mode = f"{recipe}::".split(":")[:3]
     x = x.float()
+    if family == "mx":
+        scales, codes = to_mx(x, MX[name], 32, ScaleCalculationMode(mode))
+        scales = scales.view(torch.uint8).float().flatten()
+        return from_blocks(codes, name, scales, (scales - 127).exp2())
+    if family == "nvfp4":
+        overall = per_tensor_amax_to_scale(x.abs().max())
+        scales, codes = nvfp4_quantize(x, 16, overall)
+        scales = scales.float().flatten()
+        return from_blocks(codes, "float4_e2m1fn", scales, overall * scales)
+    if family == "moe":
+        ends = torch.tensor([16, 48, 70])
+        codes, scales = torch_to_float8_per_group_colwise(x, ends, round_scales_to_power_of_2=True)
+        by_row = scales.view(3, -1).repeat_interleave(torch.tensor([16, 32, 22]), 0)
+        return codes.view(torch.uint8), scales, codes.float() / by_row
+    if family == "blockwise":
+        # torchao's kernels need a GPU, so its scalar functions are applied block by block.
+        height, dtype = int(mode.split("x")[0]), getattr(torch, name)
+        codes, restored, scales = torch.empty_like(x, dtype=dtype), torch.empty_like(x), []
+        for row in range(0, x.shape[0], height):
+            for column in range(0, x.shape[1], 128):
+                block = slice(row, row + height), slice(column, column + 128)
+                scale = amax_to_scale(x[block].abs().max(), dtype)
+                codes[block] = to_fp8_saturated(x[block] * scale, dtype)
+                scales.append(scale.reciprocal())
+                restored[block] = codes[block].float() * scales[-1]
+        return codes.view(torch.uint8), torch.stack(scales), restored
     if family == "cast":
         with np.errstate(all="ignore"):
             cast = x.numpy().astype(getattr(ml_dtypes, name, name))
@@ -49,6 +89,13 @@ def quantize(recipe: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, 
     return quantized.view(torch.uint8), scale.flatten(), quantized.float() / scale
 
 
+def from_blocks(codes, name, scales, factors):
+    codes = codes.view(torch.uint8)
+    codes = unpack_uint4(codes) if name == "float4_e2m1fn" else codes
+    values = torch.from_numpy(codes.numpy().view(getattr(ml_dtypes, name)).astype(np.float32))
+    return codes, scales, (values.view(len(factors), -1) * factors[:, None]).view(codes.shape)
+
+
 def measure(recipe: str, x: torch.Tensor) -> dict[str, str]:
     x = x.float().nan_to_num(0, 0, 0)
     restored = quantize(recipe, x)[2].double()
@@ -56,6 +103,7 @@ def measure(recipe: str, x: torch.Tensor) -> dict[str, str]:
     measures = {
         "sqnrDb": 20 * torch.log10(x.double().norm() / error.norm()),
         "worstError": error.max(),
+        "bias": restored.abs().sum() / x.double().abs().sum() - 1,
         "underflow": (restored[x != 0] == 0).double().mean(),
     }
     return {name: json.dumps(value.item()) for name, value in measures.items()}
@@ -64,10 +112,13 @@ def measure(recipe: str, x: torch.Tensor) -> dict[str, str]:
 def main(path: str) -> None:
     recipes = ["cast:bfloat16", "cast:float16"]
     recipes += [f"{family}:{name}" for family in ("cast", "tensorwise", "rowwise") for name in FP8]
+    blocks = [f"mx:{name}:{mode}" for name in MX for mode in ("floor", "ceil", "even", "rceil")]
+    blocks += ["nvfp4", "moe:float8_e4m3fn"]
+    blocks += [f"blockwise:float8_e4m3fn:{shape}" for shape in ("1x128", "128x128")]
     tensors, metadata = {}, {}
     for name, x in make_inputs().items():
         tensors[f"input/{name}"] = x
-        for recipe in recipes:
+        for recipe in blocks if name.startswith("blocks") else recipes:
             codes, scales, _ = quantize(recipe, x)
             tensors[f"{recipe}/{name}/codes"] = codes
             tensors[f"{recipe}/{name}/scales"] = scales

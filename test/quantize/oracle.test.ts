@@ -14,12 +14,13 @@ const oracle = openFile(path);
 
 test.each([...oracle.metadata].sort())("%s matches the installed libraries", (key, measures) => {
   const [recipe, input] = key.split("/") as [string, string];
-  expectSameBits(oracle, recipe, input);
+  expectSameBits(oracle, recipe, input, [16, 48, 70]);
 
   const tensor = tensorNamed(oracle, `input/${input}`);
-  const [result] = checkTensor(kernels, tensor, [recipeNamed(recipe)], noProgress).results;
-  const { sqnrDb, worstError, underflow } = JSON.parse(measures);
+  const [result] = checkTensor(kernels, tensor, [recipeNamed(recipe, { offsets: [16, 48, 70] })], noProgress).results;
+  const { sqnrDb, worstError, underflow, bias } = JSON.parse(measures);
   expect(result?.sqnrDb).toBeCloseTo(Number(sqnrDb), 6);
   expect(result?.worstError).toBe(Math.fround(Number(worstError)));
   expect(result?.underflow).toBeCloseTo(Number(underflow), 12);
+  if (Number(sqnrDb) > -Infinity) expect(result?.bias).toBeCloseTo(Number(bias), 7);
 });

@@ -2,14 +2,12 @@ import "../shared/base.css";
 import "./check.css";
 import { render } from "preact";
 import { useEffect, useState } from "preact/hooks";
-import type { FromCheckPage, ToCheckPage } from "../../src/protocol/check-page";
+import type { ToCheckPage } from "../../src/protocol/check-page";
 import { Button, Spinner } from "../shared/controls";
-import { connectToHost } from "../shared/host";
 import { Notice } from "../shared/notice";
 import { Tooltip } from "../shared/tooltip";
+import { host } from "./host";
 import { Tensors } from "./tensors";
-
-const host = connectToHost<ToCheckPage, FromCheckPage>();
 
 function CheckPage() {
   const [state, setState] = useState<ToCheckPage>();
@@ -69,7 +67,7 @@ function Body({ state }: { state: ToCheckPage }) {
         </Notice>
       );
     case "done":
-      return <Tensors {...state} />;
+      return <Tensors {...state} explained={state.explained} />;
   }
 }
 

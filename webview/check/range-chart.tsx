@@ -46,7 +46,7 @@ export function RangeChart({ histogram, results, selected, select }: RangeChartP
         <Key swatch="bar">values</Key>
         <Key swatch="normal">normal: full precision</Key>
         <Key swatch="subnormal">subnormal: fewer digits</Key>
-        <Key swatch="other-rows">reached by smaller rows</Key>
+        <Key swatch="other-rows">reached by smaller groups</Key>
         <Key swatch="zone tone-warning">becomes zero</Key>
         <Key swatch="zone tone-error">too large</Key>
       </figcaption>
@@ -144,9 +144,9 @@ function describeReach(result: RecipeResult): string {
   if (!scale) return `${label}\n${ranges}`;
   if (scale.min === scale.max) return `${label}, scale ${formatNumber(scale.min)}\n${ranges}`;
   return `${label}, scales ${between(scale.min, scale.max)}
-For the row with the largest value:
+For the group with the largest value:
 ${ranges}
-Smaller rows reach down to ${formatNumber(lowest)}`;
+Smaller groups reach down to ${formatNumber(lowest)}`;
 }
 
 function Gridlines({ axis }: { axis: Axis }) {

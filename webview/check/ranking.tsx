@@ -1,6 +1,12 @@
 import { formatNumber, formatShare } from "../../src/protocol/format";
 import type { RecipeResult } from "../../src/quantize/check";
-import { formatError, formatSqnr, healthOf, NOTABLE_UNDERFLOW } from "../../src/quantize/verdict";
+import {
+  formatBias,
+  formatError,
+  formatSqnr,
+  healthOf,
+  NOTABLE_UNDERFLOW,
+} from "../../src/quantize/verdict";
 import { ToneIcon } from "../shared/notice";
 
 /** The table and the chart share one selected recipe. */
@@ -48,6 +54,13 @@ export function Ranking({ results, selected, select }: Selection) {
             >
               Saturation
             </th>
+            <th
+              scope="col"
+              class="wide-only"
+              data-tip="How much the magnitudes grow or shrink in sum. Unlike noise, it does not average out."
+            >
+              Bias
+            </th>
           </tr>
         </thead>
         <tbody>
@@ -92,9 +105,10 @@ function Cells({ result }: { result: RecipeResult }) {
       <td class={underflow >= NOTABLE_UNDERFLOW ? "flagged tone-warning" : undefined}>
         <span>{formatShare(underflow)}</span>
       </td>
-      <td class={saturation > 0 ? "flagged tone-error" : undefined}>
+      <td class={health === "overflows" && saturation > 0 ? "flagged tone-error" : undefined}>
         <span>{formatShare(saturation)}</span>
       </td>
+      <td class="wide-only">{formatBias(result)}</td>
     </>
   );
 }

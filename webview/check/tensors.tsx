@@ -1,17 +1,55 @@
+import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import type { CheckedTensors } from "../../src/protocol/check-page";
+import { adviseOn } from "../../src/quantize/layer/advice";
 import { mostTroubled, type TensorReport } from "../../src/quantize/report";
 import { verdict } from "../../src/quantize/verdict";
 import { Notice, type Tone, ToneIcon } from "../shared/notice";
-import { TensorView } from "./tensor-view";
+import { Products } from "./products";
+import { type Extras, TensorView } from "./tensor-view";
 
 const ARROW_STEPS: Record<string, number> = { ArrowLeft: -1, ArrowRight: 1 };
 
-/** A tab for each tensor, opened on the most troubled. */
-export function Tensors({ tensors, note }: CheckedTensors) {
-  const [name, setName] = useState(() => mostTroubled(tensors)?.name);
-  const index = tensors.findIndex((tensor) => tensor.name === name);
-  const shown = tensors[index];
+interface Tab {
+  name: string;
+  tone: Tone;
+  content: ComponentChildren;
+}
+
+/** A tab for the layer's products and one for each tensor. */
+export function Tensors({
+  tensors,
+  note,
+  layer,
+  explained,
+  hasAllRecipes,
+}: CheckedTensors & Extras) {
+  const extras = { explained, hasAllRecipes };
+  const first: Tab[] = layer?.maps.length
+    ? [{ name: "Products", tone: adviseOn(layer).severity, content: <Products layer={layer} /> }]
+    : [];
+  const tabs = first.concat(
+    tensors.map((tensor) => ({
+      name: tensor.name,
+      tone: toneOf(tensor),
+      content: (
+        <TensorView
+          key={tensor.name}
+          report={tensor}
+          tone={toneOf(tensor)}
+          note={tensor.note}
+          {...extras}
+        />
+      ),
+    })),
+  );
+  // A tensor that is already broken matters more than any recipe.
+  const [index, setIndex] = useState(() => {
+    const troubled = mostTroubled(tensors);
+    const opensOnProducts = first.length > 0 && !hasAllRecipes && !tensors.some(isBroken);
+    return !troubled || opensOnProducts ? 0 : first.length + tensors.indexOf(troubled);
+  });
+  const shown = tabs[index];
   if (!shown) {
     return (
       <Notice tone="info" role="status" label="Verdict">
@@ -23,33 +61,38 @@ export function Tensors({ tensors, note }: CheckedTensors) {
   const moveWithArrows = ({ key, currentTarget }: KeyboardEvent) => {
     const step = ARROW_STEPS[key];
     if (!step) return;
-    const next = (index + step + tensors.length) % tensors.length;
-    setName(tensors[next]?.name);
+    const next = (index + step + tabs.length) % tabs.length;
+    setIndex(next);
     (currentTarget as Element).querySelectorAll("button")[next]?.focus();
   };
   return (
     <>
       {note && <p class="muted">{note}</p>}
       <div class="tabs" role="tablist" aria-label="Tensors" onKeyDown={moveWithArrows}>
-        {tensors.map((tensor) => (
+        {tabs.map((tab, place) => (
           <button
-            key={tensor.name}
+            key={tab.name}
             type="button"
             role="tab"
-            aria-selected={tensor === shown}
-            tabIndex={tensor === shown ? 0 : -1}
-            onClick={() => setName(tensor.name)}
+            aria-selected={tab === shown}
+            tabIndex={tab === shown ? 0 : -1}
+            onClick={() => setIndex(place)}
           >
-            <ToneIcon tone={toneOf(tensor)} />
-            {tensor.name}
+            <ToneIcon tone={tab.tone} />
+            {tab.name}
           </button>
         ))}
       </div>
       <div class="stack" role="tabpanel" aria-label={shown.name}>
-        <TensorView key={shown.name} report={shown} tone={toneOf(shown)} note={shown.note} />
+        {shown.content}
       </div>
     </>
   );
+}
+
+function isBroken({ outcome }: TensorReport): boolean {
+  if (outcome.kind === "refused") return outcome.code === "no-finite-values";
+  return outcome.check.statistics.nan + outcome.check.statistics.inf > 0;
 }
 
 function toneOf({ outcome }: TensorReport): Tone {

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,15 +16,20 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..link.events import Json
+from .experts import GroupedProduct
+from .float8 import recipe_of, stored_values
+from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map
 from .measure import Reading, dtype_name, unseen, values_of
 from .nested import floats_in, numbered
+from .operations import OperationWatch, plain_name
 from .optimizers import Optimizers
 
-_MAX_VALUES = 1 << 24  # in one tensor: a 4096 x 4096 weight goes whole
 _MAX_BYTES = 256 << 20  # of parameters and their gradients
 _MAX_PARAMETERS = 16
 _MAX_ACTIVATIONS = 4
 _MAX_CALLS = 64
+_MAX_MAPS = 3  # a gated expert has three
 
 _SAFETENSORS_DTYPES = {
     torch.float64: "F64",
@@ -37,15 +43,17 @@ _SAFETENSORS_DTYPES = {
 class _Call:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    maps: list[LinearMap] = field(default_factory=list)
+    autocast: str | None = None
     # Set when the call turned finite inputs into a non-finite output.
     failing_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
 
     def add(self, name: str, tensor: Tensor, note: str = "") -> None:
         with unseen():
-            values = values_of(tensor.to_dense() if tensor.is_sparse else tensor)
+            values = values_of(tensor.to_dense() if tensor.is_sparse else stored_values(tensor))
             if values is None or values.dtype not in _SAFETENSORS_DTYPES:
                 return
-            if values.numel() > _MAX_VALUES:
+            if values.numel() > MAX_VALUES:
                 values, sampling = _sample(values)
                 note = f"{note} {sampling}".strip()
             self.tensors[name] = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -56,6 +64,10 @@ class _Call:
         with contextlib.suppress(Exception):  # it runs inside the user's backward
             if gradient is not None:
                 self.add("output.grad", gradient)
+
+    def add_map(self, found: LinearMap | None) -> None:
+        if found:
+            self.maps.append(found)
 
     def is_finite(self, stem: str) -> bool:
         named = [t for name, t in self.tensors.items() if name.startswith(stem)]
@@ -70,6 +82,9 @@ class Capture:
         self._calls = 0
         self._kept: _Call | None = None
         self._open: list[tuple[_Call, tuple[Any, ...]]] = []
+        self._watch = OperationWatch(self._operation)
+        with unseen():
+            self._has_experts = any(p.ndim == 3 for p in layer.parameters(recurse=False))
 
     @property
     def failing_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -82,10 +97,13 @@ class Capture:
             if self._calls <= _MAX_CALLS and not self.failing_arguments:
                 _add_all(call, "input", floats_in(args))
             self._open.append((call, args))
+            if self._has_experts and self._kept is None:
+                self._watch.start()
 
     def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
         if module is not self.layer:
             return
+        self._watch.stop()
         call, args = self._open.pop()
         if self._calls > _MAX_CALLS or self.failing_arguments:
             return
@@ -98,6 +116,23 @@ class Capture:
             self._kept = call
             if outputs and outputs[0].grad_fn is not None:
                 outputs[0].register_hook(call.add_gradient)
+            inputs = floats_in((args, kwargs))
+            if is_linear(module) and inputs and outputs:
+                call.autocast = _autocast_of(inputs[0])
+                call.add_map(linear_map(module, inputs[0], outputs[0]))
+
+    def _operation(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any], None] | None:
+        product = GroupedProduct.of(plain_name(name), args, kwargs)
+        if product is None or not self._open or len(self._open[-1][0].maps) >= _MAX_MAPS:
+            return None
+
+        def finish(output: Tensor) -> None:
+            with contextlib.suppress(Exception):  # it runs inside the user's forward
+                self._open[-1][0].add_map(grouped_map(self.layer, product, output))
+
+        return finish
 
     def add_float32_output(self, output: object) -> None:
         wide = next(iter(floats_in(output)), None)
@@ -108,7 +143,9 @@ class Capture:
             )
             self._kept.add("output.fp32", wide, note)
 
-    def to_bytes(self, step: int, optimizers: Optimizers, note: str | None) -> bytes:
+    def to_bytes(self, step: int, optimizers: Optimizers, note: str | None, facts: Json) -> bytes:
+        """`facts` are added to the description of the layer."""
+        self._watch.stop()  # in case the layer raised
         call = self._kept or _Call()
         notes = [note] if note else []
         if self._kept is None and not note:
@@ -127,7 +164,7 @@ class Capture:
                 call.add(
                     f"{name}.grad", parameter.grad, _scaled(optimizers.gradient_scale(parameter))
                 )
-            size += 2 * min(parameter.numel(), _MAX_VALUES) * parameter.element_size()
+            size += 2 * min(parameter.numel(), MAX_VALUES) * parameter.element_size()
             sent += 1
         if sent < len(parameters):
             notes.append(f"Only the first {sent} of its {len(parameters)} parameters are here.")
@@ -136,7 +173,30 @@ class Capture:
             call.notes["note:output.grad"] = f"{_scaled(optimizers.loss_scale)} {sampling}".strip()
 
         metadata = {"step": str(step), **call.notes, **({"note": " ".join(notes)} if notes else {})}
-        return _safetensors(call.tensors, metadata)
+        operands = {
+            f"product.{index}.{role}": tensor
+            for index, found in enumerate(call.maps)
+            for role, tensor in found.tensors.items()
+        }
+        metadata["layer"] = json.dumps({**self._describe(call), **facts})
+        return _safetensors({**call.tensors, **operands}, metadata)
+
+    def _describe(self, call: _Call) -> Json:
+        described = {
+            "class": type(self.layer).__name__,
+            "isLinear": isinstance(self.layer, torch.nn.Linear),
+            "recipe": recipe_of(self.layer),
+            "autocast": call.autocast,
+            "maps": [found.to_json(f"product.{index}") for index, found in enumerate(call.maps)],
+        }
+        return {key: value for key, value in described.items() if value is not None}
+
+
+def _autocast_of(tensor: Tensor) -> str | None:
+    device = tensor.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return dtype_name(torch.get_autocast_dtype(device))
+    return None
 
 
 def _add_all(call: _Call, stem: str, tensors: list[Tensor], first: int = 0) -> None:
@@ -152,9 +212,9 @@ def _scaled(scale: float) -> str:
 
 def _sample(values: Tensor) -> tuple[Tensor, str]:
     """Evenly spaced rows, and the row with the largest value, which sets a tensorwise scale."""
-    width = values.shape[-1] if values.shape[-1] <= _MAX_VALUES // 2 else 1
+    width = values.shape[-1] if values.shape[-1] <= MAX_VALUES // 2 else 1
     rows = values.reshape(-1, width)
-    count = _MAX_VALUES // width - 1
+    count = MAX_VALUES // width - 1
     spaced = torch.arange(count, device=rows.device) * len(rows) // count
     largest = torch.maximum(rows.amax(1), -rows.amin(1)).argmax(keepdim=True, dim=0)
     chosen = torch.cat([spaced, largest]).unique()

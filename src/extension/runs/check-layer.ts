@@ -1,18 +1,61 @@
 import * as vscode from "vscode";
+import { Failure } from "../../failure";
 import { describeDtypes, describeHealth, fileName, joinParts } from "../../run/describe";
 import { type Layer, layerTitle } from "../../run/layers";
 import { isRunning, savedCheckpoints } from "../../run/run";
-import type { TensorViews } from "../tensors/register";
+import type { LiveTensors, TensorViews } from "../tensors/register";
 import { iconFreeText, linkFreeText } from "../text";
-import type { Shown } from "./focus";
+import type { Focus, Shown } from "./focus";
 import { openCheckpoint } from "./navigation";
 import { runProgress, runTitle } from "./title";
 
 /** Opens Check Layer on a layer's live tensors, over a connection that only watches. */
 export async function checkLayer(views: TensorViews, shown: Shown, layer: Layer): Promise<void> {
-  const { run, process } = shown;
   if (!hasLiveTensors(shown)) return explainNoLiveTensors(shown);
-  views.checkLive({
+  views.checkLive(tensorsOf(shown, layer));
+}
+
+/** Opens Check All Layers on the linear and MoE layers of the run that is shown. */
+export async function checkAllLayers(views: TensorViews, focus: Focus): Promise<void> {
+  const { shown } = focus;
+  if (!shown) {
+    throw new Failure(
+      "no-run",
+      "Check All Layers needs a running trainer. Start one with Ulpscope: Debug Training Script, or open a checkpoint to check its weights.",
+    );
+  }
+  if (!hasLiveTensors(shown)) return explainNoLiveTensors(shown);
+  const layers = focus.layersOf(shown.process).all().filter(makesProducts);
+  if (layers.length === 0) {
+    throw new Failure(
+      "no-linear-layers",
+      "The trainer has not called a linear or MoE layer yet. If it has one, try again in a moment.",
+    );
+  }
+  const hasSeveralModels = new Set(layers.map(({ model }) => model)).size > 1;
+  views.checkAllLive(
+    runTitle(shown.run),
+    layers.map((layer) => ({
+      ...tensorsOf(shown, layer),
+      title:
+        hasSeveralModels && layer.module ? `${layer.model}: ${layer.module}` : layerTitle(layer),
+    })),
+  );
+}
+
+function makesProducts({ class: name, measures }: Layer): boolean {
+  const hasMatrix = measures?.parameters.some(
+    (it) => it.name === "weight" && it.shape.length === 2,
+  );
+  return Boolean(
+    measures?.tokensPerExpert ||
+      /Linear|^Conv1D$/.test(name) ||
+      (hasMatrix && !/Embed|Norm/.test(name)),
+  );
+}
+
+function tensorsOf({ run, process }: Shown, layer: Layer): LiveTensors {
+  return {
     title: layerTitle(layer),
     async load(signal) {
       const client = await run.connect(process);
@@ -22,7 +65,7 @@ export async function checkLayer(views: TensorViews, shown: Shown, layer: Layer)
         client.close();
       }
     },
-  });
+  };
 }
 
 export function hasLiveTensors({ run, process }: Shown): boolean {
@@ -58,6 +101,9 @@ export async function pickLayer(layers: Layer[], first?: Layer): Promise<Layer |
       layer,
     };
   });
-  const options = { placeHolder: "Layer to check in bf16, fp16 and fp8", matchOnDescription: true };
+  const options = {
+    placeHolder: "Layer to check in bf16, fp16, fp8 and fp4",
+    matchOnDescription: true,
+  };
   return (await vscode.window.showQuickPick(items, options))?.layer;
 }

@@ -1,11 +1,10 @@
 import * as vscode from "vscode";
 import { asFailure } from "../../failure";
-import type {
-  CheckedTensors,
-  CheckState,
-  FromCheckPage,
-  ToCheckPage,
-} from "../../protocol/check-page";
+import { checkCapture } from "../../node/tensors/check-threads";
+import type { Location } from "../../node/tensors/location";
+import { runJob } from "../../node/tensors/run-job";
+import type { CheckState, Explained, FromCheckPage, ToCheckPage } from "../../protocol/check-page";
+import { RECIPE_NAMES } from "../../quantize/catalog";
 import { Page } from "../page";
 
 /** Something to check, which can be checked again. */
@@ -13,19 +12,22 @@ export interface Subject {
   title: string;
   /** A shorter name, for the editor's tab. */
   tab: string;
-  /** The page says that it is waiting for the trainer until the first progress. */
-  run(options: {
-    signal: AbortSignal;
-    onProgress(fraction: number): void;
-  }): Promise<CheckedTensors>;
+  /** One tensor of a checkpoint. Without it, the location is a live layer's capture. */
+  tensor?: string;
+  /** May wait for the trainer. */
+  locate(signal: AbortSignal): Promise<Location>;
 }
 
 /** The Check page. There is one at most, and each new check takes it over. */
 export class CheckPanel implements vscode.Disposable {
   private view?: { panel: vscode.WebviewPanel; page: Page<ToCheckPage, FromCheckPage> };
   private subject?: Subject;
+  /** Kept, so that heat maps and further recipes are of the same step. */
+  private location?: Location;
   private state: CheckState = { phase: "waiting" };
+  private explained?: Explained;
   private work = new AbortController();
+  private explaining = new AbortController();
 
   constructor(private readonly extensionUri: vscode.Uri) {}
 
@@ -34,7 +36,7 @@ export class CheckPanel implements vscode.Disposable {
     this.view.panel.title = `Check: ${subject.tab}`;
     this.view.panel.reveal();
     this.subject = subject;
-    void this.run();
+    void this.run("default");
   }
 
   dispose(): void {
@@ -46,46 +48,88 @@ export class CheckPanel implements vscode.Disposable {
       "ulpscope.check",
       "Check",
       vscode.ViewColumn.Active,
-      {
-        retainContextWhenHidden: true,
-      },
+      { retainContextWhenHidden: true },
     );
     const page = new Page<ToCheckPage, FromCheckPage>(panel.webview, this.extensionUri, "check");
-    page.onMessage(({ type }) => {
-      if (type === "ready") this.setState(this.state);
-      if (type === "again") void this.run();
-      if (type === "cancel") {
-        this.work.abort();
-        this.setState({ phase: "cancelled" });
-      }
-    });
+    page.onMessage((message) => this.serve(message));
     panel.onDidDispose(() => {
-      this.work.abort();
-      this.view = undefined;
+      this.stop();
+      this.view = this.location = undefined;
     });
     return { panel, page };
   }
 
-  private async run(): Promise<void> {
-    if (!this.subject) return;
+  private serve(message: FromCheckPage): unknown {
+    switch (message.type) {
+      case "ready":
+        return this.setState(this.state);
+      case "again":
+        return this.run("default");
+      case "allRecipes":
+        return this.run("all");
+      case "explain":
+        return this.explain(message.tensor, message.recipe);
+      case "copy":
+        return vscode.env.clipboard.writeText(message.text);
+      case "cancel":
+        this.stop();
+        return this.setState({ phase: "cancelled" });
+    }
+  }
+
+  private stop(): void {
     this.work.abort();
+    this.explaining.abort();
+    this.explained = undefined;
+  }
+
+  private async run(which: "default" | "all"): Promise<void> {
+    const { subject } = this;
+    if (!subject) return;
+    this.stop();
     this.work = new AbortController();
     const { signal } = this.work;
     // A check that was cancelled or replaced may still answer, and must not reach the page.
     const report = (state: CheckState) => {
       if (!signal.aborted) this.setState(state);
     };
-    report({ phase: "waiting" });
+    const onProgress = (fraction: number) => report({ phase: "checking", fraction });
+    const { tensor } = subject;
+    report(tensor === undefined ? { phase: "waiting" } : { phase: "checking", fraction: 0 });
     try {
-      const onProgress = (fraction: number) => report({ phase: "checking", fraction });
-      report({ phase: "done", ...(await this.subject.run({ signal, onProgress })) });
+      const location = (which === "all" && this.location) || (await subject.locate(signal));
+      if (signal.aborted) return;
+      this.location = location;
+      onProgress(0);
+      const input = { location, tensor, recipes: which === "all" ? RECIPE_NAMES : undefined };
+      const checked =
+        tensor === undefined
+          ? await checkCapture(input, { signal, onProgress })
+          : { tensors: (await runJob("report", input, { signal, onProgress })).reports };
+      report({ phase: "done", hasAllRecipes: which === "all", ...checked });
     } catch (error) {
       report({ phase: "failed", message: asFailure(error).message });
     }
   }
 
+  private async explain(tensor: string, recipe: string): Promise<void> {
+    const { location } = this;
+    if (!location) return;
+    this.explaining.abort();
+    this.explaining = new AbortController();
+    const { signal } = this.explaining;
+    const outcome = await runJob("explain", { location, tensor, recipe }, { signal }).then(
+      (explanation) => ({ explanation }),
+      (error) => ({ message: asFailure(error).message }),
+    );
+    if (signal.aborted) return;
+    this.explained = { tensor, recipe, outcome };
+    this.setState(this.state);
+  }
+
   private setState(state: CheckState): void {
     this.state = state;
-    if (this.subject) this.view?.page.post({ title: this.subject.title, ...state });
+    const { subject, explained } = this;
+    if (subject) this.view?.page.post({ title: subject.title, explained, ...state });
   }
 }

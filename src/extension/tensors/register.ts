@@ -1,48 +1,59 @@
 import * as vscode from "vscode";
+import {
+  checkLiveLayers,
+  checkWeights,
+  type LiveTensors,
+  liveLocation,
+} from "../../node/tensors/check-threads";
 import type { Location } from "../../node/tensors/location";
-import { runJob } from "../../node/tensors/run-job";
 import { CheckPanel } from "./check-panel";
+import { ModelPanel } from "./model-panel";
 
-export interface LiveTensors {
-  title: string;
-  /** Resolves to safetensors bytes. May wait for the trainer's next step. */
-  load(signal: AbortSignal): Promise<Uint8Array>;
-}
+export type { LiveTensors };
 
 export interface TensorViews {
   checkLive(tensors: LiveTensors): void;
+  /** The layers' titles must differ. */
+  checkAllLive(title: string, layers: LiveTensors[]): void;
   checkTensor(location: Location, tensor: string): void;
+  checkAll(location: Location): void;
 }
 
 export function registerTensorViews(context: vscode.ExtensionContext): TensorViews {
   const checks = new CheckPanel(context.extensionUri);
-  context.subscriptions.push(checks);
+  const models = new ModelPanel(context.extensionUri);
+  context.subscriptions.push(checks, models);
 
-  return {
-    checkTensor: (location, tensor) =>
+  const views: TensorViews = {
+    checkLive: ({ title, load }) =>
       checks.show({
-        title: "path" in location ? vscode.workspace.asRelativePath(location.path) : location.name,
-        tab: tensor,
-        async run(options) {
-          options.onProgress(0);
-          const { reports } = await runJob("report", { location, tensor }, options);
-          return { tensors: reports };
+        title,
+        tab: title,
+        locate: async (signal) => liveLocation(await load(signal)),
+      }),
+    checkAllLive: (title, layers) =>
+      models.show({
+        title,
+        basis: "products",
+        run: (options) => checkLiveLayers(layers, options),
+        open(name) {
+          const layer = layers.find((it) => it.title === name);
+          if (layer) views.checkLive(layer);
         },
       }),
-    checkLive: (live) =>
-      checks.show({
-        title: live.title,
-        tab: live.title,
-        async run(options) {
-          const location = { name: "The layer's capture", bytes: await live.load(options.signal) };
-          options.onProgress(0);
-          const { metadata, reports } = await runJob("report", { location }, options);
-          return {
-            step: metadata.get("step"),
-            note: metadata.get("note"),
-            tensors: reports.map((it) => ({ ...it, note: metadata.get(`note:${it.name}`) })),
-          };
-        },
+    checkTensor: (location, tensor) =>
+      checks.show({ title: titleOf(location), tab: tensor, tensor, locate: async () => location }),
+    checkAll: (location) =>
+      models.show({
+        title: titleOf(location),
+        basis: "weights",
+        run: (options) => checkWeights({ location }, options),
+        open: (name) => views.checkTensor(location, name),
       }),
   };
+  return views;
+}
+
+function titleOf(location: Location): string {
+  return "path" in location ? vscode.workspace.asRelativePath(location.path) : location.name;
 }

@@ -13,13 +13,11 @@ const ON_NON_FINITE: Record<Specials, string> = {
 };
 
 /** Rounding with no scale and no clamp, as in ml_dtypes and in torch's 16-bit `.to()`. */
-export const cast: RecipeFamily = {
-  formats: FORMATS.filter(({ specials }) => specials !== "scale"),
-  create: (format) => ({
+export const cast: RecipeFamily = () =>
+  FORMATS.filter(({ specials }) => specials !== "scale").map((format) => ({
     name: `cast:${format.name}`,
     label: shortDtype(format.name),
     format,
     overflow: "non-finite",
     onNonFinite: () => ON_NON_FINITE[format.specials],
-  }),
-};
+  }));

@@ -1,0 +1,93 @@
+"""Recognises torchao's low-precision layers, whose dtypes look like any other layer's.
+
+It goes by class names and attributes, so it imports nothing and survives torchao's moves.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+# Parameters that keep ordinary values, and quantize them only inside a product.
+_WRAPPED_VALUES = {
+    "TrainingWeightWrapperBaseTensor": "_data",
+    "ScaledGroupedMMTensor": "_data",
+    "WeightWithDynamicFloat8CastTensor": "_tensor",
+}
+
+_FIXED_RECIPES = {
+    "Float8BlockwiseLinear": "fp8 blockwise",
+    "NVFP4Linear": "nvfp4",
+    "MXLinear": "mx",
+}
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The plain tensor inside one of torchao's weight wrappers, or else the tensor itself."""
+    for name in _torchao_classes(tensor):
+        if name in _WRAPPED_VALUES:
+            return getattr(tensor, _WRAPPED_VALUES[name], tensor)
+    return tensor
+
+
+def recipe_of(module: Module) -> str | None:
+    """Such as "fp8 rowwise". The names are those of the Check page's ranking."""
+    for name in _torchao_classes(module):
+        if name == "Float8Linear":
+            return _float8_recipe(getattr(module, "config", None))
+        if name == "MXFP8Linear":
+            return _mx_recipe(module)
+        if name in _FIXED_RECIPES:
+            return _FIXED_RECIPES[name]
+
+    for parameter in module._parameters.values():
+        weight: Any = getattr(parameter, "_local_tensor", parameter)
+        classes = _torchao_classes(weight)
+        config = getattr(weight, "config", None)
+        if "MXFP8TrainingWeightWrapperTensor" in classes:
+            return _mx_recipe(config)
+        if "Float8TrainingWeightWrapperTensor" in classes or "ScaledGroupedMMTensor" in classes:
+            if stored_values(weight).ndim == 3:
+                return "fp8 MoE rowwise"
+            return f"fp8 {getattr(config, 'float8_linear_recipe', 'rowwise')}"
+    return None
+
+
+def _torchao_classes(value: object) -> list[str]:
+    return [cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith("torchao.")]
+
+
+def _float8_recipe(config: object) -> str:
+    """A layer keeps no recipe name, only how it casts each operand of each product."""
+    operands = ("input", "weight", "grad_output", "weight_for_grad_input")
+    for_weight = ("input_for_grad_weight", "grad_output_for_grad_weight")
+    casts = [_cast(getattr(config, f"cast_config_{it}", None)) for it in operands + for_weight]
+    rounds = getattr(config, "round_scales_to_power_of_2", False)
+    if casts == ["tensorwise"] * 6:
+        return "fp8 tensorwise, power-of-two scales" if rounds else "fp8 tensorwise"
+    if casts == ["axiswise"] * 6:
+        name = "fp8 rowwise"
+    elif casts == ["axiswise"] * 3 + ["tensorwise"] + ["disabled"] * 2:
+        name = "fp8 rowwise_with_gw_hp"
+    else:
+        return "fp8 delayed" if "delayed" in casts else "fp8 custom"
+    return name if rounds else f"{name}, unrounded scales"
+
+
+def _cast(config: object) -> str:
+    kind = _enum_value(config, "scaling_type")
+    return (
+        (_enum_value(config, "scaling_granularity") or "tensorwise") if kind == "dynamic" else kind
+    )
+
+
+def _mx_recipe(config: object) -> str:
+    mode = _enum_value(config, "scale_calculation_mode")
+    name = "mxfp8 wgrad_with_hp" if getattr(config, "wgrad_with_hp", False) else "mxfp8"
+    return name if mode in ("", "rceil") else f"{name}, {mode} scales"
+
+
+def _enum_value(owner: object, attribute: str) -> str:
+    return str(getattr(getattr(owner, attribute, None), "value", ""))

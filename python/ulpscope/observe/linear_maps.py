@@ -1,0 +1,151 @@
+"""The operands of a layer's matrix products, kept so that they still multiply when sampled.
+
+A map takes X [tokens, inputs] through W [outputs, inputs], and gets G [tokens, outputs] back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..link.events import Json
+from .experts import GroupedProduct, group_sizes
+from .float8 import stored_values
+from .history import json_float
+from .measure import unseen, values_of
+
+MAX_VALUES = 1 << 24  # in one tensor: a 4096 x 4096 weight goes whole
+_RUN = 128  # rows are sampled in runs, so that every block recipe sees real blocks
+_DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+
+
+class LinearMap:
+    """Copies X and W when it is made, and G when backward reaches it."""
+
+    def __init__(
+        self, name: str, x: Tensor, weight: Tensor, *, transposed: bool, sizes: list[int] | None
+    ) -> None:
+        self._name, self._transposed, self._sizes = name, transposed, sizes
+        axis = -1 if transposed else -2
+        self._inputs, self._outputs = x.shape[-1], weight.shape[axis]
+        x = x.reshape(-1, self._inputs)
+        self._tokens = len(x) if sizes is None else sum(sizes)
+
+        groups = sizes or [self._tokens]
+        self._columns = _spaced(self._outputs, MAX_VALUES // (len(groups) * self._inputs))
+        room = MAX_VALUES // max(self._inputs, len(self._columns))
+        kept = [_spaced(size, room * size // max(self._tokens, 1)) for size in groups]
+        starts = itertools.accumulate(groups, initial=0)
+        self._rows = torch.cat([rows + start for rows, start in zip(kept, starts, strict=False)])
+        self._offsets = list(itertools.accumulate(map(len, kept)))
+        self._is_sampled = len(self._rows) < self._tokens or len(self._columns) < self._outputs
+
+        self._amax: dict[str, float | str] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self._keep("input", x, x[self._rows.to(x.device)])
+        self._keep("weight", weight, weight.index_select(axis, self._columns.to(weight.device)))
+
+    def follow(self, output: Tensor) -> None:
+        if output.grad_fn is not None:
+            output.register_hook(self._add_gradient)
+
+    def to_json(self, prefix: str) -> Json:
+        described: Json = {
+            "name": self._name,
+            **{role: f"{prefix}.{role}" for role in self.tensors},
+            "transposed": self._transposed,
+            "tokens": self._tokens,
+            "inputs": self._inputs,
+            "outputs": self._outputs,
+        }
+        if self._sizes is not None:
+            described["experts"] = {"tokens": self._sizes, "offsets": self._offsets}
+        if self._is_sampled:
+            described["sampling"] = (
+                f"Sampled: {len(self._rows):,} of {self._tokens:,} tokens and "
+                f"{len(self._columns):,} of {self._outputs:,} output channels, the same in every "
+                "operand. Products that sum over them are only indicative."
+            )
+            if self._sizes is None:
+                described["amax"] = self._amax
+        return described
+
+    def _add_gradient(self, gradient: Tensor | None) -> None:
+        with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
+            if gradient is not None and (values := _readable(gradient)) is not None:
+                values = values.reshape(-1, self._outputs)
+                rows, columns = self._rows.to(values.device), self._columns.to(values.device)
+                self._keep("gradient", values, values[rows[:, None], columns])
+
+    def _keep(self, role: str, whole: Tensor, sample: Tensor) -> None:
+        self.tensors[role] = sample.cpu().contiguous()
+        if self._is_sampled:
+            low, high = torch.aminmax(whole)
+            self._amax[role] = json_float(torch.maximum(high, -low).item())
+
+
+def is_linear(layer: Module) -> bool:
+    return isinstance(layer, torch.nn.Linear) or _is_transposed(layer)
+
+
+def _is_transposed(layer: Module) -> bool:
+    """transformers' Conv1D, of GPT-2, is a linear layer that stores [inputs, outputs]."""
+    return any(cls.__name__ == "Conv1D" for cls in type(layer).__mro__)
+
+
+def linear_map(layer: Module, x: Tensor, output: Tensor) -> LinearMap | None:
+    """None if this process holds only a shard of the weight, or none of its values."""
+    with unseen():
+        weight: Any = layer._parameters.get("weight", vars(layer).get("weight"))
+        values, weights = _readable(x), None if weight is None else _readable(weight)
+        if values is None or weights is None or weights.ndim != 2 or values.ndim == 0:
+            return None
+        transposed = _is_transposed(layer)
+        shape = weights.shape if transposed else weights.shape[::-1]
+        if tuple(shape) != (values.shape[-1], output.shape[-1]):
+            return None
+        found = LinearMap("weight", values, weights, transposed=transposed, sizes=None)
+    found.follow(output)
+    return found
+
+
+def grouped_map(layer: Module, product: GroupedProduct, output: Tensor) -> LinearMap | None:
+    with unseen():
+        values, weights = _readable(product.tokens), _readable(product.weights)
+        sizes = group_sizes(product.offsets)
+        if values is None or weights is None or len(sizes) != len(weights):
+            return None
+        if not 0 < sum(sizes) <= len(values):
+            return None
+        found = LinearMap(_name_of(layer, weights), values, weights, transposed=True, sizes=sizes)
+    found.follow(output)
+    return found
+
+
+def _name_of(layer: Module, weights: Tensor) -> str:
+    """The parameter of which `weights` is a view, or failing that, of which it may be a cast."""
+    stacks = [(name, stored_values(it)) for name, it in layer.named_parameters() if it.ndim == 3]
+    views = [name for name, it in stacks if it.data_ptr() == weights.data_ptr()]
+    alike = [name for name, it in stacks if sorted(it.shape) == sorted(weights.shape)]
+    return next(iter(views), alike[0] if len(alike) == 1 else "experts")
+
+
+def _readable(tensor: Tensor) -> Tensor | None:
+    values = values_of(stored_values(tensor)) if tensor.layout == torch.strided else None
+    return values if values is not None and tensor.dtype in _DTYPES else None
+
+
+def _spaced(size: int, room: int) -> Tensor:
+    """Every index below `size` if they fit in `room`, or else evenly spaced runs of them."""
+    indices = torch.arange(size, device="cpu")
+    room = max(room, 1)
+    if size <= room:
+        return indices
+    run = min(_RUN, room)
+    runs = indices[: size - size % run].view(-1, run)
+    return runs[torch.arange(room // run, device="cpu") * len(runs) // (room // run)].flatten()

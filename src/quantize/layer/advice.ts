@@ -1,0 +1,155 @@
+// A layer's ranking as a decision in words, with the code that carries it out.
+import { formatError, grouped, type Remark } from "../verdict";
+import { PRODUCT_LABELS, PRODUCTS } from "./plans";
+import type { LayerRanking, MapRanking, PlanResult } from "./rank";
+
+/**
+ * Rules of thumb. On bell-shaped operands e4m3 puts 3.7% into a product, and 5.9% with an e5m2
+ * gradient; far more than that means outliers, underflow or sums that cancel.
+ */
+const USUAL_DB = -20 * Math.log10(0.07);
+export const TOLERABLE_DB = -20 * Math.log10(0.1);
+
+/** torchao's float8 recipes, fastest first. */
+const CHOICES = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "moe"];
+
+export interface Advice {
+  severity: "ok" | "warning" | "error" | "info";
+  /** The recipe to use. Absent if the layer should stay as it is, or could not be judged. */
+  recipe?: string;
+  sentence: string;
+  /** Python. */
+  configuration?: string;
+}
+
+const isBlocked = ({ obstacles }: PlanResult) => obstacles.some(({ blocks }) => blocks);
+
+/** Each recipe's result on the map where it does worst, since one recipe serves the whole layer. */
+export function worstResults(maps: readonly MapRanking[]): PlanResult[] {
+  const all = maps.flatMap(({ results }) => results);
+  return [...new Set(all.map(({ recipe }) => recipe))].map((recipe) => {
+    const own = all.filter((result) => result.recipe === recipe);
+    const worst = own.reduce((a, b) => (b.sqnrDb < a.sqnrDb ? b : a));
+    return { ...worst, obstacles: own.flatMap(({ obstacles }) => obstacles) };
+  });
+}
+
+function float8Choices(maps: readonly MapRanking[]): PlanResult[] {
+  const results = worstResults(maps);
+  return CHOICES.flatMap((name) => results.filter(({ recipe }) => recipe === name));
+}
+
+export function adviseOn(layer: LayerRanking): Advice {
+  const choices = float8Choices(layer.maps);
+  const best = choices.toSorted((a, b) => b.sqnrDb - a.sqnrDb || 0)[0];
+  if (!best)
+    return {
+      severity: "info",
+      sentence: "No product of this layer could be measured on this step.",
+    };
+  const current = worstResults(layer.maps).find(({ label }) => label === layer.recipe);
+  const already = layer.recipe
+    ? `It already runs ${layer.recipe}${current ? `, with ${harmOf(current)}` : ""}. `
+    : "";
+
+  const blocker = best.obstacles.find(({ blocks }) => blocks);
+  if (blocker) {
+    return {
+      severity: "error",
+      sentence: `${already}Keep this layer in high precision. ${blocker.message}`,
+      configuration: exclusion(layer),
+    };
+  }
+  const pick =
+    choices.find(({ sqnrDb }) => sqnrDb >= USUAL_DB) ??
+    (best.sqnrDb >= TOLERABLE_DB ? best : undefined);
+  if (!pick) {
+    const rescue = worstResults(layer.maps).find(
+      (it) => /^(mxfp8|blockwise)/.test(it.recipe) && it.sqnrDb >= TOLERABLE_DB && !isBlocked(it),
+    );
+    const other = rescue
+      ? ` On hardware that has it, ${rescue.label} would do, with ${harmOf(rescue)}.`
+      : "";
+    return {
+      severity: "error",
+      sentence: `${already}Keep this layer in high precision: even ${best.label} leaves ${harmOf(best)}.${other}`,
+      configuration: exclusion(layer),
+    };
+  }
+
+  const [fastest] = choices;
+  const isPartial = layer.maps.some(
+    ({ results }) => Object.keys(results[0]?.products ?? {}).length < PRODUCTS.length,
+  );
+  const sentences = [
+    pick.label === layer.recipe
+      ? "That suits it."
+      : `This layer can go to ${pick.label}, with ${harmOf(pick)}.`,
+    pick.sqnrDb < USUAL_DB && "That is more than usual, so watch the loss.",
+    fastest &&
+      fastest !== pick &&
+      fastest !== current &&
+      `The faster ${fastest.label} leaves ${harmOf(fastest)}.`,
+    isPartial && "Not every product was measured.",
+    pick.obstacles[0]?.message,
+  ];
+  return {
+    severity: pick.sqnrDb < USUAL_DB || pick.obstacles.length > 0 || isPartial ? "warning" : "ok",
+    recipe: pick.recipe,
+    sentence: already + sentences.filter(Boolean).join(" "),
+    configuration: conversion(layer, pick.recipe),
+  };
+}
+
+/** The kernels' rules that a map breaks, and what else to know of each recipe's figures. */
+export function remarksOnPlans({ results }: MapRanking): Remark[] {
+  return grouped(results, ({ obstacles, caveat }) => [
+    ...obstacles.map(({ message }) => message),
+    ...(caveat ? [caveat] : []),
+  ]);
+}
+
+function harmOf(result: PlanResult): string {
+  const worst = PRODUCTS.find((product) => result.products[product] === result.sqnrDb) ?? "output";
+  return result.sqnrDb === Infinity
+    ? "no error"
+    : `${formatError(result)} error in its ${PRODUCT_LABELS[worst]}`;
+}
+
+/** A JSON string is also a Python string, whatever the name holds. */
+export const pythonString = (text: string) => JSON.stringify(text);
+
+const hasExperts = ({ maps }: LayerRanking) => maps.some(({ tokensPerExpert }) => tokensPerExpert);
+
+function conversion(layer: LayerRanking, recipe: string): string {
+  const test = `fqn == ${pythonString(layer.module)}`;
+  if (hasExperts(layer)) return expertConversion(test);
+  const warning = layer.isLinear
+    ? ""
+    : "# torchao converts only nn.Linear. First swap this layer for one, with the weight transposed.\n";
+  return warning + linearConversion(recipe, test);
+}
+
+function exclusion(layer: LayerRanking): string {
+  const test = `fqn != ${pythonString(layer.module)}`;
+  if (!hasExperts(layer)) return linearConversion("rowwise", test);
+  return `# Add this to the filter_fn that you give to quantize_:\n${test}`;
+}
+
+/** `test` is a Python expression in `fqn`, the layer's name. */
+export function linearConversion(recipe: string, test: string): string {
+  return `from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+convert_to_float8_training(
+    model,
+    config=Float8LinearConfig.from_recipe_name(${pythonString(recipe)}),
+    module_filter_fn=lambda module, fqn: ${test},
+)`;
+}
+
+export function expertConversion(test: string): string {
+  return `from torchao.prototype.moe_training.config import Float8TrainingOpConfig
+from torchao.quantization import quantize_
+
+quantize_(model, Float8TrainingOpConfig(), filter_fn=lambda module, fqn: ${test})`;
+}

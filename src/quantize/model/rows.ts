@@ -1,0 +1,132 @@
+// One row of "Check All Layers", from a stored weight or from a live layer.
+import { Failure } from "../../failure";
+import type { Kernels } from "../../numeric/kernels";
+import type { Progress, Tensor } from "../../numeric/tensor";
+import { formatShare, shortDtype } from "../../protocol/format";
+import { checkTensor, type TensorCheck } from "../check";
+import { adviseOn, worstResults } from "../layer/advice";
+import type { LayerRanking } from "../layer/rank";
+import type { Recipe } from "../recipe";
+import { describeNonFinite, formatError } from "../verdict";
+
+export interface LayerRow {
+  /** The tensor's name in a file, or the module's in a run. */
+  name: string;
+  /** The name that torchao's filter sees. */
+  module: string;
+  shape: readonly number[];
+  /** "unknown" if it could not be judged. */
+  decision: "convert" | "keep" | "unknown";
+  /** Why it is kept, could not be judged, or needs care. */
+  reason?: string;
+  /** For a live layer that can be converted, the fastest recipe that serves. */
+  recipe?: string;
+  /** Best first. */
+  results: {
+    recipe: string;
+    label: string;
+    sqnrDb: number;
+    underflow?: number;
+    saturation?: number;
+  }[];
+}
+
+export const WEIGHT_RECIPES = [
+  "tensorwise:float8_e4m3fn",
+  "rowwise:float8_e4m3fn",
+  "blockwise:float8_e4m3fn:128x128",
+  "mx:float8_e4m3fn:rceil",
+  "nvfp4",
+];
+
+/** A bell curve gets 2.7% of error from e4m3, and next to no underflow. */
+const WEIGHT_LIMITS = { sqnrDb: -20 * Math.log10(0.04), underflow: 0.05 };
+
+const OPTIMIZER_STATE =
+  /(^|[./])(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg|optimizer(_states?)?)([./]|$)/;
+const EMBEDDING = /(^|[./])(\w*embed\w*|wte|wpe|tok_emb|pos_emb)[./]weight$/;
+
+/** Matrices, and stacks of them as experts are. Convolutions and vectors have no fp8 recipe. */
+export function isWeightMatrix({ name, dtype, shape }: Tensor): boolean {
+  return (
+    dtype.kind === "float" &&
+    (shape.length === 2 || shape.length === 3) &&
+    !OPTIMIZER_STATE.test(name)
+  );
+}
+
+export function rowOfWeight(
+  kernels: Kernels,
+  tensor: Tensor,
+  recipes: readonly Recipe[],
+  progress: Progress,
+): LayerRow {
+  const { name, shape, dtype } = tensor;
+  const row = { name, module: name.replace(/\.weight$/, ""), shape, results: [] };
+  if (dtype.bits <= 8)
+    return {
+      ...row,
+      decision: "unknown",
+      reason: `It is stored as ${shortDtype(dtype.name)} already.`,
+    };
+  try {
+    const check = checkTensor(kernels, tensor, recipes, progress);
+    const results = check.results.map(({ recipe, label, sqnrDb, underflow, saturation }) => ({
+      recipe,
+      label,
+      sqnrDb,
+      underflow,
+      saturation,
+    }));
+    const reason = reasonToKeep(check);
+    return { ...row, results, decision: reason ? "keep" : "convert", reason };
+  } catch (error) {
+    if (!(error instanceof Failure)) throw error;
+    return {
+      ...row,
+      decision: error.code === "no-finite-values" ? "keep" : "unknown",
+      reason: error.message,
+    };
+  }
+}
+
+function reasonToKeep({ name, shape, statistics, results }: TensorCheck): string | undefined {
+  const nonFinite = describeNonFinite(statistics);
+  if (nonFinite) return `It holds ${nonFinite}.`;
+  if (EMBEDDING.test(name))
+    return "By its name it is an embedding, which is looked up and not multiplied.";
+  if (shape.slice(-2).some((size) => size % 16 !== 0))
+    return "The fp8 kernels need widths that are multiples of 16.";
+  const judged = results.find(({ recipe }) => recipe === "rowwise:float8_e4m3fn") ?? results[0];
+  if (!judged) return undefined;
+  // Four bits are not held to the limits of eight.
+  if (judged.format.bits < 8) return undefined;
+  if (judged.sqnrDb < WEIGHT_LIMITS.sqnrDb)
+    return `${judged.label} leaves ${formatError(judged)} error.`;
+  if (judged.underflow < WEIGHT_LIMITS.underflow) return undefined;
+  return `${judged.label} flushes ${formatShare(judged.underflow)} of its non-zero values to zero.`;
+}
+
+export function rowOfLayer(layer: LayerRanking): LayerRow {
+  const { severity, recipe, sentence } = adviseOn(layer);
+  const [first] = layer.maps;
+  const experts = first?.tokensPerExpert ? [first.tokensPerExpert.length] : [];
+  const results = worstResults(layer.maps)
+    .filter((result) => result.recipe !== "bf16")
+    .map(({ recipe, label, sqnrDb }) => ({ recipe, label, sqnrDb }));
+  const reasons = {
+    ok: undefined,
+    warning: sentence,
+    error: sentence.replace("Keep this layer in high precision. ", ""),
+    info: first?.notes.at(-1) ?? "It made no linear or grouped product on this step.",
+  };
+  return {
+    name: layer.module || layer.class,
+    module: layer.module,
+    shape: first ? [...experts, first.outputs, first.inputs] : [],
+    decision: recipe ? "convert" : severity === "error" ? "keep" : "unknown",
+    reason: reasons[severity],
+    recipe,
+    results: results.sort((a, b) => b.sqnrDb - a.sqnrDb || 0),
+  };
+}

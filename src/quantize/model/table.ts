@@ -1,0 +1,118 @@
+// The whole model's table: its order, its conclusion and its exports.
+import { counted, formatShape } from "../../protocol/format";
+import { toJson } from "../../protocol/json";
+import { expertConversion, linearConversion, pythonString } from "../layer/advice";
+import { formatError } from "../verdict";
+import type { LayerRow } from "./rows";
+
+export interface ModelTable {
+  /** What the errors are of: stored weights, or the worst of each live layer's products. */
+  basis: "weights" | "products";
+  rows: LayerRow[];
+}
+
+export const DECISIONS = { keep: "keep", convert: "convert", unknown: "not judged" } as const;
+const ORDER = Object.keys(DECISIONS);
+
+/** The figure that orders rows: that of fp8 rowwise, or else of the row's best recipe. */
+function figureOf({ results }: LayerRow): number {
+  const usual = results.find(({ recipe }) => /^(rowwise(:float8_e4m3fn)?|moe)$/.test(recipe));
+  return (usual ?? results[0])?.sqnrDb ?? -Infinity;
+}
+
+export function worstFirst(rows: readonly LayerRow[]): LayerRow[] {
+  return rows.toSorted(
+    (a, b) =>
+      ORDER.indexOf(a.decision) - ORDER.indexOf(b.decision) || figureOf(a) - figureOf(b) || 0,
+  );
+}
+
+/** Every recipe that some row has, in a fixed order. */
+export function recipesIn({ rows }: ModelTable): { recipe: string; label: string }[] {
+  const labels = new Map(
+    rows.flatMap(({ results }) => results.map((it) => [it.recipe, it.label] as const)),
+  );
+  return [...labels]
+    .map(([recipe, label]) => ({ recipe, label }))
+    .sort((a, b) => a.label.localeCompare(b.label, "en"));
+}
+
+export function errorOf({ results }: LayerRow, recipe: string): string {
+  const result = results.find((it) => it.recipe === recipe);
+  return result ? formatError(result) : "-";
+}
+
+export function conclusionOf({ basis, rows }: ModelTable): string {
+  const count = (decision: LayerRow["decision"]) =>
+    rows.filter((row) => row.decision === decision).length;
+  const unknown = count("unknown") > 0 ? ` ${count("unknown")} could not be judged.` : "";
+  const scope =
+    basis === "weights"
+      ? "The errors are of the weights alone. Activations and gradients often decide, so check a live run too."
+      : "Each error is that of the worst of the layer's three products, on one step.";
+  return `Of ${counted(rows.length, "layer")}, keep ${count("keep")} in high precision and convert ${count("convert")}.${unknown} ${scope}`;
+}
+
+/** Python that converts the layers that can take it, each with its own recipe. */
+export function configurationOf({ rows }: ModelTable): string | undefined {
+  const converted = rows.filter(({ decision }) => decision === "convert");
+  // A stored stack of matrices does not say which module multiplies by it.
+  const recipeOf = ({ recipe, shape }: LayerRow) =>
+    recipe ?? (shape.length === 2 ? "rowwise" : undefined);
+  const parts = [...new Set(converted.flatMap((row) => recipeOf(row) ?? []))]
+    .sort()
+    .map((recipe) => {
+      const names = converted.filter((row) => recipeOf(row) === recipe).map(({ module }) => module);
+      const lines = names
+        .sort((a, b) => a.localeCompare(b, "en", { numeric: true }))
+        .map((name) => `    ${pythonString(name)},\n`);
+      const test = `fqn in ${recipe.toUpperCase()}`;
+      const code = recipe === "moe" ? expertConversion(test) : linearConversion(recipe, test);
+      const [imports, call] = code.split("\n\n");
+      return { imports, body: `${recipe.toUpperCase()} = {\n${lines.join("")}}\n${call}` };
+    });
+  if (parts.length === 0) return undefined;
+  const imports = [...new Set(parts.map((part) => part.imports))].join("\n");
+  const reminder =
+    "# Of plain layers, torchao converts only nn.Linear: swap a transformers Conv1D for one first.";
+  return [imports, reminder, ...parts.map(({ body }) => body)].join("\n\n");
+}
+
+export function tableAsJson(table: ModelTable): string {
+  const keep = table.rows.filter(({ decision }) => decision === "keep").map(({ name }) => name);
+  const { basis, rows: layers } = table;
+  return `${toJson({ basis, conclusion: conclusionOf(table), keep, layers, configuration: configurationOf(table) }, 2)}\n`;
+}
+
+export function tableAsMarkdown(title: string, table: ModelTable): string {
+  const recipes = recipesIn(table);
+  const line = (cells: string[]) => `| ${cells.map(plainText).join(" | ")} |`;
+  const header = ["Layer", "Shape", "Decision", ...recipes.map(({ label }) => label), "Why"];
+  const rows = table.rows.map((row) =>
+    line([
+      row.name,
+      formatShape(row.shape),
+      describeDecision(row),
+      ...recipes.map(({ recipe }) => errorOf(row, recipe)),
+      row.reason ?? "",
+    ]),
+  );
+  const configuration = configurationOf(table);
+  const blocks = [
+    `# Low-precision check of ${plainText(title)}`,
+    conclusionOf(table),
+    [line(header), `|${" --- |".repeat(header.length)}`, ...rows].join("\n"),
+    // No name can close the fence, since each is quoted on a line of its own.
+    ...(configuration ? [`\`\`\`python\n${configuration}\n\`\`\``] : []),
+  ];
+  return `${blocks.join("\n\n")}\n`;
+}
+
+export function describeDecision({ decision, recipe }: LayerRow): string {
+  return recipe ?? DECISIONS[decision];
+}
+
+/** Names come from files, and must not become links, HTML or new cells. */
+function plainText(text: string): string {
+  return text.replace(/[\\`*_[\]<>|&~!$]/g, "\\$&").replace(/\p{Cc}/gu, " ");
+}

@@ -1,0 +1,69 @@
+import "./heat-grid.css";
+import { useEffect, useRef, useState } from "preact/hooks";
+
+interface HeatGridProps {
+  label: string;
+  /** Row-major. Zero is left blank. */
+  values: number[];
+  columns: number;
+  /** The labels at each end of each axis. */
+  across: [string, string];
+  down: [string, string];
+  format(value: number): string;
+  tipOf(cell: number): string;
+}
+
+/** One colour whose opacity shows the value, so it needs no repainting when the theme changes. */
+const RGB = [232, 113, 10];
+
+export function HeatGrid({ label, values, columns, across, down, format, tipOf }: HeatGridProps) {
+  const canvas = useRef<HTMLCanvasElement>(null);
+  const [hovered, setHovered] = useState(0);
+  const rows = values.length / columns;
+  const top = values.reduce((most, value) => Math.max(most, value), 0);
+  useEffect(() => {
+    const image = new ImageData(columns, rows);
+    values.forEach((value, cell) => {
+      image.data.set([...RGB, value > 0 ? 20 + (235 * value) / top : 0], cell * 4);
+    });
+    canvas.current?.getContext("2d")?.putImageData(image, 0, 0);
+  }, [values, columns, rows, top]);
+
+  const follow = ({ offsetX, offsetY, currentTarget }: PointerEvent) => {
+    const { clientWidth, clientHeight } = currentTarget as Element;
+    const place = (fraction: number, count: number) =>
+      Math.min(Math.max(Math.floor(fraction * count), 0), count - 1);
+    setHovered(
+      place(offsetY / clientHeight, rows) * columns + place(offsetX / clientWidth, columns),
+    );
+  };
+  return (
+    <figure class="heat" aria-label={label}>
+      <div class="ends down muted">
+        <span>{down[0]}</span>
+        {rows > 1 && <span>{down[1]}</span>}
+      </div>
+      <canvas
+        ref={canvas}
+        width={columns}
+        height={rows}
+        style={{ height: `${Math.min(Math.max(rows * 16, 32), 224)}px` }}
+        data-tip={tipOf(Math.min(hovered, values.length - 1))}
+        onPointerMove={follow}
+      />
+      <div class="ends across muted">
+        <span>{across[0]}</span>
+        <span>
+          {top === 0 ? (
+            "none anywhere"
+          ) : (
+            <>
+              0 <span class="ramp" style={{ "--heat": `rgb(${RGB})` }} /> {format(top)}
+            </>
+          )}
+        </span>
+        <span>{across[1]}</span>
+      </div>
+    </figure>
+  );
+}

@@ -1,0 +1,87 @@
+import { useState } from "preact/hooks";
+import { elementCount } from "../../src/numeric/tensor";
+import { formatShape } from "../../src/protocol/format";
+import type { LayerRow } from "../../src/quantize/model/rows";
+import {
+  describeDecision,
+  errorOf,
+  type ModelTable,
+  recipesIn,
+} from "../../src/quantize/model/table";
+import { ToneIcon } from "../shared/notice";
+
+const TONES = { keep: "warning", convert: "ok", unknown: "info" } as const;
+
+type Order = (a: LayerRow, b: LayerRow) => number;
+
+/** The rows come worst first, which is the order of the Decision column. */
+export function LayerTable({ table, open }: { table: ModelTable; open(name: string): void }) {
+  const [sorting, setSorting] = useState({ title: "Decision", isReversed: false });
+  const recipes = recipesIn(table);
+  const sqnrOf = ({ results }: LayerRow, recipe: string) =>
+    results.find((it) => it.recipe === recipe)?.sqnrDb ?? Infinity;
+  const columns: [string, Order][] = [
+    ["Layer", (a, b) => a.name.localeCompare(b.name, "en", { numeric: true })],
+    ["Decision", () => 0],
+    ["Shape", (a, b) => elementCount(b.shape) - elementCount(a.shape)],
+    ...recipes.map(({ recipe, label }): [string, Order] => [
+      label,
+      (a, b) => sqnrOf(a, recipe) - sqnrOf(b, recipe) || 0,
+    ]),
+  ];
+  const rows = table.rows.toSorted(
+    columns.find(([title]) => title === sorting.title)?.[1] ?? (() => 0),
+  );
+  if (sorting.isReversed) rows.reverse();
+
+  return (
+    <section class="ranking">
+      <table class="layers" aria-label="Layers">
+        <thead>
+          <tr>
+            {columns.map(([title]) => {
+              const isSorted = title === sorting.title;
+              const direction = sorting.isReversed ? "descending" : "ascending";
+              return (
+                <th key={title} scope="col" aria-sort={isSorted ? direction : undefined}>
+                  <button
+                    type="button"
+                    onClick={() =>
+                      setSorting({ title, isReversed: isSorted && !sorting.isReversed })
+                    }
+                  >
+                    {title}
+                    {isSorted && (
+                      <span
+                        class={`codicon codicon-chevron-${sorting.isReversed ? "up" : "down"}`}
+                      />
+                    )}
+                  </button>
+                </th>
+              );
+            })}
+          </tr>
+        </thead>
+        <tbody>
+          {rows.map((row) => (
+            <tr key={row.name}>
+              <th scope="row">
+                <button type="button" class="link" onClick={() => open(row.name)}>
+                  {row.name}
+                </button>
+                {row.reason && <p class="muted">{row.reason}</p>}
+              </th>
+              <td>
+                <ToneIcon tone={TONES[row.decision]} /> {describeDecision(row)}
+              </td>
+              <td>{formatShape(row.shape)}</td>
+              {recipes.map(({ recipe }) => (
+                <td key={recipe}>{errorOf(row, recipe)}</td>
+              ))}
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    </section>
+  );
+}
