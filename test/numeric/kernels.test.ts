@@ -4,10 +4,10 @@ import { DTYPES } from "../../src/numeric/dtypes";
 import { type FloatFormat, FORMATS } from "../../src/numeric/formats";
 import { exponentHistogram } from "../../src/numeric/histogram";
 import { Kernels } from "../../src/numeric/kernels";
+import type { Target } from "../../src/numeric/quantizer";
 import { decode, round, roundStochastically, uniformAt } from "../../src/numeric/rounding";
 import { type Chunk, scan } from "../../src/numeric/scan";
 import { plainStatistics, statistics } from "../../src/numeric/statistics";
-import type { Target } from "../../src/numeric/quantizer";
 import type { Tensor } from "../../src/numeric/tensor";
 import { differences, floats, kernels, noProgress, tensorOf, valuesOf } from "./tensors";
 
@@ -41,7 +41,11 @@ function aroundTies(format: FloatFormat): number[] {
   return Array.from(new Float32Array(around.buffer));
 }
 
-const unscaled = (target: Target) => (chunk: Chunk) => kernels.quantizer.quantize(target, chunk, { width: chunk.columns, multipliers: Float32Array.of(1) }).quantized;
+const unscaled = (target: Target) => (chunk: Chunk) =>
+  kernels.quantizer.quantize(target, chunk, {
+    width: chunk.columns,
+    multipliers: Float32Array.of(1),
+  }).quantized;
 
 // Every 8-bit float is also a bf16.
 const everyValue = [DTYPES.bfloat16, DTYPES.float16].flatMap((dtype) =>
@@ -64,7 +68,9 @@ describe.each(FORMATS.filter(({ specials }) => specials !== "scale"))("to $name"
     const quantize = unscaled({ format, overflow: "saturate", rounding: "stochastic", seed: 9 });
     const zero = format.specials === "fnuz" ? 0 : -0;
     const actual = eachChunk(floats(values), quantize).map((value) => value + zero);
-    const expected = values.map((value, i) => roundStochastically(format, value, "saturate", uniformAt(9, i)));
+    const expected = values.map((value, i) =>
+      roundStochastically(format, value, "saturate", uniformAt(9, i)),
+    );
     expect(differences(actual, expected)).toEqual([]);
   });
 });

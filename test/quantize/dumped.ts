@@ -14,7 +14,12 @@ export function openFile(path: string): Checkpoint {
 }
 
 /** Compares our dump of `input/<input>` with the library's `<recipe>/<input>/...`. */
-export function expectSameBits(vectors: Checkpoint, recipeName: string, input: string, offsets = [16, 48, 64]): void {
+export function expectSameBits(
+  vectors: Checkpoint,
+  recipeName: string,
+  input: string,
+  offsets = [16, 48, 64],
+): void {
   const recipe = recipeNamed(recipeName, { offsets });
   const tensor = tensorNamed(vectors, `input/${input}`);
   const file = new Uint8Array(1024 + 8 * elementCount(tensor.shape));

@@ -17,7 +17,12 @@ test.each([...oracle.metadata].sort())("%s matches the installed libraries", (ke
   expectSameBits(oracle, recipe, input, [16, 48, 70]);
 
   const tensor = tensorNamed(oracle, `input/${input}`);
-  const [result] = checkTensor(kernels, tensor, [recipeNamed(recipe, { offsets: [16, 48, 70] })], noProgress).results;
+  const [result] = checkTensor(
+    kernels,
+    tensor,
+    [recipeNamed(recipe, { offsets: [16, 48, 70] })],
+    noProgress,
+  ).results;
   const { sqnrDb, worstError, underflow, bias } = JSON.parse(measures);
   expect(result?.sqnrDb).toBeCloseTo(Number(sqnrDb), 6);
   expect(result?.worstError).toBe(Math.fround(Number(worstError)));

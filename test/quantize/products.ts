@@ -11,14 +11,23 @@ import { openFile } from "./dumped";
 
 export function captureLayers(which: "seeded" | "distilgpt2"): string {
   const folder = scratch();
-  execFileSync(venvPython, [join(root, "test", "quantize", "products_oracle.py"), which, folder], { stdio: "pipe" });
+  execFileSync(venvPython, [join(root, "test", "quantize", "products_oracle.py"), which, folder], {
+    stdio: "pipe",
+  });
   return folder;
 }
 
 export function expectTorchaosErrors(folder: string, name: string, withinDb: number): LayerRanking {
   const capture = openFile(join(folder, name));
-  const ranking = rankLayer(kernels, capture, capturedLayer(capture.metadata) as CapturedLayer, noProgress);
-  const expected: Record<string, number[]> = JSON.parse(readFileSync(join(folder, `${name}.json`), "utf8"));
+  const ranking = rankLayer(
+    kernels,
+    capture,
+    capturedLayer(capture.metadata) as CapturedLayer,
+    noProgress,
+  );
+  const expected: Record<string, number[]> = JSON.parse(
+    readFileSync(join(folder, `${name}.json`), "utf8"),
+  );
   for (const [recipe, errors] of Object.entries(expected)) {
     const result = ranking.maps[0]?.results.find((it) => it.recipe === recipe);
     PRODUCTS.forEach((product, index) => {

@@ -40,10 +40,20 @@ def write(path, layer, x, gradient, weight):
 
 
 def seeded(folder):
-    for name, (m, k, n) in {"odd": (7, 41, 10), "small": (96, 160, 48), "large": (768, 1024, 896)}.items():
+    for name, (m, k, n) in {
+        "odd": (7, 41, 10),
+        "small": (96, 160, 48),
+        "large": (768, 1024, 896),
+    }.items():
         layer = torch.nn.Linear(k, n)
         x = torch.randn(m, k) * torch.randn(k).exp() * torch.randn(m, 1).exp()
-        write(folder / name, layer, x, torch.randn(m, n) * torch.randn(m, 1).mul(2).exp(), layer.weight)
+        write(
+            folder / name,
+            layer,
+            x,
+            torch.randn(m, n) * torch.randn(m, 1).mul(2).exp(),
+            layer.weight,
+        )
 
 
 def distilgpt2(folder):
@@ -51,7 +61,9 @@ def distilgpt2(folder):
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     text = Path(__file__).read_text()
-    ids = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(text, return_tensors="pt").input_ids[:, :256]
+    ids = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(
+        text, return_tensors="pt"
+    ).input_ids[:, :256]
     block = model.transformer.h[2]
     layers = {"c_attn": block.attn.c_attn, "c_fc": block.mlp.c_fc, "c_proj": block.mlp.c_proj}
     seen = {}

@@ -75,9 +75,7 @@ export function hasLiveTensors({ run, process }: Shown): boolean {
 }
 
 export async function explainNoLiveTensors({ run }: Shown): Promise<void> {
-  const latest = savedCheckpoints(run.processes).findLast(({ path }) =>
-    path.endsWith(".safetensors"),
-  );
+  const latest = savedCheckpoints(run.processes).at(-1);
   const cause = `Check Layer reads a layer's tensors from the running trainer, and ${runTitle(run)} is over (${runProgress(run)}).`;
   const advice = latest
     ? "Run it again, or check the weights in its last checkpoint."

@@ -1,0 +1,36 @@
+// Check Layer and Check All Layers on the float8 MoE example, in real VS Code.
+import { spawn } from "node:child_process";
+import { join } from "node:path";
+import { expect, onTestFinished, test } from "vitest";
+import { root, scratch, venvPython } from "../paths";
+import { Editor } from "./driver";
+
+test("a live float8 MoE is ranked layer by layer and expert by expert", async () => {
+  const folder = scratch();
+  const script = join(root, "examples", "float8_moe", "train.py");
+  const args = ["-m", "ulpscope", script, "--steps", "1000000", "--no-padding"];
+  const env = { ...process.env, OMP_NUM_THREADS: "1" };
+  const trainer = spawn(venvPython, args, { cwd: folder, env, stdio: "ignore" });
+  onTestFinished(() => void trainer.kill("SIGKILL"));
+  const editor = await Editor.open({ folder });
+  onTestFinished(() => editor.close());
+
+  await editor.page.getByRole("tab", { name: "Ulpscope" }).click();
+  await editor.page.getByRole("treeitem").filter({ hasText: "fp8 MoE rowwise" }).waitFor();
+  await editor.runCommand("Ulpscope: Check All Layers");
+  const model = await editor.webview("text=Of 4 layers");
+  expect(await model.locator("tbody").innerText()).toMatch(/router.*multiples of 16.*keep/s);
+  await editor.screenshot("check-all-layers");
+
+  await model.getByRole("button", { name: "experts" }).click();
+  const check = await editor.webview('figure[aria-label="Tokens per expert over time"]');
+  expect(await check.locator("main").innerText()).toMatch(
+    /already runs fp8 MoE rowwise.*products of up.*backward fails.*products of down/s,
+  );
+  await editor.screenshot("check-experts");
+
+  await check.getByRole("tab", { name: "up", exact: true }).click();
+  await check.getByRole("figure", { name: "Heat map of RMS error" }).scrollIntoViewIfNeeded();
+  expect(await check.getByRole("region", { name: "Portability" }).innerText()).toContain("Gaudi2");
+  await editor.screenshot("check-heat-map");
+});

@@ -1,0 +1,77 @@
+import { spawnSync } from "node:child_process";
+import { copyFileSync, readFileSync } from "node:fs";
+import { join } from "node:path";
+import { expect, test } from "vitest";
+import { tensorNamed } from "../../src/checkpoint/checkpoint";
+import { valuesOf } from "../numeric/tensors";
+import { cli, fixtures, scratch } from "../paths";
+import { openFile } from "./dumped";
+
+const vectors = join(fixtures, "vectors", "quantizers.safetensors");
+const weights = [vectors, "--tensor", "input/weights"];
+
+const check = (...args: string[]) =>
+  spawnSync(process.execPath, [cli, "check", ...args], { encoding: "utf8" });
+const json = (...args: string[]) => JSON.parse(check(...args, "--json").stdout);
+
+test("ranks the default recipes, best first", () => {
+  const { results } = json(...weights);
+  expect(results[0]).toMatchObject({ recipe: "cast:bfloat16", sqnrDb: "Infinity", underflow: 0 });
+  const ratios: number[] = results.map(({ sqnrDb }: { sqnrDb: unknown }) => Number(sqnrDb));
+  expect(ratios).toEqual(ratios.toSorted((a, b) => b - a));
+});
+
+test("says what it left out of a tensor with NaN", () => {
+  const { stdout } = check(
+    join(fixtures, "checkpoints", "st_nonfinite.safetensors"),
+    "--tensor",
+    "nan_in_last_place",
+  );
+  expect(stdout).toMatch(/1 Inf and 1 NaN.*69,999 values.*reads back as NaN/s);
+});
+
+test("--dump writes the codes and scales, and --explain the way to other hardware", () => {
+  const [recipe, dump] = ["moe:float8_e4m3fn", join(scratch(), "dump.safetensors")];
+  const { stdout } = check(
+    ...weights,
+    "--recipe",
+    recipe,
+    "--offsets=16,48,64",
+    "--dump",
+    dump,
+    "--explain",
+  );
+  expect(stdout).toMatch(/On MI300.*Rewrite byte 0x80/s);
+  for (const part of ["codes", "scales"]) {
+    const expected = tensorNamed(openFile(vectors), `${recipe}/weights/${part}`);
+    expect(valuesOf(tensorNamed(openFile(dump), part))).toEqual(valuesOf(expected));
+  }
+});
+
+test("--dump never overwrites its input", () => {
+  const path = join(scratch(), "model.safetensors");
+  copyFileSync(vectors, path);
+  expect(
+    json(path, "--tensor=input/weights", "--recipe=cast:float16", "--dump", path).error.code,
+  ).toBe("usage");
+  expect(readFileSync(path).equals(readFileSync(vectors))).toBe(true);
+});
+
+test("without --tensor every matrix is checked, worst first", () => {
+  const { layers, keep, configuration } = json(vectors);
+  expect(layers).toHaveLength(3);
+  expect(keep).toContain("input/wide");
+  expect(layers[0].decision).toBe("keep");
+  expect(configuration).toContain('"input/weights",');
+  expect(check(vectors, "--markdown").stdout).toMatch(/^\| input\/wide \|.*\| keep \|/m);
+});
+
+test.each([
+  ["unknown-tensor", ["--tensor", "weights"]],
+  ["unknown-recipe", ["--recipe", "rowwise:float16"]],
+  ["recipe-does-not-fit", ["--recipe", "moe:float8_e4m3fn", "--offsets", "16,48"]],
+  ["usage", ["--dump", join(scratch(), "which-recipe")]],
+  ["cannot-write", ["--recipe", "cast:float16", "--dump", join(scratch(), "absent", "dump")]],
+])("fails with %s", (code, args) => {
+  expect(json(...weights, ...args).error.code).toBe(code);
+});
