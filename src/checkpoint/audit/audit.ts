@@ -38,7 +38,7 @@ const unread: Rule = ({ checkpoint: { tensors, format } }) => {
           {
             kind: "not-checked",
             severity: "info",
-            message: `The values of ${naming(others)} were not checked, because ${others[0]?.absent}.`,
+            message: `The values of ${naming(others)} were not checked: ${others[0]?.absent}.`,
             fix: "To check them, audit a local file that holds them as plain tensors.",
           },
           others,
