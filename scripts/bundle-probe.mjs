@@ -1,4 +1,4 @@
-import { cpSync, existsSync } from "node:fs";
+import { cpSync, existsSync, rmSync } from "node:fs";
 import { basename, join } from "node:path";
 import { root, tools, venvPython } from "./paths.mjs";
 import { findPython } from "./python.mjs";
@@ -27,6 +27,7 @@ export function bundleProbe() {
     recursive: true,
     filter: (path) => !/^__pycache__$|\.(so|pyd|c)$/.test(basename(path)),
   };
+  rmSync(probe, { recursive: true, force: true }); // or a deleted module would still ship
   cpSync(join(root, "python", "ulpscope"), probe, purePython);
   cpSync(join(download, "websockets"), vendored, purePython);
   cpSync(join(metadata, "licenses", "LICENSE"), join(vendored, "LICENSE"));
