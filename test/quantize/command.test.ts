@@ -1,8 +1,10 @@
 import { spawnSync } from "node:child_process";
-import { copyFileSync, readFileSync } from "node:fs";
+import { copyFileSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
 import { tensorNamed } from "../../src/checkpoint/checkpoint";
+import { planSafetensors } from "../../src/checkpoint/safetensors-writer";
+import { DTYPES } from "../../src/numeric/dtypes";
 import { valuesOf } from "../numeric/tensors";
 import { cli, fixtures, scratch } from "../paths";
 import { openFile } from "./dumped";
@@ -58,12 +60,25 @@ test("--dump never overwrites its input", () => {
 });
 
 test("without --tensor every matrix is checked, worst first", () => {
-  const { layers, keep, configuration } = json(vectors);
-  expect(layers).toHaveLength(3);
-  expect(keep).toContain("input/wide");
-  expect(layers[0].decision).toBe("keep");
-  expect(configuration).toContain('"input/weights",');
-  expect(check(vectors, "--markdown").stdout).toMatch(/^\| input\/wide \|.*\| keep \|/m);
+  const plain = Float32Array.from({ length: 256 }, (_, i) => Math.sin(i));
+  const spiked = plain.map((value, i) => (i % 16 === 0 ? 2 ** 23 : value));
+  const planned = ["a.weight", "b|c.weight"].map((name) => ({
+    name,
+    dtype: DTYPES.float32,
+    shape: [16, 16],
+  }));
+  const path = join(scratch(), "model.safetensors");
+  const data = [plain, spiked].map(({ buffer }) => Buffer.from(buffer));
+  writeFileSync(path, Buffer.concat([planSafetensors(planned, {}).header, ...data]));
+
+  const { layers, keep, configuration } = json(path);
+  expect(layers).toMatchObject([
+    { reason: expect.stringContaining("flushes") },
+    { decision: "convert" },
+  ]);
+  expect(keep).toEqual(["b|c.weight"]);
+  expect(configuration).toContain('ROWWISE = {\n    "a",\n}');
+  expect(check(path, "--markdown").stdout).toContain("| b\\|c.weight | \\[16, 16\\] | keep |");
 });
 
 test.each([

@@ -16,3 +16,9 @@ test("widths that the kernels refuse keep a layer in high precision", () => {
 test("a large layer is sampled, says so, and stays within 0.5 dB", () => {
   expect(expectTorchaosErrors(folder, "large", 0.5).maps[0]?.notes[0]).toContain("sample");
 });
+
+test("grouped experts have torchao's errors, and their empty and misfit groups are named", () => {
+  const ranking = expectTorchaosErrors(folder, "experts", 0.01);
+  expect(ranking.maps[0]?.notes).toEqual([expect.stringContaining("1 expert got no tokens (1)")]);
+  expect(adviseOn(ranking).sentence).toContain("multiple of 16, but expert 2 has 21. On a GPU");
+});

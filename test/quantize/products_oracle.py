@@ -19,24 +19,53 @@ def products(layer, x, gradient):
     return output, *torch.autograd.grad(output, [x, layer.weight], gradient)
 
 
-def write(path, layer, x, gradient, weight):
-    capture = Capture(layer)
-    capture.enter(layer, (x,))
-    output = layer(x)
-    capture.leave(layer, {}, output)
+def capture(path, layer, gradient, *args):
+    observer = Capture(layer)
+    observer.enter(layer, args)
+    output = layer(*args)
+    observer.leave(layer, {}, output)
     output.backward(gradient)
     facts = {"module": path.name, "history": []}
-    path.write_bytes(capture.to_bytes(0, Optimizers(), None, facts))
+    path.write_bytes(observer.to_bytes(0, Optimizers(), None, facts))
 
-    plain = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False)
-    plain.weight.data = weight.detach().contiguous()
-    exact, errors = products(plain, x, gradient), {}
-    for recipe in ("tensorwise", "rowwise", "rowwise_with_gw_hp"):
-        config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=True)
+
+def errors(recipe, groups):
+    """The SQNR of each product, over groups of (input, gradient, weight)."""
+    config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), emulate=True)
+    signal, noise = torch.zeros(3), torch.zeros(3)
+    for x, gradient, weight in groups:
+        plain = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False)
+        plain.weight.data = weight.detach().contiguous()
+        exact = products(plain, x, gradient)
         found = products(Float8Linear.from_float(plain, config), x, gradient)
-        ratios = [a.norm() / (a - b).norm() for a, b in zip(exact, found, strict=True)]
-        errors[recipe] = [min(20 * ratio.log10().item(), 100) for ratio in ratios]
-    path.with_suffix(".json").write_text(json.dumps(errors))
+        signal += torch.stack([it.square().sum() for it in exact])
+        noise += torch.stack([(a - b).square().sum() for a, b in zip(exact, found, strict=True)])
+    return (10 * (signal / noise).log10()).clamp(max=100).tolist()
+
+
+def write(path, layer, x, gradient, weight):
+    capture(path, layer, gradient, x)
+    recipes = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
+    found = {recipe: errors(recipe, [(x, gradient, weight)]) for recipe in recipes}
+    path.with_suffix(".json").write_text(json.dumps(found))
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(4, 48, 32))
+
+    def forward(self, x, offsets):
+        return torch._grouped_mm(x, self.weight.transpose(-2, -1), offs=offsets)
+
+
+def write_experts(path):
+    sizes, layer = [16, 0, 21, 40], Experts()
+    x, gradient = torch.randn(77, 32) * torch.randn(77, 1).mul(3).exp(), torch.randn(77, 48)
+    capture(path, layer, gradient, x, torch.tensor(sizes).cumsum(0).int())
+    groups = zip(x.split(sizes), gradient.split(sizes), layer.weight, strict=True)
+    found = errors("rowwise", [group for group in groups if len(group[0])])
+    path.with_suffix(".json").write_text(json.dumps({"moe": found}))
 
 
 def seeded(folder):
@@ -54,6 +83,7 @@ def seeded(folder):
             torch.randn(m, n) * torch.randn(m, 1).mul(2).exp(),
             layer.weight,
         )
+    write_experts(folder / "experts")
 
 
 def distilgpt2(folder):
