@@ -1,19 +1,24 @@
 // Check Layer and Check All Layers on the float8 MoE example, in real VS Code.
 import { spawn } from "node:child_process";
 import { join } from "node:path";
-import { expect, onTestFinished, test } from "vitest";
+import { afterAll, beforeAll, expect, onTestFinished, test } from "vitest";
 import { root, scratch, venvPython } from "../paths";
 import { Editor } from "./driver";
 
+const folder = scratch();
+let editor: Editor;
+
+beforeAll(async () => {
+  editor = await Editor.open({ folder });
+});
+afterAll(() => editor?.close());
+
 test("a live float8 MoE is ranked layer by layer and expert by expert", async () => {
-  const folder = scratch();
   const script = join(root, "examples", "float8_moe", "train.py");
   const args = ["-m", "ulpscope", script, "--steps", "1000000", "--no-padding"];
   const env = { ...process.env, OMP_NUM_THREADS: "1" };
   const trainer = spawn(venvPython, args, { cwd: folder, env, stdio: "ignore" });
   onTestFinished(() => void trainer.kill("SIGKILL"));
-  const editor = await Editor.open({ folder });
-  onTestFinished(() => editor.close());
 
   await editor.page.getByRole("tab", { name: "Ulpscope" }).click();
   await editor.page.getByRole("treeitem").filter({ hasText: "fp8 MoE rowwise" }).waitFor();

@@ -50,7 +50,7 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
                       setSorting({ title, isReversed: isSorted && !sorting.isReversed })
                     }
                   >
-                    {title}
+                    {title.replaceAll("_", " ")}
                     {isSorted && (
                       <span
                         class={`codicon codicon-chevron-${sorting.isReversed ? "up" : "down"}`}
