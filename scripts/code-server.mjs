@@ -1,11 +1,19 @@
-import { mkdirSync, writeFileSync } from "node:fs";
+import { spawnSync } from "node:child_process";
+import { mkdirSync, rmSync, writeFileSync } from "node:fs";
 import { delimiter, dirname, join } from "node:path";
 import { tools } from "./paths.mjs";
-import { announce, isExecutable, npm, onPath, quit, run } from "./shell.mjs";
+import { announce, isExecutable, onPath, quit, run } from "./shell.mjs";
 
 const fromConda = join(tools, "code-server");
 const fromNpm = join(tools, "code-server-npm");
 const launcher = join(fromNpm, "code-server");
+
+const WAYS_OUT = `code-server did not install from npm, where it has to be compiled. That takes a C++
+  compiler, make, Python, the Kerberos headers (libkrb5-dev on Debian) and access to github.com.
+  A ready build is quicker. Put one of these on PATH, and run this again:
+    micromamba    https://mamba.readthedocs.io
+    code-server   https://coder.com/docs/code-server/install
+  \`npm start -- --headless\` needs no editor.`;
 
 /** The path of code-server, which is VS Code served to a browser. Installs it if need be. */
 export function findCodeServer() {
@@ -44,11 +52,21 @@ function install() {
 /** Each code-server release runs on one major version of Node, so it gets its own. */
 function installFromNpm() {
   const bin = join(fromNpm, "node_modules", ".bin");
-  const env = { ...process.env, PATH: `${bin}${delimiter}${process.env.PATH}` };
+  const env = {
+    ...process.env,
+    PATH: `${bin}${delimiter}${process.env.PATH}`,
+    // Its install script asks root for this setting, which npm no longer has as a flag.
+    npm_config_unsafe_perm: "true",
+  };
+  // What a failed try has left would break this one.
+  rmSync(fromNpm, { recursive: true, force: true });
   mkdirSync(fromNpm, { recursive: true });
   writeFileSync(join(fromNpm, "package.json"), '{"private": true}\n');
-  npm(["install", "node@22"], { cwd: fromNpm });
-  npm(["install", "--unsafe-perm", "code-server@4.114"], { cwd: fromNpm, env });
+  announce("There is no micromamba, so it is compiled from its npm package. That takes minutes");
+  for (const name of ["node@22", "code-server@4.114"]) {
+    const options = { cwd: fromNpm, env, stdio: "inherit" };
+    if (spawnSync("npm", ["install", name], options).status !== 0) quit(WAYS_OUT);
+  }
   const script =
     '#!/bin/sh\nbin="$(dirname "$0")/node_modules/.bin"\nexec "$bin/node" "$bin/code-server" "$@"\n';
   writeFileSync(launcher, script, { mode: 0o755 });

@@ -11,6 +11,13 @@ import { announce, onPath, quit, run } from "./shell.mjs";
 
 const example = join(root, "examples", "fp16_overflow");
 const demo = join(tools, "demo");
+/** For our own code-server only. They leave the room to the script and to Check Layer. */
+const DEMO_SETTINGS = {
+  "workbench.startupEditor": "none",
+  "workbench.secondarySideBar.defaultVisibility": "hidden",
+  "editor.minimap.enabled": false,
+  "chat.disableAIFeatures": true,
+};
 
 setup();
 if (process.argv.includes("--headless")) {
@@ -66,6 +73,8 @@ async function openInCodeServer(codeServer, vsix) {
   const config = join(demo, "config.yaml");
   const yaml = `bind-addr: 127.0.0.1:0\nauth: password\npassword: "${password}"\n`;
   writeFileSync(config, yaml, { mode: 0o600 });
+  mkdirSync(join(demo, "data", "User"), { recursive: true });
+  writeFileSync(join(demo, "data", "User", "settings.json"), JSON.stringify(DEMO_SETTINGS));
   const profile = [
     ...["--config", config],
     ...["--user-data-dir", join(demo, "data")],

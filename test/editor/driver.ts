@@ -1,12 +1,13 @@
 // Drives the packaged extension in real VS Code: code-server, shown in Chromium.
 import { type ChildProcess, execFile, spawn } from "node:child_process";
 import { once } from "node:events";
-import { existsSync, mkdirSync, writeFileSync } from "node:fs";
-import { delimiter, join } from "node:path";
+import { mkdirSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { promisify } from "node:util";
 import { type Browser, chromium, type Frame, type Page } from "playwright-core";
 import { expect, vi } from "vitest";
+import { findChromium } from "../../scripts/chromium.mjs";
 import { codeServerEnvironment, findCodeServer } from "../../scripts/code-server.mjs";
 import { packageExtension } from "../../scripts/package-extension.mjs";
 import { root, scratch } from "../paths";
@@ -183,14 +184,4 @@ async function stop(server: ChildProcess): Promise<void> {
   const exited = once(server, "exit");
   process.kill(process.platform === "win32" ? server.pid : -server.pid, "SIGKILL");
   await exited;
-}
-
-function findChromium(): string {
-  const names = ["chromium", "chromium-browser", "google-chrome", "chrome.exe"];
-  const onPath = (process.env.PATH ?? "")
-    .split(delimiter)
-    .flatMap((folder) => names.map((name) => join(folder, name)));
-  const found = process.env.CHROMIUM ?? onPath.find((path) => existsSync(path));
-  if (!found) throw new Error("Install Chromium, or set CHROMIUM to its path.");
-  return found;
 }
