@@ -2,7 +2,7 @@ import type { Command } from "commander";
 import { RunFolder } from "../node/run/folder";
 import { counted } from "../protocol/format";
 import {
-  describeKind,
+  describeFinding,
   describeOrigin,
   describeProgress,
   describeRepeats,
@@ -55,15 +55,24 @@ function asText(run: RunFolder): string {
     ...gapsOf(run.processes).map(({ message }) => `Not watched: ${message}`),
     ...run.problems.map(({ message }) => `Not read: ${message}`),
   ];
-  const verdict = findings.length > 0 ? counted(findings.length, "finding") : "No findings";
   const paragraphs = [
     inOrder(run).flatMap((process) => processLines(run, process)),
     ...findings.map(findingLines),
     caveats,
-    [`${verdict}${caveats.length > 0 ? " in what was recorded" : ""}.`],
+    [`${tally(findings)}${caveats.length > 0 ? " in what was recorded" : ""}.`],
   ];
   const texts = paragraphs.map((lines) => lines.map(printable).join("\n"));
   return `${texts.filter(Boolean).join("\n\n")}\n`;
+}
+
+/** "1 error, 2 warnings", which tells why the exit code is what it is. */
+function tally(findings: RunFinding[]): string {
+  const nouns = { error: "error", warning: "warning", info: "note" };
+  const parts = Object.entries(nouns).flatMap(([severity, noun]) => {
+    const { length } = findings.filter(({ finding }) => finding.severity === severity);
+    return length > 0 ? counted(length, noun) : [];
+  });
+  return parts.join(", ") || "No findings";
 }
 
 function inOrder({ processes }: RunFolder): ProcessState[] {
@@ -78,8 +87,8 @@ function processLines(run: RunFolder, process: ProcessState): string[] {
 }
 
 function findingLines({ finding, process }: RunFinding): string[] {
-  const { severity, module, file, line, message, consequences, evidence, fix } = finding;
-  const what = `${severity}: ${describeKind(finding)}${module ? ` in ${module}` : ""}`;
+  const { severity, file, line, message, consequences, evidence, fix } = finding;
+  const what = `${severity}: ${describeFinding(finding)}`;
   const details = [
     file && (line === undefined ? file : `${file}:${line}`),
     message,

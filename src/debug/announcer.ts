@@ -52,8 +52,9 @@ export class Announcer implements JobListener {
     this.send(new ContinuedEvent(rank.threadId, false));
   }
 
-  found({ message, fix, step }: Finding): void {
-    if (!this.launched) this.say(`${step === undefined ? "" : `Step ${step}: `}${message} ${fix}`);
+  found({ severity, message, fix, step }: Finding): void {
+    const when = step === undefined ? "" : ` at step ${step}`;
+    if (!this.launched) this.say(`${severity}${when}: ${message} Fix: ${fix}`);
   }
 
   missed({ message }: EventOf<"gap">): void {

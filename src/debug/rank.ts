@@ -61,7 +61,7 @@ export class Rank {
   }
 
   private receive(event: RunEvent): void {
-    const isNewFinding = event.type === "finding" && !this.process.findings.has(event.finding.id);
+    const isNewFinding = event.type === "finding" && this.process.isNew(event.finding);
     this.process.apply(event);
     if (!this.armed) return;
 

@@ -1,6 +1,6 @@
 // What the dashboard page draws. Its size does not grow with the length of the run.
 import { counted } from "../protocol/format";
-import { describeKind, fileName } from "./describe";
+import { describeFinding, fileName } from "./describe";
 import type { HeadroomMap } from "./headroom-history";
 import type { Metrics } from "./metrics";
 import type { ProcessState } from "./process";
@@ -79,8 +79,7 @@ function eventsByKind({ metrics, findings, checkpoints }: ProcessState): ListedE
   return [
     [...findings.values()].flatMap(({ finding }): ListedEvent[] => {
       if (finding.step === undefined || finding.severity === "info") return [];
-      const text = describeKind(finding) + (finding.module ? ` in ${finding.module}` : "");
-      return [{ kind: "finding", ...at(finding.step), text }];
+      return [{ kind: "finding", ...at(finding.step), text: describeFinding(finding) }];
     }),
     metrics.nonFinite.map((range) => ({
       kind: "nonFinite",

@@ -57,6 +57,11 @@ export function describeKind({ kind }: Finding): string {
   return kind.replace(/[-_]/g, " ").replace(/\bnan\b/, "NaN");
 }
 
+/** "overflow in blocks.2.down", "lost update in norm.weight", or just the kind. */
+export function describeFinding(finding: Finding): string {
+  return describeKind(finding) + (finding.module ? ` in ${finding.module}` : "");
+}
+
 /** "step 28 · forward · mm". The rank is named only in a run that has several. */
 export function describeOrigin(finding: Finding, process: ProcessState): string {
   const { step, phase, op } = finding;
@@ -68,10 +73,11 @@ export function describeOrigin(finding: Finding, process: ProcessState): string 
   ]);
 }
 
+/** Times and not steps, as a silent fault is looked for only on some of the steps that have it. */
 export function describeRepeats({ count, lastStep }: Finding): string | undefined {
   if (count < 2) return undefined;
   const until = lastStep === undefined ? "" : `, last on step ${lastStep}`;
-  return `Seen on ${counted(count, "step")}${until}.`;
+  return `Seen ${counted(count, "time")}${until}.`;
 }
 
 /** "live, step 120", "stopped at step 28", "finished, 80 steps". */

@@ -19,6 +19,14 @@ export class Metrics {
   /** Whether the optimizers have had the same loss scale throughout, as under one scaler. */
   sharesScale = true;
 
+  /** By step. */
+  private readonly times: number[] = [];
+
+  /** Unix seconds. Undefined for a step that has not been recorded. */
+  timeOf(step: number | undefined): number | undefined {
+    return step === undefined ? undefined : this.times[step];
+  }
+
   add(event: EventOf<"step">): void {
     const { step, loss, skipped } = event;
     const gradNorm = event.unclippedGradNorm ?? event.gradNorm;
@@ -39,6 +47,7 @@ export class Metrics {
     metrics.lossScale.add(step, event.lossScale);
 
     this.latestStep = step;
+    this.times[step] = event.time;
     this.sharesScale &&= event.lossScale === this.optimizers.get(0)?.latest.lossScale;
     if (skipped) addStep(this.skipped, step);
     if (isNonFinite(loss) || (!skipped && isNonFinite(gradNorm))) addStep(this.nonFinite, step);

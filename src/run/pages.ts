@@ -18,7 +18,8 @@ export interface FindingRef {
 export interface FindingCard {
   ref: FindingRef;
   severity: "error" | "warning" | "info";
-  kind: string;
+  /** "overflow in blocks.0.down". */
+  title: string;
   origin: string;
   message: string;
   fix: string;
@@ -26,8 +27,8 @@ export interface FindingCard {
   notes: string[];
   /** "train.py:19". */
   source?: string;
-  /** The title of the layer that it names. */
-  layer?: string;
+  /** Whether it names a layer, or a parameter of one. */
+  hasLayer: boolean;
 }
 
 /** Each is null while there is no run to show. */

@@ -18,8 +18,10 @@ export class ProcessState {
   readonly models = new Map<string, EventOf<"model">>();
   /** The latest measures of each model. */
   readonly measures = new Map<string, EventOf<"layers">>();
-  /** By id. Each keeps the time of its first report. */
+  /** By id, each with the time at which it began. */
   readonly findings = new Map<number, { finding: Finding; time: number }>();
+  /** The ids of the findings that the trainer has been held for. */
+  readonly heldFor = new Set<number>();
   readonly checkpoints: EventOf<"checkpoint">[] = [];
   readonly gaps: EventOf<"gap">[] = [];
 
@@ -37,6 +39,15 @@ export class ProcessState {
   get stopFinding(): Finding | undefined {
     const id = this.stop?.finding;
     return id === undefined ? undefined : this.findings.get(id)?.finding;
+  }
+
+  /**
+   * Whether this is more than an update. An overflow takes over the id of the warning that foretold
+   * it, and a note may become a warning.
+   */
+  isNew({ id, kind, severity }: Finding): boolean {
+    const known = this.findings.get(id)?.finding;
+    return known?.kind !== kind || known.severity !== severity;
   }
 
   apply(event: RunEvent): void {
@@ -58,15 +69,10 @@ export class ProcessState {
         this.headroom.add(event);
         this.layerRevision++;
         break;
-      case "finding": {
-        const { finding } = event;
-        // An overflow takes over the id of the warning that foretold it, but not its time.
-        const earlier = this.findings.get(finding.id);
-        const time = earlier?.finding.kind === finding.kind ? earlier.time : event.time;
-        this.findings.set(finding.id, { finding, time });
+      case "finding":
+        this.addFinding(event);
         this.layerRevision++;
         break;
-      }
       case "checkpoint":
         this.checkpoints.push(event);
         break;
@@ -75,6 +81,7 @@ export class ProcessState {
         break;
       case "stopped":
         this.stop = event;
+        if (event.finding !== undefined) this.heldFor.add(event.finding);
         break;
       case "resumed":
         this.stop = undefined;
@@ -84,5 +91,18 @@ export class ProcessState {
         this.stop = undefined;
         break;
     }
+  }
+
+  private addFinding({ finding, time: reportedAt }: EventOf<"finding">): void {
+    const known = this.findings.get(finding.id);
+    if (known && !this.isNew(finding)) {
+      known.finding = finding;
+      return;
+    }
+    // Lost updates and the like are reported many steps after they began.
+    const time = Math.min(reportedAt, this.metrics.timeOf(finding.step) ?? Infinity);
+    // It goes to the end, since the map's order settles ties in time.
+    this.findings.delete(finding.id);
+    this.findings.set(finding.id, { finding, time });
   }
 }

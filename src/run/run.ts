@@ -29,12 +29,32 @@ export interface RunFinding {
 export function findingsOf(processes: readonly ProcessState[]): RunFinding[] {
   return processes
     .flatMap((process) => [...process.findings.values()].map((seen) => ({ ...seen, process })))
-    .sort((a, b) => a.time - b.time)
+    .sort((a, b) => a.time - b.time || (a.finding.step ?? 0) - (b.finding.step ?? 0))
     .map(({ finding, process }) => ({ finding, process }));
 }
 
 export function isError({ finding }: RunFinding): boolean {
   return finding.severity === "error";
+}
+
+/** Errors, then warnings, then notes, each in the order they happened. */
+export function gravestFirst(processes: readonly ProcessState[]): RunFinding[] {
+  const found = findingsOf(processes);
+  return ["error", "warning", "info"].flatMap((severity) =>
+    found.filter(({ finding }) => finding.severity === severity),
+  );
+}
+
+/** Errors and warnings. */
+export function isFault({ finding }: RunFinding): boolean {
+  return finding.severity !== "info";
+}
+
+/** Whether the trainer went past this finding without a stop, as it does for a silent fault. */
+export function passedWithoutStop({ finding, process }: RunFinding): boolean {
+  if (process.heldFor.has(finding.id)) return false;
+  // A bad update is found, and stopped for, on the step after it.
+  return process.end !== undefined || (process.metrics.latestStep ?? 0) > (finding.step ?? 0) + 1;
 }
 
 /** The newest process of each rank, in rank order. */

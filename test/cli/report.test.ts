@@ -30,8 +30,9 @@ test("a fault is reported with its origin and its fix, and exits 1", () => {
 });
 
 test("a run without errors exits 0", () => {
-  const { code, json } = report(folderOf(SAMPLE.replaceAll('"error"', '"warning"')));
+  const { code, text, json } = report(folderOf(SAMPLE.replaceAll('"error"', '"warning"')));
   expect([code, json.findings.length]).toEqual([0, 1]);
+  expect(text).toMatch(/\n1 warning in what was recorded\.\n$/);
   expect(report(folderOf(sampleWith({}, 9))).text).toMatch(/No findings\.\n$/);
 });
 

@@ -1,9 +1,10 @@
 // The main job, in the packaged extension in real VS Code, against a real trainer.
+import { execFileSync } from "node:child_process";
 import { appendFileSync, cpSync, mkdirSync, readdirSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import type { Locator } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
-import { endpointIn, recorded, runTrainer, UNTIL_TOLD } from "../debug/trainer";
+import { caseScript, endpointIn, recorded, runTrainer, UNTIL_TOLD } from "../debug/trainer";
 import { root, scratch, venvPython } from "../paths";
 import { SAMPLE_LINES } from "../run/sample";
 import { Editor, eventually } from "./driver";
@@ -17,14 +18,14 @@ beforeAll(async () => {
   writeFileSync(join(folder, ".gitignore"), "runs/\n");
   mkdirSync(dirname(workspaceSettings));
   writeFileSync(workspaceSettings, '{"ulpscope.attachWhenWaiting": false}');
-  editor = await Editor.open({ folder, settings: { "ulpscope.python": venvPython } });
+  editor = await Editor.open({ folder });
 });
 afterEach(async ({ task }) => {
   if (task.result?.state === "fail") await editor.screenshot(`failed-${task.id}`);
 });
 afterAll(() => editor?.close());
 
-function row(view: "Runs" | "Layers", text: string | RegExp): Locator {
+function row(view: "Runs" | "Layers" | "Checkpoints", text: string | RegExp): Locator {
   const pane = editor.page.locator(".pane", {
     has: editor.page.locator(".pane-header .title", { hasText: view }),
   });
@@ -83,7 +84,7 @@ test("attach, stop on the overflow, check that layer, and open the checkpoint", 
 
   const saved = readdirSync(join(folder, "checkpoints"));
   const latest = saved.sort((a, b) => a.localeCompare(b, "en", { numeric: true })).at(-1) ?? "";
-  await row("Runs", latest).click();
+  await row("Checkpoints", latest).click();
   const tensor = "blocks.0.mlp.down.weight";
   const checkpoint = await editor.webview('table[aria-label="Tensors"]');
   await editor.screenshot("main-job-checkpoint");
@@ -183,12 +184,25 @@ test("a run that nobody debugs raises one notification, however many its faults"
   appendFileSync(record, lines.at(-1) ?? "");
 });
 
-test("a script is launched with the bundled probe", async () => {
-  writeFileSync(join(folder, "where.py"), "import ulpscope\nprint(ulpscope.__file__)\n");
+test("a silent error, which stops no debugger, raises a notification", async () => {
+  await editor.runCommand("Notifications: Clear All Notifications");
+  expect(await runTrainer(["--wait", caseScript("case_13")], folder)).toBe(0);
+  await toasts("case_13.py: Casting the optimizer state").waitFor();
+  await editor.webview("h2:has-text('flushed optimizer state in hidden.weight')");
+  await editor.page.getByRole("treeitem", { name: "hidden · flushed", selected: true }).waitFor();
+  await editor.screenshot("sidebar-silent");
+});
+
+test("a script is launched with the bundled probe, in the workspace's bare .venv", async () => {
+  execFileSync(venvPython, ["-m", "venv", "--without-pip", join(folder, ".venv")]);
+  const script = "import sys, ulpscope\nprint(sys.prefix, ulpscope.__file__)\n";
+  writeFileSync(join(folder, "where.py"), script);
   await editor.openFile("where.py");
   await editor.page.locator(".tab.active", { hasText: "where.py" }).waitFor();
   await editor.runCommand("Ulpscope: Debug Training Script");
   await status("where.py: finished").waitFor();
   const printed = editor.page.locator(".repl").getByText("__init__.py");
-  expect(await printed.first().innerText()).toMatch(/extensions.*dist.probe.ulpscope/);
+  expect(await printed.first().innerText()).toMatch(
+    /fp16_overflow.\.venv .*extensions.*dist.probe.ulpscope/,
+  );
 });

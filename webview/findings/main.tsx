@@ -47,9 +47,8 @@ function Findings() {
 }
 
 function Card({ card, ask }: { card: FindingCard; ask: Ask }) {
-  const { ref: finding, severity, kind, layer, origin, source } = card;
+  const { ref: finding, severity, title, hasLayer, origin, source } = card;
   const openSource = () => ask({ type: "openSource", finding });
-  const title = layer === undefined ? kind : `${kind} in ${layer}`;
   return (
     <article class="entry">
       <ToneIcon tone={severity} label={severity} />
@@ -66,7 +65,7 @@ function Card({ card, ask }: { card: FindingCard; ask: Ask }) {
               {source}
             </button>
           )}
-          {layer !== undefined && (
+          {hasLayer && (
             <button type="button" class="link" onClick={() => ask({ type: "checkLayer", finding })}>
               Check Layer
             </button>

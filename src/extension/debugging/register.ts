@@ -64,10 +64,12 @@ async function completeLaunch(
     throw new Failure("untrusted", "Ulpscope runs no Python until you trust this workspace.");
   }
   const base = folder?.fsPath ?? dirname(configuration.program ?? "");
+  // A script outside the workspace, such as a library's example, still runs in its environment.
+  const workspace = folder ?? vscode.workspace.workspaceFolders?.[0]?.uri;
   const completed = {
     ...configuration,
     cwd: resolve(base, configuration.cwd ?? ""),
-    python: configuration.python || (await workspacePython(folder)),
+    python: configuration.python || (await workspacePython(workspace)),
   };
   return { ...completed, runDir: launchPlan(completed, probePath).runDir };
 }

@@ -5,7 +5,7 @@ import * as vscode from "vscode";
 import { LAUNCH_LOG } from "../../node/run/launch";
 import { type RunSource, statusOfRun } from "../../node/run/source";
 import type { ProcessState } from "../../run/process";
-import { findingsOf, isError, isRunning } from "../../run/run";
+import { findingsOf, isError, isRunning, passedWithoutStop } from "../../run/run";
 import { showingFailure, showSidebar } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import { linkFreeText } from "../text";
@@ -43,23 +43,25 @@ export function attachToWaitingRuns(
   );
 }
 
-/** One notification a run, for its first error, unless that is old news or a stop shows it. */
+/** One notification a run, for its first error that is not old news and that no stop has shown. */
 export function notifyOfFaults(
   catalog: RunCatalog,
   sessions: DebugSessions,
   focus: Focus,
 ): vscode.Disposable {
   const seenRunning = new WeakSet<RunSource>();
+  const debugged = new WeakSet<RunSource>();
   const settled = new WeakSet<RunSource>();
   return catalog.onDidChange(() => {
     for (const run of catalog.runs) {
       if (isRunning(statusOfRun(run))) seenRunning.add(run);
+      if (sessions.of(run)) debugged.add(run);
       if (!seenRunning.has(run) || settled.has(run)) continue;
-      const fault = findingsOf(run.processes).find(isError);
+      const errors = findingsOf(run.processes).filter(isError);
+      const fault = debugged.has(run) ? errors.find(passedWithoutStop) : errors[0];
       if (!fault) continue;
       settled.add(run);
-      if (sessions.of(run) || !settings().get("notifyOnFault")) continue;
-      void notify(run, fault.finding.message, focus);
+      if (settings().get("notifyOnFault")) void notify(run, fault.finding.message, focus);
     }
   });
 }

@@ -1,7 +1,7 @@
 import * as vscode from "vscode";
 import { joinParts } from "../../run/describe";
 import type { Layer, LayerTree } from "../../run/layers";
-import { currentRanks, findingsOf, isError } from "../../run/run";
+import { currentRanks, gravestFirst, isFault } from "../../run/run";
 import type { DebugSessions } from "../debugging/sessions";
 import type { Focus, Shown } from "../runs/focus";
 import { runTitle } from "../runs/title";
@@ -71,11 +71,12 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
   /** At a stop of our own debugger, this also brings the view forward. */
   private revealFault({ run, process }: Shown): void {
     const { stopFinding } = process;
-    const finding = stopFinding ?? findingsOf([process]).find(isError)?.finding;
+    const faults = gravestFirst([process]).filter(isFault);
+    const finding = stopFinding ?? faults.find((it) => this.tree?.named(it.finding))?.finding;
     const layer = finding && this.tree?.named(finding);
     if (!layer) return;
 
-    const fault = `${process.id} ${finding.id}`;
+    const fault = `${process.id} ${finding.id} ${finding.kind}`;
     const atStop = stopFinding !== undefined && this.sessions.of(run) !== undefined;
     if (this.revealed?.fault === fault && (this.revealed.atStop || !atStop)) return;
     if (!this.view.visible && !atStop) return;

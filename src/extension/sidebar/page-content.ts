@@ -1,10 +1,10 @@
 // What the Findings and Dashboard pages are sent.
 import { statusOfRun } from "../../node/run/source";
 import { dashboardOf } from "../../run/dashboard";
-import { describeKind, describeOrigin, describeRepeats, fileName } from "../../run/describe";
-import { type Layer, layerTitle } from "../../run/layers";
+import { describeFinding, describeOrigin, describeRepeats, fileName } from "../../run/describe";
+import type { Layer } from "../../run/layers";
 import type { DashboardPage, FindingCard, FindingsPage, RunHeading } from "../../run/pages";
-import { findingsOf, gapsOf, isRunning, type RunFinding } from "../../run/run";
+import { gapsOf, gravestFirst, isRunning, type RunFinding } from "../../run/run";
 import type { Focus, Shown } from "../runs/focus";
 import { runProgress, runTitle } from "../runs/title";
 
@@ -14,14 +14,12 @@ export function dashboardPage(shown: Shown): DashboardPage {
 
 export function findingsPage(shown: Shown, focus: Focus): FindingsPage {
   const { processes, problems } = shown.run;
-  const found = findingsOf(processes);
-  // The order of events holds within a severity, and a note never pushes an error out of sight.
-  const gravestFirst = ["error", "warning", "info"].flatMap((severity) =>
-    found.filter(({ finding }) => finding.severity === severity),
-  );
   return {
     run: heading(shown),
-    cards: gravestFirst.map((it) => card(it, focus.layersOf(it.process).named(it.finding))),
+    // A note never pushes an error out of sight.
+    cards: gravestFirst(processes).map((it) =>
+      card(it, focus.layersOf(it.process).named(it.finding)),
+    ),
     caveats: [...gapsOf(processes), ...problems].map(({ message }) => message),
   };
 }
@@ -41,12 +39,12 @@ function card({ finding, process }: RunFinding, layer: Layer | undefined): Findi
   return {
     ref: { process: process.id, id },
     severity,
-    kind: describeKind(finding),
+    title: describeFinding(finding),
     origin: describeOrigin(finding, process),
     message,
     fix,
     notes: repeats ? [...consequences, repeats] : consequences,
     source: file && fileName(file) + (line === undefined ? "" : `:${line}`),
-    layer: layer && layerTitle(layer),
+    hasLayer: layer !== undefined,
   };
 }

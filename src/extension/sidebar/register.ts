@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import { Failure } from "../../failure";
 import type { Layer } from "../../run/layers";
 import type { FindingRef, PageRequest } from "../../run/pages";
-import { findingsOf, isError, type RunFinding } from "../../run/run";
+import { findingsOf, gravestFirst, isFault, type RunFinding } from "../../run/run";
 import { registerCommands } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { RunCatalog } from "../runs/catalog";
@@ -52,9 +52,9 @@ export function registerSidebar(parts: SidebarParts): vscode.Disposable[] {
       checkLayer: (layer?: Layer) => chooseAndCheck(layer, layers.selected, parts),
       checkAllLayers: () => checkAllLayers(parts.tensorViews, focus),
       async goToFault() {
-        const fault = findingsOf(focus.shown?.run.processes ?? []).find(isError);
-        if (!fault?.finding.file)
-          throw new Failure("no-fault", "No error in this run names a line.");
+        const faults = gravestFirst(focus.shown?.run.processes ?? []).filter(isFault);
+        const fault = faults.find(({ finding }) => finding.file);
+        if (!fault) throw new Failure("no-fault", "No error or warning in this run names a line.");
         await openSource(fault.finding);
       },
       openDashboard() {

@@ -1,22 +1,15 @@
 import * as vscode from "vscode";
 import { type RunSource, statusOfRun } from "../../node/run/source";
 import { counted } from "../../protocol/format";
-import { fileName, joinParts } from "../../run/describe";
-import {
-  currentRanks,
-  findingsOf,
-  isError,
-  isRunning,
-  type Status,
-  savedCheckpoints,
-} from "../../run/run";
+import { joinParts } from "../../run/describe";
+import { currentRanks, findingsOf, isError, isFault, isRunning, type Status } from "../../run/run";
 import type { DebugSessions } from "../debugging/sessions";
 import { type RunCatalog, startedAt } from "../runs/catalog";
 import type { Focus } from "../runs/focus";
 import { runProgress, runTitle } from "../runs/title";
 import { icon } from "./icon";
 
-/** A run, or something under one. Commands get it as their argument. */
+/** A run, or a part of its record that could not be read. Commands get it as their argument. */
 interface Row {
   run: RunSource;
   item: vscode.TreeItem;
@@ -80,7 +73,7 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
     const isAttached = this.sessions.of(run) !== undefined;
     const isShown = run === this.focus.shown?.run;
     const ranks = currentRanks(run.processes);
-    const children = [...problemItems(run), ...checkpointItems(run)];
+    const children = problemItems(run);
     const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
     const collapsibleState = children.length === 0 ? None : isShown ? Expanded : Collapsed;
 
@@ -115,7 +108,10 @@ function statusIcon(run: RunSource, status: Status): vscode.ThemeIcon {
   if (status === "live" && hasError(run)) return icon("pulse", "list.errorForeground");
   const crashed = currentRanks(run.processes).some(({ end }) => end?.error || end?.exitCode);
   const endedBadly = status === "finished" && (crashed || hasError(run));
-  return endedBadly ? icon("error", "list.errorForeground") : STATUS_ICONS[status];
+  if (endedBadly) return icon("error", "list.errorForeground");
+  // A tick would say that all went well.
+  const wasWarned = status === "finished" && findingsOf(run.processes).some(isFault);
+  return wasWarned ? icon("warning", "list.warningForeground") : STATUS_ICONS[status];
 }
 
 function problemItems({ problems }: RunSource): vscode.TreeItem[] {
@@ -124,19 +120,6 @@ function problemItems({ problems }: RunSource): vscode.TreeItem[] {
     tooltip: message,
     iconPath: icon("warning", "list.warningForeground"),
   }));
-}
-
-function checkpointItems({ key, processes }: RunSource): vscode.TreeItem[] {
-  return savedCheckpoints(processes)
-    .reverse()
-    .map(({ path, step }) => ({
-      id: `${key} ${path}`,
-      label: fileName(path),
-      description: `step ${step}`,
-      tooltip: path,
-      iconPath: icon("save"),
-      command: { title: "Open Checkpoint", command: "ulpscope.openCheckpoint", arguments: [path] },
-    }));
 }
 
 /** "14:05" today, and "Mar 3, 14:05" on any other day. */

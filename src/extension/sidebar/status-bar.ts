@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import { statusOfRun } from "../../node/run/source";
 import { counted } from "../../protocol/format";
 import { joinParts } from "../../run/describe";
-import { findingsOf, type Status } from "../../run/run";
+import { findingsOf, isFault, type Status } from "../../run/run";
 import type { Focus } from "../runs/focus";
 import { runProgress, runTitle } from "../runs/title";
 import { iconFreeText } from "../text";
@@ -25,7 +25,7 @@ export function showStatus(focus: Focus): vscode.Disposable {
   const update = () => {
     const run = focus.shown?.run;
     if (!run) return item.hide();
-    const faults = findingsOf(run.processes).filter(({ finding }) => finding.severity !== "info");
+    const faults = findingsOf(run.processes).filter(isFault);
     const text = joinParts([
       `${runTitle(run)}: ${runProgress(run)}`,
       faults.length && counted(faults.length, "finding"),
