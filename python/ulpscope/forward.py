@@ -264,9 +264,4 @@ def _is_mode_shy(module: Module) -> bool:
 
 
 def _is_being_traced() -> bool:
-    return bool(
-        torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
-        or _symbolic_trace._is_fx_tracing_flag
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )
+    return bool(torch._C._are_functorch_transforms_active() or _symbolic_trace._is_fx_tracing_flag)

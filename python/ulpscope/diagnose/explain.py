@@ -40,7 +40,7 @@ def finding_for(found: Blame, step: int) -> Finding:
     operation = found.operation
     assert operation is not None
     stored = found.value.role in ("parameter", "buffer")
-    return Finding(
+    finding = Finding(
         _explain(found, operation),
         "backward" if operation.node else "forward",
         step,
@@ -49,6 +49,12 @@ def finding_for(found: Blame, step: int) -> Finding:
         op=operation.node or operation.name,
         evidence=_evidence(found, operation),
     )
+    if (guard := operation.flushed_eps) and hits_zero(operation):
+        message = f"{finding.explanation.message} Its epsilon of {guard.eps:g} is zero in float16."
+        finding.explanation = Explanation(finding.kind, message, kinds.FLUSHED_EPS.fix)
+        warning = Explanation(kinds.FLUSHED_EPS, message)
+        finding.covers = Finding(warning, "forward", step, guard.stack).cause
+    return finding
 
 
 def _explain(found: Blame, operation: Operation) -> Explanation:

@@ -41,6 +41,7 @@ class Finding:
     count: int = 0
     last_step: int = -1
     other_modules: dict[str, None] = field(default_factory=dict)  # an ordered set
+    covers: object = None  # the cause of a lesser finding that this one makes needless
 
     @property
     def kind(self) -> Kind:
@@ -82,7 +83,10 @@ class Findings:
 
     def report(self, finding: Finding, *, replacing: Finding | None = None) -> Finding:
         """Returns the finding that stands for this cause, which may be an earlier one."""
+        if covering := next((other for other in self._all if other.covers == finding.cause), None):
+            return covering
         known = next((other for other in self._all if other.cause == finding.cause), None)
+        replacing = replacing or next((f for f in self._all if f.cause == finding.covers), None)
         if known is None and replacing and replacing.id >= 0:
             known = self._publish(finding, replacing)
         elif known and known.severity == "info" and finding.severity != "info":

@@ -144,6 +144,14 @@ INTEGER_COLLISION = Kind(
     "Keep positions in an integer dtype or float32, compute angles from them with autocast "
     "off, and cast only the result.",
 )
+POISONED_BUFFER = Kind(
+    "poisoned-buffer",
+    "warning",
+    "A buffer, such as a running variance, turned NaN or Inf while the loss stayed finite. A "
+    "skipped step spares the weights but not the buffers, and a running average never recovers.",
+    "Keep running statistics in float32 and compute them from x.float(), or update them only "
+    "when the new value is finite.",
+)
 LOST_UPDATE = Kind(
     "lost-update",
     "warning",

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..observe.measure import unseen
+from ..observe.measure import on_gradient, unseen
 from ..observe.models import unwrap
 from ..observe.nested import floats_in
 from ..observe.source import Frame, script_stack
@@ -63,7 +63,7 @@ class ModelCall:
         self.kwargs = tree_map(self._keep, kwargs)
         for index, tensor in enumerate(floats_in(output)):
             if tensor.grad_fn is not None:
-                tensor.register_hook(_gradient_keeper(weakref.ref(self), index))
+                on_gradient(tensor, _gradient_keeper(weakref.ref(self), index))
 
     @property
     def has_only_plain_arguments(self) -> bool:

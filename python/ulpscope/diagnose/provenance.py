@@ -55,6 +55,14 @@ class Operation:
     nearest_zero: Reading | None = None
     # In backward: the autograd node that this is part of.
     node: str | None = None
+    # For one of POLES: the epsilon that should have kept that operand from zero.
+    flushed_eps: FlushedGuard | None = None
+
+
+@dataclass(frozen=True)
+class FlushedGuard:
+    eps: float
+    stack: Stack
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,10 @@ def _judge(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
 def new_operation(name: str, stack: Stack, arguments: tuple[object, ...]) -> Operation:
     literal = any(isinstance(a, float) and not math.isfinite(a) for a in arguments)
     return Operation(name, stack, has_infinite_literal=literal)
+
+
+def is_zero_in_float16(eps: object) -> bool:
+    return isinstance(eps, float) and 0 < eps <= 2.0**-25  # half its smallest value
 
 
 def read_nearest_zero(name: str, args: Sequence[object]) -> Reading | None:

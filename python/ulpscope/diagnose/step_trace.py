@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..observe.measure import Reading, unseen
+from ..observe.measure import Reading, all_finite, resolve, unseen
 from ..observe.nested import floats_in
 from ..observe.source import Stack, script_stack
 from ..observe.vitals import Clip
@@ -87,7 +87,7 @@ class StepTrace:
 
     def blame_gradients(self) -> Blame | None:
         # Given a bad gradient, a model is a victim of one that comes after it.
-        calls = [c for c in self.calls if all(Reading(g).is_finite for g in c.gradients.values())]
+        calls = [c for c in self.calls if all_finite(c.gradients.values())]
         return next(self._gradient_blames(calls, lambda call: call.gradients), None)
 
     def blames_at_any_scale(self) -> Iterator[Blame]:
@@ -97,6 +97,7 @@ class StepTrace:
     def _gradient_blames(
         self, calls: list[ModelCall], seeds: Callable[[ModelCall], dict[int, Tensor]]
     ) -> Iterator[Blame]:
+        resolve(gradient.reading for gradient in self.loss_code.handed_on)
         for gradient in self.loss_code.handed_on:
             if not gradient.reading.is_finite:
                 found = blame(gradient)

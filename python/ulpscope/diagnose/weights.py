@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..observe.measure import Reading, dtype_name
+from ..observe.measure import Reading, dtype_name, resolve
 from ..observe.models import Models
 from ..observe.optimizers import parameters_of
 from ..observe.source import Frame, Stack
@@ -78,6 +78,7 @@ class WeightCheck:
 
     def _newly_bad(self, optimizer: Optimizer) -> list[Tensor]:
         readings = [(parameter, Reading(parameter)) for parameter in parameters_of(optimizer)]
+        resolve(reading for _, reading in readings)
         broken = []
         for parameter, reading in readings:
             if reading.is_finite:

@@ -13,6 +13,7 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
 from ..gaps import Gaps
+from ..observe.operations import is_being_recorded
 
 Call = Callable[..., Any]
 
@@ -32,7 +33,7 @@ class Gate:
     @property
     def is_open(self) -> bool:
         is_trainer = threading.get_ident() == self._thread and not self._forked
-        return is_trainer and not self.is_deaf and not self.gaps.is_off(STEPS)
+        return is_trainer and not (self.is_deaf or self.gaps.is_off(STEPS) or is_being_recorded())
 
     def run(self, part: str, work: Call, *args: Any, **kwargs: Any) -> None:
         """Runs the probe's code: uncompiled, unheard by its own hooks, and never raising."""

@@ -29,8 +29,9 @@ class UpdateHooks:
         patch(Optimizer, "__init__", self._build)
         patch(torch.amp.GradScaler, "step", self._scaler_step)
         patch(torch.amp.GradScaler, "unscale_", self._unscale)
-        patch(torch.nn.utils, "clip_grad_norm_", self._clip)
-        patch(torch.nn.utils, "clip_grad_value_", self._clip)
+        for module in (torch.nn.utils, torch.nn.utils.clip_grad):
+            patch(module, "clip_grad_norm_", self._clip)
+            patch(module, "clip_grad_value_", self._clip)
 
     def claim(self, caller: FrameType) -> bool:
         """Starts an update. False inside another, as when one optimizer wraps a second.

@@ -14,7 +14,7 @@ from torch.nn import Module
 from ..link.events import Json
 from .experts import Routing
 from .float8 import recipe_of
-from .measure import Reading, combine, dtype_name, resolve
+from .measure import Reading, combine, dtype_name, on_gradient, resolve
 from .models import Models, layers_of
 from .nested import floats_in, numbered, tensors_in
 from .operations import CASTS, plain_name
@@ -78,7 +78,7 @@ class Audit:
         self._finished.setdefault(id(module), self._models.label(module))
         first = next(iter(floats_in(output)), None)
         if first is not None and first.grad_fn is not None and layer.calls <= _MAX_CALLS:
-            first.register_hook(lambda gradient: _read_gradient(layer, gradient))
+            on_gradient(first, lambda gradient: _read_gradient(layer, gradient))
 
     def operation(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]

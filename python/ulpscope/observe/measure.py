@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ..link.events import Json
 from .float8 import stored_values
@@ -23,6 +25,12 @@ def unseen() -> Iterator[None]:
     """Hides the probe's arithmetic from modes. Selective checkpointing, for one, counts ops."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+def on_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> RemovableHandle:
+    """As `register_hook`, but torch does not warn of it when the script saves the tensor."""
+    handle: RemovableHandle = tensor.register_hook(unserializable_hook(functools.partial(hook)))
+    return handle
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -115,6 +123,12 @@ def resolve(readings: Iterable[Reading]) -> None:
     for reading in waiting:
         reading._numbers += [next(numbers) for _ in reading._pending]
         reading._pending = ()
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    readings = [Reading(tensor) for tensor in tensors]
+    resolve(readings)
+    return all(reading.is_finite for reading in readings)
 
 
 def to_host(scalars: Sequence[Tensor]) -> list[float]:

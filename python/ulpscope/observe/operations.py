@@ -29,6 +29,8 @@ class OperationWatch(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or get_eval_frame_callback() or not self.is_on:
             return func(*args, **kwargs)
+        if is_being_recorded():
+            return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         finish = None if name in ("__get__", "__set__") else self._listener(name, args, kwargs)
         result = func(*args, **kwargs)
@@ -37,10 +39,13 @@ class OperationWatch(TorchFunctionMode):
         return result
 
     def start(self) -> None:
-        """Does nothing under another mode: its `with` block could end first, and pop this one."""
+        """Does nothing under a mode that it does not know, which may be tracing."""
         self.stop()
-        if all(_may_sit_below(mode) for mode in _stack()):
-            torch._C._push_on_torch_function_stack(self)
+        stack = _stack()
+        if all(map(_is_harmless, stack)):
+            # `with torch.device(...)` ends by popping the top, and the default device the bottom.
+            defaults = sum(hasattr(mode, "old_device") for mode in stack[:1])
+            _replace_stack([*stack[:defaults], self, *stack[defaults:]])
             self.is_on = True
 
     def stop(self) -> None:
@@ -48,19 +53,28 @@ class OperationWatch(TorchFunctionMode):
         self.is_on = False
         stack = _stack()
         if self in stack:
-            for _ in stack:
-                torch._C._pop_torch_function_stack()
-            for mode in stack:
-                if mode is not self:
-                    torch._C._push_on_torch_function_stack(mode)
+            _replace_stack([mode for mode in stack if mode is not self])
+
+
+def is_being_recorded() -> bool:
+    """A trace or a CUDA graph would take in the probe's work, and a sync would end the capture."""
+    return bool(torch._C._get_tracing_state()) or (
+        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    )
 
 
 def _stack() -> list[object]:
     return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
 
 
-def _may_sit_below(mode: object) -> bool:
-    # `torch.set_default_device` keeps its mode at the bottom, and takes it from there.
+def _replace_stack(modes: list[object]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def _is_harmless(mode: object) -> bool:
     return isinstance(mode, OperationWatch) or type(mode).__name__ == "DeviceContext"
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .measure import Reading, unseen, values_of
+from .measure import all_finite, unseen, values_of
 from .optimizers import found_inf_flags, parameters_of
 
 
@@ -82,7 +82,7 @@ def take_vitals(
         losses, norms(gradients), clip_norms, [scaler._scale] if scaler else [], flags or [], also
     )
     norm = math.hypot(*sizes) if not any(map(math.isnan, sizes)) else math.nan
-    if math.isinf(norm) and all(Reading(gradient).is_finite for gradient in gradients):
+    if math.isinf(norm) and all_finite(gradients):
         norm = math.hypot(*map(_wide_norm, gradients))  # only the sum of squares overflowed
     finite = math.isfinite(norm) and not any(found)
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import RemovableHandle
 
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
-from ..observe.measure import dtype_name, to_host, unseen
+from ..observe.measure import dtype_name, on_gradient, to_host, unseen
 from .check import Check, Context, Update, evidence, is_narrow, percent, sample
 
 _PARAMETERS = 8
@@ -54,8 +53,7 @@ class NarrowAccumulation(Check):
         narrow = [t for t in tensors if is_narrow(t) and t.requires_grad and t.is_leaf]
         for parameter in narrow[:: len(narrow) // _PARAMETERS + 1]:
             self._tallies.append(tally := _Tally(parameter))
-            hook = unserializable_hook(functools.partial(tally.add))
-            self._hooks.append(parameter.register_hook(hook))
+            self._hooks.append(on_gradient(parameter, tally.add))
 
     def before_update(self, update: Update) -> None:
         self._accumulates = len(update.trace.losses) > 1

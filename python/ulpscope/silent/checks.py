@@ -15,6 +15,7 @@ from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from .accumulation import NarrowAccumulation
 from .autocast_cache import StaleAutocastCache
+from .buffers import PoisonedBuffer
 from .check import Call, Check, Context, Finisher, Update
 from .clipping import ClipBeforeUnscale
 from .ema import LostEmaUpdate
@@ -26,11 +27,14 @@ from .integers import IntegerCollision
 from .lost_update import LostUpdate
 from .resume import Resume
 from .saved_state import FlushedState
+from .tables import RoundedTable
 from .underflow import GradientUnderflow
 
 _CHECKS: list[type[Check]] = [
     HiddenOverflow,
     IntegerCollision,
+    RoundedTable,
+    PoisonedBuffer,
     Fp8Range,
     StaleAutocastCache,
     FlushedEps,

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
+from ..diagnose.provenance import is_zero_in_float16
 from ..observe.measure import Reading, values_of
 from ..observe.source import Stack
 from .check import Call, Check, Finisher, Update, evidence, place_of
-
-_ROUNDS_TO_ZERO = 2.0**-25  # half the smallest float16 value
 
 
 class FlushedEps(Check):
@@ -22,7 +21,7 @@ class FlushedEps(Check):
 
     def operation(self, call: Call) -> Finisher | None:
         eps = call.argument(1, "other" if call.name == "add" else "min")
-        return functools.partial(self._finish, call.name, eps) if _is_flushed(eps) else None
+        return functools.partial(self._finish, call.name, eps) if is_zero_in_float16(eps) else None
 
     def _finish(self, op: str, eps: float, result: Any) -> None:
         if result.dtype == torch.float16 and (values := values_of(result)) is not None:
@@ -43,7 +42,7 @@ class FlushedEps(Check):
             return
         for group in update.optimizer.param_groups:
             # The fused kernels compute in float32.
-            if _is_flushed(group.get("eps")) and not group.get("fused"):
+            if is_zero_in_float16(group.get("eps")) and not group.get("fused"):
                 trained = (p for p in group["params"] if p.grad is not None)
                 if (
                     weight := next((p for p in trained if p.dtype == torch.float16), None)
@@ -59,7 +58,3 @@ class FlushedEps(Check):
         )
         explanation = Explanation(kinds.FLUSHED_EPS, message, fix=kinds.OPTIMIZER_EPS.fix)
         return Finding(explanation, "optimizer", update.step, update.stack, label, f"{name}.step")
-
-
-def _is_flushed(eps: object) -> bool:
-    return isinstance(eps, float) and 0 < eps <= _ROUNDS_TO_ZERO

@@ -58,14 +58,14 @@ class IntegerCollision(Check):
             return
         values = values.reshape(-1)[:_MAX_VALUES]
         ordered = values.sort().values
-        # Floats count as positions only if they run 0, 1, 2. Explicitly cast ids need not.
+        # Positions run 0, 1, 2. Ids that a model casts need not, but the loss code's are targets.
+        stack = self.context.here()
         in_sequence = (values.diff() == 1).float().mean() >= 0.5
-        is_id = call.name in CASTS and not values.is_floating_point()
+        is_in_model = any(frame.model for frame in stack)
+        is_id = is_in_model and call.name in CASTS and not values.is_floating_point()
         narrowed = ordered.to(result.dtype)
         distinct = [(t[1:] != t[:-1]).count_nonzero() + 1 for t in (ordered, narrowed)]
-        report = functools.partial(
-            self._report, call.name, self.context.here(), Reading(source), result.dtype
-        )
+        report = functools.partial(self._report, call.name, stack, Reading(source), result.dtype)
         self.context.later([*distinct, in_sequence | is_id], report)
 
     def _report(

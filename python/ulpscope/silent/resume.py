@@ -7,6 +7,7 @@ judged when an optimizer next steps.
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,7 @@ class Resume(Check):
         self._states = weakref.WeakKeyDictionary()
         self._weights_loaded: Stack | None = None
         self._file: _File | None = None
-        self._last_saved: object = None
+        self._saved_paths: deque[str] = deque(maxlen=64)
         self._settled_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._last_scale: float | None = None
 
@@ -57,7 +58,7 @@ class Resume(Check):
             self._casts[parameter] = stack
 
     def file_saved(self, path: object) -> None:
-        self._last_saved = str(path)
+        self._saved_paths.append(str(path))
 
     def file_loaded(self, path: object, content: Mapping[Any, Any]) -> None:
         parts = [part for part in (content, *content.values()) if isinstance(part, Mapping)]
@@ -65,7 +66,7 @@ class Resume(Check):
         has_optimizer = any("param_groups" in part and part.get("state") for part in parts)
         if has_optimizer or scales:
             scale = float(scales[0]) if scales else None
-            self._file = _File(str(path) == self._last_saved, has_optimizer, scale)
+            self._file = _File(str(path) in self._saved_paths, has_optimizer, scale)
 
     def weights_loaded(self, model: Module, state: Mapping[str, Any]) -> None:
         self._weights_loaded = script_stack()
@@ -165,10 +166,16 @@ class Resume(Check):
         return Finding(explanation, "checkpoint", update.step, loaded.stack)
 
     def _report_fresh_optimizer(self, update: Update, stack: Stack) -> None:
-        if self._file and self._file.has_optimizer:
+        optimizer = update.optimizer
+        is_stateless = isinstance(optimizer, torch.optim.SGD) and not any(
+            group["momentum"] for group in optimizer.param_groups
+        )
+        # The file may have been for another model, such as a teacher.
+        was_loaded = any(parameter in self._saved_dtypes for parameter in parameters_of(optimizer))
+        if self._file and self._file.has_optimizer and was_loaded and not is_stateless:
             message = (
                 "The weights were loaded from a checkpoint that has optimizer state, but "
-                f"{type(update.optimizer).__name__} starts without it."
+                f"{type(optimizer).__name__} starts without it."
             )
             severity: kinds.Severity | None = None if self._file.is_ours else "info"
             explanation = Explanation(kinds.RESUME_WITHOUT_STATE, message, severity=severity)

@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
-from ..observe.measure import Reading, unseen, values_of
+from ..observe.measure import Reading, on_gradient, unseen, values_of
 from ..observe.source import Frame
 from .check import Check, Context, Update, evidence
 
@@ -39,7 +39,7 @@ class GradientUnderflow(Check):
     def layer_output(self, layer: Module, output: Tensor) -> None:
         label = self.context.models.label(layer)
         if label and output.dtype == torch.float16 and output.grad_fn is not None:
-            output.register_hook(functools.partial(self._measure, label))
+            on_gradient(output, functools.partial(self._measure, label))
 
     def _measure(self, layer: Frame, gradient: Tensor | None) -> None:
         with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward

@@ -1,0 +1,65 @@
+"""Running statistics that turn non-finite on a step whose loss stays finite."""
+
+from __future__ import annotations
+
+from torch.nn import Parameter
+
+from ..diagnose import kinds
+from ..diagnose.findings import Explanation, Finding
+from ..observe.measure import Reading, resolve
+from ..observe.source import Frame
+from .check import Check, Context, Update, evidence
+
+_MAX_VALUES = 1 << 16  # statistics, not masks or caches
+
+
+class PoisonedBuffer(Check):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._before: dict[Frame, Reading] = {}
+
+    def audit_begins(self) -> None:
+        self._before = self._before or self._read()
+
+    def before_update(self, update: Update) -> None:
+        if not update.audited or not self._before:
+            return
+        before, self._before = self._before, self._read()
+        resolve([*before.values(), *self._before.values()])
+        poisoned = [
+            label
+            for label, now in self._before.items()
+            if label in before and _was_poisoned(before[label], now)
+        ]
+        # After a NaN in the loss they are among its consequences.
+        if poisoned and not any(map(self.context.findings.of_kind, kinds.NON_FINITE_KINDS)):
+            self._report(update, poisoned)
+
+    def _read(self) -> dict[Frame, Reading]:
+        return {
+            label: Reading(tensor)
+            for label, tensor in self.context.models.tensors()
+            if not isinstance(tensor, Parameter)
+            and tensor.is_floating_point()
+            and tensor.numel() <= _MAX_VALUES
+        }
+
+    def _report(self, update: Update, poisoned: list[Frame]) -> None:
+        label, *others = poisoned
+        reading = self._before[label]
+        message = (
+            f"The buffer {label.name} now holds {'NaN' if reading.has_nan else 'Inf'}, although "
+            "the loss stayed finite. Evaluation and checkpoints will get it."
+        )
+        calls = (call for call in update.trace.calls if call.label.model == label.model)
+        stack = next((call.stack for call in calls), update.stack)
+        explanation = Explanation(kinds.POISONED_BUFFER, message)
+        finding = Finding(explanation, "forward", update.step, stack, label)
+        finding.evidence = evidence(buffer=reading)
+        finding.other_modules = dict.fromkeys(other.name for other in others)
+        self.context.report(finding)
+
+
+def _was_poisoned(before: Reading, now: Reading) -> bool:
+    is_bad = not (now.is_finite or now.looks_like_mask)
+    return is_bad and before.is_finite and before.shape == now.shape
