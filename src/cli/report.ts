@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { RunFolder } from "../node/run/folder";
+import type { RunFolder } from "../node/run/folder";
 import { counted } from "../protocol/format";
 import {
   describeFinding,
@@ -20,6 +20,7 @@ export function addReport(program: Command): void {
     .argument("<run>", "a run's folder, or one record in it")
     .option("--json", "print JSON")
     .action(async (path: string, { json }: { json?: boolean }) => {
+      const { RunFolder } = await import("../node/run/folder"); // on need, as it loads `ws`
       const run = await RunFolder.read(path);
       if (json) printJson(asJson(run));
       else process.stdout.write(asText(run));
