@@ -91,6 +91,31 @@ FAULTS = {
         fit(model, lambda step: in_fp16(model, gain=step != 3))
         """,
     ),
+    "an epsilon in a cross-entropy written out": (
+        "invalid-operation",
+        3,
+        "epsilon of 1e-08 is zero in float16",
+        """
+        model = Net()
+        def loss(step):
+            chance = (in_fp16(model).half() + 20 * (step == 3)).sigmoid()
+            return -torch.log(1 - chance + 1e-8)  # origin
+        fit(model, loss)
+        """,
+    ),
+    "a packed sequence that holds NaN": (
+        "non-finite-input",
+        2,
+        "LSTM",
+        """
+        model = nn.LSTM(8, 8)
+        def loss(step):
+            x = torch.randn(5, 2, 8) * (torch.nan if step == 2 else 1)
+            packed, _ = model(nn.utils.rnn.pack_padded_sequence(x, [5, 3]))  # origin
+            return packed.data.square().mean()
+        fit(model, loss)
+        """,
+    ),
     "a running variance that overflows beside a finite loss": (
         "poisoned-buffer",
         3,
@@ -146,6 +171,11 @@ HEALTHY = {
     "the exact start of a rounded table": ROTARY.replace("LENGTH", "200"),
     "an EMA in float32": EMA.replace("DTYPE", "torch.float32"),
     "a resume with no state to restore": RESUME.replace("MOMENTUM", "0"),
+    "an evaluation on missing data at the end": """
+        model = Net()
+        fit(model)
+        model.eval()(torch.full((8, 8), torch.nan))
+    """,
     "weight decay by hand": """
         model = Net().to(BF16)
         fit(model, after=lambda: [p.mul_(0.999) for p in model.parameters()])
@@ -167,6 +197,20 @@ UNCHANGED = {
             print(torch.ones(1).device)
             return result
         fit(model, loss)
+    """,
+    "objects that change in a forward pass which is replayed": """
+        class Memory:
+            def __init__(self):
+                self.seen = []
+        class Model(nn.Linear):
+            def forward(self, x, memory):
+                for seen in (memory.seen, self.memory.seen, self.log["seen"]):
+                    seen.append(1)
+                return super().forward(x).exp().sum()
+        model, memory = Model(8, 8), Memory()
+        model.memory, model.log = Memory(), {"seen": []}
+        fit(model, lambda step: model(torch.randn(8, 8) * (1e4 if step == 4 else 1), memory))
+        print(memory.seen, model.memory.seen, model.log)
     """,
     "a loss that is traced after the model's call": """
         model = Net()

@@ -104,8 +104,9 @@ class Training:
         self.forward.stop_following()
         self._faults.check_update(fetch(self._faults.weights.pending)[0])
         # A script may also leave its loop at a NaN, or skip every batch from then on.
-        calls = self.forward.trace.calls
-        if failed or (calls and calls[-1].grad_enabled and not self.forward.is_between_steps):
+        last = list(self.forward.trace.calls)[-1:]
+        was_training = any(call.grad_enabled and any(call.training.values()) for call in last)
+        if failed or (was_training and not self.forward.is_between_steps):
             self._faults.check_unfinished_step(self.forward.trace, self.steps_done)
         self._findings.flush()
 

@@ -21,6 +21,7 @@ from ..observe.measure import Reading
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import script_stack
+from .guards import FlushedGuards
 from .provenance import (
     ABSORBERS,
     POLES,
@@ -41,6 +42,7 @@ next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 class LossCode:
     def __init__(self) -> None:
         self._values: ByStorage[Value | Callable[[Tensor], Value]] = ByStorage()
+        self._guards = FlushedGuards()
         self._operations: list[Operation] = []
         # Autograd numbers its nodes in order, which tells who made each.
         self._nodes_after: list[int] = []
@@ -100,7 +102,9 @@ class LossCode:
             results = floats_in(result)
             if not results:
                 return
-            operation = new_operation(name, script_stack(), (*args, *kwargs.values()))
+            arguments = (*args, *kwargs.values())
+            operation = new_operation(name, script_stack(), arguments)
+            operation.flushed_eps = self._guards.follow(name, arguments, result, script_stack)
             self._operations.append(operation)
             self._nodes_after.append(next_node_number())
             made = [tensor for tensor in results if in_place or not shares_memory(tensor, tensors)]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ..observe.measure import on_gradient, unseen
 from ..observe.models import unwrap
@@ -40,8 +40,9 @@ class ModelCall:
         self.label = label
         self.stack = script_stack()
         self.bytes = 0
-        self.args = tree_map(self._keep, args)
-        self.kwargs: dict[str, Any] = {}
+        # Flat, since a container may check its contents, as a PackedSequence does.
+        self._args = self._flatten(args)
+        self._kwargs = self._flatten({})
         self.gradients: dict[int, Tensor] = {}
         self.had_backward = False
         self.failure: str | None = None  # why it cannot be replayed
@@ -60,7 +61,7 @@ class ModelCall:
 
     def finish(self, kwargs: dict[str, Any], output: object) -> None:
         # torch shows keyword arguments to a global hook only after the call.
-        self.kwargs = tree_map(self._keep, kwargs)
+        self._kwargs = self._flatten(kwargs)
         for index, tensor in enumerate(floats_in(output)):
             if tensor.grad_fn is not None:
                 on_gradient(tensor, _gradient_keeper(weakref.ref(self), index))
@@ -68,7 +69,19 @@ class ModelCall:
     @property
     def has_only_plain_arguments(self) -> bool:
         plain = (Argument, int, float, str, type(None), torch.dtype, torch.device)
-        return all(isinstance(leaf, plain) for leaf in tree_leaves((self.args, self.kwargs)))
+        return all(isinstance(leaf, plain) for leaf in (*self._args[0], *self._kwargs[0]))
+
+    def arguments(self, rebuild: Callable[[object], object]) -> tuple[Any, Any]:
+        """The positional and keyword arguments, with `rebuild` applied to each leaf."""
+        args, kwargs = (
+            tree_unflatten(map(rebuild, leaves), shape)
+            for leaves, shape in (self._args, self._kwargs)
+        )
+        return args, kwargs
+
+    def _flatten(self, arguments: object) -> tuple[list[object], TreeSpec]:
+        leaves, shape = tree_flatten(arguments)
+        return [self._keep(leaf) for leaf in leaves], shape
 
     def _keep(self, leaf: object) -> object:
         if not isinstance(leaf, Tensor):

@@ -118,10 +118,6 @@ def new_operation(name: str, stack: Stack, arguments: tuple[object, ...]) -> Ope
     return Operation(name, stack, has_infinite_literal=literal)
 
 
-def is_zero_in_float16(eps: object) -> bool:
-    return isinstance(eps, float) and 0 < eps <= 2.0**-25  # half its smallest value
-
-
 def read_nearest_zero(name: str, args: Sequence[object]) -> Reading | None:
     operand = args[POLES[name]] if POLES.get(name, len(args)) < len(args) else None
     if name == "pow" and isinstance(args[-1], int | float) and not _is_exponent_below(1, args):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ..gaps import describe
 from ..observe.audit import Audit
@@ -26,6 +26,7 @@ from .ambient import autocast_as
 from .model_call import Argument, ModelCall
 from .provenance import Operation, Value
 from .sandbox import CannotReplay, sandbox
+from .scratch import Scratch
 from .tracer import Tracer
 
 
@@ -116,10 +117,11 @@ def _noting_failure(call: ModelCall) -> Iterator[None]:
 def _arguments(call: ModelCall, tracer: Tracer | None) -> tuple[Any, Any, list[Tensor]]:
     leaves: list[Tensor] = []
     copies: dict[int, Tensor] = {}  # attention takes another path when `query is key`
+    scratch = Scratch()
 
     def rebuild(leaf: object) -> object:
         if not isinstance(leaf, Argument):
-            return leaf
+            return scratch.copy(leaf)
         if id(leaf.tensor) not in copies:
             tensor = leaf.tensor.detach()
             if leaf.requires_grad:
@@ -133,7 +135,7 @@ def _arguments(call: ModelCall, tracer: Tracer | None) -> tuple[Any, Any, list[T
                 )
         return copies[id(leaf.tensor)]
 
-    args, kwargs = tree_map(rebuild, (call.args, call.kwargs))
+    args, kwargs = call.arguments(rebuild)
     return args, kwargs, leaves
 
 

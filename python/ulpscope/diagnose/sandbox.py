@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,8 +19,8 @@ from ..observe.nested import tensors_in
 from .ambient import RandomState
 from .model_call import ModelCall
 from .provenance import ByStorage, shares_memory
+from .scratch import Scratch
 
-_CONTAINERS = (list, dict, set, collections.OrderedDict, collections.defaultdict, collections.deque)
 _SHARDED = {"FSDPModule", "FullyShardedDataParallel"}
 
 
@@ -48,9 +46,13 @@ def sandbox(
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(_without_reentrant_checkpoints())
         stand_ins: dict[int, Tensor] = {}
+        scratch = Scratch()
         for layer in list(module.modules()):
+            # Counters, caches and hooks change in this copy, and are dropped with it.
+            state = scratch.attributes(layer)
+            _rewind(state, layer, call, dtype, stand_ins)
             undo.callback(object.__setattr__, layer, "__dict__", vars(layer))
-            object.__setattr__(layer, "__dict__", _scratch_state(layer, call, dtype, stand_ins))
+            object.__setattr__(layer, "__dict__", state)
         call.random.restore()
         guard = _Guard()
         undo.callback(guard.undo)
@@ -67,13 +69,16 @@ def _refuse_sharded(module: Module) -> None:
             raise CannotReplay("the model is sharded across ranks")
 
 
-def _scratch_state(
-    layer: Module, call: ModelCall, dtype: torch.dtype | None, stand_ins: dict[int, Tensor]
-) -> dict[str, Any]:
-    """A copy of the layer's attributes. Counters, caches and hooks change there and are dropped."""
-    state = {k: copy.copy(v) if type(v) in _CONTAINERS else v for k, v in vars(layer).items()}
+def _rewind(
+    state: dict[str, Any],
+    layer: Module,
+    call: ModelCall,
+    dtype: torch.dtype | None,
+    stand_ins: dict[int, Tensor],
+) -> None:
+    """Puts the layer's mode and tensors from before the call into a copy of its attributes."""
     if isinstance(layer, torch.jit.ScriptModule):
-        return state
+        return
     state["training"] = call.training.get(id(layer), layer.training)
 
     def cast(tensor: Tensor) -> Tensor:
@@ -92,7 +97,6 @@ def _scratch_state(
             state["_buffers"][name] = cast(before.clone())
         elif buffer is not None:
             state["_buffers"][name] = cast(buffer.clone() if buffer.dim() == 1 else buffer.data)
-    return state
 
 
 @contextlib.contextmanager

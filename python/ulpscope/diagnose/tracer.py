@@ -15,15 +15,13 @@ from ..observe.measure import Reading
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import Frame, Stack, module_stack, within
+from .guards import FlushedGuards
 from .loss_code import next_node_number
 from .provenance import (
     ABSORBERS,
-    POLES,
     ByStorage,
-    FlushedGuard,
     Operation,
     Value,
-    is_zero_in_float16,
     new_operation,
     read_nearest_zero,
     shares_memory,
@@ -32,7 +30,6 @@ from .sandbox import written_by
 
 # They replace what their first argument held, so that is no operand.
 _OVERWRITERS = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
-_GUARDS = {"add", "clamp", "clamp_min"}
 
 
 class Tracer(TorchDispatchMode):
@@ -45,7 +42,7 @@ class Tracer(TorchDispatchMode):
         self._label = label
         self._made: ByStorage[Value] = ByStorage()
         self.outside: ByStorage[Callable[[Reading], Value]] = ByStorage()
-        self._guarded: ByStorage[FlushedGuard] = ByStorage()
+        self._guards = FlushedGuards()
         self._forward_of_node: dict[int, Stack] = {}
         # Each with the one operand whose infinity it made finite.
         self.absorbed: list[Operation] = []
@@ -82,14 +79,12 @@ class Tracer(TorchDispatchMode):
 
         fresh = [t for t in floats_in(result) if not shares_memory(t, tensors + written)]
         readings = [(t, Reading(t, thorough=True)) for t in fresh + floats_in(written)]
-        guard = self._flushed_guard(name, args)
-        if guard and name in (*_GUARDS, "sqrt") and result.dtype == torch.float16:
-            self._guarded[result] = guard
+        guard = self._guards.follow(name, args, result, self._stack)
         if bad := [(tensor, reading) for tensor, reading in readings if not reading.is_finite]:
             stack = self._backward_stack(node) if node else self._stack()
             operation = new_operation(name, stack, (*args, *kwargs.values()))
             operation.operands, operation.nearest_zero = before or read_operands()
-            operation.flushed_eps = guard if name in POLES else None
+            operation.flushed_eps = guard
             # A block that is computed again for checkpointing is still forward code.
             operation.node = node.name() if node and not torch.is_grad_enabled() else None
             for tensor, reading in bad:
@@ -97,13 +92,6 @@ class Tracer(TorchDispatchMode):
         elif absorbed and not absorbed.reading.is_finite and _is_wrong(name, readings[0][1]):
             self.absorbed.append(Operation(name, self._stack(), [absorbed]))
         return result
-
-    def _flushed_guard(self, name: str, args: tuple[Any, ...]) -> FlushedGuard | None:
-        """The too small epsilon that this operation adds, or that its operand relies on."""
-        if name in _GUARDS and len(args) > 1 and is_zero_in_float16(args[1]):
-            return FlushedGuard(args[1], self._stack())
-        operand = args[POLES[name]] if POLES.get(name, len(args)) < len(args) else None
-        return self._guarded.get(operand) if isinstance(operand, Tensor) else None
 
     def _stack(self) -> Stack:
         return within(module_stack(self._boundary, self._label), self._caller)

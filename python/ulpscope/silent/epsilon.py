@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
-from ..diagnose.provenance import is_zero_in_float16
+from ..diagnose.guards import is_zero_in_float16
 from ..observe.measure import Reading, values_of
 from ..observe.source import Stack
 from .check import Call, Check, Finisher, Update, evidence, place_of
