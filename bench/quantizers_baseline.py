@@ -44,7 +44,7 @@ def timed(x, rowwise, threads, rows):
 def fastest(x, rowwise):
     cores = os.cpu_count() or 1
     settings = [(n, rows) for n in {1, min(4, cores), cores} for rows in (8, 16, 32, 64, 128)]
-    best = min(settings, key=lambda it: timed(x[:4096], rowwise, *it)["seconds"])
+    best = min(settings * 2, key=lambda it: timed(x[:4096], rowwise, *it)["seconds"])
     return min((timed(x, rowwise, *best) for _ in range(2)), key=lambda it: it["seconds"])
 
 

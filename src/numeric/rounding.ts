@@ -16,6 +16,13 @@ function binade(size: number): number {
   return (scratch.getUint16(0) >> 4) - 1023;
 }
 
+/** `2 ** exponent` for a float64's normal exponents, which V8 would compute far more slowly. */
+function powerOfTwo(exponent: number): number {
+  scratch.setUint32(0, (exponent + 1023) << 20);
+  scratch.setUint32(4, 0);
+  return scratch.getFloat64(0);
+}
+
 function nearestEven(value: number): number {
   const nearest = Math.round(value);
   return nearest - value === 0.5 && nearest % 2 === 1 ? nearest - 1 : nearest;
@@ -25,7 +32,7 @@ const isNegative = (value: number) => value < 0 || Object.is(value, -0);
 
 /** The distance between the format's values around a magnitude. */
 function spacing(format: FloatFormat, size: number): number {
-  return 2 ** (binade(Math.max(size, format.minNormal)) - format.mantissaBits);
+  return powerOfTwo(binade(Math.max(size, format.minNormal)) - format.mantissaBits);
 }
 
 /** The magnitude that stands for every one too large for the format. */
@@ -109,18 +116,18 @@ export function decode(format: FloatFormat, code: number): number {
   const { bits, exponentBits, mantissaBits, bias, specials } = format;
   if (specials === "scale") return code === nanCode(format) ? NaN : 2 ** (code - bias);
 
-  const signBit = 2 ** (bits - 1);
+  const signBit = powerOfTwo(bits - 1);
   const sign = code >= signBit ? -1 : 1;
   const unsigned = code % signBit;
-  const perBinade = 2 ** mantissaBits;
+  const perBinade = powerOfTwo(mantissaBits);
   const exponent = Math.floor(unsigned / perBinade);
   const fraction = (unsigned % perBinade) / perBinade;
 
   if (specials === "fnuz" && code === signBit) return NaN;
   if (specials === "fn" && unsigned === signBit - 1) return NaN;
-  if (specials === "ieee" && exponent === 2 ** exponentBits - 1) {
+  if (specials === "ieee" && exponent === powerOfTwo(exponentBits) - 1) {
     return fraction === 0 ? sign * Infinity : NaN;
   }
   if (exponent === 0) return sign * fraction * format.minNormal;
-  return sign * (1 + fraction) * 2 ** (exponent - bias);
+  return sign * (1 + fraction) * powerOfTwo(exponent - bias);
 }

@@ -15,10 +15,14 @@ import type { Recipe } from "./recipe";
 const MIN_VALUES = 2 ** 20;
 const MIN_ROW = 128;
 
-/** Distinct values, and how often each occurs. */
+const SIGN_BIT = CODES / 2;
+
+/** Distinct magnitudes, and how often each occurs. Rounding treats both signs alike. */
 export interface ValueCounts {
-  values: number[];
+  sizes: number[];
   counts: number[];
+  /** Of the finite values, with their signs. */
+  sum: number;
 }
 
 /** Rows that every rowwise recipe scales alike. */
@@ -45,18 +49,18 @@ export function countValues(
   tensor: Tensor,
   share: Share,
   progress: Progress,
-): ValueCounts {
+): ValueCounts[] {
   const [from, to] = spanOf(tensor, share);
-  counter.table(0).fill(0);
-  const counts = new Float64Array(CODES);
+  const table = counter.table(0).fill(0);
+  const parts: ValueCounts[] = [];
   for (let start = from, loads = 1; start < to; start += counter.capacity, loads++) {
     const count = Math.min(counter.capacity, to - start);
     counter.load(tensor, start, count);
     counter.count(0, count, 0);
-    if (loads % LOADS_BEFORE_OVERFLOW === 0) drain(counter.table(0), counts);
+    if (loads % LOADS_BEFORE_OVERFLOW === 0) parts.push(drain(tensor.dtype, table));
     progress((start + count - from) / (to - from));
   }
-  return toValueCounts(tensor.dtype, drain(counter.table(0), counts));
+  return [...parts, drain(tensor.dtype, table)];
 }
 
 /** The tables hold 32 bits, and a load up to 2^17 codes. */
@@ -74,17 +78,21 @@ export function countValuesByRow(
   progress: Progress,
 ): RowClass[] | undefined {
   const { dtype } = tensor;
-  const classes: { key: string; amax: number; counts: Float64Array }[] = [];
-  const classOfCode = new Int8Array(CODES / 2).fill(-1);
+  const classes: { key: string; amax: number }[] = [];
+  const classOfCode = new Int8Array(SIGN_BIT).fill(-1);
   const classify = (code: number) => {
     const amax = valueOfCode(dtype, code);
     const key = amax === 0 ? "zeros" : rowwise.map((recipe) => multiplierFor(recipe, amax)).join();
     const known = classes.findIndex((it) => it.key === key);
     if (known >= 0 || classes.length === counter.tableCount) return known;
     counter.table(classes.length).fill(0);
-    return classes.push({ key, amax, counts: new Float64Array(CODES) }) - 1;
+    return classes.push({ key, amax }) - 1;
   };
-  const drainAll = () => classes.map(({ counts }, index) => drain(counter.table(index), counts));
+  const parts: RowClass[] = [];
+  const drainAll = () =>
+    parts.push(
+      ...classes.map(({ amax }, index) => ({ amax, ...drain(dtype, counter.table(index)) })),
+    );
 
   const [from, to] = spanOf(tensor, share);
   const columns = rowLength(tensor);
@@ -103,21 +111,21 @@ export function countValuesByRow(
     progress((start + count - from) / (to - from));
   }
   drainAll();
-  return classes.map(({ amax, counts }) => ({ amax, ...toValueCounts(dtype, counts) }));
+  return parts;
 }
 
 export function summaryOf(parts: readonly ValueCounts[]): Summary & { magnitude: number } {
   const summary = { ...emptySummary(), magnitude: 0 };
-  for (const { values, counts } of parts) {
-    values.forEach((value, index) => {
-      const [size, count] = [Math.abs(value), counts[index] as number];
+  for (const { sizes, counts, sum } of parts) {
+    summary.sum += sum;
+    sizes.forEach((size, index) => {
+      const count = counts[index] as number;
       if (Number.isNaN(size)) summary.nan += count;
       else if (size === Infinity) summary.inf += count;
       else if (size === 0) summary.zeros += count;
       else {
         summary.absmax = Math.max(summary.absmax, size);
         summary.absmin = Math.min(summary.absmin, size);
-        summary.sum += value * count;
         summary.magnitude += size * count;
         summary.energy += size * size * count;
       }
@@ -127,15 +135,15 @@ export function summaryOf(parts: readonly ValueCounts[]): Summary & { magnitude:
 }
 
 /** As the kernels measure it, for values that share the scale of `amax`. NaN and Inf read as 0. */
-export function harmTo({ values, counts }: ValueCounts, recipe: Recipe, amax: number): Harm {
+export function harmTo({ sizes, counts }: ValueCounts, recipe: Recipe, amax: number): Harm {
   const { format, overflow } = recipe;
   const unbounded = { ...format, max: Infinity };
   const multiplier = multiplierFor(recipe, amax);
   const harm = noHarm();
   noteScales(harm, Float32Array.of(multiplier), Float32Array.of(amax));
-  values.forEach((value, index) => {
+  sizes.forEach((stored, index) => {
     const count = counts[index] as number;
-    const size = Number.isFinite(value) ? Math.abs(value) : 0;
+    const size = Number.isFinite(stored) ? stored : 0;
     const scaled = Math.fround(size * multiplier);
     const code = round(format, scaled, overflow);
     const restored = Math.fround(code / multiplier);
@@ -156,20 +164,19 @@ function multiplierFor({ scaling }: Recipe, amax: number): number {
   return scaling?.scalesFor(Float32Array.of(amax), amax).multipliers[0] ?? 1;
 }
 
-function drain(table: Uint32Array, into: Float64Array): Float64Array {
-  for (let code = 0; code < CODES; code++)
-    into[code] = (into[code] as number) + (table[code] as number);
-  table.fill(0);
-  return into;
-}
-
-function toValueCounts(dtype: Dtype, byCode: Float64Array): ValueCounts {
-  const found: ValueCounts = { values: [], counts: [] };
-  for (let code = 0; code < CODES; code++) {
-    if (byCode[code] === 0) continue;
-    found.values.push(valueOfCode(dtype, code));
-    found.counts.push(byCode[code] as number);
+/** Reads a table's counts, and clears it. */
+function drain(dtype: Dtype, table: Uint32Array): ValueCounts {
+  const found: ValueCounts = { sizes: [], counts: [], sum: 0 };
+  for (let code = 0; code < SIGN_BIT; code++) {
+    const positive = table[code] as number;
+    const negative = table[code + SIGN_BIT] as number;
+    if (positive + negative === 0) continue;
+    const size = valueOfCode(dtype, code);
+    found.sizes.push(size);
+    found.counts.push(positive + negative);
+    if (Number.isFinite(size)) found.sum += size * (positive - negative);
   }
+  table.fill(0);
   return found;
 }
 

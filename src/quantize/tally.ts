@@ -48,7 +48,7 @@ export function tally(
     const rowwise = countable.filter(isRowwise);
     const classes =
       rowwise.length > 0 && countValuesByRow(kernels, tensor, rowwise, share, counting);
-    counted = classes || [countValues(kernels, tensor, share, counting)];
+    counted = classes || countValues(kernels, tensor, share, counting);
     if (!classes) streamed = streamed.concat(rowwise);
     for (const recipe of classes ? rowwise : []) {
       const parts = (classes || []).map((rows) => harmTo(rows, recipe, rows.amax));

@@ -34,8 +34,11 @@ test.each([8, 100])("counting codes in two shares equals streaming, over %i bina
   const shares = [0, 1].map((index) =>
     checkShare(kernels, narrow, recipes, { index, of: 2 }, noProgress),
   );
-  const { results } = finishCheck(shares, recipes);
-  for (const { sqnrDb, bias, caveats, ...exact } of check(wide, defaultRecipes()).results) {
+  const { results, statistics } = finishCheck(shares, recipes);
+  const streamed = check(wide, defaultRecipes());
+  const sum = expect.closeTo(streamed.statistics.sum, 9);
+  expect(statistics).toMatchObject({ nan: 1, inf: 1, zeros: streamed.statistics.zeros, sum });
+  for (const { sqnrDb, bias, caveats, ...exact } of streamed.results) {
     expect(results.find(({ recipe }) => recipe === exact.recipe)).toMatchObject({
       ...exact,
       sqnrDb: expect.closeTo(sqnrDb, 6),
