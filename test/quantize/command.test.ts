@@ -90,3 +90,20 @@ test.each([
 ])("fails with %s", (code, args) => {
   expect(json(...weights, ...args).error.code).toBe(code);
 });
+
+test("--torchao 0.19 follows the MX scales that changed after 0.18", () => {
+  // Blocks whose amax is an ulp above 448 * 2^10, Inf, and too small for any scale.
+  const values = new Float32Array(96);
+  [values[0], values[32], values[64]] = [448 * 2 ** 10 + 2 ** -5, Infinity, 2 ** -120];
+  const [file, dump] = [join(scratch(), "blocks.safetensors"), join(scratch(), "dump.safetensors")];
+  const { header } = planSafetensors([{ name: "w", dtype: DTYPES.float32, shape: [96] }], {});
+  writeFileSync(file, Buffer.concat([header, Buffer.from(values.buffer)]));
+  const dumped = (version: string) => {
+    const recipe = "mx:float8_e4m3fn:rceil";
+    check(file, "--tensor", "w", "--recipe", recipe, "--torchao", version, "--dump", dump);
+    const read = (name: string) => [...valuesOf(tensorNamed(openFile(dump), name))];
+    return { scales: read("scales"), smallest: read("codes")[64] };
+  };
+  expect(dumped("0.18")).toEqual({ scales: [137, 254, 0], smallest: 0 });
+  expect(dumped("0.19")).toEqual({ scales: [138, 255, 0], smallest: 0x70 });
+});

@@ -4,10 +4,13 @@ import dataclasses
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torchao.float8 import Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear
+from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+from torchao.quantization.quantize_.common import KernelPreference
 
 from ulpscope.observe.capture import Capture
 from ulpscope.observe.optimizers import Optimizers
@@ -19,12 +22,14 @@ def products(layer, x, gradient):
     return output, *torch.autograd.grad(output, [x, layer.weight], gradient)
 
 
-def capture(path, layer, gradient, *args):
+def capture(path, layer, gradient, *args, autocast=False):
     observer = Capture(layer)
-    observer.enter(layer, args)
-    output = layer(*args)
-    observer.leave(layer, {}, output)
-    output.backward(gradient)
+    with torch.autocast("cpu", enabled=autocast):
+        observer.enter(layer, args)
+        output = layer(*args)
+        observer.leave(layer, {}, output)
+    # In place, as a ReLU may be: a view of the product then loses its hooks.
+    output.mul_(1).backward(gradient)
     facts = {"module": path.name, "history": []}
     path.write_bytes(observer.to_bytes(0, Optimizers(), None, facts))
 
@@ -43,8 +48,10 @@ def errors(recipe, groups):
     return (10 * (signal / noise).log10()).clamp(max=100).tolist()
 
 
-def write(path, layer, x, gradient, weight):
-    capture(path, layer, gradient, x)
+def write(path, layer, x, gradient, weight, autocast=False):
+    capture(path, layer, gradient, x, autocast=autocast)
+    if autocast:  # torchao does this only on a GPU
+        x, gradient = x.bfloat16().float(), gradient.bfloat16().float()
     recipes = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
     found = {recipe: errors(recipe, [(x, gradient, weight)]) for recipe in recipes}
     path.with_suffix(".json").write_text(json.dumps(found))
@@ -68,6 +75,21 @@ def write_experts(path):
     path.with_suffix(".json").write_text(json.dumps({"moe": found}))
 
 
+def write_mx(path):
+    layer = MXFP8Linear(96, 64, bias=False, kernel_preference=KernelPreference.EMULATED).bfloat16()
+    x = (torch.randn(128, 96) * torch.randn(96).mul(2).exp()).bfloat16()
+    gradient = (torch.randn(128, 64) * torch.randn(128, 1).mul(2).exp()).bfloat16()
+    found = products(layer, x, gradient)
+    plain = torch.nn.Linear(96, 64, bias=False)
+    plain.weight.data = layer.weight.detach().float()
+    exact = products(plain, x.float(), gradient.float())
+    ratios = [it.norm() / (it - other).norm() for it, other in zip(exact, found, strict=True)]
+    layer.register_forward_hook(lambda _, args, output: output.clone())  # it forbids in-place
+    capture(path, layer, gradient, x)
+    errors = [20 * ratio.log10().item() for ratio in ratios]
+    path.with_suffix(".json").write_text(json.dumps({"mxfp8": errors}))
+
+
 def seeded(folder):
     for name, (m, k, n) in {
         "odd": (7, 41, 10),
@@ -84,6 +106,16 @@ def seeded(folder):
             layer.weight,
         )
     write_experts(folder / "experts")
+    write_mx(folder / "mx")
+
+    layer = torch.nn.Linear(64, 48)
+    x, gradient = torch.randn(2, 16, 64), torch.randn(2, 16, 48)
+    write(folder / "autocast", layer, x, gradient, layer.weight, autocast=True)
+
+    layer = torch.nn.Linear(256, 512)
+    x, gradient = torch.randn(4, 256, 256) * torch.randn(256).exp(), torch.randn(4, 256, 512)
+    with mock.patch("ulpscope.observe.linear_maps.MAX_VALUES", 1 << 16):
+        write(folder / "sampled", layer, x, gradient, layer.weight)
 
 
 def distilgpt2(folder):

@@ -19,8 +19,8 @@ from torch.nn import Module
 from ..link.events import Json
 from .experts import GroupedProduct
 from .float8 import recipe_of, stored_values
-from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map
-from .measure import Reading, dtype_name, unseen, values_of
+from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map, product_behind
+from .measure import Reading, dtype_name, on_gradient, unseen, values_of
 from .nested import floats_in, numbered
 from .operations import OperationWatch, plain_name
 from .optimizers import Optimizers
@@ -60,10 +60,16 @@ class _Call:
         if note:
             self.notes[f"note:{name}"] = note
 
-    def add_gradient(self, gradient: Tensor | None) -> None:
-        with contextlib.suppress(Exception):  # it runs inside the user's backward
-            if gradient is not None:
-                self.add("output.grad", gradient)
+    def follow(self, output: Tensor, source: Tensor) -> None:
+        """Keeps the gradient that reaches `source`: the output, or what it is a view of."""
+        shape = None if source is output else output.shape
+
+        def add_gradient(gradient: Tensor | None) -> None:
+            with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
+                if gradient is not None:
+                    self.add("output.grad", gradient.reshape(shape) if shape else gradient)
+
+        on_gradient(source, add_gradient)
 
     def add_map(self, found: LinearMap | None) -> None:
         if found:
@@ -115,7 +121,8 @@ class Capture:
         if self._kept is None or call.failing_arguments:
             self._kept = call
             if outputs and outputs[0].grad_fn is not None:
-                outputs[0].register_hook(call.add_gradient)
+                first = outputs[0]
+                call.follow(first, product_behind(first) if is_linear(module) else first)
             inputs = floats_in((args, kwargs))
             if is_linear(module) and inputs and outputs:
                 call.autocast = _autocast_of(inputs[0])
@@ -219,9 +226,8 @@ def _sample(values: Tensor) -> tuple[Tensor, str]:
     largest = torch.maximum(rows.amax(1), -rows.amin(1)).argmax(keepdim=True, dim=0)
     chosen = torch.cat([spaced, largest]).unique()
     unit = "rows" if width > 1 else "values"
-    return rows[
-        chosen
-    ], f"Sampled: {len(chosen):,} of {len(rows):,} {unit}, the largest among them."
+    note = f"Sampled: {len(chosen):,} of {len(rows):,} {unit}, the largest among them."
+    return rows[chosen], note
 
 
 def _safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:

@@ -17,7 +17,7 @@ from ..link.events import Json
 from .experts import GroupedProduct, group_sizes
 from .float8 import stored_values
 from .history import json_float
-from .measure import unseen, values_of
+from .measure import on_gradient, unseen, values_of
 
 MAX_VALUES = 1 << 24  # in one tensor: a 4096 x 4096 weight goes whole
 _RUN = 128  # rows are sampled in runs, so that every block recipe sees real blocks
@@ -52,7 +52,7 @@ class LinearMap:
 
     def follow(self, output: Tensor) -> None:
         if output.grad_fn is not None:
-            output.register_hook(self._add_gradient)
+            on_gradient(output, self._add_gradient)
 
     def to_json(self, prefix: str) -> Json:
         described: Json = {
@@ -98,6 +98,19 @@ def _is_transposed(layer: Module) -> bool:
     return any(cls.__name__ == "Conv1D" for cls in type(layer).__mro__)
 
 
+def product_behind(output: Tensor) -> Tensor:
+    """The tensor on which to wait for a linear layer's gradient.
+
+    With a batch dimension the output is a view of the product, and a view loses its hooks to a
+    later in-place operation, such as ReLU(inplace=True).
+    """
+    with unseen():
+        base = None if output.is_nested else output._base
+        if base is None or base.grad_fn is None or base.numel() != output.numel():
+            return output
+        return base if base.is_contiguous() and output.is_contiguous() else output
+
+
 def linear_map(layer: Module, x: Tensor, output: Tensor) -> LinearMap | None:
     """None if this process holds only a shard of the weight, or none of its values."""
     with unseen():
@@ -110,7 +123,7 @@ def linear_map(layer: Module, x: Tensor, output: Tensor) -> LinearMap | None:
         if tuple(shape) != (values.shape[-1], output.shape[-1]):
             return None
         found = LinearMap("weight", values, weights, transposed=transposed, sizes=None)
-    found.follow(output)
+    found.follow(product_behind(output))
     return found
 
 

@@ -83,7 +83,7 @@ export function adviseOn(layer: LayerRanking): Advice {
   );
   const sentences = [
     pick.label === layer.recipe
-      ? "That suits it."
+      ? pick.obstacles.length === 0 && "That suits it."
       : `This layer can go to ${pick.label}, with ${harmOf(pick)}.`,
     pick.sqnrDb < USUAL_DB && "That is more than usual, so watch the loss.",
     fastest &&
@@ -132,8 +132,11 @@ function conversion(layer: LayerRanking, recipe: string): string {
 
 function exclusion(layer: LayerRanking): string {
   const test = `fqn != ${pythonString(layer.module)}`;
-  if (!hasExperts(layer)) return linearConversion("rowwise", test);
-  return `# Add this to the filter_fn that you give to quantize_:\n${test}`;
+  if (hasExperts(layer)) return `# Add this to the filter_fn that you give to quantize_:\n${test}`;
+  // This converts layers that were not checked, and a GPU would refuse some of them.
+  const indent = " ".repeat(8);
+  const tests = [test, "module.in_features % 16 == 0", "module.out_features % 16 == 0"];
+  return linearConversion("rowwise", `(\n${indent}${tests.join(`\n${indent}and `)}\n    )`);
 }
 
 /** `test` is a Python expression in `fqn`, the layer's name. */
