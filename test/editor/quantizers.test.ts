@@ -24,8 +24,17 @@ test("a live float8 MoE is ranked layer by layer and expert by expert", async ()
   await editor.page.getByRole("treeitem").filter({ hasText: "fp8 MoE rowwise" }).waitFor();
   await editor.runCommand("Ulpscope: Check All Layers");
   const model = await editor.webview("text=Of 4 layers");
-  expect(await model.locator("tbody").innerText()).toMatch(/router.*multiples of 16.*keep/s);
+  expect(await model.getByRole("table").innerText()).toMatch(
+    /router.*keep.*multiples of 16.*experts.*backward fails.*stem/s,
+  );
   await editor.screenshot("check-all-layers");
+
+  const names = () => model.getByRole("rowheader").allInnerTexts();
+  const byName = model.getByRole("button", { name: "Layer" });
+  await byName.click();
+  await expect.poll(names).toEqual(["experts", "head", "router", "stem"]);
+  await byName.click();
+  await expect.poll(names).toEqual(["stem", "router", "head", "experts"]);
 
   await model.getByRole("button", { name: "experts" }).click();
   const check = await editor.webview('figure[aria-label="Tokens per expert over time"]');
@@ -38,4 +47,13 @@ test("a live float8 MoE is ranked layer by layer and expert by expert", async ()
   await check.getByRole("figure", { name: "Heat map of RMS error" }).scrollIntoViewIfNeeded();
   expect(await check.getByRole("region", { name: "Portability" }).innerText()).toContain("Gaudi2");
   await editor.screenshot("check-heat-map");
+
+  // A frozen trainer sends no layer, so this check cannot end before it is cancelled.
+  trainer.kill("SIGSTOP");
+  await editor.runCommand("Ulpscope: Check All Layers");
+  await model.getByRole("button", { name: "Cancel" }).click();
+  await model.getByText("Cancelled after 0 layers").waitFor();
+  trainer.kill("SIGCONT");
+  await model.getByRole("button", { name: "Check Again" }).click();
+  await model.getByText("Of 4 layers").waitFor();
 });

@@ -6,6 +6,7 @@ import {
   describeDecision,
   errorOf,
   type ModelTable,
+  needsCare,
   recipesIn,
 } from "../../src/quantize/model/table";
 import { ToneIcon } from "../shared/notice";
@@ -62,25 +63,32 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
             })}
           </tr>
         </thead>
-        <tbody>
-          {rows.map((row) => (
-            <tr key={row.name}>
+        {rows.map((row) => (
+          <tbody key={row.name}>
+            <tr>
               <th scope="row">
                 <button type="button" class="link" onClick={() => open(row.name)}>
                   {row.name}
                 </button>
-                {row.reason && <p class="muted">{row.reason}</p>}
               </th>
               <td>
-                <ToneIcon tone={TONES[row.decision]} /> {describeDecision(row)}
+                <ToneIcon tone={needsCare(row) ? "warning" : TONES[row.decision]} />{" "}
+                {describeDecision(row)}
               </td>
               <td>{formatShape(row.shape)}</td>
               {recipes.map(({ recipe }) => (
                 <td key={recipe}>{errorOf(row, recipe)}</td>
               ))}
             </tr>
-          ))}
-        </tbody>
+            {row.reason && (
+              <tr class="reason">
+                <td class="muted" colSpan={columns.length}>
+                  {row.reason}
+                </td>
+              </tr>
+            )}
+          </tbody>
+        ))}
       </table>
     </section>
   );

@@ -20,10 +20,18 @@ function figureOf({ results }: LayerRow): number {
   return (usual ?? results[0])?.sqnrDb ?? -Infinity;
 }
 
+/** It can be converted, but there is a catch, such as groups that fail in backward. */
+export function needsCare({ decision, reason }: LayerRow): boolean {
+  return decision === "convert" && reason !== undefined;
+}
+
 export function worstFirst(rows: readonly LayerRow[]): LayerRow[] {
   return rows.toSorted(
     (a, b) =>
-      ORDER.indexOf(a.decision) - ORDER.indexOf(b.decision) || figureOf(a) - figureOf(b) || 0,
+      ORDER.indexOf(a.decision) - ORDER.indexOf(b.decision) ||
+      Number(needsCare(b)) - Number(needsCare(a)) ||
+      figureOf(a) - figureOf(b) ||
+      0,
   );
 }
 
@@ -46,11 +54,13 @@ export function conclusionOf({ basis, rows }: ModelTable): string {
   const count = (decision: LayerRow["decision"]) =>
     rows.filter((row) => row.decision === decision).length;
   const unknown = count("unknown") > 0 ? ` ${count("unknown")} could not be judged.` : "";
+  const careful = rows.filter(needsCare).length;
+  const care = careful > 0 ? `, ${careful} of them with care` : "";
   const scope =
     basis === "weights"
       ? "The errors are of the weights alone. Activations and gradients often decide, so check a live run too."
       : "Each error is that of the worst of the layer's three products, on one step.";
-  return `Of ${counted(rows.length, "layer")}, keep ${count("keep")} in high precision and convert ${count("convert")}.${unknown} ${scope}`;
+  return `Of ${counted(rows.length, "layer")}, keep ${count("keep")} in high precision and convert ${count("convert")}${care}.${unknown} ${scope}`;
 }
 
 /** Python that converts the layers that can take it, each with its own recipe. */
