@@ -46,11 +46,11 @@ export interface TensorEntry extends Omit<StoredTensor, "dtype" | "readInto" | "
   scales?: string;
 }
 
-export function toListing({ name, format, size, metadata, tensors }: Checkpoint): Listing {
-  return { name, format, size, metadata: [...metadata], tensors: tensors.map(toEntry) };
+export function toHeader({ name, format, size, metadata, tensors }: Checkpoint): Header {
+  return { name, format, size, metadata: [...metadata], count: tensors.length };
 }
 
-function toEntry(tensor: StoredTensor): TensorEntry {
+export function toEntry(tensor: StoredTensor): TensorEntry {
   const { name, dtype, shape, absent, where, layout } = tensor;
   const entry: TensorEntry = { name, dtype: dtype.name, shape, bytes: byteLength(tensor) };
   // Set one by one, so that 200,000 entries do not each carry three undefined fields.

@@ -2,12 +2,15 @@ import { toJson } from "../protocol/json";
 
 /** One line of JSON that keeps what `JSON.stringify` cannot: 64-bit integers, and -0. */
 export function toExactJson(value: unknown): string {
+  // The usual cases come first: `toJson` is slow over 200,000 tensors.
+  if (typeof value === "string") return JSON.stringify(value);
   if (typeof value === "bigint") return String(value);
   if (Object.is(value, -0)) return "-0.0";
+  if (Number.isFinite(value)) return String(value);
   if (Array.isArray(value)) return `[${value.map(toExactJson).join(", ")}]`;
   if (typeof value !== "object" || value === null) return toJson(value);
   const fields = Object.entries(value)
     .filter(([, field]) => field !== undefined)
-    .map(([key, field]) => `${toJson(key)}: ${toExactJson(field)}`);
+    .map(([key, field]) => `${JSON.stringify(key)}: ${toExactJson(field)}`);
   return `{${fields.join(", ")}}`;
 }

@@ -1,7 +1,7 @@
 import { type Command, InvalidArgumentError } from "commander";
 import type { Header, TensorEntry } from "../checkpoint/checkpoint";
 import { locate } from "../node/checkpoints/hub";
-import { scanCheckpoint } from "../node/checkpoints/scan";
+import { type Scan, scanCheckpoint } from "../node/checkpoints/scan";
 import type { Element } from "../numeric/dtypes";
 import type { Statistics } from "../numeric/statistics";
 import { formatBytes } from "../protocol/bytes";
@@ -20,6 +20,7 @@ type Row = TensorEntry & { statistics?: Statistics; first?: Element[] };
 
 const MAX_HEAD = 1_000_000;
 const MAX_METADATA_LINES = 20;
+const BATCH_ROWS = 500;
 
 export function addInspect(program: Command): void {
   program
@@ -40,27 +41,35 @@ function parseHead(text: string): number {
 async function inspect(path: string, options: Options): Promise<void> {
   const { stats, head } = options;
   const location = await locate(path);
-  const { header, tensors, statistics, first } = await withProgressBar("Reading", (onProgress) =>
+  const scan = await withProgressBar("Reading", (onProgress) =>
     scanCheckpoint(location, { stats, head, onProgress }),
   );
-  const rows = tensors.map((entry, index) => ({
-    ...entry,
-    statistics: statistics[index],
-    first: first[index],
-  }));
-  if (options.json) printAsJson(header, rows);
-  else printAsTable(header, rows, options);
+  if (options.json) await printAsJson(scan);
+  else printAsTable(scan.header, rowsOf(scan), options);
 }
 
-function printAsJson({ format, step, metadata }: Header, rows: Row[]): void {
-  const tensors = rows.map((row) => `\n    ${toExactJson(toJsonRow(row))}`).join(",");
+function rowsOf({ tensors, statistics, first }: Scan, start = 0, end = Infinity): Row[] {
+  return tensors.slice(start, end).map((entry, index) => ({
+    statistics: statistics[start + index],
+    first: first[start + index],
+    ...entry,
+  }));
+}
+
+/** A batch at a time, so that the text of a long listing is never all in memory. */
+async function printAsJson(scan: Scan): Promise<void> {
+  const { format, step, metadata } = scan.header;
   process.stdout.write(`{
   "format": ${toExactJson(format)},
   "step": ${step ?? null},
   "metadata": ${toExactJson(Object.fromEntries(metadata))},
-  "tensors": [${tensors}
-  ]
-}\n`);
+  "tensors": [`);
+  for (let start = 0; start < scan.tensors.length; start += BATCH_ROWS) {
+    const rows = rowsOf(scan, start, start + BATCH_ROWS);
+    const text = rows.map((row) => `\n    ${toExactJson(toJsonRow(row))}`).join(",");
+    await new Promise((written) => process.stdout.write(start > 0 ? `,${text}` : text, written));
+  }
+  process.stdout.write("\n  ]\n}\n");
 }
 
 function toJsonRow({ name, dtype, shape, bytes, statistics, first, ...notes }: Row): object {

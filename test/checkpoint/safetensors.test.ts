@@ -3,7 +3,6 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { toListing } from "../../src/checkpoint/checkpoint";
 import { openCheckpoint } from "../../src/checkpoint/open";
 import { memorySource } from "../../src/checkpoint/source";
 import { Failure } from "../../src/failure";
@@ -108,8 +107,8 @@ for path in sys.argv[1:]:
 
 test("names that JavaScript gives a meaning stay plain names", () => {
   const header = `{"__metadata__":{"__proto__":"x"},"__proto__":${JSON.stringify(one)}}`;
-  expect(toListing(open(file(header, 4)))).toMatchObject({
-    metadata: [["__proto__", "x"]],
+  expect(open(file(header, 4))).toMatchObject({
+    metadata: new Map([["__proto__", "x"]]),
     tensors: [{ name: "__proto__" }],
   });
 });

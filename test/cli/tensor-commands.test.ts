@@ -61,7 +61,7 @@ describe("inspect", () => {
   test.each([
     ["several-checkpoints", [fixtures]],
     ["not-found", [checkpoint("absent")]],
-    ["usage", [vectors, "--head", "-1"]],
+    ["usage", [checkpoint("st_nonfinite.safetensors"), "--head", "-1"]],
   ])("fails with %s", (code, args) => {
     expect(failureOf("inspect", ...args)).toBe(code);
   });

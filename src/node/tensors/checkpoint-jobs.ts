@@ -4,7 +4,8 @@ import {
   type Header,
   type TensorEntry,
   tensorNamed,
-  toListing,
+  toEntry,
+  toHeader,
 } from "../../checkpoint/checkpoint";
 import { diffCheckpoints, type TensorDiff } from "../../checkpoint/diff/diff";
 import { checkpointsIn } from "../../checkpoint/open";
@@ -21,7 +22,7 @@ import { withDisk } from "./files";
 import type { JobContext } from "./job-context";
 import { type Location, withCheckpoint } from "./location";
 
-/** The header comes first, then every entry in order, then pieces in any order. */
+/** One worker sends the header and then every entry in order. All send pieces, in any order. */
 export type ScanPart =
   | { header: Header }
   | { entry: TensorEntry; first?: Element[] }
@@ -33,12 +34,22 @@ const PIECE_VALUES = 2 ** 23;
 const pathOf = (location: Location) => ("path" in location ? location.path : "");
 
 /** Workers open a checkpoint one by one, and must all find the same one. */
-function requireUnchanged(
-  { name, size, tensors }: Checkpoint,
-  seen: Pick<Header, "size" | "count">,
-) {
-  if (size === seen.size && tensors.length === seen.count) return;
-  throw new Failure("truncated", `${name} changed while it was being read. Wait, then try again.`);
+function changed({ name }: Checkpoint): Failure {
+  return new Failure("truncated", `${name} changed while it was being read. Wait, then try again.`);
+}
+
+/** What the workers of one scan share. */
+export interface Sharing {
+  /** The number of the next piece that nobody has taken. */
+  claims: Int32Array;
+  /** The size and the count of tensors, as the first worker found them. -1 until then. */
+  found: BigInt64Array;
+}
+
+function agrees({ size, tensors }: Checkpoint, { found }: Sharing): boolean {
+  return [Math.ceil(size), tensors.length]
+    .map(BigInt)
+    .every((own, place) => [-1n, own].includes(Atomics.compareExchange(found, place, -1n, own)));
 }
 
 /** A quantized weight's codes and its real values. For any other tensor, both are itself. */
@@ -55,30 +66,30 @@ function viewsOf(
 }
 
 export const checkpointJobs = {
-  /** Lists, unless a header has been `seen`; then measures the pieces that it wins from `claims`. */
+  /** Lists, if it is the one that `lists`; then, with `sharing`, measures the pieces that it wins. */
   scan(
-    input: { location: Location; head?: number; claims?: Int32Array; seen?: Header },
+    input: { location: Location; head?: number; lists: boolean; sharing?: Sharing },
     { kernels, bfloat16, progress, emit }: JobContext<ScanPart>,
   ) {
-    const { location, head, claims, seen } = input;
+    const { location, head, lists, sharing } = input;
     withCheckpoint(location, (checkpoint) => {
-      if (seen) requireUnchanged(checkpoint, seen);
-      else {
-        const { tensors: entries, ...rest } = toListing(checkpoint);
+      if (sharing && !agrees(checkpoint, sharing)) throw changed(checkpoint);
+      if (lists) {
         const step = stepOf(checkpoint, pathOf(location));
-        emit({ header: { ...rest, count: entries.length, step } });
+        emit({ header: { ...toHeader(checkpoint), step } });
         const scaled = pairScales(checkpoint);
         checkpoint.tensors.forEach((tensor, index) => {
-          const entry = entries[index] as TensorEntry;
+          const entry = toEntry(tensor);
           const pair = scaled.get(tensor.name);
           if (pair && fits(pair)) entry.scales = describeScales(pair);
           const first =
             head === undefined || tensor.absent ? undefined : readElements(tensor, 0, head);
-          emit({ entry, first }, index === entries.length - 1);
+          emit({ entry, first }, index === checkpoint.tensors.length - 1);
         });
       }
-      if (!claims) return;
+      if (!sharing) return;
 
+      const { claims } = sharing;
       let claimed = Atomics.add(claims, 0, 1);
       let next = 0;
       // Progress is counted from the pieces that arrive. This only lets finished ones go out.
@@ -118,7 +129,8 @@ export const checkpointJobs = {
   ) {
     const { location, seen, step = seen.step, dtype } = input;
     return withCheckpoint(location, (checkpoint) => {
-      requireUnchanged(checkpoint, seen);
+      if (checkpoint.size !== seen.size || checkpoint.tensors.length !== seen.count)
+        throw changed(checkpoint);
       const run = (model?: Checkpoint) =>
         audit(kernels, checkpoint, input.statistics, { step, dtype, model });
       return input.model ? withCheckpoint(input.model, run) : run();
