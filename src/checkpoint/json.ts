@@ -14,12 +14,16 @@ export function readJsonObject(source: ByteSource): Record<string, unknown> {
   const text = new TextDecoder(isUtf16 ? "utf-16le" : "utf-8").decode(bytes);
   const { json, isClosed } = quoteNonFinite(text);
   if (!isClosed) throw truncated(source, "the rest of its JSON");
+  let parsed: unknown;
   try {
-    const parsed: unknown = JSON.parse(json);
-    if (isObject(parsed)) return parsed;
-  } catch {
-    // Refused below, like JSON that is no object.
+    parsed = JSON.parse(json);
+  } catch (error) {
+    const position = /at position (\d+)/.exec(String(error))?.[1];
+    const line = position && ` at line ${json.slice(0, Number(position)).split("\n").length}`;
+    const defect = `its JSON is malformed${line ?? ""}`;
+    throw damaged("invalid-index", source.name, defect);
   }
+  if (isObject(parsed)) return parsed;
   throw damaged("invalid-index", source.name, "it is not a JSON object");
 }
 

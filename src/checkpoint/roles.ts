@@ -10,7 +10,7 @@ const RULES: [Role, RegExp][] = [
   ],
   [
     "optimizer",
-    /(^|\.)(optim(izer)?s?|opt)(_\w+)?\.|^state\.\d+\.|(^|\.)((max_)?exp_avg\w*|momentum_buffer|square_avg)$/,
+    /(^|\.)(optim(izer)?s?|opt)(_\w+)?\.|(^|\.)state\.\d+\.|(^|\.)((max_)?exp_avg\w*|momentum_buffer|square_avg)$/,
   ],
   ["master", /^(deepspeed\.)?(mp_rank_\d+\.)?master(_\w+)?\./],
   ["scale", /(_scale(s|_inv|_2)?|zero_point|\.scales|amax\w*|\.scale_weight)$/],
@@ -24,6 +24,9 @@ const RULES: [Role, RegExp][] = [
 const FIGURE =
   /(^|[._])(best|loss|losses|score|metric|acc|accuracy|ppl|perplexity|min|max|step|epoch|lr)([._]|$)/;
 const MAX_FIGURE_VALUES = 1;
+/** The same figures, kept for every step or epoch. */
+const HISTORY =
+  /(^|[._])(losses|accuracies|(loss|acc|accuracy|metric|ppl|lr|norm)s?_(history|curve|log))$/;
 
 export function roleOf({ name, shape }: Pick<Tensor, "name" | "shape">): Role {
   const lower = name.toLowerCase();
@@ -34,7 +37,7 @@ export function roleOf({ name, shape }: Pick<Tensor, "name" | "shape">): Role {
   if (role) return role;
   const isFigure =
     elementCount(shape) <= MAX_FIGURE_VALUES && FIGURE.test(lower) && !isParameterName(name);
-  return isFigure ? "bookkeeping" : "weight";
+  return isFigure || HISTORY.test(lower) ? "bookkeeping" : "weight";
 }
 
 /** Whether the name is surely a learned parameter's. The role "weight" is only a default. */

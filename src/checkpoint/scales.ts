@@ -107,9 +107,17 @@ function blockHints(quantization: Checkpoint["quantization"]): number[] {
   return isSize(weights?.group_size) ? [weights.group_size] : [];
 }
 
-function blockOf(shape: readonly number[], grid: readonly number[], hints: number[]) {
-  if (elementCount(grid) === 1) return shape.map((size) => Math.max(size, 1));
-  if (grid.length > shape.length) return undefined;
+/** A scale of fewer dimensions serves the first ones, unless it has one value for each column. */
+function gridOf(shape: readonly number[], scale: readonly number[]): readonly number[] {
+  const last = scale.length - 1;
+  if (scale[last] === shape[last] || scale[last] !== shape.at(-1)) return scale;
+  return [...scale.slice(0, last), ...shape.slice(last, -1).fill(1), ...scale.slice(last)];
+}
+
+function blockOf(shape: readonly number[], scale: readonly number[], hints: number[]) {
+  if (elementCount(scale) === 1) return shape.map((size) => Math.max(size, 1));
+  if (scale.length > shape.length) return undefined;
+  const grid = gridOf(shape, scale);
   // With ragged edges the shapes allow several sizes: 192 rows in 2 blocks are 128 + 64, not 96 + 96.
   const block = shape.map((size, axis) => {
     const count = grid[axis] ?? 1;

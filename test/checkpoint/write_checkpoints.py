@@ -151,6 +151,8 @@ def audits():
         "positions": torch.arange(200.0),
     }
     spoiled("healthy", lambda s: (s["model"].update(harmless), s.update(best=torch.tensor(INF))))
+    spoiled("history", lambda s: s.update(val_losses=torch.tensor([INF, 2, 1])))
+    spoiled("data_scaler", lambda s: s.update(scaler={"mean": 0.1, "scale": 0.3}))
     spoiled("healthy_bf16", lambda s: None, dtype=torch.bfloat16)
     save_file({"opt_proj.weight": torch.randn(8, 8).half()}, "exported_fp16.safetensors")
     spoiled("nan_weight", lambda s: s["model"]["2.weight"][0].fill_(NAN))
@@ -172,6 +174,10 @@ def audits():
     save_file({"a.weight": weight, "a.weight_scale_inv": scales}, "zero_block.safetensors")
     real = weight.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:192]
     save_file({"a.weight": real}, "dequantized.safetensors")
+    columns = torch.rand(128)
+    tall = weight.t()[:, :128].contiguous()
+    save_file({"a.weight": tall, "a.weight_scale": columns}, "by_column.safetensors")
+    save_file({"a.weight": tall.float() * columns}, "by_column_real.safetensors")
 
     Path("series").mkdir()
     for step in (0, 9, 10, 11):
@@ -182,6 +188,7 @@ def audits():
 
 def diffs():
     a = {"w.weight": torch.randn(64, 64), "frozen.weight": torch.randn(8), "n": torch.tensor(3)}
+    a["causal"] = torch.full((4, 4), -INF).triu(1)
     torch.save(a, "a.pt")
     rounded = {name: it.bfloat16() if it.is_floating_point() else it for name, it in a.items()}
     save_file({f"module.{name}": it for name, it in rounded.items()}, "rounded.safetensors")
@@ -191,7 +198,7 @@ def diffs():
     moved = a["w.weight"].clone()
     moved.view(torch.int32)[0, :4] += 3
     b = {"w.weight": moved, "frozen.weight": a["frozen.weight"], "new": torch.ones(1)}
-    torch.save(b, "b.pt")
+    torch.save({**b, "causal": a["causal"]}, "b.pt")
 
 
 formats()

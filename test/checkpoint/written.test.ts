@@ -53,12 +53,20 @@ describe("inspect", () => {
       expect(ulpscope("inspect", copy).tensors).toEqual(ulpscope("inspect", at(name)).tensors);
     }
   });
+
+  test("a malformed index is refused with its line", () => {
+    const path = at("model.safetensors.index.json");
+    writeFileSync(path, '{\n"loss": NaN,\n"weight_map": {},\n}');
+    expect(ulpscope("inspect", path).error.message).toContain("malformed at line 4");
+  });
 });
 
 describe("audit", () => {
   test.each<[string, string[]]>([
     ["healthy.pt", []],
     ["healthy_bf16.pt", []],
+    ["history.pt", []],
+    ["data_scaler.pt", []],
     ["with_scaler.pt", []],
     ["exported_fp16.safetensors", []],
     ["trainer", []],
@@ -138,8 +146,15 @@ describe("diff", () => {
     expect(tensors.at(-1).maxUlps).toBeCloseTo(1, 1);
   });
 
+  test("a scale for each column is not taken for blocks of rows", () => {
+    const [row] = diff("by_column.safetensors", "by_column_real.safetensors").tensors;
+    expect(row).toMatchObject({ scaled: true, changed: 0 });
+  });
+
   test("keys, ULPs and weights that never moved", () => {
-    expect(diff("a.pt", "b.pt").tensors).toMatchObject([
+    const [mask, ...others] = diff("a.pt", "b.pt").tensors;
+    expect([mask.name, mask.status, mask.neverMoved]).toEqual(["causal", "same", undefined]);
+    expect(others).toMatchObject([
       { name: "frozen.weight", status: "same", neverMoved: true },
       { name: "n", status: "removed" },
       { name: "new", status: "added" },

@@ -51,9 +51,21 @@ function evidenceOfFloat16({ checkpoint, tensors, dtype }: Subject): string | un
   return isHalf ? "The weights are fp16" : undefined;
 }
 
+/** What normalizes a data set is called a scaler too, but it has no growth factor or tracker. */
+function isLossScale({ metadata }: Checkpoint, key: string): boolean {
+  if (!SCALE.test(key)) return false;
+  const owner = key.replace(/[^.]*$/, "");
+  return (
+    /grad|loss|amp|precision|cur_scale/i.test(key) ||
+    ["growth_factor", "_growth_tracker"].some((it) => metadata.has(owner + it))
+  );
+}
+
 export const collapsedScale: Rule = ({ checkpoint }) =>
   [...checkpoint.metadata]
-    .filter(([key, value]) => SCALE.test(key) && /^(-?[\d.e+-]+|NaN|Infinity)$/.test(value))
+    .filter(
+      ([key, value]) => isLossScale(checkpoint, key) && /^(-?[\d.e+-]+|NaN|Infinity)$/.test(value),
+    )
     .map(([key, value]) => ({ key, scale: Number(value) }))
     .filter(({ scale }) => !(scale >= 1 && scale < Infinity))
     .map(({ key, scale }) =>

@@ -76,7 +76,8 @@ export function diffCheckpoints(
   };
   if (rows.some(({ status }, index) => status === "changed" && isWeight(index))) {
     rows.forEach((row, index) => {
-      if (row.status === "same" && isWeight(index)) row.neverMoved = true;
+      if (row.status !== "same" || !isWeight(index)) return;
+      if (!isMask(kernels, a.tensors[index] as StoredTensor)) row.neverMoved = true;
     });
   }
   const rounding = roundingOf(kernels, rows, a.tensors);
@@ -93,6 +94,13 @@ export function diffCheckpoints(
 }
 
 const sideOf = ({ name, dtype, shape }: StoredTensor): Side => ({ name, dtype: dtype.name, shape });
+
+/** Masks go by many names, but nothing that is learned holds -Inf. */
+function isMask(kernels: Kernels, tensor: Tensor): boolean {
+  if (tensor.name.endsWith("weight")) return false;
+  for (const { values } of chunksOf(kernels, tensor)) if (values.includes(-Infinity)) return true;
+  return false;
+}
 
 /** The dtype whose rounding explains every difference, and how many floats were left unrounded. */
 function roundingOf(kernels: Kernels, rows: TensorDiff[], tensors: Tensor[]) {
