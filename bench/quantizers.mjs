@@ -1,20 +1,24 @@
 // Times `ulpscope check`, start-up and reading included, against eager torch's loop alone.
 import { execFileSync, spawnSync } from "node:child_process";
 import { once } from "node:events";
-import { mkdtempSync, rmSync } from "node:fs";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { Worker } from "node:worker_threads";
 import { root, venvPython } from "../scripts/paths.mjs";
 
 const RUNS = 3;
-const REPORT_USAGE = `data:text/javascript,import { isMainThread } from "node:worker_threads";
-if (isMainThread) process.on("exit", () => console.error(JSON.stringify(process.resourceUsage())))`;
+// Preloaded with --require: --import would start the ES module loader in every thread.
+const REPORT_USAGE = `if (require("node:worker_threads").isMainThread)
+  process.on("exit", () => console.error(JSON.stringify(process.resourceUsage())));`;
+
+const folder = mkdtempSync(join(tmpdir(), "ulpscope-bench-"));
+const preload = join(folder, "report-usage.cjs");
 
 const rounded = (value) => Number(value.toFixed(2));
 
 function timeCheck(file, ...flags) {
-  const args = ["--import", REPORT_USAGE, join(root, "dist", "cli.js"), "check", file];
+  const args = ["--require", preload, join(root, "dist", "cli.js"), "check", file];
   const runs = Array.from({ length: RUNS }, () => {
     const started = performance.now();
     const run = spawnSync(process.execPath, [...args, "--tensor", "w", "--json", ...flags]);
@@ -42,9 +46,9 @@ async function timeProducts(path) {
   };
 }
 
-const folder = mkdtempSync(join(tmpdir(), "ulpscope-bench-"));
 const file = (name) => join(folder, `${name}.safetensors`);
 try {
+  writeFileSync(preload, REPORT_USAGE);
   const script = join(root, "bench", "quantizers_baseline.py");
   const torch = JSON.parse(execFileSync(venvPython, [script, folder], { encoding: "utf8" }));
   const table = {};

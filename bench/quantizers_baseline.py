@@ -67,6 +67,8 @@ def main(folder):
     save_file({"w": weight}, folder / "weight.safetensors")
     save_file({"w": large}, folder / "large.safetensors")
     write_layer(folder / "layer.safetensors")
+    with open(folder / "large.safetensors", "r+b") as file:
+        os.fsync(file.fileno())  # or the system writes it out during somebody's timing
     print(json.dumps({"tensorwise": fastest(large, False), "rowwise": fastest(large, True)}))
 
 

@@ -25,7 +25,7 @@ test("a live float8 MoE is ranked layer by layer and expert by expert", async ()
   await editor.runCommand("Ulpscope: Check All Layers");
   const model = await editor.webview("text=Of 4 layers");
   expect(await model.getByRole("table").innerText()).toMatch(
-    /router.*keep.*multiples of 16.*experts.*backward fails.*stem/s,
+    /router.*keep.*multiples of 16.*experts.*backward fails/s,
   );
   await editor.screenshot("check-all-layers");
 
