@@ -77,9 +77,16 @@ test("a watched folder shows a save being written, then audits and compares it",
   const save = (step: number) => join(folder, "saves", `step-${step}.safetensors`);
   const bytes = readFileSync(fixture("hf_trainer/checkpoint-4/model.safetensors"));
   cpSync(fixture("hf_trainer/checkpoint-2/model.safetensors"), save(2));
+  // A menu that opens before the extension's items have loaded never gets them.
+  await eventually(async () => {
+    await page.keyboard.press("Escape");
+    await page.getByRole("treeitem", { name: "saves" }).click({ button: "right", timeout: 5000 });
+    const watch = page.getByRole("menuitem", { name: "Watch Checkpoint Folder" });
+    await watch.click({ delay: 200, timeout: 5000 });
+  });
+  await row("step-2").waitFor();
+  // Only now, since it counts as being written for just a minute.
   writeFileSync(save(4), bytes.subarray(0, 10_000));
-  await page.getByRole("treeitem", { name: "saves" }).click({ button: "right" });
-  await page.getByRole("menuitem", { name: "Watch Checkpoint Folder" }).click({ delay: 200 });
   await row(/step-4.*being written/).click();
   const opened = await editor.webview("text=still being written");
 
@@ -97,6 +104,11 @@ test("a watched folder shows a save being written, then audits and compares it",
   await row("step-4").getByRole("button", { name: "Compare with Previous" }).click();
   await editor.webview('text=B has new NaN or Inf in "model.norm.weight"');
   await editor.screenshot("checkpoint-diff");
+
+  await editor.runCommand("View: Close All Editors");
+  await row("saves").hover();
+  await row("saves").getByRole("button", { name: "Find Last Clean Checkpoint" }).click();
+  await page.getByRole("tab", { name: "step-2.safetensors", selected: true }).waitFor();
   await row("saves").hover();
   await row("saves").getByRole("button", { name: "Stop Watching" }).click();
 });
