@@ -16,7 +16,7 @@ class Editor:
         self.socket = opening.__enter__()  # tests end it in their own ways
         self.events = []
         self._ids = itertools.count(100)
-        self._bytes = b""
+        self._bytes = bytearray()
         self._seen = 0
 
     @classmethod
@@ -42,12 +42,12 @@ class Editor:
         )
 
     def tensors(self, model, module):
-        self._bytes = b""
+        self._bytes = bytearray()
         assert self.call("tensors", model=model, module=module)["result"]["bytes"] == len(
             self._bytes
         )
         header = json.loads(self._bytes[8 : 8 + int.from_bytes(self._bytes[:8], "little")])
-        return load(self._bytes), header["__metadata__"]
+        return load(bytes(self._bytes)), header["__metadata__"]
 
     def next_event(self, type, **fields):
         while True:

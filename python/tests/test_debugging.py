@@ -1,11 +1,13 @@
 """Stops, and a layer's tensors, over a real socket."""
 
 import json
+import os
+import signal
 
 import torch
 
 from editor import Editor
-from trainer import FIXTURES
+from trainer import FIXTURES, wait_for
 
 CASE = FIXTURES / "cases" / "case_01.py"
 
@@ -59,6 +61,14 @@ def test_a_stop_ends_when_its_last_debugger_has_gone(start):
     watcher.next_event("stopped", reason="fault")
     assert watcher.next_event("resumed")["reason"] == "detached"
     assert run.finish().exit_code == 0
+
+
+def test_ctrl_c_while_waiting_is_recorded_as_an_interrupt(start):
+    run = start(CASE, ["--wait"])
+    wait_for(lambda: run.events("stopped"))
+    os.kill(run.process.pid, signal.SIGINT)
+    assert [event["exitCode"] for event in run.finish().events("end")] == [130]
+    assert run.events("gap") == []
 
 
 def test_on_fault_pause_waits_for_an_editor_but_not_for_ever(start, train):

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import textwrap
 import time
@@ -84,6 +85,7 @@ def _child(folder, script, argv):
     os.environ.update(OUT_DIR=str(folder), ULPSCOPE_DEBUG="1")
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), descriptor)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored in a background job
     multiprocessing.set_start_method("fork", force=True)
     sys.modules["torch"].set_num_threads(1)
     try:

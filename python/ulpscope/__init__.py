@@ -51,4 +51,6 @@ def watch(
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"watch() needs an optimizer second, not {type(optimizer).__name__}.")
     options = Options(dir, wait, on_fault, pause_timeout, audits)
-    Session.shared(options).watch(model, optimizer, name)
+    session = Session.shared(options)
+    session.watch(model, optimizer, name)
+    session.wait_if_asked()

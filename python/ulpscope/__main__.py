@@ -65,6 +65,7 @@ def main() -> None:
     options, target = parse(sys.argv[1:])
     session = Session.shared(options, target.name if target.is_module else target.path)
     try:
+        session.wait_if_asked()
         target.run()
     except BaseException as error:
         session.script_ended(error)

@@ -39,6 +39,7 @@ class Session:
     def __init__(self, options: Options, script: str) -> None:
         self._pid = os.getpid()
         self._options = options
+        self._waits = options.wait
         self._ending: dict[str, Any] = {}
         self._training: Training | None = None
         self._gate: Gate | None = None
@@ -65,7 +66,11 @@ class Session:
         when_imported("torch", lambda _: self._gaps.attempt("everything", self._install))
 
         say(f"Recording this run in {self._folder.path}")
-        if options.wait and self._server:
+
+    def wait_if_asked(self) -> None:
+        """Only once, and only for an editor that could come."""
+        waits, self._waits = self._waits, False
+        if waits and self._server:
             say("Waiting for an editor to attach.")
             self._debugger.hold("entry", step=0, frames=[])
 

@@ -36,11 +36,11 @@ def test_lightning(train, dtype):
 
 
 DEEPSPEED = """
-    import os
+    import os, sys
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK="0", RANK="0", WORLD_SIZE="1")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_EXTENSIONS_DIR=os.path.abspath("../built"))
-    import deepspeed, deepspeed.comm.torch
-    deepspeed.comm.torch.build_shm_op = lambda: None  # it would compile C++, for several ranks
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
+    import deepspeed
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it would compile C++
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     store = torch.distributed.FileStore("store", 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
