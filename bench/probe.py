@@ -87,15 +87,42 @@ def serve(pipe: Connection, tool: str, dtype: str, device: str, run_dir: str) ->
 
         # Steady state: the seconds that audits get at start-up are spent. Later audits count.
         budget = Session._shared._training.auditing.budget
-        budget.spend(budget._balance)
+        budget._balance, budget._as_of = 0.0, time.monotonic()
     pipe.send(None)
+    idle_since = time.monotonic()
     while pipe.recv():
+        if tool == PROBE:
+            budget._as_of += time.monotonic() - idle_since  # the others' turns earn no audits
         # CPU time leaves out other processes, and takes in every thread of this one.
         clock = time.process_time if device == "cpu" else time.perf_counter
         started = clock()
         loss = step()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        pipe.send((clock() - started, loss, peak / (2**20 if sys.platform == "darwin" else 2**10)))
+        idle_since = time.monotonic()
+        pipe.send((clock() - started, loss, peak_mib()))
+
+
+def peaks_over_a_long_run() -> None:
+    """Of a tiny model, so that anything that the probe kept for each step would show."""
+    import torch
+
+    import ulpscope
+
+    torch.set_num_threads(1)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    with tempfile.TemporaryDirectory() as run_dir:
+        ulpscope.watch(model, optimizer, dir=run_dir)
+        for step in range(1, 60_001):
+            optimizer.zero_grad()
+            model(torch.randn(4, 8)).square().mean().backward()
+            optimizer.step()
+            if step % 20_000 == 0:
+                print(f"peak after {step:,} steps: {peak_mib():.0f} MiB", flush=True)
+
+
+def peak_mib() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def main() -> None:
@@ -104,7 +131,11 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--other-steps", type=int, default=10, help="for the two slow tools")
+    parser.add_argument("--memory", action="store_true", help="only the memory of a long run")
     args = parser.parse_args()
+    if args.memory:
+        peaks_over_a_long_run()
+        return
 
     context = multiprocessing.get_context("spawn")
     results: dict[str, list[tuple[float, float, float]]] = {}

@@ -20,7 +20,8 @@ from .silent.checks import Checks
 LAYERS = "layer measurements"
 
 _UP_FRONT_SECONDS = 5.0
-_SHARE_OF_RUN = 0.008  # as measured here; with the caches that an audit cools, about 1%
+# As clocked here. With an audit's readings inside backward and the caches it cools, about 1%.
+_SHARE_OF_RUN = 0.006
 # What torch spends on sending one function through a mode, which no clock of ours sees.
 _SECONDS_PER_OPERATION = 5e-6
 _MAX_REPLAYED_CALLS = 4
