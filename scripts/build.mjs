@@ -31,6 +31,7 @@ const builds = await Promise.all([
       cli: "src/cli/main.ts",
       worker: "src/node/worker.ts",
       // Loaded only on need, so that neither the command nor the extension starts slower.
+      hub: "src/node/checkpoints/hub-library.ts",
       server: "src/server/main.ts",
       lint: "src/server/lint-paths.ts",
       "language-client": "src/extension/language/client.ts",

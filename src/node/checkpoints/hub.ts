@@ -1,9 +1,11 @@
+import { createRequire } from "node:module";
 import type { SafetensorsParseFromRepo } from "@huggingface/hub";
 import type { TensorEntry } from "../../checkpoint/checkpoint";
 import { SAFETENSORS_DTYPES } from "../../checkpoint/safetensors";
 import { asFailure, Failure } from "../../failure";
 import { byteLength } from "../../numeric/tensor";
 import type { Location } from "../tensors/location";
+import type * as Hub from "./hub-library";
 
 const ADDRESS = /^hf:\/\/([\w.-]+(?:\/[\w.-]+)?)(?:@([^/]+))?(?:\/(.+))?$/;
 /** Asked for by name, which saves a request and works on mirrors that serve only downloads. */
@@ -57,7 +59,7 @@ async function fetchHeaders(
   [path, ...others]: string[],
   signal?: AbortSignal,
 ): Promise<SafetensorsParseFromRepo> {
-  const { parseSafetensorsMetadata } = await import("@huggingface/hub");
+  const { parseSafetensorsMetadata }: typeof Hub = createRequire(__filename)("./hub.js");
   const deadline = () =>
     AbortSignal.any([AbortSignal.timeout(TIMEOUT_MS), ...(signal ? [signal] : [])]);
   try {
