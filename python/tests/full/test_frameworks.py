@@ -65,13 +65,18 @@ def test_deepspeed(train, stage, dtype):
     precision = {
         "float32": {},
         "bfloat16": {"bf16": {"enabled": True}},
-        "float16": {"fp16": {"enabled": True, "initial_scale_power": 20}},
+        "float16": {"fp16": {"enabled": True, "initial_scale_power": 22, "hysteresis": 1}},
     }[dtype]
     run = check_stack(train, DEEPSPEED.format(stage=stage, precision=precision), dtype)
     steps = run.events("step")
     skipped = sum(event.get("skipped", False) for event in steps)
     assert f"skipped {skipped}" in run.stdout
-    assert bool(skipped) == (dtype == "float16") == (steps[0].get("lossScale") == 2**20)
+    assert steps[0].get("lossScale") == (2**22 if dtype == "float16" else None)
+    # Without ZeRO, DeepSpeed 0.20.3 divides the gradients by a scale that it never applied.
+    never_scaled = (stage, dtype) == (0, "float16")
+    assert bool(skipped) == (dtype == "float16" and not never_scaled)
+    norm = steps[-1]["gradNorm" if dtype == "float32" else "unclippedGradNorm"]
+    assert 0.3 < norm * (2**22 if never_scaled else 1) < 3
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -73,8 +73,11 @@ class _EngineUpdate:
     def before_first_piece(self) -> None:
         """The gradients here are one group's shard, so only DeepSpeed knows the whole norm."""
         if not self._is_checked:
-            whole = getattr(self._engine.optimizer, "_global_grad_norm", None)
-            self._check(None if whole is None else float(whole), skipped=False)
+            wrapper = self._engine.optimizer
+            whole = getattr(wrapper, "_global_grad_norm", None)
+            # This one alone keeps the norm from before it divides by the loss scale.
+            scale = self._scale if type(wrapper).__name__ == "FP16_UnfusedOptimizer" else None
+            self._check(None if whole is None else float(whole) / (scale or 1), skipped=False)
 
     def end(self) -> None:
         if self._is_checked:
