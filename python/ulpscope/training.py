@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from .auditing import LAYERS, Auditing
-from .diagnose.findings import Findings
+from .diagnose.findings import Finding, Findings
 from .diagnose.replay import Observer, Replayer
 from .faults import Fault, Faults
 from .forward import Forward
@@ -30,6 +30,15 @@ from .silent.check import Context, Update
 from .stops import Stop
 
 
+class Follower(Protocol):
+    """Hears every update, sound or not."""
+
+    def before_update(self, update: Update) -> list[Finding]:
+        """Returns the new findings that it reported, so that the trainer can stop for them."""
+
+    def after_update(self, optimizer: Optimizer) -> None: ...
+
+
 class Training:
     def __init__(
         self, log: EventLog, gaps: Gaps, debugger: Debugger, options: Options, rank: int
@@ -41,13 +50,14 @@ class Training:
         self.models = Models(log)
         self.optimizers = Optimizers()
         self.checkpoints = Checkpoints(log, gaps, lambda: self.steps_done)
-        self._findings = Findings(log, rank)
+        self.findings = Findings(log, rank)
         replayer = Replayer(self.models)
-        context = Context(self.models, self.optimizers, replayer, self._findings)
+        context = Context(self.models, self.optimizers, replayer, self.findings)
         self.auditing = Auditing(context, log, gaps, enabled=options.audits)
         self.forward = Forward(self.models, replayer, gaps, self.auditing, self._choose_observers)
-        self._faults = Faults(self._findings, self.models, gaps)
+        self._faults = Faults(self.findings, self.models, gaps)
         self._tensors = LayerTensors(self.models, self.optimizers, replayer)
+        self.followers: dict[str, Follower] = {}  # by the part that an error in one turns off
         self._thinning = Thinning()
         self._was_healthy = True
         self._vitals: Vitals | None = None  # of the update in progress
@@ -97,6 +107,8 @@ class Training:
         step, site, audited = self.steps_done - 1, self._update_site, self.auditing.is_on
         self._faults.weights.after_update(optimizer, step, site, vitals, audited=audited)
         self.auditing.checks.after_update()
+        for part, follower in self.followers.items():
+            self._gaps.attempt(part, follower.after_update, optimizer)
         if self.auditing.is_on:
             self.forward.follow_until_next_step()
 
@@ -108,7 +120,7 @@ class Training:
         was_training = any(call.grad_enabled and any(call.training.values()) for call in last)
         if failed or (was_training and not self.forward.is_between_steps):
             self._faults.check_unfinished_step(self.forward.trace, self.steps_done)
-        self._findings.flush()
+        self.findings.flush()
 
     # What happens around the update
 
@@ -122,8 +134,8 @@ class Training:
         resume = self.auditing.checks.resume
         step = self.steps_done - self.forward.is_between_steps
         finding = resume.half_parameter_under_scaler(optimizer, scaler, step)
-        if finding and not self._findings.of_kind(finding.kind):
-            self._findings.report(finding)
+        if finding and not self.findings.of_kind(finding.kind):
+            self.findings.report(finding)
 
     def optimizer_state_taken(self, optimizer: Optimizer) -> None:
         self.auditing.checks.saved_state.state_taken(optimizer)
@@ -183,6 +195,8 @@ class Training:
         is_sound = not (fault or trace.had_bad_loss or faults.has_ruined_weights)
         update = Update(step, optimizer, scaler, vitals, trace, site, self.auditing.is_on)
         silent = self.auditing.judge(update if is_sound else None)
+        for part, follower in self.followers.items():
+            silent += self._gaps.attempt(part, follower.before_update, update) or []
         errors = (Fault(f, f.stack, is_new=True) for f in silent if f.severity == "error")
         return fault or next(errors, None)
 
@@ -197,7 +211,7 @@ class Training:
             )
             self._tensors.remember(step, events or [])
         if stop.holds:
-            self._findings.flush()
+            self.findings.flush()
 
         def serve(request: TensorRequest) -> None:
             self._tensors.send_replayed(request, trace, step, backward=finite)
