@@ -54,7 +54,9 @@ def test_a_real_record_has_only_the_samples_fields(train):
         return {found for event in record for found in fields(event, event["type"])}
 
     run = train(FIXTURES / "cases" / "case_01.py", ["--on-fault", "pause", "--pause-timeout", "0"])
-    known = all_fields(map(json.loads, SAMPLE))
+    samples = (FIXTURES / "protocol").glob("*.ulpscope.jsonl")
+    lines = [line for sample in samples for line in sample.read_text().splitlines()]
+    known = all_fields(map(json.loads, lines))
     summaries = {"min", "max"}  # the sample shows these on other tensors
     assert {f for f in all_fields(run.events()) - known if f[0][-3:] not in summaries} == set()
     assert run.events()[0]["format"] == json.loads(SAMPLE[0])["format"]

@@ -1,6 +1,7 @@
 // The events of one trainer process, the same on the socket and in the run record.
 // docs/protocol.md gives their meaning.
 import * as v from "valibot";
+import { event, Location } from "./event";
 import { FindingSchema } from "./finding";
 import { FloatSchema } from "./json";
 import { Count, NamedTensorSchema, TensorSummarySchema } from "./tensor-summary";
@@ -9,14 +10,6 @@ export const RECORD_FORMAT = 1;
 export const RECORD_SUFFIX = ".ulpscope.jsonl";
 
 const Tensors = v.optional(v.array(NamedTensorSchema), () => []);
-const Location = { file: v.optional(v.string()), line: v.optional(Count) };
-
-function event<const Type extends string, const Entries extends v.ObjectEntries>(
-  type: Type,
-  entries: Entries,
-) {
-  return v.object({ type: v.literal(type), seq: Count, time: v.number(), ...entries });
-}
 
 const LayerSchema = v.object({
   module: v.string(),
