@@ -1,0 +1,36 @@
+"""What a stop asks of the job's other ranks. With none, the answers are these."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+# "pause" can wait for the next step, where every rank can make it. "now" cannot.
+Wish = Literal["pause", "now", "exit"]
+# "own" is the stop that this rank wished for, and "peer" one that it joins.
+Verdict = Literal["own", "peer", "exit"]
+
+
+class Company:
+    # True while any rank of the job is held, so that waiting for it is not taken for a hang.
+    is_held = False
+
+    def before_update(self, wish: Wish | None) -> Verdict | None:
+        """Asked before every update. With None the rank goes on, and a pause stays requested."""
+        if wish is None:
+            return None
+        return "exit" if wish == "exit" else "own"
+
+    def seconds_left(self) -> float:
+        """How long a stop may last before another rank's collective would time out."""
+        return math.inf
+
+    @contextlib.contextmanager
+    def holding(self, resume: Callable[[], None]) -> Iterator[float]:
+        """Around every stop but the one at entry. Gives its limit in seconds.
+
+        `resume` is called, from another thread and maybe more than once, when another rank goes on.
+        """
+        yield math.inf
