@@ -50,6 +50,7 @@ class Forward:
         self._gaps = gaps
         self.trace = StepTrace(replayer)
         self.scaler: Any = None  # the one that scaled this step's loss
+        self.compiled: weakref.WeakSet[Module] = weakref.WeakSet()
         self._auditing = auditing
         self._choose_observers = choose_observers
         self._observers: list[Observer] = []
@@ -73,11 +74,17 @@ class Forward:
     def is_inside_model(self) -> bool:
         return bool(self._open)
 
+    @property
+    def call(self) -> ModelCall | None:
+        """The model call in progress."""
+        return self._call
+
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if not self._open and not self._enter_model(module, args):
             return
         self._open.append(module)
         if _is_compiled(module):
+            self.compiled.add(unwrap(module))
             self._gaps.report("compiled", _COMPILED)
         if self._call and self._call.grad_enabled:
             if self._shy_depth is None and _is_mode_shy(module):

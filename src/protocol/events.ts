@@ -1,6 +1,7 @@
 // The events of one trainer process, the same on the socket and in the run record.
 // docs/protocol.md gives their meaning.
 import * as v from "valibot";
+import { DEBUG_EVENTS } from "./debug-events";
 import { event, Location } from "./event";
 import { FindingSchema } from "./finding";
 import { FloatSchema } from "./json";
@@ -99,6 +100,7 @@ const EVENTS = [
   }),
   event("resumed", { reason: v.string() }),
   event("end", { steps: Count, exitCode: v.optional(v.number()), error: v.optional(v.string()) }),
+  ...DEBUG_EVENTS,
 ] as const;
 
 export const EventSchema = v.variant("type", EVENTS);

@@ -44,6 +44,8 @@ class Server:
         self._loop = asyncio.SelectorEventLoop()
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="ulpscope", daemon=True)
+        # Or a stop in debugpy would suspend this thread too.
+        vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
         self._thread.start()
 
     def close(self) -> None:
