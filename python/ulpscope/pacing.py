@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import time
+from typing import Any, ClassVar
+
+from .link.events import EventLog
 
 
 class TimeBudget:
@@ -32,17 +35,49 @@ class TimeBudget:
 class Thinning:
     """A stride that doubles with every 16 MiB written, so that size grows with the log of time."""
 
-    _BYTES_PER_DOUBLING = 16 << 20
+    _FULL_ALLOWANCE = 16 << 20
+    _LEAST_ALLOWANCE = 16 << 10
+    _bytes_per_doubling: ClassVar[int] = _FULL_ALLOWANCE
+
+    @classmethod
+    def share_among(cls, rank: int, world_size: int) -> None:
+        """Rank 0 has a whole allowance, and the other ranks share one."""
+        sharers = max(1, world_size - 1) if rank else 1
+        cls._bytes_per_doubling = max(cls._FULL_ALLOWANCE // sharers, cls._LEAST_ALLOWANCE)
 
     def __init__(self) -> None:
         self._written = 0
+        self._doublings = 0
 
     @property
     def stride(self) -> int:
-        return 1 << (self._written // self._BYTES_PER_DOUBLING)
+        return 1 << self._doublings
 
     def wrote(self, size: int) -> None:
         self._written += size
+        if self._written >= self._bytes_per_doubling:
+            self._written = 0
+            self._doublings += 1
+
+
+class StepPace:
+    """Records every step at first, and later every second, every fourth and so on."""
+
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._thinning = Thinning()
+        self._was_healthy = True
+        self._latest = 0
+
+    def record(self, *, is_healthy: bool, insist: bool, step: int, **fields: Any) -> None:
+        stride = self._thinning.stride
+        has_jumped = step - self._latest not in (0, 1)  # by a resume or a rollback
+        is_news = is_healthy != self._was_healthy and stride < 64
+        self._was_healthy, self._latest = is_healthy, step
+        if step % stride == 0 or is_news or has_jumped or insist:
+            self._thinning.wrote(self._log.emit("step", step=step, **fields))
+        else:
+            self._log.jot_step(step=step, **fields)
 
 
 class LayersPace:

@@ -1,50 +1,91 @@
 from __future__ import annotations
 
-import itertools
+import os
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from ..clock import now
 from ..console import say
 from .folder import RunFolder
+from .pulse import Pulse
+
+_RETRY_SECONDS = 5.0
+_MAX_BACKLOG_BYTES = 4 << 20
+
+_SEQ = re.compile(r'"seq":(\d+)')
 
 
 class Record:
-    """The run record on disk. When it cannot be written, it says so once and training goes on."""
+    """The run record on disk. When it cannot be written, it says so once and training goes on.
+
+    A disk that filled up may get room again. Until then, lines wait in memory, metrics aside.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self._path = folder.record
         self._file: BinaryIO | None = None
-        self.lines = 0
+        self._backlog = bytearray()
+        self._retry_at = 0.0
+        self._is_writing = False
+        self._has_complained = False
+        self.clock_offset = 0.0  # seconds by which the file system's clock is ahead of ours
         try:
             folder.create()
             # Unbuffered, so that a process killed without warning loses nothing.
             self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
+            self.clock_offset = os.fstat(self._file.fileno()).st_mtime - now()
         except OSError as error:
-            self._give_up(error)
+            self._complain(error)
+        self.pulse = Pulse(self._path.with_name(f"{folder.process}.pulse"))
 
-    def append(self, line: str) -> None:
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._backlog)
+
+    def append(self, line: str, *, is_metric: bool = False) -> None:
         if self._file is None:
             return
-        data = f"{line}\n".encode()
+        if self._retry_at and now() >= self._retry_at:
+            self.flush()
+        if not self._retry_at:
+            self._backlog += f"{line}\n".encode()
+            self.flush()
+        elif not is_metric and len(self._backlog) < _MAX_BACKLOG_BYTES:
+            self._backlog += f"{line}\n".encode()
+
+    def flush(self) -> None:
+        # A signal handler may emit in the middle of a write. The loop below takes its line too.
+        if self._file is None or self._is_writing:
+            return
+        self._is_writing = True
         try:
-            while data:
-                data = data[self._file.write(data) :]
-            self.lines += 1
+            while self._backlog:
+                del self._backlog[: self._file.write(bytes(self._backlog))]
+            self._retry_at = 0.0
         except OSError as error:
-            self._give_up(error)
+            self._retry_at = now() + _RETRY_SECONDS
+            self._complain(error)
+        finally:
+            self._is_writing = False
 
     def read(self, start: int, stop: int) -> Iterator[str]:
-        """The lines from `start` up to `stop`, as far as they are still on disk."""
+        """The events from number `start` up to `stop`, as far as they are on disk."""
         try:
-            with open(self._path, encoding="utf-8") as file:
-                for line in itertools.islice(file, start, min(stop, self.lines)):
-                    yield line.rstrip("\n")
+            with open(self._path, encoding="utf-8", errors="replace") as file:
+                for line in file:
+                    seq = _SEQ.search(line)
+                    if not seq or not line.endswith("\n") or int(seq[1]) >= stop:
+                        return
+                    if int(seq[1]) >= start:
+                        yield line.rstrip("\n")
         except OSError:
             return
 
-    def _give_up(self, error: OSError) -> None:
-        self._file = None
-        say(
-            f"Cannot write {self._path}: {error.strerror}. Training goes on, and findings still "
-            "appear in this log. Use --dir to record somewhere else."
-        )
+    def _complain(self, error: OSError) -> None:
+        if not self._has_complained:
+            self._has_complained = True
+            say(
+                f"Cannot write {self._path}: {error.strerror}. Training goes on, and findings "
+                "still appear in this log. Use --dir to record somewhere else."
+            )

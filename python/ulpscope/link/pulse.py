@@ -1,0 +1,67 @@
+"""A small file that is overwritten in place, and so tells where a killed process was.
+
+Its first line is the position. Then come slots for the latest steps that thinning kept out of the
+record, and then whatever `faulthandler` writes as the process dies. The slots are allocated at the
+start, so they can still be written when the disk is full.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from ..clock import now
+
+RECENT_STEPS = 64
+
+_SLOT_BYTES = 256
+
+
+class Pulse:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._jotted = 0
+        self.descriptor: int | None = None  # for appending
+        self._slots: int | None = None
+        with contextlib.suppress(OSError):  # the record says what is wrong with the folder
+            binary = getattr(os, "O_BINARY", 0)
+            slots = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | binary, 0o666)
+            os.write(slots, _padded("") * (1 + RECENT_STEPS))
+            self._slots = slots
+            self.descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | binary)
+
+    def beat(self, step: int, phase: str, since: float, exit_code: int | None = None) -> None:
+        exited = "" if exit_code is None else f',"exitCode":{exit_code:d}'
+        position = f'"step":{step},"phase":"{phase}","since":{since:.3f}'
+        self._write(0, f'{{"time":{now():.3f},{position}{exited}}}')
+
+    def jot(self, line: str) -> None:
+        if len(line) < _SLOT_BYTES:
+            self._write(1 + self._jotted % RECENT_STEPS, line)
+            self._jotted += 1
+
+    def remove(self) -> None:
+        # The descriptors stay open, or a late beat could land in a file that took their number.
+        self._slots = None
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+
+    def _write(self, slot: int, line: str) -> None:
+        if (slots := self._slots) is not None:
+            try:  # noqa: SIM105, as this runs on every step
+                _write_at(slots, _padded(line), slot * _SLOT_BYTES)
+            except OSError:
+                pass
+
+
+def _padded(line: str) -> bytes:
+    return line.encode().ljust(_SLOT_BYTES - 1) + b"\n"
+
+
+def _seek_and_write(descriptor: int, data: bytes, offset: int) -> int:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.write(descriptor, data)
+
+
+_write_at = getattr(os, "pwrite", _seek_and_write)  # Windows has none
