@@ -51,6 +51,9 @@ class Forward:
         self.trace = StepTrace(replayer)
         self.scaler: Any = None  # the one that scaled this step's loss
         self.compiled: weakref.WeakSet[Module] = weakref.WeakSet()
+        # Told when a model is called, and when backward begins.
+        self.on_call: Callable[[], None] = lambda: None
+        self.on_backward: Callable[[], None] = lambda: None
         self._auditing = auditing
         self._choose_observers = choose_observers
         self._observers: list[Observer] = []
@@ -117,6 +120,7 @@ class Forward:
         self._declared = (loss.detach(), divisor)
 
     def before_backward(self, tensors: object) -> None:
+        self.on_backward()
         self.stop_following()
         self._begin_step()
         if (
@@ -181,12 +185,16 @@ class Forward:
             self._observers = self._choose_observers()
 
     def _enter_model(self, module: Module, args: tuple[Any, ...]) -> bool:
-        if is_replicating_wrapper(module) or _is_being_traced():
+        if _is_being_traced():
+            return False
+        if is_replicating_wrapper(module):
+            self.on_call()  # it may wait here, for the other ranks' buffers
             return False
         with torch._C.DisableTorchFunction():
             label = self._models.find(module)
         if label is None:
             return False
+        self.on_call()
         self._loss_watch.stop()
         self._between_watch.stop()
         self._begin_step()

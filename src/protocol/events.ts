@@ -4,6 +4,7 @@ import * as v from "valibot";
 import { DEBUG_EVENTS } from "./debug-events";
 import { event, Location } from "./event";
 import { FindingSchema } from "./finding";
+import { INCIDENT_EVENTS } from "./incident-events";
 import { FloatSchema } from "./json";
 import { Count, NamedTensorSchema, TensorSummarySchema } from "./tensor-summary";
 
@@ -101,6 +102,7 @@ const EVENTS = [
   event("resumed", { reason: v.string() }),
   event("end", { steps: Count, exitCode: v.optional(v.number()), error: v.optional(v.string()) }),
   ...DEBUG_EVENTS,
+  ...INCIDENT_EVENTS,
 ] as const;
 
 export const EventSchema = v.variant("type", EVENTS);
