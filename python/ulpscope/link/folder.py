@@ -11,6 +11,10 @@ from pathlib import Path
 
 from .rpc import PROTOCOL_VERSION
 
+RECORD_SUFFIX = ".ulpscope.jsonl"
+ENDPOINT_SUFFIX = ".endpoint.json"
+PEERS = "peers"  # the subfolder in which live ranks leave each other notes
+
 
 class RunFolder:
     """Names one process's files in a folder that other ranks and restarts may share."""
@@ -21,8 +25,13 @@ class RunFolder:
         self.path = Path(os.path.abspath(path or Path(".ulpscope", "runs", _run_name(script))))
         self._rank = rank
         self.process = f"rank{rank}-{secrets.token_hex(4)}"
-        self.record = self.path / f"{self.process}.ulpscope.jsonl"
-        self._endpoint = self.path / f"{self.process}.endpoint.json"
+        self.record = self.path / f"{self.process}{RECORD_SUFFIX}"
+        self._endpoint = self.path / f"{self.process}{ENDPOINT_SUFFIX}"
+
+    @property
+    def fingerprints(self) -> Path:
+        """Default folders share theirs, since a resume gets a new one."""
+        return (self.path.parent.parent if self._is_default else self.path) / "fingerprints"
 
     def create(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,1 @@
+"""A job of many processes: their side channel, their stops, and whether they agree."""

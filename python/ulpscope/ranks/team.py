@@ -1,0 +1,236 @@
+"""The processes that train together, and how they meet without a collective."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..link.folder import PEERS, RunFolder
+from .board import Board, FolderBoard, StoreBoard
+
+_PATIENCE_SECONDS = 10.0
+_SHORT_PATIENCE_SECONDS = 0.25  # once a rank has shown that it does not come
+_KEPT_SHEETS = 64
+_DEFAULT_TIMEOUT = 600.0  # the shortest of torch's defaults
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_SILENT_SECONDS = 10.0  # after which a replica counts as gone
+
+
+@dataclass(frozen=True, order=True)
+class Member:
+    title: str  # as in "rank 3"
+    key: str
+
+
+class Team:
+    board: Board
+    me: Member
+
+    def __init__(self) -> None:
+        # Updates so far, which unlike step numbers no resume changes.
+        self.tick = -1
+        self._signed: deque[str] = deque()
+        self._misses = 0
+
+    @property
+    def size(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def poll_seconds(self) -> float:
+        """Longer in a large job, so that the board gets a bounded number of requests a second."""
+        return max(0.1, self.size / 1000)
+
+    def timeout(self) -> float:
+        """Seconds after which the first collective gives up."""
+        return _shortest_timeout()
+
+    def advance(self) -> None:
+        self.tick += 1
+
+    def poll(self) -> None: ...
+
+    def leave(self) -> None: ...
+
+    def sign(self, sheet: str) -> None:
+        if sheet not in self._signed:
+            self._signed.append(sheet)
+            self.board.sign(sheet, self.me.key)
+            if len(self._signed) > _KEPT_SHEETS:
+                self.board.discard_sheet(self._signed.popleft())
+
+    def meet(self, sheet: str, unless: Callable[[], object] = bool) -> bool:
+        """Signs, and waits a bounded time for the others to, or for `unless`. True if all came."""
+        self.sign(sheet)
+        patience = _PATIENCE_SECONDS if self._misses < 2 else _SHORT_PATIENCE_SECONDS
+        deadline = time.monotonic() + min(patience + 2 * self.poll_seconds, self.timeout() / 8)
+        pause = self.poll_seconds / 100
+        while self.board.signatures(sheet) < self.size:
+            if unless():
+                return False
+            if time.monotonic() > deadline:
+                self._misses += 1
+                return False
+            time.sleep(pause)
+            pause = min(2 * pause, self.poll_seconds / 4)
+        self._misses = 0
+        return True
+
+
+class World(Team):
+    """The ranks of torch's default process group."""
+
+    def __init__(self, folder: RunFolder, generation: int) -> None:
+        super().__init__()
+        self.rank = torch.distributed.get_rank()
+        self._size: int = torch.distributed.get_world_size()
+        self.me = self.member(self.rank)
+        server = _tcp_store(default_store())
+        # The first rank to come decides for all. torchrun may keep its store over a restart.
+        key = f"ulpscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{generation}"
+        uses_folder = server is None or (_is_one_host(server) and os.access(folder.path, os.W_OK))
+        offer = {"id": secrets.token_hex(6), "folder": str(folder.path) if uses_folder else None}
+        terms = json.loads(default_store().compare_set(key, "", json.dumps(offer)))
+        self.id = f"ulpscope-{terms['id']}"
+        if terms["folder"]:
+            self.board = _folder_board(Path(terms["folder"], PEERS, terms["id"]))
+        else:
+            self.board = StoreBoard(server.host, server.port, self.id)
+
+    @staticmethod
+    def member(rank: int) -> Member:
+        return Member(f"rank {rank}", str(rank))
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def poll(self) -> None:
+        if isinstance(self.board, StoreBoard) and _rank_0_serves() and self.board.get("closing"):
+            self.sign("left")
+            self.board.close()
+
+    def leave(self) -> None:
+        board = self.board
+        self.sign("left")
+        if isinstance(board, StoreBoard):
+            # torch logs a stack trace for a request to a store that has gone.
+            if self.rank == 0 and _rank_0_serves():
+                board.put("closing", True)
+                deadline = time.monotonic() + 5 * self.poll_seconds
+                self.meet("left", unless=lambda: time.monotonic() > deadline)
+            board.close()
+        elif isinstance(board, FolderBoard) and board.signatures("left") >= self.size:
+            shutil.rmtree(board.path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                board.path.parent.rmdir()
+
+
+class Fleet(Team):
+    """Every process of a torchft job. Replicas come and go, and share only the run folder."""
+
+    board: FolderBoard
+
+    def __init__(
+        self, folder: RunFolder, replica: str, rank: int, step: Callable[[], int], timeout: float
+    ) -> None:
+        super().__init__()
+        job = hashlib.sha256(os.environ.get("TORCHFT_LIGHTHOUSE", "").encode()).hexdigest()[:12]
+        self.board = _folder_board(folder.path / PEERS / job)
+        self.me = Member(f"replica {replica}", folder.process)
+        self._rank = rank
+        self._step = step
+        self._timeout = timeout
+        self._beat = 0
+        self._polled_at = 0.0
+        # By key: its last note, and when that changed by our clock, since theirs may be skewed.
+        self._seen: dict[str, tuple[Any, float]] = {}
+        self._alive: dict[Member, int] = {}  # each with its rank in its replica
+        self.board.sign("members", self.me.key)
+
+    @property
+    def size(self) -> int:
+        return len(self._alive) + 1
+
+    def counterparts(self) -> list[Member]:
+        """Those that hold the same part of the model."""
+        return sorted(member for member, rank in self._alive.items() if rank == self._rank)
+
+    def timeout(self) -> float:
+        return min(self._timeout, super().timeout())
+
+    def advance(self) -> None:
+        self.tick = self._step()
+
+    def poll(self) -> None:
+        now = time.monotonic()
+        if now - self._polled_at < min(self.size / 20, _SILENT_SECONDS / 3):
+            return
+        self._polled_at = now
+        self._beat += 1
+        self.board.put(f"members/{self.me.key}", [self.me.title, self._rank, self._beat])
+        alive = {}
+        for key in self.board.keys("members"):
+            note = self.board.get(f"members/{key}") if key != self.me.key else None
+            if note:
+                # A note that a dead process left never changes, so it never counts.
+                before, changed_at = self._seen.get(key, (note, -_SILENT_SECONDS))
+                self._seen[key] = (note, changed_at := changed_at if note == before else now)
+                if now - changed_at < _SILENT_SECONDS:
+                    alive[Member(note[0], key)] = note[1]
+        self._alive = alive
+
+    def leave(self) -> None:
+        self.board.remove(f"members/{self.me.key}")
+        if not self.board.keys("members"):
+            shutil.rmtree(self.board.path, ignore_errors=True)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def _folder_board(path: Path) -> FolderBoard:
+    with contextlib.suppress(OSError):
+        path.mkdir(parents=True, exist_ok=True)
+    return FolderBoard(path)
+
+
+def _tcp_store(store: Any) -> Any:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store if isinstance(store, torch.distributed.TCPStore) else None
+
+
+def _is_one_host(server: Any) -> bool:
+    if local := os.environ.get("LOCAL_WORLD_SIZE"):
+        return local == str(torch.distributed.get_world_size())
+    return server.host in _LOOPBACK
+
+
+def _rank_0_serves() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
+def _shortest_timeout() -> float:
+    def of(group: Any) -> float:
+        try:
+            backends = [group._get_backend(device) for device in group._device_types]
+            return float(min(backend.options._timeout.total_seconds() for backend in backends))
+        except (AttributeError, RuntimeError, ValueError):
+            return _DEFAULT_TIMEOUT
+
+    groups = list(torch.distributed.distributed_c10d._world.pg_map)
+    return min((of(group) for group in groups if group.size() > 1), default=_DEFAULT_TIMEOUT)

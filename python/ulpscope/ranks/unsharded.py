@@ -1,0 +1,166 @@
+"""Lets a model that FSDP2 has sharded be replayed, on weights that the ranks lend each other.
+
+The shards travel over a gloo group made for the purpose, with a timeout of its own. The training
+group is never touched, so a rank that does not come costs time and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import functools
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..observe.measure import unseen
+
+MAX_BYTES = 2 << 30  # of whole weights, on the host of every rank
+
+_lent = WeakIdKeyDictionary()  # a sharded parameter: its whole value, for the step that failed
+
+
+def is_fsdp2(layer: Module) -> bool:
+    return any(cls.__name__ == "FSDPModule" for cls in type(layer).__mro__)
+
+
+def fsdp_groups(model: Module) -> list[Any]:
+    """FSDP2's own records of the parameters that it gathers together."""
+    states = (layer._get_fsdp_state() for layer in model.modules() if is_fsdp2(layer))  # type: ignore[operator]
+    groups = (
+        group
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    )
+    return list({id(group): group for group in groups if group}.values())
+
+
+def ranks_along(tensor: Any, dimension: int) -> tuple[int, ...]:
+    """This rank and its neighbours along one dimension of a DTensor's mesh."""
+    index = tensor.device_mesh.get_coordinate()
+    with unseen():
+        line = tensor.device_mesh.mesh[(*index[:dimension], slice(None), *index[dimension + 1 :])]
+        return tuple(line.tolist())
+
+
+class Shards:
+    """The sharded parameters of some models, each with the dtype that it computes in."""
+
+    def __init__(self, models: list[Module]) -> None:
+        held = [(p, group) for m in models for group in fsdp_groups(m) for p in group.fsdp_params]
+        self._shards = [
+            (p.sharded_param, group.mp_policy.param_dtype or p.sharded_param.dtype)
+            for p, group in held
+        ]
+        lines = {ranks_along(shard, shard.device_mesh.ndim - 1) for shard, _ in self._shards}
+        size = sum(shard.numel() * dtype.itemsize for shard, dtype in self._shards)
+        # Tensor parallelism would call collectives in the replay, and a float8 shard is a subclass.
+        is_plain = all(
+            not p.is_dtensor and type(p.sharded_param._local_tensor) is Tensor for p, _ in held
+        )
+        self._ranks = lines.pop() if is_plain and len(lines) == 1 and size <= MAX_BYTES else ()
+
+    @property
+    def can_be_lent(self) -> bool:
+        return bool(self._ranks)
+
+    def lend(self, store: Any, occasion: str, seconds: float) -> None:
+        """Every rank must call this. It raises RuntimeError if one has not within the time."""
+        distributed, ranks = torch.distributed, self._ranks
+        group = distributed.ProcessGroupGloo(
+            distributed.PrefixStore(f"{occasion}/{ranks[0]}", store),
+            ranks.index(distributed.get_rank()),
+            len(ranks),
+            datetime.timedelta(seconds=seconds),
+        )
+
+        def gather(own: Tensor) -> list[Tensor]:
+            parts = [torch.empty_like(own) for _ in ranks]
+            as_bytes = [part.view(-1).view(torch.uint8) for part in (own, *parts)]
+            group.allgather([as_bytes[1:]], as_bytes[:1]).wait()
+            return parts
+
+        with unseen(), torch.no_grad():
+            # Gloo ends the process over tensors of unequal size, so the plans are compared first.
+            plan = zlib.crc32(repr([(s.shape, s.placements, d) for s, d in self._shards]).encode())
+            if any(other != plan for other in gather(torch.tensor([plan], device="cpu"))):
+                return
+            gathered = []
+            for shard, dtype in self._shards:
+                axis, local = shard.placements[-1].dim, shard._local_tensor
+                shape = list(shard.shape)
+                shape[axis] = -(-shape[axis] // len(ranks))  # the last shards may be short
+                padded = torch.zeros(shape, dtype=dtype, device="cpu")
+                if local.numel():
+                    padded.narrow(axis, 0, local.shape[axis]).copy_(local)
+                joined = torch.cat(gather(padded), axis).narrow(axis, 0, shard.shape[axis])
+                gathered.append((shard, joined.contiguous()))
+        _lent.update(gathered)
+
+
+def give_back() -> None:
+    _lent.clear()
+
+
+@contextlib.contextmanager
+def whole(module: Module) -> Iterator[None]:
+    """Makes the module as it was before `fully_shard`, if its weights have been lent."""
+    if not _lent:
+        yield
+        return
+    plain: dict[int, Parameter] = {}
+
+    def unsharded(parameter: Any) -> Any:
+        if parameter is None or parameter not in _lent:
+            return parameter
+        if id(parameter) not in plain:
+            value = _lent[parameter].to(device)
+            plain[id(parameter)] = Parameter(value, parameter.requires_grad)
+        return plain[id(parameter)]
+
+    units = [layer._get_fsdp_state() for layer in module.modules() if is_fsdp2(layer)]  # type: ignore[operator]
+    # With CPU offload the shards are not where the model computes.
+    device = units[0]._device if units else next((p.device for p in module.parameters()), None)
+    with contextlib.ExitStack() as undo:
+        for layer in list(module.modules()):
+            state = dict(vars(layer))
+            state["_parameters"] = {key: unsharded(p) for key, p in layer._parameters.items()}
+            if is_fsdp2(layer):
+                _replace_hooks(state, layer._get_fsdp_state()._mp_policy, device)  # type: ignore[operator]
+                undo.callback(object.__setattr__, layer, "__class__", type(layer))
+                object.__setattr__(layer, "__class__", type(layer).__bases__[-1])
+            undo.callback(object.__setattr__, layer, "__dict__", vars(layer))
+            object.__setattr__(layer, "__dict__", state)
+        yield
+
+
+def _replace_hooks(state: dict[str, Any], policy: Any, device: torch.device | None) -> None:
+    """Of all that FSDP's hooks do, only their casts are left."""
+    inputs = policy.param_dtype if policy.cast_forward_inputs else None
+
+    def cast(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    def before(_module: Module, args: Any, kwargs: Any) -> Any:
+        return tree_map_only(Tensor, functools.partial(cast, inputs), (args, kwargs))
+
+    def after(_module: Module, _args: Any, output: Any) -> Any:
+        if policy.output_dtype is None:
+            return None
+        return tree_map_only(Tensor, functools.partial(cast, policy.output_dtype), output)
+
+    for hooks, replacement in (("_forward_pre_hooks", before), ("_forward_hooks", after)):
+        state[hooks] = OrderedDict(
+            (key, replacement if _is_fsdp_hook(hook) else hook) for key, hook in state[hooks].items()
+        )
+
+
+def _is_fsdp_hook(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
