@@ -90,7 +90,7 @@ def quantize(recipe: str, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, 
 
 
 def from_blocks(codes, name, scales, factors):
-    codes = codes.view(torch.uint8)
+    codes, factors = codes.view(torch.uint8).cpu(), factors.cpu()
     codes = unpack_uint4(codes) if name == "float4_e2m1fn" else codes
     values = torch.from_numpy(codes.numpy().view(getattr(ml_dtypes, name)).astype(np.float32))
     return codes, scales, (values.view(len(factors), -1) * factors[:, None]).view(codes.shape)
