@@ -1,61 +1,45 @@
-"""Step time and memory of the reference model, under the probe and under the usual tools.
+"""Step time and memory of a model, under the probe and under the usual tools.
 
-Each tool has a process of its own with the same model and batches. They take turns, step by step
-and in rotating order, so that a noisy machine is as noisy for each.
+Each tool has a process of its own, with the same model and batches. A second process with no tool
+shows how far apart two equal runs come out.
+
+On a CPU they all take each step at once, on one core, and their CPU time is compared. So whatever
+slows the machine slows each alike. On a GPU they take turns, in rotating order, and a turn is
+several steps with no sync between them: a tool pays for every wait that it adds.
 """
 
 import argparse
 import contextlib
-import functools
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 WARM_UP = 5
-BASELINE, PROBE = "no tool", "Ulpscope"
+STEPS_IN_A_GPU_TURN = 10
+BASELINE, CONTROL, PROBE = "no tool", "no tool, again", "Ulpscope"
 OTHERS = ["detect_anomaly", "DebugUnderflowOverflow"]
 
 
-@functools.cache
-def speed_up_bfloat16_products() -> object:
-    """Without bfloat16 instructions torch's product is 15 times slower, which would hide any tool.
+class Turn(NamedTuple):
+    seconds_per_step: float
+    loss: float
+    peak_mib: float
 
-    This one multiplies in float32 and rounds, as that hardware does.
-    """
+
+def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -> None:
     import torch
-
-    def mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-        wide = torch.empty(len(left), right.shape[1])
-        return torch.mm(left.float(), right.float(), out=wide).to(left.dtype)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("mm", mm, "CPU")
-    return library  # the override lasts as long as this does
-
-
-def build(tool: str, dtype: str, device: str, run_dir: str) -> Callable[[], float]:
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from reference_model import build
     from transformers.debug_utils import DebugUnderflowOverflow
 
-    torch.set_num_threads(1)
-    if (dtype, device) == ("bfloat16", "cpu") and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        speed_up_bfloat16_products()
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        num_hidden_layers=4,
-        hidden_size=384,
-        intermediate_size=1024,
-        num_attention_heads=6,
-        vocab_size=2048,
-    )
-    model = LlamaForCausalLM(config).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    on_cpu = args.device == "cpu"
+    model, optimizer, step = build(args.model, args.dtype, args.device)
     if tool == PROBE:
         import ulpscope
 
@@ -64,41 +48,83 @@ def build(tool: str, dtype: str, device: str, run_dir: str) -> Callable[[], floa
         DebugUnderflowOverflow(model)
     torch.autograd.set_detect_anomaly(tool == "detect_anomaly")
 
-    def step() -> float:
-        tokens = torch.randint(2048, (4, 256), device=device)
-        with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
-            loss = model(input_ids=tokens, labels=tokens).loss
+    def rest() -> None:
+        """Leaves the GPU's memory to the others."""
         optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return float(loss.detach())
+        if args.model != "reference":
+            torch.cuda.empty_cache()
 
-    return step
-
-
-def serve(pipe: Connection, tool: str, dtype: str, device: str, run_dir: str) -> None:
-    step = build(tool, dtype, device, run_dir)
     for _ in range(WARM_UP):
         step()
+    rest()
     if tool == PROBE:
         from ulpscope.session import Session
 
         # Steady state: the seconds that audits get at start-up are spent. Later audits count.
         budget = Session._shared._training.auditing.budget
         budget._balance, budget._as_of = 0.0, time.monotonic()
+    if on_cpu and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     pipe.send(None)
+
+    # CPU time leaves out other processes, and takes in every thread of this one.
+    clock = time.process_time if on_cpu else time.perf_counter
     idle_since = time.monotonic()
-    while pipe.recv():
+    while steps := pipe.recv():
         if tool == PROBE:
             budget._as_of += time.monotonic() - idle_since  # the others' turns earn no audits
-        # CPU time leaves out other processes, and takes in every thread of this one.
-        clock = time.process_time if device == "cpu" else time.perf_counter
         started = clock()
-        loss = step()
+        loss = [step() for _ in range(steps)][-1].item()
+        seconds = clock() - started
         idle_since = time.monotonic()
-        pipe.send((clock() - started, loss, peak_mib()))
+        peak = peak_mib() if on_cpu else torch.cuda.max_memory_allocated() / 2**20
+        rest()
+        pipe.send(Turn(seconds / steps, loss, peak))
+
+
+@contextlib.contextmanager
+def trainers(tools: list[str], args: argparse.Namespace) -> Iterator[dict[str, Connection]]:
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as run_dir, contextlib.ExitStack() as ending:
+        pipes = {}
+        for tool in tools:
+            pipes[tool], theirs = context.Pipe()
+            process = context.Process(target=serve, args=(theirs, tool, args, run_dir))
+            process.start()
+            theirs.close()
+            ending.callback(process.join)
+            ending.callback(pipes[tool].send, 0)
+            pipes[tool].recv()
+        yield pipes
+
+
+def compare(tools: list[str], steps: int, args: argparse.Namespace) -> None:
+    tools = [BASELINE, *tools]
+    at_once = args.device == "cpu"
+    stride = 1 if at_once else min(STEPS_IN_A_GPU_TURN, steps // 2)
+    turns: dict[str, list[Turn]] = {tool: [] for tool in tools}
+    with trainers(tools, args) as pipes:
+        for turn in range(steps // stride):
+            order = tools[turn % len(tools) :] + tools[: turn % len(tools)]
+            for group in [order] if at_once else [[tool] for tool in order]:
+                for tool in group:
+                    pipes[tool].send(stride)
+                for tool in group:
+                    turns[tool].append(pipes[tool].recv())
+            if sys.stderr.isatty():
+                print(f"{(turn + 1) * stride} of {steps} steps", end="\r", file=sys.stderr)
+    for tool in tools:
+        print(f"{tool:<24}{steps:>5}  {row(turns[tool], turns[BASELINE])}", flush=True)
+
+
+def row(own: list[Turn], baseline: list[Turn]) -> str:
+    pairs = list(zip(own, baseline, strict=True))
+    base = statistics.mean(turn.seconds_per_step for turn in baseline)
+    extra = [(a.seconds_per_step - b.seconds_per_step) / base for a, b in pairs]
+    ratio, margin = 1 + statistics.mean(extra), 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
+    same = all(a.loss == b.loss for a, b in pairs)
+    peaks = f"{own[len(own) // 2].peak_mib:.0f}, {own[-1].peak_mib:.0f}"
+    return f"{base * ratio:6.4f}  {ratio:.3f} ± {margin:.3f}    {same!s:<11}  {peaks}"
 
 
 def peaks_over_a_long_run() -> None:
@@ -127,51 +153,21 @@ def peak_mib() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=["reference", "1b"], default="reference")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--other-steps", type=int, default=10, help="for the two slow tools")
+    parser.add_argument("--no-control", action="store_true", help="spares its time and memory")
     parser.add_argument("--memory", action="store_true", help="only the memory of a long run")
     args = parser.parse_args()
     if args.memory:
         peaks_over_a_long_run()
         return
-
-    context = multiprocessing.get_context("spawn")
-    results: dict[str, list[tuple[float, float, float]]] = {}
-    with tempfile.TemporaryDirectory() as run_dir, contextlib.ExitStack() as ending:
-        pipes = {}
-        for tool in (BASELINE, PROBE, *OTHERS):
-            pipes[tool], theirs = context.Pipe()
-            work = (theirs, tool, args.dtype, args.device, run_dir)
-            process = context.Process(target=serve, args=work)
-            process.start()
-            ending.callback(process.join)
-            ending.callback(pipes[tool].send, False)
-            pipes[tool].recv()
-        for step in range(args.steps):
-            tools = [BASELINE, PROBE, *(OTHERS if step < args.other_steps else [])]
-            for tool in tools[step % len(tools) :] + tools[: step % len(tools)]:
-                pipes[tool].send(True)
-                results.setdefault(tool, []).append(pipes[tool].recv())
-            if (step + 1) % 10 == 0:
-                print(f"{step + 1} of {args.steps} steps", file=sys.stderr, flush=True)
-    report(results, args.dtype)
-
-
-def report(results: dict[str, list[tuple[float, float, float]]], dtype: str) -> None:
-    print(f"\n{dtype:<24}steps  s/step  ratio (95%)      same losses  peak MiB at half way, at end")
-    for tool, rows in results.items():
-        pairs = list(zip(rows, results[BASELINE], strict=False))
-        base = statistics.mean(theirs[0] for _, theirs in pairs)
-        extra = [(own[0] - theirs[0]) / base for own, theirs in pairs]
-        margin = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
-        same = all(own[1] == theirs[1] for own, theirs in pairs)
-        print(
-            f"{tool:<24}{len(rows):>5}  {statistics.mean(row[0] for row in rows):6.3f}  "
-            f"{1 + statistics.mean(extra):.3f} ± {margin:.3f}    {same!s:<11}  "
-            f"{rows[len(rows) // 2][2]:.0f}, {rows[-1][2]:.0f}"
-        )
+    print(f"{args.dtype:<24}steps  s/step  ratio (95%)      same losses  peak MiB half way, at end")
+    compare([PROBE] if args.no_control else [CONTROL, PROBE], args.steps, args)
+    for tool in OTHERS if args.other_steps else []:
+        compare([tool], args.other_steps, args)
 
 
 if __name__ == "__main__":
