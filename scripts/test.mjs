@@ -1,4 +1,4 @@
-// `npm test`, and with --full, `npm run test:full`.
+// `npm test`; with --full, `npm run test:full`; and with --cuda, `npm run test:cuda`.
 import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -10,19 +10,28 @@ import { announce, run, tool } from "./shell.mjs";
 
 const full = process.argv.includes("--full");
 setup({ full });
-findCodeServer();
-const chromium = findChromium();
 
 const scratch = mkdtempSync(join(tmpdir(), "ulpscope-"));
 process.on("exit", () => rmSync(scratch, { recursive: true, force: true, maxRetries: 3 }));
 const env = {
   ...process.env,
-  CHROMIUM: chromium,
   TMPDIR: scratch,
   // Tests run two at a time, and torch's idle threads would spin on the other one's core.
   OMP_NUM_THREADS: "1",
 };
 const inPython = { cwd: join(root, "python"), env };
+
+const pytest = ["-m", "pytest", "-q", "-n2"];
+
+if (process.argv.includes("--cuda")) {
+  announce("Testing the probe on CUDA");
+  env.ULPSCOPE_TEST_DEVICE = "cuda";
+  run(venvPython, [...pytest, "--ignore=tests/full"], inPython);
+  process.exit();
+}
+
+findCodeServer();
+env.CHROMIUM = findChromium();
 
 announce("Linting");
 tool("biome", ["ci", "--error-on-warnings"]);
@@ -35,7 +44,11 @@ tool("tsc", ["-p", "webview"]);
 run(venvPython, ["-m", "mypy"], inPython);
 
 announce("Testing the probe");
-run(venvPython, ["-m", "pytest", "-q", "-n2", ...(full ? [] : ["--ignore=tests/full"])], inPython);
+run(
+  venvPython,
+  [...pytest, "--ignore=tests/cuda", ...(full ? [] : ["--ignore=tests/full"])],
+  inPython,
+);
 
 announce("Testing the core, the command line, the debugger and the editor");
 tool("vitest", ["run", ...(full ? [] : ["--exclude=test/full/**"])], { env });

@@ -1,12 +1,14 @@
 from pathlib import Path
 
+from trainer import DEVICE
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fp16_overflow" / "train.py"
 
 
 def example(*arguments):
     return f"""
         import runpy, sys
-        sys.argv[1:] = {list(arguments)}
+        sys.argv[1:] = {["--device", DEVICE, *arguments]}
         runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
     """
 

@@ -85,7 +85,7 @@ FAULTS = {
         "epsilon of 1e-12 is zero in float16",
         """
         def normalize(self, x):
-            variance = x.square().mean(-1, keepdim=True) + 1e-12
+            variance = (x * x).mean(-1, keepdim=True) + 1e-12
             return x / variance.sqrt()  # origin
         model = Net(normalize)
         fit(model, lambda step: in_fp16(model, gain=step != 3))
@@ -122,7 +122,7 @@ FAULTS = {
         "variance now holds Inf",
         """
         def track(self, x):
-            self.variance.lerp_(x.detach().square().mean(0).float(), 0.1)
+            self.variance.lerp_((x * x).detach().mean(0).float(), 0.1)
             return x.tanh()
         model = Net(track, variance=torch.ones(8))
         def loss(step):

@@ -96,7 +96,7 @@ CASES = {
         0,
         "middle",
         middle="""
-        x = x + 1 / (1 + (x.detach() * 100).exp())
+        x = x + (1 / (1 + (x.detach() * 100).exp())).to(x.dtype)
         gate = x.detach() * (6e4 if BROKEN else 1)  # origin
         return self.fc(x) + gate.nan_to_num().tanh()
         """,

@@ -1,9 +1,11 @@
 """Runs real training scripts, with or without the probe, each in a process of its own."""
 
 import atexit
+import importlib
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import sys
@@ -14,6 +16,9 @@ from pathlib import Path
 
 FIXTURES = Path(__file__).parents[2] / "test" / "fixtures"
 HANG_SECONDS = 120
+DEVICE = os.environ.get("ULPSCOPE_TEST_DEVICE", "cpu")
+# A script with any of these picks its own device, or needs its data on the CPU.
+PLACED = re.compile(r"DataLoader|gloo|--device|device=|\.cuda\(")
 
 # Forked from a process that has imported torch, which saves seconds on each test.
 _context = multiprocessing.get_context("forkserver")
@@ -88,6 +93,8 @@ def _child(folder, script, argv):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored in a background job
     multiprocessing.set_start_method("fork", force=True)
     sys.modules["torch"].set_num_threads(1)
+    if DEVICE == "cuda" and not PLACED.search(script.read_text()):
+        importlib.import_module("on_cuda").install()
     try:
         if argv is None:
             sys.argv = [str(script)]

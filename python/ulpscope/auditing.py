@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from torch.nn import Module
 
 from .diagnose.findings import Finding
 from .diagnose.replay import Observer
@@ -20,7 +23,7 @@ from .silent.checks import Checks
 LAYERS = "layer measurements"
 
 _UP_FRONT_SECONDS = 5.0
-# As clocked here. With an audit's readings inside backward and the caches it cools, about 1%.
+# As clocked here. With the caches that an audit cools, it comes to nearly 1%.
 _SHARE_OF_RUN = 0.006
 # What torch spends on sending one function through a mode, which no clock of ours sees.
 _SECONDS_PER_OPERATION = 5e-6
@@ -38,6 +41,7 @@ class Auditing:
         self.checks = Checks(context, gaps)
         self.budget = TimeBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
         self._pace = LayersPace()
+        self._troubled: weakref.WeakSet[Module] = weakref.WeakSet()
         # True from an audited step's first model call until the next step's.
         self.is_on = False
         # The ranges of this step, if it is to be recorded.
@@ -49,7 +53,8 @@ class Auditing:
         wants_ranges = insist or (self.is_on and self._pace.is_due(step))
         self.ranges = None
         if wants_ranges and not self._gaps.is_off(LAYERS):
-            self.ranges = Audit(self._context.models)
+            troubled = None if insist else self._troubled
+            self.ranges = Audit(self._context.models, troubled, self.charged)
         if self.is_on:
             with self.charged():
                 self.checks.audit_begins()
@@ -86,13 +91,15 @@ class Auditing:
         self, step: int, trace: StepTrace, *, loss_finite: bool, fault: bool
     ) -> list[Json]:
         """Where the step was not measured live, or not inside a compiled module, it is replayed."""
-        audit, self.ranges = self.ranges, None
+        audit = live = self.ranges
+        self.ranges = None
         models = self._context.models
-        if audit is None or (fault and self._gaps.has("compiled")):
+        if audit is None or (fault and (self._gaps.has("compiled") or audit.lacks_counts)):
             audit = Audit(models)
             calls = [trace.suspect] if fault and trace.suspect else list(trace.calls)
             for call in calls[-_MAX_REPLAYED_CALLS:]:
                 self._context.replayer.observe(call, audit, backward=loss_finite)
+            audit = audit if audit.heard_calls else live or audit
         with self.charged():
             for _, model in models.items():
                 models.add(model)  # its layers may have changed, as when adapters are put in

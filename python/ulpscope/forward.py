@@ -61,6 +61,8 @@ class Forward:
         self._operations_between_steps = 0
         self.is_between_steps = True
         self._open: list[Module] = []
+        # The model being called, when nothing listens to its layers. The hooks pass over those.
+        self.unheard: Module | None = None
         self._call: ModelCall | None = None
         self._first_node = 0
         self._shy_depth: int | None = None
@@ -86,7 +88,7 @@ class Forward:
         if not self._open and not self._enter_model(module, args):
             return
         self._open.append(module)
-        if _is_compiled(module):
+        if is_compiled(module):
             self.compiled.add(unwrap(module))
             self._gaps.report("compiled", _COMPILED)
         if self._call and self._call.grad_enabled:
@@ -106,6 +108,7 @@ class Forward:
                 self._audit_watch.start()
         self._open.pop()
         if not self._open:
+            self.unheard = None
             self._leave_model(kwargs, output)
 
     def scaled(self, loss: object, scaled: object, scaler: Any = None) -> None:
@@ -169,7 +172,7 @@ class Forward:
         self.stop_following()
         self.is_between_steps = True
         self._open.clear()
-        self._call = self._shy_depth = self._sentinel = self.scaler = None
+        self._call = self._shy_depth = self._sentinel = self.scaler = self.unheard = None
         self._observers = []
         self.trace.losses.clear()
         self.trace.clips.clear()
@@ -208,6 +211,8 @@ class Forward:
             self._looks_inside = False
         if self._looks_inside:
             self._audit_watch.start()
+        elif not self._observers:
+            self.unheard = module
         return True
 
     def _leave_model(self, kwargs: dict[str, Any], output: object) -> None:
@@ -225,7 +230,7 @@ class Forward:
     def _tell(self, tell: Callable[[Observer], None], module: Module) -> None:
         if not self._observers:
             return
-        if unwrap(module) is not module and not _is_compiled(module):
+        if unwrap(module) is not module and not is_compiled(module):
             return  # the module inside the wrapper speaks for itself
         with self._auditing.charged():
             for observer in self._observers:
@@ -269,13 +274,13 @@ class Forward:
         return finish if finishers else None
 
 
-def _is_compiled(module: Module) -> bool:
+def is_compiled(module: Module) -> bool:
     return type(module).__name__ == "OptimizedModule"
 
 
 def _is_mode_shy(module: Module) -> bool:
     # A compiled module would be compiled a second time, for the mode.
-    return _is_compiled(module) or (isinstance(module, _MODE_SHY) and not module.training)
+    return is_compiled(module) or (isinstance(module, _MODE_SHY) and not module.training)
 
 
 def _is_being_traced() -> bool:

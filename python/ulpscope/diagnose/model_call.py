@@ -52,8 +52,9 @@ class ModelCall:
         self.grad_enabled = torch.is_grad_enabled()
         self.autocast = autocast_state(self.device)
         self.random = RandomState(self.device)
-        self.training = {id(layer): layer.training for layer in module.modules()}
-        self.buffers = _small_buffers(module)
+        layers = _layers(module)
+        self.training = {id(layer): layer.training for layer in layers}
+        self.buffers = _small_buffers(layers)
 
     @property
     def module(self) -> Module | None:
@@ -105,12 +106,23 @@ def _gradient_keeper(reference: weakref.ref[ModelCall], index: int) -> Callable[
     return keep
 
 
-def _small_buffers(module: Module) -> dict[tuple[int, str], Tensor]:
+def _layers(model: Module) -> list[Module]:
+    """As `modules()`, in a tenth of its time: that builds every layer's name."""
+    found, seen = [model], {id(model)}
+    for layer in found:
+        for child in layer._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def _small_buffers(layers: list[Module]) -> dict[tuple[int, str], Tensor]:
     """Copies from before the call, since a stateful layer moves them as it runs."""
     with unseen():
         return {
             (id(layer), name): buffer.detach().clone()
-            for layer in module.modules()
+            for layer in layers
             for name, buffer in layer._buffers.items()
             if type(buffer) is Tensor
             and buffer.numel() * buffer.element_size() <= _MAX_BUFFER_BYTES

@@ -10,6 +10,7 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.nn import Module
 from torch.nn.modules import module as modules
 
+from ..forward import is_compiled
 from ..training import Training
 from .gate import CALLS, Call, Gate, patch
 
@@ -33,14 +34,20 @@ class ForwardHooks:
     def _enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() or get_eval_frame_callback():
             return
-        self._gate.run(CALLS, self._forward.enter, module, args)
+        if self._matters(module):
+            self._gate.run(CALLS, self._forward.enter, module, args)
 
     def _leave(self, module: Module, args: tuple[Any, ...], *rest: Any) -> None:
         if torch.compiler.is_compiling() or get_eval_frame_callback():
             return
-        # After an exception torch passes neither keyword arguments nor a result.
-        kwargs, output = rest if len(rest) == 2 else ({}, None)
-        self._gate.run(CALLS, self._forward.leave, module, kwargs, output)
+        if self._matters(module):
+            # After an exception torch passes neither keyword arguments nor a result.
+            kwargs, output = rest if len(rest) == 2 else ({}, None)
+            self._gate.run(CALLS, self._forward.leave, module, kwargs, output)
+
+    def _matters(self, module: Module) -> bool:
+        model = self._forward.unheard
+        return model is None or model is module or is_compiled(module)
 
     def _register_child(self, parent: Module, _name: str, child: Module | None) -> None:
         if child is not None and not torch.compiler.is_compiling():

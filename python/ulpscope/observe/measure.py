@@ -17,6 +17,7 @@ from .float8 import stored_values
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_COMMON = {torch.float32, torch.bfloat16, torch.float16}
 _SURVEY_CHUNK = 1 << 24  # values; bounds the temporaries of a survey
 
 
@@ -37,8 +38,23 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    """A dense float tensor that holds its own values, as nearly all do. Cheap to ask."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.dtype in _COMMON
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and tensor.numel() > 0
+        and tensor.untyped_storage().nbytes() > 0  # FSDP frees it between uses
+    )
+
+
 def values_of(tensor: Tensor) -> Tensor | None:
     """The real numbers that this process holds for the tensor, or None if it has none to read."""
+    if _is_ordinary(tensor):
+        return tensor.detach() if tensor.requires_grad else tensor
     tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shard
     tensor = stored_values(tensor)
     if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ != Tensor.__torch_dispatch__:
@@ -70,6 +86,7 @@ class Reading:
     __slots__ = ("_numbers", "_pending", "dtype", "shape")
 
     def __init__(self, tensor: Tensor, *, thorough: bool = False) -> None:
+        """On a GPU, `thorough` takes ten passes and as many kernels, whatever the tensor holds."""
         # The lowest and highest value; a survey adds the same of the finite ones, and counts.
         self._numbers: list[float] = []
         self._pending: Sequence[Tensor] = ()
@@ -93,6 +110,11 @@ class Reading:
     @property
     def is_finite(self) -> bool:
         return all(map(math.isfinite, self.numbers[:2]))
+
+    @property
+    def lacks_counts(self) -> bool:
+        """It was quick, and met a NaN or an infinity."""
+        return len(self.numbers) == 2 and not self.is_finite
 
     @property
     def has_nan(self) -> bool:
@@ -150,6 +172,8 @@ def _survey(values: Tensor) -> list[Tensor]:
         low = part.nan_to_num(math.inf, math.inf, math.inf).amin()
         high = part.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
         rows.append((low, high, part.isnan().count_nonzero(), part.isinf().count_nonzero()))
+    if len(rows) == 1:
+        return list(rows[0])
     lows, highs, nans, infs = (torch.stack(column) for column in zip(*rows, strict=True))
     return [lows.amin(), highs.amax(), nans.sum(), infs.sum()]
 

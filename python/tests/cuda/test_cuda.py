@@ -1,0 +1,152 @@
+"""What only a GPU can show. `npm run test:cuda` runs these, with the other tests moved to CUDA."""
+
+import textwrap
+
+import pytest
+
+MODEL = """
+import os, warnings
+os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.drop = nn.Linear(64, 128), nn.Dropout(0.1)
+        self.up, self.head = nn.Linear(128, 128), nn.Linear(128, 16)
+
+    def forward(self, x, labels, gain):
+        x = self.up(self.drop(self.stem(x)))
+        logits = self.head(x / gain.to(x.dtype)[:, None])  # origin
+        return dict(loss=F.cross_entropy(logits.float(), labels), logits=logits)
+
+model = Model().cuda()
+x, gain = torch.randn(8 * 32, 64), torch.ones(8 * 32)
+gain[3 * 32 + 5] = 0.0 if BROKEN else 1.0
+rows = [dict(x=x[i], labels=x[i, :16].argmax(), gain=gain[i]) for i in range(len(x))]
+batches = [{k: v.cuda() for k, v in b.items()} for b in torch.utils.data.DataLoader(rows, 32)]
+
+def fit(called):
+    opt = torch.optim.AdamW(model.parameters(), fused=True)
+    for batch in batches:
+        opt.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = called(**batch)["loss"]
+        loss.backward()
+        opt.step()
+"""
+
+FINGERPRINT = """
+local = [getattr(p, "_local_tensor", p).detach() for p in model.parameters()]
+print([p.double().sum().item() for p in local], torch.rand(1, device="cuda").item())
+"""
+
+TRAINER = """
+    from transformers import Trainer, TrainingArguments
+    arguments = TrainingArguments(
+        "out", per_device_train_batch_size=16, gradient_accumulation_steps=2, {}=True, max_steps=8,
+        train_sampling_strategy="sequential", disable_tqdm=True, save_strategy="no",
+    )
+    Trainer(model, arguments, train_dataset=rows).train()
+"""
+
+NCCL = """
+    store = torch.distributed.FileStore("store", 1)
+    torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+"""
+
+LOOPS = {
+    "Trainer in float16": TRAINER.format("fp16"),
+    "Trainer in bfloat16": TRAINER.format("bf16"),
+    "inductor": "fit(torch.compile(model))",
+    "inductor with CUDA graphs": "fit(torch.compile(model, mode='reduce-overhead'))",
+    "DDP over NCCL": f"{NCCL}\n    fit(nn.parallel.DistributedDataParallel(model))",
+    "a side stream": """
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            fit(model)
+        torch.cuda.synchronize()
+    """,
+    "torchao's fp8": """
+        from torchao.float8 import convert_to_float8_training
+        convert_to_float8_training(model, module_filter_fn=lambda _, name: name == "up")
+        fit(model)
+    """,
+}
+
+
+def script(loop, broken=False):
+    return f"BROKEN = {broken}\n{MODEL}{textwrap.dedent(loop)}\n{FINGERPRINT}"
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_healthy_run_is_quiet_and_unchanged(train, name):
+    watched = train(script(LOOPS[name]))
+    assert watched.findings == []
+    assert [event["step"] for event in watched.events("step")] == list(range(8))
+    bare = train(script(LOOPS[name]), None)
+    assert watched.stdout.splitlines()[-1] == bare.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_origin_is_found(train, name):
+    run = train(script(LOOPS[name], broken=True))
+    assert [(f["kind"], f["step"], f["line"]) for f in run.findings] == [
+        ("invalid-operation", 3, run.line_of("# origin"))
+    ]
+    (measured,) = [event for event in run.events("layers") if event["step"] == 3]
+    (head,) = [layer for layer in measured["layers"] if layer["module"] == "head"]
+    assert head["inputs"][0]["nan"] + head["inputs"][0]["inf"] == 128
+
+
+def test_a_step_captured_in_a_graph_is_left_alone(train):
+    loop = """
+        opt = torch.optim.AdamW(model.parameters(), capturable=True)
+        def step():
+            model(**batches[0])["loss"].backward()
+            opt.step()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                opt.zero_grad()
+                step()
+        torch.cuda.synchronize()
+        opt.zero_grad()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        for _ in range(3):
+            graph.replay()
+    """
+    assert train(script(loop)).stdout == train(script(loop), None).stdout
+
+
+@pytest.mark.parametrize(("flags", "most"), [(["--no-audits"], 1), ([], 8)])
+def test_syncs_do_not_grow_with_the_layers(train, flags, most):
+    counting = """
+        import warnings
+        model = nn.Sequential(*[nn.Linear(8, 8) for _ in range(40)]).cuda()
+        opt, x = torch.optim.AdamW(model.parameters(), fused=True), torch.randn(4, 8).cuda()
+        for step in range(5):
+            torch.cuda.set_sync_debug_mode(int(step > 1))
+            with warnings.catch_warnings(record=True) as syncs:
+                warnings.simplefilter("always")
+                opt.zero_grad()
+                with torch.autocast("cuda", torch.float16):
+                    loss = model(x).square().mean() * 1024
+                loss.backward()
+                opt.step()
+            print(len(syncs))
+    """
+    assert 1 <= max(map(int, train(counting, flags).stdout.split()[2:])) <= most
+
+
+def test_a_mask_is_counted_from_the_second_audit_on(train):
+    masking = """
+        model = nn.Sequential(nn.Linear(4, 4), nn.Threshold(-9, 0), nn.Softmax(-1)).cuda()
+        model[1].forward = lambda x: x + torch.tensor([0, 0, 0, -torch.inf], device="cuda")
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(3):
+            model(torch.randn(2, 4).cuda()).square().sum().backward()
+            opt.step()
+    """
+    outputs = [event["layers"][2]["outputs"][0] for event in train(masking).events("layers")]
+    assert [output.get("inf") for output in outputs] == [None, 2, 2]
