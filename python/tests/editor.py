@@ -9,12 +9,17 @@ from websockets.sync.client import connect
 from trainer import HANG_SECONDS
 
 
+def numbered(breakpoints):
+    return [{"id": number, **breakpoint} for number, breakpoint in enumerate(breakpoints)]
+
+
 class Editor:
     def __init__(self, url, token, **options):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         opening = connect(url, additional_headers=headers, max_size=None, proxy=None, **options)
         self.socket = opening.__enter__()  # tests end it in their own ways
         self.events = []
+        self.statuses = {}
         self._ids = itertools.count(100)
         self._bytes = bytearray()
         self._seen = 0
@@ -26,7 +31,8 @@ class Editor:
         editor.call("hello", protocol=1)
         editor.call("subscribe", **{"from": 0})
         if breakpoints:
-            editor.call("setBreakpoints", nonFinite=True)
+            more = {} if breakpoints is True else {"breakpoints": numbered(breakpoints)}
+            editor.ask("setBreakpoints", nonFinite=not more, **more)
         editor.call("ready")
         return editor
 
@@ -41,11 +47,20 @@ class Editor:
             {"jsonrpc": "2.0", "id": next(self._ids), "method": method, "params": params}
         )
 
+    def ask(self, method, **params):
+        reply = self.call(method, **params)
+        assert "result" in reply, reply
+        return reply["result"]
+
+    def refusal(self, method, **params):
+        return self.call(method, **params)["error"]["message"]
+
     def tensors(self, model, module):
+        return self.download("tensors", model=model, module=module)
+
+    def download(self, method, **params):
         self._bytes = bytearray()
-        assert self.call("tensors", model=model, module=module)["result"]["bytes"] == len(
-            self._bytes
-        )
+        assert self.ask(method, **params)["bytes"] == len(self._bytes)
         header = json.loads(self._bytes[8 : 8 + int.from_bytes(self._bytes[:8], "little")])
         return load(bytes(self._bytes)), header["__metadata__"]
 
@@ -66,5 +81,6 @@ class Editor:
         message = json.loads(message)
         if "id" in message:
             return message
-        self.events += message["params"]["events"]
+        self.events += message["params"].get("events", [])
+        self.statuses.update({it["id"]: it for it in message["params"].get("breakpoints", [])})
         return None

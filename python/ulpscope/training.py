@@ -16,7 +16,7 @@ from .faults import Fault, Faults
 from .forward import Forward
 from .gaps import Gaps
 from .layer_tensors import LayerTensors
-from .link.debugger import Debugger, TensorRequest
+from .link.debugger import Debugger
 from .link.events import EventLog
 from .live_state import LiveState
 from .observe.checkpoints import Checkpoints
@@ -25,9 +25,9 @@ from .observe.optimizers import Optimizers, has_unscaled_any, innermost
 from .observe.source import Stack, script_stack
 from .observe.vitals import Vitals, fetch, take_vitals
 from .options import Options
-from .pacing import Thinning
+from .pacing import StepPace
 from .silent.check import Context, Update
-from .stops import Stop
+from .stops import Stops
 
 
 class Follower(Protocol):
@@ -46,7 +46,6 @@ class Training:
         self._log = log
         self._gaps = gaps
         self._debugger = debugger
-        self._options = options
         self.models = Models(log)
         self.optimizers = Optimizers()
         self.checkpoints = Checkpoints(log, gaps, lambda: self.steps_done)
@@ -55,11 +54,13 @@ class Training:
         context = Context(self.models, self.optimizers, replayer, self.findings)
         self.auditing = Auditing(context, log, gaps, enabled=options.audits)
         self.forward = Forward(self.models, replayer, gaps, self.auditing, self._choose_observers)
-        self._faults = Faults(self.findings, self.models, gaps)
+        self.faults = Faults(self.findings, self.models, gaps)
         self._tensors = LayerTensors(self.models, self.optimizers, replayer)
+        self._stops = Stops(
+            debugger, options, log, gaps, context, self.forward, self._tensors, rank
+        )
         self.followers: dict[str, Follower] = {}  # by the part that an error in one turns off
-        self._thinning = Thinning()
-        self._was_healthy = True
+        self._step_pace = StepPace(log)
         self._vitals: Vitals | None = None  # of the update in progress
         self._update_site: Stack = ()
         state = LiveState(self.models, self.optimizers.built, lambda: self.steps_done - 1)
@@ -79,7 +80,7 @@ class Training:
     ) -> None:
         """`amend` is for a framework that knows the scale and the skips better than torch does."""
         self.forward.stop_following()
-        trace, pending = self.forward.trace, self._faults.weights.pending
+        trace, pending = self.forward.trace, self.faults.weights.pending
         losses = [loss.tensor for loss in trace.losses]
         vitals, weight_norms = take_vitals(optimizer, scaler, losses, trace.clips, pending)
         # DeepSpeed and distributed checkpoints step with zero gradients, just to create the state.
@@ -91,21 +92,24 @@ class Training:
         self.optimizers.begin(scaler, vitals.loss_scale)
         try:
             self._record_step(step, position, vitals)
-            fault = self._judge(optimizer, scaler, vitals, weight_norms, step)
-            self._faults.weights.before_update(optimizer)
+            trace, site, audited = self.forward.trace, self._update_site, self.auditing.is_on
+            update = Update(step, optimizer, scaler, vitals, trace, site, audited)
+            faults = self._judge(update, weight_norms)
+            self.faults.weights.before_update(optimizer)
             self._tensors.send_live(self.forward.trace, step)
             self._debugger.serve_state()
-            self._stop_if_asked(fault, vitals, step)
+            self._stop_if_asked(update, faults, is_first=position == 0, is_torchs=amend is None)
         finally:
             self.optimizers.end()
             self.forward.end_step()
 
     def after_update(self, optimizer: Optimizer) -> None:
+        self._stops.actions.after_update()
         vitals, self._vitals = self._vitals, None
         if vitals is None:
             return
         step, site, audited = self.steps_done - 1, self._update_site, self.auditing.is_on
-        self._faults.weights.after_update(optimizer, step, site, vitals, audited=audited)
+        self.faults.weights.after_update(optimizer, step, site, vitals, audited=audited)
         self.auditing.checks.after_update()
         for part, follower in self.followers.items():
             self._gaps.attempt(part, follower.after_update, optimizer)
@@ -114,12 +118,12 @@ class Training:
 
     def finish(self, *, failed: bool) -> None:
         self.forward.stop_following()
-        self._faults.check_update(fetch(self._faults.weights.pending)[0])
+        self.faults.check_update(fetch(self.faults.weights.pending)[0])
         # A script may also leave its loop at a NaN, or skip every batch from then on.
         last = list(self.forward.trace.calls)[-1:]
         was_training = any(call.grad_enabled and any(call.training.values()) for call in last)
         if failed or (was_training and not self.forward.is_between_steps):
-            self._faults.check_unfinished_step(self.forward.trace, self.steps_done)
+            self.faults.check_unfinished_step(self.forward.trace, self.steps_done)
         self.findings.flush()
 
     # What happens around the update
@@ -149,71 +153,62 @@ class Training:
     def optimizer_state_loaded(self, optimizer: Optimizer, saved: Any) -> None:
         if saved.get("state"):  # Accelerate loads an empty state, to move it
             self.auditing.resumed()
-            self._faults.weights.state_loaded(optimizer)
+            self.faults.weights.state_loaded(optimizer)
             self.auditing.checks.resume.state_loaded(optimizer, saved)
             self.auditing.checks.saved_state.state_loaded(optimizer)
 
     def _choose_observers(self) -> list[Observer]:
         captures = self._tensors.capture_live(self._debugger.take_requests())
-        insist = self._debugger.pause_requested or self._faults.wants_live_ranges
-        return [*captures, *self.auditing.begin(self.steps_done, insist=insist)]
+        insist = self._debugger.pause_requested or self.faults.wants_live_ranges
+        watches = self._stops.step_begins(self.steps_done)
+        return [*captures, *watches, *self.auditing.begin(self.steps_done, insist=insist)]
 
     def _record_step(self, step: int, position: int, vitals: Vitals) -> None:
-        healthy = vitals.loss_finite and vitals.gradients_finite
-        news = healthy != self._was_healthy and self._thinning.stride < 64
-        self._was_healthy = healthy
-        if step % self._thinning.stride == 0 or news or self._debugger.pause_requested:
-            size = self._log.emit(
-                "step",
-                step=step,
-                optimizer=position or None,
-                loss=vitals.loss,
-                gradNorm=vitals.grad_norm,
-                unclippedGradNorm=vitals.unclipped_grad_norm,
-                lossScale=vitals.loss_scale,
-                skipped=vitals.skipped or None,
-            )
-            self._thinning.wrote(size)
+        self._step_pace.record(
+            is_healthy=vitals.loss_finite and vitals.gradients_finite,
+            insist=self._debugger.pause_requested,
+            step=step,
+            optimizer=position or None,
+            loss=vitals.loss,
+            gradNorm=vitals.grad_norm,
+            unclippedGradNorm=vitals.unclipped_grad_norm,
+            lossScale=vitals.loss_scale,
+            skipped=vitals.skipped or None,
+        )
 
-    def _judge(
-        self,
-        optimizer: Optimizer,
-        scaler: Any,
-        vitals: Vitals,
-        weight_norms: list[float],
-        step: int,
-    ) -> Fault | None:
-        faults, trace, site = self._faults, self.forward.trace, self._update_site
+    def _judge(self, update: Update, weight_norms: list[float]) -> list[Fault]:
+        """This step's errors and warnings, the gravest first."""
+        faults, trace, step = self.faults, update.trace, update.step
         from_update = faults.check_update(weight_norms)
         # An editor that has not stopped for this yet needs the call stack of this very step.
-        insist = self._debugger.would_stop_for(faults.latest.id if faults.latest else None)
+        insist = self._stops.needs_origin(faults.latest.id if faults.latest else None, step)
         from_step = faults.check_step(
-            vitals, trace, self.auditing.ranges, step, site, insist=insist
+            update.vitals, trace, self.auditing.ranges, step, update.stack, insist=insist
         )
         fault = from_update or from_step
 
         is_sound = not (fault or trace.had_bad_loss or faults.has_ruined_weights)
-        update = Update(step, optimizer, scaler, vitals, trace, site, self.auditing.is_on)
         silent = self.auditing.judge(update if is_sound else None)
         for part, follower in self.followers.items():
             silent += self._gaps.attempt(part, follower.before_update, update) or []
-        errors = (Fault(f, f.stack, is_new=True) for f in silent if f.severity == "error")
-        return fault or next(errors, None)
+        silent.sort(key=lambda finding: finding.severity != "error")
+        news = [Fault(f, f.stack, is_new=True) for f in silent if f.severity != "info"]
+        return [fault, *news] if fault else news
 
-    def _stop_if_asked(self, fault: Fault | None, vitals: Vitals, step: int) -> None:
-        stop = Stop(self._debugger, self._options, fault)
-        trace, finite = self.forward.trace, vitals.loss_finite
-        shows_fault = stop.is_for_fault or bool(fault and fault.is_new and fault.is_non_finite)
-        if self.auditing.ranges or shows_fault or stop.holds:
+    def _stop_if_asked(
+        self, update: Update, faults: list[Fault], *, is_first: bool, is_torchs: bool
+    ) -> None:
+        stop = self._stops.decide(update, faults, is_first=is_first)
+        step, finite = update.step, update.vitals.loss_finite
+        is_news = any(fault.is_new and fault.is_non_finite for fault in faults)
+        shows_fault = is_news or bool(stop and stop.fault)
+        if self.auditing.ranges or shows_fault or (stop and stop.reason):
             record = self.auditing.record_layers
             events = self._gaps.attempt(
-                LAYERS, record, step, trace, loss_finite=finite, fault=shows_fault
+                LAYERS, record, step, update.trace, loss_finite=finite, fault=shows_fault
             )
             self._tensors.remember(step, events or [])
-        if stop.holds:
+        if stop:
             self.findings.flush()
-
-        def serve(request: TensorRequest) -> None:
-            self._tensors.send_replayed(request, trace, step, backward=finite)
-
-        stop.carry_out(step, self._update_site, serve)
+            self._stops.carry_out(stop, is_torchs=is_torchs)
+        self._stops.actions.before_update(update)

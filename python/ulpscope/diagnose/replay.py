@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ..gaps import describe
 from ..observe.audit import Audit
-from ..observe.measure import Reading, unseen
+from ..observe.measure import Reading, resolve, unseen
 from ..observe.models import Models, join
 from ..observe.nested import floats_in
 from ..observe.operations import OperationWatch
@@ -67,19 +68,36 @@ class Replayer:
                         outcome.bad_gradients.append(tracer.value_of(gradient))
 
                 if seeds is not None:
-                    seeds = seeds or {i: torch.randn_like(o) / 1024 for i, o in enumerate(outputs)}
+                    seeds = seeds or _small_seeds(outputs)
                     _backward(call, outputs, seeds, [*leaves, *module.parameters()], check)
             outcome.absorbed = tracer.absorbed
         return None if call.failure else outcome
 
     def observe(self, call: ModelCall, observer: Observer, *, backward: bool) -> None:
-        with _noting_failure(call), sandbox(call) as module:
+        """An observer that is a dispatch mode also hears each operation."""
+        mode = observer if isinstance(observer, TorchDispatchMode) else contextlib.nullcontext()
+        with _noting_failure(call), sandbox(call) as module, mode:
             args, kwargs, leaves = _arguments(call, None)
             with _observed_by(observer):
                 outputs = _forward(module, call, args, kwargs)
             if backward:
                 leaves += module.parameters()
                 _backward(call, outputs, call.gradients, leaves, lambda _: None)
+
+    def attempt(
+        self, call: ModelCall, seeds: dict[int, Tensor]
+    ) -> tuple[list[Reading], list[Reading]] | None:
+        """Only the outputs and the gradients, which is far quicker than `trace`."""
+        gradients: list[Reading] = []
+        with _noting_failure(call), sandbox(call) as module:
+            args, kwargs, leaves = _arguments(call, None)
+            outputs = _forward(module, call, args, kwargs)
+            readings = [Reading(output) for output in outputs]
+            leaves += module.parameters()
+            seeds = seeds or _small_seeds(outputs)
+            _backward(call, outputs, seeds, leaves, lambda it: gradients.append(Reading(it)))
+            resolve([*readings, *gradients])
+        return None if call.failure else (readings, gradients)
 
     def in_float32(
         self, call: ModelCall, layer: Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -144,6 +162,10 @@ def _forward(module: Module, call: ModelCall, args: Any, kwargs: Any) -> list[Te
         return floats_in(module(*args, **kwargs))
 
 
+def _small_seeds(outputs: list[Tensor]) -> dict[int, Tensor]:
+    return {index: torch.randn_like(output) / 1024 for index, output in enumerate(outputs)}
+
+
 def _backward(
     call: ModelCall,
     outputs: list[Tensor],
@@ -151,7 +173,8 @@ def _backward(
     leaves: list[Tensor],
     check: Callable[[Tensor], None],
 ) -> None:
-    pairs = [(out, seeds[i]) for i, out in enumerate(outputs) if i in seeds and out.grad_fn]
+    # A promoted layer's output is wider than the gradient that was kept for it.
+    pairs = [(o, seeds[i].to(o.dtype)) for i, o in enumerate(outputs) if i in seeds and o.grad_fn]
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     if not pairs or not leaves:
         return

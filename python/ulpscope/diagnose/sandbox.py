@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..observe.measure import unseen
 from ..observe.nested import tensors_in
+from ..ranks.unsharded import whole
 from .ambient import RandomState
 from .model_call import ModelCall
 from .provenance import ByStorage, shares_memory
@@ -36,8 +37,11 @@ def sandbox(
     module = call.module if part is None else part
     if module is None:
         raise CannotReplay("the model no longer exists")
-    _refuse_sharded(module)
     with contextlib.ExitStack() as undo:
+        undo.enter_context(whole(module))
+        # Up front, since their hooks change state before they reach a collective.
+        if is_sharded(module):
+            raise CannotReplay("the model is sharded across ranks")
         undo.callback(RandomState(call.device).restore)
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -60,13 +64,12 @@ def sandbox(
             yield module
 
 
-def _refuse_sharded(module: Module) -> None:
-    """Up front, since their hooks change state before they reach a collective."""
-    for layer in module.modules():
-        if any(cls.__name__ in _SHARDED for cls in type(layer).__mro__) or any(
-            hasattr(parameter, "ds_id") for parameter in layer.parameters(recurse=False)
-        ):
-            raise CannotReplay("the model is sharded across ranks")
+def is_sharded(module: Module) -> bool:
+    return any(
+        any(cls.__name__ in _SHARDED for cls in type(layer).__mro__)
+        or any(hasattr(parameter, "ds_id") for parameter in layer.parameters(recurse=False))
+        for layer in module.modules()
+    )
 
 
 def _rewind(

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from .breakpoints import Breakpoint, Editor
+from .company import Company
 from .events import EventLog, Json
+from .refusal import Refusal
+
+__all__ = ["Debugger", "Query", "Refusal", "TensorRequest"]
 
 # An editor reads state range by range. A running trainer waits this long for its next request,
 # and this long in all before an update, so that a small model is read at a single step.
 _STATE_QUIET_SECONDS = 0.25
 _STATE_SECONDS_PER_STEP = 2.0
-
-
-class Refusal(Exception):
-    """A request that cannot be met. The message is for the user, and the code for programs."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+_MAX_DEPARTED = 8  # editors whose hit counts are kept, in case they reconnect
 
 
 @dataclass
@@ -48,38 +48,71 @@ class _StateRequest:
 
 
 @dataclass
-class _Breakpoints:
-    non_finite: bool = False
-    # A cause stops each editor once, or Continue would stop again on every later step.
-    stopped_for: set[int] = field(default_factory=set)
+class Query:
+    """A question about the step that is held, or an action on it."""
+
+    method: str
+    params: Json
+    editor: Editor | None
+    answer: Future[Json | bytes] = field(default_factory=Future)
+
+
+class Held(Protocol):
+    """What the training thread does for the editors during a stop."""
+
+    def send_tensors(self, request: TensorRequest) -> None: ...
+    def answer(self, query: Query) -> None: ...
 
 
 class Debugger:
     def __init__(self, log: EventLog) -> None:
         self._log = log
+        self.company = Company()
         self._changed = threading.Condition()
-        self._editors: dict[object, _Breakpoints] = {}
+        self._editors: dict[object, Editor] = {}  # by connection
+        self._departed: deque[Editor] = deque(maxlen=_MAX_DEPARTED)
         self._requests: list[TensorRequest] = []
+        self._queries: list[Query] = []
         self._state: State | None = None
         self._state_requests: list[_StateRequest] = []
         self._held_for: str | None = None
         self._release: str | None = None
+        # On the monotonic clock: the end of the stop, of its wait for a first editor, and of its
+        # wait for one that has gone.
+        self._until = self._alone_until = self._abandoned_until = math.inf
+        self._told: list[Editor] = []
         self._ready = False
         self._closed = False
         self.pause_requested = False
+        # Of every editor. Replaced and never changed, so the training thread needs no lock.
+        self.breakpoints: tuple[Breakpoint, ...] = ()
 
     # The socket's thread calls these.
 
-    def set_breakpoints(self, editor: object, non_finite: bool) -> None:
+    def set_breakpoints(self, connection: object, specs: list[Json], session: str | None) -> None:
         with self._changed:
-            self._editors.setdefault(editor, _Breakpoints()).non_finite = non_finite
+            self._editor(connection, session).set(specs)
+            self._gather_breakpoints()
+            if self._is_inspectable:
+                self._queries.append(Query("bind", {}, None))
             self._changed.notify()
 
-    def pause(self, editor: object) -> None:
+    def statuses(self, connection: object) -> list[Json]:
+        editor = self._editors.get(connection)
+        return [b.status for b in editor.breakpoints if b.status] if editor else []
+
+    def pause(self, connection: object) -> None:
         with self._changed:
-            self._editors.setdefault(editor, _Breakpoints())
+            self._editor(connection)
             if self._held_for in (None, "entry") or self._release:
                 self.pause_requested = True
+
+    def step(self, connection: object) -> None:
+        """Goes on to the next step and no further, however quick the trainer."""
+        with self._changed:
+            self._editor(connection)
+            self.pause_requested = True
+            self._end_hold("continue")
 
     def ready(self) -> None:
         with self._changed:
@@ -91,11 +124,26 @@ class Debugger:
         with self._changed:
             self._end_hold("continue")
 
-    def disconnect(self, editor: object) -> None:
+    def disconnect(self, connection: object, grace: float = 0) -> None:
+        """A stop that has lost its last editor waits `grace` seconds for it to come back."""
         with self._changed:
-            if self._editors.pop(editor, None) and not self._editors:
+            if (editor := self._editors.pop(connection, None)) is None:
+                return
+            self._departed.append(editor)
+            self._gather_breakpoints()
+            if not self._editors:
                 self.pause_requested = False
-                self._end_hold("detached")
+                self._abandoned_until = time.monotonic() + grace
+                self._changed.notify()
+
+    def ask(self, connection: object, method: str, params: Json) -> Future[Json | bytes]:
+        with self._changed:
+            if not self._is_inspectable:
+                raise _not_stopped()
+            query = Query(method, params, self._editors.get(connection))
+            self._queries.append(query)
+            self._changed.notify()
+        return query.answer
 
     def request_tensors(self, model: str, module: str) -> Future[bytes]:
         request = TensorRequest(model, module)
@@ -116,16 +164,40 @@ class Debugger:
             self._changed.notify()
         return request.answer
 
+    @property
+    def _is_inspectable(self) -> bool:
+        return self._held_for not in (None, "entry") and not self._release
+
+    def _editor(self, connection: object, session: str | None = None) -> Editor:
+        if connection not in self._editors:
+            known = (*self._editors.values(), *self._departed)
+            editor = next((e for e in known if session and e.session == session), Editor(session))
+            # Its old connection may be dead, and not have missed a ping yet.
+            self._editors = {key: e for key, e in self._editors.items() if e is not editor}
+            self._editors[connection] = editor
+            self._abandoned_until = math.inf
+        return self._editors[connection]
+
+    def _gather_breakpoints(self) -> None:
+        self.breakpoints = tuple(b for editor in self._editors.values() for b in editor.breakpoints)
+
     def _end_hold(self, reason: str) -> None:
         self._release = self._release or reason
         self._changed.notify()
 
     # The training thread calls these.
 
-    def would_stop_for(self, finding: int | None) -> bool:
+    @property
+    def is_holding(self) -> bool:
+        """False once the stop is over, or its time is, so that long work can give up."""
         with self._changed:
-            editors = self._editors.values()
-            return any(e.non_finite and finding not in e.stopped_for for e in editors)
+            return self._seconds_to_wait() > 0
+
+    def forget_stops(self) -> None:
+        """After the user has changed the run, an old cause is news again."""
+        with self._changed:
+            for editor in self._editors.values():
+                editor.stopped_for.clear()
 
     def take_requests(self) -> list[TensorRequest]:
         with self._changed:
@@ -175,54 +247,80 @@ class Debugger:
         step: int,
         frames: list[Json],
         finding: int | None = None,
-        serve: Callable[[TensorRequest], None] | None = None,
+        held: Held | None = None,
         patience: float = math.inf,
-        limit: float = math.inf,
     ) -> None:
         """Blocks until an editor continues or the last one leaves.
 
-        It waits `patience` seconds for a first editor, and `limit` seconds in all.
+        It waits `patience` seconds for a first editor.
         """
-        started = time.monotonic()
         with self._changed:
-            self._held_for, self._release = reason, None
+            self._held_for, self._release, self._abandoned_until = reason, None, math.inf
             self.pause_requested &= reason == "entry"
+            self._note_stop_for(finding)
             # Either may have happened since the caller decided to stop.
             if reason == "entry" and self._ready:
                 self._release = "continue"
             elif not self._editors and patience == 0:
                 self._release = "detached"
         self._log.emit("stopped", reason=reason, step=step, finding=finding, frames=frames)
+        alone = contextlib.nullcontext(math.inf)
         try:
-            while self._wait(started + patience, started + limit):
-                self._answer_state()
-                for request in self.take_requests():
-                    if serve:
-                        serve(request)
-                    else:
-                        request.answer.set_exception(_not_training())
+            with alone if reason == "entry" else self.company.holding(self.resume) as limit:
+                self._alone_until = time.monotonic() + (patience or math.inf)
+                self._until = time.monotonic() + limit
+                while self._wait():
+                    self._serve(held)
         finally:  # also after Ctrl+C
             self._release_state()
             with self._changed:
                 self._held_for = None
-                if finding is not None:
-                    for editor in self._editors.values():
-                        editor.stopped_for.add(finding)
+                self._note_stop_for(finding)
+            self._serve_queries(None)
             self._log.emit("resumed", reason=self._release or "continue")
 
-    def _wait(self, alone_until: float, until: float) -> bool:
+    def _note_stop_for(self, finding: int | None) -> None:
+        """Once for each editor, be it there when the stop begins or a latecomer."""
+        for editor in self._editors.values():
+            if finding is not None and editor not in self._told:
+                editor.stopped_for.add(finding)
+        self._told = list(self._editors.values()) if self._held_for else []
+
+    def _serve(self, held: Held | None) -> None:
+        self._answer_state()
+        for request in self.take_requests():
+            if held:
+                held.send_tensors(request)
+            else:
+                request.answer.set_exception(_not_training())
+        self._serve_queries(held)
+
+    def _serve_queries(self, held: Held | None) -> None:
+        with self._changed:
+            taken, self._queries = self._queries, []
+        for query in taken:
+            if not query.answer.set_running_or_notify_cancel():
+                continue
+            if held and self.is_holding:
+                held.answer(query)
+            else:
+                query.answer.set_exception(_not_stopped())
+
+    def _wait(self) -> bool:
         """True when there are requests to serve, False when the hold is over."""
         with self._changed:
-            while not self._release:
-                left = (until if self._editors else min(alone_until, until)) - time.monotonic()
-                if left <= 0:
-                    self._release = "timeout"
-                elif self._requests or self._state_requests:
+            while (left := self._seconds_to_wait()) > 0:
+                if self._requests or self._state_requests or self._queries:
                     return True
-                else:
-                    # In slices, since on Windows a long wait does not hear Ctrl+C.
-                    self._changed.wait(min(left, 1.0))
+                # In slices, since on Windows a long wait does not hear Ctrl+C.
+                self._changed.wait(min(left, 1.0))
+            is_abandoned = self._abandoned_until <= time.monotonic()
+            self._release = self._release or ("detached" if is_abandoned else "timeout")
             return False
+
+    def _seconds_to_wait(self) -> float:
+        alone_until = math.inf if self._editors else min(self._alone_until, self._abandoned_until)
+        return 0 if self._release else min(self._until, alone_until) - time.monotonic()
 
     def close(self) -> None:
         self._closed = True
@@ -235,3 +333,7 @@ def _not_training() -> Refusal:
     return Refusal(
         "not-training", "The run is not training, so it has no live tensors. Check a checkpoint."
     )
+
+
+def _not_stopped() -> Refusal:
+    return Refusal("not-stopped", "The run is not stopped. Pause it first.")

@@ -8,23 +8,41 @@ import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from .debugger import Debugger, Refusal
+from .breakpoints import specs_in
+from .debugger import Debugger
 from .events import EventLog, Json, encode
+from .refusal import Refusal
 
 PROTOCOL_VERSION = 1
 
 _FRAME_BYTES = 1 << 20
 _BATCH_SECONDS = 0.05  # events are gathered this long, so a fast trainer rarely yields the GIL
-_MAX_TASKS = 16
+_MAX_TASKS = 64
+_MAX_GRACE_SECONDS = 60
 _MAX_RANGE_BYTES = 8 << 20
 
+# The training thread answers these, and only at a stop.
+_QUERIES: dict[str, dict[str, type]] = {
+    "stop": {},
+    "calls": {"root": int},
+    "locals": {"at": dict},
+    "evaluate": {"expression": dict, "at": dict},
+    "tensor": {"expression": dict, "at": dict, "name": str},
+    "source": {"file": str},
+    "whatIf": {"dtype": str},
+    "act": {"action": str},
+    "reproduction": {"at": dict, "withBatch": bool},
+}
 _PARAMETERS: dict[str, dict[str, type]] = {
+    **_QUERIES,
     "hello": {"protocol": int},
     "subscribe": {"from": int},
     "setBreakpoints": {"nonFinite": bool},
     "ready": {},
     "pause": {},
     "continue": {},
+    "step": {},
+    "leave": {},
     "tensors": {"model": str, "module": str},
     "state": {},
     "stateBytes": {"tensor": str, "offset": int, "length": int},
@@ -51,6 +69,7 @@ class Connection:
         self._debugger = debugger
         self._process = process
         self._greeted = False
+        self._grace = 0.0
         self._cursor: int | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -72,7 +91,7 @@ class Connection:
         self._cursor = None
         for task in self._tasks:
             task.cancel()
-        self._debugger.disconnect(self)
+        self._debugger.disconnect(self, self._grace)
 
     async def _answer(self, request_id: int, method: str, params: Json) -> None:
         _check(method, params)
@@ -88,7 +107,7 @@ class Connection:
             self._cursor = max(params["from"], 0)
             await self._reply(request_id, next=self._log.next)
             self._start(self._stream_events())
-        elif method in ("tensors", "state", "stateBytes"):
+        elif method in ("tensors", "state", "stateBytes", *_QUERIES):
             if len(self._tasks) >= _MAX_TASKS:
                 raise Refusal("busy", "Too many requests are waiting. Let some of them finish.")
             self._start(self._send_data(request_id, method, params))
@@ -98,7 +117,15 @@ class Connection:
 
     def _control(self, method: str, params: Json) -> None:
         if method == "setBreakpoints":
-            self._debugger.set_breakpoints(self, params["nonFinite"])
+            session, grace = params.get("session", ""), params.get("graceSeconds", 0)
+            if type(session) is not str or type(grace) not in (int, float) or not grace >= 0:
+                raise Refusal("invalid-params", "session is text, and graceSeconds 0 or more.")
+            self._debugger.set_breakpoints(self, specs_in(params), session)
+            self._grace = min(grace, _MAX_GRACE_SECONDS)
+        elif method == "step":
+            self._debugger.step(self)
+        elif method == "leave":
+            self._debugger.disconnect(self)
         elif method == "pause":
             self._debugger.pause(self)
         elif method == "ready":
@@ -107,7 +134,11 @@ class Connection:
             self._debugger.resume()
 
     async def _stream_events(self) -> None:
+        statuses: list[Json] = []
         while self._cursor is not None:
+            if statuses != (statuses := self._debugger.statuses(self)):
+                params = {"breakpoints": statuses}
+                await self._send(encode({"jsonrpc": "2.0", "method": "bound", "params": params}))
             lines, stop = self._log.since(self._cursor)
             batch: list[str] = []
             size = 0
@@ -128,12 +159,18 @@ class Connection:
         except Refusal as refusal:
             await self._refuse(request_id, refusal)
             return
+        if data is None:
+            await self._reply(request_id, **more)
+            return
         for start in range(0, len(data), _FRAME_BYTES):
             await self._send(struct.pack("<I", request_id) + data[start : start + _FRAME_BYTES])
         await self._reply(request_id, bytes=len(data), **more)
 
-    async def _ask_trainer(self, method: str, params: Json) -> tuple[bytes, Json]:
+    async def _ask_trainer(self, method: str, params: Json) -> tuple[bytes | None, Json]:
         debugger = self._debugger
+        if method in _QUERIES:
+            found = await asyncio.wrap_future(debugger.ask(self, method, params))
+            return (found, {}) if isinstance(found, bytes) else (None, found)
         if method == "tensors":
             layer = debugger.request_tensors(params["model"], params["module"])
             return await asyncio.wrap_future(layer), {}

@@ -1,0 +1,190 @@
+"""The only ways in which the probe changes a run. Each is the user's command, and is recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..diagnose.findings import listed
+from ..diagnose.sandbox import is_sharded
+from ..link.events import EventLog, Json
+from ..link.refusal import Refusal
+from ..observe.measure import dtype_name
+from ..observe.models import Models
+from ..observe.optimizers import Optimizers, found_inf_flags, parameters_of
+from ..silent.check import Update
+from .inspection import Inspection
+from .names import reference, title
+from .promotion import Precision, Promotions
+from .sites import is_compiled
+
+_SCALES = (2.0**-24, 2.0**64)
+
+
+class Actions:
+    def __init__(
+        self, log: EventLog, models: Models, optimizers: Optimizers, compiled: Container[Module]
+    ) -> None:
+        self._log = log
+        self._models = models
+        self._optimizers = optimizers
+        self._compiled = compiled
+        self.promotions = Promotions()
+        self._skipped_step: int | None = None
+        self._hidden_gradients: list[tuple[Tensor, Tensor]] = []
+        self._next_scale: tuple[Any, float] | None = None
+
+    def record(self, action: str, update: Update, message: str, **fields: Any) -> Json:
+        self._log.emit("action", action=action, step=update.step, message=message, **fields)
+        return {"message": message}
+
+    # Skipping an update
+
+    def skip(self, update: Update) -> Json:
+        if isinstance(update.optimizer, torch.optim.LBFGS):
+            raise Refusal("unsupported", "L-BFGS computes its gradients again, so it cannot skip.")
+        self._skipped_step = update.step
+        return self.record("skip", update, f"Skipping the update of step {update.step}.")
+
+    def skips(self, step: int) -> bool:
+        return step == self._skipped_step
+
+    def before_update(self, update: Update) -> None:
+        """An optimizer passes over a parameter that has no gradient, state and decay included."""
+        if self._skipped_step is None:
+            return
+        if not self.skips(update.step):
+            self._skipped_step = None  # a rollback may bring that step again
+            return
+        if update.scaler and found_inf_flags(update.scaler, update.optimizer) is None:
+            update.scaler.unscale_(update.optimizer)  # it insists on having checked some gradient
+        for parameter in parameters_of(update.optimizer):
+            if parameter.grad is not None:
+                self._hidden_gradients.append((parameter, parameter.grad))
+                parameter.grad = None
+
+    def after_update(self) -> None:
+        """The script may go on to log its gradients."""
+        while self._hidden_gradients:
+            parameter, gradient = self._hidden_gradients.pop()
+            parameter.grad = gradient
+
+    # The loss scale
+
+    def set_scale(self, update: Update, scale: object) -> Json:
+        if update.scaler is None:
+            raise Refusal("no-scaler", "This update has no GradScaler, so it has no loss scale.")
+        if not (isinstance(scale, int | float) and _SCALES[0] <= scale <= _SCALES[1]):
+            raise Refusal("invalid-params", "The loss scale must be from 2^-24 to 2^64.")
+        self._next_scale = update.scaler, float(scale)
+        message = f"The loss scale is {scale:.12g} from the next step."
+        return self.record("scale", update, message, lossScale=scale)
+
+    def step_begins(self) -> None:
+        """Not sooner: the held step's gradients carry the old scale, which `update()` may halve."""
+        if self._next_scale and not self._next_scale[0]._per_optimizer_states:
+            (scaler, scale), self._next_scale = self._next_scale, None
+            scaler._scale.fill_(scale)
+            scaler._growth_tracker.zero_()
+
+    # Higher precision
+
+    def promote(self, step: Inspection, layers: list[Module], dtype: torch.dtype) -> Json:
+        for layer in layers:
+            if is_compiled(layer, self._models, self._compiled):
+                message = f"{title(layer, self._models)} runs compiled, which fixes its dtypes."
+                raise Refusal("compiled", f"{message} Change the source, and resume.")
+        chosen = dict.fromkeys(layers, Precision(dtype))
+        self._rehearse(step, chosen)
+        self.promotions.set({**self.promotions.chosen, **chosen})
+        name = dtype_name(dtype)
+        message = f"Keeping {self._named(layers)} in {name} from now on."
+        return self.record("promote", step.update, message, **self._listing(layers), dtype=name)
+
+    def demote(self, update: Update, layers: list[Module]) -> Json:
+        chosen = self.promotions.chosen
+        found = [part for layer in layers for part in layer.modules() if part in chosen]
+        if not found:
+            raise Refusal("not-promoted", "None of these layers is kept in higher precision.")
+        self.promotions.set({layer: it for layer, it in chosen.items() if layer not in found})
+        message = f"Running {self._named(found)} as the script says again."
+        return self.record("demote", update, message, **self._listing(found))
+
+    def _rehearse(self, step: Inspection, chosen: dict[Module, Precision]) -> None:
+        """An error that the new dtypes cause must come here, and not end the job."""
+        for call in {id(call.module): call for call in step.roots}.values():
+            with self.promotions.trying(chosen):
+                attempt = step.replayer.attempt(call, {})
+            failure = call.failure
+            if attempt is None and step.replayer.attempt(call, {}) is not None:
+                message = f"The model cannot run like that: {failure}."
+                raise Refusal("cannot-promote", f"{message} Try the layer around it.")
+
+    def _named(self, layers: list[Module]) -> str:
+        return listed([title(layer, self._models) for layer in layers])
+
+    def _listing(self, layers: list[Module]) -> Json:
+        return {"layers": [reference(layer, self._models) for layer in layers]}
+
+    # A checkpoint
+
+    def save(self, update: Update, path: object) -> Json:
+        models = dict(self._models.items())
+        if any(map(is_sharded, models.values())):
+            message = "The model is sharded, and gathering it takes every rank."
+            raise Refusal("unsupported", f"{message} Use the script's own checkpoints.")
+        optimizers = self._optimizers.built()
+        state = {
+            "step": update.step,
+            **_one_or_many("model", {name: it.state_dict() for name, it in models.items()}),
+            **_one_or_many("optimizer", _states_by_class(optimizers)),
+            **({"scaler": update.scaler.state_dict()} if update.scaler else {}),
+        }
+        target = os.path.abspath(path if isinstance(path, str) else _free_path(update.step))
+        _write(state, target)
+        self._log.emit("checkpoint", action="save", path=target, step=update.step)
+        return self.record("save", update, f"Saved {target}.", path=target)
+
+
+def _one_or_many(key: str, states: dict[str, Any]) -> dict[str, Any]:
+    return {key: next(iter(states.values()))} if len(states) == 1 else {f"{key}s": states}
+
+
+def _states_by_class(optimizers: list[torch.optim.Optimizer]) -> dict[str, Any]:
+    """Not wrappers, nor ZeRO's own `state_dict`, which would wait for the other ranks."""
+    states: dict[str, Any] = {}
+    for optimizer in optimizers:
+        name = type(optimizer).__name__
+        key = f"{name} {len(states) + 1}" if name in states else name
+        states[key] = torch.optim.Optimizer.state_dict(optimizer)
+    return states
+
+
+def _free_path(step: int) -> str:
+    suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
+    paths = (os.path.join("checkpoints", f"ulpscope-step-{step}{it}.pt") for it in suffixes)
+    return next(path for path in paths if not os.path.exists(path))
+
+
+def _write(state: Json, path: str) -> None:
+    is_ours = False
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "xb") as file:
+            is_ours = True
+            torch.serialization.save(state, file)
+    except Exception as error:
+        if is_ours:
+            with contextlib.suppress(OSError):
+                os.remove(path)
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise Refusal(
+            "cannot-save", f"Could not write {path} ({cause}). Give another path."
+        ) from None

@@ -1,0 +1,144 @@
+"""Hears one live step, and notes each call on which a layer or line breakpoint may be hit.
+
+Nothing is decided here. A condition's statistics stay on the device until the update, by when the
+gradients have come too.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from ..diagnose.model_call import ModelCall
+from ..link.events import Json
+from ..observe.measure import on_gradient
+from ..observe.models import Models
+from ..observe.nested import floats_in, numbered, tensors_in
+from ..observe.operations import OperationWatch
+from ..observe.source import module_stack
+from .sites import Site
+from .statistics import statistic
+
+_MAX_VISITS = 4096  # in one step
+
+
+@dataclass(eq=False)
+class Visit:
+    site: Site
+    call: ModelCall
+    nth: int  # which call of the layer in `call`, from 0
+    reached: bool
+    # By the id of the statistic's node. An error waits here, since it may come inside backward.
+    values: dict[int, Tensor | Exception] = field(default_factory=dict)
+
+    def measure(self, node: Json, tensor: Tensor | None) -> None:
+        if tensor is not None and id(node) not in self.values:
+            try:
+                self.values[id(node)] = statistic(node, tensor)
+            except Exception as error:
+                self.values[id(node)] = error.with_traceback(None)
+
+
+class LayerWatch:
+    def __init__(
+        self, sites: Iterable[Site], models: Models, current_call: Callable[[], ModelCall | None]
+    ) -> None:
+        self._sites: dict[int, list[Site]] = defaultdict(list)
+        for site in sites:
+            self._sites[id(site.layer)].append(site)
+        self._models = models
+        self._current_call = current_call
+        self._counts: Counter[tuple[ModelCall, int]] = Counter()
+        self._open: list[Visit] = []
+        self._positional: list[tuple[Module, int]] = []
+        self._operations = OperationWatch(self._operation)
+        self.visits: list[Visit] = []
+
+    def enter(self, module: Module, args: tuple[Any, ...]) -> None:
+        if self._operations.is_on:
+            self._note_line()
+        if id(module) in self._sites and (call := self._current_call()):
+            self._begin_visits(module, call)
+        if self._open:
+            inputs = list(tensors_in(args))
+            self._positional.append((module, len(inputs)))
+            self._measure(module, "input", inputs)
+            self._follow_lines()
+
+    def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
+        if not self._positional or self._positional[-1][0] is not module:
+            return
+        self._measure(module, "input", tensors_in(kwargs), first=self._positional.pop()[1])
+        self._measure(module, "output", tensors_in(output))
+        self._await_gradient(module, output)
+        self._open = [visit for visit in self._open if visit.site.layer is not module]
+        self._follow_lines()
+
+    def close(self) -> None:
+        self._operations.stop()
+
+    def _begin_visits(self, module: Module, call: ModelCall) -> None:
+        nth = self._counts[call, id(module)]
+        self._counts[call, id(module)] += 1
+        for site in self._sites[id(module)][: _MAX_VISITS - len(self.visits)]:
+            if site.stack is None:
+                layers = (frame for frame in module_stack(None, self._models.label) if frame.model)
+                site.stack = (*layers, *call.stack)
+            visit = Visit(site, call, nth, not site.statement or site.statement.always_runs)
+            self.visits.append(visit)
+            self._open.append(visit)
+
+    def _terms_of(self, module: Module) -> list[tuple[Visit, Json, str]]:
+        return [
+            (visit, node, target.name)
+            for visit in self._open
+            for node, target in visit.site.terms
+            if target.layer is module
+        ]
+
+    def _measure(
+        self, module: Module, stem: str, tensors: Iterable[Tensor], first: int = 0
+    ) -> None:
+        if terms := self._terms_of(module):
+            named = {numbered(stem, index): tensor for index, tensor in enumerate(tensors, first)}
+            for visit, node, name in terms:
+                visit.measure(node, named.get(name))
+
+    def _await_gradient(self, module: Module, output: object) -> None:
+        terms = [term for term in self._terms_of(module) if term[2] == "output.grad"]
+        first = next(iter(floats_in(output)), None) if terms else None
+        if first is not None and first.grad_fn is not None:
+
+            def measure(gradient: Tensor | None) -> None:
+                for visit, node, _ in terms:
+                    visit.measure(node, gradient)
+
+            on_gradient(first, measure)
+
+    # A line in a branch counts once an operation or a layer is called from it. A trace function
+    # would tell more, but a Python debugger needs that.
+
+    def _follow_lines(self) -> None:
+        running = self._positional[-1][0] if self._positional else None
+        if any(not visit.reached and visit.site.layer is running for visit in self._open):
+            self._operations.start()
+        elif self._operations.is_on:
+            self._operations.stop()
+
+    def _operation(self, *_call: Any) -> None:
+        self._note_line()
+
+    def _note_line(self) -> None:
+        for visit in self._open:
+            if not visit.reached and (statement := visit.site.statement):
+                frame: FrameType | None = sys._getframe(1)
+                while frame and frame.f_code is not statement.code:
+                    frame = frame.f_back
+                visit.reached = frame is not None and frame.f_lineno in statement.lines

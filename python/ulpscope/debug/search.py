@@ -1,0 +1,44 @@
+"""Finds a set of layers that cures a step, from which none can be left out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+Cures = Callable[[list[T]], bool]
+
+
+def smallest_cure(
+    top: T, suspect: T | None, children: Callable[[T], list[T]], cures: Cures[T]
+) -> list[T] | None:
+    """None if not even `top` cures. A layer gives way to those inside it that suffice."""
+    if suspect is not None and cures([suspect]):
+        return [suspect]
+    if not cures([top]):
+        return None
+    settled: list[T] = []
+    waiting = [top]
+    while waiting:
+        layer = waiting.pop(0)
+        others, inner = settled + waiting, children(layer)
+        if inner and cures(others + inner):
+            waiting = _needed(others, inner, cures) + waiting
+        else:
+            settled.append(layer)
+    # Narrowing one layer can make another needless.
+    return _needed([], settled, cures, is_known_to_fail=True)
+
+
+def _needed(
+    given: list[T], candidates: Sequence[T], cures: Cures[T], *, is_known_to_fail: bool = False
+) -> list[T]:
+    """Halves the candidates, as QuickXplain does: k needed of n take about 2k log(n/k) trials."""
+    if given and not is_known_to_fail and cures(given):
+        return []
+    if len(candidates) == 1:
+        return list(candidates)
+    first, second = (list(candidates[: len(candidates) // 2]), candidates[len(candidates) // 2 :])
+    of_second = _needed(given + first, second, cures)
+    return _needed(given + of_second, first, cures, is_known_to_fail=not of_second) + of_second

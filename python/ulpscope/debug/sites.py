@@ -1,0 +1,111 @@
+"""Binds breakpoints on layers and lines to the models' layers, and says why one cannot be hit."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+from torch.nn import Module
+
+from ..link.breakpoints import Breakpoint
+from ..link.events import Json
+from ..link.refusal import Refusal
+from ..observe.models import Models, layers_of, unwrap
+from ..observe.source import Stack
+from .expressions import statistics_in
+from .forward_lines import Statement, statement_at
+from .names import Target, all_layers, find, matches, only_holds_layers, title
+from .statistics import path_of
+
+_COMPILED = (
+    "{} is inside a compiled region, where layers are not seen one by one. Break on the compiled "
+    "module itself, or run with TORCH_COMPILE_DISABLE=1."
+)
+
+
+@dataclass(eq=False)
+class Site:
+    """One breakpoint on one layer."""
+
+    breakpoint: Breakpoint
+    layer: Module
+    statement: Statement | None
+    terms: list[tuple[Json, Target]]  # the condition's statistics, and what each is of
+    stack: Stack | None = None  # of its first call
+
+
+def bind(breakpoint: Breakpoint, models: Models, compiled: Container[Module]) -> list[Site]:
+    """Refuses if there is no layer on which the breakpoint could be hit."""
+    hidden = inside_compiled(models, compiled)
+    sites, refusals = [], []
+    for layer, statement in _candidates(breakpoint.spec, models):
+        try:
+            if id(layer) in hidden or (statement and _runs_compiled(layer, compiled)):
+                raise Refusal("compiled", _COMPILED.format(title(layer, models)))
+            _check_visible(layer, statement, models)
+            terms = [_term(node, layer, models) for node in statistics_in(breakpoint.condition)]
+            sites.append(Site(breakpoint, layer, statement, terms))
+        except Refusal as refusal:
+            refusals.append(refusal)
+    if not sites:
+        raise refusals[0] if refusals else _nowhere(breakpoint.spec)
+    return sites
+
+
+def inside_compiled(models: Models, compiled: Container[Module]) -> set[int]:
+    """The ids of the layers below a compiled one. `compiled` has those seen in a wrapper."""
+    tops = [layer for layer in all_layers(models) if _runs_compiled(layer, compiled)]
+    for layer in all_layers(models):
+        tops += [unwrap(c) for c in layer.children() if type(c).__name__ == "OptimizedModule"]
+    return {id(layer) for top in tops for path, layer in layers_of(top) if path}
+
+
+def _runs_compiled(layer: Module, compiled: Container[Module]) -> bool:
+    decorated = hasattr(layer.forward, "_torchdynamo_orig_callable")
+    return decorated or layer in compiled or layer._compiled_call_impl is not None
+
+
+def is_compiled(layer: Module, models: Models, compiled: Container[Module]) -> bool:
+    """Whether any part of it, or anything around it, is."""
+    hidden = inside_compiled(models, compiled)
+    return any(id(part) in hidden or _runs_compiled(part, compiled) for _, part in layers_of(layer))
+
+
+def _candidates(spec: Json, models: Models) -> Iterator[tuple[Module, Statement | None]]:
+    for layer in all_layers(models):
+        if spec["on"] == "layer":
+            if matches(spec["layer"], layer, models):
+                yield layer, None
+        elif statement := statement_at(layer, spec["file"], spec["line"]):
+            yield layer, statement
+
+
+def _check_visible(layer: Module, statement: Statement | None, models: Models) -> None:
+    if only_holds_layers(layer):
+        name = title(layer, models)
+        raise Refusal("never-called", f"{name} only holds layers. Break on those: {name}.*")
+    if statement and not (statement.always_runs or statement.computes):
+        message = "This line is in a branch and computes nothing, so it cannot be seen to run."
+        raise Refusal("never-called", f"{message} Move the breakpoint to a tensor operation.")
+
+
+def _term(node: Json, layer: Module, models: Models) -> tuple[Json, Target]:
+    path, name = path_of(node["of"]), title(layer, models)
+    target = find(node["of"]["path"], [layer], models)
+    if target is None or not target.name:
+        advice = "A condition can use input, output, grad, parameters, and those of inner layers."
+        raise Refusal("unknown-tensor", f"{name} has no tensor {path}. {advice}")
+    if target.is_activation and not any(target.layer is part for part in layer.modules()):
+        raise Refusal("unknown-tensor", f"{path} is not inside {name}. Break on that layer.")
+    return node, target
+
+
+def _nowhere(spec: Json) -> Refusal:
+    if spec["on"] == "layer":
+        message = f"No layer matches {spec['layer']}. Use a path from the Layers view, or a glob."
+    else:
+        message = (
+            "This line is not in the forward of any layer of the run. Ulpscope stops on layers, "
+            "and a Python debugger can be attached beside it for other lines."
+        )
+    return Refusal("unknown-layer", message)

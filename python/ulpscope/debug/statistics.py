@@ -1,0 +1,120 @@
+"""Slices and statistics of a tensor. They stay on its device, so that none costs a sync."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..link.events import Json
+from ..link.refusal import Refusal
+from ..observe.measure import unseen, values_of
+from .expressions import malformed
+
+
+def sliced(tensor: Tensor, node: Json) -> Tensor:
+    """The values that this process holds of the tensor, cut down by the node's subscripts."""
+    with unseen():
+        values = tensor.detach() if tensor.dtype == torch.bool else values_of(tensor)
+        if values is None:
+            raise Refusal("no-values", f"{path_of(node)} has no values that can be read here.")
+        try:
+            for subscript in node["slices"]:
+                values = values[tuple(map(_index, subscript))]
+        except (IndexError, ValueError) as error:
+            raise Refusal("bad-slice", f"{path_of(node)} cannot be sliced so: {error}.") from None
+        return values
+
+
+def path_of(node: Json) -> str:
+    return ".".join(node["path"])
+
+
+def _index(item: object) -> Any:
+    match item:
+        case int():
+            return item
+        case "...":
+            return ...
+        case dict():
+            return slice(item.get("start"), item.get("stop"), item.get("step"))
+    raise malformed()
+
+
+def statistic(node: Json, tensor: Tensor) -> Tensor:
+    """A scalar. All but the counts are of the finite values, and NaN if there are none."""
+    values = sliced(tensor, node["of"])
+    name = node["name"]
+    with unseen(), torch.no_grad():
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        if name == "item":
+            if values.numel() != 1:
+                what = f"{path_of(node['of'])} has {values.numel():,} values"
+                raise Refusal("not-a-number", f"{what}. Take a statistic of it, such as absmax().")
+            return values.reshape(())
+        if name in _COUNTS:
+            return _COUNTS[name](values).count_nonzero()
+        if values.numel() == 0:
+            return values.new_full((), math.nan)
+        if name in ("underflow", "saturation"):
+            return _lost_share(name, values, node["format"], node.get("scaling"))
+        if name not in _OF_FINITE:
+            raise malformed()
+        return _OF_FINITE[name](values)
+
+
+def _filled(values: Tensor, filler: float) -> Tensor:
+    return values.nan_to_num(filler, filler, filler)
+
+
+def _largest(values: Tensor) -> Tensor:
+    return _filled(_filled(values, -math.inf).amax(), math.nan)
+
+
+def _count_finite(values: Tensor) -> Tensor:
+    return values.isfinite().count_nonzero()
+
+
+def _sum(values: Tensor) -> Tensor:
+    return _filled(values, 0).sum(dtype=torch.float64)
+
+
+def _norm(values: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(_filled(values, 0), dtype=torch.float64)
+    return norm
+
+
+def _std(values: Tensor) -> Tensor:
+    """With Bessel's correction, as torch's has."""
+    count = _count_finite(values)
+    return _norm(values - _sum(values) / count) / (count - 1).double().sqrt()
+
+
+_COUNTS: dict[str, Callable[[Tensor], Tensor]] = {"nan": torch.isnan, "inf": torch.isinf}
+_OF_FINITE: dict[str, Callable[[Tensor], Tensor]] = {
+    "max": _largest,
+    "min": lambda values: -_largest(-values),
+    "absmax": lambda values: _largest(values.abs()),
+    "sum": _sum,
+    "mean": lambda values: _sum(values) / _count_finite(values),
+    "std": _std,
+    "norm": _norm,
+    "zeros": lambda values: (values == 0).count_nonzero().double() / _count_finite(values),
+}
+
+
+def _lost_share(name: str, values: Tensor, limits: Json, scaling: str | None) -> Tensor:
+    """As Check Layer defines them. The editor sends the format's limits, so they live once."""
+    sizes = scaled = _filled(values, 0).abs()
+    if scaling:
+        amax = sizes.amax(-1, keepdim=True) if scaling == "rowwise" else sizes.amax()
+        scaled = sizes * (limits["max"] / amax.double().clamp(min=1e-12)).to(sizes.dtype)
+    if name == "saturation":
+        past = scaled >= limits["tie"] if limits["tieOverflows"] else scaled > limits["tie"]
+        return past.count_nonzero().double() / _count_finite(values)
+    non_zero = sizes > 0
+    flushed = (non_zero & (scaled <= limits["flush"])).count_nonzero()
+    return flushed.double() / non_zero.count_nonzero().clamp(min=1)

@@ -1,0 +1,221 @@
+"""Replays the step that failed with layers in a wider dtype, and says what that shows."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..diagnose import kinds
+from ..diagnose.findings import Finding, listed
+from ..diagnose.model_call import Argument, ModelCall
+from ..link.events import Json
+from ..link.refusal import Refusal
+from ..observe.measure import Reading, all_finite, dtype_name
+from ..observe.nested import floats_in
+from .inspection import Inspection
+from .names import callable_children, reference, title
+from .promotion import Precision, Promotions
+from .search import smallest_cure
+
+_SEARCH_SECONDS = 120
+_MAX_CALLS = 8  # of a step's model calls, how many that fail are tried
+
+
+class WhatIf:
+    def __init__(
+        self,
+        step: Inspection,
+        finding: Finding | None,
+        promotions: Promotions,
+        is_wanted: Callable[[], bool],
+    ) -> None:
+        self._step = step
+        self._vitals = step.update.vitals
+        self._finding = finding
+        self._promotions = promotions
+        self._is_wanted = is_wanted
+        self._is_hidden = finding is not None and finding.kind is kinds.HIDDEN_OVERFLOW
+        self._failing: list[ModelCall] = []
+        self._is_minus_infinity_bad: dict[ModelCall, bool] = {}
+        self._error: str | None = None  # of the latest trial
+        self._replays = 0
+        self._deadline = time.monotonic() + _SEARCH_SECONDS
+
+    def run(self, layers: list[Module] | None, dtype: torch.dtype) -> Json:
+        """Tries `layers`, or with None searches for the fewest."""
+        return {**self._judge(layers, dtype), "dtype": dtype_name(dtype), "replays": self._replays}
+
+    def _judge(self, layers: list[Module] | None, dtype: torch.dtype) -> Json:
+        vitals, finding = self._vitals, self._finding
+        if finding and finding.phase == "optimizer" and finding.kind in kinds.NON_FINITE_KINDS:
+            return _of_update(finding)
+        if vitals.loss_finite and vitals.gradients_finite and not self._is_hidden:
+            return _verdict("sound", "Nothing is NaN or infinite on this step, so nothing to cure.")
+        if refusal := self._reproduce():
+            return refusal
+        tops = list(dict.fromkeys(c.module for c in self._failing if c.module is not None))
+        if layers is not None and self._cures(dict.fromkeys(layers, Precision(dtype))):
+            return self._cured_by(layers, dtype, "")
+        error = self._error if layers is not None else None
+        if not self._cures(dict.fromkeys(tops, Precision(torch.float32, casts_back=False))):
+            return self._fails_in_float32()
+
+        if layers is not None:
+            outcome = f"cannot run: {error}" if error else "still fails"
+            tried = f"With {self._named(layers)} in {dtype_name(dtype)} the step {outcome}."
+            return _verdict("precision", f"{tried} All in float32 it is finite, so try a search.")
+        found = self._search(tops, dtype)
+        if found is None:
+            advice = "Use float32." if dtype != torch.float32 else "Its output must be wider too."
+            message = (
+                f"The step is finite in float32, but no layers in {dtype_name(dtype)} cure it."
+            )
+            return _verdict("precision", f"{message} {advice}")
+        is_late = time.monotonic() > self._deadline
+        return self._cured_by(found, dtype, " Time ran out, so fewer may do." if is_late else "")
+
+    def _reproduce(self) -> Json | None:
+        """Finds the calls that fail again as they are. With none, gives the verdict."""
+        suspect = self._step.update.trace.suspect
+        failure = None
+        for call in sorted(self._step.roots, key=lambda call: call is not suspect):
+            if len(self._failing) < _MAX_CALLS and not self._is_victim(call):
+                is_finite = self._is_finite(call)
+                failure = failure or call.failure
+                if is_finite is False:
+                    self._failing.append(call)
+        if not self._failing:
+            return self._unreproduced(failure)
+        if self._cures({}):
+            return _verdict("not-reproducible", f"It fails on some replays only. {_SUSPECTS}")
+        return None
+
+    def _is_victim(self, call: ModelCall) -> bool:
+        """It was handed its NaN: by an earlier model, or in backward by a later one."""
+        if self._vitals.loss_finite and not self._is_hidden:
+            return not (call.had_backward and all_finite(self._seeds(call).values()))
+        return bool(self._failing) and not all(map(_is_sound, _inputs_of(call)))
+
+    def _seeds(self, call: ModelCall) -> dict[int, Tensor]:
+        """With none, small random ones are sent, as for a skip that no loss scale cures."""
+        is_at_any_scale = self._finding is not None and self._vitals.skipped
+        return call.gradients if self._vitals.loss_finite and not is_at_any_scale else {}
+
+    def _is_finite(self, call: ModelCall) -> bool | None:
+        """None if the replay could not be made."""
+        if not self._is_wanted():
+            raise Refusal("not-stopped", "The run went on before the what-if had finished.")
+        self._replays += 1
+        if self._is_hidden:
+            outcome = self._step.replayer.trace(call)
+            return None if outcome is None else not outcome.absorbed
+        attempt = self._step.replayer.attempt(call, self._seeds(call))
+        if attempt is None:
+            return None
+        outputs, gradients = attempt
+        if self._vitals.loss_finite:
+            return all(gradient.is_finite for gradient in gradients)
+        # -inf is taken for a mask, unless that is all that the fault left in the output.
+        if call not in self._is_minus_infinity_bad:
+            is_origin = self._is_in_model and call is self._step.update.trace.suspect
+            self._is_minus_infinity_bad[call] = is_origin and all(map(_is_sound, outputs))
+        is_strict = self._is_minus_infinity_bad[call]
+        return all(output.is_finite if is_strict else _is_sound(output) for output in outputs)
+
+    @property
+    def _is_in_model(self) -> bool:
+        finding = self._finding
+        return bool(finding and finding.op and finding.place.model is not None)
+
+    def _cures(self, chosen: Mapping[Module, Precision]) -> bool:
+        with self._promotions.trying(chosen):
+            failed = next((call for call in self._failing if not self._is_finite(call)), None)
+        self._error = failed and failed.failure
+        return failed is None
+
+    def _search(self, tops: list[Module], dtype: torch.dtype) -> list[Module] | None:
+        known: dict[frozenset[Module | None], bool] = {}
+
+        def cures(layers: list[Module | None]) -> bool:
+            if frozenset(layers) not in known:
+                if any(known.values()) and time.monotonic() > self._deadline:
+                    return False
+                real = tops if None in layers else [layer for layer in layers if layer is not None]
+                known[frozenset(layers)] = self._cures(dict.fromkeys(real, Precision(dtype)))
+            return known[frozenset(layers)]
+
+        def children(layer: Module | None) -> list[Module | None]:
+            return [*tops] if layer is None else [*callable_children(layer)]
+
+        place = self._finding.place if self._finding else None
+        suspect = self._step.layer_at(place.to_json()) if place else None
+        # None stands for all of the models together.
+        found = smallest_cure(None, suspect, children, cures)
+        return found and [layer for layer in found if layer is not None]
+
+    def _cured_by(self, layers: list[Module], dtype: torch.dtype, caveat: str) -> Json:
+        message = f"With {self._named(layers)} in {dtype_name(dtype)}, the step is finite.{caveat}"
+        found = [reference(layer, self._step.models) for layer in layers]
+        return {**_verdict("precision", message), "layers": found}
+
+    def _fails_in_float32(self) -> Json:
+        if self._error:
+            return _verdict("undecided", f"The step cannot run in float32: {self._error}.")
+        fix = f" {self._finding.explanation.message}" if self._finding else ""
+        message = f"The step fails with every layer in float32 too, so no dtype cures it.{fix}"
+        return _verdict("data-or-maths", message)
+
+    def _unreproduced(self, failure: str | None) -> Json:
+        finding, trace = self._finding, self._step.update.trace
+        if failure:
+            why = f"The step could not be replayed, because {failure}."
+        elif finding and finding.op and not self._is_in_model:
+            why = "The fault began in the loss code, outside any layer, which is not replayed."
+        elif finding is None and self._vitals.skipped:
+            why = "The scaled gradient overflowed before it reached a layer. That is routine."
+        elif trace.dropped_calls or not self._step.roots:
+            why = "The fault may lie in a model call that the probe could not keep."
+        elif self._vitals.loss_finite and _has_peers():
+            why = "This rank's replay is finite. Its gradients may hold another rank's NaN."
+        else:
+            same = "With the same batch, weights and random state, the replay is finite."
+            return _verdict("not-reproducible", f"{same} {_SUSPECTS}")
+        return _verdict("undecided", why)
+
+    def _named(self, layers: list[Module]) -> str:
+        return listed([title(layer, self._step.models) for layer in layers])
+
+
+_SUSPECTS = "Suspect the hardware, a race, a compiled kernel, or code that writes in place."
+
+
+def _verdict(verdict: str, message: str) -> Json:
+    return {"verdict": verdict, "message": message, "layers": []}
+
+
+def _of_update(finding: Finding) -> Json:
+    """The update has been written, and the weights from before it are gone."""
+    if finding.kind is kinds.OPTIMIZER_EPS and finding.evidence[0]["dtype"] == "float16":
+        advice = "No layer's promotion cures that."
+        return _verdict("precision", f"{finding.explanation.message} {advice} {finding.fix}")
+    return _verdict(
+        "undecided", f"The optimizer made the fault, and is not replayed. {finding.fix}"
+    )
+
+
+def _is_sound(reading: Reading) -> bool:
+    return reading.is_finite or reading.looks_like_mask
+
+
+def _inputs_of(call: ModelCall) -> list[Reading]:
+    arguments = call.arguments(lambda leaf: leaf.tensor if isinstance(leaf, Argument) else None)
+    return [Reading(tensor) for tensor in floats_in(arguments)]
+
+
+def _has_peers() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized()

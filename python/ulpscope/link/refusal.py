@@ -1,0 +1,6 @@
+class Refusal(Exception):
+    """A request that cannot be met. The message is for the user, and the code for programs."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
