@@ -7,16 +7,23 @@ import os
 import platform
 import socket
 import sys
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from .console import say
-from .gaps import Gaps, describe
+from .gaps import Gaps
 from .imports import when_imported
+from .incidents.endings import Endings
+from .incidents.monarch import MonarchHooks
+from .incidents.placement import Placement
+from .incidents.progress import Progress
+from .incidents.signals import Signals
+from .incidents.watchdog import Watchdog
 from .link.debugger import Debugger
 from .link.events import RECORD_FORMAT, EventLog
 from .link.folder import RunFolder
 from .link.record import Record
 from .options import Options
+from .pacing import Thinning
 from .version import __version__
 
 if TYPE_CHECKING:
@@ -40,13 +47,14 @@ class Session:
         self._pid = os.getpid()
         self._options = options
         self._waits = options.wait
-        self._ending: dict[str, Any] = {}
         self._training: Training | None = None
         self._gate: Gate | None = None
 
         self._rank, world_size = _rank_and_world_size()
         self._folder = RunFolder(options.dir, script, self._rank)
-        self._log = EventLog(Record(self._folder))
+        Thinning.share_among(self._rank, world_size)
+        self._record = Record(self._folder)
+        self._log = EventLog(self._record)
         self._gaps = Gaps(self._log)
         self._debugger = Debugger(self._log)
         self._log.emit(
@@ -61,8 +69,13 @@ class Session:
             cwd=os.getcwd(),
             versions={"ulpscope": __version__, "python": platform.python_version()},
         )
+        self.placement = Placement(self._log, self._record.clock_offset)
+        self._progress = Progress(self._log, self._record.pulse)
+        self.endings = Endings(self._log, self._gaps, self._progress)
+        self._watchdog = Watchdog(self._log, self._gaps, self._progress)
         self._server = self._gaps.attempt("the editor's socket", self._listen)
         atexit.register(self._close)
+        self._gaps.attempt("watching for failures", self._watch_for_failures)
         when_imported("torch", lambda _: self._gaps.attempt("everything", self._install))
 
         say(f"Recording this run in {self._folder.path}")
@@ -81,14 +94,7 @@ class Session:
             self._gaps.attempt("watch()", self._training.watch, model, optimizer, name)
 
     def script_ended(self, error: BaseException | None) -> None:
-        if isinstance(error, SystemExit):
-            code = error.code or 0
-            self._ending = {"exitCode": code if isinstance(code, int) else 1}
-        elif error is None:
-            self._ending = {"exitCode": 0}
-        else:
-            interrupted = isinstance(error, KeyboardInterrupt)
-            self._ending = {"exitCode": 130 if interrupted else 1, "error": describe(error)}
+        self.endings.script_ended(error)
 
     def _listen(self) -> Server:
         from .link.server import Server
@@ -104,26 +110,58 @@ class Session:
         self._training = Training(self._log, self._gaps, self._debugger, self._options, self._rank)
         self._gate = Gate(self._gaps)
         install(self._training, self._gate)
+        self._gaps.attempt("following resumes", self._follow_progress, self._training, self._gate)
+
+    def _watch_for_failures(self) -> None:
+        self._progress.beat()
+        self._watchdog.start()
+        Signals(self._log, self._gaps, self._progress, self._record.pulse.descriptor).install()
+        MonarchHooks(self._log, self._gaps).install()
+        self.endings.install(before_sudden_exit=self._end_record)
+
+    def _follow_progress(self, training: Training, gate: Gate) -> None:
+        from .incidents.hooks import CheckpointHooks, PhaseHooks
+        from .incidents.ledger import Ledger
+        from .incidents.restores import Restores
+
+        ledger = Ledger(self._folder.path)
+        restores = Restores(self._log, ledger, training.optimizers, self._progress)
+        PhaseHooks(training, gate, self._progress, restores).install()
+        CheckpointHooks(gate, self._progress, restores, ledger).install()
 
     def _close(self) -> None:
         if os.getpid() != self._pid:  # a forked child inherits exit handlers
             return
-        steps = 0
+        has_failed = self.endings.has_failed
         if self._training and self._gate:
-            failed = bool(self._ending.get("exitCode")) or hasattr(sys, "last_value")
+            failed = has_failed or hasattr(sys, "last_value")
             self._gate.run("the last check", self._training.finish, failed=failed)
-            steps = self._training.steps_done
-        if steps == 0 and not self._ending.get("exitCode"):
+        if not (has_failed or (self._training and self._training.optimizers.has_stepped)):
             self._gaps.report(
                 "steps",
                 "No optimizer step was seen, so no training was watched. If the script starts its "
                 "own workers, call ulpscope.watch(model) in each, or use torchrun. If it compiles "
                 "the optimizer's step, compile only the model.",
             )
-        self._log.emit("end", steps=steps, **self._ending)
+        self._end_record()
         self._debugger.close()
         if self._server:
             self._server.close()
+
+    def _end_record(self) -> None:
+        if self.endings.is_over:
+            return
+        self.endings.is_over = True
+        self._watchdog.stop()
+        self._progress.finish()
+        steps = self._training.steps_done if self._training else 0
+        self._log.emit("end", steps=steps, **self.endings.fields)
+        self._record.flush()
+        if self._record.is_behind:  # or the run would be taken for a killed one
+            self._progress.exit_code = self.endings.fields.get("exitCode", 0)
+            self._progress.beat()
+        else:
+            self._record.pulse.remove()
         self._folder.withdraw()
 
 

@@ -21,10 +21,9 @@ export const INCIDENT_EVENTS = [
     restarts: v.optional(Count),
     /** Seconds to add to this process's times, to get those of the run folder's file system. */
     clockOffset: v.optional(v.number()),
-    parentPid: v.optional(Count),
   }),
   event("failure", {
-    /** "exception" or "memory"; "peer" or "timeout" where it lost, or waited for, another rank. */
+    /** "exception", "memory" or "exit"; "peer" or "timeout" if it lost or waited for another rank. */
     kind: v.string(),
     error: v.string(),
     ...Position,
@@ -37,8 +36,8 @@ export const INCIDENT_EVENTS = [
     ended: Flag,
     /** It was saving, evaluating or held by the probe, which may take any time. */
     excused: Flag,
-    /** "barrier" or "collective", where its stack shows that it waits for other ranks. */
-    waitsIn: v.optional(v.string()),
+    /** Its stack shows that it waits for other ranks. */
+    waiting: Flag,
     /** How many collectives it has launched. The rank that the others wait for has the fewest. */
     collectives: v.optional(Count),
   }),

@@ -81,7 +81,8 @@ export function describeRepeats({ count, lastStep }: Finding): string | undefine
 }
 
 /** "live, step 120", "stopped at step 28", "finished, 80 steps". */
-export function describeProgress({ metrics, stop, end }: ProcessState, status: Status): string {
+export function describeProgress(process: ProcessState, status: Status): string {
+  const { metrics, stop, end, nextStep } = process;
   if (end && status === "finished") {
     const failed = end.error !== undefined || Boolean(end.exitCode);
     return `${failed ? "failed" : "finished"}, ${counted(end.steps, "step")}`;
@@ -90,9 +91,15 @@ export function describeProgress({ metrics, stop, end }: ProcessState, status: S
     return stop.reason === "entry" ? "waiting for an editor" : `stopped at step ${stop.step}`;
   }
   const step = metrics.latestStep;
-  if (status === "killed") return step === undefined ? "killed" : `killed after step ${step}`;
+  if (status === "killed") return nextStep === 0 ? "killed" : `killed after step ${nextStep - 1}`;
   if (status === "silent") return step === undefined ? "silent" : `silent since step ${step}`;
   return step === undefined ? "starting" : `live, step ${step}`;
+}
+
+/** "rank 1", "replica b", or "replica b, rank 1" where a replica has several. */
+export function describeLane({ rank, replica, start }: ProcessState): string {
+  if (replica === undefined) return `rank ${rank}`;
+  return `replica ${replica}${(start?.worldSize ?? 1) > 1 ? `, rank ${rank}` : ""}`;
 }
 
 /** The last part of a path, which may come from another operating system. */

@@ -1,5 +1,6 @@
 import type { EventOf } from "../protocol/events";
 import { addStep, Series, type StepRange } from "./series";
+import { StepTable } from "./step-table";
 
 export interface OptimizerMetrics {
   loss: Series;
@@ -18,13 +19,11 @@ export class Metrics {
   latestStep?: number;
   /** Whether the optimizers have had the same loss scale throughout, as under one scaler. */
   sharesScale = true;
-
-  /** By step. */
-  private readonly times: number[] = [];
+  readonly table = new StepTable();
 
   /** Unix seconds. Undefined for a step that has not been recorded. */
   timeOf(step: number | undefined): number | undefined {
-    return step === undefined ? undefined : this.times[step];
+    return step === undefined ? undefined : this.table.timeOf(step);
   }
 
   add(event: EventOf<"step">): void {
@@ -47,10 +46,11 @@ export class Metrics {
     metrics.lossScale.add(step, event.lossScale);
 
     this.latestStep = step;
-    this.times[step] = event.time;
     this.sharesScale &&= event.lossScale === this.optimizers.get(0)?.latest.lossScale;
     if (skipped) addStep(this.skipped, step);
-    if (isNonFinite(loss) || (!skipped && isNonFinite(gradNorm))) addStep(this.nonFinite, step);
+    const isBad = isNonFinite(loss) || (!skipped && isNonFinite(gradNorm));
+    if (isBad) addStep(this.nonFinite, step);
+    this.table.add(event, isBad);
   }
 }
 

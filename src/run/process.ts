@@ -1,7 +1,9 @@
 import type { EventOf, RunEvent } from "../protocol/events";
 import type { Finding } from "../protocol/finding";
+import type { Pulse } from "../protocol/incident-events";
 import { HeadroomHistory } from "./headroom-history";
 import { Metrics } from "./metrics";
+import type { Dump, LastWords } from "./pulse";
 
 /** One trainer process, as its events describe it. The socket and the record both feed this. */
 export class ProcessState {
@@ -10,6 +12,11 @@ export class ProcessState {
   end?: EventOf<"end">;
   /** Present while the trainer is held. */
   stop?: EventOf<"stopped">;
+  placement?: EventOf<"placement">;
+  failure?: EventOf<"failure">;
+  /** From the pulse file, and so absent over a socket and after a clean exit. */
+  pulse?: Pulse;
+  dump?: Dump;
   /** Unix seconds on the trainer's clock. */
   latestTime = 0;
 
@@ -24,6 +31,19 @@ export class ProcessState {
   readonly heldFor = new Set<number>();
   readonly checkpoints: EventOf<"checkpoint">[] = [];
   readonly gaps: EventOf<"gap">[] = [];
+  readonly actions: EventOf<"action">[] = [];
+  /** The hash of each source file, as the trainer read it. */
+  readonly sources = new Map<string, string | undefined>();
+  /** Each hold, with no `until` while it lasts. */
+  readonly holds: { stop: EventOf<"stopped">; until?: number }[] = [];
+  readonly signals: EventOf<"signal">[] = [];
+  /** The latest word on each. */
+  readonly stalls: EventOf<"stall">[] = [];
+  readonly paces: EventOf<"pace">[] = [];
+  readonly restores: EventOf<"restore">[] = [];
+  readonly quorums: EventOf<"quorum">[] = [];
+  readonly failedCommits: EventOf<"commitFailed">[] = [];
+  readonly supervisions: EventOf<"supervision">[] = [];
 
   /** Grows with every event, and `layerRevision` with those that the layer tree shows. */
   revision = 0;
@@ -33,6 +53,27 @@ export class ProcessState {
 
   get rank(): number {
     return this.start?.rank ?? 0;
+  }
+
+  /** The torchft replica group, within which `rank` counts. */
+  get replica(): string | undefined {
+    return this.placement?.replica;
+  }
+
+  /** The same for every attempt of one rank of one replica. */
+  get lane(): string {
+    return `${this.rank} ${this.replica ?? ""}`;
+  }
+
+  /** The first step that it has not finished. */
+  get nextStep(): number {
+    const { latestStep, table } = this.metrics;
+    const told = this.failure?.step ?? this.end?.steps;
+    if (told !== undefined) return told;
+    // A `step` event comes before the update, so only the pulse knows whether that ended.
+    if (this.pulse)
+      return this.pulse.time >= (table.times.at(-1) ?? 0) ? this.pulse.step : (latestStep ?? 0);
+    return latestStep === undefined ? (this.restores.at(-1)?.step ?? 0) : latestStep + 1;
   }
 
   /** The finding that the trainer is held for. */
@@ -52,7 +93,7 @@ export class ProcessState {
 
   apply(event: RunEvent): void {
     this.revision++;
-    this.latestTime = event.time;
+    this.latestTime = Math.max(this.latestTime, event.time);
     switch (event.type) {
       case "start":
         this.start = event;
@@ -81,16 +122,82 @@ export class ProcessState {
         break;
       case "stopped":
         this.stop = event;
+        this.holds.push({ stop: event });
         if (event.finding !== undefined) this.heldFor.add(event.finding);
         break;
       case "resumed":
-        this.stop = undefined;
+        this.endHold(event.time);
         break;
       case "end":
         this.end = event;
-        this.stop = undefined;
+        this.endHold(event.time);
+        break;
+      case "action":
+        this.actions.push(event);
+        break;
+      case "sources":
+        for (const { file, sha256 } of event.files) this.sources.set(file, sha256);
+        break;
+      case "placement":
+        this.placement = event;
+        break;
+      case "failure":
+        this.failure = event;
+        break;
+      case "signal":
+        this.signals.push(event);
+        break;
+      case "stall":
+        if (this.stalls.at(-1)?.ended === false) this.stalls.pop();
+        this.stalls.push(event);
+        break;
+      case "pace":
+        this.paces.push(event);
+        break;
+      case "restore":
+        this.restores.push(event);
+        break;
+      case "quorum":
+        this.quorums.push(event);
+        break;
+      case "commitFailed":
+        this.failedCommits.push(event);
+        break;
+      case "supervision":
+        this.supervisions.push(event);
         break;
     }
+  }
+
+  hearPulse(pulse: Pulse | undefined): void {
+    if (!pulse || (pulse.time === this.pulse?.time && pulse.step === this.pulse.step)) return;
+    this.revision++;
+    this.pulse = pulse;
+    this.latestTime = Math.max(this.latestTime, pulse.time);
+  }
+
+  /** For a process that will write no more. */
+  hearLastWords({ pulse, steps, dump }: LastWords): void {
+    this.hearPulse(pulse);
+    if (dump && !this.dump) this.revision++;
+    this.dump = dump;
+    const { latestStep = -1, table } = this.metrics;
+    const recordedUntil = table.times.at(-1) ?? 0;
+    for (const event of steps) {
+      if (event.time >= recordedUntil && event.step > latestStep) this.apply(event);
+    }
+    if (pulse?.exitCode !== undefined && !this.end) {
+      const { time, step, exitCode } = pulse;
+      const message = "The end of the record could not be written, as when a disk is full.";
+      this.apply({ type: "gap", seq: 0, time, part: "record", message });
+      this.apply({ type: "end", seq: 0, time, steps: step, exitCode });
+    }
+  }
+
+  private endHold(time: number): void {
+    const hold = this.holds.at(-1);
+    if (hold) hold.until ??= time;
+    this.stop = undefined;
   }
 
   private addFinding({ finding, time: reportedAt }: EventOf<"finding">): void {

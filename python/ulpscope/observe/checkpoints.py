@@ -39,7 +39,7 @@ class Checkpoints:
 
     def loaded(self, source: object) -> None:
         # Data sets use torch.load too, for every sample.
-        if not _in_dataset():
+        if not is_in_dataset():
             self._loads += 1
             if self._loads <= _MAX_LOADS:
                 self._report("load", source)
@@ -71,5 +71,5 @@ class Checkpoints:
         )
 
 
-def _in_dataset() -> bool:
+def is_in_dataset() -> bool:
     return any(frame.name in ("__getitem__", "__iter__") for frame in script_stack())

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +26,11 @@ def innermost(optimizer: Any) -> Optimizer:
 
 class Optimizers:
     def __init__(self) -> None:
-        self.steps_done = 0
+        self.steps_done = 0  # with the one whose update has begun
+        self.has_stepped = False
+        # Told before a step gets its number, which is the last chance to call `go_on_from`.
+        self.before_count: Callable[[], None] = lambda: None
+        self._lately_in_a_step: deque[int] = deque([1], maxlen=2)
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._built_since_step: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._in_this_step: list[set[int]] = []
@@ -43,15 +48,28 @@ class Optimizers:
         built = [optimizer for optimizer in self._known if hasattr(optimizer, "param_groups")]
         return sorted(built, key=lambda optimizer: len(optimizer.state))
 
+    @property
+    def steps_finished(self) -> int:
+        """After an update: the steps done, less one that still waits for another optimizer."""
+        return self.steps_done - (0 < len(self._in_this_step) < min(self._lately_in_a_step))
+
+    def go_on_from(self, step: int) -> None:
+        self.steps_done = step
+        self._in_this_step = []
+
     def count_step(self, optimizer: Optimizer) -> tuple[int, int]:
         """The step's number, and which of that step's optimizers this is.
 
         Optimizers over different parameters share a step, as a GAN's two do. One that was just
         built, as after a resume, starts the next.
         """
+        self.before_count()
+        self.has_stepped = True
         own = set(map(id, parameters_of(optimizer)))
         repeats = any(own & other or not (own and other) for other in self._in_this_step)
         if repeats or not self._in_this_step or optimizer in self._built_since_step:
+            if self._in_this_step:
+                self._lately_in_a_step.append(len(self._in_this_step))
             self._in_this_step = []
             self._built_since_step.clear()
             self.steps_done += 1

@@ -22,8 +22,10 @@ export class Liveness {
     this.knock = undefined;
   }
 
-  async check({ start, latestTime }: ProcessState, endpointFile: string): Promise<Life> {
-    const quietMs = Date.now() - (this.heardAt ?? latestTime * 1000);
+  async check(process: ProcessState, endpointFile: string): Promise<Life> {
+    const { start, latestTime, placement } = process;
+    const wroteAt = (latestTime + (placement?.clockOffset ?? 0)) * 1000;
+    const quietMs = Date.now() - (this.heardAt ?? wroteAt);
     const byRecord = Math.abs(quietMs) < SILENCE_MS ? "alive" : "unknown";
     if (start?.host !== hostname()) return byRecord;
 

@@ -1,7 +1,10 @@
+import { readFile } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { RECORD_SUFFIX } from "../../protocol/events";
+import { PULSE_SUFFIX } from "../../protocol/incident-events";
 import { ENDPOINT_SUFFIX } from "../../protocol/wire";
 import { ProcessState } from "../../run/process";
+import { hasDump, parseLastWords, parsePulse } from "../../run/pulse";
 import { type Problem, RecordParser } from "../../run/record";
 import { isRunning, type Status } from "../../run/run";
 import { type Life, Liveness } from "./liveness";
@@ -18,6 +21,8 @@ export class RecordFile {
   private readonly liveness = new Liveness();
   private life: Life = "unknown";
   private readError?: string;
+  private pulseText = "";
+  private lastWordsText = "";
 
   constructor(readonly path: string) {
     this.process = new ProcessState(basename(path, RECORD_SUFFIX));
@@ -50,6 +55,8 @@ export class RecordFile {
       const life = await this.liveness.check(this.process, this.endpointFile);
       // It may have ended in good order since we read. `life` is set last, so none sees it killed.
       if (life === "dead" && this.life !== "dead") await this.read();
+      const hasLastWords = this.process.pulse?.exitCode !== undefined || hasDump(this.pulseText);
+      if (life !== "alive" || hasLastWords) this.hearLastWords();
       this.life = life;
     }
     return this.fingerprint() !== before;
@@ -71,5 +78,20 @@ export class RecordFile {
     } catch (error) {
       this.readError = (error as NodeJS.ErrnoException).code ?? String(error);
     }
+    if (this.process.start && !this.process.end) await this.readPulse();
+  }
+
+  private async readPulse(): Promise<void> {
+    const path = join(dirname(this.path), this.process.id + PULSE_SUFFIX);
+    this.pulseText = await readFile(path, "latin1").catch(() => "");
+    const before = this.process.pulse;
+    this.process.hearPulse(parsePulse(this.pulseText));
+    if (before && this.process.pulse !== before) this.liveness.heard();
+  }
+
+  private hearLastWords(): void {
+    if (this.pulseText !== this.lastWordsText)
+      this.process.hearLastWords(parseLastWords(this.pulseText));
+    this.lastWordsText = this.pulseText;
   }
 }

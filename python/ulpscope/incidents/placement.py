@@ -1,0 +1,32 @@
+"""What tells this process from the other attempts and replicas of its rank."""
+
+from __future__ import annotations
+
+import os
+
+from ..link.events import EventLog
+
+# File systems round their times, and a write takes a while to reach a server.
+_LEAST_SKEW_SECONDS = 2.5
+
+
+class Placement:
+    def __init__(self, log: EventLog, clock_offset: float) -> None:
+        self._log = log
+        # torchft's launchers set this. Its manager, once built, has the last word.
+        is_torchft = "TORCHFT_LIGHTHOUSE" in os.environ
+        self.replica = os.environ.get("REPLICA_GROUP_ID") if is_torchft else None
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+        self.restarts = int(restarts) if restarts.isdecimal() else None
+        is_skewed = abs(clock_offset) > _LEAST_SKEW_SECONDS
+        self._clock_offset = round(clock_offset, 3) if is_skewed else None
+        if self.replica or self.restarts is not None or is_skewed:
+            self._emit()
+
+    def join(self, replica: str) -> None:
+        self.replica = replica
+        self._emit()
+
+    def _emit(self) -> None:
+        fields = {"restarts": self.restarts, "clockOffset": self._clock_offset}
+        self._log.emit("placement", replica=self.replica, **fields)

@@ -1,0 +1,94 @@
+"""Which step and phase the trainer is in, and since when."""
+
+from __future__ import annotations
+
+import statistics
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Literal
+
+from ..clock import now
+from ..link.events import EventLog, Json
+from ..link.pulse import Pulse
+from ..pacing import Thinning
+
+Phase = Literal["start", "between", "forward", "backward", "optimizer", "evaluation", "checkpoint"]
+
+# In order from the point at which ranks have just exchanged gradients, and so are level.
+_TIMED: tuple[Phase, ...] = ("optimizer", "between", "forward", "backward")
+_PACE_STEPS = 8
+_MIN_PACE_STEPS = 3
+_MIN_PACE_SECONDS = 0.1  # among faster steps, noise hides a straggler
+
+SHORTEST_STALL_SECONDS = 2.0
+
+
+class Progress:
+    def __init__(self, log: EventLog, pulse: Pulse) -> None:
+        self._log = log
+        self._pulse = pulse
+        self.step = 0  # the first that is not finished
+        self.phase: Phase = "start"
+        self.since = now()
+        self.exit_code: int | None = None
+        self.thread = threading.get_ident()
+        # From an evaluation or a save until training goes on, whatever else is done meanwhile.
+        self.is_aside = False
+        # Hears the seconds of a long wait as it ends, before the position changes.
+        self.on_long_wait: Callable[[float], None] = lambda _: None
+        self._spent: defaultdict[str, float] = defaultdict(float)
+        self._recent: deque[defaultdict[str, float]] = deque(maxlen=_PACE_STEPS)
+        self._has_updated = False
+        self._thinning = Thinning()
+        self._paced_at = 0
+
+    @property
+    def position(self) -> Json:
+        return {"step": self.step, "phase": self.phase}
+
+    @property
+    def usual_step_seconds(self) -> float | None:
+        recent = [sum(spent.copy().values()) for spent in self._recent.copy()]
+        return statistics.median_low(recent) if recent else None
+
+    def enter(self, phase: Phase, step: int | None = None) -> None:
+        time = now()
+        waited = time - self.since
+        if waited > SHORTEST_STALL_SECONDS:
+            self.on_long_wait(waited)
+        if not self.is_aside:
+            self._spent[self.phase] += waited
+        if phase not in ("start", "between"):
+            self.is_aside = phase in ("evaluation", "checkpoint")
+        self.since = time
+        if step is not None or phase != self.phase:
+            self.phase, self.step = phase, self.step if step is None else step
+            self.beat()
+
+    def beat(self) -> None:
+        self._pulse.beat(self.step, self.phase, self.since, self.exit_code)
+
+    def update_begins(self, step: int) -> None:
+        self.thread = threading.get_ident()
+        is_next_step = step != self._paced_at or not self._has_updated
+        self.enter("optimizer", step)
+        if not is_next_step:
+            return
+        if self._has_updated:  # the time before the first update is start-up
+            self._recent.append(self._spent)
+        self._has_updated, self._paced_at, self._spent = True, step, defaultdict(float)
+        # At the same steps on every rank, so that they can be compared.
+        if step % (_PACE_STEPS * self._thinning.stride) == 0:
+            self._record_pace(_PACE_STEPS)
+
+    def finish(self) -> None:
+        self._record_pace(self._paced_at % _PACE_STEPS)
+
+    def _record_pace(self, steps: int) -> None:
+        recent = list(self._recent)[-steps:] if steps else []
+        if len(recent) < _MIN_PACE_STEPS or (self.usual_step_seconds or 0) < _MIN_PACE_SECONDS:
+            return
+        medians = {p: round(statistics.median(s.get(p, 0) for s in recent), 4) for p in _TIMED}
+        size = self._log.emit("pace", step=self._paced_at, steps=len(recent), **medians)
+        self._thinning.wrote(size)

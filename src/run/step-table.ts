@@ -1,0 +1,63 @@
+// When each recorded step happened. A rollback repeats step numbers, so rows are in order of time.
+import type { EventOf } from "../protocol/events";
+
+export class StepTable {
+  // Columns, since arrays of nothing but numbers are stored unboxed.
+  readonly steps: number[] = [];
+  /** Unix seconds on the trainer's clock, just before the update. */
+  readonly times: number[] = [];
+  /** NaN where it was not measured. */
+  readonly loss: number[] = [];
+  readonly lossScale: number[] = [];
+  /** The rows whose step was skipped, and those with a loss or a gradient that was not finite. */
+  readonly skipped = new Set<number>();
+  readonly nonFinite = new Set<number>();
+
+  get length(): number {
+    return this.steps.length;
+  }
+
+  /** A step's later optimizers add only to what is wrong with it. */
+  add(event: EventOf<"step">, isNonFinite: boolean): void {
+    if (event.optimizer === 0 || this.steps.at(-1) !== event.step) {
+      this.steps.push(event.step);
+      this.times.push(event.time);
+      this.loss.push(event.loss ?? NaN);
+      this.lossScale.push(event.lossScale ?? NaN);
+    }
+    if (event.skipped) this.skipped.add(this.length - 1);
+    if (isNonFinite) this.nonFinite.add(this.length - 1);
+  }
+
+  /** Of the step's latest occurrence. */
+  timeOf(step: number): number | undefined {
+    return this.times[this.steps.lastIndexOf(step)];
+  }
+
+  /** The first row at or after `time`, or the length if there is none. */
+  rowAt(time: number): number {
+    let [low, high] = [0, this.length];
+    while (low < high) {
+      const middle = (low + high) >>> 1;
+      if ((this.times[middle] as number) < time) low = middle + 1;
+      else high = middle;
+    }
+    return low;
+  }
+
+  /** The first step at or after `time` that moved the weights and left them finite. */
+  firstGoodStep(time = -Infinity): { step: number; time: number } | undefined {
+    let row = this.rowAt(time);
+    while (this.skipped.has(row) || this.nonFinite.has(row)) row++;
+    const step = this.steps[row];
+    return step === undefined ? undefined : { step, time: this.times[row] as number };
+  }
+
+  /** When the steps from `step` on began, in the stretch of training that ran up to `time`. */
+  beganAt(step: number, time: number): number | undefined {
+    const end = this.rowAt(time);
+    let row = end;
+    while (row > 0 && (this.steps[row - 1] as number) >= step) row--;
+    return row < end ? this.times[row] : undefined;
+  }
+}
