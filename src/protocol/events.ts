@@ -6,6 +6,7 @@ import { event, Location } from "./event";
 import { FindingSchema } from "./finding";
 import { INCIDENT_EVENTS } from "./incident-events";
 import { FloatSchema } from "./json";
+import { RANK_EVENTS } from "./rank-events";
 import { Count, NamedTensorSchema, TensorSummarySchema } from "./tensor-summary";
 
 export const RECORD_FORMAT = 1;
@@ -63,6 +64,8 @@ const EVENTS = [
     worldSize: Count,
     host: v.string(),
     pid: Count,
+    /** The process that forked, spawned or launched this worker. */
+    parent: v.optional(v.string()),
     script: v.string(),
     cwd: v.string(),
     versions: v.record(v.string(), v.string()),
@@ -103,6 +106,7 @@ const EVENTS = [
   event("end", { steps: Count, exitCode: v.optional(v.number()), error: v.optional(v.string()) }),
   ...DEBUG_EVENTS,
   ...INCIDENT_EVENTS,
+  ...RANK_EVENTS,
 ] as const;
 
 export const EventSchema = v.variant("type", EVENTS);

@@ -11,10 +11,12 @@ import secrets
 import socket
 import threading
 from http import HTTPStatus
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .debugger import Debugger
 from .events import EventLog
+from .relay import relay
 from .rpc import Connection
 
 # The probe inside the extension carries its own websockets.
@@ -36,6 +38,7 @@ class Server:
         self._log = log
         self._debugger = debugger
         self._process = process
+        self.folder: Path | None = None  # with it, this address leads to the other ranks too
         self._connections: set[Connection] = set()
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"ws://127.0.0.1:{self._socket.getsockname()[1]}"
@@ -83,6 +86,8 @@ class Server:
         return None
 
     async def _talk(self, peer: ServerConnection) -> None:
+        if self.folder and await relay(peer, self.folder, self._process):
+            return
         connection = Connection(peer.send, self._log, self._debugger, self._process)
         self._connections.add(connection)
         try:

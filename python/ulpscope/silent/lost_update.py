@@ -106,4 +106,5 @@ class LostUpdate(Check):
         finding.evidence = evidence(weight=parameter)
         if others := [f"{n} ({percent(s)})" for n, (s, _, _) in zip(names, lost, strict=True)][1:]:
             finding.consequences = [f"Nor did {listed(others)}."]
+            finding.also_concerns = names[1:]
         self.context.report(finding)
