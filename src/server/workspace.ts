@@ -44,13 +44,13 @@ export class Workspace {
     if (!this.hasCommands || !this.settings.source.codeLens) return [];
     return this.layersIn(uri)
       .filter(({ defines }) => defines)
-      .map(({ range, worst }) => {
+      .flatMap(({ range, worst }) => {
         // A lens draws `$(name)` as an icon.
-        const title = `Check ${layerTitle(worst).replaceAll("$(", "\\$(")}`;
-        return {
-          range,
-          command: { title, command: "ulpscope.checkNamedLayer", arguments: [worst] },
-        };
+        const name = layerTitle(worst).replaceAll("$(", "\\$(");
+        return [
+          { title: `Check ${name}`, command: "ulpscope.checkNamedLayer" },
+          { title: "Break on it", command: "ulpscope.breakOnLayer" },
+        ].map((command) => ({ range, command: { ...command, arguments: [worst] } }));
       });
   }
 

@@ -85,11 +85,11 @@ test("a run's dtypes and its finding appear in the source, and follow edits", as
   await page.keyboard.type("# moved\n");
   await problem(/Ulpscope run.*Ln 20,/s).waitFor();
 
-  await eventually(() =>
-    page
-      .locator(".codelens-decoration")
-      .getByText(/blocks\.2\.down/)
-      .click({ timeout: 3000 }),
-  );
+  const lens = page.locator(".codelens-decoration", { hasText: /blocks\.2\.down/ });
+  await eventually(() => lens.getByText(/Break\son\sit/).click({ timeout: 3000 }));
+  await editor.runCommand("Run and Debug: Focus on Breakpoints View");
+  await page.locator(".debug-breakpoints").getByText("layer:blocks.2.down").waitFor();
+
+  await eventually(() => lens.getByText(/blocks\.2\.down/).click({ timeout: 3000 }));
   await editor.webview('h1:has-text("blocks.2.down")');
 });

@@ -101,12 +101,12 @@ test("takes the run from the extension, for a file opened through a link", async
   await server.open(link, SCRIPT);
   await server.rpc.sendNotification(SHOW_RUN, marksOf([processOf(eventsFor(script))]));
   const lenses = await server.ask<CodeLens[]>("codeLens", link);
-  expect(lenses).toMatchObject([
-    {
+  expect(lenses).toMatchObject(
+    ["Check b.[x](y)", "Break on it"].map((title) => ({
       range: { start: { line: 1 } },
-      command: { arguments: [{ model: "Net", module: "b.[x](y)" }] },
-    },
-  ]);
+      command: { title, arguments: [{ model: "Net", module: "b.[x](y)" }] },
+    })),
+  );
   await server.rpc.sendNotification(SHOW_RUN, marksOf([]));
   expect(await server.hints(link)).toEqual([]);
 });
