@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import importlib.util
 import logging
 import secrets
 import socket
+import ssl
 import threading
 from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..console import say
 from .debugger import Debugger
 from .events import EventLog
+from .listen import Listen
 from .relay import relay
 from .rpc import Connection
 
@@ -34,15 +38,19 @@ _GOODBYE_SECONDS = 2  # at exit, for the last events to reach the editors
 
 
 class Server:
-    def __init__(self, log: EventLog, debugger: Debugger, process: str) -> None:
+    def __init__(
+        self, log: EventLog, debugger: Debugger, process: str, listen: Listen | None = None
+    ) -> None:
         self._log = log
         self._debugger = debugger
         self._process = process
         self.folder: Path | None = None  # with it, this address leads to the other ranks too
         self._connections: set[Connection] = set()
-        self._socket = socket.create_server(("127.0.0.1", 0))
-        self.url = f"ws://127.0.0.1:{self._socket.getsockname()[1]}"
+        loopback = socket.create_server(("127.0.0.1", 0))
+        self._sockets: dict[socket.socket, ssl.SSLContext | None] = {loopback: None}
+        self.url = f"ws://127.0.0.1:{loopback.getsockname()[1]}"
         self.token = secrets.token_urlsafe(32)
+        self.remote_url = self._open_remote(listen) if listen else None
         # Not asyncio.run, which would tie us to an event loop policy that the script may set.
         self._loop = asyncio.SelectorEventLoop()
         self._closing = asyncio.Event()
@@ -55,15 +63,28 @@ class Server:
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join(_GOODBYE_SECONDS)
 
+    def _open_remote(self, listen: Listen) -> str | None:
+        try:
+            tls, fingerprint = listen.tls(), listen.fingerprint()
+            remote, url = listen.bind()
+        except (OSError, ValueError) as error:
+            say(f"Cannot listen on {listen.address}: {error}. Editors on this host can attach.")
+            return None
+        self._sockets[remote] = tls
+        self.token += f".{fingerprint}" if fingerprint else ""
+        exposed = "" if tls else " Without --tls-cert, the token and tensors travel unencrypted."
+        say(f"Listening at {url}. The token is in the run's endpoint file.{exposed}")
+        return url
+
     def _run(self) -> None:
         self._loop.run_until_complete(self._serve())
 
     async def _serve(self) -> None:
         # Outside the logging tree: at DEBUG, websockets would log the token with the handshake.
         silent = logging.Logger("ulpscope", logging.CRITICAL + 1)
-        async with serve(
+        serve_on = functools.partial(
+            serve,
             self._talk,
-            sock=self._socket,
             process_request=self._admit,
             max_size=_MAX_MESSAGE_BYTES,
             compression=None,
@@ -72,7 +93,10 @@ class Server:
             close_timeout=1,
             server_header="ulpscope",
             logger=silent,
-        ):
+        )
+        async with contextlib.AsyncExitStack() as servers:
+            for bound, tls in self._sockets.items():
+                await servers.enter_async_context(serve_on(sock=bound, ssl=tls))
             await self._closing.wait()
             await asyncio.gather(*(connection.drain() for connection in self._connections))
 
