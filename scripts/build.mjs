@@ -1,5 +1,5 @@
 // Builds everything that ships into dist/.
-import { readdirSync } from "node:fs";
+import { copyFileSync, readdirSync } from "node:fs";
 import { build } from "esbuild";
 import { buildKernels } from "./build-kernels.mjs";
 import { bundleProbe } from "./bundle-probe.mjs";
@@ -23,6 +23,7 @@ const pages = readdirSync(`${root}/webview`, { withFileTypes: true })
 
 await buildKernels();
 bundleProbe();
+copyFileSync(`${root}/examples/fp16_overflow/train.py`, `${root}/dist/example.py`);
 const builds = await Promise.all([
   build({
     ...common,

@@ -2,6 +2,7 @@ import type * as vscode from "vscode";
 import { registerCheckpoints } from "./checkpoints/register";
 import { registerDebugging } from "./debugging/register";
 import { DebugSessions } from "./debugging/sessions";
+import { registerExample } from "./example";
 import { registerLanguage } from "./language/register";
 import { registerRunActions } from "./runs/actions";
 import { attachToWaitingRuns, notifyOfFaults } from "./runs/alerts";
@@ -29,6 +30,7 @@ export function activate(context: vscode.ExtensionContext): void {
     ...registerSidebar({ extensionUri, catalog, sessions, focus, tensorViews }),
     ...registerCheckpoints(context, focus, tensorViews),
     ...registerLanguage(context.asAbsolutePath("dist"), focus),
+    ...registerExample(context),
     attachToWaitingRuns(catalog, sessions),
     notifyOfFaults(catalog, sessions, focus),
   );
