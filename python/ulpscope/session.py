@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
     from .hooks import Gate
     from .link.server import Server
+    from .ranks.job import Job
     from .training import Training
 
 
@@ -49,8 +50,10 @@ class Session:
         self._waits = options.wait
         self._training: Training | None = None
         self._gate: Gate | None = None
+        self._job: Job | None = None
+        self.is_launcher = False  # its workers do the training
 
-        self._rank, world_size = _rank_and_world_size()
+        self._rank, world_size = _rank_and_world_size(options.worker_index or 0)
         self._folder = RunFolder(options.dir, script, self._rank)
         Thinning.share_among(self._rank, world_size)
         self._record = Record(self._folder)
@@ -65,6 +68,7 @@ class Session:
             worldSize=world_size,
             host=socket.gethostname(),
             pid=self._pid,
+            parent=options.parent,
             script=script,
             cwd=os.getcwd(),
             versions={"ulpscope": __version__, "python": platform.python_version()},
@@ -74,18 +78,23 @@ class Session:
         self.endings = Endings(self._log, self._gaps, self._progress)
         self._watchdog = Watchdog(self._log, self._gaps, self._progress)
         self._server = self._gaps.attempt("the editor's socket", self._listen)
-        atexit.register(self._close)
+        atexit.register(self.close)
         self._gaps.attempt("watching for failures", self._watch_for_failures)
         when_imported("torch", lambda _: self._gaps.attempt("everything", self._install))
 
-        say(f"Recording this run in {self._folder.path}")
+        if options.parent is None:
+            say(f"Recording this run in {self._folder.path}")
+
+    @property
+    def folder(self) -> RunFolder:
+        return self._folder
 
     def wait_if_asked(self) -> None:
         """Only once, and only for an editor that could come."""
         waits, self._waits = self._waits, False
         if waits and self._server:
             say("Waiting for an editor to attach.")
-            self._debugger.hold("entry", step=0, frames=[])
+            self._debugger.hold("entry", step=0, frames=[], patience=self._options.entry_patience)
 
     def watch(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None, name: str | None
@@ -100,6 +109,7 @@ class Session:
         from .link.server import Server
 
         server = Server(self._log, self._debugger, self._folder.process)
+        server.folder = self._folder.path
         self._folder.publish(server.url, server.token)
         return server
 
@@ -110,7 +120,14 @@ class Session:
         self._training = Training(self._log, self._gaps, self._debugger, self._options, self._rank)
         self._gate = Gate(self._gaps)
         install(self._training, self._gate)
+        self._gaps.attempt("other ranks", self._join_job, self._training, self._gate)
         self._gaps.attempt("following resumes", self._follow_progress, self._training, self._gate)
+
+    def _join_job(self, training: Training, gate: Gate) -> None:
+        from .ranks.job import Job
+
+        self._job = Job(training, gate, self._log, self._debugger, self._folder, self._options)
+        self._job.install()
 
     def _watch_for_failures(self) -> None:
         self._progress.beat()
@@ -123,25 +140,32 @@ class Session:
         from .incidents.hooks import CheckpointHooks, PhaseHooks
         from .incidents.ledger import Ledger
         from .incidents.restores import Restores
+        from .incidents.torchft import TorchftHooks
 
         ledger = Ledger(self._folder.path)
         restores = Restores(self._log, ledger, training.optimizers, self._progress)
         PhaseHooks(training, gate, self._progress, restores).install()
         CheckpointHooks(gate, self._progress, restores, ledger).install()
+        if self._job:
+            TorchftHooks(self._log, gate, self.placement, restores, self._job).install()
 
-    def _close(self) -> None:
-        if os.getpid() != self._pid:  # a forked child inherits exit handlers
+    def close(self) -> None:
+        # A forked child inherits exit handlers, and a worker is closed before they run.
+        if os.getpid() != self._pid or self.endings.is_over:
             return
         has_failed = self.endings.has_failed
         if self._training and self._gate:
             failed = has_failed or hasattr(sys, "last_value")
             self._gate.run("the last check", self._training.finish, failed=failed)
-        if not (has_failed or (self._training and self._training.optimizers.has_stepped)):
+        if self._job:
+            self._job.finish(failed=has_failed)
+        has_stepped = self._training and self._training.optimizers.has_stepped
+        if not (has_failed or has_stepped or self.is_launcher):
             self._gaps.report(
                 "steps",
-                "No optimizer step was seen, so no training was watched. If the script starts its "
-                "own workers, call ulpscope.watch(model) in each, or use torchrun. If it compiles "
-                "the optimizer's step, compile only the model.",
+                "No optimizer step was seen, so no training was watched. If the script compiles "
+                "the optimizer's step, compile only the model. If a shell or a cluster starts its "
+                "workers, start each with python -m ulpscope.",
             )
         self._end_record()
         self._debugger.close()
@@ -165,9 +189,9 @@ class Session:
         self._folder.withdraw()
 
 
-def _rank_and_world_size() -> tuple[int, int]:
+def _rank_and_world_size(otherwise: int) -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (otherwise, 1)

@@ -1,17 +1,31 @@
 import type { Command } from "commander";
 import type { RunFolder } from "../node/run/folder";
+import { storyOfRun } from "../node/run/source";
 import { counted } from "../protocol/format";
 import {
   describeFinding,
+  describeLane,
   describeOrigin,
   describeProgress,
   describeRepeats,
   describeTensor,
   joinParts,
 } from "../run/describe";
+import { formatDuration } from "../run/duration";
+import { groupBy } from "../run/incidents/attempts";
+import {
+  describeGoodput,
+  describeIncident,
+  describeOutcome,
+  STAGE_NAMES,
+} from "../run/incidents/describe";
+import type { Incident } from "../run/incidents/incident";
 import type { ProcessState } from "../run/process";
 import { findingsOf, gapsOf, isError, type RunFinding, startTime } from "../run/run";
 import { ExitCode, printable, printJson } from "./output";
+
+/** Beyond this many, the processes that fared alike share a line. */
+const LISTED_PROCESSES = 16;
 
 export function addReport(program: Command): void {
   program
@@ -29,62 +43,111 @@ export function addReport(program: Command): void {
 }
 
 function asJson(run: RunFolder) {
+  const { incidents, goodput } = storyOfRun(run);
   return {
-    findings: findingsOf(run.processes).map(({ finding, process }) => ({
+    findings: findingsOf(run.processes).map(({ finding, process, ranks }) => ({
       ...finding,
       rank: finding.rank ?? process.rank,
+      ranks,
+      replica: process.replica,
       process: process.id,
     })),
-    incidents: [],
+    incidents: incidents.map(incidentJson),
+    goodput: goodput ?? null,
     gaps: gapsOf(run.processes),
     problems: run.problems,
     processes: inOrder(run).map((process) => ({
       process: process.id,
       rank: process.rank,
+      replica: process.replica,
       script: process.start?.script,
       status: run.statusOf(process),
       lastStep: process.metrics.latestStep,
+      finishedSteps: process.nextStep,
       exitCode: process.end?.exitCode,
       error: process.end?.error,
     })),
   };
 }
 
+function incidentJson(incident: Incident) {
+  const { process, losses, finding, verification, downtimeSeconds, ...plain } = incident;
+  const link = (it: Incident["finding"]) => it && { process: it.process.id, id: it.id };
+  return {
+    ...plain,
+    downtimeSeconds: Number(downtimeSeconds.toFixed(3)),
+    replica: process.replica,
+    process: process.id,
+    finding: link(finding),
+    verification: verification && { ...verification, finding: link(verification.finding) },
+  };
+}
+
 function asText(run: RunFolder): string {
+  const { incidents, goodput } = storyOfRun(run);
   const findings = findingsOf(run.processes);
   const caveats = [
     ...gapsOf(run.processes).map(({ message }) => `Not watched: ${message}`),
     ...run.problems.map(({ message }) => `Not read: ${message}`),
   ];
   const paragraphs = [
-    inOrder(run).flatMap((process) => processLines(run, process)),
+    processLines(run),
     ...findings.map(findingLines),
+    ...incidents.map(incidentLines),
     caveats,
-    [`${tally(findings)}${caveats.length > 0 ? " in what was recorded" : ""}.`],
+    goodput && incidents.length > 0 ? [`${describeGoodput(goodput)}.`] : [],
+    [`${tally(findings, incidents)}${caveats.length > 0 ? " in what was recorded" : ""}.`],
   ];
   const texts = paragraphs.map((lines) => lines.map(printable).join("\n"));
   return `${texts.filter(Boolean).join("\n\n")}\n`;
 }
 
 /** "1 error, 2 warnings", which tells why the exit code is what it is. */
-function tally(findings: RunFinding[]): string {
+function tally(findings: RunFinding[], incidents: Incident[]): string {
   const nouns = { error: "error", warning: "warning", info: "note" };
   const parts = Object.entries(nouns).flatMap(([severity, noun]) => {
     const { length } = findings.filter(({ finding }) => finding.severity === severity);
     return length > 0 ? counted(length, noun) : [];
   });
-  return parts.join(", ") || "No findings";
+  const found = parts.join(", ") || "No findings";
+  return incidents.length > 0 ? `${found}, and ${counted(incidents.length, "incident")}` : found;
 }
 
 function inOrder({ processes }: RunFolder): ProcessState[] {
-  return processes.sort((a, b) => a.rank - b.rank || startTime(a) - startTime(b));
+  return processes.sort(
+    (a, b) =>
+      (a.replica ?? "").localeCompare(b.replica ?? "") ||
+      a.rank - b.rank ||
+      startTime(a) - startTime(b),
+  );
 }
 
-function processLines(run: RunFolder, process: ProcessState): string[] {
-  const { start, end, rank, id } = process;
-  const name = `${start?.script ?? id}${run.processes.length > 1 ? `, rank ${rank}` : ""}`;
-  const heading = `${name}: ${describeProgress(process, run.statusOf(process))}`;
-  return [heading, ...(end?.error?.split("\n") ?? []).map((line) => `  ${line}`)];
+function processLines(run: RunFolder): string[] {
+  const processes = inOrder(run);
+  const progressOf = (process: ProcessState) => describeProgress(process, run.statusOf(process));
+  const keyOf = processes.length > LISTED_PROCESSES ? progressOf : (it: ProcessState) => it;
+  return groupBy<ProcessState>(processes, keyOf).flatMap((alike) => {
+    const [process] = alike as [ProcessState];
+    const lane = processes.length > 1 ? `, ${describeLane(process)}` : "";
+    const more = alike.length > 1 ? ` and ${counted(alike.length - 1, "other")}` : "";
+    const heading = `${process.start?.script ?? process.id}${lane}${more}: ${progressOf(process)}`;
+    return [heading, ...(process.end?.error?.split("\n") ?? []).map((line) => `  ${line}`)];
+  });
+}
+
+function incidentLines(incident: Incident): string[] {
+  const { stages, consequences, verification, time } = incident;
+  const details = [
+    describeOutcome(incident),
+    ...stages.map(({ stage, text, file, line, time: at }) => {
+      const when = stage === "cause" ? "" : `+${formatDuration(at - time)}`;
+      const where = file === undefined ? "" : ` (${file}${line === undefined ? "" : `:${line}`})`;
+      return `${STAGE_NAMES[stage].padEnd(15)} ${when.padStart(12)}  ${text}${where}`;
+    }),
+    ...consequences.map((consequence) => `As a result, ${consequence}`),
+    ...(verification ? [verification.message] : []),
+  ];
+  return [`incident: ${describeIncident(incident)}`, ...details.map((detail) => `  ${detail}`)];
 }
 
 function findingLines({ finding, process }: RunFinding): string[] {

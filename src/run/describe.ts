@@ -67,7 +67,7 @@ export function describeOrigin(finding: Finding, process: ProcessState): string 
   const { step, phase, op } = finding;
   return joinParts([
     step !== undefined && `step ${step}`,
-    (process.start?.worldSize ?? 1) > 1 && `rank ${finding.rank ?? process.rank}`,
+    process.worldSize > 1 && `rank ${finding.rank ?? process.rank}`,
     phase,
     op,
   ]);
@@ -97,9 +97,9 @@ export function describeProgress(process: ProcessState, status: Status): string 
 }
 
 /** "rank 1", "replica b", or "replica b, rank 1" where a replica has several. */
-export function describeLane({ rank, replica, start }: ProcessState): string {
+export function describeLane({ rank, replica, worldSize }: ProcessState): string {
   if (replica === undefined) return `rank ${rank}`;
-  return `replica ${replica}${(start?.worldSize ?? 1) > 1 ? `, rank ${rank}` : ""}`;
+  return `replica ${replica}${worldSize > 1 ? `, rank ${rank}` : ""}`;
 }
 
 /** The last part of a path, which may come from another operating system. */

@@ -13,6 +13,7 @@ export class ProcessState {
   /** Present while the trainer is held. */
   stop?: EventOf<"stopped">;
   placement?: EventOf<"placement">;
+  layout?: EventOf<"layout">;
   failure?: EventOf<"failure">;
   /** From the pulse file, and so absent over a socket and after a clean exit. */
   pulse?: Pulse;
@@ -36,6 +37,7 @@ export class ProcessState {
   readonly sources = new Map<string, string | undefined>();
   /** Each hold, with no `until` while it lasts. */
   readonly holds: { stop: EventOf<"stopped">; until?: number }[] = [];
+  readonly verifications: EventOf<"verification">[] = [];
   readonly signals: EventOf<"signal">[] = [];
   /** The latest word on each. */
   readonly stalls: EventOf<"stall">[] = [];
@@ -52,7 +54,11 @@ export class ProcessState {
   constructor(readonly id: string) {}
 
   get rank(): number {
-    return this.start?.rank ?? 0;
+    return this.layout?.rank ?? this.start?.rank ?? 0;
+  }
+
+  get worldSize(): number {
+    return this.layout?.worldSize ?? this.start?.worldSize ?? 1;
   }
 
   /** The torchft replica group, within which `rank` counts. */
@@ -137,6 +143,12 @@ export class ProcessState {
         break;
       case "sources":
         for (const { file, sha256 } of event.files) this.sources.set(file, sha256);
+        break;
+      case "layout":
+        this.layout = event;
+        break;
+      case "verification":
+        this.verifications.push(event);
         break;
       case "placement":
         this.placement = event;

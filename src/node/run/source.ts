@@ -1,3 +1,4 @@
+import { type Story, storyOf } from "../../run/incidents/story";
 import type { ProcessState } from "../../run/process";
 import type { Problem } from "../../run/record";
 import { currentRanks, overallStatus, type Status } from "../../run/run";
@@ -22,4 +23,17 @@ export interface RunSource {
 
 export function statusOfRun(run: RunSource): Status {
   return overallStatus(currentRanks(run.processes).map((process) => run.statusOf(process)));
+}
+
+const stories = new WeakMap<RunSource, { stamp: string; story: Story }>();
+
+/** The same object for as long as the run stays the same. */
+export function storyOfRun(run: RunSource): Story {
+  const { processes } = run;
+  const stamp = processes.map((it) => `${it.id} ${it.revision} ${run.statusOf(it)}`).join();
+  const cached = stories.get(run);
+  if (cached?.stamp === stamp) return cached.story;
+  const story = storyOf(processes, (process) => run.statusOf(process));
+  stories.set(run, { stamp, story });
+  return story;
 }

@@ -1,0 +1,64 @@
+// The share of a run's time that went into steps that were kept.
+import { type Attempt, groupBy, type RunClock } from "./attempts";
+import type { Incident, Loss } from "./incident";
+
+export interface Goodput {
+  /** From 0 to 1. */
+  fraction: number;
+  /** From the first step to the last, or to the end of the last incident. */
+  seconds: number;
+  /** The rest of that time. With torchft, each is the mean over the replicas. */
+  downSeconds: number;
+  redoneSeconds: number;
+  waitingSeconds: number;
+}
+
+/** Where losses overlap, the time counts once, for the first of these. */
+const REASONS = ["down", "redone", "waiting"] as const;
+
+/** Undefined until there are two steps to measure between. */
+export function goodputOf(
+  replicas: Attempt[][],
+  incidents: Incident[],
+  clock: RunClock,
+): Goodput | undefined {
+  const losses = incidents.flatMap((incident) => incident.losses);
+  let [start, end] = [Infinity, losses.reduce((latest, { to }) => Math.max(latest, to), -Infinity)];
+  const trained = replicas.map((attempts) => attempts.flatMap(({ processes }) => processes));
+  for (const process of trained.flat()) {
+    const { times } = process.metrics.table;
+    if (times.length === 0) continue;
+    start = Math.min(start, clock.at(process, times[0] as number));
+    end = Math.max(end, clock.at(process, times.at(-1) as number));
+  }
+  if (!(end > start)) return undefined;
+
+  const count = trained.filter((it) => it.some(({ metrics }) => metrics.table.length > 0)).length;
+  const lost = { down: 0, redone: 0, waiting: 0 };
+  for (const ofReplica of groupBy(losses, ({ process }) => process.replica)) {
+    for (const [reason, seconds] of secondsLost(ofReplica, start)) lost[reason] += seconds / count;
+  }
+  const seconds = end - start;
+  return {
+    fraction: Math.max(0, 1 - (lost.down + lost.redone + lost.waiting) / seconds),
+    seconds,
+    downSeconds: lost.down,
+    redoneSeconds: lost.redone,
+    waitingSeconds: lost.waiting,
+  };
+}
+
+/** A sweep over the ends of the losses, which gives each stretch between two to one reason. */
+function* secondsLost(losses: Loss[], start: number): Generator<[Loss["reason"], number]> {
+  const edges = losses
+    .flatMap((loss) => [loss.from, loss.to].map((time) => ({ loss, time: Math.max(start, time) })))
+    .sort((a, b) => a.time - b.time);
+  const open = new Set<Loss>();
+  let since = start;
+  for (const { loss, time } of edges) {
+    const [first] = [...open].sort((a, b) => REASONS.indexOf(a.reason) - REASONS.indexOf(b.reason));
+    if (first) yield [first.reason, (time - since) * (first.share ?? 1)];
+    if (!open.delete(loss)) open.add(loss);
+    since = time;
+  }
+}

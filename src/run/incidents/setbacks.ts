@@ -1,0 +1,91 @@
+// Incidents in which no process ended: rollbacks, replicas that fell behind, and failed actors.
+import type { EventOf } from "../../protocol/events";
+import { describeLane, fileName } from "../describe";
+import type { ProcessState } from "../process";
+import { type Attempt, groupBy, type RunClock } from "./attempts";
+import { errorSince, type Incident, incidentFrom } from "./incident";
+import { downUntil, goodStepStage, transferStage, verificationOf } from "./recovery";
+
+interface Restored {
+  process: ProcessState;
+  restore: EventOf<"restore">;
+}
+
+export function setbacksOf({ processes }: Attempt, clock: RunClock): Incident[] {
+  const keyed = processes.flatMap((process) => {
+    const seen = new Map<string, number>();
+    return process.restores.map((restore) => {
+      const jump = `${restore.source} ${restore.from} ${restore.step}`;
+      seen.set(jump, (seen.get(jump) ?? 0) + 1);
+      return { process, restore, key: `${jump} ${seen.get(jump)}` };
+    });
+  });
+  // Every rank makes the same jump, and the lowest stands for them all.
+  return groupBy(keyed, ({ key }) => key).flatMap(
+    ([first]) => setback(first as Restored, processes, clock) ?? [],
+  );
+}
+
+function setback(
+  { process, restore }: Restored,
+  peers: ProcessState[],
+  clock: RunClock,
+): Incident | undefined {
+  const { from, step, source, path, file, line } = restore;
+  if (from === undefined || step === undefined) return undefined;
+  const isHeal = source === "peer";
+  if (isHeal ? step <= from : step >= from) return undefined;
+  const finding = isHeal ? undefined : errorSince(peers, step);
+  // A search for the learning rate, or the next fold, also goes back to the initial weights.
+  if (step === 0 && !finding) return undefined;
+
+  const { table } = process.metrics;
+  // The clock has whole milliseconds, and the first step after it may share one with the restore.
+  const resumedAt = table.rowAt(restore.time);
+  const lastStepAt = Math.min(table.times[resumedAt - 1] ?? Infinity, restore.loadedAt);
+  const time = clock.at(process, lastStepAt);
+  const cause = isHeal
+    ? `${describeLane(process)} dropped out of the quorum, and fell behind`
+    : `the script went back to step ${step}${path ? `, from ${fileName(path)}` : ""}`;
+  const kind = isHeal ? "dropped" : "rollback";
+  const onset = incidentFrom({ kind, process, step: from, cause, time, file, line });
+
+  const good = table.firstGoodStep(restore.time);
+  const goodAt = clock.at(process, good?.time ?? process.latestTime);
+  const incident = downUntil(onset, goodAt);
+  incident.stages.push(transferStage(process, restore, clock));
+  if (good) incident.stages.push(goodStepStage(good.step, goodAt));
+  const began = isHeal ? undefined : table.beganAt(step, restore.time);
+  if (began !== undefined) {
+    incident.losses.push({ process, reason: "redone", from: clock.at(process, began), to: time });
+  }
+  return {
+    ...incident,
+    recovered: good !== undefined,
+    lostSteps: Math.max(0, from - step),
+    finding,
+    verification: verificationOf(peers, step),
+  };
+}
+
+/** Monarch reports in prose, which names the failed actor and then gives the reason. */
+export function describeSupervision({ mesh, report }: EventOf<"supervision">): string {
+  const words = report.replace(/\s+/g, " ").trim();
+  const brief = words.length > 400 ? `${words.slice(0, 200)} … ${words.slice(-200)}` : words;
+  return `Monarch reported a failure in the mesh ${mesh}: ${brief}`;
+}
+
+export function supervisionIncident(
+  process: ProcessState,
+  event: EventOf<"supervision">,
+  clock: RunClock,
+): Incident {
+  const time = clock.at(process, event.time);
+  const cause = describeSupervision(event);
+  const onset = incidentFrom({ kind: "supervision", process, step: process.nextStep, cause, time });
+  // The controller takes no steps, so all that it can show is that it came through.
+  return {
+    ...onset,
+    recovered: process.end !== undefined && !process.end.exitCode && !process.failure,
+  };
+}

@@ -1,0 +1,173 @@
+// A run's incidents and its goodput, from the records of all its processes.
+import { counted } from "../../protocol/format";
+import { describeLane } from "../describe";
+import type { ProcessState } from "../process";
+import { isRunning, type Status, trainers } from "../run";
+import { type Attempt, attemptsOf, type RunClock } from "./attempts";
+import { delaysOf } from "./delays";
+import { fateOf, signalled } from "./fate";
+import { failureOf } from "./first-cause";
+import { type Goodput, goodputOf } from "./goodput";
+import type { Incident } from "./incident";
+import { withRecovery } from "./recovery";
+import { describeSupervision, setbacksOf, supervisionIncident } from "./setbacks";
+
+export interface Story {
+  /** In the order they happened. */
+  incidents: Incident[];
+  goodput?: Goodput;
+  replicas: Attempt[][];
+  clock: RunClock;
+}
+
+/** How long after a failure torchft's or Monarch's report of one is taken to be about it. */
+const NOTICE_SECONDS = 120;
+
+type StatusOf = (process: ProcessState) => Status;
+
+export function storyOf(processes: readonly ProcessState[], statusOf: StatusOf): Story {
+  const isController = (it: ProcessState) => it.supervisions.length > 0 && !it.metrics.table.length;
+  const { replicas, clock } = attemptsOf(trainers(processes).filter((it) => !isController(it)));
+  const attempts = replicas.flat();
+  const end = processes.reduce((latest, it) => Math.max(latest, clock.lastHeard(it)), -Infinity);
+
+  const failures = chained(replicas, clock).flatMap((chain) =>
+    failuresOf(chain, end, clock, statusOf),
+  );
+  for (const failure of failures) addOtherReplicas(failure, attempts, clock);
+  const setbacks = attempts.flatMap((attempt) => setbacksOf(attempt, clock));
+  const hasFailed = ({ process, step }: Incident) =>
+    [...failures, ...setbacks].some(
+      (it) => it.process === process && it.step === step && ["hang", "dropped"].includes(it.kind),
+    );
+  const failed = new Set(failures.map(({ process }) => process));
+  const isLive = (it: ProcessState) => isRunning(statusOf(it)) && !it.failure && !failed.has(it);
+  const delays = delaysOf(attempts, clock, isLive).filter((delay) => !hasFailed(delay));
+
+  const incidents = [
+    ...failures,
+    ...setbacks,
+    ...delays,
+    ...supervised(processes, failures, clock),
+  ];
+  incidents.sort((a, b) => a.time - b.time);
+  for (const { stages } of incidents) stages.sort((a, b) => a.time - b.time);
+  return { incidents, goodput: goodputOf(replicas, incidents, clock), replicas, clock };
+}
+
+/** A replica with no name of its own comes back under a new one, and is known by its heal. */
+function chained(replicas: Attempt[][], clock: RunClock): Attempt[][] {
+  const chains: Attempt[][] = [];
+  for (const attempts of replicas) {
+    const joiner = attempts[0]?.processes[0] as ProcessState;
+    const hasHealed = joiner.restores.some(({ source, step }) => source === "peer" && step);
+    const vacated = chains.find((chain) =>
+      chain
+        .at(-1)
+        ?.processes.every((it) => fateOf(it, true) && clock.lastHeard(it) < clock.startOf(joiner)),
+    );
+    if (hasHealed && vacated) vacated.push(...attempts);
+    else chains.push([...attempts]);
+  }
+  return chains;
+}
+
+function failuresOf(
+  chain: Attempt[],
+  end: number,
+  clock: RunClock,
+  statusOf: StatusOf,
+): Incident[] {
+  const onsets = chain.map((attempt, index) => {
+    const successor = chain[index + 1]?.processes[0];
+    return failureOf(attempt, clock, (process) => {
+      const status = statusOf(process);
+      // On another host, only a successor or a pulse that has stopped shows that it is gone.
+      const isReplaced = successor && clock.lastHeard(process) < clock.lastHeard(successor) - 2;
+      const isGone = status === "killed" || isReplaced || (status === "silent" && process.pulse);
+      const signal = process.signals.at(-1);
+      // It may have trained on to its next checkpoint. The resume shows that it had not finished.
+      const wasCutShort =
+        process.end && signal && successor?.restores.length && successor.metrics.table.length;
+      return (
+        fateOf(process, Boolean(isGone)) ??
+        (wasCutShort
+          ? { ...signalled(signal, "and left in good order"), time: process.latestTime }
+          : undefined)
+      );
+    });
+  });
+  return onsets.flatMap((onset, index) => {
+    if (!onset) return [];
+    const until = onsets.slice(index + 1).find(Boolean)?.time ?? end;
+    const [earlier, later] = [chain.slice(0, index + 1), chain.slice(index + 1)];
+    return withRecovery(onset, { earlier, later, until }, clock);
+  });
+}
+
+/** torchft's other replicas fail the step, form a new quorum and go on. */
+function addOtherReplicas(failure: Incident, attempts: Attempt[], clock: RunClock): void {
+  const { replica } = failure.process;
+  if (replica === undefined) return;
+  const survivors = attempts.flatMap(({ processes: [process], replica: name }) => {
+    if (!process || name === replica || clock.startOf(process) > failure.time) return [];
+    const since = clock.own(process, failure.time);
+    const isSoon = ({ time, step }: { time: number; step: number }) =>
+      time >= since - 1 && time < since + NOTICE_SECONDS && step >= failure.step;
+    const noticed = process.failedCommits.find(isSoon) ?? process.quorums.find(isSoon);
+    const next = noticed && process.metrics.table.firstGoodStep(noticed.time);
+    return noticed ? { process, noticed, next } : [];
+  });
+  const [first] = survivors;
+  if (!first) return;
+
+  const { process, noticed } = first;
+  const what =
+    noticed.type === "quorum"
+      ? `joined quorum ${noticed.quorum}`
+      : `could not commit step ${noticed.step}`;
+  const time = Math.max(failure.time, clock.at(process, noticed.time));
+  failure.stages.push({ stage: "detection", time, text: `${describeLane(process)} ${what}` });
+  const wentOn = survivors.flatMap(({ process, next }) =>
+    next
+      ? {
+          process,
+          reason: "waiting" as const,
+          from: failure.time,
+          to: Math.max(failure.time, clock.at(process, next.time)),
+        }
+      : [],
+  );
+  failure.losses.push(...wentOn);
+  if (wentOn.length === 0) return;
+  failure.consequences.push(`${counted(wentOn.length, "other replica")} went on without it`);
+  // They hold the state, so nothing is lost for want of a checkpoint.
+  failure.unsavedSteps = undefined;
+}
+
+/** A failure that a worker's own record explains is only detected by its supervisor. */
+function supervised(
+  processes: readonly ProcessState[],
+  failures: Incident[],
+  clock: RunClock,
+): Incident[] {
+  const incidents: Incident[] = [];
+  const noticed = new Set<Incident>();
+  for (const process of processes) {
+    for (const event of process.supervisions) {
+      const time = clock.at(process, event.time);
+      const known = failures.findLast(
+        (it) => !noticed.has(it) && time > it.time - 1 && time < it.time + NOTICE_SECONDS,
+      );
+      if (known) {
+        noticed.add(known);
+        known.stages.push({
+          stage: "detection",
+          time: Math.max(time, known.time),
+          text: describeSupervision(event),
+        });
+      } else incidents.push(supervisionIncident(process, event, clock));
+    }
+  }
+  return incidents;
+}
