@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from ranks import records_of
 from trainer import FIXTURES
 
 CASES = FIXTURES / "cases"
 EXPECTED = json.loads((CASES / "expected.json").read_text())
 NON_FINITE = ["case_01.py", "case_02.py", "case_04.py", "case_06.py", "case_15.py", "case_19.py"]
-# Drift between replicas is not looked for.
-FAILING = [name for name, case in EXPECTED.items() if not case["healthy"] and name != "case_18.py"]
+FAILING = [name for name, case in EXPECTED.items() if not case["healthy"]]
 HEALTHY = [name for name, case in EXPECTED.items() if case["healthy"]]
 
 # Losses are printed to four digits, so the weights and the generator are hashed too.
@@ -31,7 +31,7 @@ FINGERPRINT = """
 def test_the_only_finding_is_the_origin(train, name, flags):
     expected = EXPECTED[name]
     run = train(CASES / name, flags, exit_code=expected["exit_code"])
-    (found,) = run.findings
+    (found,) = [finding for record in records_of(run.run_dir) for finding in record.findings]
     assert found["severity"] != "info"
     assert found["step"] == expected["onset_step"]
     assert (found["phase"], found.get("module")) == (expected["phase"], expected["module"])

@@ -27,6 +27,7 @@ def watch(
     on_fault: OnFault = "continue",
     pause_timeout: float = DEFAULT_PAUSE_TIMEOUT,
     audits: bool = True,
+    checkpoint_dtype: torch.dtype | str | None = None,
 ) -> None:
     """Watch the training of `model`, from now until the process exits.
 
@@ -41,16 +42,20 @@ def watch(
         on_fault: What an error finding does when no editor is attached.
         pause_timeout: Seconds for which `on_fault="pause"` waits for an editor.
         audits: Look inside some steps, for layer ranges and silent faults.
+        checkpoint_dtype: The dtype in which weights must be saved, checked when they are loaded.
     """
     import torch
 
     from .session import Session
+    from .workers import Workers
 
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"watch() needs a torch.nn.Module first, not {type(model).__name__}.")
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"watch() needs an optimizer second, not {type(optimizer).__name__}.")
-    options = Options(dir, wait, on_fault, pause_timeout, audits)
-    session = Session.shared(options)
+    policy = None if checkpoint_dtype is None else str(checkpoint_dtype).removeprefix("torch.")
+    options = Options(dir, wait, on_fault, pause_timeout, audits, policy)
+    woken = Workers.followed.wake() if Workers.followed else None
+    session = woken or Session.shared(options)
     session.watch(model, optimizer, name)
     session.wait_if_asked()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import os
 import sys
 from typing import get_args
@@ -11,6 +12,7 @@ from .launch import Target
 from .options import DEFAULT_PAUSE_TIMEOUT, FAULT_EXIT_CODE, OnFault, Options
 from .session import Session
 from .version import __version__
+from .workers import Workers
 
 
 def parse(arguments: list[str]) -> tuple[Options, Target]:
@@ -44,6 +46,12 @@ def parse(arguments: list[str]) -> tuple[Options, Target]:
         action="store_false",
         help="only check each step for NaN and Inf: no layer ranges, and few silent faults",
     )
+    add(
+        "--checkpoint-dtype",
+        metavar="DTYPE",
+        help="report weights that are loaded from any other dtype past step 0, such as bfloat16",
+    )
+    add("--parent", help=argparse.SUPPRESS)  # the probe that launched this rank
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     add("target", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     given = parser.parse_args(arguments)
@@ -55,7 +63,15 @@ def parse(arguments: list[str]) -> tuple[Options, Target]:
     if not target.is_module and not os.path.exists(target.name):
         parser.error(f"there is no file {target.name!r} in {os.getcwd()}")
     try:
-        options = Options(given.dir, given.wait, given.on_fault, given.pause_timeout, given.audits)
+        options = Options(
+            given.dir,
+            given.wait,
+            given.on_fault,
+            given.pause_timeout,
+            given.audits,
+            given.checkpoint_dtype,
+            given.parent,
+        )
     except ValueError as error:
         parser.error(str(error))
     return options, target
@@ -63,10 +79,16 @@ def parse(arguments: list[str]) -> tuple[Options, Target]:
 
 def main() -> None:
     options, target = parse(sys.argv[1:])
-    session = Session.shared(options, target.name if target.is_module else target.path)
+    script = target.name if target.is_module else target.path
+    session = Session.shared(options, script)
+    folder = session.folder
+    inherited = dataclasses.replace(options, dir=str(folder.path), parent=folder.process)
+    workers = Workers(inherited, script, is_parent=True)
+    workers.follow()
     try:
         session.wait_if_asked()
-        target.run()
+        with workers.minded_by(session):
+            target.run()
     except BaseException as error:
         session.script_ended(error)
         raise

@@ -20,6 +20,7 @@ from .observe.models import Models, join
 from .observe.source import Frame, Stack, within
 from .observe.vitals import Vitals
 from .pacing import TimeBudget
+from .ranks.spread import Spread
 
 # A scaler finds its level by overflowing, and that level may honestly be far below 1.
 _HOPELESS_SCALE = 2.0**-14
@@ -42,6 +43,7 @@ class Faults:
         self._models = models
         self._gaps = gaps
         self.weights = WeightCheck(models)
+        self.spread: Spread | None = None  # while there are other ranks
         self.latest: Finding | None = None
         # After a fault that no replay could place, the next step is measured as it happens.
         self.wants_live_ranges = False
@@ -91,23 +93,49 @@ class Faults:
         trace.had_bad_loss = not vitals.loss_finite
         if vitals.loss_finite and vitals.gradients_finite:
             return None
-        if vitals.loss_finite and vitals.skipped:
-            return self._check_skip(vitals, trace, step, stack)
+        is_skip = vitals.loss_finite and vitals.skipped
         known = self._ruined_by or (None if insist or self._budget.has_room else self.latest)
-        if known:
-            self._findings.recur(known, step)
-            return Fault(known, known.stack, is_new=False)
+        if self.spread:
+            is_routine = is_skip and (vitals.loss_scale or 0) >= _HOPELESS_SCALE
+            self.spread.step_failed(wants_replay=not (known or is_routine))
+        if is_skip:
+            fault = self._check_skip(vitals, trace, step, stack)
+        elif known:
+            fault = self._recur(known, step)
+        else:
+            fault = self._diagnose(vitals, trace, ranges, step, stack)
+        if self.spread:
+            self.spread.diagnosed(fault.finding if fault else None, ruined=self.has_ruined_weights)
+        return fault
 
+    def _diagnose(
+        self, vitals: Vitals, trace: StepTrace, ranges: Audit | None, step: int, stack: Stack
+    ) -> Fault:
+        spread = self.spread
         finding = self._timed(self._locate, trace, step)
-        vague = self._findings.of_kind(kinds.NON_FINITE)
+        if spread and not finding and not trace.losses:
+            finding = self._timed(_bad_output, trace, step)
+        layer, has_seen_it = None, True
         if finding is None:
-            layer = ranges.first_to_fail() if ranges else None
+            layer = self._first_to_fail(ranges)
+            unreduced = trace.reduction.first_bad() if vitals.loss_finite else None
+            if unreduced and not layer:
+                layer = next((at for at, t in self._models.tensors() if t is unreduced()), None)
+            has_seen_it = bool(layer or unreduced or not vitals.loss_finite)
+            finding = _unlocated(vitals.loss_finite, trace, layer, step, stack, bool(unreduced))
+        if spread and (echo := spread.echo(finding, vitals, stack, has_seen_it=has_seen_it)):
+            return self._report(echo)
+
+        vague = self._findings.of_kind(kinds.NON_FINITE)
+        if finding.kind is kinds.NON_FINITE:
             self.wants_live_ranges = layer is None and vague is None
             if vague and (vague.place.module or not layer):
-                self._findings.recur(vague, step)
-                return Fault(vague, vague.stack, is_new=False)
-            finding = _unlocated(vitals.loss_finite, trace, layer, step, stack)
-        finding.consequences = [_outcome(vitals), *self._poisoned_buffers(trace)]
+                return self._recur(vague, step)
+        finding.also_concerns = poisoned = self._poisoned_buffers(trace)
+        finding.consequences = [_outcome(vitals)]
+        if poisoned:
+            stay = "which stay non-finite until they are restored"
+            finding.consequences.append(f"It also reached the buffers {listed(poisoned)}, {stay}.")
         if vague and finding.kind is kinds.NON_FINITE:
             finding.step = vague.step
             return self._report(finding, replacing=vague)
@@ -123,8 +151,7 @@ class Faults:
             return self._report(found) if found else None
         collapsed = scale < _HOPELESS_SCALE
         if collapsed and self.latest:  # the cause of the skips has been told
-            self._findings.recur(self.latest, step)
-            return Fault(self.latest, self.latest.stack, is_new=False)
+            return self._recur(self.latest, step)
         finding = None
         if collapsed or self._budget.has_room:
             finding = self._timed(_incurable, trace, step)
@@ -139,6 +166,15 @@ class Faults:
                 finding.explanation = explanation
             finding = finding or Finding(explanation, "backward", step, stack)
         return self._report(finding) if finding else None
+
+    def _recur(self, finding: Finding, step: int) -> Fault:
+        self._findings.recur(finding, step)
+        return Fault(finding, finding.stack, is_new=False)
+
+    def _first_to_fail(self, ranges: Audit | None) -> Frame | None:
+        if ranges:
+            return ranges.first_to_fail()
+        return self.spread.blocks.first_to_fail() if self.spread else None
 
     def _timed(
         self, search: Callable[[StepTrace, int], Finding | None], trace: StepTrace, step: int
@@ -179,8 +215,12 @@ class Faults:
             and Reading(before).is_finite
             and not Reading(now).is_finite
         }
-        stay = "which stay non-finite until they are restored"
-        return [f"It also reached the buffers {listed(list(names))}, {stay}."] if names else []
+        return list(names)
+
+
+def _bad_output(trace: StepTrace, step: int) -> Finding | None:
+    found = trace.blame_outputs()
+    return finding_for(found, step) if found else None
 
 
 def _incurable(trace: StepTrace, step: int) -> Finding | None:
@@ -207,7 +247,12 @@ def _outcome(vitals: Vitals) -> str:
 
 
 def _unlocated(
-    loss_finite: bool, trace: StepTrace, layer: Frame | None, step: int, stack: Stack
+    loss_finite: bool,
+    trace: StepTrace,
+    layer: Frame | None,
+    step: int,
+    stack: Stack,
+    before_reduction: bool,
 ) -> Finding:
     call = trace.suspect
     if call and call.failure:
@@ -223,5 +268,8 @@ def _unlocated(
     if call:
         stack = within((layer or call.label,), call.stack)
     where = f"{layer.name} is the first layer to fail" if layer else "the origin was not found"
+    if before_reduction:
+        inside = f", in {layer.name}" if layer else ""
+        where = f"on this rank they were so before the all-reduce{inside}"
     explanation = Explanation(kinds.NON_FINITE, f"{what} not finite, and {where}. {why}")
     return Finding(explanation, phase, step, stack)

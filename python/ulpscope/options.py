@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -8,6 +9,8 @@ OnFault = Literal["continue", "pause", "exit"]
 
 DEFAULT_PAUSE_TIMEOUT = 600.0  # seconds
 FAULT_EXIT_CODE = 3
+_WORKER_PATIENCE = 15.0  # seconds; an editor looks for new ranks every one or two
+CHECKPOINT_DTYPES = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,36 @@ class Options:
     on_fault: OnFault = "continue"
     pause_timeout: float = DEFAULT_PAUSE_TIMEOUT
     audits: bool = True
+    checkpoint_dtype: str | None = None
+    # In a worker: the probe of the process that started it, and its place among its siblings.
+    parent: str | None = None
+    worker_index: int | None = None
 
     def __post_init__(self) -> None:
         if self.on_fault not in get_args(OnFault):
             choices = ", ".join(get_args(OnFault))
             raise ValueError(f"on_fault is {self.on_fault!r}; choose one of {choices}.")
+        if self.checkpoint_dtype not in (None, *CHECKPOINT_DTYPES):
+            choices = ", ".join(CHECKPOINT_DTYPES)
+            raise ValueError(
+                f"The checkpoint dtype is {self.checkpoint_dtype!r}; choose one of {choices}."
+            )
         if not self.pause_timeout >= 0:
             raise ValueError(f"The pause timeout is {self.pause_timeout}; give 0 or more seconds.")
+
+    @property
+    def entry_patience(self) -> float:
+        """Seconds that `wait` waits for an editor. The one that let a parent go may have left."""
+        return _WORKER_PATIENCE if self.parent else math.inf
+
+    def as_flags(self) -> list[str]:
+        """For `python -m ulpscope`."""
+        valued = {
+            "--dir": self.dir and os.fspath(self.dir),
+            "--on-fault": self.on_fault,
+            "--pause-timeout": str(self.pause_timeout),
+            "--checkpoint-dtype": self.checkpoint_dtype,
+            "--parent": self.parent,
+        }
+        flags = [f"{flag}={value}" for flag, value in valued.items() if value]
+        return flags + ["--wait"] * self.wait + ["--no-audits"] * (not self.audits)

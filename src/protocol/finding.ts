@@ -15,6 +15,10 @@ export const FindingSchema = v.object({
   model: v.optional(v.string()),
   /** A name from `named_modules()` or `named_parameters()`; "" is the model itself. */
   module: v.optional(v.string()),
+  /** The other layers and parameters that have the same fault. */
+  otherModules: v.optional(v.array(v.string())),
+  /** The rank where it began, if this process only received the bad values. */
+  fromRank: v.optional(Count),
   op: v.optional(v.string()),
   file: v.optional(v.string()),
   line: v.optional(Count),

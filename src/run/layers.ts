@@ -34,8 +34,10 @@ export class LayerTree {
     const findings = [...process.findings.values()].map(({ finding }) => finding);
     const named = new Map<Layer | undefined, Finding[]>();
     for (const finding of findings) {
-      const layer = this.named(finding);
-      named.set(layer, [...(named.get(layer) ?? []), finding]);
+      const others = finding.otherModules?.map((module) => ({ ...finding, module })) ?? [];
+      for (const layer of new Set([finding, ...others].map((it) => this.named(it)))) {
+        named.set(layer, [...(named.get(layer) ?? []), finding]);
+      }
     }
     const settle = (layer: Layer): Health => {
       layer.health = judge({

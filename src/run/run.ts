@@ -1,6 +1,8 @@
 // Questions about a whole run: every rank, and every restart of each.
 import type { EventOf } from "../protocol/events";
 import type { Finding } from "../protocol/finding";
+import { causesOf } from "./causes";
+import { headroomBits } from "./headroom";
 import type { ProcessState } from "./process";
 
 /**
@@ -13,6 +15,11 @@ export function isRunning(status: Status): boolean {
   return status === "live" || status === "stopped";
 }
 
+/** With more headroom than this, a factor of 16, a layer is in no danger. */
+export const TIGHT_BITS = 4;
+
+const BY_NAME = new Intl.Collator("en", { numeric: true });
+
 /** A run is in the first of these that any of its ranks is in. */
 const PRECEDENCE: readonly Status[] = ["stopped", "live", "silent", "killed", "finished"];
 
@@ -23,14 +30,23 @@ export function overallStatus(statuses: readonly Status[]): Status {
 export interface RunFinding {
   finding: Finding;
   process: ProcessState;
+  /** Every rank that has this fault. `process` is the one that had it first. */
+  ranks?: number[];
 }
 
-/** In the order they happened. */
+/** One for each cause, in the order they happened. */
 export function findingsOf(processes: readonly ProcessState[]): RunFinding[] {
-  return processes
+  const sightings = processes
     .flatMap((process) => [...process.findings.values()].map((seen) => ({ ...seen, process })))
-    .sort((a, b) => a.time - b.time || (a.finding.step ?? 0) - (b.finding.step ?? 0))
-    .map(({ finding, process }) => ({ finding, process }));
+    .sort((a, b) => a.time - b.time || (a.finding.step ?? 0) - (b.finding.step ?? 0));
+  return causesOf(sightings);
+}
+
+/** The gravest error or warning that began in this process. */
+export function ownFault(process: ProcessState): Finding | undefined {
+  return gravestFirst([process])
+    .filter(isFault)
+    .find(({ finding }) => finding.fromRank === undefined)?.finding;
 }
 
 export function isError({ finding }: RunFinding): boolean {
@@ -57,21 +73,56 @@ export function passedWithoutStop({ finding, process }: RunFinding): boolean {
   return process.end !== undefined || (process.metrics.latestStep ?? 0) > (finding.step ?? 0) + 1;
 }
 
-/** The newest process of each rank, in rank order. */
-export function currentRanks(processes: readonly ProcessState[]): ProcessState[] {
-  const oldestFirst = processes.toSorted((a, b) => startTime(a) - startTime(b));
-  const newest = new Map(oldestFirst.map((process) => [process.rank, process]));
-  return [...newest.values()].sort((a, b) => a.rank - b.rank);
+/** Without the parents that only started workers. Those call themselves rank 0, and are none. */
+export function trainers(processes: readonly ProcessState[]): ProcessState[] {
+  const parents = new Set(processes.map(({ start }) => start?.parent));
+  return processes.filter(
+    ({ id, metrics }) => !parents.has(id) || metrics.latestStep !== undefined,
+  );
 }
 
-/** The rank to show when there is room for one: where the fault is, or else the lowest. */
+export function isLauncher(process: ProcessState, processes: readonly ProcessState[]): boolean {
+  const hasWorkers = processes.some(({ start }) => start?.parent === process.id);
+  return hasWorkers && process.metrics.latestStep === undefined;
+}
+
+/** The newest process of each rank of each replica, in order. */
+export function currentRanks(processes: readonly ProcessState[]): ProcessState[] {
+  const oldestFirst = trainers(processes).sort((a, b) => startTime(a) - startTime(b));
+  const newest = new Map(oldestFirst.map((process) => [process.lane, process]));
+  return [...newest.values()].sort(
+    (a, b) => BY_NAME.compare(a.replica ?? "", b.replica ?? "") || a.rank - b.rank,
+  );
+}
+
+/**
+ * The worst rank, to show when there is room for one: where a fault began, or else the one nearest
+ * to overflow if any is near, or else the lowest.
+ */
 export function leadingRank(processes: readonly ProcessState[]): ProcessState | undefined {
   const ranks = currentRanks(processes);
+  if (ranks.length < 2) return ranks[0];
   return (
-    ranks.find((process) => process.stopFinding) ??
-    findingsOf(ranks).find(isError)?.process ??
-    ranks[0]
+    ranks.find(({ stopFinding }) => stopFinding && stopFinding.fromRank === undefined) ??
+    gravestFirst(ranks).find(isFault)?.process ??
+    ranks.reduce((worst, rank) => (tightness(rank) < tightness(worst) ? rank : worst))
   );
+}
+
+const tightnesses = new WeakMap<EventOf<"layers">, number>();
+
+/** Whole bits of headroom, or the view would jump between ranks on every audit. */
+function tightness({ measures }: ProcessState): number {
+  const bits = [...measures.values()].map((event) => {
+    const least =
+      tightnesses.get(event) ??
+      event.layers
+        .flatMap(({ outputs }) => outputs)
+        .reduce((least, output) => Math.min(least, headroomBits(output) ?? least), TIGHT_BITS);
+    tightnesses.set(event, least);
+    return least;
+  });
+  return Math.floor(Math.min(TIGHT_BITS, ...bits));
 }
 
 /** Unix seconds. */

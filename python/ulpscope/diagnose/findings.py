@@ -15,6 +15,7 @@ Phase = Literal["forward", "backward", "optimizer", "checkpoint"]
 
 _MAX_FINDINGS = 100
 _MAX_NAMED = 4
+_MAX_MODULES = 1024
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Finding:
     count: int = 0
     last_step: int = -1
     other_modules: dict[str, None] = field(default_factory=dict)  # an ordered set
+    also_concerns: list[str] = field(default_factory=list)  # which its own sentences tell of
+    from_rank: int | None = None  # where it began, if this rank only received it
     covers: object = None  # the cause of a lesser finding that this one makes needless
 
     @property
@@ -74,12 +77,17 @@ def listed(names: list[str]) -> str:
 class Findings:
     def __init__(self, log: EventLog, rank: int) -> None:
         self._log = log
-        self._rank = rank
+        self.rank = rank
         self._all: list[Finding] = []
         self._unsent: dict[int, Finding] = {}
 
     def of_kind(self, kind: Kind) -> Finding | None:
         return next((finding for finding in self._all if finding.kind is kind), None)
+
+    def since(self, step: int, phase: Phase) -> Finding | None:
+        """An error or a warning of that phase, seen on this step or later."""
+        faults = (f for f in self._all if f.phase == phase and f.severity != "info")
+        return next((finding for finding in faults if finding.last_step >= step), None)
 
     def report(self, finding: Finding, *, replacing: Finding | None = None) -> Finding:
         """Returns the finding that stands for this cause, which may be an earlier one."""
@@ -130,8 +138,10 @@ class Findings:
     def _publish(self, finding: Finding, replacing: Finding | None) -> Finding:
         finding.id = replacing.id if replacing else len(self._all)
         self._all[finding.id : finding.id + 1] = [finding]
+        if finding.from_rank is not None:
+            return finding  # that rank has printed it
         place = finding.place
-        rank = f", rank {self._rank}" if self._rank else ""
+        rank = f", rank {self.rank}" if self.rank else ""
         lines = [f"{finding.severity} at step {finding.step}{rank}: {finding.explanation.message}"]
         if place.file:
             lines.append(f"  at {place.file}:{place.line}")
@@ -149,10 +159,12 @@ class Findings:
             "message": finding.explanation.message,
             "fix": finding.fix,
             "step": finding.step,
-            "rank": self._rank,
+            "rank": self.rank,
             "phase": finding.phase,
             "model": place.model,
             "module": place.module,
+            "otherModules": [*others, *finding.also_concerns][:_MAX_MODULES] or None,
+            "fromRank": finding.from_rank,
             "op": finding.op,
             "file": place.file,
             "line": place.line,

@@ -115,6 +115,13 @@ NON_FINITE = Kind(
     "Look at the layers' ranges on this step. If a replay came out finite, suspect another rank, "
     "code that changes the batch or the gradients in place, a compiled kernel, or the hardware.",
 )
+FROM_ANOTHER_RANK = Kind(
+    "from-another-rank",
+    "error",
+    "This rank only received NaN or Inf, through a collective. It shows as a consequence of the "
+    "other rank's finding, and by itself only where that rank's record is missing.",
+    "Look at the finding of the rank where it began.",
+)
 
 HIDDEN_OVERFLOW = Kind(
     "hidden-overflow",
@@ -264,6 +271,41 @@ RESUME_LOSS_SCALE = Kind(
     "The optimizer was restored and the scaler was not, so it has to find its scale again by "
     "skipping steps. Where the earlier scale is unknown it is only `info`.",
     "Save scaler.state_dict() with the checkpoint, and load it on resume.",
+)
+RESUME_MISMATCH = Kind(
+    "resume-mismatch",
+    "error",
+    "On the first update after a resume, a trained parameter or its optimizer state is not what "
+    "was saved, or was never loaded. It is a warning where the values were only rounded to 16 "
+    "bits, or were changed after loading.",
+    "Save and load every tensor in its own dtype, load with strict=True, and initialise nothing "
+    "after loading.",
+)
+DTYPE_POLICY = Kind(
+    "dtype-policy",
+    "error",
+    "Past step 0, weights were loaded from a dtype other than --checkpoint-dtype. float16 never "
+    "counts as bfloat16. It is a warning where the checkpoint's step is unknown.",
+    "Save in the configured dtype, or change --checkpoint-dtype.",
+)
+
+# Replicas disagree.
+
+REPLICA_DRIFT = Kind(
+    "replica-drift",
+    "error",
+    "Data-parallel replicas hold different weights. Averaging gradients never brings them back "
+    "together, and a checkpoint keeps only one of them. Local SGD does not count.",
+    "Give every replica the same gradients and make the same changes to its weights and its "
+    "optimizer. Then restart all of them from one checkpoint.",
+)
+LOSSY_TRANSFER = Kind(
+    "lossy-transfer",
+    "error",
+    "A replica got its weights rounded to 16 bits while its peers kept theirs. All apply the "
+    "same updates from then on, so the gap stays.",
+    "Send the state in its own dtype. Or round the weights in place on every replica at the same "
+    "step, before sending them.",
 )
 
 ALL = _so_far()

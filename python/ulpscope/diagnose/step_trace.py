@@ -17,6 +17,7 @@ from ..observe.vitals import Clip
 from .loss_code import LossCode
 from .model_call import ModelCall
 from .provenance import Blame, Value, blame
+from .reduction import Reduction
 from .replay import Outcome, Replayer
 
 _MAX_CALLS = 64
@@ -41,6 +42,7 @@ class StepTrace:
         self.calls: deque[ModelCall] = deque()
         self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)
         self.clips: deque[Clip] = deque(maxlen=2)
+        self.reduction = Reduction()
         self.dropped_calls = False
         self.had_bad_loss = False
         self._calls_seen = 0
@@ -50,6 +52,7 @@ class StepTrace:
 
     def add_call(self, call: ModelCall, first_node: int, output: object) -> None:
         self._calls_seen += 1
+        self.reduction.model_ran(call, output)
         if self._calls_seen % _MAX_FOLLOWED_CALLS == 0:  # a long evaluation, with no step to end it
             self.loss_code = LossCode()
         # An object among the arguments of generation may be a whole KV cache.
@@ -89,6 +92,14 @@ class StepTrace:
         # Given a bad gradient, a model is a victim of one that comes after it.
         calls = [c for c in self.calls if all_finite(c.gradients.values())]
         return next(self._gradient_blames(calls, lambda call: call.gradients), None)
+
+    def blame_outputs(self) -> Blame | None:
+        """For a pipeline stage, whose loss is on another rank."""
+        for call in self.calls:
+            value = self.replayed_output(call, 0) if call.had_backward else None
+            if value and not (value.reading.is_finite or value.reading.looks_like_mask):
+                return self.blame_loss(value)
+        return None
 
     def blames_at_any_scale(self) -> Iterator[Blame]:
         """For a skipped step, whose own gradients overflow by design: replays with small ones."""

@@ -4,8 +4,10 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import secrets
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -66,4 +68,15 @@ def _run_name(script: str) -> str:
     if error_file.name == "error.json" and len(error_file.parents) > 2:
         job = hashlib.sha256(os.fsencode(error_file.parents[2])).hexdigest()[:8]
         return f"torchrun-{stem}-{job}"
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}-{secrets.token_hex(2)}"
+    return _agreed(f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}-{secrets.token_hex(2)}")
+
+
+def _agreed(name: str) -> str:
+    """Ranks that are in a process group already take the name that the first of them offers."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        with contextlib.suppress(RuntimeError, UnicodeError):
+            store = distributed.distributed_c10d._get_default_store()
+            offered: str = store.compare_set("ulpscope/run", "", name).decode()
+            return offered if re.fullmatch(r"\w[\w.-]*", offered) else name
+    return name

@@ -74,14 +74,16 @@ class FolderBoard:
 
 
 class StoreBoard:
-    """Over a connection of its own, so that it neither holds up torch's nor keeps a server alive."""
+    """On its own connection, so that it neither holds up torch's nor keeps a server alive."""
 
     _ABSENT = b"\0"
 
     def __init__(self, host: str, port: int, prefix: str) -> None:
         self._prefix = prefix
         timeout = datetime.timedelta(seconds=10)
-        self._store: Any = torch.distributed.TCPStore(host, port, is_master=False, timeout=timeout)
+        self._store: Any = torch._C._distributed_c10d.TCPStore(
+            host, port, is_master=False, timeout=timeout
+        )
 
     def close(self) -> None:
         self._store = None

@@ -61,8 +61,8 @@ def _measure(flat: Tensor) -> tuple[list[Tensor], Tensor]:
 
 def _hash(values: Tensor) -> Tensor:
     """Integer sums wrap and commute, so every device and thread count gives the same one."""
-    if values.dtype == torch.float64:  # and what float32 cannot hold of it
-        values = torch.cat([values.float(), (values - values.float()).float()])
+    if values.dtype == torch.float64:  # what float32 cannot hold of it adds nothing if it is zero
+        return _hash(values.float()) + 3 * _hash((values - values.float()).float())
     words = values.float().view(torch.int32)
     while len(words) > _FACTORS:
         # A change has to leave both a row's sum and a column's as they were to go unseen.

@@ -37,6 +37,7 @@ class Member:
 class Team:
     board: Board
     me: Member
+    rank: int
 
     def __init__(self) -> None:
         # Updates so far, which unlike step numbers no resume changes.
@@ -57,8 +58,8 @@ class Team:
         """Seconds after which the first collective gives up."""
         return _shortest_timeout()
 
-    def advance(self) -> None:
-        self.tick += 1
+    def tick_at(self, *, is_new_step: bool) -> int:
+        return self.tick + is_new_step
 
     def poll(self) -> None: ...
 
@@ -150,7 +151,7 @@ class Fleet(Team):
         job = hashlib.sha256(os.environ.get("TORCHFT_LIGHTHOUSE", "").encode()).hexdigest()[:12]
         self.board = _folder_board(folder.path / PEERS / job)
         self.me = Member(f"replica {replica}", folder.process)
-        self._rank = rank
+        self.rank = rank
         self._step = step
         self._timeout = timeout
         self._beat = 0
@@ -166,13 +167,13 @@ class Fleet(Team):
 
     def counterparts(self) -> list[Member]:
         """Those that hold the same part of the model."""
-        return sorted(member for member, rank in self._alive.items() if rank == self._rank)
+        return sorted(member for member, rank in self._alive.items() if rank == self.rank)
 
     def timeout(self) -> float:
         return min(self._timeout, super().timeout())
 
-    def advance(self) -> None:
-        self.tick = self._step()
+    def tick_at(self, *, is_new_step: bool) -> int:
+        return self._step()
 
     def poll(self) -> None:
         now = time.monotonic()
@@ -180,7 +181,7 @@ class Fleet(Team):
             return
         self._polled_at = now
         self._beat += 1
-        self.board.put(f"members/{self.me.key}", [self.me.title, self._rank, self._beat])
+        self.board.put(f"members/{self.me.key}", [self.me.title, self.rank, self._beat])
         alive = {}
         for key in self.board.keys("members"):
             note = self.board.get(f"members/{key}") if key != self.me.key else None
@@ -211,7 +212,7 @@ def _folder_board(path: Path) -> FolderBoard:
 def _tcp_store(store: Any) -> Any:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return store if isinstance(store, torch.distributed.TCPStore) else None
+    return store if isinstance(store, torch._C._distributed_c10d.TCPStore) else None
 
 
 def _is_one_host(server: Any) -> bool:

@@ -73,7 +73,8 @@ class Shards:
 
     def lend(self, store: Any, occasion: str, seconds: float) -> None:
         """Every rank must call this. It raises RuntimeError if one has not within the time."""
-        distributed, ranks = torch.distributed, self._ranks
+        distributed: Any = torch.distributed
+        ranks = self._ranks
         group = distributed.ProcessGroupGloo(
             distributed.PrefixStore(f"{occasion}/{ranks[0]}", store),
             ranks.index(distributed.get_rank()),
@@ -158,7 +159,8 @@ def _replace_hooks(state: dict[str, Any], policy: Any, device: torch.device | No
 
     for hooks, replacement in (("_forward_pre_hooks", before), ("_forward_hooks", after)):
         state[hooks] = OrderedDict(
-            (key, replacement if _is_fsdp_hook(hook) else hook) for key, hook in state[hooks].items()
+            (key, replacement if _is_fsdp_hook(hook) else hook)
+            for key, hook in state[hooks].items()
         )
 
 

@@ -109,6 +109,7 @@ class FlushedState(Check):
         if others:
             names = [f"{loss.label.name} ({percent(part)})" for _, part, loss in others]
             finding.consequences = [f"It also hit {listed(names)}."]
+            finding.also_concerns = [loss.label.name for _, _, loss in others]
         self.context.report(finding)
 
 

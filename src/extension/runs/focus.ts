@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import { type RunSource, statusOfRun } from "../../node/run/source";
 import { LayerTree } from "../../run/layers";
 import type { ProcessState } from "../../run/process";
-import { isRunning, leadingRank } from "../../run/run";
+import { currentRanks, isRunning, leadingRank } from "../../run/run";
 import { setContext } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { RunCatalog } from "./catalog";
@@ -11,6 +11,8 @@ export interface Shown {
   run: RunSource;
   /** The rank whose layers and metrics are shown. */
   process: ProcessState;
+  /** Whether the user chose that rank. Otherwise it is the worst, and may change. */
+  isRankPicked?: boolean;
 }
 
 /** Which run the views show: the user's pick, or else the one being debugged, or else the newest. */
@@ -21,6 +23,8 @@ export class Focus implements vscode.Disposable {
   shown?: Shown;
 
   private picked?: string;
+  /** By lane, so that the choice outlasts a restart. */
+  private pickedRank?: { run: string; lane: string };
   private readonly trees = new WeakMap<ProcessState, { revision: number; tree: LayerTree }>();
   private readonly subscriptions: vscode.Disposable[];
 
@@ -39,6 +43,13 @@ export class Focus implements vscode.Disposable {
   /** Undefined goes back to following the newest run. */
   pick(run: RunSource | undefined): void {
     this.picked = run?.key;
+    this.update();
+  }
+
+  /** Undefined goes back to following the worst rank. */
+  pickRank(process: ProcessState | undefined): void {
+    const run = this.shown?.run;
+    this.pickedRank = run && process && { run: run.key, lane: process.lane };
     this.update();
   }
 
@@ -63,9 +74,13 @@ export class Focus implements vscode.Disposable {
       runs.find((candidate) => this.sessions.of(candidate)) ??
       runs.find((candidate) => isRunning(statusOfRun(candidate))) ??
       runs[0];
-    const process = run && leadingRank(run.processes);
-    this.shown = run && process && { run, process };
+    const ranks = currentRanks(run?.processes ?? []);
+    const lane = this.pickedRank?.run === run?.key ? this.pickedRank?.lane : undefined;
+    const pickedRank = ranks.find((rank) => rank.lane === lane);
+    const process = pickedRank ?? leadingRank(ranks);
+    this.shown = run && process && { run, process, isRankPicked: pickedRank !== undefined };
 
+    setContext("manyRanks", ranks.length > 1);
     setContext("picked", picked !== undefined);
     setContext("status", run ? statusOfRun(run) : "none");
     setContext("attached", Boolean(run && this.sessions.of(run)));

@@ -11,11 +11,9 @@ import {
 import { headroomBits } from "../../run/headroom";
 import type { Health } from "../../run/health";
 import { type Layer, layerTitle, tensorsOf } from "../../run/layers";
+import { TIGHT_BITS } from "../../run/run";
 import { markdownText } from "../text";
 import { icon } from "./icon";
-
-/** With more room than this, a factor of 16, the headroom is only in the tooltip. */
-const TIGHT_BITS = 4;
 
 /** The same for a layer whenever it is measured, so that it stays open and selected. */
 export function layerId({ model, module }: Layer): string {

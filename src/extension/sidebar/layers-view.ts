@@ -1,9 +1,11 @@
 import * as vscode from "vscode";
-import { joinParts } from "../../run/describe";
+import { describeLane, joinParts } from "../../run/describe";
 import type { Layer, LayerTree } from "../../run/layers";
 import { currentRanks, gravestFirst, isFault } from "../../run/run";
+import { registerCommands } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { Focus, Shown } from "../runs/focus";
+import { pickRank } from "../runs/pick-rank";
 import { runTitle } from "../runs/title";
 import { layerItem, layerTooltip } from "./layer-item";
 
@@ -29,6 +31,7 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
       this.view,
       focus.onDidChange(() => this.update()),
       this.view.onDidChangeVisibility(() => this.update()),
+      ...registerCommands({ pickRank: () => pickRank(focus) }),
     ];
   }
 
@@ -63,8 +66,8 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
     if (tree !== this.tree) {
       this.tree = tree;
       this.changed.fire(undefined);
-      this.view.description = shown && describeSource(shown);
     }
+    this.view.description = shown && describeSource(shown);
     if (shown) this.revealFault(shown);
   }
 
@@ -88,11 +91,14 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
   }
 }
 
-function describeSource({ run, process }: Shown): string {
+function describeSource({ run, process, isRankPicked }: Shown): string {
   const steps = [...process.measures.values()].map(({ step }) => step);
+  const count = currentRanks(run.processes).length;
+  // A narrow sidebar cuts off the end.
   return joinParts([
+    count > 1 && `${describeLane(process)}${isRankPicked ? "" : ` (worst of ${count})`}`,
+    process.layout?.sharded && "its shard",
     runTitle(run),
-    currentRanks(run.processes).length > 1 && `rank ${process.rank}`,
     steps.length > 0 && `step ${Math.max(...steps)}`,
   ]);
 }

@@ -1,0 +1,203 @@
+"""Many ranks in one run: which processes are watched, and where a NaN began."""
+
+import socket
+
+import pytest
+
+from ranks import findings_of, ranks_of, records_of, torchrun, workers
+from trainer import HANG_SECONDS
+
+DDP = "model = DDP(model)"
+FSDP = "shard(model)"
+FSDP_BF16 = """from torch.distributed.fsdp import MixedPrecisionPolicy as Policy; \
+shard(model, mp_policy=Policy(torch.bfloat16, torch.float32))"""
+
+
+def failing(wrap, rank=1, step=3):
+    return f"""
+        {wrap}
+        opt = torch.optim.AdamW(model.parameters())
+        fit(model, opt, range(6), gain=lambda step: float((rank, step) != ({rank}, {step})))
+        tell(model)
+    """
+
+
+def assert_began_on(ranks, origin, line):
+    (found,) = ranks[origin].findings
+    assert (found["kind"], found["step"], found["rank"]) == ("invalid-operation", 3, origin)
+    assert (found["module"], found["op"], found["line"]) == ("second", "div", line)
+    for other in ranks[:origin] + ranks[origin + 1 :]:
+        (echo,) = other.findings
+        assert (echo["kind"], echo["fromRank"]) == ("from-another-rank", origin)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_are_watched_and_their_helpers_are_not(train, method):
+    body = """
+        if rank == 0:
+            assert len(list(torch.utils.data.DataLoader(
+                range(4), num_workers=1, multiprocessing_context="fork"))) == 4
+            helper = mp.get_context("fork").Process(target=lambda: model(torch.ones(1, 8)))
+            helper.start(); helper.join()
+        model = DDP(model)
+        fit(model, torch.optim.SGD(model.parameters(), lr=0.1), range(3))
+    """
+    run = train(workers(body, method=method))
+    (parent,) = [record for record in records_of(run.run_dir) if "parent" not in record.start]
+    ranks = ranks_of(run)
+    assert [(r.start["rank"], r.start["worldSize"]) for r in ranks] == [(0, 2), (1, 2)]
+    for rank in ranks:
+        assert rank.start["parent"] == parent.start["process"]
+        assert [event["step"] for event in rank.events("step")] == [0, 1, 2]
+        assert rank.events("end")[0]["exitCode"] == 0
+    assert parent.events("gap") == []
+    assert {path.suffix for path in run.run_dir.iterdir()} == {".jsonl"}
+
+
+def test_workers_with_no_process_group_are_numbered_in_order(train):
+    run = train("""
+        import multiprocessing
+        model = nn.Linear(2, 2).share_memory()
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        def work(fails):
+            opt.zero_grad(); model(torch.ones(2)).sum().backward(); opt.step()
+            assert not fails, "as planned"
+        for fails in (False, True):
+            worker = torch.multiprocessing.Process(target=work, args=(fails,))
+            worker.start(); worker.join()
+    """)
+    ends = [(rank.start["rank"], rank.events("end")[0]) for rank in ranks_of(run)]
+    assert [(rank, end["steps"], end["exitCode"]) for rank, end in ends] == [(0, 1, 0), (1, 1, 1)]
+    assert "as planned" in ends[1][1]["error"]
+
+
+def test_ranks_that_the_script_launches_as_new_pythons_are_watched(train):
+    run = train("""
+        import os, subprocess, sys
+        if "LOCAL_RANK" not in os.environ:
+            subprocess.run([sys.executable, "-c", "print('a helper')"], check=True)
+            env = dict(os.environ, LOCAL_RANK="1", RANK="1", WORLD_SIZE="2")
+            subprocess.run([sys.executable, __file__], env=env, check=True)
+        model = nn.Linear(2, 2)
+        model(torch.ones(2)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    """)
+    records = records_of(run.run_dir)
+    assert [(r.start["rank"], len(r.events("step"))) for r in records] == [(0, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("wrap", [DDP, FSDP, FSDP_BF16], ids=["ddp", "fsdp2", "fsdp2-bf16"])
+def test_a_nan_is_traced_to_its_rank_and_training_is_unchanged(train, wrap):
+    run = train(workers(failing(wrap), 3), ["--no-audits"])
+    assert_began_on(ranks_of(run), 1, run.line_of("# origin"))
+    assert run.stderr.count("error at step") == 1
+
+
+@pytest.mark.parametrize("wrap", [DDP, FSDP], ids=["ddp", "fsdp2"])
+def test_a_replay_leaves_no_trace_on_any_rank(train, wrap):
+    script = workers(f"""
+        {wrap}
+        opt = torch.optim.AdamW(model.parameters())
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(6):
+            loss = model(F.dropout(torch.randn(4, 8)), float((rank, step) != (1, 3))).square().mean()
+            opt.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(opt)
+            scaler.update()
+        assert all(getattr(p, "_local_tensor", p).isfinite().all() for p in model.parameters())
+        tell(model)
+    """)
+    run = train(script)
+    assert [(found["rank"], found["module"]) for found in findings_of(run)] == [(1, "second")]
+    assert sorted(run.stdout.splitlines()) == sorted(train(script, None).stdout.splitlines())
+
+
+def test_a_sharded_model_that_is_too_large_to_lend_is_traced_live(train):
+    wrap = f"import ulpscope.ranks.unsharded as lending; lending.MAX_BYTES = 0; {FSDP}"
+    first, second = ranks_of(train(workers(failing(wrap)), ["--no-audits"]))
+    (found,), (echo,) = second.findings, first.findings
+    assert (found["kind"], found["step"], found["module"]) == ("non-finite", 3, "second")
+    assert echo["fromRank"] == 1
+
+
+def test_a_gradient_that_no_replay_spoils_is_seen_before_the_all_reduce(train):
+    body = """
+        spoil = [False]
+        model.first.up.bias.register_hook(lambda g: g * torch.nan if spoil[0] else g)
+        model = DDP(model)
+        def before(step): spoil[0] = (rank, step) == (0, 2)
+        fit(model, torch.optim.AdamW(model.parameters()), range(4), before=before)
+    """
+    first, second = ranks_of(train(workers(body)))
+    (found,), (echo,) = first.findings, second.findings
+    assert (found["step"], found["module"]) == (2, "first.up.bias")
+    assert "before the all-reduce" in found["message"]
+    assert echo["fromRank"] == 0
+
+
+def test_a_pipeline_stage_is_blamed_for_the_nan_that_it_sends_on(train):
+    body = """
+        stage = model.second if rank == 0 else model.head
+        opt = torch.optim.AdamW(stage.parameters())
+        for step in range(5):
+            opt.zero_grad()
+            passed = torch.empty(4, 8)
+            if rank == 0:
+                out = stage(torch.randn(4, 8), float(step != 3))
+                dist.send(out.detach(), 1); dist.recv(passed, 1)
+                out.backward(passed)
+            else:
+                dist.recv(passed, 0)
+                stage(passed.requires_grad_()).square().mean().backward()
+                dist.send(passed.grad, 0)
+            opt.step()
+    """
+    run = train(workers(body))
+    assert_began_on(ranks_of(run), 0, run.line_of("# origin"))
+
+
+def test_shards_say_which_ranks_make_up_the_gradient_norm(train):
+    body = """
+        shard(model)
+        fit(model, torch.optim.SGD(model.parameters(), lr=0), range(1))
+        norm = torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()]).norm()
+        if rank == 0: print(norm.item(), flush=True)
+    """
+    run = train(workers(body))
+    ranks = ranks_of(run)
+    assert [rank.events("layout")[0]["shards"] for rank in ranks] == [{"first": 0, "count": 2}] * 2
+    squares = sum(rank.events("step")[0]["gradNorm"] ** 2 for rank in ranks)
+    assert squares**0.5 == pytest.approx(float(run.stdout), rel=1e-5)
+
+
+def test_on_fault_exit_ends_every_worker_and_their_parent(train):
+    run = train(workers(failing(DDP)), ["--on-fault", "exit"], exit_code=3)
+    assert run.stdout == ""
+
+
+def test_two_hosts_with_no_shared_folder_meet_in_the_store(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    both = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    probe = ["-m", "ulpscope", "--dir=run", "--on-fault=pause", "--pause-timeout=1"]
+    hosts = [
+        torchrun(tmp_path / str(node), failing(FSDP), *both, f"--node-rank={node}", *probe)
+        for node in range(2)
+    ]
+    try:
+        output = "".join(host.communicate(timeout=HANG_SECONDS)[0] for host in hosts)
+    finally:
+        for host in hosts:
+            host.terminate()
+    assert [host.returncode for host in hosts] == [0, 0], output
+    assert "turned off" not in output
+    assert "frame #" not in output  # as torch logs a lost store
+
+    ranks = records_of(tmp_path / "0" / "run")
+    lines = (tmp_path / "0" / "train.py").read_text().splitlines()
+    assert_began_on(ranks, 1, next(n for n, line in enumerate(lines, 1) if "# origin" in line))
+    for rank in ranks:
+        assert [event["step"] for event in rank.events("step")] == list(range(6))
+        assert [event["step"] for event in rank.events("stopped")] == [3]
+        assert len(rank.events("end")) == 1

@@ -1,0 +1,179 @@
+"""Replicas are compared, after a recovery and now and then, with no false alarm."""
+
+import pytest
+
+from ranks import findings_of, ranks_of, workers
+
+ADAM = "opt = torch.optim.AdamW(model.parameters())"
+
+HEALTHY = {
+    "accumulation under no_sync, with batch norm and max_norm": f"""
+        model.first.up = nn.Sequential(nn.Linear(8, 13), nn.BatchNorm1d(13))
+        model.table = nn.Embedding(9, 8, max_norm=0.5)
+        model.register_forward_pre_hook(lambda m, a: a[0] + m.table(torch.randint(9, (4,))))
+        model = DDP(model, broadcast_buffers=False); {ADAM}
+        for step in range(8):
+            for last in (False, True):
+                with contextlib.nullcontext() if last else model.no_sync():
+                    model(torch.randn(4, 8)).square().mean().backward()
+            opt.step(); opt.zero_grad()
+            with torch.no_grad(): model.module(torch.randn(4, 8))
+    """,
+    "gradients averaged by hand past the wrapper": f"""
+        model = DDP(model); {ADAM}
+        for step in range(8):
+            model.module(torch.randn(4, 8)).square().mean().backward()
+            for p in model.parameters(): dist.all_reduce(p.grad)
+            opt.step(); opt.zero_grad()
+    """,
+    "local SGD by hand": f"""
+        model = DDP(model); {ADAM}
+        for _ in range(2):
+            with model.no_sync(): fit(model, opt, range(24))
+            for p in model.parameters(): dist.all_reduce(p.data); p.data /= 2
+    """,
+    "torch's local SGD": f"""
+        from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local
+        model = DDP(model); {ADAM}
+        state = local.PostLocalSGDState(None, dist.new_subgroups(1)[0], start_localSGD_iter=3)
+        model.register_comm_hook(state, local.post_localSGD_hook)
+        fit(model, opt, range(24))
+    """,
+    "a model for each rank": f"{ADAM}; fit(model, opt, range(8))",
+    "tensor parallel": """
+        from torch.distributed.tensor import init_device_mesh, parallel
+        plan = {"first.up": parallel.ColwiseParallel(), "first.down": parallel.RowwiseParallel()}
+        model.first.up, model.first.down = nn.Linear(8, 12), nn.Linear(12, 8)
+        parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+        fit(model, torch.optim.AdamW(model.parameters(), foreach=False), range(8))
+    """,
+    "a sharded optimizer": """
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        model = DDP(model)
+        fit(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW), range(8))
+    """,
+    "uneven inputs": f"""
+        model = DDP(model); {ADAM}
+        for epoch in range(2):
+            with model.join(): fit(model, opt, range(3 + 2 * rank))
+    """,
+    "FSDP2 with a distributed checkpoint": f"""
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+        shard(model); {ADAM}
+        fit(model, opt, range(3))
+        dcp.save(dict(zip("mo", get_state_dict(model, opt))), checkpoint_id="saved")
+        fit(model, opt, range(2))
+        state = dict(zip("mo", get_state_dict(model, opt)))
+        dcp.load(state, checkpoint_id="saved")
+        set_state_dict(model, opt, model_state_dict=state["m"], optim_state_dict=state["o"])
+        fit(model, opt, range(2))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_job_has_no_finding(train, name):
+    run = train(workers(HEALTHY[name]), ["--on-fault", "exit"])
+    assert findings_of(run) == []
+    if name.startswith("FSDP2"):
+        assert [rank.recoveries for rank in ranks_of(run)] == [[("saved", "same")]] * 2
+    if name.startswith(("accumulation", "gradients", "a sharded")):
+        agreed = [event["step"] for event in ranks_of(run)[1].events("verification")]
+        assert agreed == [0, 1, 3, 7]
+
+
+@pytest.mark.parametrize("odd", [0, 3])
+def test_one_flipped_bit_names_the_tensor_and_the_outvoted_rank(train, odd):
+    body = f"""
+        def before(step):
+            if (rank, step) == ({odd}, 5):
+                model.module.second.up.weight.data.view(torch.int32)[7, 2] ^= 1 << 12
+        model = DDP(model); {ADAM}
+        fit(model, opt, range(8), before=before)
+    """
+    (found,) = findings_of(train(workers(body, 4)))
+    assert (found["kind"], found["rank"], found["step"]) == ("replica-drift", odd, 5)
+    assert found["module"] == "second.up.weight"
+    assert "otherModules" not in found
+
+
+def test_drift_is_still_found_once_fingerprints_have_thinned_out(train):
+    body = f"""
+        import ulpscope.ranks.replicas as replicas
+        replicas._SECONDS_PER_EXCHANGE, replicas._MAX_STRIDE = 1.0, 16 << rank
+        def before(step):
+            if (rank, step) == (1, 10): model.module.head.bias.data += 0.5
+        model = DDP(model); {ADAM}
+        fit(model, opt, range(40), before=before)
+    """
+    (found,) = findings_of(train(workers(body), ["--no-audits"]))
+    assert (found["module"], found["step"]) == ("head.bias", 32)
+
+
+def test_the_replicas_of_a_hybrid_mesh_are_compared_shard_by_shard(train):
+    body = f"""
+        from torch.distributed.device_mesh import init_device_mesh
+        shard(model, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard")))
+        def before(step):
+            if (rank, step) == (3, 2): model.head.weight.data.to_local().add_(0.1)
+        {ADAM}; fit(model, opt, range(4), before=before)
+    """
+    (found,) = findings_of(train(workers(body, 4)))
+    assert (found["module"], found["step"]) == ("head.weight", 2)
+    assert "between rank 3 and rank 1" in found["message"]
+
+
+@pytest.mark.parametrize(("synced", "severity"), [("index == 0", "error"), ("False", "warning")])
+def test_a_step_on_unaveraged_gradients_is_blamed_on_its_line(train, synced, severity):
+    body = f"""
+        model = DDP(model); {ADAM}
+        for step in range(20):
+            for index in range(2):
+                with contextlib.nullcontext() if {synced} else model.no_sync():
+                    model(torch.randn(4, 8)).square().mean().backward()  # unaveraged
+            opt.step(); opt.zero_grad()
+    """
+    run = train(workers(body))
+    (found,) = findings_of(run)
+    assert (found["kind"], found["severity"], found["step"]) == ("replica-drift", severity, 0)
+    assert found["line"] == run.line_of("# unaveraged")
+    assert "no_sync" in found["message"]
+
+
+def joining(transfer, with_optimizer=True):
+    """Rank 1 takes its state from rank 0 again, as a replica that rejoins does."""
+    return f"""
+        model = DDP(model); {ADAM}
+        fit(model, opt, range(4))
+        state = [model.state_dict(), opt.state_dict()]
+        dist.broadcast_object_list(state)
+        if rank == 1:
+            model.load_state_dict({{key: {transfer} for key, value in state[0].items()}})  # joins
+            opt.load_state_dict(state[1]) if {with_optimizer} else opt.state.clear()
+        fit(model, opt, range(3))
+    """
+
+
+def test_a_sound_transfer_is_verified(train):
+    run = train(workers(joining("value")))
+    assert findings_of(run) == []
+    assert ranks_of(run)[1].recoveries == [("saved", "same"), ("replicas", "same")]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_joiner_with_rounded_weights_is_recognised(train, dtype):
+    run = train(workers(joining(f"value.to(torch.{dtype})")))
+    (found,) = findings_of(run)
+    assert (found["rank"], found["step"], found["line"]) == (1, 4, run.line_of("# joins"))
+    assert f"rounded to {dtype}, while rank 0" in " ".join(
+        [found["message"], *found["consequences"]]
+    )
+    assert (found["module"], len(found["otherModules"])) == ("first.up.weight", 9)
+    told = ranks_of(run)[1].events("verification")[-1]
+    assert (told["outcome"], told["rounded"], told["finding"]) == ("differs", dtype, found["id"])
+
+
+def test_a_joiner_without_optimizer_state_is_found(train):
+    (found,) = findings_of(train(workers(joining("value", with_optimizer=False))))
+    assert (found["kind"], found["rank"]) == ("replica-drift", 1)

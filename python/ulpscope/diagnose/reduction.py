@@ -1,0 +1,67 @@
+"""How a step's gradients went through DDP, and what they were before its all-reduce."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..observe.measure import on_gradient, unseen
+from ..observe.nested import floats_in
+from ..observe.vitals import fetch
+from .model_call import ModelCall
+
+
+class Reduction:
+    def __init__(self) -> None:
+        # Whether DDP was to average each call's gradients. A call that bypassed it is absent.
+        self.synced: weakref.WeakKeyDictionary[ModelCall, bool] = weakref.WeakKeyDictionary()
+        self._is_queued = False
+        self._parameters: list[weakref.ref[Tensor]] = []
+        self._norms: list[Tensor] = []
+
+    def model_ran(self, call: ModelCall, output: object) -> None:
+        wrapper: Any = DistributedDataParallel._active_ddp_module
+        if wrapper is None or not call.grad_enabled:
+            return
+        self.synced[call] = syncs = wrapper.require_backward_grad_sync
+        # Gradients that are views of DDP's buckets are overwritten while backward still runs.
+        if syncs and not wrapper.gradient_as_bucket_view and wrapper.process_group.size() > 1:
+            self._is_queued = False
+            hook = functools.partial(_backward_began, weakref.ref(self), weakref.ref(wrapper))
+            for tensor in floats_in(output):
+                if tensor.grad_fn is not None:
+                    on_gradient(tensor, hook)
+
+    def first_bad(self) -> weakref.ref[Tensor] | None:
+        """The parameter nearest the loss whose gradient was not finite on this very rank."""
+        (norms,) = fetch(self._norms)
+        bad = [
+            p for p, norm in zip(self._parameters, norms, strict=True) if not math.isfinite(norm)
+        ]
+        return bad[-1] if bad else None
+
+    def _measure(self, wrapper: Any) -> None:
+        with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
+            dense = [
+                (p, p.grad)
+                for p in wrapper._module_parameters
+                if type(p.grad) is Tensor and not p.grad.is_sparse
+            ]
+            norms = torch._foreach_norm([gradient for _, gradient in dense], 2, torch.float32)
+            self._norms = [torch.stack(norms)]
+            self._parameters = [weakref.ref(parameter) for parameter, _ in dense]
+
+
+def _backward_began(own: weakref.ref[Reduction], wrapper: weakref.ref[Any], _: object) -> None:
+    # DDP copies the averages back in a callback too, which it queues later, so this one runs first.
+    if (reduction := own()) and not reduction._is_queued:
+        reduction._is_queued = True
+        engine = torch.autograd.Variable._execution_engine
+        engine.queue_callback(functools.partial(reduction._measure, wrapper()))

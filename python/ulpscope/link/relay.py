@@ -1,0 +1,170 @@
+"""Lets one rank's address stand for the whole job.
+
+`/ranks` lists the other processes in the run folder, and `/<process>` leads to one of them: to its
+socket where that is on this machine, and otherwise to its record.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib.util
+import json
+import logging
+import re
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .events import Json, encode
+from .folder import ENDPOINT_SUFFIX, RECORD_SUFFIX
+from .rpc import PROTOCOL_VERSION
+
+if TYPE_CHECKING or not importlib.util.find_spec("ulpscope._vendor"):
+    from websockets.asyncio.client import connect
+    from websockets.asyncio.server import ServerConnection
+    from websockets.exceptions import WebSocketException
+else:
+    from .._vendor.websockets.asyncio.client import connect
+    from .._vendor.websockets.exceptions import WebSocketException
+
+_PROCESS = re.compile(r"rank\d+-[0-9a-f]+")
+_LOOPBACK_URL = re.compile(r"ws://127\.0\.0\.1:\d+")
+_POLL_SECONDS = 0.25
+_BATCH_BYTES = 1 << 20
+_ELSEWHERE = (
+    "That rank is on another host or has ended, so only its events can be had here. To see its "
+    "tensors, attach to its own address."
+)
+
+
+async def relay(editor: ServerConnection, folder: Path, own: str) -> bool:
+    """Serves the connection to its end. False if it is for this process itself."""
+    process = (editor.request.path if editor.request else "").rpartition("/")[2]
+    if process == own or not (process == "ranks" or _PROCESS.fullmatch(process)):
+        return False
+    with contextlib.suppress(WebSocketException, OSError):
+        if process == "ranks":
+            request = _parse(await editor.recv())
+            await _reply(editor, request, ranks=_others(folder, own))
+        elif not await _pass_through(editor, _endpoint(folder, process)):
+            await _serve_record(editor, folder, process)
+    return True
+
+
+def _others(folder: Path, own: str) -> list[Json]:
+    names = sorted(
+        path.name.removesuffix(RECORD_SUFFIX) for path in folder.glob(f"*{RECORD_SUFFIX}")
+    )
+    return [
+        {"process": name, "isLive": (folder / f"{name}{ENDPOINT_SUFFIX}").exists()}
+        for name in names
+        if name != own and _PROCESS.fullmatch(name)
+    ]
+
+
+def _endpoint(folder: Path, process: str) -> Json | None:
+    """None unless the process has said that it listens on this machine."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        endpoint: Json = json.loads((folder / f"{process}{ENDPOINT_SUFFIX}").read_bytes())
+        if endpoint["host"] == socket.gethostname() and _LOOPBACK_URL.fullmatch(endpoint["url"]):
+            return endpoint
+    return None
+
+
+async def _pass_through(editor: ServerConnection, endpoint: Json | None) -> bool:
+    if endpoint is None:
+        return False
+    try:
+        rank = await connect(
+            endpoint["url"],
+            additional_headers={"Authorization": f"Bearer {endpoint.get('token')}"},
+            proxy=None,
+            compression=None,
+            max_size=None,
+            logger=logging.Logger("ulpscope", logging.CRITICAL + 1),  # it would log the token
+        )
+    except (WebSocketException, OSError, asyncio.TimeoutError):
+        return False  # it was killed, and left its endpoint file behind
+
+    async def forward(source: Any, target: Any) -> None:
+        async for message in source:
+            await target.send(message)
+
+    async with rank:
+        await _until_either_ends(forward(editor, rank), forward(rank, editor))
+    return True
+
+
+async def _serve_record(editor: ServerConnection, folder: Path, process: str) -> None:
+    path = folder / f"{process}{RECORD_SUFFIX}"
+    subscribed: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    async def answer() -> None:
+        async for message in editor:
+            request = _parse(message)
+            method, params = request.get("method"), request.get("params")
+            if method == "hello":
+                await _reply(editor, request, protocol=PROTOCOL_VERSION, process=process)
+            elif method == "subscribe" and not subscribed.done():
+                await _reply(editor, request, next=_next_seq(path))
+                start = params.get("from") if isinstance(params, dict) else 0
+                subscribed.set_result(start if isinstance(start, int) else 0)
+            elif method in ("setBreakpoints", "ready", "pause", "continue"):
+                await _reply(editor, request)  # a stop reaches it from the ranks that are attached
+            else:
+                error = {"code": -32000, "message": _ELSEWHERE, "data": {"code": "other-host"}}
+                await editor.send(
+                    json.dumps({"jsonrpc": "2.0", "id": request.get("id"), "error": error})
+                )
+
+    async def stream() -> None:
+        start, position = await subscribed, 0
+        while True:
+            events, position = _read(path, position)
+            if wanted := [event for event in events if event["seq"] >= start]:
+                notice = {"jsonrpc": "2.0", "method": "events", "params": {"events": wanted}}
+                await editor.send(json.dumps(notice))
+            if events and events[-1].get("type") == "end":
+                await asyncio.sleep(4 * _POLL_SECONDS)  # for the requests that follow subscribing
+                return
+            # Also between batches, so that this rank's own editors are not kept waiting.
+            await asyncio.sleep(0 if events else _POLL_SECONDS)
+
+    if path.exists():
+        await _until_either_ends(answer(), stream())
+
+
+def _read(path: Path, position: int) -> tuple[list[Json], int]:
+    """The whole events from that byte on, up to a batch of them, and the byte after."""
+    with open(path, "rb") as file:
+        file.seek(position)
+        lines = [line for line in file.readlines(_BATCH_BYTES) if line.endswith(b"\n")]
+    events = [event for event in map(_parse, lines) if isinstance(event.get("seq"), int)]
+    return events, position + sum(map(len, lines))
+
+
+def _next_seq(path: Path) -> int:
+    events, _ = _read(path, max(path.stat().st_size - _BATCH_BYTES, 0))
+    return int(events[-1]["seq"]) + 1 if events else 0
+
+
+def _parse(text: str | bytes) -> Json:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+    return {}
+
+
+async def _reply(editor: ServerConnection, request: Json, **result: Any) -> None:
+    await editor.send(encode({"jsonrpc": "2.0", "id": request.get("id"), "result": result}))
+
+
+async def _until_either_ends(*work: Any) -> None:
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,222 @@
+"""Makes findings and verifications of the comparisons within one set of replicas."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..diagnose import kinds
+from ..diagnose.findings import Explanation, Finding, Findings
+from ..link.events import EventLog
+from ..observe.source import Stack
+from .averaging import Averaging, Lapse
+from .exchange import Comparison, Prints
+from .fingerprint import Narrow, fits
+from .named import other_parameters, parameter_of
+from .team import Member
+from .verdict import Mismatch, mismatch, own_mismatch
+from .verification import Verification, some_of
+
+# Steps under no_sync() after which a script that has not averaged its weights is not going to.
+_LONGEST_LOCAL_STRETCH = 2048
+_SHORTEST_TELLING_STRETCH = 16  # at the end of a run
+_NARROW: tuple[Narrow, ...] = ("bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Recovery:
+    kind: Literal["resume", "heal"]
+    stack: Stack  # of the load, if it was seen
+
+
+@dataclass
+class _Unverified:
+    recovery: Recovery
+    step: int
+    prints: Prints
+
+
+class Drift:
+    def __init__(self, averaging: Averaging, findings: Findings, log: EventLog) -> None:
+        self._averaging = averaging
+        self._findings = findings
+        self._log = log
+        self._unverified: _Unverified | None = None
+        self._agreed_at: int | None = None  # a step, before its update
+        self._agreements = 0
+        self._finding: Finding | None = None  # while the replicas differ
+        self._excused: tuple[Mismatch, Comparison, Lapse] | None = None
+
+    @property
+    def awaits_verdict(self) -> bool:
+        return self._unverified is not None
+
+    def recovered(self, recovery: Recovery, step: int, prints: Prints) -> None:
+        self._unverified = _Unverified(recovery, step, prints)
+
+    def judge(self, comparison: Comparison, order: list[Member], site: Stack) -> list[Finding]:
+        """The new finding, if there is one."""
+        own, peers, step = comparison.own, comparison.peers, comparison.step
+        pending = self._unverified if self._unverified and own.has_recovered else None
+        if not peers:
+            return []
+        found = own_mismatch(own, peers, order)
+        if found is None:
+            differing = [m for peer in peers if (m := mismatch(own, peer))]
+            if len(differing) < len(peers):
+                self._agreed(comparison, pending, [m.peer for m in differing])
+            elif pending:  # and the peer reports it
+                self._verify(pending, differing[0], _differs(own, differing[0]), None)
+            return []
+        if self._finding and not pending:
+            self._findings.recur(self._finding, step)
+            return []
+        if (local := self._averaging.local_step) and local.step < step and not pending:
+            self._excused = (found, comparison, local)
+            return self._report_local(_LONGEST_LOCAL_STRETCH)
+        if pending is None:
+            return self._report(self._drifted(found, comparison, self._averaging.mistake, site))
+
+        finding = _badly_recovered(found, comparison, pending, site)
+        if earlier := self._findings.since(pending.step, "checkpoint"):  # a load that lost values
+            self._findings.add_consequence(earlier, finding.explanation.message)
+        new = [] if earlier else self._report(finding)
+        self._finding = earlier or self._finding
+        self._verify(pending, found, finding.explanation.message, self._finding)
+        return new
+
+    def finish(self) -> None:
+        self._report_local(_SHORTEST_TELLING_STRETCH)
+        if pending := self._unverified:
+            message = "No other replica's fingerprints could be compared with this one's."
+            after = pending.recovery.kind
+            Verification(pending.step, after, "replicas", "unverified", message).emit(self._log)
+
+    def _agreed(
+        self, comparison: Comparison, pending: _Unverified | None, odd: list[Prints]
+    ) -> None:
+        own, step = comparison.own, comparison.step
+        # A difference in the optimizer's state shows only where that was looked at.
+        if self._finding and own.state is not None:
+            self._findings.add_consequence(self._finding, f"They agreed again on step {step}.")
+            self._finding = None
+        self._agreed_at, self._excused = step, None
+        self._averaging.replicas_agreed(step)
+        self._agreements += 1
+        if pending or self._agreements.bit_count() == 1:
+            same = [peer for peer in comparison.peers if peer not in odd]
+            count = len(own.weights) + len((own.state or {}).keys() & (same[0].state or {}).keys())
+            titles = " and ".join(peer.owner.title for peer in same)
+            message = f"All {count:,} tensors were the same as on {titles}, before step {step}."
+            at, after = (pending.step, pending.recovery.kind) if pending else (step, "routine")
+            Verification(at, after, "replicas", "same", message, count).emit(self._log)  # type: ignore[arg-type]
+            if pending:
+                self._unverified = None
+
+    def _verify(
+        self, pending: _Unverified, found: Mismatch, message: str, finding: Finding | None
+    ) -> None:
+        self._unverified = None
+        Verification(
+            pending.step,
+            pending.recovery.kind,
+            "replicas",
+            "differs",
+            message,
+            found.compared,
+            found.names,
+            _rounding(found, pending),
+            finding,
+        ).emit(self._log)
+
+    def _report_local(self, stretch: int) -> list[Finding]:
+        if not self._excused or self._finding or self._averaging.is_by_hand:
+            return []
+        found, comparison, lapse = self._excused
+        if comparison.step - lapse.step < stretch:
+            return []
+        return self._report(self._drifted(found, comparison, lapse, (), severity="warning"))
+
+    def _drifted(
+        self,
+        found: Mismatch,
+        comparison: Comparison,
+        lapse: Lapse | None,
+        site: Stack,
+        severity: kinds.Severity | None = None,
+    ) -> Finding:
+        own, step, agreed = comparison.own, comparison.step, self._agreed_at
+        what = f"The replicas diverged, and drift apart: {_differs(own, found)}"
+        if lapse and lapse.step < step:
+            explanation = Explanation(
+                kinds.REPLICA_DRIFT, f"{what} {lapse.why}", lapse.fix, severity
+            )
+            finding = Finding(explanation, "backward", lapse.step, lapse.stack)
+            finding.also_concerns = [parameter_of(name).name for name in found.names]
+            return finding
+        explanation = Explanation(kinds.REPLICA_DRIFT, what)
+        if found.rounded:
+            explanation = Explanation(kinds.LOSSY_TRANSFER, _rounded(own, found, found.rounded))
+        finding = _naming(found, Finding(explanation, "optimizer", step, site))
+        if agreed is not None:
+            finding.consequences = [f"They were the same before step {agreed}'s update."]
+        return finding
+
+    def _report(self, finding: Finding) -> list[Finding]:
+        self._finding = self._findings.report(finding)
+        return [finding] if self._finding is finding else []
+
+
+def _badly_recovered(
+    found: Mismatch, comparison: Comparison, pending: _Unverified, site: Stack
+) -> Finding:
+    own, after = comparison.own, f"After the {pending.recovery.kind},"
+    fix = "Restore every replica from the same step, with its optimizer state."
+    if rounded := _rounding(found, pending):
+        message = _rounded(own, found, rounded)
+        explanation = Explanation(
+            kinds.LOSSY_TRANSFER, f"{after} {message[0].lower()}{message[1:]}"
+        )
+    elif found.lacks_state:
+        message = (
+            f"{after} {own.owner.title} has no optimizer state and {found.peer.owner.title} has, "
+            "so the replicas diverge from the next update on."
+        )
+        explanation = Explanation(kinds.REPLICA_DRIFT, message, fix)
+    else:
+        message = f"{after} the replicas have diverged: {_differs(own, found)}"
+        explanation = Explanation(kinds.REPLICA_DRIFT, message, fix)
+    stack = pending.recovery.stack or site
+    return _naming(found, Finding(explanation, "checkpoint", pending.step, stack))
+
+
+def _rounding(found: Mismatch, pending: _Unverified) -> Narrow | None:
+    """Updates hide the rounding, so a late comparison goes by the weights as they arrived."""
+    arrived, theirs = pending.prints.weights, found.peer.weights
+    names = [name for name in found.names if name in arrived]
+    if found.rounded or not names or not 0 < found.gap < 2**-6:
+        return found.rounded
+    for dtype in _NARROW:
+        if all(fits(arrived[name], dtype) for name in names):
+            return None if all(fits(theirs[name], dtype) for name in names) else dtype
+    return None
+
+
+def _differs(own: Prints, found: Mismatch) -> str:
+    verb = "differs" if len(found.names) == 1 else "differ"
+    size = f", by about {found.gap:.1g} of the values' size" if found.gap else ""
+    between = f"between {own.owner.title} and {found.peer.owner.title}"
+    return f"{some_of(found.names)} {verb} {between}{size}."
+
+
+def _rounded(own: Prints, found: Mismatch, dtype: Narrow) -> str:
+    return (
+        f"{own.owner.title[0].upper()}{own.owner.title[1:]} holds {some_of(found.names)} rounded "
+        f"to {dtype}, while {found.peer.owner.title} kept full precision, so the replicas diverge."
+    )
+
+
+def _naming(found: Mismatch, finding: Finding) -> Finding:
+    finding.subject = parameter_of(found.names[0])
+    finding.also_concerns = other_parameters(found.names)
+    return finding

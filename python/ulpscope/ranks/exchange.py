@@ -1,0 +1,109 @@
+"""Brings this replica's fingerprints together with its peers', off the training thread.
+
+Up to three replicas, the witnesses, publish theirs, and every replica compares its own with those.
+That outvotes one bad witness, and costs a rank the same however large the job is.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .board import Board
+from .fingerprint import Print
+from .team import Member
+
+WITNESSES = 3
+
+_KEPT_BYTES = 4 << 20
+_KEPT_AT_LEAST, _KEPT_AT_MOST = 8, 512
+_WAIT_SECONDS = 60.0
+
+
+@dataclass
+class Prints:
+    """One replica's tensors before one update."""
+
+    owner: Member
+    # How many collectives its group has made. Replicas that disagree are not at the same point.
+    collectives: int | None
+    has_recovered: bool
+    weights: dict[str, Print]
+    state: dict[str, Print] | None  # the optimizer's, where it was looked at
+
+
+@dataclass
+class Comparison:
+    tick: int
+    step: int
+    own: Prints
+    peers: list[Prints] = field(default_factory=list)
+    taken_at: float = field(default_factory=time.monotonic)
+
+
+class Exchange:
+    def __init__(
+        self, board: Board, name: str, me: Member, members: Callable[[], list[Member]]
+    ) -> None:
+        """`members` are the first of the replicas, in an order on which all of them agree."""
+        self._board = board
+        self._name = name
+        self._me = me
+        self.members = members
+        self.always_publishes = False  # where a replica may become a witness at any time
+        self._lock = threading.Lock()
+        self._unsent: deque[Comparison] = deque(maxlen=_KEPT_AT_MOST)
+        self._waiting: deque[Comparison] = deque(maxlen=_KEPT_AT_MOST)
+        self._published: deque[str] = deque()
+        self.settled: deque[Comparison] = deque(maxlen=2 * _KEPT_AT_MOST)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unsent or self._waiting)
+
+    def offer(self, comparison: Comparison) -> None:
+        self._unsent.append(comparison)
+
+    def poll(self, *, give_up: bool = False) -> None:
+        if not self.is_busy:
+            return
+        with self._lock:
+            witnesses = self.members()[:WITNESSES]
+            while self._unsent:
+                if self.always_publishes or self._me in witnesses:
+                    self._publish(self._unsent[0])
+                self._waiting.append(self._unsent.popleft())
+            others = [member for member in witnesses if member != self._me]
+            heads = [self._board.get(self._key(member, "head")) for member in others]
+            while self._waiting:
+                oldest = self._waiting[0]
+                have_passed = others and all(h is not None and h >= oldest.tick for h in heads)
+                if not (have_passed or give_up or _has_waited(oldest)):
+                    break
+                found = (self._read(member, oldest.tick) for member in others)
+                oldest.peers = [p for p in found if p and p.collectives == oldest.own.collectives]
+                self.settled.append(self._waiting.popleft())
+
+    def _publish(self, comparison: Comparison) -> None:
+        own, key = comparison.own, self._key(self._me, comparison.tick)
+        self._board.put(key, [own.collectives, own.has_recovered, own.weights, own.state])
+        self._board.put(self._key(self._me, "head"), comparison.tick)
+        self._published.append(key)
+        size = 1 + 128 * (len(own.weights) + len(own.state or ()))
+        while len(self._published) > min(max(_KEPT_BYTES // size, _KEPT_AT_LEAST), _KEPT_AT_MOST):
+            self._board.remove(self._published.popleft())
+
+    def _read(self, member: Member, tick: int) -> Prints | None:
+        note: Any = self._board.get(self._key(member, tick))
+        return Prints(member, *note) if note else None
+
+    def _key(self, member: Member, suffix: object) -> str:
+        return f"prints-{self._name}-{member.key}-{suffix}"
+
+
+def _has_waited(comparison: Comparison) -> bool:
+    return time.monotonic() - comparison.taken_at > _WAIT_SECONDS

@@ -1,0 +1,234 @@
+"""This process's part in a job: it joins the other ranks, and hears every update for them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from ..diagnose.findings import Finding
+from ..hooks.gate import Call, Gate, patch
+from ..link.company import Company
+from ..link.debugger import Debugger
+from ..link.events import EventLog
+from ..link.folder import RunFolder
+from ..options import Options
+from ..silent.check import Update
+from ..training import Training
+from .blocks import Blocks
+from .board import StoreBoard
+from .holds import Holds
+from .layout import Layout
+from .mirror import Collector, Sender
+from .replicas import Replicas
+from .restored import Restored
+from .saves import Saves
+from .spread import Spread
+from .team import Fleet, Team, World
+
+_RANKS = "talking to the other ranks"
+_REPLICAS = "comparing replicas"
+_RESUMES = "verifying resumes"
+_LAST_WAIT_SECONDS = 5.0
+
+
+class Job:
+    def __init__(
+        self,
+        training: Training,
+        gate: Gate,
+        log: EventLog,
+        debugger: Debugger,
+        folder: RunFolder,
+        options: Options,
+    ) -> None:
+        self._training = training
+        self._gate = gate
+        self._attempt = gate.gaps.attempt
+        self._log = log
+        self._debugger = debugger
+        self._folder = folder
+        optimizers, findings = training.optimizers, training.findings
+        self._layout = Layout(training.models, optimizers)
+        self._blocks = Blocks(training.models, gate.gaps)
+        self._replicas = Replicas(self._layout, optimizers, findings, log)
+        saves = Saves(folder.fingerprints, folder.process)
+        policy = options.checkpoint_dtype
+        self._restored = Restored(self._layout, optimizers, findings, log, saves, policy)
+
+        self._team: Team | None = None
+        self._mirror: Sender | Collector | None = None
+        self._courier: tuple[threading.Thread, threading.Event] | None = None
+        self._generation = 0  # of torch's default process group
+        self._step: int | None = None
+        self._optimizers_in_step: list[int] = []
+        self._has_healed = False
+        self._is_described = False
+
+    def install(self) -> None:
+        self._training.followers[_RANKS] = self
+        resume = self._training.auditing.checks.resume
+        resume.on_save.append(lambda: self._attempt(_RESUMES, self._restored.saving))
+        resume.on_file_loaded.append(
+            lambda it: self._attempt(_RESUMES, self._restored.file_loaded, it)
+        )
+        patch(Module, "load_state_dict", self._load_weights)
+        patch(Optimizer, "load_state_dict", self._load_optimizer_state)
+        patch(Optimizer, "state_dict", self._take_optimizer_state)
+        if torch.distributed.is_available():
+            patch(DistributedDataParallel, "__init__", self._wrap)
+            # Both init_process_group and destroy_process_group call it, however they were imported.
+            patch(torch.distributed.distributed_c10d, "_update_default_pg", self._set_group)
+            if torch.distributed.is_initialized():
+                self._layout.find_wrappers()
+                self._attempt(_RANKS, self._join_world)
+
+    def finish(self, *, failed: bool) -> None:
+        self._gate.run_on_any_thread(_RANKS, self._leave, failed)
+
+    # torchft's hooks call these, from any thread.
+
+    def member_of(self, replica: str, step: Callable[[], int], timeout: float) -> None:
+        self._leave(failed=False)
+        self._join(Fleet(self._folder, replica, self._training.findings.rank, step, timeout))
+
+    def quorum_changed(self) -> None:
+        self._replicas.check_next_update()
+
+    def healed(self) -> None:
+        self._has_healed = True
+
+    def local_steps(self) -> None:
+        self._replicas.differ_by_design = True
+
+    # Every update
+
+    def before_update(self, update: Update) -> list[Finding]:
+        healed, self._has_healed = self._has_healed, False
+        restored = self._attempt(_RESUMES, self._restored.before_update, update, healed=healed)
+        recovery, found = restored or (None, [])
+        if (team := self._team) is None:
+            return found
+        is_new_step = update.step != self._step or id(update.optimizer) in self._optimizers_in_step
+        team.tick = team.tick_at(is_new_step=is_new_step)
+        self._step = update.step
+        self._optimizers_in_step = [
+            *([] if is_new_step else self._optimizers_in_step),
+            id(update.optimizer),
+        ]
+        if not self._is_described:
+            self._describe(team)
+        if recovery:
+            self._replicas.recovered(recovery)
+        is_sound = not self._training.faults.has_ruined_weights
+        compare = self._replicas.before_update
+        return found + (self._attempt(_REPLICAS, compare, update, team, is_sound=is_sound) or [])
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._restored.updated()
+        if spread := self._training.faults.spread:
+            spread.update_ends()
+            self._attempt(_REPLICAS, self._replicas.after_update, optimizer)
+
+    def _name_update(self) -> str:
+        """The same on every rank. Asked while an update is judged, before it is heard of here."""
+        assert self._team is not None
+        return f"{self._team.tick_at(is_new_step=True)}-{len(self._optimizers_in_step)}"
+
+    def _describe(self, team: Team) -> None:
+        self._is_described = True
+        blocks = self._layout.sharded_blocks()
+        self._blocks.watch(blocks)
+        sharers = self._layout.gradient_sharers()
+        self._log.emit(
+            "layout",
+            rank=team.rank,
+            worldSize=team.size if isinstance(team, World) else None,
+            sharded=bool(blocks or sharers),
+            shards=sharers and {"first": sharers[0], "count": len(sharers)},
+        )
+
+    # Joining and leaving
+
+    def _join_world(self) -> None:
+        self._generation += 1
+        distributed = torch.distributed
+        is_real = distributed.get_world_size() > 1 and distributed.get_backend() != "fake"
+        if is_real and self._team is None:
+            world = World(self._folder, self._generation)
+            if isinstance(board := world.board, StoreBoard) and self._generation == 1:
+                parts = (world, board, self._folder)
+                self._mirror = Sender(*parts, self._log) if world.rank else Collector(*parts)
+            self._training.findings.rank = world.rank
+            self._join(world)
+
+    def _join(self, team: Team) -> None:
+        self._team, self._step, self._is_described = team, None, False
+        self._debugger.company = holds = Holds(team)
+        self._training.faults.spread = Spread(
+            team, self._layout, self._blocks, self._gate.gaps, holds.expect_stop, self._name_update
+        )
+        pollers = [team, holds, self._replicas, *filter(None, [self._mirror])]
+        over = threading.Event()
+
+        def run() -> None:
+            while not over.wait(team.poll_seconds):
+                for poller in pollers:
+                    self._attempt(f"{_RANKS} ({type(poller).__name__.lower()})", poller.poll)
+
+        thread = threading.Thread(target=run, name="ulpscope ranks", daemon=True)
+        # Or a stop in debugpy would suspend this thread too.
+        vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+        self._courier = (thread, over)
+        thread.start()
+
+    def _leave(self, failed: bool) -> None:
+        team, self._team = self._team, None
+        if team is None or self._courier is None:
+            return
+        thread, over = self._courier
+        over.set()
+        thread.join(_LAST_WAIT_SECONDS)
+        self._debugger.company, self._training.faults.spread = Company(), None
+        self._attempt(_REPLICAS, self._replicas.finish, 0 if failed else _LAST_WAIT_SECONDS)
+        self._training.findings.flush()
+        mirror, self._mirror = self._mirror, None
+        if mirror:
+            mirror.finish(self._training.steps_done, failed=failed)
+        team.leave()
+
+    # Hooks
+
+    def _set_group(self, original: Call, group: Any) -> None:
+        if isinstance(self._team, World):
+            self.finish(failed=sys.exc_info()[1] is not None)
+        original(group)
+        if group is not None:
+            self._gate.run_on_any_thread(_RANKS, self._join_world)
+
+    def _wrap(self, original: Call, wrapper: Module, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        self._gate.run_on_any_thread(_REPLICAS, self._layout.wrappers.add, wrapper)
+
+    def _load_weights(
+        self, original: Call, model: Module, state_dict: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = original(model, state_dict, *args, **kwargs)
+        missing = getattr(result, "missing_keys", [])
+        self._gate.run(_RESUMES, self._restored.weights_loaded, model, state_dict, missing)
+        return result
+
+    def _load_optimizer_state(self, original: Call, optimizer: Optimizer, state_dict: Any) -> None:
+        original(optimizer, state_dict)
+        if state_dict.get("state"):  # Accelerate loads an empty state, to move it
+            self._gate.run(_RESUMES, self._restored.optimizer_loaded)
+
+    def _take_optimizer_state(self, original: Call, optimizer: Optimizer) -> Any:
+        self._gate.run(_RESUMES, self._restored.saving)
+        return original(optimizer)

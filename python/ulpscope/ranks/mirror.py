@@ -1,0 +1,122 @@
+"""Brings rank 0 the records of ranks that cannot see its folder, through the store."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import re
+import time
+from typing import Any
+
+from ..link.events import EventLog, encode
+from ..link.folder import RECORD_SUFFIX, RunFolder
+from .board import StoreBoard
+from .team import Team
+
+_BATCH_BYTES = 1 << 20  # the store refuses a value past 8 MiB
+_SEND_SECONDS = 1.0
+_LOST_SECONDS = 5.0  # after which a numbered batch that has not come never will
+_LAST_SECONDS = 5.0
+_PROCESS = re.compile(r"rank\d+-[0-9a-f]+")
+_CUT_SHORT = "Rank 0 left the job first, so the rest of this rank's record is only on its own host."
+
+
+class Sender:
+    def __init__(self, team: Team, board: StoreBoard, folder: RunFolder, log: EventLog) -> None:
+        self._team = team
+        self._board = board
+        self._folder = folder
+        self._log = log
+        self._is_needed: bool | None = None
+        self._cursor = 0
+        self._sent_at = 0.0
+        self._number = 0  # of the last batch
+
+    def poll(self) -> None:
+        is_due = time.monotonic() - self._sent_at > max(_SEND_SECONDS, 10 * self._team.poll_seconds)
+        if is_due and self._is_wanted() and self._cursor < self._log.next:
+            self._sent_at = time.monotonic()
+            # One batch at a time, so that the store holds a bounded amount.
+            if not self._number or self._board.get(f"batch-{self._number}") is None:
+                self._send()
+
+    def finish(self, steps: int, *, failed: bool) -> None:
+        if self._is_wanted():
+            while self._cursor < self._log.next:
+                self._send()
+            self._put([] if failed else [_event("end", self._cursor, steps=steps)], is_last=True)
+        self._team.sign("mirrored")
+
+    def _is_wanted(self) -> bool:
+        if self._is_needed is None and (record := self._board.get("collector")):
+            self._is_needed = not (self._folder.path / f"{record}{RECORD_SUFFIX}").exists()
+        return bool(self._is_needed)
+
+    def _send(self) -> None:
+        lines, stop = self._log.since(self._cursor)
+        batch, size = [], 0
+        for line in lines:
+            batch.append(line)
+            if (size := size + len(line)) > _BATCH_BYTES:
+                stop = json.loads(line)["seq"] + 1
+                break
+        self._cursor = stop
+        self._put([line for line in batch if len(line) < 4 * _BATCH_BYTES], is_last=False)
+
+    def _put(self, lines: list[str], *, is_last: bool) -> None:
+        self._number = self._board.take_number("batches")
+        self._board.put(f"batch-{self._number}", [self._folder.process, lines, is_last])
+
+
+class Collector:
+    def __init__(self, team: Team, board: StoreBoard, folder: RunFolder) -> None:
+        self._team = team
+        self._board = board
+        self._folder = folder
+        self._next = 1
+        self._missed_since: float | None = None
+        self._open: dict[str, str] = {}  # by process: its last line
+        board.put("collector", folder.process)
+
+    def poll(self) -> None:
+        for number in itertools.count(self._next):
+            self._next, batch = number, self._board.get(f"batch-{number}")
+            if batch is None and not self._is_lost(number):
+                return
+            self._missed_since = None
+            if batch:
+                self._board.remove(f"batch-{number}")
+                self._write(*batch)
+
+    def finish(self, steps: int, *, failed: bool) -> None:
+        deadline = time.monotonic() + (0 if failed else _LAST_SECONDS)
+        self._team.meet("mirrored", unless=lambda: time.monotonic() > deadline)
+        self.poll()
+        # They would be taken for killed. After a failure, they may have been.
+        for process, line in [] if failed else list(self._open.items()):
+            seq = json.loads(line)["seq"]
+            gap = _event("gap", seq + 1, part="mirror", message=_CUT_SHORT)
+            self._write(process, [gap, _event("end", seq + 2, steps=steps)], is_last=True)
+
+    def _is_lost(self, number: int) -> bool:
+        if self._board.signatures("batches") < number:
+            return False
+        self._missed_since = self._missed_since or time.monotonic()
+        return time.monotonic() - self._missed_since > _LOST_SECONDS
+
+    def _write(self, process: str, lines: list[str], is_last: bool) -> None:
+        if not _PROCESS.fullmatch(process):
+            return
+        # A slow file system may show a rank's own record only now. That one is left alone.
+        mode = "a" if process in self._open else "x"
+        path = self._folder.path / f"{process}{RECORD_SUFFIX}"
+        with contextlib.suppress(OSError), open(path, mode, encoding="utf-8") as file:
+            file.write("".join(f"{line}\n" for line in lines))
+            self._open[process] = lines[-1] if lines else self._open.get(process, '{"seq":0}')
+        if is_last:
+            self._open.pop(process, None)
+
+
+def _event(type: str, seq: int, **fields: Any) -> str:
+    return encode({"type": type, "seq": seq, "time": round(time.time(), 3), **fields})

@@ -1,0 +1,38 @@
+import * as vscode from "vscode";
+import { Failure } from "../../failure";
+import { describeFinding, describeLane, describeProgress, joinParts } from "../../run/describe";
+import type { ProcessState } from "../../run/process";
+import { currentRanks, leadingRank, ownFault } from "../../run/run";
+import { iconFreeText } from "../text";
+import type { Focus } from "./focus";
+
+interface RankItem extends vscode.QuickPickItem {
+  process?: ProcessState;
+}
+
+/** Lets the user choose whose layers and metrics are shown. */
+export async function pickRank(focus: Focus): Promise<void> {
+  const run = focus.shown?.run;
+  const worst = run && leadingRank(run.processes);
+  if (!run || !worst) throw new Failure("no-run", "There is no run yet to pick a rank of.");
+
+  const ranks = currentRanks(run.processes).map((process): RankItem => {
+    const fault = ownFault(process);
+    const state = describeProgress(process, run.statusOf(process));
+    return {
+      label: `$(${fault?.severity ?? "blank"}) ${iconFreeText(describeLane(process))}`,
+      description: iconFreeText(
+        joinParts([fault && describeFinding(fault), process.start?.host, state]),
+      ),
+      process,
+    };
+  });
+  const items: RankItem[] = [
+    { label: "$(pulse) The worst rank", description: iconFreeText(`now ${describeLane(worst)}`) },
+    { label: "", kind: vscode.QuickPickItemKind.Separator },
+    ...ranks,
+  ];
+  const options = { placeHolder: "Rank whose layers to show", matchOnDescription: true };
+  const chosen = await vscode.window.showQuickPick(items, options);
+  if (chosen) focus.pickRank(chosen.process);
+}

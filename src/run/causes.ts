@@ -1,0 +1,131 @@
+// One cause is one finding, however many ranks it shows on.
+import type { Finding } from "../protocol/finding";
+import type { ProcessState } from "./process";
+
+const NAMED_SPANS = 6;
+
+export interface Sighting {
+  finding: Finding;
+  process: ProcessState;
+}
+
+/** `finding` and `process` are of the rank where it was first seen. */
+export interface Cause extends Sighting {
+  /** Every rank that has the fault itself, as opposed to receiving its values. */
+  ranks: number[];
+}
+
+interface Group {
+  first: Sighting;
+  /** By lane. A restart of a rank that meets the fault again is another finding. */
+  own: Map<string, Sighting>;
+  reached: ProcessState[];
+}
+
+/** Keeps the order of `sightings`. */
+export function causesOf(sightings: readonly Sighting[]): Cause[] {
+  const groups = groupAlike(sightings.filter(({ finding }) => finding.fromRank === undefined));
+  const errors = groups.filter(({ first }) => isNumericError(first.finding));
+
+  // Where the ranks could not talk, those that only received a NaN found no origin for it.
+  const placed = errors.filter(({ first }) => !isUnexplained(first.finding));
+  const explained = new Set<Group>();
+  for (const group of errors.filter(({ first }) => isUnexplained(first.finding))) {
+    const origin = placed.find(({ first }) => first.finding.step === group.first.finding.step);
+    if (!origin || origin.own.has(group.first.process.lane)) continue;
+    origin.reached.push(...[...group.own.values()].map(({ process }) => process));
+    explained.add(group);
+  }
+
+  const orphans = sightings.filter((echo) => {
+    if (echo.finding.fromRank === undefined) return false;
+    const origin = originOf(echo, errors);
+    origin?.reached.push(echo.process);
+    return !origin;
+  });
+  const order = new Map(sightings.map((sighting, index) => [sighting, index]));
+  return [...groups.filter((group) => !explained.has(group)), ...groupAlike(orphans)]
+    .sort((a, b) => (order.get(a.first) ?? 0) - (order.get(b.first) ?? 0))
+    .map(summarize);
+}
+
+function groupAlike(sightings: readonly Sighting[]): Group[] {
+  const groups: Group[] = [];
+  const byCause = new Map<string, Group[]>();
+  for (const sighting of sightings) {
+    const { kind, severity, phase, file, line, module } = sighting.finding;
+    const cause = JSON.stringify([kind, severity, phase, file ?? module, line]);
+    const alike = byCause.get(cause) ?? [];
+    let group = alike.find(({ own }) => !own.has(sighting.process.lane));
+    if (!group) {
+      group = { first: sighting, own: new Map(), reached: [] };
+      groups.push(group);
+      byCause.set(cause, [...alike, group]);
+    }
+    group.own.set(sighting.process.lane, sighting);
+    // By step and rank, since the ranks' clocks may be skewed.
+    const stepsEarlier = (group.first.finding.step ?? 0) - (sighting.finding.step ?? 0);
+    if ((stepsEarlier || group.first.process.rank - sighting.process.rank) > 0) {
+      group.first = sighting;
+    }
+  }
+  return groups;
+}
+
+function isNumericError({ severity, phase }: Finding): boolean {
+  return severity === "error" && phase !== "checkpoint";
+}
+
+function isUnexplained({ kind, phase, module }: Finding): boolean {
+  return kind === "non-finite" && phase === "backward" && !module;
+}
+
+/** An echo quotes its origin, unless the origin has been put in other words since. */
+function originOf({ finding: echo, process }: Sighting, groups: Group[]): Group | undefined {
+  const isEarlier = ({ first }: Group) => (first.finding.step ?? 0) <= (echo.step ?? 0);
+  const earlier = groups.filter(isEarlier);
+  const isOnThatRank = (other: ProcessState) => other !== process && other.rank === echo.fromRank;
+  const onThatRank = ({ own }: Group) => [...own.values()].some((it) => isOnThatRank(it.process));
+  return (
+    earlier.findLast(({ first }) => echo.message.endsWith(first.finding.message)) ??
+    earlier.findLast(onThatRank)
+  );
+}
+
+function summarize({ first, own, reached }: Group): Cause {
+  const { finding, process } = first;
+  const processes = [...own.values()].map((sighting) => sighting.process);
+  const ranks = [...new Set(processes.map(({ rank }) => rank))].sort((a, b) => a - b);
+  const others = processes.filter((other) => other !== process);
+  const victims = reached.filter(({ lane }) => !own.has(lane));
+  const sentences = [
+    ...(others.length > 0 ? [`The same happens on ${describeRanks(others)}.`] : []),
+    ...(victims.length > 0 ? [`From there it spread to ${describeRanks(victims)}.`] : []),
+  ];
+  if (sentences.length === 0) return { finding, process, ranks };
+  const consequences = [...finding.consequences, ...sentences];
+  return { finding: { ...finding, consequences }, process, ranks };
+}
+
+/** "rank 3", "ranks 0, 2 and 4 to 63", or "replicas a and b". */
+export function describeRanks(processes: readonly ProcessState[]): string {
+  const replicas = [...new Set(processes.flatMap(({ replica }) => replica ?? []))].sort();
+  if (replicas.length > 0) return `replica${replicas.length > 1 ? "s" : ""} ${listed(replicas)}`;
+
+  const ranks = [...new Set(processes.map(({ rank }) => rank))].sort((a, b) => a - b);
+  const spans: number[][] = [];
+  for (const rank of ranks) {
+    const open = spans.at(-1);
+    if (open?.at(-1) === rank - 1) open.push(rank);
+    else spans.push([rank]);
+  }
+  const words = spans.flatMap((span) =>
+    span.length > 2 ? `${span[0]} to ${span.at(-1)}` : span.map(String),
+  );
+  return `rank${ranks.length > 1 ? "s" : ""} ${listed(words)}`;
+}
+
+function listed(words: string[]): string {
+  const shown = words.length > NAMED_SPANS ? [...words.slice(0, NAMED_SPANS), "others"] : words;
+  return shown.length > 1 ? `${shown.slice(0, -1).join(", ")} and ${shown.at(-1)}` : shown.join("");
+}
