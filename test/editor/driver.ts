@@ -22,7 +22,16 @@ const QUIET_SETTINGS = {
   "workbench.colorTheme": "Dark Modern",
   "chat.disableAIFeatures": true,
   "git.enabled": false,
+  "security.workspace.trust.startupPrompt": "never",
+  "workbench.welcomePage.walkthroughs.openOnInstall": false,
 };
+
+/** Each with the class that the workbench has under it. */
+const THEMES = {
+  dark: ["Dark Modern", "vs-dark"],
+  light: ["Light Modern", "vs"],
+  contrast: ["Dark High Contrast", "hc-black"],
+} as const;
 
 export interface EditorOptions {
   folder: string;
@@ -30,6 +39,8 @@ export interface EditorOptions {
   vsix?: string;
   /** User settings. */
   settings?: Record<string, unknown>;
+  /** False opens the folder in Restricted Mode. */
+  trusted?: boolean;
 }
 
 export class Editor {
@@ -39,13 +50,13 @@ export class Editor {
     private readonly server: ChildProcess,
   ) {}
 
-  static async open({ folder, vsix, settings }: EditorOptions): Promise<Editor> {
+  static async open({ folder, vsix, settings, trusted = true }: EditorOptions): Promise<Editor> {
     const profile = scratch();
     const user = join(profile, "data", "User");
     mkdirSync(user, { recursive: true });
     writeFileSync(join(user, "settings.json"), JSON.stringify({ ...QUIET_SETTINGS, ...settings }));
 
-    const server = await startServer(profile, vsix ?? packageInto(profile));
+    const server = await startServer(profile, vsix ?? packageInto(profile), trusted);
     let browser: Browser | undefined;
     try {
       const address = await addressOf(server);
@@ -92,12 +103,12 @@ export class Editor {
     await this.page.keyboard.press("Enter");
   }
 
-  async setTheme(theme: "dark" | "light"): Promise<void> {
-    const name = theme === "dark" ? "Dark Modern" : "Light Modern";
+  async setTheme(theme: keyof typeof THEMES): Promise<void> {
+    const [name, className] = THEMES[theme];
     await this.runCommand("Preferences: Color Theme");
     await this.page.getByPlaceholder("Select Color Theme").fill(name);
     await this.page.locator(".quick-input-widget .label-name", { hasText: name }).first().click();
-    await this.page.locator(`.monaco-workbench.${theme === "dark" ? "vs-dark" : "vs"}`).waitFor();
+    await this.page.locator(`.monaco-workbench.${className}`).waitFor();
   }
 
   /** Writes `test-results/<name>.png`. */
@@ -145,7 +156,7 @@ function packageInto(folder: string): string {
   return vsix;
 }
 
-async function startServer(profile: string, vsix: string): Promise<ChildProcess> {
+async function startServer(profile: string, vsix: string, trusted: boolean): Promise<ChildProcess> {
   const codeServer = findCodeServer() as string;
   const config = join(profile, "config.yaml");
   writeFileSync(config, "auth: none\nbind-addr: 127.0.0.1:0\n");
@@ -159,7 +170,8 @@ async function startServer(profile: string, vsix: string): Promise<ChildProcess>
   const { stdout } = await promisify(execFile)(codeServer, install, { env });
   expect(stdout).toContain("successfully installed");
 
-  const quiet = ["--disable-telemetry", "--disable-update-check", "--disable-workspace-trust"];
+  const quiet = ["--disable-telemetry", "--disable-update-check"];
+  if (trusted) quiet.push("--disable-workspace-trust");
   // Its own process group, so that `stop` ends the extension host with it.
   return spawn(codeServer, [...common, ...quiet], { env, detached: true });
 }

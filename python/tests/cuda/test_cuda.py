@@ -150,3 +150,15 @@ def test_a_mask_is_counted_from_the_second_audit_on(train):
     """
     outputs = [event["layers"][2]["outputs"][0] for event in train(masking).events("layers")]
     assert [output.get("inf") for output in outputs] == [None, 2, 2]
+
+
+@pytest.mark.parametrize(("sizes", "exit_code"), [("48, 32", 0), ("40, 32", 1), ("48, 24", 1)])
+def test_fp8_kernels_refuse_what_the_static_rule_says(start, sizes, exit_code):
+    layer = f"""
+        from torchao.float8 import convert_to_float8_training
+        model = convert_to_float8_training(nn.Sequential(nn.Linear({sizes})).cuda().bfloat16())
+        x = torch.randn(32, model[0].in_features).cuda().bfloat16().requires_grad_()
+        model(x).sum().backward()
+    """
+    run = start(layer, None).finish()
+    assert (run.exit_code, "divisible by 16" in run.stderr) == (exit_code, bool(exit_code))
