@@ -6,7 +6,7 @@ import type { TensorSummary } from "../protocol/tensor-summary";
 import { headroomBits } from "./headroom";
 import type { Health } from "./health";
 import type { ProcessState } from "./process";
-import type { Status } from "./run";
+import { isRunning, type Status } from "./run";
 
 /** "fp16 [64, 32] · 1 Inf · -61024 to 64992". The counts come first, as a narrow view cuts the end. */
 export function describeTensor(tensor: TensorSummary): string {
@@ -91,6 +91,7 @@ export function describeProgress(process: ProcessState, status: Status): string 
     return stop.reason === "entry" ? "waiting for an editor" : `stopped at step ${stop.step}`;
   }
   const step = metrics.latestStep;
+  if (process.failure && !isRunning(status)) return `failed on step ${nextStep}`;
   if (status === "killed") return nextStep === 0 ? "killed" : `killed after step ${nextStep - 1}`;
   if (status === "silent") return step === undefined ? "silent" : `silent since step ${step}`;
   return step === undefined ? "starting" : `live, step ${step}`;

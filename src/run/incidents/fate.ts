@@ -64,7 +64,8 @@ export function openStallOf(process: ProcessState): EventOf<"stall"> | undefined
 function failedBy(failure: EventOf<"failure">, signal: EventOf<"signal"> | undefined): Fate {
   const { kind, error, phase, file, line, time } = failure;
   const where = { phase, file, line, time };
-  if (kind === "peer" || kind === "timeout") return { kind, text: `raised ${error}`, ...where };
+  if (kind === "peer" || kind === "timeout")
+    return { kind, text: `raised ${gist(error)}`, ...where };
   if (kind === "memory") {
     return { kind: "out-of-memory", text: `ran out of memory: ${error}`, ...where };
   }
@@ -77,4 +78,9 @@ function failedBy(failure: EventOf<"failure">, signal: EventOf<"signal"> | undef
     return { kind: "signal", text: "was interrupted by SIGINT", signal: "SIGINT", ...where };
   }
   return { kind: kind === "exit" ? "exit" : "exception", text, ...where };
+}
+
+/** Without the line of gloo's source that raised it, or its advice to look at the other ranks. */
+function gist(error: string): string {
+  return error.replace(/\[[^\]]*\.(cc|cpp|h):\d+\] /, "").replace(/\. This is typically.*/, "");
 }
