@@ -2,17 +2,43 @@
 import { resolve } from "node:path";
 import * as v from "valibot";
 import { Failure } from "../failure";
-import type { Address } from "../node/run/address";
 import { defaultRunDir, type Entry, type LaunchPlan } from "../node/run/launch";
+import type { Target } from "./dialer";
+import type { PathMapping } from "./source-files";
 
 export const DEBUG_TYPE = "ulpscope";
 /** Ends the session and leaves the trainer running. An extension cannot send such a `disconnect`. */
 export const DETACH_REQUEST = "detach";
+/** Of a function breakpoint that is on layers. */
+export const LAYER_PREFIX = "layer:";
 export const DEFAULT_PYTHON = process.platform === "win32" ? "python" : "python3";
 
 const Text = v.optional(v.string("a string"));
 
-const AttachSchema = v.object({ runDir: Text, url: Text, token: Text });
+const Root = v.string("a path");
+
+const AttachSchema = v.object({
+  runDir: Text,
+  url: Text,
+  token: Text,
+  cwd: Text,
+  record: v.optional(v.boolean("true or false"), false),
+  reconnectSeconds: v.optional(v.pipe(v.number("a number"), v.minValue(0, "0 or more"))),
+  pathMappings: v.optional(
+    v.array(v.object({ localRoot: Root, remoteRoot: Root }, "a path"), "a list"),
+    () => [],
+  ),
+});
+
+export interface AttachPlan {
+  target: Target;
+  /** Where an export's relative folder starts. */
+  cwd?: string;
+  /** Opens the record even if the run is live. */
+  record: boolean;
+  reconnectSeconds?: number;
+  pathMappings: PathMapping[];
+}
 
 const LaunchSchema = v.object({
   program: Text,
@@ -22,13 +48,18 @@ const LaunchSchema = v.object({
   env: v.optional(v.record(v.string(), v.nullable(v.string("a string")), "an object"), () => ({})),
   python: Text,
   runDir: Text,
+  checkpointDtype: Text,
 });
 
-export function attachTarget(args: unknown): { runDir: string } | Address {
-  const { runDir, url, token } = parse(AttachSchema, args);
-  if (runDir && !url) return { runDir: resolve(runDir) };
-  if (url && token && !runDir) return { url, token };
-  throw invalid('To attach, give either "runDir", or "url" and "token".');
+export function attachPlan(args: unknown): AttachPlan {
+  const { runDir, url, token, ...options } = parse(AttachSchema, args);
+  if (runDir && !url) return { target: { runDir: resolve(runDir) }, ...options };
+  if (url && token && !runDir && !options.record) return { target: { url, token }, ...options };
+  throw invalid(
+    options.record
+      ? 'To open a record, give "runDir" and no "url".'
+      : 'To attach, give either "runDir", or "url" and "token".',
+  );
 }
 
 /** Relative paths start at `cwd`. */
@@ -44,6 +75,7 @@ export function launchPlan(args: unknown, probePath: string): LaunchPlan {
     python: given.python || DEFAULT_PYTHON,
     runDir: given.runDir ? resolve(cwd, given.runDir) : defaultRunDir(cwd, entry),
     probePath,
+    checkpointDtype: given.checkpointDtype,
   };
 }
 

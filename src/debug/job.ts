@@ -1,52 +1,68 @@
-import { asFailure, Failure } from "../failure";
-import type { Address } from "../node/run/address";
-import { ProbeClient } from "../node/run/client";
-import { connectToEndpoint, endpointFiles, readEndpoint } from "../node/run/endpoints";
-import { RunFolder } from "../node/run/folder";
+import { randomUUID } from "node:crypto";
+import { Failure } from "../failure";
+import type { ProbeClient } from "../node/run/client";
+import { DEFAULT_RECONNECT_SECONDS } from "../node/run/feed";
 import { LaunchedTrainer, type LaunchPlan } from "../node/run/launch";
 import { poll } from "../node/run/poll";
-import { type Breakpoints, Rank, type RankListener } from "./rank";
+import type { BreakpointSpec } from "../protocol/debug-wire";
+import { describeLane } from "../run/describe";
+import { NON_FINITE, RANK_FAILURE } from "./breakpoints/filters";
+import type { Debuggee, DebuggeeListener, Thread } from "./debuggee";
+import { Dialer, type Target } from "./dialer";
+import { failureStop } from "./failed-rank";
+import { type Arming, Rank } from "./rank";
+import type { Landing } from "./stop/stop";
 
 const ENDPOINT_POLL_MS = 200;
 /** How much of a trainer's last output a launch error quotes, in characters. */
 const QUOTED_OUTPUT = 1500;
-
-export interface JobListener extends RankListener {
-  joined(rank: Rank): void;
-  left(rank: Rank): void;
-  /** A rank that could not be reached, while others could. */
-  unreached(failure: Failure): void;
-  output(text: string): void;
-  ended(exitCode: number | undefined): void;
-}
+/** How long a stop outlasts a broken tunnel. */
+const TUNNEL_GRACE_SECONDS = 15;
+/** How long torchrun has to start its workers again, before a job that lost them all is over. */
+const RESTART_MS = 30_000;
 
 /** The ranks of one training job, as they come and go during a debug session. */
-export class Job {
-  /** By thread id. */
-  readonly ranks = new Map<number, Rank>();
+export class Job implements Debuggee {
+  private readonly ranks = new Map<number, Rank>();
+  /** Ranks that have failed, and are shown until the user goes on. */
+  private readonly failed = new Map<number, Thread>();
 
-  private readonly triedEndpoints = new Set<string>();
   private readonly attached = new AbortController();
+  private readonly session = randomUUID();
   private nextThreadId = 1;
   /** Unset until the editor has sent its configuration. */
-  private breakpoints?: Breakpoints;
+  private breakpoints?: BreakpointSpec[];
+  private graceSeconds = 0;
+  private reconnectSeconds = DEFAULT_RECONNECT_SECONDS;
   private trainer?: Promise<LaunchedTrainer>;
+  private dialer?: Dialer;
+  private exit?: { code?: number };
+  private restartBy = 0;
 
-  constructor(private readonly listener: JobListener) {}
+  constructor(private readonly listener: DebuggeeListener) {}
 
-  async attach(target: { runDir: string } | Address): Promise<void> {
-    if ("url" in target) return this.adopt(await ProbeClient.connect(target));
+  get threads(): ReadonlyMap<number, Thread> {
+    return new Map([...this.ranks, ...this.failed]);
+  }
 
-    const failures = await this.connectNewRanks(target.runDir);
-    if (this.nextThreadId === 1) throw failures[0] ?? (await nothingListens(target.runDir));
+  /** Resolves to false if a folder names no process to call. */
+  async attach(target: Target, reconnectSeconds = this.reconnectSeconds): Promise<boolean> {
+    this.reconnectSeconds = reconnectSeconds;
+    if ("url" in target && reconnectSeconds > 0) this.graceSeconds = TUNNEL_GRACE_SECONDS;
+    const failures = await this.dial(target).dialNew();
+    if (this.nextThreadId === 1) {
+      if (failures[0]) throw failures[0];
+      return false;
+    }
     for (const failure of failures) this.listener.unreached(failure);
-    this.awaitLateRanks(target.runDir);
+    this.awaitLateRanks();
+    return true;
   }
 
   /** Resolves once the trainer's first rank is connected. */
   async launch(plan: LaunchPlan): Promise<void> {
-    // Another job in the same folder is not ours to debug.
-    for (const file of await endpointFiles(plan.runDir)) this.triedEndpoints.add(file);
+    const dialer = this.dial({ runDir: plan.runDir });
+    await dialer.ignoreExisting();
     if (this.attached.signal.aborted) return;
 
     let output = "";
@@ -60,7 +76,7 @@ export class Job {
 
     let failure: Failure | undefined;
     await poll(ENDPOINT_POLL_MS, starting.signal, async () => {
-      [failure] = await this.connectNewRanks(plan.runDir);
+      [failure] = await dialer.dialNew();
       if (failure || this.nextThreadId > 1 || this.attached.signal.aborted) starting.abort();
     });
     if (this.attached.signal.aborted) return;
@@ -69,96 +85,134 @@ export class Job {
       await trainer.terminate();
       throw failure ?? diedEarly(await trainer.exited, output);
     }
-    void trainer.exited.then((exitCode) => this.end(exitCode));
-    this.awaitLateRanks(plan.runDir);
+    void trainer.exited.then((code) => {
+      this.exit = { code };
+      for (const rank of this.ranks.values()) this.drop(rank);
+      this.endIfOver();
+    });
+    this.awaitLateRanks();
   }
 
-  setBreakpoints(breakpoints: Breakpoints): Promise<void> {
+  setBreakpoints(breakpoints: BreakpointSpec[]): Promise<void> {
     this.breakpoints = breakpoints;
-    return this.onEachRank((rank) => rank.arm(breakpoints));
+    return this.onEachRank((rank) => rank.arm(this.arming(breakpoints)));
   }
 
-  /** A rank that leaves meanwhile is no error: the listener hears of that anyway. */
-  async onEachRank(action: (rank: Rank) => Promise<void>): Promise<void> {
-    await Promise.all([...this.ranks.values()].map((rank) => whileOpen(rank, action(rank))));
+  pause(): Promise<void> {
+    return this.onEachRank((rank) => rank.pause());
   }
 
-  /** Leaves the job running. The probe ends a stop when its last debugger goes. */
-  detach(): void {
+  resume(): Promise<void> {
+    this.dismissFailures();
+    return this.onEachRank((rank) => rank.resume());
+  }
+
+  step(threadId: number, landing: Landing): Promise<void> {
+    this.dismissFailures();
+    return this.onEachRank((rank) => rank.step(landing, rank.threadId === threadId));
+  }
+
+  /** The probe ends a stop when its last debugger goes. */
+  async detach(): Promise<void> {
     this.attached.abort();
-    for (const { client } of this.ranks.values()) client.close();
+    await Promise.all([...this.ranks.values()].map((rank) => rank.leave()));
   }
 
-  /** Ends a trainer that we launched. One that we attached to is only left. */
   async terminate(): Promise<void> {
     // The editor follows every session with a `disconnect`, even one that has already let go.
     if (this.attached.signal.aborted) return;
     this.attached.abort();
     // Before detaching, or a held trainer would first write the faulty step.
     await (await this.trainer?.catch(() => undefined))?.terminate();
-    this.detach();
+    await this.detach();
   }
 
-  private awaitLateRanks(runDir: string): void {
+  private arming(breakpoints: BreakpointSpec[]): Arming {
+    const { session, graceSeconds } = this;
+    // An older probe reads only `nonFinite`.
+    const nonFinite = breakpoints.some(({ on }) => on === NON_FINITE);
+    return { nonFinite, breakpoints, session, graceSeconds };
+  }
+
+  /** A rank that is out of reach is no error: the listener hears of that anyway. */
+  private async onEachRank(action: (rank: Rank) => Promise<void>): Promise<void> {
+    await Promise.all([...this.ranks.values()].map((rank) => whileOpen(rank, action(rank))));
+  }
+
+  private dial(target: Target): Dialer {
+    this.dialer = new Dialer(target, (client, redial) => this.adopt(client, redial));
+    return this.dialer;
+  }
+
+  private awaitLateRanks(): void {
     void poll(ENDPOINT_POLL_MS * 5, this.attached.signal, async () => {
-      for (const failure of await this.connectNewRanks(runDir)) this.listener.unreached(failure);
+      for (const failure of (await this.dialer?.dialNew()) ?? []) this.listener.unreached(failure);
+      this.endIfOver();
     });
   }
 
-  private async connectNewRanks(runDir: string): Promise<Failure[]> {
-    const files = (await endpointFiles(runDir)).filter((file) => !this.triedEndpoints.has(file));
-    const outcomes = await Promise.allSettled(
-      files.map(async (file) => {
-        this.triedEndpoints.add(file);
-        await this.adopt(await connectToEndpoint(await readEndpoint(file)));
-      }),
+  private async adopt(client: ProbeClient, redial: () => Promise<ProbeClient>): Promise<void> {
+    const dialling = { redial, reconnectSeconds: this.reconnectSeconds };
+    const rank = new Rank(this.nextThreadId++, client, dialling, this.listener, () =>
+      this.listener.bound([...this.ranks.values()].flatMap(({ bindings }) => bindings)),
     );
-    return outcomes.flatMap((it) => (it.status === "rejected" ? asFailure(it.reason) : []));
-  }
-
-  private async adopt(client: ProbeClient): Promise<void> {
-    const rank = new Rank(this.nextThreadId++, client, this.listener);
-    await whileOpen(rank, rank.readHistory());
-    if (this.attached.signal.aborted) return client.close();
+    await whileOpen(rank, rank.feed.caughtUp);
+    if (this.attached.signal.aborted) return rank.feed.close();
 
     this.ranks.set(rank.threadId, rank);
+    this.restartBy = 0;
     this.listener.joined(rank);
-    void client.closed.then(() => this.drop(rank));
-    if (this.breakpoints) await whileOpen(rank, rank.arm(this.breakpoints));
+    void rank.feed.over.then(() => this.drop(rank));
+    if (this.breakpoints) await whileOpen(rank, rank.arm(this.arming(this.breakpoints)));
   }
 
   private drop(rank: Rank): void {
-    this.ranks.delete(rank.threadId);
-    if (this.attached.signal.aborted) return;
-    this.listener.left(rank);
+    rank.feed.close();
+    if (!this.ranks.delete(rank.threadId) || this.attached.signal.aborted) return;
+    const { threadId, process } = rank;
+    if (!process.end) {
+      const why = "it was killed, or the network failed";
+      this.listener.say(`Lost ${describeLane(process)} before it ended: ${why}.`);
+    }
+    const stop = failureStop(process);
+    const wanted = this.breakpoints?.find(({ on }) => on === RANK_FAILURE);
+    if (stop && wanted) {
+      const thread = { threadId, process, stop };
+      stop.cause.breakpoints = [wanted.id];
+      this.failed.set(threadId, thread);
+      this.listener.stopped(thread, stop);
+      this.pause().catch(() => {});
+    } else {
+      this.listener.left(rank);
+    }
     // A launched job is over when its process exits, and has more to print until then.
-    if (this.ranks.size === 0 && !this.trainer) this.end(rank.process.end?.exitCode);
+    if (this.trainer) return;
+    this.exit = { code: process.end?.exitCode };
+    const mayRestart = stop && process.placement?.restarts !== undefined;
+    if (mayRestart) this.restartBy = performance.now() + RESTART_MS;
+    this.endIfOver();
   }
 
-  private end(exitCode: number | undefined): void {
-    if (this.attached.signal.aborted) return;
-    this.detach();
-    this.listener.ended(exitCode);
+  private dismissFailures(): void {
+    for (const thread of this.failed.values()) this.listener.left(thread);
+    this.failed.clear();
+    this.endIfOver();
+  }
+
+  private endIfOver(): void {
+    const isOver = this.exit && this.threads.size === 0 && performance.now() >= this.restartBy;
+    if (!isOver || this.attached.signal.aborted) return;
+    this.attached.abort();
+    this.listener.ended(this.exit?.code);
   }
 }
 
 function whileOpen(rank: Rank, request: Promise<void>): Promise<void> {
   return request.catch((error: unknown) => {
-    if (rank.client.isOpen) throw error;
+    // A rank that is relayed from its record takes no orders, and follows its peers.
+    const isRelayed = error instanceof Failure && error.code === "other-host";
+    if (rank.client.isOpen && !isRelayed) throw error;
   });
-}
-
-async function nothingListens(runDir: string): Promise<Failure> {
-  const { processes } = await RunFolder.read(runDir);
-  return processes.every(({ end }) => end)
-    ? new Failure(
-        "run-ended",
-        `The run in ${runDir} has ended, so there is nothing to attach to. Its findings are in the Ulpscope sidebar and in \`ulpscope report\`.`,
-      )
-    : new Failure(
-        "no-endpoint",
-        `${runDir} has no endpoint file, so no trainer of this run is listening. Its record can still be read.`,
-      );
 }
 
 function diedEarly(exitCode: number, output: string): Failure {

@@ -1,48 +1,73 @@
+import { setTimeout as delay } from "node:timers/promises";
+import { asFailure } from "../failure";
 import type { ProbeClient } from "../node/run/client";
-import type { EventOf, RunEvent } from "../protocol/events";
-import type { Finding } from "../protocol/finding";
+import { Feed, type FeedOptions } from "../node/run/feed";
+import type { Binding } from "../protocol/debug-wire";
+import type { RunEvent } from "../protocol/events";
 import type { Params } from "../protocol/wire";
+import { describeLane } from "../run/describe";
 import { ProcessState } from "../run/process";
+import type { DebuggeeListener, Thread } from "./debuggee";
+import { type Landing, Stop } from "./stop/stop";
 
-export type Breakpoints = Params<"setBreakpoints">;
-export type StopReason = "exception" | "step" | "pause";
+export type Arming = Params<"setBreakpoints">;
+export type Dialling = Pick<FeedOptions, "redial" | "reconnectSeconds">;
 
-export interface RankListener {
-  stopped(rank: Rank, reason: StopReason): void;
-  resumed(rank: Rank): void;
-  /** Each finding and each gap once, those from before we attached included. */
-  found(finding: Finding): void;
-  missed(gap: EventOf<"gap">): void;
-}
+/** How long a goodbye may take. The trainer may be frozen. */
+const LEAVE_MS = 500;
 
-/** One trainer process under the debugger, where it is a thread. */
-export class Rank {
+/** One live trainer process under the debugger. */
+export class Rank implements Thread {
   readonly process: ProcessState;
+  readonly feed: Feed;
+  stop?: Stop;
+  bindings: Binding[] = [];
+
   /** Events are news only once the editor has set its breakpoints. Until then they are history. */
-  private armed = false;
-  private stopShown = false;
-  private stepping = false;
+  private isArmed = false;
+  private arming?: Arming;
+  /** While catching up, a stop may have ended already. */
+  private isBehind = false;
+  private stepping?: { landing: Landing; hasFocus: boolean };
 
   constructor(
     readonly threadId: number,
-    readonly client: ProbeClient,
-    private readonly listener: RankListener,
+    client: ProbeClient,
+    dialling: Dialling,
+    private readonly listener: DebuggeeListener,
+    private readonly onBound: () => void,
   ) {
     this.process = new ProcessState(client.process);
+    this.feed = new Feed(client, {
+      ...dialling,
+      onEvent: (event) => this.receive(event),
+      onLost: () => {
+        this.isBehind = true;
+        listener.say(`Lost the connection to ${describeLane(this.process)}. Reconnecting.`);
+      },
+      onRestored: () => void this.restore().catch(() => {}),
+    });
   }
 
-  readHistory(): Promise<void> {
-    return this.client.subscribe(0, (event) => this.receive(event));
+  get client(): ProbeClient {
+    return this.feed.client;
   }
 
   /** Sets the breakpoints. The first call also lets a waiting trainer start. */
-  async arm(breakpoints: Breakpoints): Promise<void> {
-    await this.client.request("setBreakpoints", breakpoints);
-    if (this.armed) return;
-    this.armed = true;
-    for (const gap of this.process.gaps) this.listener.missed(gap);
-    for (const { finding } of this.process.findings.values()) this.listener.found(finding);
-    this.showStop();
+  async arm(arming: Arming): Promise<void> {
+    this.arming = arming;
+    this.client.onBound = (bindings) => {
+      this.bindings = bindings;
+      this.onBound();
+    };
+    await this.client.request("setBreakpoints", arming);
+    if (this.isArmed) return;
+    this.isArmed = true;
+    const { gaps, findings, sources } = this.process;
+    for (const gap of gaps) this.listener.missed(gap);
+    for (const { finding } of findings.values()) this.listener.found(finding);
+    this.listener.hashed(this, [...sources.keys()]);
+    void this.showStop();
     await this.client.request("ready", {});
   }
 
@@ -51,35 +76,62 @@ export class Rank {
   }
 
   async resume(): Promise<void> {
+    this.stepping = undefined;
     await this.client.request("continue", {});
   }
 
-  /** Runs to the next training step. The pause is sent at once: a round trip could miss a step. */
-  async step(): Promise<void> {
-    this.stepping = true;
-    await Promise.all([this.resume(), this.pause()]);
+  async step(landing: Landing, hasFocus: boolean): Promise<void> {
+    this.stepping = { landing, hasFocus };
+    await this.client.request("step", {}).catch((error: unknown) => {
+      if (asFailure(error).code !== "unknown-method") throw error;
+      // An older probe. The pause is sent at once, since a round trip could miss a step.
+      return Promise.all([this.client.request("continue", {}), this.pause()]);
+    });
+  }
+
+  /** Says so first, or the probe would take it for a broken link and keep its stop a while. */
+  async leave(): Promise<void> {
+    const goodbye = this.client.request("leave", {}).catch(() => {});
+    await Promise.race([goodbye, delay(LEAVE_MS, undefined, { ref: false })]);
+    this.feed.close();
+  }
+
+  private async restore(): Promise<void> {
+    this.isBehind = false;
+    this.listener.say(`Reconnected to ${describeLane(this.process)}. No event was missed.`);
+    if (this.arming) await this.arm(this.arming);
+    if (!this.stop) await this.showStop();
   }
 
   private receive(event: RunEvent): void {
     const isNewFinding = event.type === "finding" && this.process.isNew(event.finding);
     this.process.apply(event);
-    if (!this.armed) return;
+    if (!this.isArmed) return;
 
     if (isNewFinding) this.listener.found(event.finding);
     if (event.type === "gap") this.listener.missed(event);
-    if (event.type === "stopped") this.showStop();
-    if (this.stopShown && !this.process.stop) {
-      this.stopShown = false;
+    if (event.type === "sources") {
+      this.listener.hashed(
+        this,
+        event.files.map(({ file }) => file),
+      );
+    }
+    if (this.stop && this.stop.event !== this.process.stop) {
+      this.stop = undefined;
       this.listener.resumed(this);
     }
+    if (event.type === "stopped" && !this.isBehind) void this.showStop();
   }
 
-  private showStop(): void {
-    const { stop } = this.process;
-    if (!stop || stop.reason === "entry") return;
-    const asked = this.stepping ? "step" : "pause";
-    this.stepping = false;
-    this.stopShown = true;
-    this.listener.stopped(this, stop.reason === "fault" ? "exception" : asked);
+  private async showStop(): Promise<void> {
+    const event = this.process.stop;
+    if (!event || event.reason === "entry") return;
+    const { stepping } = this;
+    this.stepping = undefined;
+    const stop = await new Stop(this.process, event, () => this.client).begin(stepping?.landing);
+    if (this.process.stop !== event || this.stop) return;
+    if (stepping && stop.cause.reason === "step") stop.cause.isBystander = !stepping.hasFocus;
+    this.stop = stop;
+    this.listener.stopped(this, stop);
   }
 }

@@ -1,39 +1,135 @@
-import { CapabilitiesEvent, DebugSession, InitializedEvent } from "@vscode/debugadapter";
+import { setTimeout as delay } from "node:timers/promises";
+import { CapabilitiesEvent, DebugSession, Event, InitializedEvent } from "@vscode/debugadapter";
 import type { DebugProtocol as Dap } from "@vscode/debugprotocol";
 import { asFailure, Failure } from "../failure";
+import { describeLane } from "../run/describe";
+import { isLauncher } from "../run/run";
 import { Announcer } from "./announcer";
-import { attachTarget, DETACH_REQUEST, launchPlan } from "./configuration";
+import { attachOrRead } from "./attach";
+import { Breakpoints } from "./breakpoints/breakpoints";
+import { FILTERS } from "./breakpoints/filters";
+import { attachPlan, DETACH_REQUEST, launchPlan } from "./configuration";
+import { isCommand, runCommand } from "./console/commands";
+import { complete } from "./console/completion";
+import { evaluate } from "./console/evaluate";
+import { Controls, describeVerdict } from "./controls";
+import type { Debuggee } from "./debuggee";
 import { exceptionInfo, Inspector } from "./inspector";
 import { Job } from "./job";
-import type { Breakpoints, Rank } from "./rank";
-
-const NON_FINITE_FILTER = "nonFinite";
+import { RecordedRun } from "./recorded-run";
+import { argumentsOf } from "./requests";
+import type { Motion } from "./stop/walk";
 
 const CAPABILITIES: Dap.Capabilities = {
   supportsConfigurationDoneRequest: true,
   supportsExceptionInfoRequest: true,
-  exceptionBreakpointFilters: [
-    {
-      filter: NON_FINITE_FILTER,
-      label: "NaN/Inf",
-      description:
-        "Stop where a value first goes non-finite. Masks and a loss scaler's routine skips do not count.",
-      default: true,
-    },
-  ],
+  supportsExceptionFilterOptions: true,
+  supportsFunctionBreakpoints: true,
+  supportsConditionalBreakpoints: true,
+  supportsHitConditionalBreakpoints: true,
+  supportsEvaluateForHovers: true,
+  supportsCompletionsRequest: true,
+  completionTriggerCharacters: [".", ":"],
+  supportsStepBack: true,
+  exceptionBreakpointFilters: FILTERS,
 };
 
-const NO_LINE_BREAKPOINTS =
-  "Ulpscope stops on numbers, not on lines. Use the NaN/Inf breakpoint or Pause, or attach a Python debugger as well.";
+/** A response waits this long for the trainer to find a breakpoint's layers. An event may follow. */
+const BINDING_MS = 500;
+const BINDING_POLL_MS = 20;
 
-/** The debug adapter: maps the editor's requests onto a `Job`. */
+/** Gives the response's body. What it passes to `then` runs once the response has gone. */
+type Handler = (args: never, then: (work: () => unknown) => void) => unknown;
+
+/** The debug adapter: maps the editor's requests onto a live job, or onto a record. */
 export class UlpscopeSession extends DebugSession {
-  private readonly announcer = new Announcer((event) => this.sendEvent(event));
+  private readonly breakpoints = new Breakpoints();
+  private readonly announcer = new Announcer(
+    (event) => this.sendEvent(event),
+    (bindings) => this.redraw(this.breakpoints.bind(bindings)),
+  );
   private readonly job = new Job(this.announcer);
-  private readonly inspector = new Inspector();
-  private breakpoints: Breakpoints = { nonFinite: true };
+  private debuggee: Debuggee = this.job;
+  private readonly inspector = new Inspector(this.announcer.files);
+  private readonly controls = new Controls(() => this.debuggee, this.inspector);
   private configured = false;
   private noDebug = false;
+
+  private readonly handlers: Record<string, Handler> = {
+    attach: (args: unknown, then) => this.attach(args, then),
+    launch: (args: Dap.LaunchRequestArguments) => this.launch(args),
+    configurationDone: (_args, then) => {
+      this.configured = true;
+      then(() => this.applyBreakpoints());
+    },
+    disconnect: (args: Dap.DisconnectArguments | undefined, then) => {
+      then(() => this.shutdown());
+      return args?.terminateDebuggee === false ? this.debuggee.detach() : this.debuggee.terminate();
+    },
+    [DETACH_REQUEST]: (_args, then) => {
+      then(() => this.announcer.ended());
+      return this.debuggee.detach();
+    },
+
+    setExceptionBreakpoints: (args: Dap.SetExceptionBreakpointsArguments) =>
+      this.confirm(this.breakpoints.setFilters(args)),
+    setFunctionBreakpoints: ({ breakpoints }: Dap.SetFunctionBreakpointsArguments) =>
+      this.confirm(this.breakpoints.setLayers(breakpoints)),
+    setBreakpoints: ({ source, breakpoints = [] }: Dap.SetBreakpointsArguments) => {
+      const lines = breakpoints.map((it) => ({
+        ...it,
+        line: this.convertClientLineToDebugger(it.line),
+      }));
+      const path = this.convertClientPathToDebugger(source.path ?? "");
+      return this.confirm(this.breakpoints.setLines(path, lines));
+    },
+
+    threads: () => ({ threads: this.threads() }),
+    stackTrace: (args: Dap.StackTraceArguments) => this.stackTrace(args),
+    scopes: ({ frameId }: Dap.ScopesArguments) => ({ scopes: this.inspector.scopes(frameId) }),
+    variables: async ({ variablesReference }: Dap.VariablesArguments) => ({
+      variables: await this.inspector.variables(variablesReference),
+    }),
+    exceptionInfo: (args: Dap.ExceptionInfoArguments) =>
+      exceptionInfo(this.controls.held(args).stop),
+    source: async ({ sourceReference }: Dap.SourceArguments) => ({
+      content: await this.inspector.sourceText(sourceReference),
+      mimeType: "text/x-python",
+    }),
+    evaluate: (args: Dap.EvaluateArguments) => this.evaluate(args),
+    completions: ({ text, column, frameId }: Dap.CompletionsArguments) => {
+      const typed = text.slice(0, this.convertClientColumnToDebugger(column) - 1);
+      return { targets: complete(typed, this.controls.find({ frameId })) };
+    },
+
+    pause: (_args, then) => then(() => this.debuggee.pause()),
+    continue: this.motion("continue"),
+    reverseContinue: this.motion("reverseContinue"),
+    next: this.motion("next"),
+    stepIn: this.motion("stepIn"),
+    stepOut: this.motion("stepOut"),
+    stepBack: this.motion("stepBack"),
+    nextStep: (args: unknown, then) => {
+      const place = argumentsOf("nextStep", args);
+      this.controls.held(place);
+      then(() => this.controls.nextStep(place));
+    },
+
+    whatIf: async (args: unknown) => {
+      const verdict = await this.controls.whatIf(argumentsOf("whatIf", args));
+      this.announcer.say(`What if: ${describeVerdict(verdict)}`);
+      return verdict;
+    },
+    act: async (args: unknown) => {
+      const message = await this.controls.act(argumentsOf("act", args));
+      this.announcer.say(message);
+      return { message };
+    },
+    exportReproduction: (args: unknown) =>
+      this.controls.exportReproduction(argumentsOf("exportReproduction", args)),
+    subject: (args: unknown) =>
+      this.inspector.subject(argumentsOf("subject", args).variablesReference),
+  };
 
   /** `probePath` is the folder that holds the bundled `ulpscope` Python package. */
   constructor(private readonly probePath: string) {
@@ -44,185 +140,144 @@ export class UlpscopeSession extends DebugSession {
 
   /** An editor that goes without a `disconnect` leaves even a launched trainer running. */
   override dispose(): void {
-    this.job.detach();
+    void this.debuggee.detach();
   }
 
   protected override initializeRequest(response: Dap.InitializeResponse): void {
-    void this.answer(response, () => CAPABILITIES).then(() => {
-      this.sendEvent(new InitializedEvent());
-    });
+    this.sendResponse(Object.assign(response, { body: CAPABILITIES }));
+    this.sendEvent(new InitializedEvent());
   }
 
-  protected override attachRequest(response: Dap.AttachResponse, args: unknown): void {
-    void this.answer(response, () => this.job.attach(attachTarget(args)));
+  protected override dispatchRequest(request: Dap.Request): void {
+    const handler = Object.hasOwn(this.handlers, request.command) && this.handlers[request.command];
+    if (handler) void this.answer(request, handler);
+    else super.dispatchRequest(request);
   }
 
-  protected override launchRequest(response: Dap.LaunchResponse, args: Dap.LaunchRequestArguments) {
-    void this.answer(response, () => {
-      const plan = launchPlan(args, this.probePath);
-      // "Run Without Debugging" records, and never stops. No configuration need follow it.
-      if (args.noDebug) void this.job.setBreakpoints({ nonFinite: false });
-      this.noDebug = Boolean(args.noDebug);
-      // Gives the Stop button its Disconnect alternative. An attached job is never ours to end.
-      this.sendEvent(new CapabilitiesEvent({ supportTerminateDebuggee: true }));
-      this.announcer.launching(plan.runDir);
-      return this.job.launch(plan);
-    });
-  }
-
-  protected override disconnectRequest(
-    response: Dap.DisconnectResponse,
-    args?: Dap.DisconnectArguments,
-  ): void {
-    const leave = () =>
-      args?.terminateDebuggee === false ? this.job.detach() : this.job.terminate();
-    void this.answer(response, leave).then(() => this.shutdown());
-  }
-
-  protected override customRequest(command: string, response: Dap.Response, args: unknown): void {
-    if (command === DETACH_REQUEST) {
-      void this.answer(response, () => this.job.detach()).then(() => this.announcer.ended());
-    } else {
-      super.customRequest(command, response, args);
-    }
-  }
-
-  protected override setExceptionBreakPointsRequest(
-    response: Dap.SetExceptionBreakpointsResponse,
-    { filters }: Dap.SetExceptionBreakpointsArguments,
-  ): void {
-    void this.answer(response, async () => {
-      this.breakpoints = { nonFinite: filters.includes(NON_FINITE_FILTER) };
-      await this.applyBreakpoints();
-      return { breakpoints: filters.map((filter) => ({ verified: filter === NON_FINITE_FILTER })) };
-    });
-  }
-
-  protected override setBreakPointsRequest(
-    response: Dap.SetBreakpointsResponse,
-    { breakpoints = [] }: Dap.SetBreakpointsArguments,
-  ): void {
-    void this.answer(response, () => ({
-      breakpoints: breakpoints.map(({ line }) => ({
-        verified: false,
-        line,
-        message: NO_LINE_BREAKPOINTS,
-      })),
-    }));
-  }
-
-  protected override configurationDoneRequest(response: Dap.ConfigurationDoneResponse): void {
-    this.configured = true;
-    void this.answer(response, () => this.applyBreakpoints());
-  }
-
-  protected override threadsRequest(response: Dap.ThreadsResponse): void {
-    void this.answer(response, () => ({
-      threads: [...this.job.ranks.values()]
-        .sort((a, b) => a.process.rank - b.process.rank)
-        .map(({ threadId, process }) => ({ id: threadId, name: `rank ${process.rank}` })),
-    }));
-  }
-
-  protected override stackTraceRequest(
-    response: Dap.StackTraceResponse,
-    { threadId, startFrame = 0, levels }: Dap.StackTraceArguments,
-  ): void {
-    void this.answer(response, () => {
-      const frames = this.inspector.stack(this.rank(threadId).process);
-      const asked = frames.slice(startFrame, levels ? startFrame + levels : undefined);
-      for (const frame of asked) frame.line &&= this.convertDebuggerLineToClient(frame.line);
-      return { stackFrames: asked, totalFrames: frames.length };
-    });
-  }
-
-  protected override scopesRequest(response: Dap.ScopesResponse, args: Dap.ScopesArguments): void {
-    void this.answer(response, () => ({ scopes: this.inspector.scopes(args.frameId) }));
-  }
-
-  protected override variablesRequest(
-    response: Dap.VariablesResponse,
-    { variablesReference }: Dap.VariablesArguments,
-  ): void {
-    void this.answer(response, () => ({ variables: this.inspector.variables(variablesReference) }));
-  }
-
-  protected override exceptionInfoRequest(
-    response: Dap.ExceptionInfoResponse,
-    { threadId }: Dap.ExceptionInfoArguments,
-  ): void {
-    void this.answer(response, () => exceptionInfo(this.rank(threadId).process));
-  }
-
-  protected override evaluateRequest(response: Dap.EvaluateResponse): void {
-    void this.answer(response, () => {
-      throw new Failure(
-        "unsupported",
-        "Ulpscope evaluates no expressions. See the Variables view.",
-      );
-    });
-  }
-
-  protected override sourceRequest(response: Dap.SourceResponse): void {
-    void this.answer(response, () => {
-      throw new Failure("unsupported", "This file is on the trainer's machine, not on this one.");
-    });
-  }
-
-  protected override pauseRequest(response: Dap.PauseResponse): void {
-    this.control(response, (rank) => rank.pause());
-  }
-
-  protected override continueRequest(response: Dap.ContinueResponse): void {
-    response.body = { allThreadsContinued: true };
-    this.inspector.forget();
-    this.control(response, (rank) => rank.resume());
-  }
-
-  // VS Code always shows all three step buttons. Each runs to the next training step.
-
-  protected override nextRequest(response: Dap.Response): void {
-    this.inspector.forget();
-    this.control(response, (rank) => rank.step());
-  }
-
-  protected override stepInRequest(response: Dap.StepInResponse): void {
-    this.nextRequest(response);
-  }
-
-  protected override stepOutRequest(response: Dap.StepOutResponse): void {
-    this.nextRequest(response);
-  }
-
-  /**
-   * Acts on every rank, as one held alone would stall the collectives of its peers. The response
-   * goes first, because the protocol wants it before the stop that may follow at once.
-   */
-  private control(response: Dap.Response, action: (rank: Rank) => Promise<void>): void {
-    this.sendResponse(response);
-    this.job.onEachRank(action).catch((error) => this.announcer.say(asFailure(error).message));
-  }
-
-  private async applyBreakpoints(): Promise<void> {
-    if (this.configured && !this.noDebug) await this.job.setBreakpoints(this.breakpoints);
-  }
-
-  private rank(threadId: number): Rank {
-    const rank = this.job.ranks.get(threadId);
-    if (!rank) throw new Failure("rank-gone", "That rank is no longer attached.");
-    return rank;
-  }
-
-  private async answer<Response extends Dap.Response>(
-    response: Response,
-    work: () => Response["body"] | Promise<Response["body"]>,
-  ): Promise<void> {
+  private async answer({ seq, command, arguments: args }: Dap.Request, handler: Handler) {
+    const response: Dap.Response = {
+      type: "response",
+      seq: 0,
+      request_seq: seq,
+      command,
+      success: true,
+    };
+    let afterwards = (): unknown => undefined;
     try {
-      response.body = await work();
+      response.body = await handler((args ?? {}) as never, (work) => {
+        afterwards = work;
+      });
       this.sendResponse(response);
     } catch (error) {
       // The base class looks in `variables` for anything that the message has in braces.
-      this.sendErrorResponse(response, { id: 1, format: asFailure(error).message, variables: {} });
+      const format = asFailure(error).message;
+      return this.sendErrorResponse(response, { id: 1, format, variables: {} });
     }
+    try {
+      await afterwards();
+    } catch (error) {
+      this.announcer.say(asFailure(error).message);
+    }
+  }
+
+  private async attach(args: unknown, then: (work: () => unknown) => void): Promise<void> {
+    const plan = attachPlan(args);
+    this.announcer.files.mappings = plan.pathMappings;
+    this.controls.cwd = plan.cwd || this.controls.cwd;
+    // Breakpoints may have come first, when their files could not be mapped yet.
+    await this.applyBreakpoints();
+    const folder = await attachOrRead(this.job, plan);
+    if (!folder) return;
+    this.debuggee = await RecordedRun.open(folder, this.announcer);
+    this.redraw(this.breakpoints.disable("This is a record, which stops only at its faults."));
+    then(() => this.applyBreakpoints());
+  }
+
+  private launch(args: Dap.LaunchRequestArguments): Promise<void> {
+    const plan = launchPlan(args, this.probePath);
+    this.controls.cwd = plan.cwd;
+    // "Run Without Debugging" records, and never stops. No configuration need follow it.
+    if (args.noDebug) void this.job.setBreakpoints([]);
+    this.noDebug = Boolean(args.noDebug);
+    // Gives the Stop button its Disconnect alternative. An attached job is never ours to end.
+    this.sendEvent(new CapabilitiesEvent({ supportTerminateDebuggee: true }));
+    this.announcer.launching(plan.runDir);
+    return this.job.launch(plan);
+  }
+
+  private async applyBreakpoints(): Promise<void> {
+    if (!this.configured || this.noDebug) return;
+    const { files } = this.announcer;
+    const specs = this.breakpoints.specs.map((it) => ({
+      ...it,
+      file: it.file && files.toRemote(it.file),
+    }));
+    await this.debuggee.setBreakpoints(specs);
+  }
+
+  private async confirm(ids: number[]): Promise<{ breakpoints: Dap.Breakpoint[] }> {
+    await this.applyBreakpoints();
+    const threads = [...this.debuggee.threads.values()];
+    const canBind = this.configured && threads.some(({ process }) => process.models.size > 0);
+    for (let left = canBind ? BINDING_MS : 0; left > 0; left -= BINDING_POLL_MS) {
+      if (this.breakpoints.isPending(ids)) await delay(BINDING_POLL_MS);
+    }
+    return { breakpoints: this.breakpoints.show(ids).map((it) => this.inClientLines(it)) };
+  }
+
+  private redraw(changed: Dap.Breakpoint[]): void {
+    for (const breakpoint of changed.map((it) => this.inClientLines(it))) {
+      this.sendEvent(new Event("breakpoint", { reason: "changed", breakpoint }));
+    }
+  }
+
+  private inClientLines<Item extends { line?: number }>(item: Item): Item {
+    return { ...item, line: item.line && this.convertDebuggerLineToClient(item.line) };
+  }
+
+  private threads(): Dap.Thread[] {
+    const threads = [...this.debuggee.threads.values()];
+    const processes = threads.map(({ process }) => process);
+    return threads
+      .map(({ threadId: id, process }) => {
+        return { id, name: isLauncher(process, processes) ? "launcher" : describeLane(process) };
+      })
+      .sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
+  }
+
+  private stackTrace({ threadId, startFrame = 0, levels }: Dap.StackTraceArguments) {
+    const thread = this.debuggee.threads.get(threadId);
+    if (!thread) throw new Failure("rank-gone", "That rank is no longer attached.");
+    const frames = thread.stop ? this.inspector.stack(thread.stop) : [];
+    const asked = frames.slice(startFrame, levels ? startFrame + levels : undefined);
+    return { stackFrames: asked.map((it) => this.inClientLines(it)), totalFrames: frames.length };
+  }
+
+  private async evaluate({ expression, frameId, context }: Dap.EvaluateArguments) {
+    // Never from a watch, which would act again at every stop.
+    if (isCommand(expression) && context === "repl") {
+      const result = await runCommand(expression, this.controls, { frameId });
+      return { result, variablesReference: 0 };
+    }
+    const { stop, frame } = this.controls.held({ frameId });
+    const variable = await evaluate(expression, stop, frame, context === "hover");
+    const { value: result, ...rest } = this.inspector.present(variable);
+    return { result, ...rest };
+  }
+
+  /** Within the held step only the editor moves. The trainer runs when a motion leaves that. */
+  private motion(motion: Motion): Handler {
+    return async ({ threadId }: { threadId?: number }, then) => {
+      const held = this.controls.find({ threadId });
+      const staysInStep = held !== undefined && (await held.stop.move(motion));
+      then(() => {
+        if (staysInStep) return this.announcer.stopped(held.thread, held.stop);
+        this.inspector.forget();
+        if (motion === "continue") return this.debuggee.resume();
+        const landing = motion === "stepIn" ? { root: 0 } : {};
+        return held && this.debuggee.step(held.thread.threadId, landing);
+      });
+      return motion === "continue" ? { allThreadsContinued: !staysInStep } : undefined;
+    };
   }
 }

@@ -1,5 +1,6 @@
 // JSON-RPC 2.0 between an editor and one probe. docs/protocol.md gives the meaning.
 import * as v from "valibot";
+import { BindingSchema, BreakpointSchema, QUERIES } from "./debug-wire";
 import { Count } from "./tensor-summary";
 
 export const PROTOCOL_VERSION = 1;
@@ -28,10 +29,23 @@ export const METHODS = {
     params: v.object({ from: Count }),
     result: v.object({ next: Count }),
   },
-  setBreakpoints: { params: v.object({ nonFinite: v.boolean() }), result: Nothing },
+  setBreakpoints: {
+    params: v.object({
+      nonFinite: v.boolean(),
+      breakpoints: v.optional(v.array(BreakpointSchema)),
+      /** Names the editor, so that its hit counts outlast a connection. */
+      session: v.optional(v.string()),
+      /** How long a stop waits for this editor, should its connection break. */
+      graceSeconds: v.optional(v.number()),
+    }),
+    result: Nothing,
+  },
   ready: { params: Nothing, result: Nothing },
   pause: { params: Nothing, result: Nothing },
   continue: { params: Nothing, result: Nothing },
+  step: { params: Nothing, result: Nothing },
+  leave: { params: Nothing, result: Nothing },
+  ...QUERIES,
   tensors: {
     params: v.object({ model: v.string(), module: v.string() }),
     result: v.object({ bytes: Count }),
@@ -68,6 +82,10 @@ export const ProbeMessageSchema = v.union([
   v.object({
     method: v.literal("events"),
     params: v.object({ events: v.array(v.unknown()) }),
+  }),
+  v.object({
+    method: v.literal("bound"),
+    params: v.object({ breakpoints: v.array(BindingSchema) }),
   }),
   v.object({
     id: v.nullable(Count),

@@ -36,7 +36,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
     "!=": operator.ne,
 }
-_UNARY: dict[str, Callable[[Any], Any]] = {"-": operator.neg, "not": operator.not_, "abs": abs}
+_UNARY: dict[str, Callable[[Any], Value]] = {"-": operator.neg, "not": operator.not_, "abs": abs}
 
 
 def evaluate(

@@ -66,12 +66,13 @@ class HeldStep:
 
     def _describe(self, query: Query) -> Json:
         """A breakpoint that was taken away during the stop is hit no more."""
-        step, vitals = self.step, self.step.update.vitals
+        step, vitals, scaler = self.step, self.step.update.vitals, self.step.update.scaler
         own = query.editor.breakpoints if query.editor else []
         return {
             "roots": len(step.roots),
             "suspect": step.root_number(step.update.trace.suspect),
             "hits": [self._hit(hit) for hit in self.hits if hit.breakpoint in own],
+            "scaler": scaler and scaler.state_dict(),
             "harmful": not (
                 vitals.gradients_finite or vitals.skipped or self.actions.skips(step.update.step)
             ),

@@ -75,7 +75,8 @@ class Inspection:
         """A number, a truth value, a tensor's summary with its first values, or a layer."""
         if node["type"] != "tensor":
             layer = self.layer_at(at)
-            variables = {**self.variables, "layer": layer and title(layer, self.models)}
+            name = None if layer is None else title(layer, self.models)
+            variables = {**self.variables, "layer": name}
             value = evaluate(node, variables, lambda term: self.measure(term, at))
             return {"text" if isinstance(value, str) else "value": value}
         found = self._look_up(node, at)

@@ -68,10 +68,11 @@ class Promotions:
             {part: precision for layer, precision in chosen.items() for part in layer.modules()}
         )
         if chosen and not self._hooks:
-            after = modules.register_module_forward_hook(self._leave, always_call=True)
-            self._hooks = [modules.register_module_forward_pre_hook(self._enter), after]
+            registry: Any = modules  # its types do not let a hook return anything
+            after = registry.register_module_forward_hook(self._leave, always_call=True)
+            self._hooks = [registry.register_module_forward_pre_hook(self._enter), after]
             # First, so that every other hook sees the output that the next layer will.
-            modules._global_forward_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+            registry._global_forward_hooks.move_to_end(after.id, last=False)
         while self._hooks and not chosen:
             self._hooks.pop().remove()
 

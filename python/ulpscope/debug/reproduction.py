@@ -90,7 +90,7 @@ def reproduction(
 class _Recorder(OneCall, TorchDispatchMode):
     def __init__(self, layer: Module, nth: int, with_batch: bool) -> None:
         OneCall.__init__(self, layer, nth)
-        TorchDispatchMode.__init__(self)  # type: ignore[no-untyped-call]
+        TorchDispatchMode.__init__(self)
         self._with_batch = with_batch
         self._is_inside = False
         self._nodes = range(0)  # the sequence numbers of the call's autograd nodes

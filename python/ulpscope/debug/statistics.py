@@ -113,8 +113,8 @@ def _lost_share(name: str, values: Tensor, limits: Json, scaling: str | None) ->
         amax = sizes.amax(-1, keepdim=True) if scaling == "rowwise" else sizes.amax()
         scaled = sizes * (limits["max"] / amax.double().clamp(min=1e-12)).to(sizes.dtype)
     if name == "saturation":
-        past = scaled >= limits["tie"] if limits["tieOverflows"] else scaled > limits["tie"]
+        past: Tensor = scaled >= limits["tie"] if limits["tieOverflows"] else scaled > limits["tie"]
         return past.count_nonzero().double() / _count_finite(values)
     non_zero = sizes > 0
-    flushed = (non_zero & (scaled <= limits["flush"])).count_nonzero()
+    flushed: Tensor = (non_zero & (scaled <= limits["flush"])).count_nonzero()
     return flushed.double() / non_zero.count_nonzero().clamp(min=1)

@@ -140,9 +140,10 @@ class Triggers:
                 yield Hit(breakpoint, "spike", message=spike)
 
     def _holds_for_step(self, hit: Hit, step: Inspection) -> bool:
-        finding = hit.fault and hit.fault.finding
+        finding = hit.fault.finding if hit.fault else None
         place = finding.place if finding else Frame("")
-        about = {"layer": place.name if place.model else "", "kind": finding and finding.kind.name}
+        kind = finding.kind.name if finding else ""
+        about = {"layer": place.name if place.model else "", "kind": kind}
         at = {"model": place.model, "module": place.module}
         return _holds(hit.breakpoint, {**step.variables, **about}, lambda n: step.measure(n, at))
 

@@ -134,7 +134,7 @@ class WhatIf:
     def _cures(self, chosen: Mapping[Module, Precision]) -> bool:
         with self._promotions.trying(chosen):
             failed = next((call for call in self._failing if not self._is_finite(call)), None)
-        self._error = failed and failed.failure
+        self._error = failed.failure if failed else None
         return failed is None
 
     def _search(self, tops: list[Module], dtype: torch.dtype) -> list[Module] | None:
@@ -155,7 +155,7 @@ class WhatIf:
         suspect = self._step.layer_at(place.to_json()) if place else None
         # None stands for all of the models together.
         found = smallest_cure(None, suspect, children, cures)
-        return found and [layer for layer in found if layer is not None]
+        return None if found is None else [layer for layer in found if layer is not None]
 
     def _cured_by(self, layers: list[Module], dtype: torch.dtype, caveat: str) -> Json:
         message = f"With {self._named(layers)} in {dtype_name(dtype)}, the step is finite.{caveat}"

@@ -23,8 +23,12 @@ export async function workspacePython(folder: vscode.Uri | undefined): Promise<s
 function fromSetting(folder: vscode.Uri | undefined): string | undefined {
   const python = vscode.workspace.getConfiguration("ulpscope", folder).get<string>("python");
   if (!python || !folder) return python || undefined;
-  // VS Code fills in variables in launch.json, but not in settings.
-  return python.replace(/\$\{workspaceFolder\}/g, () => folder.fsPath);
+  return withFolder(python, folder.fsPath);
+}
+
+/** VS Code fills in variables in launch.json, but not in settings. */
+export function withFolder(setting: string, folder: string): string {
+  return setting.replace(/\$\{workspaceFolder\}/g, () => folder);
 }
 
 async function fromPythonExtension(folder: vscode.Uri | undefined): Promise<string | undefined> {

@@ -2,16 +2,19 @@ import { basename, dirname, resolve } from "node:path";
 import * as vscode from "vscode";
 import { DEBUG_TYPE, launchPlan } from "../../debug/configuration";
 import { UlpscopeSession } from "../../debug/session";
+import type { PathMapping } from "../../debug/source-files";
 import { Failure } from "../../failure";
 import { addressKey } from "../../node/run/address";
 import { RemoteRun } from "../../node/run/remote";
 import { statusOfRun } from "../../node/run/source";
 import { isRunning } from "../../run/run";
+import { checkpointSettings } from "../checkpoints/sources";
 import { registerCommands, showingFailure, showSidebar } from "../commands";
 import type { RunCatalog } from "../runs/catalog";
 import { iconFreeText } from "../text";
-import { workspacePython } from "./python";
+import { withFolder, workspacePython } from "./python";
 import { type DebugSessions, startFromSidebar } from "./sessions";
+import type { Tokens } from "./tokens";
 
 const MOST_SCRIPTS_OFFERED = 2000;
 
@@ -36,7 +39,7 @@ export function registerDebugging(
       resolveDebugConfigurationWithSubstitutedVariables: (folder, configuration) =>
         configuration.request === "launch"
           ? completeLaunch(folder?.uri, configuration, probePath)
-          : completeAttach(folder?.uri, configuration),
+          : completeAttach(folder?.uri, configuration, sessions.tokens),
     }),
     sessions.onDidStart((session) => showingFailure(() => follow(catalog, session.configuration))),
     ...registerCommands({
@@ -69,18 +72,29 @@ async function completeLaunch(
   const completed = {
     ...configuration,
     cwd: resolve(base, configuration.cwd ?? ""),
+    checkpointDtype: checkpointSettings().dtype,
     python: configuration.python || (await workspacePython(workspace)),
   };
   return { ...completed, runDir: launchPlan(completed, probePath).runDir };
 }
 
-function completeAttach(
+async function completeAttach(
   folder: vscode.Uri | undefined,
   configuration: vscode.DebugConfiguration,
-): vscode.DebugConfiguration {
-  const { runDir } = configuration;
-  if (typeof runDir !== "string" || !runDir) return configuration;
-  return { ...configuration, runDir: resolve(folder?.fsPath ?? "", runDir) };
+  tokens: Tokens,
+): Promise<vscode.DebugConfiguration | undefined> {
+  const { runDir, url, token } = configuration;
+  const base = (folder ?? vscode.workspace.workspaceFolders?.[0]?.uri)?.fsPath ?? "";
+  // An attach from the sidebar has no launch.json in which to say them.
+  const settings = vscode.workspace.getConfiguration("ulpscope", folder);
+  const pathMappings = settings
+    .get<PathMapping[]>("pathMappings", [])
+    .map((it) => ({ ...it, localRoot: resolve(base, withFolder(it.localRoot ?? "", base)) }));
+  const completed = { pathMappings, cwd: base, ...configuration };
+  if (typeof runDir === "string" && runDir) return { ...completed, runDir: resolve(base, runDir) };
+  if (typeof url !== "string" || !url || token) return completed;
+  const address = await tokens.complete(url);
+  return address && { ...completed, ...address };
 }
 
 /** Brings a debugged run into the sidebar, wherever it is. */

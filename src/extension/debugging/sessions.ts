@@ -3,6 +3,7 @@ import { DEBUG_TYPE } from "../../debug/configuration";
 import { addressKey } from "../../node/run/address";
 import type { RunSource } from "../../node/run/source";
 import { runTitle } from "../runs/title";
+import { Tokens } from "./tokens";
 
 /** Which runs this window is debugging. */
 export class DebugSessions implements vscode.Disposable {
@@ -18,8 +19,9 @@ export class DebugSessions implements vscode.Disposable {
     this.started,
     this.ended,
     vscode.debug.onDidStartDebugSession((session) => {
-      if (session.type !== DEBUG_TYPE) return;
-      const { runDir, url } = session.configuration;
+      const { runDir, url, record } = session.configuration;
+      // Reading a record is not being attached to its run.
+      if (session.type !== DEBUG_TYPE || record) return;
       this.runKeys.set(session, runDir ? vscode.Uri.file(runDir).fsPath : addressKey(url));
       this.started.fire(session);
     }),
@@ -27,6 +29,12 @@ export class DebugSessions implements vscode.Disposable {
       if (this.runKeys.delete(session)) this.ended.fire();
     }),
   ];
+
+  readonly tokens: Tokens;
+
+  constructor(secrets?: vscode.SecretStorage) {
+    this.tokens = new Tokens(secrets);
+  }
 
   of(run: RunSource): vscode.DebugSession | undefined {
     return [...this.runKeys].find(([, key]) => key === run.key)?.[0];

@@ -1,6 +1,7 @@
 import * as v from "valibot";
 import type { WebSocket } from "ws";
 import { Failure } from "../../failure";
+import type { Binding } from "../../protocol/debug-wire";
 import type { RunEvent } from "../../protocol/events";
 import {
   BINARY_HEADER_BYTES,
@@ -33,6 +34,12 @@ export class ProbeClient {
   readonly closed: Promise<void>;
   /** The id of the process at the other end. Empty until it has answered `hello`. */
   process = "";
+  /** The `seq` of the first event that has not come yet. */
+  nextSeq = 0;
+  /** When anything last came, a ping included, on the clock of `performance.now()`. */
+  heardAt = performance.now();
+  /** Hears where this connection's breakpoints stand, whenever that changes. */
+  onBound?: (bindings: Binding[]) => void;
 
   private readonly pending = new Map<number, PendingRequest>();
   private nextId = 1;
@@ -43,7 +50,11 @@ export class ProbeClient {
     private readonly socket: WebSocket,
     readonly host: string,
   ) {
+    socket.on("ping", () => {
+      this.heardAt = performance.now();
+    });
     socket.on("message", (data: Buffer, isBinary) => {
+      this.heardAt = performance.now();
       if (isBinary) this.receiveChunk(data);
       else this.receive(parseJson(data.toString()));
     });
@@ -86,11 +97,11 @@ export class ProbeClient {
 
   /** Passes on every event whose `seq` is at least `from`. Resolves once the history is through. */
   async subscribe(from: number, onEvent: (event: RunEvent) => void): Promise<void> {
-    let nextSeq = from;
+    this.nextSeq = from;
     let onBatch = () => {};
     this.onEvents = (batch) => {
       for (const json of batch) {
-        if (v.is(SequencedSchema, json)) nextSeq = json.seq + 1;
+        if (v.is(SequencedSchema, json)) this.nextSeq = json.seq + 1;
         const event = parseEvent(json);
         if (typeof event !== "string") onEvent(event);
       }
@@ -98,7 +109,7 @@ export class ProbeClient {
     };
     const { next } = await this.request("subscribe", { from });
     const caughtUp = new Promise<void>((resolve) => {
-      onBatch = () => nextSeq >= next && resolve();
+      onBatch = () => this.nextSeq >= next && resolve();
       onBatch();
     });
     await Promise.race([caughtUp, this.closed]);
@@ -110,7 +121,7 @@ export class ProbeClient {
   }
 
   /** A request whose answer comes in binary frames. */
-  async download<M extends "tensors" | "state" | "stateBytes">(
+  async download<M extends "tensors" | "tensor" | "reproduction" | "state" | "stateBytes">(
     method: M,
     params: Params<M>,
     signal?: AbortSignal,
@@ -173,7 +184,8 @@ export class ProbeClient {
     }
     const message = parsed.output;
     if ("method" in message) {
-      this.onEvents?.(message.params.events);
+      if (message.method === "events") this.onEvents?.(message.params.events);
+      else this.onBound?.(message.params.breakpoints);
     } else if ("result" in message) {
       this.pending.get(message.id)?.resolve(message.result);
     } else {

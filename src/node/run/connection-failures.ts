@@ -55,5 +55,9 @@ export function probeIsOlder(host: string): Failure {
 export function refusal(host: string, code: string | undefined, message: string): Failure {
   if (code === "protocol-too-old") return probeIsNewer(host);
   if (code === "protocol-too-new") return probeIsOlder(host);
+  if (code === "unknown-method") {
+    const advice = "Update the trainer's ulpscope package, or launch it from the editor.";
+    return new Failure(code, `The probe at ${host} is too old for this. ${advice}`);
+  }
   return new Failure(code ?? "refused", message);
 }

@@ -30,6 +30,8 @@ export interface LaunchPlan {
   runDir: string;
   /** The folder that holds the `ulpscope` package. */
   probePath: string;
+  /** The dtype that the weights of a checkpoint must have when it is loaded. */
+  checkpointDtype?: string;
 }
 
 /** Named as the probe names one: the local time, the script, and four random digits. */
@@ -73,7 +75,17 @@ export class LaunchedTrainer {
     try {
       const tail = new FileTail(join(runDir, LAUNCH_LOG), (await log.stat()).size);
       const target = "program" in entry ? [entry.program] : ["-m", entry.module];
-      const args = ["-m", "ulpscope", "--dir", runDir, "--wait", ...target, ...plan.args];
+      const policy = plan.checkpointDtype ? ["--checkpoint-dtype", plan.checkpointDtype] : [];
+      const args = [
+        "-m",
+        "ulpscope",
+        "--dir",
+        runDir,
+        "--wait",
+        ...policy,
+        ...target,
+        ...plan.args,
+      ];
       // A pipe or a shared process group would take the trainer down with the editor.
       const child = spawn(python, args, {
         cwd,

@@ -3,26 +3,37 @@ import type { Problem } from "../../run/record";
 import type { Status } from "../../run/run";
 import { type Address, addressKey } from "./address";
 import { ProbeClient } from "./client";
+import { DEFAULT_RECONNECT_SECONDS, Feed } from "./feed";
+import { otherRanks } from "./other-ranks";
+import { poll } from "./poll";
 import type { RunSource } from "./source";
 
-/** A run that is known only by its address, followed over a connection that just watches. */
+const RANKS_POLL_MS = 2000;
+
+interface Followed {
+  address: Address;
+  feed: Feed;
+  isOver: boolean;
+}
+
+/** A run that is known only by one rank's address, followed over connections that just watch. */
 export class RemoteRun implements RunSource {
   readonly key: string;
-  readonly processes: [ProcessState];
+  private readonly followed = new Map<ProcessState, Followed>();
+  private readonly wanted = new AbortController();
   private seen = "";
 
-  private constructor(
-    readonly attachTo: Address,
-    private readonly client: ProbeClient,
-  ) {
+  private constructor(readonly attachTo: Address) {
     this.key = addressKey(attachTo.url);
-    this.processes = [new ProcessState(client.process)];
   }
 
   static async connect(address: Address): Promise<RemoteRun> {
-    const run = new RemoteRun(address, await ProbeClient.connect(address));
+    const run = new RemoteRun(address);
     try {
-      await run.client.subscribe(0, (event) => run.processes[0].apply(event));
+      const { feed } = await run.follow(address);
+      const leading = new AbortController();
+      void feed.over.then(() => leading.abort());
+      void poll(RANKS_POLL_MS, leading.signal, () => run.followOthers());
       return run;
     } catch (error) {
       run.dispose();
@@ -30,30 +41,64 @@ export class RemoteRun implements RunSource {
     }
   }
 
+  get processes(): ProcessState[] {
+    return [...this.followed.keys()].filter(({ revision }) => revision > 0);
+  }
+
   get problems(): Problem[] {
-    if (this.statusOf(this.processes[0]) !== "silent") return [];
-    const message = `The connection to ${this.client.host} was lost. If the trainer is still running, attach again to see the rest.`;
+    const [, lost] = [...this.followed].find(([it]) => this.statusOf(it) === "silent") ?? [];
+    if (!lost) return [];
+    const advice = lost.isOver
+      ? "If the trainer is still running, attach again to see the rest."
+      : "Reconnecting.";
+    const message = `The connection to ${lost.feed.client.host} was lost. ${advice}`;
     return [{ code: "connection-lost", message }];
   }
 
   statusOf(process: ProcessState): Status {
     if (process.end) return "finished";
     // From here, a dead tunnel and a dead trainer look the same.
-    if (!this.client.isOpen) return "silent";
+    if (!this.followed.get(process)?.feed.client.isOpen) return "silent";
     return process.stop ? "stopped" : "live";
   }
 
   async refresh(): Promise<boolean> {
     const before = this.seen;
-    this.seen = `${this.processes[0].revision} ${this.client.isOpen}`;
+    this.seen = [...this.followed]
+      .map(([{ revision }, { feed, isOver }]) => `${revision} ${feed.client.isOpen} ${isOver}`)
+      .join();
     return this.seen !== before;
   }
 
-  connect(): Promise<ProbeClient> {
-    return ProbeClient.connect(this.attachTo);
+  connect(process: ProcessState): Promise<ProbeClient> {
+    return ProbeClient.connect(this.followed.get(process)?.address ?? this.attachTo);
   }
 
   dispose(): void {
-    this.client.close();
+    this.wanted.abort();
+    for (const { feed } of this.followed.values()) feed.close();
+  }
+
+  private async followOthers(): Promise<void> {
+    const known = new Set([...this.followed.keys()].map(({ id }) => id));
+    const fresh = (await otherRanks(this.attachTo)).filter(({ process }) => !known.has(process));
+    await Promise.allSettled(fresh.map((address) => this.follow(address)));
+  }
+
+  private async follow(address: Address): Promise<Followed> {
+    const redial = () => ProbeClient.connect(address);
+    const client = await redial();
+    const process = new ProcessState(client.process);
+    const feed = new Feed(client, {
+      redial,
+      reconnectSeconds: DEFAULT_RECONNECT_SECONDS,
+      onEvent: (event) => process.apply(event),
+    });
+    const followed = { address, feed, isOver: false };
+    this.followed.set(process, followed);
+    void feed.over.then(() => Object.assign(followed, { isOver: true }));
+    if (this.wanted.signal.aborted) feed.close();
+    await feed.caughtUp;
+    return followed;
   }
 }
