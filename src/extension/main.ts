@@ -1,5 +1,6 @@
 import type * as vscode from "vscode";
 import { registerCheckpoints } from "./checkpoints/register";
+import { registerDebugCommands } from "./debugging/commands";
 import { registerDebugging } from "./debugging/register";
 import { DebugSessions } from "./debugging/sessions";
 import { registerExample } from "./example";
@@ -16,7 +17,7 @@ export function activate(context: vscode.ExtensionContext): void {
   const { extensionUri } = context;
   const tensorViews = registerTensorViews(context);
   const catalog = new RunCatalog();
-  const sessions = new DebugSessions();
+  const sessions = new DebugSessions(context.secrets);
   const focus = new Focus(catalog, sessions);
   const discovery = new RunDiscovery(catalog);
 
@@ -26,6 +27,7 @@ export function activate(context: vscode.ExtensionContext): void {
     sessions,
     catalog,
     ...registerDebugging(extensionUri, catalog, sessions),
+    ...registerDebugCommands({ extensionUri, catalog, sessions, focus, tensorViews }),
     ...registerRunActions(catalog, discovery, sessions, focus),
     ...registerSidebar({ extensionUri, catalog, sessions, focus, tensorViews }),
     ...registerCheckpoints(context, focus, tensorViews),

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import itertools
 import json
 import math
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,19 +22,13 @@ from .measure import Reading, dtype_name, on_gradient, unseen, values_of
 from .nested import floats_in, numbered
 from .operations import OperationWatch, plain_name
 from .optimizers import Optimizers
+from .safetensors import SAFETENSORS_DTYPES, safetensors_bytes
 
 _MAX_BYTES = 256 << 20  # of parameters and their gradients
 _MAX_PARAMETERS = 16
 _MAX_ACTIVATIONS = 4
 _MAX_CALLS = 64
 _MAX_MAPS = 3  # a gated expert has three
-
-_SAFETENSORS_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-}
 
 
 @dataclass
@@ -51,7 +43,7 @@ class _Call:
     def add(self, name: str, tensor: Tensor, note: str = "") -> None:
         with unseen():
             values = values_of(tensor.to_dense() if tensor.is_sparse else stored_values(tensor))
-            if values is None or values.dtype not in _SAFETENSORS_DTYPES:
+            if values is None or values.dtype not in SAFETENSORS_DTYPES:
                 return
             if values.numel() > MAX_VALUES:
                 values, sampling = _sample(values)
@@ -186,7 +178,7 @@ class Capture:
             for role, tensor in found.tensors.items()
         }
         metadata["layer"] = json.dumps({**self._describe(call), **facts})
-        return _safetensors({**call.tensors, **operands}, metadata)
+        return safetensors_bytes({**call.tensors, **operands}, metadata)
 
     def _describe(self, call: _Call) -> Json:
         described = {
@@ -228,18 +220,3 @@ def _sample(values: Tensor) -> tuple[Tensor, str]:
     unit = "rows" if width > 1 else "values"
     note = f"Sampled: {len(chosen):,} of {len(rows):,} {unit}, the largest among them."
     return rows[chosen], note
-
-
-def _safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
-    # Written here, since the trainer need not have safetensors or numpy.
-    header: dict[str, object] = {"__metadata__": metadata}
-    offset = 0
-    for name, tensor in tensors.items():
-        span = [offset, offset + tensor.nbytes]
-        dtype = _SAFETENSORS_DTYPES[tensor.dtype]
-        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": span}
-        offset += tensor.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    data = (ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in tensors.values())
-    return b"".join([struct.pack("<Q", len(text)), text, *data])
