@@ -174,6 +174,17 @@ def test_a_joiner_with_rounded_weights_is_recognised(train, dtype):
     assert (told["outcome"], told["rounded"], told["finding"]) == ("differs", dtype, found["id"])
 
 
+def test_a_resume_that_only_rank_0_makes_is_found(train):
+    body = f"""
+        {ADAM}; fit(model, opt, range(2)); saved = opt.state_dict()
+        model = DDP(model); {ADAM}
+        if rank == 0: opt.load_state_dict(saved)
+        fit(model, opt, range(3))
+    """
+    (found,) = findings_of(train(workers(body)))
+    assert "rank 1 has no optimizer state" in found["message"]
+
+
 def test_a_joiner_without_optimizer_state_is_found(train):
     (found,) = findings_of(train(workers(joining("value", with_optimizer=False))))
     assert (found["kind"], found["rank"]) == ("replica-drift", 1)

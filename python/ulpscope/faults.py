@@ -97,7 +97,7 @@ class Faults:
         known = self._ruined_by or (None if insist or self._budget.has_room else self.latest)
         if self.spread:
             is_routine = is_skip and (vitals.loss_scale or 0) >= _HOPELESS_SCALE
-            self.spread.step_failed(wants_replay=not (known or is_routine))
+            self.spread.step_failed(is_routine=is_routine, wants_replay=not (known or is_routine))
         if is_skip:
             fault = self._check_skip(vitals, trace, step, stack)
         elif known:

@@ -148,26 +148,35 @@ class Workers:
         from .hooks.gate import patch
         from .observe.source import script_stack
 
-        def wake_to_train() -> Session | None:
+        def may_train() -> bool:
             is_asleep = self._awake_in != os.getpid()
             # torch has helpers of its own that join a group, such as a checkpoint's writer.
-            if is_asleep and script_stack() and not torch.utils.data.get_worker_info():
-                return self.wake()
-            return None
+            return is_asleep and bool(script_stack()) and not torch.utils.data.get_worker_info()
+
+        def optimizes() -> Session | None:
+            if not may_train():
+                return None
+            # The child of a rank has inherited its number, and would pass for a restart of it.
+            in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+            return None if in_group or "RANK" in os.environ else self.wake()
 
         def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
             # From the top again, so that the new probe hears of it.
-            (torch.optim.Optimizer.__init__ if wake_to_train() else original)(*args, **kwargs)
+            (torch.optim.Optimizer.__init__ if optimizes() else original)(*args, **kwargs)
 
-        def then_wake(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            wake_to_train()
-            return result
+        def clear(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            optimizes()
+
+        def join(original: Callable[..., Any], group: object) -> None:
+            original(group)
+            if group is not None and may_train():
+                self.wake()
 
         patch(torch.optim.Optimizer, "__init__", build)
-        patch(torch.optim.Optimizer, "zero_grad", then_wake)  # one inherited from the parent
+        patch(torch.optim.Optimizer, "zero_grad", clear)  # one inherited from the parent
         if torch.distributed.is_available():
-            patch(torch.distributed.distributed_c10d, "_update_default_pg", then_wake)
+            patch(torch.distributed.distributed_c10d, "_update_default_pg", join)
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,9 +19,11 @@ from .model_call import ModelCall
 
 
 class Reduction:
+    # Whether DDP was to average each call's gradients. A call that bypassed it is absent. Steps
+    # share this, since a GAN's generator is called in one and gets its gradient in the next.
+    synced: ClassVar[weakref.WeakKeyDictionary[ModelCall, bool]] = weakref.WeakKeyDictionary()
+
     def __init__(self) -> None:
-        # Whether DDP was to average each call's gradients. A call that bypassed it is absent.
-        self.synced: weakref.WeakKeyDictionary[ModelCall, bool] = weakref.WeakKeyDictionary()
         self._is_queued = False
         self._parameters: list[weakref.ref[Tensor]] = []
         self._norms: list[Tensor] = []

@@ -33,7 +33,8 @@ class RunFolder:
     @property
     def fingerprints(self) -> Path:
         """Default folders share theirs, since a resume gets a new one."""
-        return (self.path.parent.parent if self._is_default else self.path) / "fingerprints"
+        is_default = self.path.parts[-3:-1] == (".ulpscope", "runs")
+        return (self.path.parent.parent if is_default else self.path) / "fingerprints"
 
     def create(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

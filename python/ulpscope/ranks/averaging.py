@@ -10,10 +10,14 @@ from torch import Tensor
 
 from ..diagnose.model_call import ModelCall
 from ..observe.measure import unseen
+from ..observe.models import unwrap
 from ..observe.optimizers import parameters_of
 from ..observe.source import Stack
 from ..silent.check import Update, sample
 from .layout import Layout
+
+# A script that keeps agreeing all the same averages its gradients by hand.
+_MAX_SUSPICIONS = 4
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,11 @@ class Averaging:
         self.local_step: Lapse | None = None
         # Local SGD brings its replicas together by writing to their weights between updates.
         self.is_by_hand = False
+        self._suspicions = 0
         self._watched: tuple[weakref.ref[Tensor], Tensor] | None = None
 
     def before_update(self, update: Update) -> bool:
-        """True for the first step that is likely to part the replicas."""
+        """True if this step is likely to part the replicas, so that the next is worth a look."""
         self.look_for_averaging()
         wrappers = list(self._layout.wrappers)
         if self.mistake or not wrappers:
@@ -45,7 +50,7 @@ class Averaging:
         calls = [call for call in update.trace.calls if call.had_backward]
         synced = update.trace.reduction.synced
         through = [call for call in calls if call in synced]
-        wrapped = [wrapper.module for wrapper in wrappers]
+        wrapped = [unwrap(wrapper) for wrapper in wrappers]
         bypassing = [c for c in calls if c not in synced and any(c.module is m for m in wrapped)]
         if bypassing and not through:
             self.mistake = _lapse(
@@ -70,7 +75,8 @@ class Averaging:
                 "averaged.",
                 "Run the last micro-batch before each optimizer step outside no_sync().",
             )
-        return self.mistake is not None
+        self._suspicions += self.mistake is not None
+        return self.mistake is not None and self._suspicions <= _MAX_SUSPICIONS
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         if self.local_step and not self.is_by_hand:

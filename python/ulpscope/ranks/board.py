@@ -41,6 +41,7 @@ class FolderBoard:
         # Whole by the time it has its name.
         draft = self.path / f".{os.getpid()}-{threading.get_ident()}-{id(self)}"
         with contextlib.suppress(OSError):
+            self.path.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps(note))
             draft.replace(self.path / key)
 
@@ -63,7 +64,7 @@ class FolderBoard:
 
     def sign(self, sheet: str, member: str) -> None:
         with contextlib.suppress(OSError):
-            (self.path / sheet).mkdir(exist_ok=True)
+            (self.path / sheet).mkdir(parents=True, exist_ok=True)
             (self.path / sheet / member).touch()
 
     def signatures(self, sheet: str) -> int:
@@ -71,6 +72,11 @@ class FolderBoard:
 
     def discard_sheet(self, sheet: str) -> None:
         shutil.rmtree(self.path / sheet, ignore_errors=True)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.path.parent.rmdir()
 
 
 class StoreBoard:

@@ -177,12 +177,6 @@ def _badly_recovered(
         explanation = Explanation(
             kinds.LOSSY_TRANSFER, f"{after} {message[0].lower()}{message[1:]}"
         )
-    elif found.lacks_state:
-        message = (
-            f"{after} {own.owner.title} has no optimizer state and {found.peer.owner.title} has, "
-            "so the replicas diverge from the next update on."
-        )
-        explanation = Explanation(kinds.REPLICA_DRIFT, message, fix)
     else:
         message = f"{after} the replicas have diverged: {_differs(own, found)}"
         explanation = Explanation(kinds.REPLICA_DRIFT, message, fix)
@@ -203,6 +197,8 @@ def _rounding(found: Mismatch, pending: _Unverified) -> Narrow | None:
 
 
 def _differs(own: Prints, found: Mismatch) -> str:
+    if found.lacks_state:
+        return f"{own.owner.title} has no optimizer state, and {found.peer.owner.title} has."
     verb = "differs" if len(found.names) == 1 else "differ"
     size = f", by about {found.gap:.1g} of the values' size" if found.gap else ""
     between = f"between {own.owner.title} and {found.peer.owner.title}"

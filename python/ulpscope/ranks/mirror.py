@@ -90,8 +90,7 @@ class Collector:
                 self._write(*batch)
 
     def finish(self, steps: int, *, failed: bool) -> None:
-        deadline = time.monotonic() + (0 if failed else _LAST_SECONDS)
-        self._team.meet("mirrored", unless=lambda: time.monotonic() > deadline)
+        self._team.meet("mirrored", patience=0 if failed else _LAST_SECONDS)
         self.poll()
         # They would be taken for killed. After a failure, they may have been.
         for process, line in [] if failed else list(self._open.items()):

@@ -161,7 +161,9 @@ class Restored:
         finding.also_concerns = other_parameters(names)
         known = self._findings.since(step, "checkpoint")
         known = known or next(filter(None, map(self._findings.of_kind, _TOLD_BY)), None)
-        is_fault = is_strict or (rounded is not None and names[0] in weights)
+        # At step 0 and with no optimizer state, it is fine-tuning from a 16-bit export.
+        goes_on = loads.has_optimizer_state or step > 0
+        is_fault = is_strict or (goes_on and rounded is not None and names[0] in weights)
         new = self._report(finding) if is_fault and not known else None
         told = known or self._findings.since(step, "checkpoint")
         Verification(

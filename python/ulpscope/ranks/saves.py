@@ -39,8 +39,8 @@ class Saves:
                 old.unlink()
 
     def source_of(self, rank: int, weights: dict[str, Print]) -> Save | None:
-        """The save that most of these weights come from, as they are or rounded."""
-        best, most = None, (len(weights) // 2, len(weights))
+        """The save that half or more of these weights come from, as they are or rounded."""
+        best, most = None, ((len(weights) - 1) // 2, len(weights))
         # Replicas leave the saving to rank 0.
         for path in [path for saver in {rank: 0, 0: 0} for path in self._newest_first(saver)]:
             with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):

@@ -20,6 +20,7 @@ from .team import Team, World, default_store
 # Once the weights are ruined every step fails, and there is nothing more to tell each other.
 _MAX_FAILURES_IN_A_ROW = 32
 _LENDING_SECONDS = 30.0
+_SKIP_PATIENCE_SECONDS = 2.0  # the ranks have only just left the same all-reduce
 _KEPT_NOTES = 64
 
 
@@ -44,13 +45,24 @@ class Spread:
         self._has_failed = False
         self._notes: deque[str] = deque()
 
-    def step_failed(self, *, wants_replay: bool) -> None:
+    def step_failed(self, *, is_routine: bool, wants_replay: bool) -> None:
+        """A scaler's skip looks routine here even if another rank's loss is NaN, so they ask."""
         self._has_failed = True
         self._failures_in_a_row += 1
-        if self._failures_in_a_row <= _MAX_FAILURES_IN_A_ROW:
-            self._occasion = self._name_update()
-            self._expect_stop(self._occasion)
-            self._gaps.attempt("replaying a sharded model", self._lend_shards, wants_replay)
+        if self._failures_in_a_row > _MAX_FAILURES_IN_A_ROW:
+            return
+        team = self._team
+        self._occasion = occasion = self._name_update()
+        if not is_routine:
+            self._put("alarm", True)
+        if wants_replay:
+            self._put("replay", True)
+        team.sign(f"failed-{occasion}")
+        if is_routine and self._layout.is_data_parallel:
+            team.meet(f"failed-{occasion}", patience=_SKIP_PATIENCE_SECONDS)
+        if team.board.get(f"alarm-{occasion}"):
+            self._expect_stop(occasion)
+            self._gaps.attempt("replaying a sharded model", self._lend_shards)
 
     def echo(
         self, own: Finding, vitals: Vitals, stack: Stack, *, has_seen_it: bool
@@ -105,17 +117,17 @@ class Spread:
             message = f"It began on {self._team.me.title}, at step {finding.step}. {message}"
         self._put(strength, {"rank": rank, "step": finding.step, "message": message})
 
-    def _lend_shards(self, wanted: bool) -> None:
+    def _lend_shards(self) -> None:
         team, occasion = self._team, self._occasion
-        if not isinstance(team, World) or not self._layout.shards().can_be_lent:
+        if not isinstance(team, World) or team.watched() < team.size:
             return
-        if wanted:
-            self._put("lend", True)
-        if team.meet(f"failed-{occasion}") and team.board.get(f"lend-{occasion}"):
+        if not (shards := self._layout.shards()).can_be_lent:
+            return
+        if team.meet(f"failed-{occasion}") and team.board.get(f"replay-{occasion}"):
             seconds = min(_LENDING_SECONDS, team.timeout() / 8)
             started = time.monotonic()
             try:
-                self._layout.shards().lend(default_store(), f"{team.id}/{occasion}", seconds)
+                shards.lend(default_store(), f"{team.id}/{occasion}", seconds)
             except RuntimeError:
                 # A rank had stopped waiting just as the last one came. Anything else is a defect.
                 if time.monotonic() - started < seconds:

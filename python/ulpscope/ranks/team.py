@@ -21,8 +21,8 @@ from ..link.folder import PEERS, RunFolder
 from .board import Board, FolderBoard, StoreBoard
 
 _PATIENCE_SECONDS = 10.0
-_SHORT_PATIENCE_SECONDS = 0.25  # once a rank has shown that it does not come
 _KEPT_SHEETS = 64
+_ABANDONED_SECONDS = 3600.0  # after which a board that no one has written to is removed
 _DEFAULT_TIMEOUT = 600.0  # the shortest of torch's defaults
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _SILENT_SECONDS = 10.0  # after which a replica counts as gone
@@ -54,6 +54,10 @@ class Team:
         """Longer in a large job, so that the board gets a bounded number of requests a second."""
         return max(0.1, self.size / 1000)
 
+    def watched(self) -> int:
+        """How many of them run under the probe."""
+        return self.size
+
     def timeout(self) -> float:
         """Seconds after which the first collective gives up."""
         return _shortest_timeout()
@@ -72,13 +76,17 @@ class Team:
             if len(self._signed) > _KEPT_SHEETS:
                 self.board.discard_sheet(self._signed.popleft())
 
-    def meet(self, sheet: str, unless: Callable[[], object] = bool) -> bool:
+    def meet(
+        self, sheet: str, unless: Callable[[], object] = bool, patience: float = _PATIENCE_SECONDS
+    ) -> bool:
         """Signs, and waits a bounded time for the others to, or for `unless`. True if all came."""
         self.sign(sheet)
-        patience = _PATIENCE_SECONDS if self._misses < 2 else _SHORT_PATIENCE_SECONDS
-        deadline = time.monotonic() + min(patience + 2 * self.poll_seconds, self.timeout() / 8)
+        # Ranks that train on their own do not come, and soon cost next to nothing.
+        seconds = (patience + 2 * self.poll_seconds) / 4 ** min(self._misses, 5)
+        deadline = time.monotonic() + min(seconds, self.timeout() / 8)
         pause = self.poll_seconds / 100
-        while self.board.signatures(sheet) < self.size:
+        expected = self.watched()
+        while self.board.signatures(sheet) < expected:
             if unless():
                 return False
             if time.monotonic() > deadline:
@@ -106,9 +114,12 @@ class World(Team):
         terms = json.loads(default_store().compare_set(key, "", json.dumps(offer)))
         self.id = f"ulpscope-{terms['id']}"
         if terms["folder"]:
-            self.board = _folder_board(Path(terms["folder"], PEERS, terms["id"]))
+            self.board = FolderBoard(Path(terms["folder"], PEERS, terms["id"]))
         else:
             self.board = StoreBoard(server.host, server.port, self.id)
+        self.board.sign("joined", self.me.key)
+        if terms == offer:
+            _remove_abandoned(folder.path / PEERS)
 
     @staticmethod
     def member(rank: int) -> Member:
@@ -117,6 +128,9 @@ class World(Team):
     @property
     def size(self) -> int:
         return self._size
+
+    def watched(self) -> int:
+        return self.board.signatures("joined")
 
     def poll(self) -> None:
         if isinstance(self.board, StoreBoard) and _rank_0_serves() and self.board.get("closing"):
@@ -130,13 +144,10 @@ class World(Team):
             # torch logs a stack trace for a request to a store that has gone.
             if self.rank == 0 and _rank_0_serves():
                 board.put("closing", True)
-                deadline = time.monotonic() + 5 * self.poll_seconds
-                self.meet("left", unless=lambda: time.monotonic() > deadline)
+                self.meet("left", patience=3 * self.poll_seconds)
             board.close()
-        elif isinstance(board, FolderBoard) and board.signatures("left") >= self.size:
-            shutil.rmtree(board.path, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                board.path.parent.rmdir()
+        elif isinstance(board, FolderBoard) and board.signatures("left") >= self.watched():
+            board.discard()
 
 
 class Fleet(Team):
@@ -149,7 +160,7 @@ class Fleet(Team):
     ) -> None:
         super().__init__()
         job = hashlib.sha256(os.environ.get("TORCHFT_LIGHTHOUSE", "").encode()).hexdigest()[:12]
-        self.board = _folder_board(folder.path / PEERS / job)
+        self.board = FolderBoard(folder.path / PEERS / job)
         self.me = Member(f"replica {replica}", folder.process)
         self.rank = rank
         self._step = step
@@ -196,17 +207,19 @@ class Fleet(Team):
     def leave(self) -> None:
         self.board.remove(f"members/{self.me.key}")
         if not self.board.keys("members"):
-            shutil.rmtree(self.board.path, ignore_errors=True)
+            self.board.discard()
 
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def _folder_board(path: Path) -> FolderBoard:
+def _remove_abandoned(peers: Path) -> None:
+    """A job that is killed leaves its board behind."""
     with contextlib.suppress(OSError):
-        path.mkdir(parents=True, exist_ok=True)
-    return FolderBoard(path)
+        for board in peers.glob("[0-9a-f]" * 12):
+            if time.time() - board.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(board, ignore_errors=True)
 
 
 def _tcp_store(store: Any) -> Any:

@@ -30,7 +30,7 @@ def mismatch(own: Prints, peer: Prints) -> Mismatch | None:
         gap = relative_gap(*next(iter(differing.values())))
         return Mismatch(peer, names, compared, common_rounding(kinds), gap)
     # A part of the state may be missing by design, where the optimizer is sharded.
-    if own.state == {} and peer.state and own.has_recovered:
+    if own.state == {} and peer.state and (own.has_recovered or peer.has_recovered):
         return Mismatch(peer, list(peer.state), compared, None, 0.0, lacks_state=True)
     return None
 
