@@ -366,6 +366,7 @@ CASES = {
         10,
         "middle.fc.weight",
         resume(
+            "import shutil; shutil.rmtree('run/fingerprints')  # as if another job had saved it",
             "for state in saved['opt']['state'].values():",
             "    moment = state['exp_avg_sq'].numpy() / 100",
             "    state['exp_avg_sq'] = torch.tensor(moment.astype('f2' if BROKEN else 'f4'))",

@@ -46,6 +46,7 @@ class Server:
         self._process = process
         self.folder: Path | None = None  # with it, this address leads to the other ranks too
         self._connections: set[Connection] = set()
+        self._relays = 0
         loopback = socket.create_server(("127.0.0.1", 0))
         self._sockets: dict[socket.socket, ssl.SSLContext | None] = {loopback: None}
         self.url = f"ws://127.0.0.1:{loopback.getsockname()[1]}"
@@ -99,6 +100,10 @@ class Server:
                 await servers.enter_async_context(serve_on(sock=bound, ssl=tls))
             await self._closing.wait()
             await asyncio.gather(*(connection.drain() for connection in self._connections))
+            # Ranks that an editor sees through this one end a moment later, and would look lost.
+            until = self._loop.time() + _GOODBYE_SECONDS * 0.75
+            while self._relays and self._loop.time() < until:
+                await asyncio.sleep(0.05)
 
     def _admit(self, peer: ServerConnection, request: Request) -> Response | None:
         if "Origin" in request.headers:
@@ -110,8 +115,12 @@ class Server:
         return None
 
     async def _talk(self, peer: ServerConnection) -> None:
-        if self.folder and await relay(peer, self.folder, self._process):
-            return
+        self._relays += 1
+        try:
+            if self.folder and await relay(peer, self.folder, self._process):
+                return
+        finally:
+            self._relays -= 1
         connection = Connection(peer.send, self._log, self._debugger, self._process)
         self._connections.add(connection)
         try:

@@ -22,7 +22,7 @@ from .measure import Reading, dtype_name, on_gradient, unseen, values_of
 from .nested import floats_in, numbered
 from .operations import OperationWatch, plain_name
 from .optimizers import Optimizers
-from .safetensors import SAFETENSORS_DTYPES, safetensors_bytes
+from .safetensors import safetensors_bytes
 
 _MAX_BYTES = 256 << 20  # of parameters and their gradients
 _MAX_PARAMETERS = 16
@@ -43,7 +43,7 @@ class _Call:
     def add(self, name: str, tensor: Tensor, note: str = "") -> None:
         with unseen():
             values = values_of(tensor.to_dense() if tensor.is_sparse else stored_values(tensor))
-            if values is None or values.dtype not in SAFETENSORS_DTYPES:
+            if values is None or not values.is_floating_point():
                 return
             if values.numel() > MAX_VALUES:
                 values, sampling = _sample(values)
