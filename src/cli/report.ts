@@ -1,4 +1,6 @@
+import { join } from "node:path";
 import type { Command } from "commander";
+import { exportReport, exportTrace } from "../node/run/export";
 import type { RunFolder } from "../node/run/folder";
 import { storyOfRun } from "../node/run/source";
 import { counted } from "../protocol/format";
@@ -21,11 +23,18 @@ import {
 } from "../run/incidents/describe";
 import type { Incident } from "../run/incidents/incident";
 import type { ProcessState } from "../run/process";
-import { findingsOf, gapsOf, isError, type RunFinding, startTime } from "../run/run";
+import { findingsOf, gapsOf, isError, type RunFinding, startTime, trainers } from "../run/run";
+import { recoveryVerdict } from "../run/verification";
 import { ExitCode, printable, printJson } from "./output";
 
 /** Beyond this many, the processes that fared alike share a line. */
 const LISTED_PROCESSES = 16;
+
+interface Flags {
+  json?: boolean;
+  html?: string;
+  trace?: string;
+}
 
 export function addReport(program: Command): void {
   program
@@ -33,9 +42,13 @@ export function addReport(program: Command): void {
     .description("say what went wrong in a run, from its record")
     .argument("<run>", "a run's folder, or one record in it")
     .option("--json", "print JSON")
-    .action(async (path: string, { json }: { json?: boolean }) => {
+    .option("--html <file>", "also write a self-contained HTML report with the timeline")
+    .option("--trace <file>", "also write a trace for ui.perfetto.dev")
+    .action(async (path: string, { json, html, trace }: Flags) => {
       const { RunFolder } = await import("../node/run/folder"); // on need, as it loads `ws`
       const run = await RunFolder.read(path);
+      if (html !== undefined) await exportReport(run, html, join(__dirname, "webview"));
+      if (trace !== undefined) await exportTrace(run, trace);
       if (json) printJson(asJson(run));
       else process.stdout.write(asText(run));
       process.exitCode = findingsOf(run.processes).some(isError) ? ExitCode.findings : ExitCode.ok;
@@ -124,14 +137,22 @@ function inOrder({ processes }: RunFolder): ProcessState[] {
 
 function processLines(run: RunFolder): string[] {
   const processes = inOrder(run);
+  const ranks = new Set(trainers(processes));
+  const isToldLater = storyOfRun(run).incidents.some(({ verification }) => verification);
   const progressOf = (process: ProcessState) => describeProgress(process, run.statusOf(process));
   const keyOf = processes.length > LISTED_PROCESSES ? progressOf : (it: ProcessState) => it;
   return groupBy<ProcessState>(processes, keyOf).flatMap((alike) => {
     const [process] = alike as [ProcessState];
-    const lane = processes.length > 1 ? `, ${describeLane(process)}` : "";
+    const role = ranks.has(process) ? describeLane(process) : "launcher";
+    const lane = processes.length > 1 ? `, ${role}` : "";
     const more = alike.length > 1 ? ` and ${counted(alike.length - 1, "other")}` : "";
     const heading = `${process.start?.script ?? process.id}${lane}${more}: ${progressOf(process)}`;
-    return [heading, ...(process.end?.error?.split("\n") ?? []).map((line) => `  ${line}`)];
+    const verdict = recoveryVerdict(process.verifications)?.message;
+    const details = [
+      ...(process.end?.error?.split("\n") ?? []),
+      ...(verdict && !isToldLater ? [verdict] : []),
+    ];
+    return [heading, ...details.map((line) => `  ${line}`)];
   });
 }
 

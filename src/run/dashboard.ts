@@ -2,9 +2,9 @@
 import { counted } from "../protocol/format";
 import { describeFinding, fileName } from "./describe";
 import type { HeadroomMap } from "./headroom-history";
-import type { Metrics } from "./metrics";
 import type { ProcessState } from "./process";
 import { joinRanges, type Line, type StepRange } from "./series";
+import { wholeGradNorm } from "./shards";
 
 /** About one for every two pixels of a full-size chart. */
 const BUCKETS = 600;
@@ -16,7 +16,8 @@ export type MarkKind = "skipped" | "nonFinite" | "finding" | "checkpoint";
 export interface Chart {
   metric: Metric;
   title: string;
-  lines: (Line & { optimizer: number; latest: number })[];
+  /** `latest` is absent for an optimizer that has yet to take the step that is held. */
+  lines: (Line & { optimizer: number; latest?: number })[];
 }
 
 export interface Mark extends StepRange {
@@ -39,13 +40,16 @@ export interface Dashboard {
   unlisted: number;
 }
 
-export function dashboardOf(process: ProcessState): Dashboard {
+export function dashboardOf(
+  process: ProcessState,
+  processes: readonly ProcessState[] = [process],
+): Dashboard {
   const { metrics } = process;
   const kinds = eventsByKind(process);
   const gap = Math.floor((metrics.latestStep ?? 0) / BUCKETS);
   const events = kinds.flatMap((ofKind) => ofKind.slice(-LISTED_PER_KIND));
   return {
-    charts: chartsOf(metrics),
+    charts: chartsOf(process, processes),
     headroom: process.headroom.map(),
     marks: kinds.flatMap((ofKind) => {
       const kind = ofKind[0]?.kind;
@@ -56,18 +60,25 @@ export function dashboardOf(process: ProcessState): Dashboard {
   };
 }
 
-function chartsOf({ optimizers, sharesScale }: Metrics): Chart[] {
+function chartsOf(process: ProcessState, processes: readonly ProcessState[]): Chart[] {
+  const { optimizers, sharesScale } = process.metrics;
+  const heldAt = process.stop?.step;
+  const wholeNorms = [...optimizers.keys()].map((it) => wholeGradNorm(process, processes, it));
+  const isOfShard = process.layout?.sharded && wholeNorms.includes(undefined);
   const clips = [...optimizers.values()].some(({ latest }) => "unclippedGradNorm" in latest);
+  const norm = clips ? "Gradient norm, unclipped" : "Gradient norm";
   const titles: [Metric, string][] = [
     ["loss", "Loss"],
-    ["gradNorm", clips ? "Gradient norm, unclipped" : "Gradient norm"],
+    ["gradNorm", isOfShard ? "Gradient norm of this rank's shard" : norm],
     ["lossScale", "Loss scale"],
   ];
   return titles.flatMap(([metric, title]) => {
-    const lines = [...optimizers].flatMap(([optimizer, { [metric]: series }]) => {
+    const lines = [...optimizers].flatMap(([optimizer, own], index) => {
       if (metric === "lossScale" && sharesScale && optimizer > 0) return [];
-      const { latest } = series;
-      return latest === undefined ? [] : { optimizer, latest, ...series.thinned(BUCKETS) };
+      const series = (metric === "gradNorm" && !isOfShard && wholeNorms[index]) || own[metric];
+      if (series.latest === undefined) return [];
+      const latest = heldAt === undefined || own.latest.step === heldAt ? series.latest : undefined;
+      return { optimizer, latest, ...series.thinned(BUCKETS) };
     });
     return lines.length > 0 ? { metric, title, lines } : [];
   });

@@ -1,5 +1,6 @@
-// The messages between the extension and the sidebar's two pages, Findings and Dashboard.
+// The messages between the extension and the sidebar's pages: Findings, Dashboard and Timeline.
 import type { Dashboard } from "./dashboard";
+import type { Target, Timeline, TimelineView } from "./timeline/model";
 
 export interface RunHeading {
   /** Changes when the page turns to another run. */
@@ -33,6 +34,7 @@ export interface FindingCard {
 
 /** Each is null while there is no run to show. */
 export type DashboardPage = { run: RunHeading; dashboard: Dashboard } | null;
+export type TimelinePage = { run: RunHeading; timeline: Timeline } | null;
 export type FindingsPage = {
   run: RunHeading;
   cards: FindingCard[];
@@ -42,7 +44,8 @@ export type FindingsPage = {
 
 export type PageRequest =
   | { type: "ready" }
-  | { type: "launch" | "openRunFolder" }
+  | { type: "launch" | "openRunFolder" | "exportReport" | "exportTrace" }
   | { type: "openSource"; finding: FindingRef }
   | { type: "checkLayer"; finding: FindingRef }
-  | { type: "openCheckpoint"; path: string };
+  | { type: "view"; view: TimelineView }
+  | Target;

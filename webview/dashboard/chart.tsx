@@ -55,7 +55,7 @@ export function ChartView({ chart, backdrop, showSteps }: ChartProps) {
                 #{optimizer}{" "}
               </span>
             )}
-            {hovered === null ? formatNumber(latest) : reading(data[index + 1]?.[hovered])}
+            {reading(hovered === null ? latest : data[index + 1]?.[hovered])}
           </span>
         ))}
       </figcaption>

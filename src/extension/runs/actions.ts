@@ -7,17 +7,18 @@ import { parseUrl } from "../../node/run/address";
 import { RunFolder } from "../../node/run/folder";
 import { RemoteRun } from "../../node/run/remote";
 import { type RunSource, statusOfRun } from "../../node/run/source";
+import { runProgress, runTitle } from "../../node/run/title";
 import { RECORD_SUFFIX } from "../../protocol/events";
 import { fileName } from "../../run/describe";
 import { savedCheckpoints } from "../../run/run";
 import { registerCommands, showSidebar } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
+import type { Tokens } from "../debugging/tokens";
 import { iconFreeText } from "../text";
 import type { RunCatalog } from "./catalog";
 import type { RunDiscovery } from "./discovery";
 import type { Focus } from "./focus";
 import { openCheckpoint } from "./navigation";
-import { runProgress, runTitle } from "./title";
 
 /** What a row of the Runs view passes. From the palette there is none. */
 interface RunArgument {
@@ -48,7 +49,7 @@ export function registerRunActions(
       if (run) await sessions.attach(run);
     },
     async attachByAddress() {
-      const run = await askForAddress();
+      const run = await askForAddress(sessions.tokens);
       if (run) await Promise.all([show(catalog.add(run)), sessions.attach(run)]);
     },
     async openRunFolder(uri?: vscode.Uri) {
@@ -115,20 +116,19 @@ async function askForFolder(): Promise<vscode.Uri | undefined> {
   return (await vscode.window.showOpenDialog(options))?.[0];
 }
 
-async function askForAddress(): Promise<RemoteRun | undefined> {
-  const common = { title: "Attach by Address", ignoreFocusOut: true };
+async function askForAddress(tokens: Tokens): Promise<RemoteRun | undefined> {
   const url = await vscode.window.showInputBox({
-    ...common,
+    title: "Attach by Address",
+    ignoreFocusOut: true,
     prompt: "The url from the run's endpoint file, or the port that you forwarded it to",
     placeHolder: "ws://127.0.0.1:41234",
     validateInput: whyNotAnAddress,
   });
   if (!url) return undefined;
-  const prompt = "The token from the run's endpoint file";
-  const token = await vscode.window.showInputBox({ ...common, prompt, password: true });
-  if (!token) return undefined;
+  const address = await tokens.complete(url);
+  if (!address) return undefined;
   return vscode.window.withProgress({ location: { viewId: "ulpscope.runs" } }, () =>
-    RemoteRun.connect({ url, token }),
+    RemoteRun.connect(address),
   );
 }
 

@@ -4,6 +4,7 @@ import { join } from "node:path";
 import * as vscode from "vscode";
 import { LAUNCH_LOG } from "../../node/run/launch";
 import { type RunSource, statusOfRun } from "../../node/run/source";
+import { runTitle } from "../../node/run/title";
 import type { ProcessState } from "../../run/process";
 import { findingsOf, isError, isRunning, passedWithoutStop } from "../../run/run";
 import { showingFailure, showSidebar } from "../commands";
@@ -11,7 +12,6 @@ import type { DebugSessions } from "../debugging/sessions";
 import { linkFreeText } from "../text";
 import type { RunCatalog } from "./catalog";
 import type { Focus } from "./focus";
-import { runTitle } from "./title";
 
 const settings = () => vscode.workspace.getConfiguration("ulpscope");
 

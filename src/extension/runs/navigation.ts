@@ -4,7 +4,10 @@ import * as vscode from "vscode";
 import { Failure } from "../../failure";
 import type { Finding } from "../../protocol/finding";
 
-export async function openSource({ file, line = 1 }: Finding): Promise<void> {
+export async function openSource({
+  file,
+  line = 1,
+}: Pick<Finding, "file" | "line">): Promise<void> {
   if (!file) return;
   const start = new vscode.Position(Math.max(0, line - 1), 0);
   await vscode.window.showTextDocument(existing(file), {

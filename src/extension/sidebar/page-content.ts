@@ -1,15 +1,16 @@
-// What the Findings and Dashboard pages are sent.
-import { statusOfRun } from "../../node/run/source";
+// What the Findings, Dashboard and Timeline pages are sent.
+import { statusOfRun, storyOfRun } from "../../node/run/source";
+import { runProgress, runTitle } from "../../node/run/title";
 import { dashboardOf } from "../../run/dashboard";
-import { describeFinding, describeOrigin, describeRepeats, fileName } from "../../run/describe";
-import type { Layer } from "../../run/layers";
-import type { DashboardPage, FindingCard, FindingsPage, RunHeading } from "../../run/pages";
-import { gapsOf, gravestFirst, isRunning, type RunFinding } from "../../run/run";
+import { findingCard } from "../../run/finding-card";
+import type { DashboardPage, FindingsPage, RunHeading, TimelinePage } from "../../run/pages";
+import { gapsOf, gravestFirst, isRunning } from "../../run/run";
+import type { TimelineView } from "../../run/timeline/model";
+import { timelineOf } from "../../run/timeline/timeline";
 import type { Focus, Shown } from "../runs/focus";
-import { runProgress, runTitle } from "../runs/title";
 
 export function dashboardPage(shown: Shown): DashboardPage {
-  return { run: heading(shown), dashboard: dashboardOf(shown.process) };
+  return { run: heading(shown), dashboard: dashboardOf(shown.process, shown.run.processes) };
 }
 
 export function findingsPage(shown: Shown, focus: Focus): FindingsPage {
@@ -18,10 +19,16 @@ export function findingsPage(shown: Shown, focus: Focus): FindingsPage {
     run: heading(shown),
     // A note never pushes an error out of sight.
     cards: gravestFirst(processes).map((it) =>
-      card(it, focus.layersOf(it.process).named(it.finding)),
+      findingCard(it, focus.layersOf(it.process).named(it.finding) !== undefined),
     ),
     caveats: [...gapsOf(processes), ...problems].map(({ message }) => message),
   };
+}
+
+export function timelinePage(shown: Shown, view: TimelineView): TimelinePage {
+  const { run } = shown;
+  const timeline = timelineOf(storyOfRun(run), run.processes, view);
+  return { run: { ...heading(shown), key: run.key }, timeline };
 }
 
 function heading({ run, process }: Shown): RunHeading {
@@ -30,21 +37,5 @@ function heading({ run, process }: Shown): RunHeading {
     title: runTitle(run),
     progress: runProgress(run),
     running: isRunning(statusOfRun(run)),
-  };
-}
-
-function card({ finding, process }: RunFinding, layer: Layer | undefined): FindingCard {
-  const { id, severity, message, fix, consequences, file, line } = finding;
-  const repeats = describeRepeats(finding);
-  return {
-    ref: { process: process.id, id },
-    severity,
-    title: describeFinding(finding),
-    origin: describeOrigin(finding, process),
-    message,
-    fix,
-    notes: repeats ? [...consequences, repeats] : consequences,
-    source: file && fileName(file) + (line === undefined ? "" : `:${line}`),
-    hasLayer: layer !== undefined,
   };
 }

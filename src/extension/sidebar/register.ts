@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import { Failure } from "../../failure";
 import type { Layer } from "../../run/layers";
 import type { FindingRef, PageRequest } from "../../run/pages";
-import { findingsOf, gravestFirst, isFault, type RunFinding } from "../../run/run";
+import { gravestFirst, isFault, type RunFinding } from "../../run/run";
 import { registerCommands } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { RunCatalog } from "../runs/catalog";
@@ -21,6 +21,7 @@ import { dashboardPage, findingsPage } from "./page-content";
 import { RunPage } from "./run-page";
 import { RunsView } from "./runs-view";
 import { showStatus } from "./status-bar";
+import { registerTimeline } from "./timeline";
 
 interface SidebarParts {
   extensionUri: vscode.Uri;
@@ -41,12 +42,12 @@ export function registerSidebar(parts: SidebarParts): vscode.Disposable[] {
     contentOf: (shown) => findingsPage(shown, focus),
   });
 
-  let fullSize: vscode.WebviewPanel | undefined;
   return [
     new RunsView(catalog, sessions, focus),
     layers,
     vscode.window.registerWebviewViewProvider("ulpscope.findings", findings),
     vscode.window.registerWebviewViewProvider("ulpscope.dashboard", dashboard),
+    ...registerTimeline(extensionUri, focus, page.onRequest),
     showStatus(focus),
     ...registerCommands({
       checkLayer: (layer?: Layer) => chooseAndCheck(layer, layers.selected, parts),
@@ -57,15 +58,7 @@ export function registerSidebar(parts: SidebarParts): vscode.Disposable[] {
         if (!fault) throw new Failure("no-fault", "No error or warning in this run names a line.");
         await openSource(fault.finding);
       },
-      openDashboard() {
-        if (fullSize) return fullSize.reveal();
-        const { Active } = vscode.ViewColumn;
-        fullSize = vscode.window.createWebviewPanel("ulpscope.fullDashboard", "Dashboard", Active);
-        fullSize.onDidDispose(() => {
-          fullSize = undefined;
-        });
-        dashboard.showIn(fullSize);
-      },
+      openDashboard: () => dashboard.openFullSize("ulpscope.fullDashboard", "Dashboard"),
     }),
   ];
 }
@@ -93,17 +86,27 @@ async function chooseAndCheck(
 
 async function serve(request: PageRequest, { focus, tensorViews }: SidebarParts): Promise<unknown> {
   const run = focus.shown?.run;
-  const find = ({ process, id }: FindingRef): RunFinding | undefined =>
-    findingsOf(run?.processes ?? []).find(
-      (it) => it.process.id === process && it.finding.id === id,
-    );
+  const find = (ref: FindingRef): RunFinding | undefined => {
+    const process = run?.processes.find(({ id }) => id === ref.process);
+    const finding = process?.findings.get(ref.id)?.finding;
+    return process && finding && { finding, process };
+  };
 
   switch (request.type) {
     case "launch":
     case "openRunFolder":
+    case "exportReport":
+    case "exportTrace":
       return vscode.commands.executeCommand(`ulpscope.${request.type}`);
     case "openCheckpoint":
       return openCheckpoint(request.path);
+    case "openLine":
+      return openSource(request);
+    case "openFinding": {
+      await vscode.commands.executeCommand("ulpscope.findings.focus");
+      const found = find(request.finding);
+      return found && openSource(found.finding);
+    }
     case "openSource": {
       const found = find(request.finding);
       return found && openSource(found.finding);

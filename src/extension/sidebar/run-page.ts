@@ -1,6 +1,7 @@
 import * as vscode from "vscode";
 import { encodeForPage } from "../../protocol/page";
 import type { PageRequest } from "../../run/pages";
+import type { TimelineView } from "../../run/timeline/model";
 import { showingFailure } from "../commands";
 import { Page } from "../page";
 import type { Focus, Shown } from "../runs/focus";
@@ -10,27 +11,42 @@ export interface RunPageOptions<Content> {
   name: string;
   extensionUri: vscode.Uri;
   focus: Focus;
-  contentOf(shown: Shown): Content;
+  /** `view` is what that page last asked to see. */
+  contentOf(shown: Shown, view: TimelineView): Content;
   onRequest(request: PageRequest): unknown;
 }
 
 /** A page that shows the run in focus, in the sidebar and in any number of editor tabs. */
 export class RunPage<Content> implements vscode.WebviewViewProvider {
+  private fullSize?: vscode.WebviewPanel;
+
   constructor(private readonly options: RunPageOptions<Content>) {}
 
   resolveWebviewView(view: vscode.WebviewView): void {
     this.showIn(view);
   }
 
-  showIn(host: vscode.WebviewView | vscode.WebviewPanel): void {
+  openFullSize(viewType: string, title: string): void {
+    if (!this.fullSize) {
+      this.fullSize = vscode.window.createWebviewPanel(viewType, title, vscode.ViewColumn.Active);
+      this.fullSize.onDidDispose(() => {
+        this.fullSize = undefined;
+      });
+      this.showIn(this.fullSize);
+    }
+    this.fullSize.reveal();
+  }
+
+  private showIn(host: vscode.WebviewView | vscode.WebviewPanel): void {
     const { name, extensionUri, focus, contentOf, onRequest } = this.options;
     const page = new Page<Content | null, PageRequest>(host.webview, extensionUri, name);
 
     let sent: string | undefined;
+    let view: TimelineView = {};
     const update = () => {
       // VS Code unloads a hidden page, which says "ready" again when it comes back.
       if (!host.visible) return;
-      const content = focus.shown ? contentOf(focus.shown) : null;
+      const content = focus.shown ? contentOf(focus.shown, view) : null;
       const encoded = encodeForPage(content);
       if (encoded !== sent) page.post(content);
       sent = encoded;
@@ -38,8 +54,9 @@ export class RunPage<Content> implements vscode.WebviewViewProvider {
     const subscriptions = vscode.Disposable.from(
       focus.onDidChange(update),
       page.onMessage((request) => {
-        if (request.type !== "ready") return showingFailure(() => onRequest(request));
-        sent = undefined;
+        if (request.type === "view") view = request.view;
+        else if (request.type === "ready") [sent, view] = [undefined, {}];
+        else return showingFailure(() => onRequest(request));
         return update();
       }),
     );

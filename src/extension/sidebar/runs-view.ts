@@ -1,12 +1,12 @@
 import * as vscode from "vscode";
-import { type RunSource, statusOfRun } from "../../node/run/source";
+import { type RunSource, statusOfRun, storyOfRun } from "../../node/run/source";
+import { runProgress, runTitle } from "../../node/run/title";
 import { counted } from "../../protocol/format";
 import { joinParts } from "../../run/describe";
 import { currentRanks, findingsOf, isError, isFault, isRunning, type Status } from "../../run/run";
 import type { DebugSessions } from "../debugging/sessions";
 import { type RunCatalog, startedAt } from "../runs/catalog";
 import type { Focus } from "../runs/focus";
-import { runProgress, runTitle } from "../runs/title";
 import { icon } from "./icon";
 
 /** A run, or a part of its record that could not be read. Commands get it as their argument. */
@@ -73,6 +73,7 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
     const isAttached = this.sessions.of(run) !== undefined;
     const isShown = run === this.focus.shown?.run;
     const ranks = currentRanks(run.processes);
+    const { incidents } = storyOfRun(run);
     const children = problemItems(run);
     const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
     const collapsibleState = children.length === 0 ? None : isShown ? Expanded : Collapsed;
@@ -88,6 +89,7 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
         isAttached && "attached",
         "url" in run.attachTo && "by address",
         ranks.length > 1 && counted(ranks.length, "rank"),
+        incidents.length > 0 && counted(incidents.length, "incident"),
         ranks.length > 0 && clockTime(startedAt(run)),
       ]),
       tooltip: [ranks[0]?.start?.script, ranks[0]?.end?.error, run.key].filter(Boolean).join("\n"),

@@ -1,10 +1,10 @@
 import * as vscode from "vscode";
 import { statusOfRun } from "../../node/run/source";
+import { runProgress, runTitle } from "../../node/run/title";
 import { counted } from "../../protocol/format";
 import { joinParts } from "../../run/describe";
 import { findingsOf, isFault, type Status } from "../../run/run";
 import type { Focus } from "../runs/focus";
-import { runProgress, runTitle } from "../runs/title";
 import { iconFreeText } from "../text";
 
 const ICONS: Record<Status, string> = {

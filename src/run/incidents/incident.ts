@@ -107,6 +107,7 @@ export function errorSince(
   const [first] = processes
     .flatMap((process) => [...process.findings.values()].map((seen) => ({ ...seen, process })))
     .filter(({ finding: it }) => it.severity === "error" && (it.lastStep ?? it.step ?? -1) >= step)
+    .filter(({ finding }) => finding.fromRank === undefined)
     .sort((a, b) => (a.finding.step ?? 0) - (b.finding.step ?? 0) || a.time - b.time);
   return first && { process: first.process, id: first.finding.id };
 }

@@ -1,0 +1,205 @@
+"""Real processes fail in real ways, and the report says what was done to them."""
+
+import os
+import signal
+
+import pytest
+
+from attempts import Job, at, gist, loop
+from trainer import HANG_SECONDS, wait_for
+
+
+@pytest.fixture
+def job(tmp_path):
+    job = Job(tmp_path)
+    yield job
+    job.kill()
+
+
+@pytest.mark.parametrize(
+    ("point", "action", "kind", "exit_code"),
+    [
+        ("between", "kill()", "killed", -signal.SIGKILL),
+        ("optimizer", "kill()", "killed", -signal.SIGKILL),
+        ("forward", "raise ValueError('boom')", "exception", 1),
+        ("optimizer", "torch.empty(1 << 60, dtype=torch.uint8)", "out-of-memory", 1),
+        ("backward", "signal.raise_signal(signal.SIGTERM)", "signal", -signal.SIGTERM),
+        ("forward", "os.abort()", "crash", -signal.SIGABRT),
+        ("between", "os._exit(7)", "exit", 7),
+    ],
+)
+def test_a_rank_fails_and_the_job_restarts(job, point, action, kind, exit_code):
+    assert job.run(loop(at(point, 13, action, rank=1)), ranks=2)[1] == exit_code
+    assert gist(job.incident()) == (kind, 1, 13, 0, False)
+
+    assert job.run(ranks=2) == [0, 0]
+    report = job.report()
+    (incident,) = report["incidents"]
+    assert gist(incident) == (kind, 1, 13, 3, True)
+    assert incident["phase"] == point
+    assert incident.get("line") == (None if kind == "killed" else job.line_of("# trouble"))
+    assert 0 < report["goodput"]["fraction"] < 1
+    assert report["findings"] == []
+
+
+def test_failures_in_a_row_are_incidents_of_their_own(job):
+    script = loop("""
+        def trouble(point, step):
+            if (attempt, point, step) in [(0, "forward", 8), (1, "start", 0), (2, "forward", 5)]:
+                kill()
+            if (attempt, point, step) == (3, "between", 17):
+                sys.exit("no more data")
+    """)
+    for _ in range(5):
+        job.run(script)
+    assert [gist(incident) for incident in job.report()["incidents"]] == [
+        ("killed", 0, 8, 3, True),
+        ("killed", 0, 5, 0, True),
+        ("killed", 0, 5, 0, True),
+        ("exit", 0, 17, 2, True),
+    ]
+
+
+def test_a_restart_with_no_checkpoint_loses_every_step(job):
+    job.run(loop(at("between", 4, "kill()")))
+    job.run()
+    assert gist(job.incident()) == ("killed", 0, 4, 4, True)
+
+
+def test_a_kill_loses_no_step_that_thinning_left_out(job):
+    thin = "import ulpscope.pacing; ulpscope.pacing.Thinning._bytes_per_doubling = 500\n"
+    job.run(loop(thin + "STEPS = SAVE_EVERY = 400" + at("forward", 303, "kill()")))
+    assert job.events("step")[-1]["step"] < 302
+    report = job.report()
+    assert report["incidents"][0]["step"] == 303
+    assert report["processes"][0]["lastStep"] == 302
+
+
+def test_the_scripts_own_handler_works_as_it_did(job):
+    script = loop(
+        """
+def leave(number, frame):
+    save(step)
+    sys.exit(0)
+assert signal.signal(signal.SIGTERM, leave) == signal.SIG_DFL
+assert signal.getsignal(signal.SIGTERM) is leave
+assert signal.signal(signal.SIGTERM, leave) is leave
+"""
+        + at("between", 7, "kill(signal.SIGTERM); time.sleep(99)")
+    )
+    assert job.run(script) == job.run() == [0]
+    assert gist(job.incident()) == ("signal", 0, 7, 0, True)
+
+
+@pytest.mark.parametrize("handler", ["signal.SIG_IGN", "lambda *_: None"])
+def test_a_signal_that_the_script_survives_is_no_incident(job, handler):
+    setup = f"signal.signal(signal.SIGTERM, {handler})"
+    assert job.run(loop(setup + at("between", 7, "kill(signal.SIGTERM)"))) == [0]
+    assert job.report()["incidents"] == []
+
+
+def test_a_forked_workers_death_is_not_the_trainers(job):
+    worker = "os.waitpid(os.fork() or kill(signal.SIGTERM) or time.sleep(99), 0); kill()"
+    job.run(loop(at("between", 7, worker)))
+    assert job.incident()["kind"] == "killed"
+
+
+@pytest.mark.parametrize("point", ["between", "backward"])
+def test_a_hang_is_blamed_on_the_rank_that_the_others_waited_for(job, point):
+    job.run(loop("TIMEOUT = 100 if attempt else 6" + at(point, 13, "time.sleep(99)", 1)), ranks=3)
+    job.run(ranks=3)
+    incident = job.incident()
+    assert gist(incident) == ("hang", 1, 13, 3, True)
+    assert (incident["phase"], incident["line"]) == (point, job.line_of("# trouble"))
+    assert incident["downtimeSeconds"] > 5
+
+
+def test_a_rank_that_is_late_is_a_straggler_while_it_lasts_and_after(job):
+    wait = "[time.sleep(0.05) for _ in iter(lambda: os.path.exists('../go'), True)]"
+    job.start(loop(at("backward", 13, wait, rank=1)), ranks=2)
+    (live,) = wait_for(lambda: list(job.run_dir.glob("*.jsonl")) and job.report()["incidents"])
+    assert (live["rank"], live["step"], live["recovered"]) == (1, 13, False)
+    (job.folder / "go").touch()
+    assert job.finish() == [0, 0]
+    assert gist(job.incident()) == ("straggler", 1, 13, 0, True)
+    assert job.incident()["phase"] == "backward"
+
+
+def test_a_rank_that_is_late_on_every_step_is_a_straggler(job):
+    script = loop("""
+        def trouble(point, step):
+            if (rank, point) == (1, "between") and step >= 9:
+                time.sleep(0.5)
+    """)
+    job.run(script, ranks=2)
+    incident = job.incident()
+    assert (gist(incident), incident["phase"]) == (("straggler", 1, 9, 0, True), "between")
+
+
+def test_long_evaluations_saves_and_planned_waits_are_no_incidents(job):
+    script = loop("""
+        class SlowToSave:
+            def __reduce__(self):
+                time.sleep(3.5)
+                return int, ()
+
+        def trouble(point, step):
+            if (rank, point, step) == (0, "between", 6):
+                with torch.no_grad():
+                    model(torch.ones(4))
+                time.sleep(3.5)
+            if (rank, point, step) == (0, "between", 12):
+                torch.save(SlowToSave(), "slow.pt")
+            if (point, step) == ("between", 18):
+                time.sleep(3.5 * (rank == 0))
+                dist.barrier()
+    """)
+    assert job.run(script, ranks=2) == [0, 0]
+    assert {stall["step"] for stall in job.events("stall")} >= {6, 12, 18}
+    report = job.report()
+    assert (report["incidents"], report["findings"], report["goodput"]["fraction"]) == ([], [], 1)
+
+
+def test_a_disk_that_stays_full_does_not_look_like_a_kill(job):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
+    assert job.run(loop(f"{limit}; STEPS, SAVE_EVERY = 300, 999")) == [0]
+    report = job.report()
+    assert (report["incidents"], report["processes"][0]["finishedSteps"]) == ([], 300)
+    assert [gap["part"] for gap in report["gaps"]] == ["record"]
+
+
+def test_a_disk_that_gets_room_again_loses_only_metrics(job):
+    script = loop("""
+        import resource
+        STEPS, SAVE_EVERY = 300, 999
+        _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, most))
+        def trouble(point, step):
+            if (point, step) == ("between", 250):
+                model[0].bias.data.fill_(torch.nan)
+            if (point, step) == ("between", 290):
+                resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+    """)
+    assert job.run(script) == [0]
+    report = job.report()
+    assert "Cannot write" in job.stderr
+    assert (report["problems"], report["processes"][0]["status"]) == ([], "finished")
+    assert [finding["step"] for finding in report["findings"]] == [250]
+
+
+def test_a_run_folder_that_cannot_be_written_stops_no_rank(job):
+    if os.geteuid() == 0:  # whom permissions do not stop
+        job.run_dir = job.script / "run"
+    else:
+        job.run_dir.mkdir(mode=0o555)
+    job.start(loop(""), ranks=2)
+    for process in job.processes:
+        process.join(HANG_SECONDS)
+    assert [process.exitcode for process in job.processes] == [0, 0]
+    assert job.stderr.count("Cannot write") == 2
+
+
+def test_a_clock_that_is_set_back_moves_no_event(job):
+    job.run(loop(at("between", 7, "time.time = lambda real=time.time: real() - 3600")))
+    times = [event["time"] for event in job.events("step")]
+    assert times == sorted(times)

@@ -1,0 +1,50 @@
+// The exported report. It has no editor to ask, so its data is in the page.
+import { render } from "preact";
+import { decodeInPage } from "../../src/protocol/page";
+import type { FindingRef } from "../../src/run/pages";
+import type { ReportPage, Target } from "../../src/run/timeline/model";
+import "./report.css";
+import { TimelinePlot } from "../timeline/timeline";
+
+const page = decodeInPage<ReportPage>(document.getElementById("report")?.textContent ?? "");
+
+const anchorOf = ({ process, id }: FindingRef) => `finding-${process}-${id}`;
+const listed = new Set(page.findings.map(({ ref }) => anchorOf(ref)));
+const opener = {
+  canOpen: (target: Target) =>
+    target.type === "openFinding" && listed.has(anchorOf(target.finding)),
+  open(target: Target) {
+    if (target.type === "openFinding") document.getElementById(anchorOf(target.finding))?.focus();
+  },
+};
+
+function Report({ title, progress, timeline, findings, caveats }: ReportPage) {
+  return (
+    <main>
+      <h1>
+        {title} <span class="muted">{progress}</span>
+      </h1>
+      <TimelinePlot timeline={timeline} opener={opener} />
+      <section class="findings" aria-label="Findings">
+        {findings.length === 0 && <p class="muted">No findings.</p>}
+        {findings.map(({ ref, severity, title, origin, source, message, notes, fix }) => (
+          <article key={anchorOf(ref)} id={anchorOf(ref)} tabIndex={-1}>
+            <h2>
+              {severity}: {title}
+            </h2>
+            <p class="muted">{[origin, source].filter(Boolean).join(" · ")}</p>
+            <p>{[message, ...notes].join(" ")}</p>
+            <p>Fix: {fix}</p>
+          </article>
+        ))}
+        {caveats.map((caveat) => (
+          <p key={caveat} class="muted">
+            {caveat}
+          </p>
+        ))}
+      </section>
+    </main>
+  );
+}
+
+render(<Report {...page} />, document.body.appendChild(document.createElement("div")));
