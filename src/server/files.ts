@@ -6,6 +6,7 @@ const LARGEST_SOURCE = 4 * 2 ** 20;
 
 export interface SourceFile {
   text: string;
+  bytes: Buffer;
   /** Unix seconds. */
   modifiedAt: number;
 }
@@ -14,8 +15,9 @@ export function readSource(path: string): SourceFile | undefined {
   try {
     const found = statSync(path);
     if (!found.isFile() || found.size > LARGEST_SOURCE) return undefined;
+    const bytes = readFileSync(path);
     // The decoder drops a byte order mark, as editors do.
-    return { text: new TextDecoder().decode(readFileSync(path)), modifiedAt: found.mtimeMs / 1000 };
+    return { text: new TextDecoder().decode(bytes), bytes, modifiedAt: found.mtimeMs / 1000 };
   } catch {
     return undefined;
   }

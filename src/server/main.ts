@@ -43,7 +43,12 @@ connection.onInitialize(({ capabilities, initializationOptions, workspaceFolders
   abilities = capabilities.workspace;
   workspace.settings = readSettings(settings);
   workspace.hasCommands = isExtension === true;
-  const root = pathOf(workspaceFolders?.[0]?.uri ?? rootUri ?? "") ?? process.cwd();
+  const folders = workspaceFolders?.length
+    ? workspaceFolders.map(({ uri }) => uri)
+    : [rootUri ?? ""];
+  const roots = folders.flatMap((uri) => pathOf(uri) ?? []);
+  const root = roots[0] ?? process.cwd();
+  workspace.overlay.originals.roots = roots;
   connection.onInitialized(() => {
     if (!isExtension)
       void followRun(root, typeof runDir === "string" ? runDir : undefined, showRun);

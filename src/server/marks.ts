@@ -16,6 +16,8 @@ export interface Place {
   line: number;
   /** When the trainer started, in Unix seconds. */
   startedAt: number;
+  /** Of the file as it ran. Null if it was edited as the run began, and absent if not recorded. */
+  sha256?: string | null;
 }
 
 export interface LayerName {
@@ -57,12 +59,16 @@ export function marksOf(
 /** Changes whenever `marksOf` would give something else, and not on every step. */
 export function revisionOf(processes: readonly ProcessState[]): string {
   const leading = leadingRank(processes)?.id;
-  return JSON.stringify([leading, processes.map(({ id, layerRevision }) => [id, layerRevision])]);
+  const revisions = processes.map((it) => [it.id, it.layerRevision, it.sources.size]);
+  return JSON.stringify([leading, revisions]);
 }
 
 function placeOf(process: ProcessState, { file, line }: Partial<Place>): Place | undefined {
   if (!file || !line) return undefined;
-  return { file: resolve(process.start?.cwd ?? "", file), line, startedAt: startTime(process) };
+  const path = resolve(process.start?.cwd ?? "", file);
+  const hashed = [file, path].find((it) => process.sources.has(it));
+  const sha256 = hashed && (process.sources.get(hashed) ?? null);
+  return { file: path, line, startedAt: startTime(process), sha256 };
 }
 
 function layerMarks(process: ProcessState, tree: LayerTree): LayerMark[] {

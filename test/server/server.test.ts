@@ -1,3 +1,4 @@
+import { createHash } from "node:crypto";
 import { mkdirSync, symlinkSync, utimesSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
@@ -43,13 +44,20 @@ function eventsFor(file: string, time = STARTED_AT): object[] {
   ].map((event, seq) => ({ ...event, seq, time: time + seq }));
 }
 
-function workspaceWithRun(modifiedAt = STARTED_AT - 1) {
+/** With `source`, the record has a hash, and names the script by that `file` if it has one. */
+function workspaceWithRun(
+  modifiedAt = STARTED_AT - 1,
+  source?: { file?: string; sha256?: string },
+) {
   const folder = folderWith({ "net.py": `\uFEFF${SCRIPT}` });
   const script = join(folder, "net.py");
   utimesSync(script, modifiedAt, modifiedAt);
   const run = join(folder, ".ulpscope", "runs", "20260101-000000-net-0000");
   mkdirSync(run, { recursive: true });
-  const record = eventsFor(script).map((event) => `${JSON.stringify(event)}\n`);
+  const file = source?.file ?? script;
+  const sources = { type: "sources", seq: 4, time: STARTED_AT + 4, files: [{ ...source, file }] };
+  const events = [...eventsFor(file), ...(source ? [sources] : [])];
+  const record = events.map((event) => `${JSON.stringify(event)}\n`);
   writeFileSync(join(run, "0.ulpscope.jsonl"), record.join(""));
   return { folder, script };
 }
@@ -91,6 +99,38 @@ test("a file that changed after the run began gets no marks", async () => {
   await soon(() => expect(server.problems(script)).toEqual([]));
   await server.open(script, SCRIPT);
   expect(await server.hints(script)).toEqual([]);
+});
+
+const hashOf = (text: string) =>
+  createHash("sha256").update(text.replaceAll("\r\n", "\n")).digest("hex");
+
+test.for([{ file: undefined }, { file: "/on/a/cluster/net.py" }])(
+  "a file with the recorded hash gets marks whatever its time, when the run names $file",
+  async ({ file }) => {
+    const sha256 = hashOf(`\uFEFF${SCRIPT}`);
+    const { folder, script } = workspaceWithRun(STARTED_AT + 1, { file, sha256 });
+    const server = await startServer(folder);
+    await soon(() => expect(server.problems(script)).toHaveLength(1));
+    await server.open(script, `# moved\n${SCRIPT}`);
+    expect(await server.hints(script)).toEqual([`2:23 ${HINT}`, `3:13 ${HINT}`]);
+  },
+);
+
+test("a file with another hash gets no marks until its text is restored", async () => {
+  const ran = `${SCRIPT}# as it ran\r\n`;
+  const { folder, script } = workspaceWithRun(STARTED_AT - 1, { sha256: hashOf(`\uFEFF${ran}`) });
+  const server = await startServer(folder);
+  await soon(() => expect(server.problems(script)).toEqual([]));
+  await server.open(script, SCRIPT);
+  expect(await server.hints(script)).toEqual([]);
+  await server.change(script, ran);
+  expect(await server.hints(script)).toHaveLength(2);
+});
+
+test("a file that the probe found already edited gets no marks", async () => {
+  const { folder, script } = workspaceWithRun(STARTED_AT - 1, {});
+  const server = await startServer(folder);
+  await soon(() => expect(server.problems(script)).toEqual([]));
 });
 
 test("takes the run from the extension, for a file opened through a link", async () => {
