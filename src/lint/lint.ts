@@ -68,7 +68,9 @@ function apply<Subject extends keyof Subjects>(
       const severity = report.severity ?? rule.severity;
       const earlier = byPlace.get(place);
       if (earlier && (earlier.severity !== "info" || severity === "info")) continue;
-      byPlace.set(place, { ...report, rule: rule.id, severity });
+      // The span may be a syntax node, which the next edit moves.
+      const at = { from: report.at.from, to: report.at.to };
+      byPlace.set(place, { ...report, at, rule: rule.id, severity });
     }
     return [...byPlace.values()];
   });

@@ -1,9 +1,13 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
+import { parser } from "@lezer/python";
 import fc from "fast-check";
 import { expect, test } from "vitest";
 import { RULES } from "../../src/lint/catalog";
 import { FileLinter } from "../../src/lint/lint";
+import { withinGrammar } from "../../src/lint/python/grammar-gaps";
+import { errorsIn } from "../../src/lint/python/nodes";
+import { PythonSyntax } from "../../src/lint/python/parse";
 import { fixtures } from "../paths";
 import { IMPORTS, lint } from "./check";
 
@@ -58,6 +62,58 @@ test("random edits never crash it, and undoing them brings the same reports back
     expect(linter.lint(original)).toEqual(expected);
   });
   fc.assert(property, { seed: 8, numRuns: 150 });
+});
+
+test("a tree that is reused after edits equals a fresh one", () => {
+  const original = `${script("case_21")}
+@a.b(c)
+async def every_form(x=(1), *y: int):
+    x += 2j, (lambda: y)
+    try:
+        for a, b in sum(c for c in y): pass
+    finally:
+        match x:
+            case 1: del y
+    @d.e(f)
+    def inner():
+        if x: return
+        elif y: raise
+`;
+  const ends = [...original.matchAll(/\)$/gm)].map(({ index }) => index + 1);
+  const property = fc.property(
+    fc.uniqueArray(fc.constantFrom(...ends), { maxLength: 4 }),
+    (places) => {
+      let syntax = new PythonSyntax(original);
+      syntax.module();
+      for (const at of places.sort((a, b) => b - a)) {
+        syntax = new PythonSyntax(
+          `${syntax.text.slice(0, at)}.f(x)${syntax.text.slice(at)}`,
+          syntax,
+        );
+        expect(syntax.module()).toEqual(new PythonSyntax(syntax.text).module());
+      }
+    },
+  );
+  fc.assert(property, { seed: 8, numRuns: 15 });
+});
+
+test("indenting or dedenting any line, and undoing that, leaves no stale nesting", () => {
+  const original = script("case_21");
+  const expected = new PythonSyntax(original).module();
+  const lines = original.split("\n");
+  let syntax = new PythonSyntax(original);
+  for (const [index, line] of lines.entries()) {
+    for (const changed of [`    ${line}`, line.replace(/^ {4}/, "")]) {
+      syntax = new PythonSyntax(lines.with(index, changed).join("\n"), syntax);
+      syntax = new PythonSyntax(original, syntax);
+      expect(syntax.module()).toEqual(expected);
+    }
+  }
+});
+
+test.for(["yield", "x = yield  # note", "for a, *b in c: pass"])("%s parses", (code) => {
+  const source = withinGrammar(`def f():\n  with g():\n    ${code}\n  h()\n`);
+  expect(errorsIn(parser.parse(source))).toBe(0);
 });
 
 test("recursion and a call tree that doubles at each level both end", () => {

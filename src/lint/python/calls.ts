@@ -25,6 +25,10 @@ const DEEPEST_CALL = 10;
 export const ANY_ARGUMENTS: Item[] = [{ spread: true, value: unknown() }];
 
 export function call(walk: Walk, node: ExpressionOf<"call">, callee: Value, args: Item[]): Value {
+  // `amp = partial(torch.autocast, "cuda") if args.amp else nullcontext`
+  if (callee.kind === "choice" && callee.options.some(isEmptyContext)) {
+    return either(callee.options.map((option) => call(walk, node, option, args)));
+  }
   const partial = callOf(callee);
   if (partial?.path === "functools.partial" && partial.args[0]) {
     const [{ value: inner }, ...given] = partial.args as [Item, ...Item[]];
@@ -101,6 +105,10 @@ export function mayVisit({ frames, visits }: Walk, { definition }: FunctionValue
   );
 }
 
+function isEmptyContext(value: Value): boolean {
+  return value.kind === "import" && /^contextlib\.(nullcontext|suppress)$/.test(value.path);
+}
+
 function callMethodOf(self: Instance): FunctionValue | undefined {
   const method = inherited(self.of, "__call__") ?? inherited(self.of, "forward");
   return method?.kind === "function" ? { ...method, self } : undefined;
@@ -141,6 +149,15 @@ function builtIn(walk: Walk, { path, name, receiver, args, node, site }: Call): 
   }
   if (receiver && name === "register_buffer" && typeof text === "string" && second) {
     walk.memory.write(walk.memory.fieldsOf(receiver), text, second);
+  }
+  // These are how a script lets its command line or a config file override its constants.
+  if (path === "exec" || (name === "update" && callOf(receiver)?.path === "globals")) {
+    walk.memory.unsettle(site.scope.module.names);
+  }
+  if (path === "setattr" && first?.kind === "instance") {
+    const field = constantOf(second);
+    if (typeof field !== "string") walk.memory.unsettle(first.fields, first.of.fields);
+    else if (args[2]) walk.memory.write(first.fields, field, args[2].value);
   }
   return undefined;
 }

@@ -6,6 +6,8 @@ import { Scope } from "./scope";
 import { callOf, constantOf, either, type Item, unknown, type Value, type ValueOf } from "./value";
 import type { Walk } from "./walk";
 
+const BUILTINS = /^(dict|float|list|tuple|filter|super|print|len|exit|quit|exec|globals|setattr)$/;
+
 export function evaluate(walk: Walk, node: Expression): Value {
   switch (node.kind) {
     case "literal":
@@ -14,8 +16,11 @@ export function evaluate(walk: Walk, node: Expression): Value {
       return walk.place.scope.lookup(node.name) ?? undeclared(walk, node);
     case "attribute":
       return attributeOf(walk, evaluate(walk, node.owner), node.name);
-    case "subscript":
-      return elementOf(walk, evaluate(walk, node.owner), constantOf(evaluate(walk, node.index)));
+    case "subscript": {
+      const owner = evaluate(walk, node.owner);
+      const index = constantOf(evaluate(walk, node.index));
+      return (index === undefined && anyEntryOf(owner)) || elementOf(walk, owner, index);
+    }
     case "call":
       return call(walk, node, evaluate(walk, node.callee), itemsOf(walk, node.args));
     case "operation":
@@ -82,6 +87,7 @@ export function assign(walk: Walk, target: Expression, value: Value): void {
   } else if (target.kind === "subscript") {
     const owner = evaluate(walk, target.owner);
     const key = constantOf(evaluate(walk, target.index));
+    walk.trace.itemStores.push({ owner, value, site: walk.site() });
     if (owner.kind !== "collection") return;
     owner.items.push({ key: typeof key === "string" ? key : undefined, value });
     owner.exact = false;
@@ -97,6 +103,15 @@ export function elementOf(walk: Walk, owner: Value, index?: Constant): Value {
   if (known) return known;
   const element: Value = { kind: "element", owner, index };
   return index === undefined ? element : walk.memory.guess(owner, `[${index}]`, element);
+}
+
+/** `{"fp16": torch.float16, "bf16": torch.bfloat16}[args.dtype]` */
+function anyEntryOf(table: Value): Value | undefined {
+  if (table.kind !== "collection" || table.node.kind !== "dictionary") return undefined;
+  const values = table.items.map(({ value }) => value);
+  return values.length > 1 && values.every(({ kind }) => kind === "import")
+    ? either(values)
+    : undefined;
 }
 
 function knownElement({ items, exact }: ValueOf<"collection">, index?: Constant) {
@@ -145,14 +160,12 @@ function itemsOf(walk: Walk, entries: readonly Entry[]): Item[] {
 
 /** A builtin, or a name from `import *`. It is bound so that it stays one object. */
 function undeclared(walk: Walk, node: ExpressionOf<"name">): Value {
-  let scope = walk.place.scope;
-  while (scope.parent) scope = scope.parent;
   const { name } = node;
-  const value: Value = /^(dict|float|list|tuple|filter|super|print|len|exit|quit)$/.test(name)
+  const value: Value = BUILTINS.test(name)
     ? { kind: "import", path: name }
     : name === "__name__"
       ? { kind: "literal", value: "__main__", node }
       : unknown(name);
-  scope.names.set(name, value);
+  walk.place.scope.module.names.set(name, value);
   return value;
 }

@@ -9,6 +9,10 @@ export function withinGrammar(text: string): string {
     withoutBracketsAfterWith(text.replace(/^\uFEFF/, "\n"))
       // `1.` and `1.e-8`
       .replace(/(?<![\w.])(\d[\d_]*)\.(?!\d)/g, "$10")
+      // A `yield` with no value becomes a name.
+      .replace(/\byield(?=[ \t]*(?:[#)\r\n]|$))/g, "_____")
+      // `for a, *b in c`
+      .replace(/\bfor [\w ,]*\*\w[\w ,]* in\b/g, (it) => it.replace("*", " "))
       // `with a as (b, c):` and `with a as self.b:`
       .replace(/ as (?:\([\w ,]*\)|\w+\.[\w.]+)(?=[:,])/g, (it) => " as ".padEnd(it.length, "_"))
   );

@@ -1,30 +1,48 @@
 import type { SyntaxNode } from "@lezer/common";
 import type { Span } from "../rule";
-import type { Entry, Expression, Iteration, Parameter } from "./ast";
+import type { Entry, Expression, Iteration, Parameter, Statement } from "./ast";
+import type { Made } from "./function-cache";
 import { childrenOf, insideBrackets, named, splitAt } from "./nodes";
 
 const MISSING: Expression = { kind: "other", parts: [], from: 0, to: 0 };
 
 /** Turns the parser's expression nodes into those of `ast.ts`. */
 export class ExpressionLowering {
-  readonly mentioned = new Set<string>();
+  readonly made: Made = { nodes: [], mentioned: new Set() };
 
-  constructor(private readonly text: string) {}
+  constructor(readonly text: string) {}
 
   source(node: Span | undefined): string {
     return node ? this.text.slice(node.from, node.to) : "";
   }
 
+  /** Every node with a span goes through here, so that it can be moved after an edit. */
+  note<Node extends Span>(node: Node): Node {
+    this.made.nodes.push(node);
+    return node;
+  }
+
   one(node: SyntaxNode | undefined): Expression {
     if (!node) return MISSING;
+    if (node.name === "ParenthesizedExpression") return this.one(insideBrackets(node).at(-1));
+    return this.note(this.expression(node));
+  }
+
+  private expression(node: SyntaxNode): Expression {
     const { from, to } = node;
     switch (node.name) {
-      case "VariableName":
-        return { kind: "name", name: this.mention(node), from, to };
+      case "VariableName": {
+        const name = this.mention(node);
+        // See grammar-gaps.ts.
+        return name === "yield"
+          ? { kind: name, parts: [], from, to }
+          : { kind: "name", name, from, to };
+      }
       case "Number": {
         const value = Number(this.source(node).replaceAll("_", ""));
         // An imaginary number.
-        return Number.isNaN(value) ? MISSING : { kind: "literal", value, from, to };
+        if (Number.isNaN(value)) return { kind: "other", parts: [], from, to };
+        return { kind: "literal", value, from, to };
       }
       case "String":
         return { kind: "literal", value: unquoted(this.source(node)), from, to };
@@ -32,8 +50,6 @@ export class ExpressionLowering {
         return { kind: "literal", value: this.source(node) === "True", from, to };
       case "None":
         return { kind: "literal", value: null, from, to };
-      case "ParenthesizedExpression":
-        return this.one(insideBrackets(node).at(-1));
       case "TupleExpression":
       case "ArrayExpression":
       case "SetExpression":
@@ -55,12 +71,13 @@ export class ExpressionLowering {
     const [first] = nodes;
     if (!first || nodes.length === 1) return this.one(first);
     const { to } = nodes.at(-1) ?? first;
-    return { kind: "sequence", items: this.entries(nodes), from: first.from, to };
+    return this.note({ kind: "sequence", items: this.entries(nodes), from: first.from, to });
   }
 
   entries(nodes: SyntaxNode[]): Entry[] {
     const [first] = nodes;
-    if (first && named(nodes, "for")) return [{ value: this.comprehension(nodes, first) }];
+    if (first && named(nodes, "for"))
+      return [{ value: this.note(this.comprehension(nodes, first)) }];
     return splitAt(nodes, ",").map((run) => {
       const [head, separator] = run;
       const value = this.one(run.at(-1));
@@ -118,7 +135,7 @@ export class ExpressionLowering {
         return { kind: "walrus", target: this.one(first), value: this.one(third), from, to };
       case "LambdaExpression": {
         const value = this.one(children.at(-1));
-        const body = [{ kind: "exit" as const, how: "return" as const, value, from, to }];
+        const body = [this.note<Statement>({ kind: "exit", how: "return", value, from, to })];
         const definition = { name: "", parameters: this.parameters(second), decorators: [], body };
         return { kind: "lambda", definition, from, to };
       }
@@ -143,7 +160,7 @@ export class ExpressionLowering {
 
   private mention(node: SyntaxNode | undefined): string {
     const name = this.source(node);
-    this.mentioned.add(name);
+    this.made.mentioned.add(name);
     return name;
   }
 }

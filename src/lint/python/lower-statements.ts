@@ -1,22 +1,35 @@
 import type { SyntaxNode } from "@lezer/common";
-import type { Expression, Module, Statement, StatementOf } from "./ast";
+import type { Expression, FunctionDefinition, Module, Statement, StatementOf } from "./ast";
+import type { FunctionCache } from "./function-cache";
 import { ExpressionLowering } from "./lower-expressions";
 import { childrenOf, insideBrackets, named, splitAt } from "./nodes";
 
-export function lowerModule(script: SyntaxNode, text: string): Module {
+export function lowerModule(script: SyntaxNode, text: string, cache: FunctionCache): Module {
+  cache.beginVersion();
   const expressions = new ExpressionLowering(text);
-  const body = new StatementLowering(expressions).block(script);
-  return { text, body, mentioned: expressions.mentioned };
+  const body = new StatementLowering(expressions, cache).block(script);
+  return { text, body, mentioned: expressions.made.mentioned };
 }
 
 /** Turns the parser's statement nodes into those of `ast.ts`. */
 class StatementLowering {
-  constructor(private readonly lower: ExpressionLowering) {}
+  /** Inside a function there is no `cache`, since a nested one moves with its parent. */
+  constructor(
+    private readonly lower: ExpressionLowering,
+    private readonly cache?: FunctionCache,
+  ) {}
 
   block(node: SyntaxNode | undefined): Statement[] {
-    return childrenOf(node).flatMap((child) => this.statement(child));
+    const block: Statement[] = [];
+    for (const child of childrenOf(node)) {
+      const lowered = this.statement(child);
+      if (Array.isArray(lowered)) block.push(...lowered);
+      else block.push(this.lower.note(lowered));
+    }
+    return block;
   }
 
+  /** The statements of a list have been noted, and a lone one has not. */
   private statement(node: SyntaxNode, decorators: Expression[] = []): Statement | Statement[] {
     const { lower } = this;
     const { from, to } = node;
@@ -41,7 +54,7 @@ class StatementLowering {
         const target = lower.one(children[0]);
         const operator = lower.source(children[1]).slice(0, -1);
         const operands = [target, lower.row(children.slice(2))];
-        const value: Expression = { kind: "operation", operator, operands, from, to };
+        const value = lower.note<Expression>({ kind: "operation", operator, operands, from, to });
         return { kind: "assign", targets: [target], value, from, to };
       }
       case "ImportStatement":
@@ -62,7 +75,7 @@ class StatementLowering {
           (otherwise, clause) => {
             const test: Expression = { kind: "other", parts: [], from: clause.from, to: clause.to };
             const body = this.block(named(childrenOf(clause), "Body"));
-            return [{ kind: "if", test, body, otherwise, from, to }];
+            return [lower.note({ kind: "if", test: lower.note(test), body, otherwise, from, to })];
           },
           [],
         );
@@ -73,7 +86,7 @@ class StatementLowering {
         const head = lower.row(header.pop() ?? []);
         const target = header[0] && lower.row(header[0]);
         const loop: Statement = { kind: "loop", target, head, body: this.block(body), from, to };
-        return [loop, ...this.block(orElse)];
+        return [lower.note(loop), ...this.block(orElse)];
       }
       case "WithStatement": {
         const header = insideBrackets(node).filter(({ name }) => !/^(async|with|Body)$/.test(name));
@@ -91,12 +104,7 @@ class StatementLowering {
         return definition ? this.statement(definition, applied) : [];
       }
       case "FunctionDefinition": {
-        const definition = {
-          name: lower.source(children[1]),
-          parameters: lower.parameters(named(children, "ParamList")),
-          decorators,
-          body: this.block(named(children, "Body")),
-        };
+        const definition = { ...this.definition(node, children), decorators };
         return { kind: "function", definition, from, to };
       }
       case "ClassDefinition": {
@@ -110,6 +118,25 @@ class StatementLowering {
     }
   }
 
+  private definition(node: SyntaxNode, children: SyntaxNode[]): FunctionDefinition {
+    const { lower, cache } = this;
+    if (!cache) {
+      return {
+        name: lower.source(children[1]),
+        parameters: lower.parameters(named(children, "ParamList")),
+        decorators: [],
+        body: this.block(named(children, "Body")),
+      };
+    }
+    const { definition, mentioned } = cache.get(lower.source(node), node.from, () => {
+      const inner = new ExpressionLowering(lower.text);
+      const definition = new StatementLowering(inner).definition(node, children);
+      return { ...inner.made, from: node.from, definition };
+    });
+    for (const name of mentioned) lower.made.mentioned.add(name);
+    return definition;
+  }
+
   /** `elif` becomes an `if` inside the `else`. */
   private branches(nodes: SyntaxNode[], whole: SyntaxNode): Statement[] {
     const [keyword, test] = nodes;
@@ -119,7 +146,7 @@ class StatementLowering {
     if (keyword.name === "else") return body;
     const otherwise = this.branches(nodes.slice(bodyAt + 1), whole);
     const span = { from: keyword.from, to: whole.to };
-    return [{ kind: "if", test: this.lower.one(test), body, otherwise, ...span }];
+    return [this.lower.note({ kind: "if", test: this.lower.one(test), body, otherwise, ...span })];
   }
 
   private attempt(nodes: SyntaxNode[], { from, to }: SyntaxNode): Statement[] {
@@ -133,7 +160,7 @@ class StatementLowering {
       else if (clause === "finally") always = this.block(node);
       else attempt.body.push(...this.block(node));
     }
-    return [attempt, ...always];
+    return [this.lower.note(attempt), ...always];
   }
 
   private imports(nodes: SyntaxNode[]): { name: string; path: string }[] {
@@ -159,11 +186,11 @@ class StatementLowering {
     const [first, ...rest] = children.filter(({ name }) => name === "VariableName");
     const callee = rest.reduce<Expression>((owner, part) => {
       const name = this.lower.source(part);
-      return { kind: "attribute", owner, name, from: owner.from, to: part.to };
+      return this.lower.note({ kind: "attribute", owner, name, from: owner.from, to: part.to });
     }, this.lower.one(first));
     const list = named(children, "ArgList");
     if (!list) return callee;
     const args = this.lower.entries(insideBrackets(list));
-    return { kind: "call", callee, args, from: callee.from, to: list.to };
+    return this.lower.note({ kind: "call", callee, args, from: callee.from, to: list.to });
   }
 }

@@ -17,6 +17,13 @@ export class Memory {
     cells.set(name, value);
   }
 
+  /** Code that cannot be read may have changed any setting in `cells`, or among their `defaults`. */
+  unsettle(cells: Cells, defaults: Cells = new Map()): void {
+    for (const [name, value] of new Map([...defaults, ...cells])) {
+      if (isSetting(value)) this.write(cells, name, either([value, unknown(name)]));
+    }
+  }
+
   fieldsOf(owner: Value): Cells {
     return "fields" in owner ? owner.fields : cellsIn(this.foreignFields, owner);
   }

@@ -1,5 +1,5 @@
 // The grammar leaves most of a node's structure as a flat row of children. These cut such rows.
-import type { SyntaxNode } from "@lezer/common";
+import { type SyntaxNode, Tree, type TreeBuffer } from "@lezer/common";
 
 /** Without comments, and without the marks that the parser leaves where code is broken. */
 export function childrenOf(node: SyntaxNode | undefined): SyntaxNode[] {
@@ -28,4 +28,25 @@ export function splitAt(nodes: readonly SyntaxNode[], separator: string): Syntax
 
 export function named(nodes: readonly SyntaxNode[], name: string): SyntaxNode | undefined {
   return nodes.find((node) => node.name === name);
+}
+
+/** Lezer gives the mark for broken code this id in every grammar. */
+const ERROR_TYPE = 0;
+/** Versions of a file share most of their subtrees. */
+const errorCounts = new WeakMap<Tree | TreeBuffer, number>();
+
+/** How many places in it the parser could not read. */
+export function errorsIn(part: Tree | TreeBuffer): number {
+  let count = errorCounts.get(part);
+  if (count !== undefined) return count;
+  count = 0;
+  if (part instanceof Tree) {
+    if (part.type.isError) count++;
+    for (const child of part.children) count += errorsIn(child);
+  } else {
+    // Each node is four numbers, and the first is its type.
+    for (let at = 0; at < part.buffer.length; at += 4) if (part.buffer[at] === ERROR_TYPE) count++;
+  }
+  errorCounts.set(part, count);
+  return count;
 }

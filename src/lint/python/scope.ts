@@ -8,6 +8,10 @@ export class Scope {
 
   constructor(readonly parent?: Scope) {}
 
+  get module(): Scope {
+    return this.parent?.module ?? this;
+  }
+
   lookup(name: string): Value | undefined {
     return this.names.get(name) ?? this.parent?.lookup(name);
   }

@@ -67,6 +67,8 @@ export interface Store {
 export class Trace {
   readonly calls: Call[] = [];
   readonly stores: Store[] = [];
+  /** `owner[index] = value` */
+  readonly itemStores: { owner: Value; value: Value; site: Site }[] = [];
   /** Each value that was given a name, as a variable or as an attribute. */
   readonly assignments: { name: string; value: Value }[] = [];
   readonly operations: ValueOf<"operation">[] = [];
@@ -131,8 +133,13 @@ export function mayPrecede(first: Site, second: Site): boolean {
   return (
     first.order < second.order &&
     (first.walk === second.walk || first.isSetup) &&
-    !first.guards.some(({ key, holds }) => isGuardedBy(second, { key, holds: !holds }))
+    mayHoldAt(first.guards, second)
   );
+}
+
+/** Whether no condition on the way to `site` contradicts one of `guards`. */
+export function mayHoldAt(guards: readonly Guard[], site: Site): boolean {
+  return !guards.some(({ key, holds }) => isGuardedBy(site, { key, holds: !holds }));
 }
 
 /** Whether every condition on `site` also holds at `given`. */

@@ -53,9 +53,18 @@ export class Walk {
     return { order: this.order++, walk, isSetup, scope, statement, contexts, guards, loops };
   }
 
-  within<Result>(change: Partial<Site>, body: () => Result): Result {
+  within<Result>(change: Partial<Omit<Site, "order" | "statement">>, body: () => Result): Result {
     const outside = this.place;
-    this.place = { ...outside, ...change };
+    // Spelled out, since a spread of so many shapes of `change` is several times slower.
+    this.place = {
+      walk: change.walk ?? outside.walk,
+      isSetup: change.isSetup ?? outside.isSetup,
+      scope: change.scope ?? outside.scope,
+      statement: outside.statement,
+      contexts: change.contexts ?? outside.contexts,
+      guards: change.guards ?? outside.guards,
+      loops: change.loops ?? outside.loops,
+    };
     const result = body();
     this.place = outside;
     return result;

@@ -1,8 +1,8 @@
 import { indentBefore, lineAround } from "../lines";
 import { argument, type Call, type Trace } from "../python/trace";
-import { constantOf } from "../python/value";
+import { callOf, constantOf, type Item, nameOf } from "../python/value";
 import type { Edit, QuickFix, Rule } from "../rule";
-import { type Autocast, autocastAt } from "../torch/autocast";
+import { type Autocast, autocastAt, enabledIn, isOffAt } from "../torch/autocast";
 import { backwardsOf, stepsOf } from "../torch/training";
 
 /** One line of the usual end of a step, with no forward pass hidden in it. */
@@ -15,7 +15,7 @@ export const autocastScope: Rule<"python"> = {
   severity: "warning",
   explanation: `Autocast is meant for the forward pass and the loss. Around \`backward()\`, it also casts the gradients of operations that were kept in fp32 on purpose. Around the optimizer's step, it casts any matrix product in the update. Around the whole loop it is worst: autocast keeps its 16-bit copy of each weight until the outermost block ends, so every step computes with the weights of the first.
 
-Not reported: code inside a nested \`autocast(enabled=False)\`, and \`torch.autograd.grad\`, which a gradient penalty needs.`,
+Not reported: \`torch.autograd.grad\`, which a gradient penalty needs; a backward pass under \`torch.enable_grad()\`, as when a layer recomputes its forward; and code inside a nested \`autocast(enabled=False)\`, unless the outer block holds the whole loop.`,
   example: {
     wrong: `import torch
 with torch.autocast("cuda", dtype=torch.bfloat16):
@@ -31,32 +31,55 @@ loss.backward()`,
     const steps = stepsOf(trace).map(({ call }) => call);
     const backwards = backwardsOf(trace).map(({ call }) => call);
     // The gravest comes first, and only the first report on a span is kept.
-    for (const call of [...steps, ...backwards]) {
-      const autocast = autocastAt(call.site);
+    for (const step of steps) {
+      const autocast = aroundLoop(trace, step, backwards);
       if (!autocast) continue;
-      const isInLoop = call.site.loops.length > autocast.context.loopDepth;
-      const caches = constantOf(argument(autocast.call, "cache_enabled")) !== false;
-      const isStep = steps.includes(call);
-      const inside = [...backwards, ...steps].filter(({ site }) =>
-        site.contexts.includes(autocast.context),
-      );
-      const what = isStep ? "the optimizer's step" : "the backward pass";
-      yield isStep && isInLoop && caches
-        ? {
-            at: autocast.context.node,
-            message:
-              "This autocast block holds the whole training loop. It caches its 16-bit copies of the weights, so the forward pass never sees an update.",
-            fix: "Enter autocast inside the loop, around the forward pass and the loss only.",
-          }
-        : {
-            at: autocast.context.node,
-            message: `This autocast block also holds ${what}, where it lowers the precision of operations that should stay in fp32.`,
-            fix: "End the block after the loss is computed.",
-            quickFix: endBlockEarly(trace, autocast, inside),
-          };
+      yield {
+        at: autocast.context.node,
+        message:
+          "This autocast block holds the whole training loop. It caches its 16-bit copies of the weights, so the forward pass never sees an update.",
+        fix: "Enter autocast inside the loop, around the forward pass and the loss only.",
+      };
+    }
+    const calls = [...steps, ...backwards.filter((call) => !recomputes(call))];
+    for (const call of calls) {
+      const autocast = autocastAt(call.site);
+      if (!autocast || isOffAt(autocast, call.site, trace.text)) continue;
+      const inside = calls.filter(({ site }) => site.contexts.includes(autocast.context));
+      const what = steps.includes(call) ? "the optimizer's step" : "the backward pass";
+      yield {
+        at: autocast.context.node,
+        message: `This autocast block also holds ${what}, where it lowers the precision of operations that should stay in fp32.`,
+        fix: "End the block after the loss is computed.",
+        quickFix: endBlockEarly(trace, autocast, inside),
+      };
     }
   },
 };
+
+/** The cache lasts until the outermost block ends, even if an inner one turns autocast off. */
+function aroundLoop(trace: Trace, step: Call, backwards: Call[]): Autocast | undefined {
+  const { contexts, loops } = step.site;
+  if (trace.named("clear_autocast_cache").length > 0) return undefined;
+  for (const context of contexts) {
+    const loop = loops[context.loopDepth];
+    const autocast = loop && enabledIn(context, step.site);
+    if (!autocast || isOffAt(autocast, step.site, trace.text)) continue;
+    if (constantOf(argument(autocast.call, "cache_enabled")) === false) continue;
+    // A loop with no backward pass in it runs over several optimizers.
+    if (backwards.some(({ site }) => site.loops.includes(loop))) return autocast;
+  }
+  return undefined;
+}
+
+/** A custom backward that runs its forward again has to restore autocast for it. */
+function recomputes({ site }: Call): boolean {
+  return site.contexts.some(({ value }) => callOf(value)?.path === "torch.enable_grad");
+}
+
+function isClosure({ value }: Item): boolean {
+  return value.kind === "function" || /closure/.test(nameOf(value));
+}
 
 /** Dedents the block from its first backward or step on, if only such plain calls follow. */
 function endBlockEarly(
@@ -65,7 +88,9 @@ function endBlockEarly(
   inside: Call[],
 ): QuickFix | undefined {
   const { statement } = context;
-  if (statement?.items.length !== 1) return undefined;
+  // The closure in `optimizer.step(closure)` runs the forward pass, which needs autocast.
+  const hasClosure = inside.some(({ args }) => args.some(isClosure));
+  if (statement?.items.length !== 1 || hasClosure) return undefined;
   const offending = inside.map(({ site }) => site.statement);
   const firstAt = statement.body.findIndex((it) => offending.includes(it));
   const moved = statement.body.slice(firstAt);

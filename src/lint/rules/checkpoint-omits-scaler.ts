@@ -1,5 +1,5 @@
 import { indentBefore, lineEnding } from "../lines";
-import { argument, type Call, type Trace } from "../python/trace";
+import { argument, type Call, isImplied, type Trace } from "../python/trace";
 import { callOf, inputsOf, lineageOf, mayBeSame, nameOf, type Value } from "../python/value";
 import type { QuickFix, Rule } from "../rule";
 import { isOptimizer, isScaler, type Step, stepsOf } from "../torch/training";
@@ -11,7 +11,7 @@ export const checkpointOmitsScaler: Rule<"python"> = {
   severity: "warning",
   explanation: `A checkpoint with the optimizer's state is meant for resuming. Without the scaler's state, the resumed run starts again from the initial loss scale. It then skips steps until the scale has fallen, or loses small gradients until it has grown.
 
-Not reported: a checkpoint of weights alone, a scaler that the same function saves elsewhere, and a dictionary with parts that come from outside the file.`,
+Not reported: a checkpoint of weights alone, a scaler whose state the file saves elsewhere, and a dictionary with parts that come from outside the file.`,
   example: {
     wrong: `import torch
 scaler = torch.amp.GradScaler()
@@ -27,15 +27,13 @@ torch.save({"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()},
     const scaled = stepsOf(trace).filter(({ scaler }) => scaler);
     if (scaled.length === 0) return;
     const saves = trace.named("save").filter(({ path }) => path === "torch.save");
+    if (isScalerSavedApart(trace, saves)) return;
     for (const save of saves) {
       const contents = contentsOf(save);
       const states = contents.map(callOf).filter((call) => call?.name === "state_dict");
       const step = scaled.find((it) => states.some((call) => isOptimizerOf(it, call?.receiver)));
-      if (!step?.scaler || contents.some((it) => hasHiddenParts(trace, it, save))) continue;
-      const nearby = saves.filter(({ site }) => site.scope === save.site.scope);
-      // A second file counts only if it is the scaler's own, and not another whole checkpoint.
-      const companions = nearby.map(contentsOf).filter((it) => !it.some(isOptimizerState));
-      if ([contents, ...companions].flat().some(isScalerState)) continue;
+      if (!step?.scaler || contents.some(isScalerState)) continue;
+      if (contents.some((it) => hasHiddenParts(trace, it, save))) continue;
       yield {
         at: save.node,
         message:
@@ -46,6 +44,15 @@ torch.save({"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()},
     }
   },
 };
+
+/** Whether the scaler's state goes anywhere but into a whole checkpoint. */
+function isScalerSavedApart(trace: Trace, saves: Call[]): boolean {
+  const files = saves.map(contentsOf);
+  const isWhole = (contents: Value[]) => contents.some(isOptimizerState);
+  if (files.some((contents) => !isWhole(contents) && contents.some(isScalerState))) return true;
+  const saved = new Set(files.flat().map(callOf));
+  return trace.named("state_dict").some((call) => isScaler(call.receiver) && !saved.has(call));
+}
 
 function contentsOf(save: Call): Value[] {
   const isContainer = ({ kind }: Value) => kind === "collection" || kind === "choice";
@@ -78,19 +85,25 @@ function hasHiddenParts(trace: Trace, value: Value, save: Call): boolean {
     .between(value.site, save.site)
     .some(
       ({ followed, path, args }) =>
-        !followed && !/^(torch\.|print$)/.test(path) && args.some((it) => it.value === value),
+        !followed &&
+        !/^(torch\.|print$)/.test(path) &&
+        args.some((it) => it.value === value && !it.spread),
     );
   return isLent || value.items.some((item) => item.spread && item.value.kind !== "collection");
 }
 
 function addScaler({ text }: Trace, save: Call, scaler: Value): QuickFix | undefined {
   const saved = argument(save, "obj", 0);
-  const name = callOf(scaler) && save.site.scope.spell(scaler);
-  if (!name || saved?.kind !== "collection" || saved.node.kind !== "dictionary") return undefined;
+  const made = callOf(scaler);
+  const name = save.site.scope.spell(scaler);
+  if (!made || !name || saved?.kind !== "collection" || saved.node.kind !== "dictionary")
+    return undefined;
   const last = saved.node.items.at(-1)?.value;
   // The scaler must exist, under that name, where the dictionary is written.
   const isInReach =
-    saved.site.scope === save.site.scope && (callOf(scaler)?.site.order ?? 0) < saved.site.order;
+    saved.site.scope === save.site.scope &&
+    made.site.order < saved.site.order &&
+    isImplied(made.site, saved.site);
   if (!last || !isInReach) return undefined;
 
   const inside = text.slice(saved.node.from, saved.node.to - 1);

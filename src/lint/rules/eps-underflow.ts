@@ -79,14 +79,15 @@ function inTensor(at: Span, eps: number): Report {
 function handedBack(trace: Trace): Step[] {
   const made = trace.calls.filter(({ path }) => DEFAULT_OPTIMIZER_EPS.has(path));
   if (made.length === 0) return [];
-  const used = trace.calls.flatMap(({ receiver, args }) => [
-    receiver,
-    ...args.map((it) => it.value),
-  ]);
-  const touched = new Set(used.flatMap(optionsOf).map(callOf));
-  return made
-    .filter((call) => !touched.has(call))
-    .map((call) => ({ call, optimizer: { kind: "result", call } }));
+  const untouched = new Set(made);
+  const touch = (value?: Value) => {
+    for (const it of optionsOf(value)) if (it.kind === "result") untouched.delete(it.call);
+  };
+  for (const { receiver, args } of trace.calls) {
+    touch(receiver);
+    for (const { value } of args) touch(value);
+  }
+  return [...untouched].map((call) => ({ call, optimizer: { kind: "result", call } }));
 }
 
 function* inOptimizers(trace: Trace): Iterable<Report> {

@@ -1,8 +1,14 @@
 import { FLOAT16 } from "../../numeric/formats";
-import { type Call, type Context, mayPrecede, type Trace } from "../python/trace";
+import { type Call, type Context, mayHoldAt, mayPrecede, type Trace } from "../python/trace";
 import { callOf, inputsOf, lineageOf, nameOf, numberOf, type Value } from "../python/value";
 import type { Rule } from "../rule";
-import { type Autocast, autocastAt, isWithoutGradients, soleFormat } from "../torch/autocast";
+import {
+  type Autocast,
+  autocastAt,
+  isOffAt,
+  isWithoutGradients,
+  soleFormat,
+} from "../torch/autocast";
 import { isFrozen } from "../torch/half-weights";
 import { wholeOf } from "../torch/modules";
 import { backwardsOf, isScaler, stepsOf } from "../torch/training";
@@ -37,8 +43,8 @@ optimizer.step()`,
       return name === "scale_loss" || isScaler(receiver);
     });
     for (const { call, loss, via } of backwardsOf(trace)) {
-      if (via || !steps.some((step) => mayPrecede(call.site, step.call.site))) continue;
-      if (scalings.some(({ site }) => site.walk === call.site.walk)) continue;
+      if (via || scalings.some(({ site }) => site.walk === call.site.walk)) continue;
+      if (!steps.some((step) => mayPrecede(call.site, step.call.site))) continue;
       if (isScaledByHand(loss) || isScaledElsewhere(trace, loss, call)) continue;
       const blocks = new Map<Context, Autocast>();
       for (const value of lineageOf(loss, differentiableInputs)) {
@@ -47,7 +53,10 @@ optimizer.step()`,
         if (autocast?.formats.includes(FLOAT16)) blocks.set(autocast.context, autocast);
       }
       for (const autocast of blocks.values()) {
-        if (runsOnlyFrozenModels(trace, autocast.context)) continue;
+        const isOtherBranch =
+          !mayHoldAt(autocast.call.site.guards, call.site) ||
+          isOffAt(autocast, call.site, trace.text);
+        if (isOtherBranch || runsOnlyFrozenModels(trace, autocast.context)) continue;
         const isSure = soleFormat(autocast) === FLOAT16;
         yield {
           at: autocast.context.node,

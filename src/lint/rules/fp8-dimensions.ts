@@ -1,5 +1,5 @@
 import { argument, type Call, hasSpread, type Trace } from "../python/trace";
-import { callOf, constantOf, lineageOf, numberOf } from "../python/value";
+import { callOf, constantOf, numberOf, optionsOf } from "../python/value";
 import type { Rule } from "../rule";
 import { membersOf } from "../torch/modules";
 import { unwrap } from "../torch/wrappers";
@@ -61,10 +61,10 @@ function convertsEveryLinear(conversion: Call): boolean {
     const value = argument(conversion, name);
     return constantOf(value) === null ? undefined : value;
   };
-  const isStrict = lineageOf(given("config")).every((value) => {
-    const call = callOf(value);
-    if (value.kind === "unknown") return false;
-    return !call || !(argument(call, "pad_inner_dim") || argument(call, "emulate"));
+  const isStrict = optionsOf(given("config")).every((config) => {
+    const made = callOf(config);
+    if (!made?.path.startsWith("torchao.") || hasSpread(made)) return false;
+    return !argument(made, "pad_inner_dim") && !argument(made, "emulate");
   });
   return isStrict && !given("module_filter_fn") && !hasSpread(conversion);
 }

@@ -20,7 +20,7 @@ export const maskOverflow: Rule<"python"> = {
   id: "mask-overflow",
   subject: "python",
   severity: "warning",
-  explanation: `A mask constant such as \`-1e9\` is beyond fp16, which ends at 65504, and \`torch.finfo(torch.float32).min\` is beyond bf16 too. \`masked_fill\` and \`full\` raise an overflow error. Arithmetic gives \`-inf\`, and a row that is all \`-inf\` has a softmax of NaN.
+  explanation: `A mask constant such as \`-1e9\` is beyond fp16, which ends at 65504, and \`torch.finfo(torch.float32).min\` is beyond bf16 too. \`masked_fill\` and \`full\` raise an overflow error. Arithmetic and \`x[mask] = -1e9\` give \`-inf\`, and a row that is all \`-inf\` has a softmax of NaN.
 
 Only tensors that the file itself makes 16-bit are reported, by a cast or by a matrix product under autocast. An explicit \`-inf\` is not.`,
   example: {
@@ -67,11 +67,14 @@ function* usesOfConstants(trace: Trace): Iterable<Use> {
     const arms = [call.receiver ?? [], call.args.slice(1).map(({ value }) => value)].flat();
     yield { ...call, ...splitConstant(arms) };
   }
+  for (const { owner, value, site } of trace.itemStores) {
+    if (site.statement) yield { node: site.statement, site, constant: value, tensor: owner };
+  }
   for (const { operator, operands, node, site } of trace.operations) {
+    if (operator !== "*" && operator !== "+" && operator !== "-") continue;
     const { constant, tensor } = splitConstant(operands);
     // A large positive factor is a change of units, not a mask.
-    const isFactor = operator === "*" && (numberOf(constant) ?? -1) < 0;
-    if (isFactor || operator === "+" || operator === "-") yield { node, site, constant, tensor };
+    if (operator !== "*" || (numberOf(constant) ?? -1) < 0) yield { node, site, constant, tensor };
   }
 }
 
@@ -101,7 +104,8 @@ function sizeOf(trace: Trace, constant: Value, site: Site): number | undefined {
   return format && (constant.name === "min" ? -format.max : format.max);
 }
 
-function useFinfo(trace: Trace, { name, node, site }: Call, size: number): QuickFix | undefined {
+function useFinfo(trace: Trace, fill: Call, size: number): QuickFix | undefined {
+  const { name, node, receiver, site } = fill;
   const torch = site.scope.lookup("torch");
   const tensor = node.callee.kind === "attribute" ? node.callee.owner : undefined;
   const constant = node.args[1];
@@ -109,7 +113,7 @@ function useFinfo(trace: Trace, { name, node, site }: Call, size: number): Quick
     name.startsWith("masked_fill") &&
     torch?.kind === "import" &&
     tensor?.kind === "name" &&
-    tensor.name !== "torch" &&
+    receiver !== undefined &&
     (constant?.key ?? "value") === "value";
   if (!isCertain || !constant) return undefined;
   const insert = `torch.finfo(${trace.source(tensor)}.dtype).${size < 0 ? "min" : "max"}`;

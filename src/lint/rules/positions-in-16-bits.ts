@@ -42,6 +42,8 @@ cos = torch.outer(t, inv_freq).cos().to(torch.bfloat16)`,
 };
 
 function stepsBack(value: Value): Value[] {
+  // After a comparison, a remainder or a power, the range no longer stands for positions.
+  if (value.kind === "operation") return /^[-+*/@]$/.test(value.operator) ? value.operands : [];
   const call = callOf(value);
   return !call || ON_THE_WAY.test(call.name) ? inputsOf(value) : [];
 }

@@ -1,5 +1,13 @@
-import { BFLOAT16, FLOAT16, type FloatFormat } from "../../numeric/formats";
-import { argument, type Call, type Context, hasSpread, type Site } from "../python/trace";
+import { BFLOAT16, FLOAT16, FLOAT32, type FloatFormat } from "../../numeric/formats";
+import { guardsOf } from "../python/conditions";
+import {
+  argument,
+  type Call,
+  type Context,
+  hasSpread,
+  mayHoldAt,
+  type Site,
+} from "../python/trace";
 import { callOf, constantOf, optionsOf, type Value } from "../python/value";
 import { spelledFormat } from "./dtype-names";
 
@@ -15,16 +23,36 @@ export interface Autocast {
 }
 
 /** The innermost autocast around `site`, unless that one is turned off. */
-export function autocastAt({ contexts }: Site): Autocast | undefined {
-  for (const context of contexts.toReversed()) {
-    const calls = optionsOf(context.value).flatMap((option) => callOf(option) ?? []);
-    const autocasts = calls.filter(isAutocast);
-    if (autocasts.length === 0) continue;
-    const enabled = autocasts.filter((call) => constantOf(settingsOf(call).enabled) !== false);
-    const [call] = enabled;
-    return call && { context, call, formats: enabled.flatMap(formatsOf) };
-  }
-  return undefined;
+export function autocastAt(site: Site): Autocast | undefined {
+  const context = site.contexts.findLast((it) => autocastsIn(it).length > 0);
+  return context && enabledIn(context, site);
+}
+
+/** The autocast that `context` enters, if it may be on in a run that reaches `site`. */
+export function enabledIn(context: Context, site: Site): Autocast | undefined {
+  const enabled = autocastsIn(context).filter(
+    (call) => constantOf(settingsOf(call).enabled) !== false && mayHoldAt(call.site.guards, site),
+  );
+  const [call] = enabled;
+  const formats = enabled.flatMap(formatsOf);
+  return call && formats.some((it) => it !== FLOAT32) ? { context, call, formats } : undefined;
+}
+
+/** Whether `site` is under `if not amp`, and the block has `enabled=amp`. */
+export function isOffAt({ call }: Autocast, site: Site, text: string): boolean {
+  const flag = call.node.args.find(({ key }) => key === "enabled")?.value;
+  return flag !== undefined && !mayHoldAt(guardsOf(flag, true, text), site);
+}
+
+const entered = new WeakMap<Context, Call[]>();
+
+function autocastsIn(context: Context): Call[] {
+  let calls = entered.get(context);
+  calls ??= optionsOf(context.value)
+    .flatMap((option) => callOf(option) ?? [])
+    .filter(isAutocast);
+  entered.set(context, calls);
+  return calls;
 }
 
 /** The dtype that autocast computes in, if there is only one that it can be. */

@@ -118,7 +118,10 @@ export class Dtypes {
   private ofOperation({ operator, operands, site }: ValueOf<"operation">) {
     const autocast = autocastAt(site);
     if (operator === "@" && autocast) return soleFormat(autocast);
-    if (!/^([-+*/@]|\*\*)$/.test(operator) || (operator === "**" && autocast)) return undefined;
+    if (!/^([-+*/@]|\*\*)$/.test(operator)) return undefined;
+    // Autocast takes a power, and the reciprocal behind `1 / x`, in fp32.
+    const isReciprocal = operator === "/" && operands.slice(0, 1).every(isScalar);
+    if (autocast && (operator === "**" || isReciprocal)) return undefined;
     const tensors = operands.filter((operand) => !isScalar(operand));
     return agreed(tensors, (tensor) => this.ofTensor(tensor));
   }
