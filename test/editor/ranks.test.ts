@@ -39,7 +39,7 @@ test("the views follow the rank where a NaN began, or the one that the user pick
   await editor.screenshot("ranks-worst");
 
   await editor.setTheme("light");
-  await editor.runCommand("Ulpscope: Show Layers of Rank...");
+  await editor.runCommand("Ulpscope: Show Layers of Rank…");
   const choice = page.locator(".quick-input-widget .label-name", { hasText: "rank 0" });
   await choice.waitFor();
   await editor.screenshot("ranks-picker");

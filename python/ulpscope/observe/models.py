@@ -34,6 +34,16 @@ def unwrap(module: Module) -> Module:
     return module
 
 
+def is_fsdp2(module: Module) -> bool:
+    return any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)
+
+
+def class_name(module: Module) -> str:
+    """FSDP2 wraps a module by giving it a class of its own making."""
+    name = type(module).__name__
+    return name.removeprefix("FSDP") if is_fsdp2(module) else name
+
+
 def is_replicating_wrapper(module: Module) -> bool:
     """It calls the model in turn, once it has moved or cast the inputs."""
     names = {cls.__name__ for cls in type(module).__mro__}
@@ -95,7 +105,7 @@ class Models:
         """Announces a model, or its layers again if they have changed."""
         model = unwrap(model)
         known = next((known for known, other in self.items() if other is model), None)
-        name = known or self._free_name(name or type(model).__name__)
+        name = known or self._free_name(name or class_name(model))
         self._models[name] = model
         layers = []
         for path, layer in layers_of(model):
@@ -103,7 +113,7 @@ class Models:
                 self._models.pop(inner.model or "", None)  # it was a model until it was wrapped
             self._labels[layer] = Frame(path or name, model=name, module=path)
             count = sum(p.numel() for p in layer.parameters(recurse=False) if not is_lazy(p))
-            facts = {"module": path, "class": type(layer).__name__, "parameterCount": count}
+            facts = {"module": path, "class": class_name(layer), "parameterCount": count}
             layers.append({**facts, **(self._definitions.get(layer, {}) if path else {})})
         if self._announced.get(name) != layers:
             self._announced[name] = layers

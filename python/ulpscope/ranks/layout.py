@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from ..observe.models import Models, layers_of
+from ..observe.models import Models, is_fsdp2, layers_of
 from ..observe.optimizers import Optimizers, parameters_of
 from ..observe.source import Frame
-from .unsharded import Shards, fsdp_groups, is_fsdp2, ranks_along
+from .unsharded import Shards, fsdp_groups, ranks_along
 
 # torch's communication hooks give every replica the same gradients, save these.
 _TORCH_HOOKS = "torch.distributed.algorithms"

@@ -112,7 +112,10 @@ class Replicas:
     def _check(self, step: int, team: Team) -> None:
         started = time.perf_counter()
         recovery, self._recovery = self._recovery, None
-        with_state = bool(recovery or self._is_asked or team.tick % _MAX_STRIDE == 0)
+        is_stateless = not any(optimizer.state for optimizer in self._optimizers.built())
+        with_state = bool(
+            recovery or self._is_asked or is_stateless or team.tick % _MAX_STRIDE == 0
+        )
         self._is_asked, self._checked_tick = False, team.tick
         circles = self._find_circles(team)
         if self.differ_by_design or (isinstance(team, World) and self._is_local(circles)):

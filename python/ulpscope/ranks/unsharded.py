@@ -21,14 +21,11 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..observe.measure import unseen
+from ..observe.models import is_fsdp2
 
 MAX_BYTES = 2 << 30  # of whole weights, on the host of every rank
 
 _lent = WeakIdKeyDictionary()  # a sharded parameter: its whole value, for the step that failed
-
-
-def is_fsdp2(layer: Module) -> bool:
-    return any(cls.__name__ == "FSDPModule" for cls in type(layer).__mro__)
 
 
 def fsdp_groups(model: Module) -> list[Any]:
