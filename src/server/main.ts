@@ -1,4 +1,5 @@
 // The language server, on stdin and stdout. The extension and `ulpscope lsp` both run this.
+import { extname } from "node:path";
 import {
   type ClientCapabilities,
   CodeActionKind,
@@ -75,7 +76,8 @@ connection.onNotification(SHOW_RUN, showRun);
 connection.onDidChangeWatchedFiles(() => publisher.schedule());
 
 documents.onDidOpen(({ document }) => {
-  const language = languageOf(document.languageId);
+  // Editors do not agree on the names of languages.
+  const language = languageOf(document.languageId) ?? languageOf(extname(document.uri).slice(1));
   if (language) workspace.files.set(document.uri, new OpenFile(document, language));
 });
 documents.onDidChangeContent(() => publisher.schedule());

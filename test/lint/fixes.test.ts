@@ -37,6 +37,16 @@ describe("quick fixes", () => {
     -nn.utils.clip_grad_norm_(params, 1.0)
     +acc.clip_grad_norm_(params, 1.0)`));
 
+  test("end the autocast block after a nested one, with its comments", () =>
+    checkFix(`
+     with torch.autocast("cpu"):
+         if ready:
+             loss = model(x)  # forward
+    -    # backward
+    -    loss.backward()
+    +# backward
+    +loss.backward()`));
+
   test("end the autocast block", () =>
     checkFix(`
      for x in data:

@@ -100,9 +100,10 @@ cases("fp16-without-scaler", {
 });
 
 cases("checkpoint-omits-scaler", {
-  "beside settings that were also given to the model": `${GAN}
+  "beside settings that were also given to other code": `${GAN}
     settings = dict(width=8)
     model = Net(**settings)
+    wandb.init(config=settings)
     scaler.step(opt_g)
     torch.save({"optimizer": opt_g.state_dict(), "settings": settings}, path)  # warning`,
   "not when another function saves the scaler": `${GAN}

@@ -6,7 +6,7 @@ import type { CodeAction, CodeLens } from "vscode-languageserver";
 import { describeFloat } from "../../src/server/float-hover";
 import { marksOf, SHOW_RUN } from "../../src/server/marks";
 import { folderWith, processOf, SAMPLE_LINES } from "../run/sample";
-import { soon, startServer } from "./client";
+import { soon, startServer, uriOf } from "./client";
 
 const SCRIPT = ["import torch", "  down = Linear()  # 🙂", "  y = down(x)", ""].join("\r\n");
 const STARTED_AT = 2_000;
@@ -173,6 +173,17 @@ test("reports a hazard in UTF-16 columns, with actions, until a setting turns it
   const settings = { ulpscope: { lint: { ignore: ["mask-overflow"] } } };
   await server.rpc.sendNotification("workspace/didChangeConfiguration", { settings });
   await soon(() => expect(server.problems(path)).toEqual([]));
+});
+
+test("goes by the file's extension when the editor has its own name for the language", async () => {
+  const folder = folderWith({});
+  const path = join(folder, "old-mac.yaml");
+  const server = await startServer(folder);
+  const text = "distributed_type: MULTI_GPU\rmixed_precision: no\r";
+  const textDocument = { uri: uriOf(path), languageId: "yaml-ts", version: 1, text };
+  await server.rpc.sendNotification("textDocument/didOpen", { textDocument });
+  const expected = { code: "accelerate-precision", range: { start: { line: 1 } } };
+  await soon(() => expect(server.problems(path)).toMatchObject([expected]));
 });
 
 test("hovers floats, but not integers, comments, or files without torch", async () => {

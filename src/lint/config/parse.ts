@@ -31,7 +31,11 @@ export function parseYaml(text: string): ConfigNode | undefined {
     const value = isScalar(node) ? (node.value as ConfigNode["value"]) : undefined;
     return configNode(spanOf(node ?? key), spanOf(key), path, value, entries);
   };
-  const { contents } = parseDocument(text, { version: "1.1", uniqueKeys: false });
+  // PyYAML takes a lone CR for a line break.
+  const { contents } = parseDocument(text.replace(/\r(?!\n)/g, "\n"), {
+    version: "1.1",
+    uniqueKeys: false,
+  });
   return isMap(contents) ? convert(contents, [], contents) : undefined;
 }
 

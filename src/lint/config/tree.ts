@@ -15,8 +15,11 @@ export function setting(node: ConfigNode | undefined, ...keys: string[]): Config
   return keys.reduce((parent, key) => parent?.entries.get(key), node);
 }
 
+/** Both libraries also take a number in quotes. */
 export function numberIn(node: ConfigNode | undefined): number | undefined {
-  return typeof node?.value === "number" ? node.value : undefined;
+  const value = node?.value;
+  if (typeof value === "string" && /^-?\d+(\.\d+)?$/.test(value)) return Number(value);
+  return typeof value === "number" ? value : undefined;
 }
 
 export function replaceValue({ from, to }: ConfigNode, insert: string): QuickFix {

@@ -105,10 +105,14 @@ function endBlockEarly(
   const rest = text.slice(moved[0]?.from, statement.to).match(/^[ \t]*[^#\s]/gm);
   if (firstAt < 1 || !isPlain || !coversAll || rest?.length !== moved.length) return undefined;
 
-  const edits: Edit[] = [];
-  for (const { from } of moved) {
-    if (outer === undefined || indentBefore(text, from) === undefined) return undefined;
-    edits.push({ from: lineAround(text, from).from, to: from, insert: outer });
+  if (outer === undefined || moved.some(({ from }) => indentBefore(text, from) === undefined)) {
+    return undefined;
   }
+  // Every line after the last statement that stays, so that comments move with their code.
+  const start = lineAround(text, (statement.body[firstAt - 1]?.to ?? 0) - 1).to;
+  const indents = text.slice(start, moved.at(-1)?.to).matchAll(/(?<=[\r\n])[ \t]+(?=\S)/g);
+  const edits = [...indents].map(({ 0: indent, index }): Edit => {
+    return { from: start + index, to: start + index + indent.length, insert: outer };
+  });
   return { title: "End the autocast block after the loss", edits };
 }

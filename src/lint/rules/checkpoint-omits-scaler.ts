@@ -55,10 +55,12 @@ function isScalerSavedApart(trace: Trace, saves: Call[]): boolean {
 }
 
 function contentsOf(save: Call): Value[] {
+  return contentsIn(argument(save, "obj", 0));
+}
+
+function contentsIn(saved: Value | undefined): Value[] {
   const isContainer = ({ kind }: Value) => kind === "collection" || kind === "choice";
-  return lineageOf(argument(save, "obj", 0), (value) =>
-    isContainer(value) ? inputsOf(value) : [],
-  );
+  return lineageOf(saved, (value) => (isContainer(value) ? inputsOf(value) : []));
 }
 
 function isOptimizerOf({ optimizer }: Step, saved: Value | undefined): boolean {
@@ -81,14 +83,17 @@ function isScalerState(value: Value): boolean {
 /** Whether code outside the file may have put something in it. */
 function hasHiddenParts(trace: Trace, value: Value, save: Call): boolean {
   if (value.kind !== "collection") return false;
-  const isLent = trace
-    .between(value.site, save.site)
-    .some(
-      ({ followed, path, args }) =>
-        !followed &&
-        !/^(torch\.|print$)/.test(path) &&
-        args.some((it) => it.value === value && !it.spread),
-    );
+  // A dictionary of settings inside the checkpoint is often given to a logger too.
+  const isLent =
+    contentsIn(value).some(isOptimizerState) &&
+    trace
+      .between(value.site, save.site)
+      .some(
+        ({ followed, path, args }) =>
+          !followed &&
+          !/^(torch\.|print$)/.test(path) &&
+          args.some((it) => it.value === value && !it.spread),
+      );
   return isLent || value.items.some((item) => item.spread && item.value.kind !== "collection");
 }
 

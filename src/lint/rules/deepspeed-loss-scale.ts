@@ -46,7 +46,7 @@ A disabled \`fp16\` section may keep its settings.`,
       };
     } else if (fp16 && isEnabled(fp16) !== false) {
       const reports =
-        !scale || scale.value === 0 ? whenDynamic(fp16) : whenFixed(root, fp16, scale);
+        !scale || numberIn(scale) === 0 ? whenDynamic(fp16) : whenFixed(root, fp16, scale);
       // With "auto", the section matters only in runs that turn fp16 on.
       for (const report of reports)
         yield isEnabled(fp16) ? report : { ...report, severity: "warning" };
@@ -65,7 +65,7 @@ function* whenFixed(root: ConfigNode, fp16: ConfigNode, scale: ConfigNode): Iter
   }
   for (const [key, fallback] of DYNAMIC_DEFAULTS) {
     const node = setting(fp16, key);
-    if (!node || node.value === fallback || node.value === "auto") continue;
+    if (!node || (numberIn(node) ?? node.value) === fallback || node.value === "auto") continue;
     yield {
       at: node.at,
       severity: "warning",
