@@ -4,7 +4,8 @@ In float16 it overflows, with nothing planted. Muon's updates keep their size ho
 gradient, so with no weight decay the weights keep growing, and a gated feed-forward layer grows
 with their cube. The next LayerNorm hides that from the loss, until one output passes 65504.
 
-With `--dtype bfloat16`, the fix that Ulpscope suggests, the same run trains to the end.
+With `--dtype bfloat16`, the fix that Ulpscope suggests, the same run trains to the end. So does
+this one, if at the stop you ask What If and keep the layer that it names in float32.
 """
 
 import argparse
@@ -16,8 +17,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-WIDTH, HEADS, DEPTH, CONTEXT, BATCH = 32, 2, 2, 16, 16
+WIDTH, HEADS, DEPTH, CONTEXT, BATCH = 32, 2, 1, 16, 16
 VOCABULARY = 128  # ASCII
+DECAY_SHARE = 0.6  # of the steps
 
 
 class Attention(nn.Module):
@@ -77,7 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16")
     parser.add_argument("--steps", type=int, default=120)
-    parser.add_argument("--lr", type=float, default=0.3)
+    parser.add_argument("--lr", type=float, default=0.4)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"))
@@ -94,9 +96,12 @@ def main() -> None:
         torch.optim.Adam([p for p in model.parameters() if p not in hidden], lr=0.02),
     ]
     scaler = torch.amp.GradScaler(args.device, enabled=args.dtype == "float16")
+    peaks = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
     args.checkpoints.mkdir(parents=True, exist_ok=True)
 
     for step in range(args.steps):
+        for group, peak in peaks:  # level, and then down to zero
+            group["lr"] = peak * min(1, (1 - step / args.steps) / DECAY_SHARE)
         starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
         batch = text[starts + torch.arange(CONTEXT + 1)].to(args.device)
         with torch.autocast(args.device, dtype=getattr(torch, args.dtype)):

@@ -21,7 +21,7 @@ class Editor:
         self.events = []
         self.statuses = {}
         self._ids = itertools.count(100)
-        self._bytes = bytearray()
+        self.downloaded = bytearray()
         self._seen = 0
 
     @classmethod
@@ -59,10 +59,10 @@ class Editor:
         return self.download("tensors", model=model, module=module)
 
     def download(self, method, **params):
-        self._bytes = bytearray()
-        assert self.ask(method, **params)["bytes"] == len(self._bytes)
-        header = json.loads(self._bytes[8 : 8 + int.from_bytes(self._bytes[:8], "little")])
-        return load(bytes(self._bytes)), header["__metadata__"]
+        self.downloaded = bytearray()
+        assert self.ask(method, **params)["bytes"] == len(self.downloaded)
+        header = json.loads(self.downloaded[8 : 8 + int.from_bytes(self.downloaded[:8], "little")])
+        return load(bytes(self.downloaded)), header["__metadata__"]
 
     def next_event(self, type, **fields):
         while True:
@@ -76,7 +76,7 @@ class Editor:
     def _receive(self):
         message = self.socket.recv(HANG_SECONDS)
         if isinstance(message, bytes):
-            self._bytes += message[4:]
+            self.downloaded += message[4:]
             return None
         message = json.loads(message)
         if "id" in message:

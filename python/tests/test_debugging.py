@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -128,3 +129,50 @@ def test_an_editor_that_stops_reading_does_not_hold_the_trainer(start):
     watcher.next_event("step", step=len(run.events("step")) + 4)
     (run.folder / "stop").touch()
     assert run.finish().exit_code == 0
+
+
+def test_two_editors_keep_their_own_breakpoints_and_either_may_step(start):
+    run = start(ENDLESS.replace("ROWS", "6"), ["--wait"])
+    first = Editor.attach(run, [{"on": "layer", "layer": "0"}])
+    assert first.next_event("stopped", reason="breakpoint")["step"] == 0
+    second = Editor.attach(run, [{"on": "layer", "layer": "2"}])
+    assert second.ask("stop")["hits"] == []
+
+    with ThreadPoolExecutor() as pool:
+        lists = list(pool.map(lambda editor: editor.ask("calls", root=0), [first, second]))
+    assert lists[0] == lists[1]
+    first.ask("step")
+    second.next_event("stopped", step=1)
+    hit = [[it["at"]["module"] for it in editor.ask("stop")["hits"]] for editor in (first, second)]
+    assert hit == [["0"], ["2"]]
+
+    first.socket.close_socket()
+    second.ask("continue")
+    assert second.next_event("stopped", step=2)["frames"][0]["module"] == "2"
+    second.socket.close_socket()
+    (run.folder / "stop").touch()
+    assert run.finish().exit_code == 0
+    assert run.events("resumed")[-1]["reason"] == "detached"
+
+
+def test_a_stop_outlasts_a_broken_link_only_for_its_grace(start):
+    run, editor, _ = stopped_at_fault(start)
+    editor.ask("setBreakpoints", nonFinite=True, graceSeconds=0.2)
+    editor.socket.close_socket()
+    assert run.finish().events("resumed")[-1]["reason"] == "detached"
+
+
+def test_a_malformed_tree_is_refused_and_the_run_goes_on(start):
+    run = start(ENDLESS.replace("ROWS", "6"), ["--wait"])
+    unknown = {"type": "call", "name": "exit"}
+    pathless = {"type": "statistic", "name": "max", "of": {}}
+    layers = [{"on": "layer", "layer": "0", "condition": tree} for tree in (unknown, pathless)]
+    editor = Editor.attach(run, [*layers, {"on": "layer", "layer": "2"}])
+    editor.next_event("stopped", reason="breakpoint")
+    assert "does not know" in editor.refusal("evaluate", expression=unknown, at={})
+    assert "still stopped" in editor.refusal("evaluate", expression=pathless, at={})
+    assert "no copy" in editor.refusal("source", file=str(run.folder / "stdout"))
+    assert [editor.statuses[number]["verified"] for number in range(3)] == [False, False, True]
+    editor.ask("leave")
+    editor.next_event("step", step=3)
+    assert run.events("gap") == []

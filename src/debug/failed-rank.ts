@@ -1,34 +1,29 @@
-import type { Frame } from "../protocol/events";
 import { describeLane } from "../run/describe";
+import { fateOf, isConsequence } from "../run/incidents/fate";
 import type { ProcessState } from "../run/process";
 import { Stop } from "./stop/stop";
 
-/** Failures of these kinds only follow from another rank's. */
-const CONSEQUENCES = ["peer", "timeout"];
-
 /** A read-only stop on the last that is known of a process that is gone, if it failed. */
 export function failureStop(process: ProcessState): Stop | undefined {
-  const { failure, end, nextStep: step, latestTime } = process;
-  if (!failure && end && !end.error && !end.exitCode) return undefined;
-  const frames: Frame[] = failure
-    ? [{ name: failure.phase, file: failure.file, line: failure.line }]
-    : [];
-  const event = {
-    type: "stopped" as const,
+  const fate = fateOf(process, true);
+  if (!fate) return undefined;
+  const { text, phase, file, line, time } = fate;
+  const [step, lane] = [process.nextStep, describeLane(process)];
+  const frames = [{ name: phase ?? `step ${step}`, file, line }];
+  const stop = new Stop(process, {
+    type: "stopped",
     seq: 0,
-    time: latestTime,
+    time,
     reason: "failure",
     step,
     frames,
-  };
-  const stop = new Stop(process, event);
-  const silence = "It ended without a word: it was killed, or its connection was lost for good.";
+  });
   stop.cause = {
     reason: "exception",
     description: `Failed at step ${step}`,
-    title: `${describeLane(process)} failed · step ${step}`,
-    text: failure?.error ?? end?.error ?? (end ? `It exited with code ${end.exitCode}.` : silence),
-    isBystander: CONSEQUENCES.includes(failure?.kind ?? ""),
+    title: `${lane} failed · step ${step}`,
+    text: `${lane} ${text}`,
+    isBystander: isConsequence(fate),
   };
   return stop;
 }

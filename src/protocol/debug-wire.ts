@@ -67,6 +67,8 @@ export type WideDtype = v.InferOutput<typeof Dtype>;
 
 /** Paths or globs. */
 const Layers = v.array(v.string());
+/** Functions of the script, innermost first. */
+const ScriptFrames = v.array(v.object({ name: v.string(), ...Location }));
 const Bytes = v.object({ bytes: Count });
 
 export const QUERIES = {
@@ -85,6 +87,8 @@ export const QUERIES = {
       ),
       /** Going on would write non-finite gradients into the weights. */
       harmful: v.boolean(),
+      /** Where the script calls the optimizer. */
+      update: ScriptFrames,
       /** The GradScaler's `state_dict()`. */
       scaler: v.optional(v.record(v.string(), FloatSchema)),
     }),
@@ -93,7 +97,7 @@ export const QUERIES = {
     params: v.object({ root: Count }),
     result: v.object({
       calls: v.array(CallSchema),
-      script: v.array(v.object({ name: v.string(), ...Location })),
+      script: ScriptFrames,
     }),
   },
   locals: {

@@ -14,6 +14,11 @@ export class Adapter extends DebugClient {
   output = "";
   /** The events that no call of `take` has returned yet. */
   readonly unread: Dap.Event[] = [];
+  /** The latest word on each breakpoint, by id. */
+  readonly breakpoints = new Map<number | undefined, Dap.Breakpoint>();
+  /** The top frame of the latest stop that `stop` returned. */
+  top?: Dap.StackFrame;
+  private threadId = 1;
   // DebugClient's own way of starting an adapter passes no arguments.
   private readonly child = spawn(process.execPath, [cli, "dap"]);
 
@@ -24,11 +29,18 @@ export class Adapter extends DebugClient {
     this.on("output", ({ body }: Dap.OutputEvent) => {
       this.output += body.output;
     });
+    this.on("breakpoint", ({ body: { breakpoint } }: Dap.BreakpointEvent) => {
+      this.breakpoints.set(breakpoint.id, breakpoint);
+    });
     onTestFinished(() => void this.child.kill("SIGKILL"));
   }
 
   /** Goes through the start of a session in VS Code's order, with its default breakpoints. */
-  static async begin(request: "attach" | "launch", args: object) {
+  static async begin(
+    request: "attach" | "launch",
+    args: object,
+    setMore?: (adapter: Adapter) => Promise<unknown>,
+  ) {
     const adapter = new Adapter();
     const initialized = once(adapter, "initialized");
     const { body } = await adapter.initializeRequest();
@@ -38,6 +50,7 @@ export class Adapter extends DebugClient {
       await adapter.setExceptionBreakpointsRequest({
         filters: defaults.map(({ filter }) => filter),
       });
+      await setMore?.(adapter);
       await adapter.configurationDoneRequest();
     };
     const started = [adapter.send(request, args), configure()];
@@ -55,6 +68,49 @@ export class Adapter extends DebugClient {
       return found;
     }, PATIENCE);
     return this.unread.splice(index, 1)[0]?.body;
+  }
+
+  /** The next stop as a line of a transcript: its reason, the editor's words, and the top line. */
+  async stop(): Promise<string> {
+    const { threadId, reason, description } = await this.take("stopped");
+    this.threadId = threadId;
+    [this.top] = await this.frames(threadId);
+    return `${reason}: ${description}, line ${this.top?.line}`;
+  }
+
+  /** Presses a button of the debug toolbar, and returns the stop that follows. */
+  async press(button: string): Promise<string> {
+    await this.send(button, { threadId: this.threadId });
+    return this.stop();
+  }
+
+  /** The result, or the error's message. */
+  async print(expression: string, context = "repl"): Promise<string> {
+    return this.evaluateRequest({ expression, context, frameId: this.top?.id }).then(
+      ({ body }) => body.result,
+      (error: Error) => `error: ${error.message}`,
+    );
+  }
+
+  async breakOn(...breakpoints: Dap.FunctionBreakpoint[]): Promise<Dap.Breakpoint[]> {
+    return this.note(await this.setFunctionBreakpointsRequest({ breakpoints }));
+  }
+
+  async breakAt(path: string, ...breakpoints: Dap.SourceBreakpoint[]): Promise<Dap.Breakpoint[]> {
+    return this.note(await this.setBreakpointsRequest({ source: { path }, breakpoints }));
+  }
+
+  /** Ticks these checkboxes, each with its condition. */
+  async tick(filters: Record<string, string | undefined>): Promise<Dap.Breakpoint[]> {
+    const filterOptions = Object.entries(filters).map(([filterId, condition]) => {
+      return { filterId, condition };
+    });
+    return this.note(await this.setExceptionBreakpointsRequest({ filters: [], filterOptions }));
+  }
+
+  private note({ body }: Dap.Response): Dap.Breakpoint[] {
+    for (const breakpoint of body.breakpoints) this.breakpoints.set(breakpoint.id, breakpoint);
+    return body.breakpoints;
   }
 
   async frames(threadId: number): Promise<Dap.StackFrame[]> {

@@ -88,7 +88,7 @@ test("a run can be paused, stepped and left, and outlives its editors", async ()
 
   const editor = await Adapter.begin("attach", { url, token });
   let step = await pause(editor);
-  for (const button of ["next", "stepIn", "stepOut"]) {
+  for (const button of ["next", "stepOut", "stepIn"]) {
     await editor.send(button, { threadId: 1 });
     expect(await heldStep(editor, "step")).toBe(++step);
   }
@@ -107,7 +107,8 @@ test("a run can be paused, stepped and left, and outlives its editors", async ()
 
   writeFileSync(finish, "");
   expect(await exit).toBe(0);
-  await expect(Adapter.begin("attach", { runDir })).rejects.toThrow(/has ended.*ulpscope report/);
+  const reader = await Adapter.begin("attach", { runDir });
+  expect(await reader.stop()).toMatch(/^pause: End of the record \(finished, \d+ steps\)/);
 });
 
 test("each rank is a thread, and the session lasts until the last one goes", async () => {

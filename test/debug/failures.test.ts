@@ -82,14 +82,18 @@ test.each(CASES)("attaching to %s is explained", async (_case, target, message) 
   expect(String(failure)).not.toContain(TOKEN);
 });
 
-test("a breakpoint on a line is unverified, with the reason", async () => {
+test("a bad condition or hit count is unverified, with the reason", async () => {
   const editor = new Adapter();
   await editor.initializeRequest();
-  const { body } = await editor.setBreakpointsRequest({
-    source: { path: "train.py" },
-    breakpoints: [{ line: 3 }],
-  });
-  expect(body.breakpoints).toEqual([
-    { verified: false, line: 3, message: expect.stringContaining("not on lines") },
+  const refused = [
+    ...(await editor.breakAt("train.py", { line: 3, condition: "__import__('os')" })),
+    ...(await editor.breakOn({ name: "layer:head", hitCondition: "often" })),
+    ...(await editor.tick({ spike: "loss >", nonFinite: "output > 3" })),
+  ];
+  expect(refused.map(({ verified, message }) => !verified && message)).toEqual([
+    expect.stringMatching(/^There is no function __import__/),
+    expect.stringMatching(/^A hit count is a whole number/),
+    "Expected a number, a name or a statistic at the end.",
+    expect.stringMatching(/^output is not a number.*absmax\(output\)/),
   ]);
 });

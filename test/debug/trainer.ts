@@ -1,4 +1,5 @@
 import { spawn } from "node:child_process";
+import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { onTestFinished, vi } from "vitest";
 import { endpointFiles, readEndpoint } from "../../src/node/run/endpoints";
@@ -13,6 +14,14 @@ export const PATIENCE = { timeout: 150_000, interval: 50 };
 export const UNTIL_TOLD = join(root, "test", "debug", "until_told.py");
 /** A script that needs no torch. It runs until there is a file "finish" in its working directory. */
 export const IDLE = "import os, time\nwhile not os.path.exists('finish'):\n    time.sleep(0.02)\n";
+export const STEPPING = join(root, "test", "debug", "stepping.py");
+
+/** The number of the line that ends in this comment. */
+export function lineOf(script: string, comment: string): number {
+  const lines = readFileSync(script, "utf8").split("\n");
+  return lines.findIndex((line) => line.endsWith(`# ${comment}`)) + 1;
+}
+
 export const caseScript = (name: string) => join(fixtures, "cases", `${name}.py`);
 
 /** Runs `python -m ulpscope ...args` until it exits or the test ends. Resolves to its exit code. */

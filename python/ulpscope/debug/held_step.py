@@ -72,6 +72,7 @@ class HeldStep:
             "roots": len(step.roots),
             "suspect": step.root_number(step.update.trace.suspect),
             "hits": [self._hit(hit) for hit in self.hits if hit.breakpoint in own],
+            "update": [frame.to_json() for frame in step.update.stack],
             "scaler": scaler and scaler.state_dict(),
             "harmful": not (
                 vitals.gradients_finite or vitals.skipped or self.actions.skips(step.update.step)

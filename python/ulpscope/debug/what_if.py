@@ -20,6 +20,7 @@ from .inspection import Inspection
 from .names import callable_children, reference, title
 from .promotion import Precision, Promotions
 from .search import smallest_cure
+from .verdicts import of_loss_code, of_update, verdict
 
 _SEARCH_SECONDS = 120
 _MAX_CALLS = 8  # of a step's model calls, how many that fail are tried
@@ -52,11 +53,11 @@ class WhatIf:
     def _judge(self, layers: list[Module] | None, dtype: torch.dtype) -> Json:
         vitals, finding = self._vitals, self._finding
         if finding and finding.phase == "optimizer" and finding.kind in kinds.NON_FINITE_KINDS:
-            return _of_update(finding)
+            return of_update(finding)
         if vitals.loss_finite and vitals.gradients_finite and not self._is_hidden:
-            return _verdict("sound", "Nothing is NaN or infinite on this step, so nothing to cure.")
-        if refusal := self._reproduce():
-            return refusal
+            return verdict("sound", "Nothing is NaN or infinite on this step, so nothing to cure.")
+        if unreproduced := self._reproduce():
+            return unreproduced
         tops = list(dict.fromkeys(c.module for c in self._failing if c.module is not None))
         if layers is not None and self._cures(dict.fromkeys(layers, Precision(dtype))):
             return self._cured_by(layers, dtype, "")
@@ -67,14 +68,14 @@ class WhatIf:
         if layers is not None:
             outcome = f"cannot run: {error}" if error else "still fails"
             tried = f"With {self._named(layers)} in {dtype_name(dtype)} the step {outcome}."
-            return _verdict("precision", f"{tried} All in float32 it is finite, so try a search.")
+            return verdict("precision", f"{tried} All in float32 it is finite, so try a search.")
         found = self._search(tops, dtype)
         if found is None:
             advice = "Use float32." if dtype != torch.float32 else "Its output must be wider too."
             message = (
                 f"The step is finite in float32, but no layers in {dtype_name(dtype)} cure it."
             )
-            return _verdict("precision", f"{message} {advice}")
+            return verdict("precision", f"{message} {advice}")
         is_late = time.monotonic() > self._deadline
         return self._cured_by(found, dtype, " Time ran out, so fewer may do." if is_late else "")
 
@@ -91,7 +92,7 @@ class WhatIf:
         if not self._failing:
             return self._unreproduced(failure)
         if self._cures({}):
-            return _verdict("not-reproducible", f"It fails on some replays only. {_SUSPECTS}")
+            return verdict("not-reproducible", f"It fails on some replays only. {_SUSPECTS}")
         return None
 
     def _is_victim(self, call: ModelCall) -> bool:
@@ -160,21 +161,21 @@ class WhatIf:
     def _cured_by(self, layers: list[Module], dtype: torch.dtype, caveat: str) -> Json:
         message = f"With {self._named(layers)} in {dtype_name(dtype)}, the step is finite.{caveat}"
         found = [reference(layer, self._step.models) for layer in layers]
-        return {**_verdict("precision", message), "layers": found}
+        return {**verdict("precision", message), "layers": found}
 
     def _fails_in_float32(self) -> Json:
         if self._error:
-            return _verdict("undecided", f"The step cannot run in float32: {self._error}.")
+            return verdict("undecided", f"The step cannot run in float32: {self._error}.")
         fix = f" {self._finding.explanation.message}" if self._finding else ""
         message = f"The step fails with every layer in float32 too, so no dtype cures it.{fix}"
-        return _verdict("data-or-maths", message)
+        return verdict("data-or-maths", message)
 
     def _unreproduced(self, failure: str | None) -> Json:
         finding, trace = self._finding, self._step.update.trace
         if failure:
             why = f"The step could not be replayed, because {failure}."
         elif finding and finding.op and not self._is_in_model:
-            why = "The fault began in the loss code, outside any layer, which is not replayed."
+            return of_loss_code(finding, self._step.roots)
         elif finding is None and self._vitals.skipped:
             why = "The scaled gradient overflowed before it reached a layer. That is routine."
         elif trace.dropped_calls or not self._step.roots:
@@ -183,28 +184,14 @@ class WhatIf:
             why = "This rank's replay is finite. Its gradients may hold another rank's NaN."
         else:
             same = "With the same batch, weights and random state, the replay is finite."
-            return _verdict("not-reproducible", f"{same} {_SUSPECTS}")
-        return _verdict("undecided", why)
+            return verdict("not-reproducible", f"{same} {_SUSPECTS}")
+        return verdict("undecided", why)
 
     def _named(self, layers: list[Module]) -> str:
         return listed([title(layer, self._step.models) for layer in layers])
 
 
 _SUSPECTS = "Suspect the hardware, a race, a compiled kernel, or code that writes in place."
-
-
-def _verdict(verdict: str, message: str) -> Json:
-    return {"verdict": verdict, "message": message, "layers": []}
-
-
-def _of_update(finding: Finding) -> Json:
-    """The update has been written, and the weights from before it are gone."""
-    if finding.kind is kinds.OPTIMIZER_EPS and finding.evidence[0]["dtype"] == "float16":
-        advice = "No layer's promotion cures that."
-        return _verdict("precision", f"{finding.explanation.message} {advice} {finding.fix}")
-    return _verdict(
-        "undecided", f"The optimizer made the fault, and is not replayed. {finding.fix}"
-    )
 
 
 def _is_sound(reading: Reading) -> bool:

@@ -32,7 +32,7 @@ export interface Cause {
 export type Landing = At;
 
 const TITLES: Record<string, string> = { skipped: "skipped step", spike: "loss spike" };
-const NOTHING_KNOWN: Result<"stop"> = { roots: 0, hits: [], harmful: false };
+const NOTHING_KNOWN: Result<"stop"> = { roots: 0, hits: [], harmful: false, update: [] };
 
 /** One thread's stop: the step that it is held at, and where in that step the user is. */
 export class Stop {
@@ -122,7 +122,7 @@ export class Stop {
         activations: call,
       }));
     }
-    const frames = this.event.frames.filter(({ model }) => !this.hasMoved || model === undefined);
+    const frames = this.hasMoved ? this.facts.update : this.event.frames;
     const shown = frames.length > 0 ? frames : [{ name: `step ${this.event.step}` }];
     return shown.map((frame) => ({
       ...frame,

@@ -1,0 +1,274 @@
+"""What-ifs on a failing step, and the actions that follow from them."""
+
+import itertools
+import json
+import math
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from editor import Editor
+from test_example import example
+from trainer import FIXTURES
+from ulpscope.debug.search import smallest_cure
+
+CASES = FIXTURES / "cases"
+
+# On step 3 `first` overflows, and `second` cannot take its result in float16 either.
+TWO_LAYERS = """
+    from torch.utils.checkpoint import checkpoint
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.head = nn.Linear(4, 4), nn.Linear(4, 1)
+            self.pair = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(2)))
+            with torch.no_grad():
+                self.pair[0].weight.fill_(1000), self.pair[1].weight.fill_(1e-4)
+                self.stem.weight.fill_(1)
+
+        def forward(self, x):
+            return self.head(RUN(self.pair, self.stem(x)).tanh())
+
+    model = Model()
+    opt = torch.optim.SGD(model.parameters(), lr=1e-9)
+    for step in range(6):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(torch.full((2, 4), 10.0 if step >= 3 else 0.1)).float().mean()
+        opt.zero_grad()
+        loss.backward()
+        opt.step()
+        print(step, loss.item(), model.head.weight.grad.sum().item())
+"""
+
+
+def held(start, script, breakpoints=True, **fields):
+    run = start(script, ["--wait"])
+    editor = Editor.attach(run, breakpoints)
+    editor.next_event("resumed")
+    return run, editor, editor.next_event("stopped", **fields)
+
+
+def names(verdict):
+    return [layer["module"] for layer in verdict["layers"]]
+
+
+def losses(run):
+    return [float(event["loss"]) for event in run.events("step") if "loss" in event]
+
+
+def finish(run, editor):
+    editor.call("continue")
+    editor.next_event("end")
+    assert run.finish().exit_code == 0, run.stderr
+    assert "turned off" not in run.stderr
+    return [event["reason"] for event in run.events("stopped")]
+
+
+def test_the_example_is_cured_by_promoting_the_layer_that_is_named(start):
+    run, editor, stop = held(start, example())
+    verdict = editor.ask("whatIf", dtype="float32")
+    assert (verdict["verdict"], names(verdict)) == ("precision", [stop["frames"][0]["module"]])
+    editor.ask("act", action="promote", layers=names(verdict), dtype="float32")
+    assert finish(run, editor) == ["entry", "fault"]
+
+    before, after = losses(run)[: stop["step"]], losses(run)[stop["step"] + 1 :]
+    assert len(after) > 30
+    assert all(map(math.isfinite, after))
+    assert sum(after[-20:]) < min(sum(after[:20]), sum(before[-20:]))
+
+
+@pytest.mark.parametrize(
+    ("case", "verdict", "layers"),
+    [
+        ("case_01", "precision", ["blocks.2.down"]),
+        ("case_02", "data-or-maths", []),
+        ("case_03", "precision", ["norm"]),
+        ("case_04", "precision", []),
+        ("case_06", "data-or-maths", []),
+        ("case_15", "data-or-maths", []),
+    ],
+)
+def test_the_cases_are_judged_and_left_as_they_were(start, train, case, verdict, layers):
+    run, editor, _ = held(start, CASES / f"{case}.py")
+    found = editor.ask("whatIf", dtype="float32")
+    assert (found["verdict"], names(found)) == (verdict, layers), found
+    finish(run, editor)
+    if case in ("case_01", "case_15"):
+        assert run.stdout == train(CASES / f"{case}.py", None).stdout
+
+
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [
+        ("lambda f, x: f(x)", "bfloat16"),
+        ("lambda f, x: checkpoint(f, x, use_reentrant=False)", "float32"),
+        ("lambda f, x: checkpoint(f, x, use_reentrant=True)", "float32"),
+    ],
+)
+def test_a_cure_may_take_two_layers_and_a_skip(start, call, dtype):
+    run, editor, _ = held(start, TWO_LAYERS.replace("RUN", f"({call})"), step=3)
+    assert sorted(names(editor.ask("whatIf", dtype=dtype))) == ["pair.0", "pair.1"]
+    alone = editor.ask("whatIf", dtype=dtype, layers=["pair.0"])
+    assert (alone["verdict"], alone["layers"]) == ("precision", [])
+    assert "still fails" in alone["message"]
+
+    assert editor.ask("stop")["harmful"]
+    editor.ask("act", action="promote", layers=["pair.*"], dtype=dtype)
+    editor.ask("act", action="skip")
+    assert not editor.ask("stop")["harmful"]
+    assert finish(run, editor) == ["entry", "fault"]
+    assert all(map(math.isfinite, losses(run)[4:]))
+    assert [event["action"] for event in run.events("action")] == ["promote", "skip"]
+
+
+def test_a_half_model_is_cured_without_autocast(start):
+    script = """
+        class Norm(nn.Module):
+            def forward(self, x):
+                return x * x / (x * x).sum(-1, keepdim=True).half()
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Norm(), nn.Linear(4, 1)).half()
+        opt = torch.optim.SGD(model.parameters(), lr=1e-3)
+        for step in range(5):
+            model[1].bias.data.fill_(300 if step >= 2 else 1)
+            opt.zero_grad()
+            F.mse_loss(model(torch.randn(8, 4).half()), torch.ones(8, 1).half()).backward()
+            opt.step()
+            print(model[1].running_mean.tolist())
+    """
+    run, editor, _ = held(start, script, step=2)
+    assert names(editor.ask("whatIf", dtype="float32")) == ["2"]
+    editor.ask("act", action="promote", layers=["1", "2"], dtype="float32")
+    editor.ask("act", action="skip")
+    assert finish(run, editor) == ["entry", "fault"]
+    assert all(map(math.isfinite, losses(run)[3:]))
+    assert len(set(run.stdout.splitlines())) == 5  # the statistics still move
+
+
+def test_a_fault_that_no_replay_shows_is_not_reproducible(start):
+    script = """
+        import itertools
+        calls = itertools.count()
+        class Flaky(nn.Linear):
+            def forward(self, x):
+                return super().forward(x) * (float("nan") if next(calls) == 2 else 1)
+        model = nn.Sequential(Flaky(4, 1))
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(3):
+            opt.zero_grad()
+            model(torch.randn(8, 4)).mean().backward()
+            opt.step()
+    """
+    _, editor, _ = held(start, script, step=2)
+    verdict = editor.ask("whatIf", dtype="float32")
+    assert verdict["verdict"] == "not-reproducible"
+    assert "hardware" in verdict["message"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        ("(out.abs() * 0 + 30000).sum()", "precision"),
+        ("out[out > 1e4].mean()", "data-or-maths"),
+        ("(out.float() * 0).log().sum()", "undecided"),  # rounding may have made such a zero
+    ],
+)
+def test_the_loss_code_is_judged_by_its_failing_operation(start, loss, expected):
+    script = f"""
+        model = nn.Linear(4, 4).half()
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        out = model(torch.randn(2, 4).half())
+        ({loss}).backward()
+        opt.step()
+    """
+    assert held(start, script)[1].ask("whatIf", dtype="float32")["verdict"] == expected
+
+
+SCALED = """
+    model = nn.Linear(4, 1)
+    opt = torch.optim.AdamW(model.parameters(), lr=0.1, fused=FUSED)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    for step in range(5):
+        opt.zero_grad()
+        scaler.scale(model(torch.randn(8, 4)).square().mean()).backward()
+        scaler.step(opt)
+        scaler.update()
+        print(model.weight.sum().item(), opt.state[model.weight]["step"].item(), model.weight.grad.dim())
+"""
+AT_STEP_2 = {
+    "on": "layer",
+    "layer": "Linear",
+    "hitCondition": {
+        "type": "binary",
+        "op": "==",
+        "left": {"type": "variable", "name": "hits"},
+        "right": {"type": "number", "value": 3},
+    },
+}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_skipping_scaling_and_saving(start, fused):
+    run, editor, _ = held(start, SCALED.replace("FUSED", str(fused)), [AT_STEP_2], step=2)
+    assert editor.ask("whatIf", dtype="float32")["verdict"] == "sound"
+    assert "2^64" in editor.refusal("act", action="scale", lossScale=-1)
+    assert "No layer matches" in editor.refusal(
+        "act", action="promote", layers=["x"], dtype="float32"
+    )
+    assert "Give another path" in editor.refusal("act", action="save", path="train.py")
+    for action in ({"action": "skip"}, {"action": "scale", "lossScale": 128}, {"action": "save"}):
+        editor.ask("act", **action)
+    finish(run, editor)
+
+    printed = run.stdout.splitlines()
+    assert printed[1] == printed[2] != printed[3]
+    assert [event["lossScale"] for event in run.events("step")] == [4, 4, 4, 128, 128]
+    (saved,) = run.events("checkpoint")
+    state = torch.load(saved["path"])
+    assert saved["step"] == state["step"] == 2
+    assert str(state["model"]["weight"].sum().item()) == printed[1].split()[0]
+    assert state["scaler"]["scale"] == 4
+    assert state["optimizer"]["state"][0]["step"] == 2
+    assert run.findings == []
+
+
+@pytest.mark.parametrize(
+    ("case", "failing"),
+    [("case_01", "output: torch.float16 [64, 32], 0 NaN, 1 Inf"), ("case_06", "gradient:")],
+)
+def test_an_exported_script_fails_as_the_layer_did(start, tmp_path, case, failing):
+    _, editor, _ = held(start, CASES / f"{case}.py")
+    _, metadata = editor.download("reproduction", at={}, withBatch=True)
+    (tmp_path / "tensors.safetensors").write_bytes(editor.downloaded)
+    (tmp_path / "reproduce.py").write_text(metadata["script"])
+    ran = subprocess.run(
+        [sys.executable, tmp_path / "reproduce.py"], capture_output=True, text=True
+    )
+    assert (ran.returncode, ran.stderr) == (1, ""), metadata["script"]
+    assert failing in ran.stdout
+    assert "finite in, NaN or Inf out" in metadata["script"]
+
+    tensors, metadata = editor.download("reproduction", at={}, withBatch=False)
+    assert set(tensors) <= {"weight", "bias"}
+    assert "torch.rand(" in metadata["script"]
+
+
+def test_the_search_finds_a_set_with_nothing_to_spare():
+    generator = random.Random(0)
+    leaves = ["".join(path) for path in itertools.product("abcd", repeat=3)]
+    for _ in range(200):
+        needed = set(generator.sample(leaves, generator.randint(1, 4)))
+        trials = set()
+
+        def cures(layers, needed=needed, trials=trials):
+            trials.add(json.dumps(sorted(layers)))
+            return all(leaf.startswith(tuple(layers)) for leaf in needed)
+
+        def children(layer):
+            return [layer + letter for letter in "abcd"] if len(layer) < 3 else []
+
+        assert set(smallest_cure("", generator.choice(leaves), children, cures)) == needed
+        assert len(trials) < len(leaves)

@@ -1,0 +1,61 @@
+"""A what-if's verdicts, and those that the finding alone supports where nothing can be replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+
+from ..diagnose import kinds
+from ..diagnose.findings import Finding
+from ..diagnose.model_call import ModelCall
+from ..link.events import Json
+
+Verdict = Literal["precision", "data-or-maths", "not-reproducible", "undecided", "sound"]
+
+_IN_ANY_DTYPE = (
+    kinds.EMPTY_REDUCTION,
+    kinds.MASKED_ROW,
+    kinds.MASK_ARITHMETIC,
+    kinds.NON_FINITE_CONSTANT,
+)
+# Of finite float16 operands, these cannot overflow float32. An exp or a power can.
+_BOUNDED = {"add", "sub", "mul", "div", "square", "sum", "mean", "norm", "var", "mse_loss"} | {
+    *("matmul", "mm", "bmm", "addmm", "linear", "einsum")
+}
+
+
+def verdict(name: Verdict, message: str) -> Json:
+    return {"verdict": name, "message": message, "layers": []}
+
+
+def of_update(finding: Finding) -> Json:
+    """The update has been written, and the weights from before it are gone."""
+    dtype, told = finding.evidence[0]["dtype"], finding.explanation.message
+    if finding.kind is kinds.OPTIMIZER_EPS and dtype == "float16":
+        return verdict("precision", f"{told} No layer's promotion cures that. {finding.fix}")
+    if dtype in ("float32", "float64"):
+        return verdict("data-or-maths", f"The update failed in {dtype}. {told}")
+    return verdict("undecided", f"The optimizer made the fault, and is not replayed. {finding.fix}")
+
+
+def of_loss_code(finding: Finding, calls: Iterable[ModelCall]) -> Json:
+    """Code outside any layer cannot be called again, but its failing operation was measured."""
+    dtypes = {tensor["dtype"] for tensor in finding.evidence}
+    told = finding.explanation.message
+    if finding.kind in _IN_ANY_DTYPE:
+        return verdict("data-or-maths", f"{told} It would in any dtype.")
+    if dtypes <= {"float32", "float64"} and not any(map(_is_mixed, calls)):
+        return verdict("data-or-maths", f"{told} The whole step ran in float32 already.")
+    overflowed = finding.kind is kinds.OVERFLOW and finding.op in _BOUNDED
+    if dtypes == {"float16"} and (overflowed or finding.fix == kinds.FLUSHED_EPS.fix):
+        advice = "It is outside any layer, so cast its operands with .float() in the source."
+        return verdict("precision", f"{told} {advice}")
+    return verdict("undecided", f"{told} That is outside any layer, and cannot be replayed.")
+
+
+def _is_mixed(call: ModelCall) -> bool:
+    parameters = call.module.parameters() if call.module is not None else ()
+    is_narrow = any(p.dtype not in (torch.float32, torch.float64) for p in parameters)
+    return is_narrow or any(call.autocast.values())
