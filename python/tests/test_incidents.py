@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
-from attempts import Job, at, gist, loop
-from trainer import HANG_SECONDS, wait_for
+from attempts import Job, at, gist, loop, report_of
+from trainer import FIXTURES, HANG_SECONDS, wait_for
 
 
 @pytest.fixture
@@ -89,6 +91,18 @@ assert signal.signal(signal.SIGTERM, leave) is leave
     )
     assert job.run(script) == job.run() == [0]
     assert gist(job.incident()) == ("signal", 0, 7, 0, True)
+
+
+def test_what_a_handler_raises_inside_the_probe_reaches_the_script(job):
+    script = loop("""
+        import ulpscope.incidents.progress as progress
+        def refuse(number, frame):
+            raise TimeoutError("preempted")
+        signal.signal(signal.SIGTERM, refuse)
+        progress.Progress.update_begins = lambda *_: signal.raise_signal(signal.SIGTERM)
+    """)
+    assert job.run(script) == [1]
+    assert job.incident()["cause"] == "rank 0 got SIGTERM and raised TimeoutError: preempted"
 
 
 @pytest.mark.parametrize("handler", ["signal.SIG_IGN", "lambda *_: None"])
@@ -203,3 +217,15 @@ def test_a_clock_that_is_set_back_moves_no_event(job):
     job.run(loop(at("between", 7, "time.time = lambda real=time.time: real() - 3600")))
     times = [event["time"] for event in job.events("step")]
     assert times == sorted(times)
+
+
+def test_the_torchrun_example(tmp_path):
+    example = FIXTURES.parents[1] / "examples" / "torchrun_restart" / "run.py"
+    flags = ["--steps=30", "--save-every=8", "--kill-rank=0", "--kill-step=21"]
+    command = [sys.executable, example, "--dir", tmp_path, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "torchrun restarted 2 ranks" in done.stdout
+    report = report_of(tmp_path)
+    (incident,) = report["incidents"]
+    assert gist(incident) == ("killed", 0, 21, 5, True)
+    assert (incident["verification"]["outcome"], report["findings"]) == ("same", [])

@@ -19,6 +19,8 @@ class Gaps:
         self._log = log
         self._reported: set[str] = set()
         self._failed: set[str] = set()
+        # Raised by the script's signal handler, which may run in the middle of the probe's work.
+        self.scripts_own_error: Exception | None = None
 
     def report(self, part: str, message: str) -> None:
         if part not in self._reported:
@@ -41,6 +43,8 @@ class Gaps:
         try:
             return work(*args, **kwargs)
         except Exception as error:
+            if error is self.scripts_own_error:
+                raise
             self._failed.add(part)
             self.report(
                 part, f"The probe turned off {part} after {_brief(error)}. Training goes on."

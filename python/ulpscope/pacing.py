@@ -35,29 +35,26 @@ class TimeBudget:
 class Thinning:
     """A stride that doubles with every 16 MiB written, so that size grows with the log of time."""
 
-    _FULL_ALLOWANCE = 16 << 20
-    _LEAST_ALLOWANCE = 16 << 10
-    _bytes_per_doubling: ClassVar[int] = _FULL_ALLOWANCE
+    _RANK_0_BYTES = 16 << 20
+    _OTHER_RANKS_BYTES = 4 << 20  # between them
+    _LEAST_BYTES = 4 << 10
+    _bytes_per_doubling: ClassVar[int] = _RANK_0_BYTES
 
     @classmethod
     def share_among(cls, rank: int, world_size: int) -> None:
-        """Rank 0 has a whole allowance, and the other ranks share one."""
-        sharers = max(1, world_size - 1) if rank else 1
-        cls._bytes_per_doubling = max(cls._FULL_ALLOWANCE // sharers, cls._LEAST_ALLOWANCE)
+        """Ranks step together, so one of them can tell the run's course for all."""
+        share = max(cls._OTHER_RANKS_BYTES // max(1, world_size - 1), cls._LEAST_BYTES)
+        cls._bytes_per_doubling = share if rank else cls._RANK_0_BYTES
 
     def __init__(self) -> None:
         self._written = 0
-        self._doublings = 0
 
     @property
     def stride(self) -> int:
-        return 1 << self._doublings
+        return 1 << min(self._written // self._bytes_per_doubling, 40)
 
     def wrote(self, size: int) -> None:
         self._written += size
-        if self._written >= self._bytes_per_doubling:
-            self._written = 0
-            self._doublings += 1
 
 
 class StepPace:

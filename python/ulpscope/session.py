@@ -13,7 +13,7 @@ from .console import say
 from .gaps import Gaps
 from .imports import when_imported
 from .incidents.endings import Endings
-from .incidents.monarch import MonarchHooks
+from .incidents.monarch import MonarchHooks, actor_rank, is_controller
 from .incidents.placement import Placement
 from .incidents.progress import Progress
 from .incidents.signals import Signals
@@ -160,7 +160,7 @@ class Session:
         if self._job:
             self._job.finish(failed=has_failed)
         has_stepped = self._training and self._training.optimizers.has_stepped
-        if not (has_failed or has_stepped or self.is_launcher):
+        if not (has_failed or has_stepped or self.is_launcher or is_controller()):
             self._gaps.report(
                 "steps",
                 "No optimizer step was seen, so no training was watched. If the script compiles "
@@ -194,4 +194,6 @@ def _rank_and_world_size(otherwise: int) -> tuple[int, int]:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (otherwise, 1)
+    if rank.isdecimal() and size.isdecimal():
+        return int(rank), int(size)
+    return actor_rank() or (otherwise, 1)

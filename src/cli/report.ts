@@ -23,7 +23,7 @@ import {
 } from "../run/incidents/describe";
 import type { Incident } from "../run/incidents/incident";
 import type { ProcessState } from "../run/process";
-import { findingsOf, gapsOf, isError, type RunFinding, startTime, trainers } from "../run/run";
+import { findingsOf, gapsOf, isError, type RunFinding, startTime } from "../run/run";
 import { recoveryVerdict } from "../run/verification";
 import { ExitCode, printable, printJson } from "./output";
 
@@ -137,8 +137,9 @@ function inOrder({ processes }: RunFolder): ProcessState[] {
 
 function processLines(run: RunFolder): string[] {
   const processes = inOrder(run);
-  const ranks = new Set(trainers(processes));
-  const isToldLater = storyOfRun(run).incidents.some(({ verification }) => verification);
+  const { incidents, replicas } = storyOfRun(run);
+  const ranks = new Set(replicas.flat().flatMap((attempt) => attempt.processes));
+  const isToldLater = incidents.some(({ verification }) => verification);
   const progressOf = (process: ProcessState) => describeProgress(process, run.statusOf(process));
   const keyOf = processes.length > LISTED_PROCESSES ? progressOf : (it: ProcessState) => it;
   return groupBy<ProcessState>(processes, keyOf).flatMap((alike) => {

@@ -9,6 +9,8 @@ export interface Dump {
   signal: string;
   file?: string;
   line?: number;
+  /** When the file was last written, on its file system's clock. */
+  writtenAt?: number;
 }
 
 export interface LastWords {
@@ -33,10 +35,12 @@ const NOT_THE_SCRIPT =
 /** Undefined for a line that was read while it was being overwritten. */
 export function parsePulse(text: string): Pulse | undefined {
   const parsed = v.safeParse(PulseSchema, parseJson(text.split("\n", 1)[0]?.trim() ?? ""));
-  return parsed.success ? parsed.output : undefined;
+  if (!parsed.success) return undefined;
+  // Two threads write the time, and the slower may have the last word.
+  return { ...parsed.output, time: Math.max(parsed.output.time, parsed.output.since) };
 }
 
-export function parseLastWords(text: string): LastWords {
+export function parseLastWords(text: string, writtenAt?: number): LastWords {
   const steps = text
     .split("\n")
     .slice(1)
@@ -44,7 +48,8 @@ export function parseLastWords(text: string): LastWords {
     .map((line) => parseEvent(parseJson(line)))
     .filter((event) => typeof event !== "string" && event.type === "step")
     .sort((a, b) => a.time - b.time || a.step - b.step || a.optimizer - b.optimizer);
-  return { pulse: parsePulse(text), steps, dump: parseDump(text) };
+  const dump = parseDump(text);
+  return { pulse: parsePulse(text), steps, dump: dump && { ...dump, writtenAt } };
 }
 
 export function hasDump(text: string): boolean {

@@ -1,6 +1,12 @@
 // Turns the text of a run record into events. Whatever is wrong with one line costs only that line.
 import * as v from "valibot";
-import { EventSchema, KNOWN_EVENT_TYPES, RECORD_FORMAT, type RunEvent } from "../protocol/events";
+import {
+  type EventOf,
+  EventSchema,
+  KNOWN_EVENT_TYPES,
+  RECORD_FORMAT,
+  type RunEvent,
+} from "../protocol/events";
 import { counted } from "../protocol/format";
 
 /** Part of a run that could not be read. The rest of the run is still good. */
@@ -12,14 +18,64 @@ export interface Problem {
 /** In UTF-16 units. A file with longer lines is no record, and must not fill the memory. */
 const LONGEST_LINE = 2 ** 26;
 
+/** Beyond this, reading every rank's history of layer ranges would take most of the time. */
+const LARGE_JOB_RANKS = 64;
+const MEASURES_HEAD = /^\{"type":"layers",[^[]*"model":("(?:[^"\\]|\\.)*")/;
+
 const EnvelopeSchema = v.object({ type: v.string() });
 const FormatSchema = v.object({ type: v.literal("start"), format: v.number() });
 
 /** "unknown" is an event type from a later release, which readers pass over. */
 export function parseEvent(json: unknown): RunEvent | "unknown" | "damaged" {
+  const step = plainStep(json);
+  if (step) return step;
   const parsed = v.safeParse(EventSchema, json);
   if (parsed.success) return parsed.output;
   return v.is(EnvelopeSchema, json) && !KNOWN_EVENT_TYPES.has(json.type) ? "unknown" : "damaged";
+}
+
+/**
+ * Nearly every line is a step with finite numbers, and the schema takes five times as long as
+ * `JSON.parse`. Whatever this does not accept goes to the schema, which a test compares it with.
+ */
+function plainStep(json: unknown): EventOf<"step"> | undefined {
+  const it = json as Record<string, unknown> | null;
+  if (it?.type !== "step") return undefined;
+  if (it.optimizer === undefined) it.optimizer = 0;
+  const isPlain =
+    isCount(it.seq) &&
+    isCount(it.step) &&
+    isCount(it.optimizer) &&
+    typeof it.time === "number" &&
+    it.skipped === undefined &&
+    isNumberOrAbsent(it.loss) &&
+    isNumberOrAbsent(it.gradNorm) &&
+    isNumberOrAbsent(it.unclippedGradNorm) &&
+    isNumberOrAbsent(it.lossScale);
+  if (!isPlain) return undefined;
+  it.skipped = false;
+  return it as EventOf<"step">;
+}
+
+function isCount(value: unknown): boolean {
+  return Number.isSafeInteger(value) && (value as number) >= 0;
+}
+
+function isNumberOrAbsent(value: unknown): boolean {
+  return value === undefined || typeof value === "number";
+}
+
+/** The lines with a `layers` event that a later line replaces. */
+function outdatedMeasures(lines: string[]): Set<number> {
+  const latest = new Map<string, number>();
+  const outdated = new Set<number>();
+  for (const [index, line] of lines.entries()) {
+    const model = line.startsWith('{"type":"layers"') && MEASURES_HEAD.exec(line)?.[1];
+    if (!model) continue;
+    outdated.add(latest.get(model) ?? -1);
+    latest.set(model, index);
+  }
+  return outdated;
 }
 
 /** Takes a record in pieces of any size, as it is read or as it grows. */
@@ -28,6 +84,7 @@ export class RecordParser {
   private lineCount = 0;
   private damage?: { firstLine: number; lines: number };
   private foreignFormat?: number;
+  private keepsOnlyLatestMeasures = false;
 
   /** `name` is what messages call the record. */
   constructor(private readonly name: string) {}
@@ -37,7 +94,18 @@ export class RecordParser {
     const lines = (this.unfinishedLine + text).split("\n");
     this.unfinishedLine = lines.pop() ?? "";
     if (this.unfinishedLine.length > LONGEST_LINE) this.unfinishedLine = "?";
-    return lines.flatMap((line) => this.parseLine(line) ?? []);
+    const events: RunEvent[] = [];
+    const outdated = outdatedMeasures(lines);
+    for (const [index, line] of lines.entries()) {
+      this.lineCount++;
+      if (this.keepsOnlyLatestMeasures && outdated.has(index)) continue;
+      const event = this.parseLine(line);
+      if (event) events.push(event);
+      if (event?.type === "start") {
+        this.keepsOnlyLatestMeasures = event.rank > 0 && event.worldSize > LARGE_JOB_RANKS;
+      }
+    }
+    return events;
   }
 
   /** While its writer runs, a last line without a newline is not cut short, only unfinished. */
@@ -63,7 +131,6 @@ export class RecordParser {
   }
 
   private parseLine(line: string): RunEvent | undefined {
-    this.lineCount++;
     // `trim` takes a byte order mark and a carriage return too.
     const text = line.trim();
     if (text === "" || this.foreignFormat !== undefined) return undefined;

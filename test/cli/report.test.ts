@@ -46,6 +46,7 @@ test("a record cut mid-line says so, and keeps its findings", () => {
 test("the findings of several ranks come in the order they happened", () => {
   const earlier = sampleWith({ rank: 1 })
     .replaceAll('"rank":0', '"rank":1')
+    .replaceAll('"overflow"', '"invalid-operation"')
     .replaceAll(":179", ":178");
   const { json } = report(folderWith({ "a.ulpscope.jsonl": SAMPLE, "b.ulpscope.jsonl": earlier }));
   expect(json.findings).toMatchObject([{ rank: 1 }, { rank: 0 }]);

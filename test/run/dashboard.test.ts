@@ -3,7 +3,7 @@ import { expect, test } from "vitest";
 import { dashboardOf } from "../../src/run/dashboard";
 import { ProcessState } from "../../src/run/process";
 import { Series } from "../../src/run/series";
-import { sampleProcess } from "./sample";
+import { processOf, sampleProcess } from "./sample";
 
 test("the sample has a line for each optimizer, and the norm before clipping", () => {
   const lines = dashboardOf(sampleProcess()).charts.map(({ metric, lines }) => [
@@ -57,4 +57,16 @@ test("a million steps make a small page that still shows a single spike and a si
   expect(JSON.stringify(dashboard).length).toBeLessThan(50_000);
   expect(dashboard.charts[0]?.lines[0]?.values).toEqual(expect.arrayContaining([99, -7]));
   expect(dashboard.marks).toContainEqual({ kind: "nonFinite", first: 777_777, last: 777_777 });
+});
+
+test("at a stop, an optimizer that has yet to step shows no norm", () => {
+  const step = (step: number, optimizer: number) => ({
+    type: "step",
+    step,
+    optimizer,
+    gradNorm: 2,
+  });
+  const stop = { type: "stopped", reason: "pause", step: 1, frames: [] };
+  const [norm] = dashboardOf(processOf([step(0, 0), step(0, 1), step(1, 0), stop])).charts;
+  expect(norm?.lines.map(({ latest }) => latest)).toEqual([2, undefined]);
 });

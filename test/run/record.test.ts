@@ -43,7 +43,7 @@ describe("a record", () => {
   });
 
   test("may hold event types from a later release", () => {
-    expect(read(withLine('{"type":"quorum","seq":3,"time":1}'))).toEqual(whole);
+    expect(read(withLine('{"type":"eclipse","seq":3,"time":1}'))).toEqual(whole);
   });
 
   test.each(["{oops", "null", "[]", '{"type":"step","seq":3,"time":1,"step":"two"}'])(

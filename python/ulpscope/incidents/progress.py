@@ -27,7 +27,7 @@ SHORTEST_STALL_SECONDS = 2.0
 class Progress:
     def __init__(self, log: EventLog, pulse: Pulse) -> None:
         self._log = log
-        self._pulse = pulse
+        self.pulse = pulse
         self.step = 0  # the first that is not finished
         self.phase: Phase = "start"
         self.since = now()
@@ -67,7 +67,7 @@ class Progress:
             self.beat()
 
     def beat(self) -> None:
-        self._pulse.beat(self.step, self.phase, self.since, self.exit_code)
+        self.pulse.beat(self.step, self.phase, self.since, self.exit_code)
 
     def update_begins(self, step: int) -> None:
         self.thread = threading.get_ident()
@@ -78,7 +78,7 @@ class Progress:
         if self._has_updated:  # the time before the first update is start-up
             self._recent.append(self._spent)
         self._has_updated, self._paced_at, self._spent = True, step, defaultdict(float)
-        # At the same steps on every rank, so that they can be compared.
+        # At the same steps on every rank, so that they can be compared. Strides are powers of two.
         if step % (_PACE_STEPS * self._thinning.stride) == 0:
             self._record_pace(_PACE_STEPS)
 

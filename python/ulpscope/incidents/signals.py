@@ -32,13 +32,12 @@ _MAX_EVENTS = 100
 class _Noting:
     """The script's handler, with a note before it."""
 
-    def __init__(self, handler: Callable[..., Any], note: Callable[..., None]) -> None:
+    def __init__(self, handler: Callable[..., Any], run: Callable[..., Any]) -> None:
         self.handler = handler
-        self._note = note
+        self._run = run
 
     def __call__(self, number: int, frame: FrameType | None) -> Any:
-        self._note(number, frame)
-        return self.handler(number, frame)
+        return self._run(self.handler, number, frame)
 
 
 class Signals:
@@ -59,7 +58,7 @@ class Signals:
         def set_noting(signalnum: int, handler: Any) -> Any:
             if signalnum not in _WATCHED or os.getpid() != self._pid:
                 return _unwrapped(set_handler(signalnum, handler))
-            noting = _Noting(_unwrapped(handler), self._note) if callable(handler) else handler
+            noting = _Noting(_unwrapped(handler), self._handle) if callable(handler) else handler
             if signalnum == signal.SIGTERM:
                 self._stop_dumping_sigterm()
             try:
@@ -101,10 +100,15 @@ class Signals:
             self._dumps_sigterm = False
             faulthandler.unregister(signal.SIGTERM)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, handler: Callable[..., Any], number: int, frame: FrameType | None) -> Any:
         if os.getpid() == self._pid and self._events < _MAX_EVENTS:
             self._events += 1
             self._gaps.attempt(_PART, self._emit, number, frame)
+        try:
+            return handler(number, frame)
+        except Exception as error:
+            self._gaps.scripts_own_error = error
+            raise
 
     def _emit(self, number: int, top: FrameType | None) -> None:
         place = script_line(traceback.walk_stack(top) if top else ())

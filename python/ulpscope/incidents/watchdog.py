@@ -54,7 +54,7 @@ class Watchdog:
 
     def _run(self) -> None:
         while not self._stopping.wait(_BEAT_SECONDS):
-            self._progress.beat()
+            self._progress.pulse.tick()
             self._gaps.attempt(_PART, self._check)
 
     def _is_stall(self, seconds: float) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from pathlib import Path
 
 from ..clock import now
@@ -34,11 +35,15 @@ class Pulse:
     def beat(self, step: int, phase: str, since: float, exit_code: int | None = None) -> None:
         exited = "" if exit_code is None else f',"exitCode":{exit_code:d}'
         position = f'"step":{step},"phase":"{phase}","since":{since:.3f}'
-        self._write(0, f'{{"time":{now():.3f},{position}{exited}}}')
+        self._write(0, _padded(f"{_opening()},{position}{exited}}}"))
+
+    def tick(self) -> None:
+        """For another thread, which must not put an older position over a newer one."""
+        self._write(0, _opening().encode())
 
     def jot(self, line: str) -> None:
         if len(line) < _SLOT_BYTES:
-            self._write(1 + self._jotted % RECENT_STEPS, line)
+            self._write(1 + self._jotted % RECENT_STEPS, _padded(line))
             self._jotted += 1
 
     def remove(self) -> None:
@@ -47,12 +52,16 @@ class Pulse:
         with contextlib.suppress(OSError):
             self._path.unlink()
 
-    def _write(self, slot: int, line: str) -> None:
+    def _write(self, slot: int, data: bytes) -> None:
         if (slots := self._slots) is not None:
             try:  # noqa: SIM105, as this runs on every step
-                _write_at(slots, _padded(line), slot * _SLOT_BYTES)
+                _write_at(slots, data, slot * _SLOT_BYTES)
             except OSError:
                 pass
+
+
+def _opening() -> str:
+    return f'{{"time":{now():16.3f}'
 
 
 def _padded(line: str) -> bytes:
@@ -60,8 +69,10 @@ def _padded(line: str) -> bytes:
 
 
 def _seek_and_write(descriptor: int, data: bytes, offset: int) -> int:
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    return os.write(descriptor, data)
+    with _seeking:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.write(descriptor, data)
 
 
+_seeking = threading.RLock()
 _write_at = getattr(os, "pwrite", _seek_and_write)  # Windows has none

@@ -1,5 +1,5 @@
 import * as vscode from "vscode";
-import { statusOfRun } from "../../node/run/source";
+import { statusOfRun, storyOfRun } from "../../node/run/source";
 import { runProgress, runTitle } from "../../node/run/title";
 import { counted } from "../../protocol/format";
 import { joinParts } from "../../run/describe";
@@ -26,9 +26,11 @@ export function showStatus(focus: Focus): vscode.Disposable {
     const run = focus.shown?.run;
     if (!run) return item.hide();
     const faults = findingsOf(run.processes).filter(isFault);
+    const { incidents } = storyOfRun(run);
     const text = joinParts([
       `${runTitle(run)}: ${runProgress(run)}`,
       faults.length && counted(faults.length, "finding"),
+      incidents.length && counted(incidents.length, "incident"),
     ]);
     item.text = `$(${ICONS[statusOfRun(run)]}) ${iconFreeText(text)}`;
     return item.show();

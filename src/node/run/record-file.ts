@@ -1,4 +1,4 @@
-import { readFile } from "node:fs/promises";
+import { readFile, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { RECORD_SUFFIX } from "../../protocol/events";
 import { PULSE_SUFFIX } from "../../protocol/incident-events";
@@ -34,6 +34,10 @@ export class RecordFile {
     return join(dirname(this.path), this.process.id + ENDPOINT_SUFFIX);
   }
 
+  private get pulseFile(): string {
+    return join(dirname(this.path), this.process.id + PULSE_SUFFIX);
+  }
+
   get status(): Status {
     if (this.process.end) return "finished";
     if (this.life === "alive") return this.process.stop ? "stopped" : "live";
@@ -56,7 +60,7 @@ export class RecordFile {
       // It may have ended in good order since we read. `life` is set last, so none sees it killed.
       if (life === "dead" && this.life !== "dead") await this.read();
       const hasLastWords = this.process.pulse?.exitCode !== undefined || hasDump(this.pulseText);
-      if (life !== "alive" || hasLastWords) this.hearLastWords();
+      if (life !== "alive" || hasLastWords) await this.hearLastWords();
       this.life = life;
     }
     return this.fingerprint() !== before;
@@ -82,16 +86,16 @@ export class RecordFile {
   }
 
   private async readPulse(): Promise<void> {
-    const path = join(dirname(this.path), this.process.id + PULSE_SUFFIX);
-    this.pulseText = await readFile(path, "latin1").catch(() => "");
+    this.pulseText = await readFile(this.pulseFile, "latin1").catch(() => "");
     const before = this.process.pulse;
     this.process.hearPulse(parsePulse(this.pulseText));
     if (before && this.process.pulse !== before) this.liveness.heard();
   }
 
-  private hearLastWords(): void {
-    if (this.pulseText !== this.lastWordsText)
-      this.process.hearLastWords(parseLastWords(this.pulseText));
+  private async hearLastWords(): Promise<void> {
+    if (this.pulseText === this.lastWordsText) return;
     this.lastWordsText = this.pulseText;
+    const file = await stat(this.pulseFile).catch(() => undefined);
+    this.process.hearLastWords(parseLastWords(this.pulseText, file && file.mtimeMs / 1000));
   }
 }

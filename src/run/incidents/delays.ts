@@ -1,5 +1,4 @@
 // Ranks that keep the others waiting: once for long, or a little on every step.
-import type { EventOf } from "../../protocol/events";
 import { counted } from "../../protocol/format";
 import { describeLane } from "../describe";
 import { formatDuration } from "../duration";
@@ -7,32 +6,13 @@ import type { ProcessState } from "../process";
 import { type Attempt, groupBy, type RunClock } from "./attempts";
 import { openStallOf } from "./fate";
 import { HANG_SECONDS } from "./first-cause";
-import { type Incident, incidentFrom, type Place } from "./incident";
+import { type Incident, incidentFrom } from "./incident";
 import { compareLag, isInStep, type Standing, waitsFor } from "./laggard";
+import { type Delay, STEPS_APART, steadyDelays } from "./steady-delays";
 
 const LEAST_WAIT_SECONDS = 3;
 /** With no rank waiting for it, only a stall inside a step is a hang, and only one this long. */
 const LONE_HANG_SECONDS = 300;
-/** A steady straggler is late by this much on the median step, and by this share of it. */
-const LEAST_LAG_SECONDS = 0.1;
-const LEAST_LAG_SHARE = 1 / 3;
-/** Delays by one rank that are no more steps apart than this are one incident. */
-const STEPS_APART = 8;
-/** In order from the exchange of gradients, at which the ranks are level. */
-const PACED_PHASES = ["optimizer", "between", "forward"] as const;
-
-interface Delay extends Place {
-  process: ProcessState;
-  phase: string;
-  step: number;
-  lastStep: number;
-  from: number;
-  to: number;
-  /** For which the others waited. */
-  seconds: number;
-  isOver: boolean;
-  isLone?: boolean;
-}
 
 interface Stalled extends Standing {
   phase: string;
@@ -146,79 +126,6 @@ function frozenDuring(
       to,
     };
   });
-}
-
-function steadyDelays({ processes }: Attempt, clock: RunClock): Delay[] {
-  // The stages of a pipeline have different work to do.
-  const workOf = ({ models }: ProcessState) =>
-    [...models.values()].map(({ layers }) => `${layers.length} ${layers.at(-1)?.module}`).join();
-  return groupBy(processes, workOf).flatMap((alike) => {
-    const paces = alike.flatMap((process) => process.paces.map((pace) => ({ process, pace })));
-    return groupBy(paces, ({ pace }) => `${pace.step} ${pace.steps}`).flatMap((window) => {
-      const late = latestOf(window);
-      return late ? steadyDelay(late, clock) : [];
-    });
-  });
-}
-
-interface Paced {
-  process: ProcessState;
-  pace: EventOf<"pace">;
-}
-
-type Late = Paced & { phase: string; lag: number };
-
-/** The first rank to fall behind, since the others wait for it in some later phase. */
-function latestOf(window: Paced[]): Late | undefined {
-  if (window.length < 2) return undefined;
-  for (const [index, phase] of PACED_PHASES.entries()) {
-    const arrival = ({ pace }: Paced) =>
-      PACED_PHASES.slice(0, index + 1).reduce((sum, it) => sum + pace[it], 0);
-    const order = window.toSorted((a, b) => arrival(a) - arrival(b));
-    const [usual, last] = [order[(order.length - 1) >> 1], order.at(-1)] as [Paced, Paced];
-    const lag = arrival(last) - arrival(usual);
-    const isLate = lag >= Math.max(LEAST_LAG_SECONDS, LEAST_LAG_SHARE * stepSeconds(last));
-    const isWaitedFor = stepSeconds(last) - stepSeconds(usual) < lag / 2;
-    if (isLate && isWaitedFor) return { ...last, phase, lag };
-  }
-  return undefined;
-}
-
-function stepSeconds({ pace }: Paced): number {
-  return pace.optimizer + pace.between + pace.forward + pace.backward;
-}
-
-function steadyDelay(late: Late, clock: RunClock): Delay {
-  const { process, pace, phase, lag } = late;
-  const { steps, times } = process.metrics.table;
-  const isSlow = (row: number) =>
-    (times[row] as number) - (times[row - 1] as number) >=
-    (stepSeconds(late) - lag / 2) * ((steps[row] as number) - (steps[row - 1] as number));
-  // The medians tell that it was late on most of these steps. The steps' own times tell on which.
-  let last = process.metrics.table.rowAt(pace.time + 1e-4) - 1;
-  while (last > 0 && !isSlow(last) && (steps[last - 1] as number) > pace.step - pace.steps) last--;
-  let first = last;
-  const floor = pace.step - pace.steps - STEPS_APART;
-  while (first > 1 && isSlow(first - 1) && (steps[first - 1] as number) > floor) first--;
-  while (
-    last + 1 < steps.length &&
-    isSlow(last + 1) &&
-    (steps[last] as number) < pace.step + STEPS_APART
-  )
-    last++;
-
-  // A step's event comes before its update, so a slow update shows in the next one.
-  const shift = phase === "optimizer" ? 1 : 0;
-  const [step, lastStep] = [first, last].map((row) => (steps[row] ?? pace.step) - shift) as [
-    number,
-    number,
-  ];
-  const [from, to] = [first - 1, last].map((row) => clock.at(process, times[row] ?? pace.time)) as [
-    number,
-    number,
-  ];
-  const seconds = lag * (lastStep - step + 1);
-  return { process, phase, step: Math.max(0, step), lastStep, from, to, seconds, isOver: true };
 }
 
 function joined(delays: Delay[]): Delay[] {

@@ -35,7 +35,7 @@ export function describePhase(phase: string): string {
 
 /** "killed · rank 1 · step 14 · backward". */
 export function describeIncident({ kind, process, rank, step, phase }: Incident): string {
-  if (kind === "supervision") return KINDS[kind];
+  if (kind === "supervision") return `${KINDS[kind]} · rank ${rank}`;
   const lane = rank === process.rank ? describeLane(process) : `rank ${rank}`;
   return joinParts([KINDS[kind], lane, `step ${step}`, phase && describePhase(phase)]);
 }

@@ -89,10 +89,18 @@ function firstOf(failed: Failed[]): Failed | undefined {
   const earliest = failed.reduce((least, it) => Math.min(least, handicapped(it)), Infinity);
   const lastMoved = ({ process, time }: Failed) =>
     time - (process.pulse ? process.pulse.time - process.pulse.since : 0);
+  const tied = failed.filter((it) => handicapped(it) <= earliest + SAME_MOMENT_SECONDS);
+  if (tied.every((it) => diedAt(it) !== undefined)) {
+    return tied.sort((a, b) => (diedAt(a) ?? 0) - (diedAt(b) ?? 0) || comparePositions(a, b))[0];
+  }
   // The rank that fell first got no further, while the others ran on into their next collective.
-  return failed
-    .filter((it) => handicapped(it) <= earliest + SAME_MOMENT_SECONDS)
-    .sort((a, b) => comparePositions(a, b) || lastMoved(a) - lastMoved(b))[0];
+  return tied.sort((a, b) => comparePositions(a, b) || lastMoved(a) - lastMoved(b))[0];
+}
+
+/** To the moment, for one that left a dump, unless a copy of the folder has changed the time. */
+function diedAt({ process: { dump, latestTime, placement } }: Failed): number | undefined {
+  const sinceLastHeard = (dump?.writtenAt ?? NaN) - latestTime - (placement?.clockOffset ?? 0);
+  return Math.abs(sinceLastHeard) < SIGTERM_HANDICAP_SECONDS ? dump?.writtenAt : undefined;
 }
 
 /** Whether whoever ended this rank did so because the job stood still. */

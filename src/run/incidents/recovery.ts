@@ -22,7 +22,7 @@ export function withRecovery(failure: Incident, aftermath: Aftermath, clock: Run
   if (later[0]) stages.push(restartStage(later[0], failure, clock));
 
   const attempt = later.find(({ processes }) => processes.some(hasResumed));
-  const resumed = attempt && sameRankIn(attempt.processes.filter(hasResumed), failure);
+  const resumed = attempt && sameRankIn(bestInformed(attempt), failure);
   if (!attempt || !resumed) {
     const finisher = later.flatMap(({ processes }) => processes).find(hadNothingLeft(failure));
     const end = finisher ? clock.lastHeard(finisher) : Infinity;
@@ -99,6 +99,14 @@ function hasResumed({ metrics, restores }: ProcessState): boolean {
   return metrics.table.length > 0 || restores.length > 0;
 }
 
+/** A script may load on one rank and broadcast, and then only that rank knows the step. */
+function bestInformed({ processes }: Attempt): ProcessState[] {
+  const knowing = processes.filter(
+    ({ restores: [first] }) => first?.step !== undefined && first.from === undefined,
+  );
+  return knowing.length > 0 ? knowing : processes.filter(hasResumed);
+}
+
 function sameRankIn(processes: ProcessState[], { rank }: Incident): ProcessState | undefined {
   return processes.find((process) => process.rank === rank) ?? processes[0];
 }
@@ -151,7 +159,8 @@ function restartStage(attempt: Attempt, failure: Incident, clock: RunClock): Sta
 /** The time that went into the steps from `step` on, which may span several attempts. */
 function redone(failure: Incident, earlier: Attempt[], step: number, clock: RunClock): Loss[] {
   return earlier.flatMap(({ processes }) => {
-    const process = sameRankIn(processes, failure) as ProcessState;
+    // The lowest rank records the most steps.
+    const [process] = processes as [ProcessState];
     const to = Math.min(failure.time, clock.lastHeard(process));
     const began = process.metrics.table.beganAt(step, Infinity);
     if (began === undefined || step >= process.nextStep) return [];

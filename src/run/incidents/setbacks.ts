@@ -1,4 +1,4 @@
-// Incidents in which no process ended: rollbacks, replicas that fell behind, and failed actors.
+// Incidents in which no process ended: rollbacks, and replicas that fell behind.
 import type { EventOf } from "../../protocol/events";
 import { describeLane, fileName } from "../describe";
 import type { ProcessState } from "../process";
@@ -65,27 +65,5 @@ function setback(
     lostSteps: Math.max(0, from - step),
     finding,
     verification: verificationOf(peers, step),
-  };
-}
-
-/** Monarch reports in prose, which names the failed actor and then gives the reason. */
-export function describeSupervision({ mesh, report }: EventOf<"supervision">): string {
-  const words = report.replace(/\s+/g, " ").trim();
-  const brief = words.length > 400 ? `${words.slice(0, 200)} … ${words.slice(-200)}` : words;
-  return `Monarch reported a failure in the mesh ${mesh}: ${brief}`;
-}
-
-export function supervisionIncident(
-  process: ProcessState,
-  event: EventOf<"supervision">,
-  clock: RunClock,
-): Incident {
-  const time = clock.at(process, event.time);
-  const cause = describeSupervision(event);
-  const onset = incidentFrom({ kind: "supervision", process, step: process.nextStep, cause, time });
-  // The controller takes no steps, so all that it can show is that it came through.
-  return {
-    ...onset,
-    recovered: process.end !== undefined && !process.end.exitCode && !process.failure,
   };
 }

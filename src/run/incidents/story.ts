@@ -10,30 +10,33 @@ import { failureOf } from "./first-cause";
 import { type Goodput, goodputOf } from "./goodput";
 import type { Incident } from "./incident";
 import { withRecovery } from "./recovery";
-import { describeSupervision, setbacksOf, supervisionIncident } from "./setbacks";
+import { setbacksOf } from "./setbacks";
+import { controllersAmong, dismissedBy, supervised } from "./supervision";
 
 export interface Story {
   /** In the order they happened. */
   incidents: Incident[];
   goodput?: Goodput;
   replicas: Attempt[][];
+  controllers: ProcessState[];
   clock: RunClock;
 }
 
-/** How long after a failure torchft's or Monarch's report of one is taken to be about it. */
+/** How long after a failure torchft's report of one is taken to be about it. */
 const NOTICE_SECONDS = 120;
 
 type StatusOf = (process: ProcessState) => Status;
 
 export function storyOf(processes: readonly ProcessState[], statusOf: StatusOf): Story {
-  const isController = (it: ProcessState) => it.supervisions.length > 0 && !it.metrics.table.length;
-  const { replicas, clock } = attemptsOf(trainers(processes).filter((it) => !isController(it)));
+  const ranks = trainers(processes);
+  const controllers = controllersAmong(ranks);
+  const { replicas, clock } = attemptsOf(ranks.filter((it) => !controllers.includes(it)));
   const attempts = replicas.flat();
   const end = processes.reduce((latest, it) => Math.max(latest, clock.lastHeard(it)), -Infinity);
 
-  const failures = chained(replicas, clock).flatMap((chain) =>
-    failuresOf(chain, end, clock, statusOf),
-  );
+  const dismissed = dismissedBy(controllers, ranks, clock);
+  const chains = chained(replicas, clock);
+  const failures = chains.flatMap((chain) => failuresOf(chain, end, clock, statusOf, dismissed));
   for (const failure of failures) addOtherReplicas(failure, attempts, clock);
   const setbacks = attempts.flatMap((attempt) => setbacksOf(attempt, clock));
   const hasFailed = ({ process, step }: Incident) =>
@@ -50,9 +53,21 @@ export function storyOf(processes: readonly ProcessState[], statusOf: StatusOf):
     ...delays,
     ...supervised(processes, failures, clock),
   ];
+  if (failures.length === 0) {
+    const unexplained = controllers.filter(({ supervisions }) => supervisions.length === 0);
+    for (const controller of unexplained) {
+      incidents.push(...failuresOf([{ processes: [controller] }], end, clock, statusOf, new Set()));
+    }
+  }
   incidents.sort((a, b) => a.time - b.time);
   for (const { stages } of incidents) stages.sort((a, b) => a.time - b.time);
-  return { incidents, goodput: goodputOf(replicas, incidents, clock), replicas, clock };
+  return {
+    incidents,
+    goodput: goodputOf(chains, incidents, clock),
+    replicas,
+    controllers,
+    clock,
+  };
 }
 
 /** A replica with no name of its own comes back under a new one, and is known by its heal. */
@@ -77,10 +92,12 @@ function failuresOf(
   end: number,
   clock: RunClock,
   statusOf: StatusOf,
+  dismissed: Set<ProcessState>,
 ): Incident[] {
   const onsets = chain.map((attempt, index) => {
     const successor = chain[index + 1]?.processes[0];
     return failureOf(attempt, clock, (process) => {
+      if (dismissed.has(process)) return undefined;
       const status = statusOf(process);
       // On another host, only a successor or a pulse that has stopped shows that it is gone.
       const isReplaced = successor && clock.lastHeard(process) < clock.lastHeard(successor) - 2;
@@ -143,31 +160,4 @@ function addOtherReplicas(failure: Incident, attempts: Attempt[], clock: RunCloc
   failure.consequences.push(`${counted(wentOn.length, "other replica")} went on without it`);
   // They hold the state, so nothing is lost for want of a checkpoint.
   failure.unsavedSteps = undefined;
-}
-
-/** A failure that a worker's own record explains is only detected by its supervisor. */
-function supervised(
-  processes: readonly ProcessState[],
-  failures: Incident[],
-  clock: RunClock,
-): Incident[] {
-  const incidents: Incident[] = [];
-  const noticed = new Set<Incident>();
-  for (const process of processes) {
-    for (const event of process.supervisions) {
-      const time = clock.at(process, event.time);
-      const known = failures.findLast(
-        (it) => !noticed.has(it) && time > it.time - 1 && time < it.time + NOTICE_SECONDS,
-      );
-      if (known) {
-        noticed.add(known);
-        known.stages.push({
-          stage: "detection",
-          time: Math.max(time, known.time),
-          text: describeSupervision(event),
-        });
-      } else incidents.push(supervisionIncident(process, event, clock));
-    }
-  }
-  return incidents;
 }

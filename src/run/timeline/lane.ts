@@ -6,29 +6,27 @@ import { groupBy, type RunClock } from "../incidents/attempts";
 import { describeIncident, describePhase } from "../incidents/describe";
 import { fateOf, openStallOf } from "../incidents/fate";
 import type { Incident, Loss, Place } from "../incidents/incident";
-import { describeSupervision } from "../incidents/setbacks";
 import type { Story } from "../incidents/story";
+import { describeSupervision } from "../incidents/supervision";
 import type { ProcessState } from "../process";
 import type { Lane, Mark, Span, Target } from "./model";
 
 const LOSS_TEXTS = { down: "down", redone: "steps that had to be done again" };
 
 /** The processes of each lane, oldest first. A controller that only supervises comes last. */
-export function lanesOf({ replicas }: Story, all: readonly ProcessState[]): ProcessState[][] {
+export function lanesOf({ replicas, controllers }: Story): ProcessState[][] {
   const members = replicas.flatMap((attempts) => attempts.flatMap(({ processes }) => processes));
   const byName = new Intl.Collator("en", { numeric: true });
   const ranks = groupBy(members, ({ lane }) => lane).sort(
     ([a], [b]) =>
       byName.compare(a?.replica ?? "", b?.replica ?? "") || (a?.rank ?? 0) - (b?.rank ?? 0),
   );
-  const placed = new Set(members);
-  const controllers = all.filter((it) => !placed.has(it) && it.supervisions.length > 0);
   return [...ranks, ...controllers.map((it) => [it])];
 }
 
-export function laneOf(processes: ProcessState[], { incidents, clock }: Story): Lane {
+export function laneOf(processes: ProcessState[], { incidents, controllers, clock }: Story): Lane {
   const [first] = processes as [ProcessState];
-  const isController = first.supervisions.length > 0 && first.metrics.table.length === 0;
+  const isController = controllers.includes(first);
   const losses = incidents
     .flatMap((incident) => incident.losses)
     .filter(({ process }) => !isController && process.replica === first.replica);

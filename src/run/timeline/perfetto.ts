@@ -90,7 +90,7 @@ class TraceProcess {
 export function traceOf(story: Story, processes: readonly ProcessState[]) {
   const events: TraceEvent[] = [];
   const extent = extentOf(story, processes);
-  const lanes = lanesOf(story, processes);
+  const lanes = lanesOf(story);
 
   const job = new TraceProcess(events, 1, extent[0], "job");
   for (const incident of story.incidents) {

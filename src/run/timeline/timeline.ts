@@ -35,7 +35,7 @@ export function timelineOf(
   const window: Window = [origin + from, origin + to];
   const since = (time: number) => Number((time - origin).toFixed(3));
 
-  const all = lanesOf(story, processes);
+  const all = lanesOf(story);
   const drawn = curveLane(all);
   const { shown, folded } = fold(all, drawn, story, processes, view.unfolded ?? 0);
   const lanes = shown.map((lane) => laneOf(lane, story));
