@@ -141,14 +141,14 @@ def test_a_step_on_unaveraged_gradients_is_blamed_on_its_line(train, synced, sev
     assert "no_sync" in found["message"]
 
 
-def joining(transfer, with_optimizer=True):
-    """Rank 1 takes its state from rank 0 again, as a replica that rejoins does."""
+def joining(transfer, with_optimizer=True, joiner=1):
+    """One rank takes its state from rank 0 again, as a replica that rejoins does."""
     return f"""
         model = DDP(model); {ADAM}
         fit(model, opt, range(4))
         state = [model.state_dict(), opt.state_dict()]
         dist.broadcast_object_list(state)
-        if rank == 1:
+        if rank == {joiner}:
             model.load_state_dict({{key: {transfer} for key, value in state[0].items()}})  # joins
             opt.load_state_dict(state[1]) if {with_optimizer} else opt.state.clear()
         fit(model, opt, range(3))
@@ -161,16 +161,16 @@ def test_a_sound_transfer_is_verified(train):
     assert ranks_of(run)[1].recoveries == [("saved", "same"), ("replicas", "same")]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_joiner_with_rounded_weights_is_recognised(train, dtype):
-    run = train(workers(joining(f"value.to(torch.{dtype})")))
+@pytest.mark.parametrize(("dtype", "joiner"), [("bfloat16", 1), ("float16", 0)])
+def test_a_joiner_with_rounded_weights_is_recognised(train, dtype, joiner):
+    run = train(workers(joining(f"value.to(torch.{dtype})", joiner=joiner)))
     (found,) = findings_of(run)
-    assert (found["rank"], found["step"], found["line"]) == (1, 4, run.line_of("# joins"))
-    assert f"rounded to {dtype}, while rank 0" in " ".join(
+    assert (found["rank"], found["step"], found["line"]) == (joiner, 4, run.line_of("# joins"))
+    assert f"rounded to {dtype}, while rank {1 - joiner}" in " ".join(
         [found["message"], *found["consequences"]]
     )
     assert (found["module"], len(found["otherModules"])) == ("first.up.weight", 9)
-    told = ranks_of(run)[1].events("verification")[-1]
+    told = ranks_of(run)[joiner].events("verification")[-1]
     assert (told["outcome"], told["rounded"], told["finding"]) == ("differs", dtype, found["id"])
 
 

@@ -47,12 +47,14 @@ class Workers:
         self._awake_in = os.getpid() if is_parent else None
         self._session: Session | None = None
         self._index: int | None = None
+        self._has_children = False
         self._notes = Path(options.dir or "", PEERS, f"workers-of-{options.parent}")
 
     def follow(self) -> None:
         Workers.followed = self
         _around("multiprocessing.spawn", None, "get_preparation_data", self._prepare)
         _around("multiprocessing.process", "BaseProcess", "_bootstrap", self._bootstrap)
+        _around("multiprocessing.process", "BaseProcess", "start", self._start)
         _around("subprocess", "Popen", "__init__", self._launch)
         when_imported("torch", self._listen_to_torch)
 
@@ -83,7 +85,8 @@ class Workers:
             raise
         finally:
             if self._awake_in == os.getpid() and self._session is None:
-                parent.is_launcher = "started" in self._take_notes()
+                is_mute = self._has_children and not os.access(parent.folder.path, os.W_OK)
+                parent.is_launcher = "started" in self._take_notes() or is_mute
 
     def _take_notes(self) -> set[str]:
         notes = set()
@@ -101,6 +104,10 @@ class Workers:
             (self._notes / name).touch()
 
     # In the parent
+
+    def _start(self, original: Callable[..., Any], process: Any) -> None:
+        self._has_children = True
+        original(process)
 
     def _prepare(self, original: Callable[..., Any], *args: Any) -> Any:
         names = {

@@ -47,11 +47,17 @@ L.Trainer(
 
 def test_a_resume_of_trainer_on_two_ranks_is_verified(train):
     body = """
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+        os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+        # On several CPU ranks, Trainer loads to "cpu:0", which torch does not know.
+        torch.serialization.register_package(0, lambda _: None, lambda storage, _: storage)
         from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
         rows = [dict(input_ids=ids, labels=ids) for ids in torch.arange(256).reshape(64, 4) % 16]
         def trainer(steps):
-            config = LlamaConfig(16, 16, 16, 1, 2, tie_word_embeddings=True)
+            config = LlamaConfig(
+                vocab_size=16, hidden_size=16, intermediate_size=16, num_hidden_layers=1,
+                num_attention_heads=2, tie_word_embeddings=True,
+            )
             arguments = TrainingArguments(
                 "out", per_device_train_batch_size=2, gradient_accumulation_steps=2, use_cpu=True,
                 max_steps=steps, save_steps=3, disable_tqdm=True, ddp_backend="gloo",
@@ -75,9 +81,10 @@ def test_a_resume_of_trainer_on_two_ranks_is_verified(train):
         "model = DDP(model, static_graph=True)",
         "model = DDP(model, find_unused_parameters=True)",
         "model = DDP(torch.compile(model, backend='aot_eager'))",
-        "from torch.distributed._composable import checkpoint; checkpoint(model.second); shard(model)",
-        "from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper; "
-        "model.second = checkpoint_wrapper(model.second); shard(model, reshard_after_forward=False)",
+        "import torch.distributed._composable as it; it.checkpoint(model.second); shard(model)",
+        "import torch.distributed.algorithms._checkpoint.checkpoint_wrapper as it; "
+        "model.second = it.checkpoint_wrapper(model.second); shard(model, "
+        "reshard_after_forward=False)",
     ],
 )
 def test_the_origin_is_found_however_the_model_is_wrapped(train, wrap):
@@ -123,11 +130,13 @@ def test_workers_that_call_watch_share_a_folder(train, watchers):
     assert found == [(0, None), (1, 0)][: len(watchers)]
 
 
-def test_ranks_meet_in_rank_0s_store_when_the_folder_cannot_be_written(train):
+def test_ranks_meet_in_rank_0s_store_when_the_folder_cannot_be_written(start):
     script = workers(f"model = DDP(model); {ADAM}; fit(model, opt, range(6), {FAILS})").replace(
         "'file://' + os.path.abspath('store')", f"'tcp://127.0.0.1:{free_port()}'"
     )
-    run = train(script, ["--dir", "train.py/run"])
+    run = start(script, ["--dir", "train.py/run"]).finish()
+    assert run.exit_code == 0
+    assert "No optimizer step" not in run.stderr
     assert run.stderr.count("error at step") == 1
     assert "error at step 3, rank 1" in run.stderr
     assert "frame #" not in run.stderr  # as torch logs a lost store

@@ -47,7 +47,12 @@ def class_name(module: Module) -> str:
 def is_replicating_wrapper(module: Module) -> bool:
     """It calls the model in turn, once it has moved or cast the inputs."""
     names = {cls.__name__ for cls in type(module).__mro__}
-    return not names.isdisjoint({"DistributedDataParallel", "DeepSpeedEngine"})
+    # To get through DDP, Lightning makes `forward` stand for `training_step`, for that one call.
+    forward = vars(module).get("forward")
+    is_redirected = forward is not None and "_ForwardRedirection" in getattr(
+        forward, "__qualname__", ""
+    )
+    return is_redirected or not names.isdisjoint({"DistributedDataParallel", "DeepSpeedEngine"})
 
 
 def layers_of(module: Module) -> Iterator[tuple[str, Module]]:
@@ -75,6 +80,8 @@ class Models:
         self._labels = WeakIdKeyDictionary()
         self._parents = WeakIdKeyDictionary()
         self._definitions = WeakIdKeyDictionary()
+        # What torch.compile has wrapped whole, so that the calls inside it are not seen.
+        self.compiled: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def note_child(self, parent: Module, child: Module) -> None:
         """A script may call only `model.encoder`, and its layers still take `model`'s names."""
@@ -88,6 +95,8 @@ class Models:
 
     def find(self, module: Module) -> Frame | None:
         """The label of a module that the script called. None if it is no part of any model."""
+        if (compiled := module._modules.get("_orig_mod")) is not None:
+            self.compiled.add(compiled)
         module = unwrap(module)
         if label := self.label(module):
             return label

@@ -50,7 +50,7 @@ class Averaging:
         calls = [call for call in update.trace.calls if call.had_backward]
         synced = update.trace.reduction.synced
         through = [call for call in calls if call in synced]
-        wrapped = [unwrap(wrapper) for wrapper in wrappers]
+        wrapped = [unwrap(it) for it in wrappers if it not in self._layout.models.compiled]
         bypassing = [c for c in calls if c not in synced and any(c.module is m for m in wrapped)]
         if bypassing and not through:
             self.mistake = _lapse(

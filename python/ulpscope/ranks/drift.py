@@ -14,7 +14,7 @@ from .exchange import Comparison, Prints
 from .fingerprint import Narrow, fits
 from .named import other_parameters, parameter_of
 from .team import Member
-from .verdict import Mismatch, mismatch, own_mismatch
+from .verdict import Mismatch, is_odd, mismatch, own_mismatch
 from .verification import Verification, some_of
 
 # Steps under no_sync() after which a script that has not averaged its weights is not going to.
@@ -45,6 +45,8 @@ class Drift:
         self._agreed_at: int | None = None  # a step, before its update
         self._agreements = 0
         self._finding: Finding | None = None  # while the replicas differ
+        # Peers that have reported their own difference, whose cause later updates would hide.
+        self._odd_ones: set[Member] = set()
         self._excused: tuple[Mismatch, Comparison, Lapse] | None = None
 
     @property
@@ -60,13 +62,18 @@ class Drift:
         pending = self._unverified if self._unverified and own.has_recovered else None
         if not peers:
             return []
-        found = own_mismatch(own, peers, order)
+        differing = [m for peer in peers if (m := mismatch(own, peer))]
+        self._odd_ones -= {peer.owner for peer in peers if not is_odd(peer, own)}
+        found = own_mismatch(own, [p for p in peers if p.owner not in self._odd_ones], order)
         if found is None:
-            differing = [m for peer in peers if (m := mismatch(own, peer))]
+            if not self._finding:
+                self._odd_ones.update(peer.owner for peer in peers if is_odd(peer, own))
             if len(differing) < len(peers):
                 self._agreed(comparison, pending, [m.peer for m in differing])
             elif pending:  # and the peer reports it
                 self._verify(pending, differing[0], _differs(own, differing[0]), None)
+            elif self._finding:
+                self._findings.recur(self._finding, step)
             return []
         if self._finding and not pending:
             self._findings.recur(self._finding, step)

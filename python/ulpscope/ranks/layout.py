@@ -38,7 +38,7 @@ class Replicated:
 
 class Layout:
     def __init__(self, models: Models, optimizers: Optimizers) -> None:
-        self._models = models
+        self.models = models
         self._optimizers = optimizers
         self.wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -52,10 +52,10 @@ class Layout:
         return bool(self.wrappers) or bool(self.sharded_blocks())
 
     def shards(self) -> Shards:
-        return Shards([model for _, model in self._models.items()])
+        return Shards([model for _, model in self.models.items()])
 
     def sharded_blocks(self) -> list[Module]:
-        layers = (layer for _, model in self._models.items() for layer in model.modules())
+        layers = (layer for _, model in self.models.items() for layer in model.modules())
         return [m for m in layers if is_fsdp2(m) or type(m).__name__ == "FullyShardedDataParallel"]
 
     def gradient_sharers(self) -> tuple[int, ...] | None:
@@ -72,13 +72,13 @@ class Layout:
         """The parameters that only an optimizer changes, each once."""
         for wrapper in self.wrappers:  # a compiled one's calls are not seen
             if not isinstance(wrapper.module, torch.nn.ParameterList):
-                self._models.find(wrapper.module)
+                self.models.find(wrapper.module)
         held = {id(p) for optimizer in self._optimizers.built() for p in parameters_of(optimizer)}
-        for _, model in self._models.items():
+        for _, model in self.models.items():
             for _, layer in layers_of(model):
                 if vars(layer).get("max_norm") is not None:  # forward rescales the rows it reads
                     held -= set(map(id, layer.parameters(recurse=False)))
-        for label, tensor in self._models.tensors():
+        for label, tensor in self.models.tensors():
             if id(tensor) in held and tensor.requires_grad:
                 held.remove(id(tensor))
                 yield label, tensor
@@ -109,5 +109,5 @@ class Layout:
         ) or not all(group.all_reduce_grads for group in self._hybrid_groups())
 
     def _hybrid_groups(self) -> list[Any]:
-        groups = (group for _, model in self._models.items() for group in fsdp_groups(model))
+        groups = (group for _, model in self.models.items() for group in fsdp_groups(model))
         return [group for group in groups if hasattr(group.mesh_info, "replicate_process_group")]

@@ -35,6 +35,11 @@ def mismatch(own: Prints, peer: Prints) -> Mismatch | None:
     return None
 
 
+def is_odd(peer: Prints, own: Prints) -> bool:
+    """Whether the peer finds a difference from its side, which may be a state that it lacks."""
+    return mismatch(peer, own) is not None
+
+
 def own_mismatch(own: Prints, peers: list[Prints], order: list[Member]) -> Mismatch | None:
     """How this replica differs, if it is the one to say so."""
     found = [m for peer in peers if (m := mismatch(own, peer))]
