@@ -1,3 +1,4 @@
+import { fileURLToPath } from "node:url";
 import { tool } from "./shell.mjs";
 
 /** Packs dist/, as last built, into a .vsix. */
@@ -5,3 +6,5 @@ export function packageExtension(outFile) {
   const flags = ["--no-dependencies", "--allow-missing-repository", "--no-rewrite-relative-links"];
   tool("vsce", ["package", ...flags, "--out", outFile], { stdio: ["ignore", "ignore", "inherit"] });
 }
+
+if (process.argv[1] === fileURLToPath(import.meta.url)) packageExtension(process.argv[2]);

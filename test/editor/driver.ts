@@ -9,7 +9,6 @@ import { type Browser, chromium, type Frame, type Page } from "playwright-core";
 import { expect, vi } from "vitest";
 import { findChromium } from "../../scripts/chromium.mjs";
 import { codeServerEnvironment, findCodeServer } from "../../scripts/code-server.mjs";
-import { packageExtension } from "../../scripts/package-extension.mjs";
 import { root, scratch } from "../paths";
 
 /** Only catches hangs. */
@@ -56,7 +55,7 @@ export class Editor {
     mkdirSync(user, { recursive: true });
     writeFileSync(join(user, "settings.json"), JSON.stringify({ ...QUIET_SETTINGS, ...settings }));
 
-    const server = await startServer(profile, vsix ?? packageInto(profile), trusted);
+    const server = await startServer(profile, vsix ?? (await packageInto(profile)), trusted);
     let browser: Browser | undefined;
     try {
       const address = await addressOf(server);
@@ -150,9 +149,10 @@ async function isShown(frame: Frame): Promise<boolean> {
   return (await (await frame.frameElement()).isVisible()) && isShown(parent);
 }
 
-function packageInto(folder: string): string {
+/** In a process of its own: vitest gives up on a worker that blocks for long. */
+export async function packageInto(folder: string): Promise<string> {
   const vsix = join(folder, "ulpscope.vsix");
-  packageExtension(vsix);
+  await promisify(execFile)(process.execPath, [join(root, "scripts/package-extension.mjs"), vsix]);
   return vsix;
 }
 

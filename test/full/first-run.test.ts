@@ -2,14 +2,12 @@
 import { cpSync, existsSync, mkdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { unzipSync } from "fflate";
-import { beforeAll, expect, onTestFinished, test } from "vitest";
-import { packageExtension } from "../../scripts/package-extension.mjs";
+import { expect, onTestFinished, test } from "vitest";
 import { recorded, runTrainer } from "../debug/trainer";
-import { Editor, type EditorOptions } from "../editor/driver";
+import { Editor, type EditorOptions, packageInto } from "../editor/driver";
 import { fixtures, scratch, venvPython } from "../paths";
 
-const vsix = join(scratch(), "ulpscope.vsix");
-beforeAll(() => packageExtension(vsix));
+const vsix = await packageInto(scratch());
 
 async function open(options: EditorOptions): Promise<Editor> {
   const editor = await Editor.open({ vsix, ...options });
