@@ -1,4 +1,4 @@
-"""The work that several ranks add to a step of the reference model, beside simpler ways to do it."""
+"""What several ranks add to a step of the reference model, beside simpler ways to do it."""
 
 import hashlib
 import time

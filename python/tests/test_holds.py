@@ -68,7 +68,8 @@ def test_a_breakpoint_on_one_rank_holds_all_before_the_update(start):
 
 
 def test_a_stop_ends_before_the_shortest_collective_timeout(start):
-    body = f"\n    dist.new_group(timeout=datetime.timedelta(seconds=4)){UNTIL_TOLD}"
+    hasty = "dist.barrier(); dist.new_group(timeout=datetime.timedelta(seconds=4))"
+    body = f"\n    {hasty}{UNTIL_TOLD}"
     run = start(workers(body, timeout=3600))
     wait_for(lambda: sum(bool(rank.events("step")) for rank in ranks_of(run)) == 2)
     editor = Editor.attach(ranks_of(run)[0])

@@ -100,7 +100,8 @@ def test_a_replay_leaves_no_trace_on_any_rank(train, wrap):
         opt = torch.optim.AdamW(model.parameters())
         scaler = torch.amp.GradScaler("cpu")
         for step in range(6):
-            loss = model(F.dropout(torch.randn(4, 8)), float((rank, step) != (1, 3))).square().mean()
+            gain = float((rank, step) != (1, 3))
+            loss = model(F.dropout(torch.randn(4, 8)), gain).square().mean()
             opt.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(opt)

@@ -45,7 +45,7 @@ test("the views follow the rank where a NaN began, or the one that the user pick
   await editor.screenshot("ranks-picker");
   await choice.click();
   await source("rank 0 · its shard").waitFor({ state: "attached" });
-  expect(await page.getByRole("treeitem", { name: /^second.*invalid/i }).count()).toBe(0);
+  await page.getByRole("treeitem", { name: /^second.*NaN inside/ }).waitFor();
   await editor.screenshot("ranks-picked");
 
   // One address tells the same story as the folder.

@@ -36,6 +36,7 @@ class Holds(Company):
         self._meetings: dict[str, int] = {}  # a sheet: the tick from which it is due
         self._planned: set[str] = set()
         self._is_caller = False
+        self._own_stop = 0  # the one that this rank called, which another may end before it begins
         self._beat_at = 0.0
         self._held: tuple[int, Callable[[], None]] | None = None
         self._arrived_at = time.monotonic()
@@ -59,6 +60,7 @@ class Holds(Company):
         self._is_caller = wish is not None
         if wish:
             self._call("exit" if wish == "exit" else "hold", self._team.tick)
+            self._own_stop = self._stop
         for sheet in due:
             self._team.sign(sheet)
         # A caller waits too, so that the others have got this far before it can end the stop.
@@ -77,7 +79,7 @@ class Holds(Company):
     @contextlib.contextmanager
     def holding(self, resume: Callable[[], None]) -> Iterator[float]:
         with self._lock:
-            stop = self._stop
+            stop = self._own_stop if self._is_caller else self._stop
             self._held = (stop, resume)
             self._plan(f"after-{stop}", self._team.tick + 1)
         try:
