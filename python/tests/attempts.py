@@ -1,4 +1,4 @@
-"""A job that is started again and again in one run folder, and what `ulpscope report` says of it."""
+"""A job that is started again and again in one run folder, and what the report says of it."""
 
 import json
 import multiprocessing.connection

@@ -22,10 +22,7 @@ export class ProcessState {
   latestTime = 0;
 
   readonly metrics = new Metrics();
-  readonly headroom = new HeadroomHistory();
   readonly models = new Map<string, EventOf<"model">>();
-  /** The latest measures of each model. */
-  readonly measures = new Map<string, EventOf<"layers">>();
   /** By id, each with the time at which it began. */
   readonly findings = new Map<number, { finding: Finding; time: number }>();
   /** The ids of the findings that the trainer has been held for. */
@@ -51,7 +48,22 @@ export class ProcessState {
   revision = 0;
   layerRevision = 0;
 
+  private readonly history = new HeadroomHistory();
+  private readonly latestMeasures = new Map<string, EventOf<"layers">>();
+  private readonly unparsedMeasures = new Map<string, () => RunEvent | string>();
+
   constructor(readonly id: string) {}
+
+  /** The latest measures of each model. */
+  get measures(): ReadonlyMap<string, EventOf<"layers">> {
+    this.parseMeasures();
+    return this.latestMeasures;
+  }
+
+  get headroom(): HeadroomHistory {
+    this.parseMeasures();
+    return this.history;
+  }
 
   get rank(): number {
     return this.layout?.rank ?? this.start?.rank ?? 0;
@@ -112,8 +124,7 @@ export class ProcessState {
         this.layerRevision++;
         break;
       case "layers":
-        this.measures.set(event.model, event);
-        this.headroom.add(event);
+        this.addMeasures(event);
         this.layerRevision++;
         break;
       case "finding":
@@ -181,6 +192,13 @@ export class ProcessState {
     }
   }
 
+  /** Only each model's latest is kept, and it is parsed when someone asks. */
+  deferMeasures(model: string, parse: () => RunEvent | string): void {
+    this.unparsedMeasures.set(model, parse);
+    this.revision++;
+    this.layerRevision++;
+  }
+
   hearPulse(pulse: Pulse | undefined): void {
     if (!pulse || (pulse.time === this.pulse?.time && pulse.step === this.pulse.step)) return;
     this.revision++;
@@ -204,6 +222,19 @@ export class ProcessState {
       this.apply({ type: "gap", seq: 0, time, part: "record", message });
       this.apply({ type: "end", seq: 0, time, steps: step, exitCode });
     }
+  }
+
+  private addMeasures(event: EventOf<"layers">): void {
+    this.latestMeasures.set(event.model, event);
+    this.history.add(event);
+  }
+
+  private parseMeasures(): void {
+    for (const parse of this.unparsedMeasures.values()) {
+      const event = parse();
+      if (typeof event !== "string" && event.type === "layers") this.addMeasures(event);
+    }
+    this.unparsedMeasures.clear();
   }
 
   private endHold(time: number): void {

@@ -18,8 +18,8 @@ export interface Problem {
 /** In UTF-16 units. A file with longer lines is no record, and must not fill the memory. */
 const LONGEST_LINE = 2 ** 26;
 
-/** Beyond this, reading every rank's history of layer ranges would take most of the time. */
-const LARGE_JOB_RANKS = 64;
+/** Beyond this, parsing every rank's layer ranges would take most of the time. */
+export const LARGE_JOB_RANKS = 64;
 const MEASURES_HEAD = /^\{"type":"layers",[^[]*"model":("(?:[^"\\]|\\.)*")/;
 
 const EnvelopeSchema = v.object({ type: v.string() });
@@ -65,29 +65,22 @@ function isNumberOrAbsent(value: unknown): boolean {
   return value === undefined || typeof value === "number";
 }
 
-/** The lines with a `layers` event that a later line replaces. */
-function outdatedMeasures(lines: string[]): Set<number> {
-  const latest = new Map<string, number>();
-  const outdated = new Set<number>();
-  for (const [index, line] of lines.entries()) {
-    const model = line.startsWith('{"type":"layers"') && MEASURES_HEAD.exec(line)?.[1];
-    if (!model) continue;
-    outdated.add(latest.get(model) ?? -1);
-    latest.set(model, index);
-  }
-  return outdated;
-}
-
 /** Takes a record in pieces of any size, as it is read or as it grows. */
 export class RecordParser {
   private unfinishedLine = "";
   private lineCount = 0;
   private damage?: { firstLine: number; lines: number };
   private foreignFormat?: number;
-  private keepsOnlyLatestMeasures = false;
+  private defersMeasures = false;
 
-  /** `name` is what messages call the record. */
-  constructor(private readonly name: string) {}
+  /**
+   * `name` is what messages call the record. In a large job, `onDeferred` gets the `layers` events
+   * of the ranks above 0 unparsed, as few of them are ever looked at.
+   */
+  constructor(
+    private readonly name: string,
+    private readonly onDeferred?: (model: string, parse: () => RunEvent | string) => void,
+  ) {}
 
   /** Returns the events of the lines that `text` completes. */
   push(text: string): RunEvent[] {
@@ -95,14 +88,13 @@ export class RecordParser {
     this.unfinishedLine = lines.pop() ?? "";
     if (this.unfinishedLine.length > LONGEST_LINE) this.unfinishedLine = "?";
     const events: RunEvent[] = [];
-    const outdated = outdatedMeasures(lines);
-    for (const [index, line] of lines.entries()) {
+    for (const line of lines) {
       this.lineCount++;
-      if (this.keepsOnlyLatestMeasures && outdated.has(index)) continue;
+      if (this.defersMeasures && this.defer(line)) continue;
       const event = this.parseLine(line);
       if (event) events.push(event);
       if (event?.type === "start") {
-        this.keepsOnlyLatestMeasures = event.rank > 0 && event.worldSize > LARGE_JOB_RANKS;
+        this.defersMeasures = event.rank > 0 && event.worldSize > LARGE_JOB_RANKS;
       }
     }
     return events;
@@ -128,6 +120,15 @@ export class RecordParser {
       });
     }
     return problems;
+  }
+
+  private defer(line: string): boolean {
+    const model = MEASURES_HEAD.exec(line)?.[1];
+    if (model === undefined || !this.onDeferred) return false;
+    // A copy, or the line would keep the whole piece that it was cut from in memory.
+    const copy = ` ${line}`.trim();
+    this.onDeferred(` ${model}`.trim(), () => parseEvent(parseJson(copy)));
+    return true;
   }
 
   private parseLine(line: string): RunEvent | undefined {

@@ -28,7 +28,7 @@ afterAll(() => editor?.close());
 test("a job's incident is drawn, zoomed, followed to its line and checkpoint, and exported", async () => {
   const { page } = editor;
   await page.getByRole("tab", { name: "Ulpscope" }).click();
-  await page.getByRole("treeitem").filter({ hasText: "64 ranks · 1 incident" }).waitFor();
+  await page.getByRole("treeitem").filter({ hasText: "1 incident · 64 ranks" }).waitFor();
   const sidebar = await editor.webview('[data-lane="rank 44"]');
   expect(await sidebar.locator(".lane .name").allInnerTexts()).toEqual([
     "rank 0",

@@ -6,12 +6,12 @@ const STARTED = 1_790_000_000;
 const STEP_SECONDS = 0.5;
 const START_UP_SECONDS = 40;
 const LAYERS = 50;
-/** The probe records layer ranges ever more rarely, and so some ten times in an hour of a large job. */
+/** How many times a process records its layer ranges, at most. */
 const MEASURED_STEPS = 10;
 
 /**
  * One rank is killed at 60% of the steps, and the job resumes from its save at 50%. With `thinned`,
- * the ranks above 0 record their steps as the probe would, and otherwise every rank records all.
+ * the ranks above 0 are thinned as the probe thins them, and otherwise every rank records all.
  * @param {string} folder
  * @param {{ ranks: number, steps: number, thinned?: boolean }} size
  */
@@ -45,7 +45,7 @@ function writeProcess({
 }) {
   const id = `rank${rank}-0000000${restarts}`;
   const file = openSync(join(folder, `${id}.ulpscope.jsonl`), "w");
-  let [seq, text, stepBytes] = [0, "", 0];
+  let [seq, text, stepBytes, layerBytes, layersDue] = [0, "", 0, 0, 0];
   /** @param {string} type @param {object} fields */
   const emit = (type, fields) => {
     const line = `${JSON.stringify({ type, seq: seq++, time, ...fields })}\n`;
@@ -72,8 +72,10 @@ function writeProcess({
     if (step % stride === 0 || step === first || step >= last - Math.min(stride, 64)) {
       stepBytes += emit("step", { step, ...metricsOf(step) });
     }
-    if ((step - first) % Math.ceil((last - first) / MEASURED_STEPS) === 0) {
-      emit("layers", { step, model: "Model", layers: MEASURES });
+    if ((step - first) % Math.ceil((last - first) / MEASURED_STEPS) === 0 && time >= layersDue) {
+      const size = emit("layers", { step, model: "Model", layers: MEASURES });
+      layerBytes += size;
+      layersDue = time + Math.max(1, size / 20_000) * 2 ** Math.floor(layerBytes / allowance);
     }
     if (rank === 0 && step + 1 === savedAt)
       emit("checkpoint", { action: "save", path, step: savedAt });

@@ -14,6 +14,7 @@ import { parseEvent } from "../../src/run/record";
 import { scratch } from "../paths";
 import { generateRun } from "./generate.mjs";
 import { failed, finished, type Made, rankOf, resumed, tell } from "./job";
+import { folderWith, sampleWith } from "./sample";
 
 const SEEDED = { seed: 7, numRuns: 60 };
 
@@ -177,6 +178,15 @@ test("a record and a pulse that are cut at any byte still give the incident", as
     fc.Arbitrary<number>,
   ];
   await fc.assert(fc.asyncProperty(...cuts, check), { ...SEEDED, numRuns: 25 });
+});
+
+test("a rank of a large job has its latest layer ranges all the same", async () => {
+  const read = async (worldSize: number) => {
+    const folder = folderWith({ "p.ulpscope.jsonl": sampleWith({ rank: 5, worldSize }) });
+    return (await RunFolder.read(folder)).processes[0]?.measures;
+  };
+  expect((await read(1000))?.size).toBe(1);
+  expect(await read(1000)).toEqual(await read(8));
 });
 
 test("a dump gives its signal, and the script's line", () => {

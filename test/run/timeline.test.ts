@@ -40,6 +40,7 @@ test("a long run keeps its spike, and a zoom has every step", () => {
     timelineOf(tell([process]), [process], { window }).curves[0];
   expect(lossIn()?.values).toContain(99);
   expect(lossIn()?.values.length).toBeLessThan(2000);
+  expect(lossIn()?.values.slice(-2)).toEqual([1 / 20_000, null]);
   expect(lossIn([100, 103])?.steps).toEqual(expect.arrayContaining([99, 100, 101, 102]));
 });
 

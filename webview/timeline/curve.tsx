@@ -22,7 +22,7 @@ export function CurveView({ curve, window, at }: CurveProps) {
     <div class={`row curve ${curve.metric}`}>
       <span class="name range muted">
         <span>{high === undefined ? "" : formatNumber(high)}</span>
-        <span>{low === undefined || low === high ? "" : formatNumber(low)}</span>
+        {low !== undefined && low !== high && <span>{formatNumber(low)}</span>}
       </span>
       <div class="track">
         <p class="caption">

@@ -62,7 +62,7 @@ export function LaneView({ lane, window, opener, when, onFocus }: LaneProps) {
               class={`mark ${kind}${opens ? " opens" : ""}`}
               style={{ left: percent(shareOf(window, time)) }}
               data-time={time}
-              data-tip={describe(mark)}
+              data-tip={`${when(time)}: ${mark.text}`}
               aria-label={describe(mark)}
               onFocus={() => onFocus(describe(mark))}
               onBlur={() => onFocus("")}

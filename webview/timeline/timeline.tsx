@@ -57,7 +57,9 @@ export function TimelinePlot({ timeline, opener, onView }: TimelineProps) {
   return (
     <>
       <div class="toolbar">
-        <p class="goodput">{goodput ?? "Goodput needs two steps."}</p>
+        <p class="goodput" data-tip={goodput}>
+          {goodput ?? "Goodput needs two steps."}
+        </p>
         <button
           type="button"
           aria-label="Zoom in"

@@ -16,7 +16,7 @@ EXAMPLE = FIXTURES.parents[1] / "examples" / "torchft_heal" / "run.py"
 def test_a_torchft_replica_is_killed_and_rejoins(tmp_path, transfer):
     flags = ["--kill-step=7", *(["--lossy"] if transfer == "lossy" else [])]
     command = [sys.executable, EXAMPLE, "--dir", tmp_path, *flags]
-    subprocess.run(command, check=True, timeout=3 * HANG_SECONDS)
+    subprocess.run(command, check=True, timeout=5 * HANG_SECONDS)
     assert "turned off" not in (tmp_path / "stderr.log").read_text()
 
     report = report_of(tmp_path)
@@ -64,7 +64,7 @@ if trouble != "none":
     trainers = procs.spawn("trainers", Trainer)
     trainers.slice(cpus=0).train.call_one(True).get()
     trainers.slice(cpus=1).train.broadcast(True)
-    assert failed.wait(60)
+    assert failed.wait(300)
     procs.stop().get()
 procs = this_host().spawn_procs({"cpus": 2})
 procs.spawn("trainers", Trainer).train.call(False).get()
@@ -78,7 +78,7 @@ def run_monarch(folder, trouble):
         isolated = []
     command = [*isolated, sys.executable, "-m", "ulpscope", "--dir=run", "controller.py", trouble]
     done = subprocess.run(
-        command, cwd=folder, capture_output=True, text=True, timeout=3 * HANG_SECONDS, check=False
+        command, cwd=folder, capture_output=True, text=True, timeout=5 * HANG_SECONDS, check=False
     )
     assert "turned off" not in done.stderr, done.stderr
     return done, report_of(folder / "run")

@@ -86,10 +86,10 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
         isShown && amongOthers && "shown",
         // The step is in the status bar. Here it would redraw the row all day.
         status === "live" ? "live" : runProgress(run),
+        incidents.length > 0 && counted(incidents.length, "incident"),
         isAttached && "attached",
         "url" in run.attachTo && "by address",
         ranks.length > 1 && counted(ranks.length, "rank"),
-        incidents.length > 0 && counted(incidents.length, "incident"),
         ranks.length > 0 && clockTime(startedAt(run)),
       ]),
       tooltip: [ranks[0]?.start?.script, ranks[0]?.end?.error, run.key].filter(Boolean).join("\n"),

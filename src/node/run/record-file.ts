@@ -27,7 +27,7 @@ export class RecordFile {
   constructor(readonly path: string) {
     this.process = new ProcessState(basename(path, RECORD_SUFFIX));
     this.tail = new FileTail(path);
-    this.parser = new RecordParser(basename(path));
+    this.parser = new RecordParser(basename(path), (...it) => this.process.deferMeasures(...it));
   }
 
   get endpointFile(): string {

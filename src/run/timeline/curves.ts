@@ -57,5 +57,9 @@ function addProcess(
       for (const at of new Set([Math.min(low, high), Math.max(low, high)]))
         add(at, values[at] as number);
   }
-  if (end > 0) add(end - 1, null); // no line joins two attempts
+  if (end === 0) return;
+  // No line joins two attempts. The last value comes first, or the break would pass for that step's.
+  const last = values[end - 1] as number;
+  if (Number.isFinite(last) && curve.steps.at(-1) !== table.steps[end - 1]) add(end - 1, last);
+  add(end - 1, null);
 }
