@@ -71,21 +71,6 @@ def test_workers_with_no_process_group_are_numbered_in_order(train):
     assert "as planned" in ends[1][1]["error"]
 
 
-def test_ranks_that_the_script_launches_as_new_pythons_are_watched(train):
-    run = train("""
-        import os, subprocess, sys
-        if "LOCAL_RANK" not in os.environ:
-            subprocess.run([sys.executable, "-c", "print('a helper')"], check=True)
-            env = dict(os.environ, LOCAL_RANK="1", RANK="1", WORLD_SIZE="2")
-            subprocess.run([sys.executable, __file__], env=env, check=True)
-        model = nn.Linear(2, 2)
-        model(torch.ones(2)).sum().backward()
-        torch.optim.SGD(model.parameters(), lr=0.1).step()
-    """)
-    records = records_of(run.run_dir)
-    assert [(r.start["rank"], len(r.events("step"))) for r in records] == [(0, 1), (1, 1)]
-
-
 @pytest.mark.parametrize("wrap", [DDP, FSDP, FSDP_BF16], ids=["ddp", "fsdp2", "fsdp2-bf16"])
 def test_a_nan_is_traced_to_its_rank_and_training_is_unchanged(train, wrap):
     run = train(workers(failing(wrap), 3), ["--no-audits"])

@@ -4,6 +4,7 @@ import type { Finding } from "../protocol/finding";
 import { causesOf } from "./causes";
 import { headroomBits } from "./headroom";
 import type { ProcessState } from "./process";
+import { LARGE_JOB_RANKS } from "./record";
 
 /**
  * "killed" is gone without an `end` event. "silent" has written nothing lately, and runs where we
@@ -105,6 +106,8 @@ export function leadingRank(processes: readonly ProcessState[]): ProcessState | 
   return (
     ranks.find(({ stopFinding }) => stopFinding && stopFinding.fromRank === undefined) ??
     gravestFirst(ranks).find(isFault)?.process ??
+    // In a large job, reading every rank's layers would take seconds.
+    (ranks.length > LARGE_JOB_RANKS ? ranks[0] : undefined) ??
     ranks.reduce((worst, rank) => (tightness(rank) < tightness(worst) ? rank : worst))
   );
 }

@@ -140,3 +140,18 @@ def test_ranks_meet_in_rank_0s_store_when_the_folder_cannot_be_written(start):
     assert run.stderr.count("error at step") == 1
     assert "error at step 3, rank 1" in run.stderr
     assert "frame #" not in run.stderr  # as torch logs a lost store
+
+
+def test_ranks_that_the_script_launches_as_new_pythons_are_watched(train):
+    run = train("""
+        import os, subprocess, sys
+        if "LOCAL_RANK" not in os.environ:
+            subprocess.run([sys.executable, "-c", "print('a helper')"], check=True)
+            env = dict(os.environ, LOCAL_RANK="1", RANK="1", WORLD_SIZE="2")
+            subprocess.run([sys.executable, __file__], env=env, check=True)
+        model = nn.Linear(2, 2)
+        model(torch.ones(2)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    """)
+    records = records_of(run.run_dir)
+    assert [(r.start["rank"], len(r.events("step"))) for r in records] == [(0, 1), (1, 1)]
