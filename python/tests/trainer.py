@@ -77,6 +77,10 @@ class Trainer:
         return list({e["finding"]["id"]: e["finding"] for e in self.events("finding")}.values())
 
     @property
+    def first_bad_loss(self):
+        return next(e["step"] for e in self.events("step") if isinstance(e.get("loss"), str))
+
+    @property
     def endpoint_file(self):
         return wait_for(lambda: next(self.run_dir.glob("*.endpoint.json"), None))
 

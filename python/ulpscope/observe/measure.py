@@ -169,9 +169,13 @@ def to_host(scalars: Sequence[Tensor]) -> list[float]:
 def _survey(values: Tensor) -> list[Tensor]:
     rows = []
     for part in values.reshape(-1).split(_SURVEY_CHUNK):
+        nans = part.isnan().count_nonzero()
+        if part.is_cpu and nans == part.numel():  # as most tensors are, after a fault
+            rows.append((part.new_tensor(math.inf), part.new_tensor(-math.inf), nans, nans * 0))
+            continue
         low = part.nan_to_num(math.inf, math.inf, math.inf).amin()
         high = part.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
-        rows.append((low, high, part.isnan().count_nonzero(), part.isinf().count_nonzero()))
+        rows.append((low, high, nans, part.isinf().count_nonzero()))
     if len(rows) == 1:
         return list(rows[0])
     lows, highs, nans, infs = (torch.stack(column) for column in zip(*rows, strict=True))
