@@ -12,7 +12,7 @@ export type Work<Result = object> =
   | { phase: "failed"; message: string };
 
 export type ScanState =
-  | Work<{ findings: AuditFinding[]; note?: string }>
+  | Work<{ findings: AuditFinding[]; note?: string; isLoneTensor?: boolean }>
   /** It cannot be read yet, and is read again when it changes. */
   | { phase: "writing"; message: string };
 

@@ -86,7 +86,7 @@ function Contents({ header }: { header: Header }) {
   return (
     <>
       <Overview header={header} dtypes={[...state.dtypes.values()]} />
-      {scan.phase === "done" && (
+      {scan.phase === "done" && !scan.isLoneTensor && (
         <Audit
           {...scan}
           hasValues={tree.root.read > 0}

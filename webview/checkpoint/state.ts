@@ -82,6 +82,10 @@ export class State {
         break;
       case "scan":
         this.scan = message.scan;
+        if (this.scan.phase === "done" && this.scan.isLoneTensor && !selection) {
+          const [only] = this.tree.leaves;
+          if (only) this.select(only.tensor.name, true);
+        }
         break;
       case "picture":
         if (selection?.name === message.tensor) this.showPicture(selection, message.picture);

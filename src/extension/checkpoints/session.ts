@@ -102,13 +102,11 @@ export class Session {
         onStatistics: (statistics) => post({ type: "statistics", statistics }),
         onProgress: (fraction) => post({ type: "scan", scan: { phase: "running", fraction } }),
       });
-      const findings = await auditScan(
-        location,
-        scan,
-        { dtype: checkpointSettings().dtype },
-        { signal },
-      );
-      post({ type: "scan", scan: { phase: "done", findings, note: source.note?.() } });
+      const { isLoneTensor } = source;
+      const policy = { dtype: checkpointSettings().dtype };
+      const findings = isLoneTensor ? [] : await auditScan(location, scan, policy, { signal });
+      const note = source.note?.();
+      post({ type: "scan", scan: { phase: "done", findings, note, isLoneTensor } });
     } catch (error) {
       if (signal.aborted) return;
       const { code, message } = asFailure(error);

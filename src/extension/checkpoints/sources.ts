@@ -11,6 +11,8 @@ export interface Source {
   title: string;
   /** On disk, where it can be watched. */
   path?: string;
+  /** One tensor of a stopped step, and no checkpoint to resume from. */
+  isLoneTensor?: boolean;
   /** Called for each reading, so that a trainer is listed afresh. */
   locate(signal: AbortSignal): Promise<Location>;
   /** What qualifies the values that were read since the last call. */
