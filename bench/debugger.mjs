@@ -31,12 +31,13 @@ const trainer = spawn(venvPython, [...flags, ...script], { stdio: ["ignore", "pi
 const printed = [];
 createInterface(trainer.stdout).on("line", (line) => printed.push(JSON.parse(line)));
 const adapter = spawn(process.execPath, [join(root, "dist", "cli.js"), "dap"]);
-const ended = once(trainer, "exit");
+const ended = once(trainer, "close");
 
 try {
   const editor = await attach();
   const stops = [];
-  for (let fault = 0; fault < FAULTS; fault++) stops.push(await timeStop(editor, fault === 0));
+  for (let fault = 0; fault < FAULTS; fault++)
+    stops.push(await timeStop(editor, fault === FAULTS - 1));
   await ended;
   report(stops);
 } finally {
@@ -70,7 +71,7 @@ async function timeStop(editor, withWhatIf) {
   const stop = { sinceCheck: now - backwardEnded, sinceOperation: now - overflowed };
   if (withWhatIf) {
     const { body } = await editor.customRequest("whatIf", {});
-    stop.whatIf = `${(Date.now() / 1000 - now).toFixed(1)} s for ${body.replays} replays`;
+    stop.whatIf = `${(Date.now() / 1000 - now).toFixed(1)} s for ${body.replays} replays (${body.verdict})`;
   }
   // Keeps the weights as they are, so the next step fails again.
   await editor.customRequest("act", { action: "skip" });
@@ -100,5 +101,9 @@ function report(stops) {
     row("the end of backward, where the step is checked", "sinceCheck"),
     row("the operation, with the rest of the script's step", "sinceOperation"),
   ]);
-  console.log(`Target for a stop: ${TARGET_SECONDS} s. What if: ${stops[0].whatIf}.`);
+  const cpu = printed.flatMap(({ probeSeconds }) => probeSeconds?.toFixed(2) ?? []);
+  console.log(
+    `Target for a stop: ${TARGET_SECONDS} s. The probe's CPU seconds: ${cpu.join(", ")}.`,
+  );
+  console.log(`The last of those includes a what-if, which took ${stops.at(-1).whatIf}.`);
 }

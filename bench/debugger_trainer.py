@@ -25,7 +25,9 @@ def note_overflow(*_: object) -> None:
 
 def update(step: object = optimizer.step) -> None:
     print(json.dumps({**marks, "backwardEnded": time.time()}), flush=True)
-    step()
+    started = time.process_time()
+    step()  # skipped by the editor, so all of this is the probe's
+    print(json.dumps({"probeSeconds": time.process_time() - started}), flush=True)
 
 
 layer.register_forward_hook(note_overflow)

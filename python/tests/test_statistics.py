@@ -60,7 +60,7 @@ def test_saturation_is_what_a_cast_overflows(values):
 def test_a_noisy_falling_loss_has_only_the_spike_that_was_put_in():
     noise = torch.randn(2000, generator=torch.Generator().manual_seed(0))
     losses = (2 + 8 * 0.98 ** torch.arange(2000)) * (0.05 * noise).exp()
-    losses[700:704] *= 1.6
+    losses[700:704] *= 1.8
     spikes, found = Spikes(), []
     for step, loss in enumerate(losses.tolist()):
         spikes.add(loss)

@@ -196,7 +196,8 @@ SCALED = """
         scaler.scale(model(torch.randn(8, 4)).square().mean()).backward()
         scaler.step(opt)
         scaler.update()
-        print(model.weight.sum().item(), opt.state[model.weight]["step"].item(), model.weight.grad.dim())
+        weight = model.weight
+        print(weight.sum().item(), opt.state[weight]["step"].item(), weight.grad.dim())
 """
 AT_STEP_2 = {
     "on": "layer",

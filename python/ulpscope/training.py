@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -50,7 +51,7 @@ class Training:
         self.optimizers = Optimizers()
         self.checkpoints = Checkpoints(log, gaps, lambda: self.steps_done)
         self.findings = Findings(log, rank)
-        replayer = Replayer(self.models)
+        self._replayer = replayer = Replayer(self.models)
         context = Context(self.models, self.optimizers, replayer, self.findings)
         self.auditing = Auditing(context, log, gaps, enabled=options.audits)
         self.forward = Forward(self.models, replayer, gaps, self.auditing, self._choose_observers)
@@ -182,9 +183,11 @@ class Training:
         from_update = faults.check_update(weight_norms)
         # An editor that has not stopped for this yet needs the call stack of this very step.
         insist = self._stops.needs_origin(faults.latest.id if faults.latest else None, step)
-        from_step = faults.check_step(
-            update.vitals, trace, self.auditing.ranges, step, update.stack, insist=insist
-        )
+        vitals, ranges = update.vitals, self.auditing.ranges
+        with self._replayer.auditing() if insist else contextlib.nullcontext({}) as audits:
+            from_step = faults.check_step(vitals, trace, ranges, step, update.stack, insist=insist)
+        if from_step and (ranges is None or ranges.lacks_counts):
+            self.auditing.ranges = audits.get((trace.suspect, vitals.loss_finite), ranges)
         fault = from_update or from_step
 
         is_sound = not (fault or trace.had_bad_loss or faults.has_ruined_weights)

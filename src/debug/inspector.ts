@@ -112,7 +112,7 @@ export function exceptionInfo(stop: Stop): Dap.ExceptionInfoResponse["body"] {
     : [cause.text];
   if (stop.isLive && stop.event.reason === "fault") {
     paragraphs.push(
-      "What If, on the debug toolbar, replays this step to see if precision is the cause.",
+      "Is precision the cause? What If, the light bulb on the debug toolbar, replays the step.",
     );
   }
   return {

@@ -36,7 +36,8 @@ export class RecordedStops {
 
   finish(): Stop[] {
     this.settle();
-    return this.stops;
+    // A warning that came true has become its error, which is the place to look.
+    return this.stops.filter(({ finding }) => finding && !this.whole.isNew(finding));
   }
 
   private settle(): void {

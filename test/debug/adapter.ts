@@ -62,11 +62,13 @@ export class Adapter extends DebugClient {
 
   /** The body of the next event of this name. */
   async take(name: string): Promise<Dap.Event["body"]> {
+    const missing = () => new Error(`No ${name} event. The console has:\n${this.output}`);
     const index = await vi.waitFor(() => {
       const found = this.unread.findIndex(({ event }) => event === name);
-      if (found < 0) throw new Error(`No ${name} event. The console has:\n${this.output}`);
+      if (found < 0 && !this.unread.some(({ event }) => event === "terminated")) throw missing();
       return found;
     }, PATIENCE);
+    if (index < 0) throw missing();
     return this.unread.splice(index, 1)[0]?.body;
   }
 

@@ -86,7 +86,7 @@ test("every breakpoint and step stops where it should, and none changes the resu
   expect((await editor.exceptionInfoRequest({ threadId: 1 })).body.description).toBe(
     "The gradients are not finite at a loss scale of 8, so this update is skipped.",
   );
-  const condition = "step > 8 and underflow(grad, e2m1) < 100% and absmax(weight.grad) > 0";
+  const condition = "step > 8 and underflow(grad, fp16) < 100% and absmax(weight.grad) > 0";
   await editor.breakOn({ name: "head", condition, hitCondition: "% 20" });
   await press("continue", "continue");
   await editor.breakOn();

@@ -129,9 +129,7 @@ test("a finished run opens read-only, on its fault as things then stood", async 
   expect((await RunFolder.read(runDir)).processes[0]?.end?.steps).toBe(80);
 
   const editor = await Adapter.begin("attach", { runDir });
-  let stop = await editor.stop();
-  if (stop.includes("headroom")) stop = await editor.press("continue");
-  expect(stop).toBe("exception: Paused on overflow at step 28, line 19");
+  expect(await editor.stop()).toBe("exception: Paused on overflow at step 28, line 19");
   expect((await editor.frames(1)).map(({ name }) => name)).toEqual([
     "blocks.2.down",
     "blocks.2",

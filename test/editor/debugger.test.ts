@@ -13,6 +13,8 @@ import { Editor, eventually } from "./driver";
 const folder = join(scratch(), "example");
 const runDir = join(folder, "runs", "first");
 const LAYER = "blocks.0.mlp.down";
+/** Only catches hangs. The whole example trains, on a machine that may be busy. */
+const LONG = { timeout: 420_000 };
 let editor: Editor;
 
 beforeAll(async () => {
@@ -49,71 +51,77 @@ async function lossesOf(path: string): Promise<Map<number, number>> {
   return new Map(steps.flatMap(({ step, loss }) => (loss === undefined ? [] : [[step, loss]])));
 }
 
-test("the example stops, what-if names the layer, and promoted it trains to the end", async () => {
-  const { page } = editor;
-  const exit = runTrainer(["--dir", runDir, "--wait", "train.py"], folder);
-  const { url, token } = await endpointIn(runDir);
-  const attach = { type: "ulpscope", request: "attach", name: "Tunnel", url };
-  writeFileSync(
-    join(folder, ".vscode", "launch.json"),
-    JSON.stringify({ configurations: [attach] }),
-  );
+test(
+  "the example stops, what-if names the layer, and promoted it trains to the end",
+  LONG,
+  async () => {
+    const { page } = editor;
+    const exit = runTrainer(["--dir", runDir, "--wait", "train.py"], folder);
+    const { url, token } = await endpointIn(runDir);
+    const attach = { type: "ulpscope", request: "attach", name: "Tunnel", url };
+    writeFileSync(
+      join(folder, ".vscode", "launch.json"),
+      JSON.stringify({ configurations: [attach] }),
+    );
 
-  await editor.runCommand("Ulpscope: Break on Layer…");
-  await editor.answer("A layer's path", "blocks.*.mlp");
-  await editor.runCommand("View: Show Run and Debug");
-  await page.locator(".start-debug-action-item", { hasText: "Tunnel" }).waitFor();
-  await editor.runCommand("Debug: Start Debugging");
-  await editor.answer("The token", token);
+    await editor.runCommand("Ulpscope: Break on Layer…");
+    await editor.answer("A layer's path", "blocks.*.mlp");
+    await editor.runCommand("View: Show Run and Debug");
+    await page.locator(".start-debug-action-item", { hasText: "Tunnel" }).waitFor();
+    await editor.runCommand("Debug: Start Debugging");
+    await editor.answer("The token", token);
 
-  await pausedIn("in blocks.0.mlp at step 0").waitFor();
-  await toolbar("Step Into").click();
-  await pausedIn("in blocks.0.mlp.gate at step 0").waitFor();
-  await toolbar("Step to Next Training Step").click();
-  await pausedIn("in blocks.0.mlp at step 1").waitFor();
-  await toolbar("Step Into").click();
-  await pausedIn("in blocks.0.mlp.gate at step 1").waitFor();
-  await editor.runCommand("Debug Console: Focus on Debug Console View");
-  await page.keyboard.type("underflow(grad, e2m1) ");
-  await page.keyboard.press("Enter");
-  await page.locator(".repl .evaluation-result", { hasText: /\d%/ }).waitFor();
-  await editor.screenshot("debugger-stepping");
-  await editor.runCommand("Ulpscope: Break on Layer…");
-  await editor.answer("A layer's path", "blocks.*.mlp");
-  await rowIn(".debug-breakpoints", "layer:").waitFor({ state: "detached" });
-  await toolbar(/^Continue/).click();
+    await pausedIn("in blocks.0.mlp at step 0").waitFor();
+    await toolbar("Step Into").click();
+    await pausedIn("in blocks.0.mlp.gate at step 0").waitFor();
+    await toolbar("Step to Next Training Step").click();
+    await pausedIn("in blocks.0.mlp at step 1").waitFor();
+    await toolbar("Step Into").click();
+    await pausedIn("in blocks.0.mlp.gate at step 1").waitFor();
+    await editor.runCommand("Debug Console: Focus on Debug Console View");
+    await page.keyboard.type("underflow(grad, e2m1) ");
+    await page.keyboard.press("Enter");
+    await page.locator(".repl .evaluation-result", { hasText: /\d%/ }).waitFor();
+    await editor.screenshot("debugger-stepping");
+    await editor.runCommand("Ulpscope: Break on Layer…");
+    await editor.answer("A layer's path", "blocks.*.mlp");
+    await rowIn(".debug-breakpoints", "layer:").waitFor({ state: "detached" });
+    await toolbar(/^Continue/).click();
 
-  await page.locator(".exception-widget", { hasText: LAYER }).waitFor();
-  const { stop } = await recorded(runDir, (process) => process.stopFinding);
-  await editor.screenshot("debugger-fault");
-  await fromMenu(rowIn(".debug-variables", /^output\W.*Inf/), "View Tensor");
-  await editor.webview(`text=${LAYER}.output`);
-  await editor.screenshot("debugger-tensor");
-  await editor.runCommand("View: Close Editor");
+    await page.locator(".exception-widget", { hasText: LAYER }).waitFor();
+    const { stop } = await recorded(runDir, (process) => process.stopFinding);
+    await page.getByRole("treeitem", { name: `${LAYER} · `, selected: true }).waitFor();
+    await editor.runCommand("View: Show Run and Debug");
+    await editor.screenshot("debugger-fault");
+    await fromMenu(rowIn(".debug-variables", /^output\W.*Inf/), "View Tensor");
+    await editor.webview(`text=${LAYER}.output`);
+    await editor.screenshot("debugger-tensor");
+    await editor.runCommand("View: Close Editor");
 
-  await editor.runCommand("Ulpscope: Export Reproduction…");
-  await pick("With the layer's inputs");
-  await editor.answer("The folder for", "out");
-  await page.locator(".tab.active", { hasText: "reproduce.py" }).waitFor();
-  expect(existsSync(join(folder, "out", "tensors.safetensors"))).toBe(true);
-  await editor.screenshot("debugger-reproduction");
-  await editor.runCommand("View: Close Editor");
+    await editor.runCommand("Ulpscope: Export Reproduction…");
+    await pick("With the layer's inputs");
+    await editor.answer("The folder for", "out");
+    await page.locator(".tab.active", { hasText: "reproduce.py" }).waitFor();
+    expect(existsSync(join(folder, "out", "tensors.safetensors"))).toBe(true);
+    await editor.screenshot("debugger-reproduction");
+    await editor.runCommand("View: Close Editor");
 
-  await toolbar("What If").click();
-  await pick("Find the fewest layers");
-  const verdict = toast(`Precision. With ${LAYER} in float32, the step is finite.`);
-  await verdict.waitFor();
-  await editor.screenshot("debugger-what-if");
-  await verdict.getByRole("button", { name: "Keep in fp32 and Continue" }).click();
-  expect(await exit).toBe(0);
+    await toolbar("What If").click();
+    await pick("Find the fewest layers");
+    const verdict = toast(`Precision. With ${LAYER} in float32, the step is finite.`);
+    await verdict.waitFor();
+    await editor.screenshot("debugger-what-if");
+    await verdict.getByRole("button", { name: "Keep in fp32 and Continue" }).click();
+    expect(await exit).toBe(0);
 
-  const losses = await lossesOf(runDir);
-  const after = [...losses].filter(([step]) => step > (stop?.step ?? 0)).map(([, loss]) => loss);
-  const sum = (some: number[]) => some.reduce((a, b) => a + b);
-  expect(after.length).toBeGreaterThan(40);
-  expect(after.every(Number.isFinite)).toBe(true);
-  expect(sum(after.slice(-20))).toBeLessThan(sum(after.slice(0, 20)));
-});
+    const losses = await lossesOf(runDir);
+    const after = [...losses].filter(([step]) => step > (stop?.step ?? 0)).map(([, loss]) => loss);
+    const sum = (some: number[]) => some.reduce((a, b) => a + b);
+    expect(after.length).toBeGreaterThan(40);
+    expect(after.every(Number.isFinite)).toBe(true);
+    expect(sum(after.slice(-20))).toBeLessThan(sum(after.slice(0, 20)));
+  },
+);
 
 test("the finished run opens as a read-only session", async () => {
   const { page } = editor;

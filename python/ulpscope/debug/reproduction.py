@@ -41,7 +41,7 @@ import torch
 from safetensors.torch import load_file
 
 aten = torch.ops.aten
-device = {device!r} if torch.{backend}.is_available() else "cpu"
+device = {device}
 saved = load_file(Path(__file__).with_name("tensors.safetensors"), device=device)
 print({heading!r})
 
@@ -77,14 +77,17 @@ def reproduction(
     results = ", ".join(f"{label!r}: {variable}" for label, variable in recorder.results.items())
     script = _SCRIPT.format(
         caveat="" if with_batch else _NO_BATCH,
-        device=root.device.type,
-        backend=root.device.type,
+        device=_device_or_cpu(root.device.type),
         heading=f"{name} on step {step.update.step}",
         lines="\n".join(recorder.lines),
         results=f"{{{results}}}",
     )
     metadata = {"step": str(step.update.step), "layer": name, "script": script}
     return name, safetensors_bytes(recorder.saved, metadata)
+
+
+def _device_or_cpu(kind: str) -> str:
+    return '"cpu"' if kind == "cpu" else f'"{kind}" if torch.{kind}.is_available() else "cpu"'
 
 
 class _Recorder(OneCall, TorchDispatchMode):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections import deque
 
 _WINDOW = 32  # steps
 _LEAST_HISTORY = 16
-_DEVIATIONS = 6
+_RECENT = 8
+_DEVIATIONS = 8
 _LEAST_RISE = 0.2  # of the usual loss, so that a very smooth one does not spike by a hair
-_MAD_TO_DEVIATION = 1.4826
+_CHANGE_TO_DEVIATION = 1.4826 / math.sqrt(2)  # for normal noise
 
 
 class Spikes:
@@ -26,8 +28,10 @@ class Spikes:
         if len(self._losses) <= _LEAST_HISTORY:
             return None
         *before, loss = self._losses
-        usual = statistics.median(before)
-        noise = _MAD_TO_DEVIATION * statistics.median(abs(other - usual) for other in before)
+        usual = statistics.median(before[-_RECENT:])
+        # From step to step, since a loss that is falling fast is spread wide without any noise.
+        changes = (abs(later - earlier) for earlier, later in itertools.pairwise(before))
+        noise = _CHANGE_TO_DEVIATION * statistics.median(changes)
         limit = usual + max(_DEVIATIONS * noise, _LEAST_RISE * abs(usual))
         if loss <= limit or before[-1] > limit:
             return None

@@ -49,6 +49,10 @@ def statistic(node: Json, tensor: Tensor) -> Tensor:
     values = sliced(tensor, node["of"])
     name = node["name"]
     with unseen(), torch.no_grad():
+        # Looking costs no sync on a CPU, and then one pass does for a tensor that is finite.
+        if name in _OF_EXTREMES and values.is_cpu and values.is_floating_point() and values.numel():
+            extremes = torch.stack(torch.aminmax(values))
+            values = extremes if extremes.isfinite().all() else values
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         if name == "item":
             if values.numel() != 1:
@@ -93,6 +97,7 @@ def _std(values: Tensor) -> Tensor:
     return _norm(values - _sum(values) / count) / (count - 1).double().sqrt()
 
 
+_OF_EXTREMES = {"min", "max", "absmax", "nan", "inf"}
 _COUNTS: dict[str, Callable[[Tensor], Tensor]] = {"nan": torch.isnan, "inf": torch.isinf}
 _OF_FINITE: dict[str, Callable[[Tensor], Tensor]] = {
     "max": _largest,

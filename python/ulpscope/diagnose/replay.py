@@ -47,6 +47,19 @@ class Outcome:
 class Replayer:
     def __init__(self, models: Models) -> None:
         self._models = models
+        self._audits: dict[tuple[ModelCall | None, bool], Audit] | None = None
+
+    @contextlib.contextmanager
+    def auditing(self) -> Iterator[dict[tuple[ModelCall | None, bool], Audit]]:
+        """Meanwhile a trace also measures the layers, which spares a stop a second replay.
+
+        The audits are by call, and by whether the replay went through backward.
+        """
+        self._audits = {}
+        try:
+            yield self._audits
+        finally:
+            self._audits = None
 
     def trace(self, call: ModelCall, seeds: dict[int, Tensor] | None = None) -> Outcome | None:
         """Follows every operation. None if it cannot, with the reason in `call.failure`.
@@ -55,12 +68,15 @@ class Replayer:
         it sends small random ones, which meet the same singularities but do not overflow.
         """
         outcome = Outcome()
+        is_as_it_was = seeds is None or (seeds is call.gradients and bool(seeds))
+        audit = Audit(self._models) if self._audits is not None and is_as_it_was else None
         with _noting_failure(call), sandbox(call) as module:
             tracer = Tracer(sys._getframe(), call.stack, self._models.label)
             self._name_stored_tensors(module, tracer)
             args, kwargs, leaves = _arguments(call, tracer)
             with tracer:
-                outputs = _forward(module, call, args, kwargs)
+                with _observed_by(audit) if audit else contextlib.nullcontext():
+                    outputs = _forward(module, call, args, kwargs)
                 outcome.outputs = [tracer.value_of(output) for output in outputs]
 
                 def check(gradient: Tensor) -> None:
@@ -71,6 +87,8 @@ class Replayer:
                     seeds = seeds or _small_seeds(outputs)
                     _backward(call, outputs, seeds, [*leaves, *module.parameters()], check)
             outcome.absorbed = tracer.absorbed
+            if audit and self._audits is not None:
+                self._audits[call, seeds is not None] = audit
         return None if call.failure else outcome
 
     def observe(self, call: ModelCall, observer: Observer, *, backward: bool) -> None:

@@ -34,7 +34,7 @@ export const FILTERS: Dap.ExceptionBreakpointsFilter[] = [
   {
     filter: "spike",
     label: "Loss spikes",
-    description: "Stop where the loss jumps far above that of the last 32 steps.",
+    description: "Stop where the loss jumps far above its recent level and noise.",
     ...conditional("step > 500 and loss > 4"),
   },
   {

@@ -33,7 +33,8 @@ export class VariableViews {
     );
     const { extensionUri, tensorViews } = this;
     const host = { extensionUri, tensorViews, pickOther: nothingToCompare };
-    new Session(host, panel, { title, locate: async () => location });
+    const source = { title, isLoneTensor: true, locate: async () => location };
+    new Session(host, panel, source);
   }
 
   /** A layer's own tensor brings its whole layer, whose products are checked too. */
