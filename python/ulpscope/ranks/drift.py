@@ -113,8 +113,9 @@ class Drift:
         if pending or self._agreements.bit_count() == 1:
             same = [peer for peer in comparison.peers if peer not in odd]
             count = len(own.weights) + len((own.state or {}).keys() & (same[0].state or {}).keys())
-            titles = " and ".join(peer.owner.title for peer in same)
-            message = f"All {count:,} tensors were the same as on {titles}, before step {step}."
+            titles = ", ".join(sorted(prints.owner.title for prints in (own, *same)))
+            titles = " and ".join(titles.rsplit(", ", 1))
+            message = f"All {count:,} tensors were the same on {titles}, before step {step}."
             at, after = (pending.step, pending.recovery.kind) if pending else (step, "routine")
             Verification(at, after, "replicas", "same", message, count).emit(self._log)  # type: ignore[arg-type]
             if pending:

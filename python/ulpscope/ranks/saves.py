@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +44,7 @@ class Saves:
         best, most = None, ((len(weights) - 1) // 2, len(weights))
         # Replicas leave the saving to rank 0.
         for path in [path for saver in {rank: 0, 0: 0} for path in self._newest_first(saver)]:
-            with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
+            with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, struct.error):
                 save = Save(**json.loads(path.read_bytes()))
                 shared = weights.keys() & save.weights.keys()
                 found = [difference(weights[name], save.weights[name]) for name in shared]
