@@ -28,6 +28,9 @@ def watch(
     pause_timeout: float = DEFAULT_PAUSE_TIMEOUT,
     audits: bool = True,
     checkpoint_dtype: torch.dtype | str | None = None,
+    listen: str | None = None,
+    tls_cert: str | os.PathLike[str] | None = None,
+    tls_key: str | os.PathLike[str] | None = None,
 ) -> None:
     """Watch the training of `model`, from now until the process exits.
 
@@ -43,6 +46,9 @@ def watch(
         pause_timeout: Seconds for which `on_fault="pause"` waits for an editor.
         audits: Look inside some steps, for layer ranges and silent faults.
         checkpoint_dtype: The dtype in which weights must be saved, checked when they are loaded.
+        listen: "HOST" or "HOST:PORT" on which to listen beside loopback.
+        tls_cert: A PEM certificate, to encrypt that socket.
+        tls_key: Its key, unless that is in the same file.
     """
     import torch
 
@@ -54,7 +60,8 @@ def watch(
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"watch() needs an optimizer second, not {type(optimizer).__name__}.")
     policy = None if checkpoint_dtype is None else str(checkpoint_dtype).removeprefix("torch.")
-    options = Options(dir, wait, on_fault, pause_timeout, audits, policy)
+    cert, key = (os.path.abspath(path) if path else None for path in (tls_cert, tls_key))
+    options = Options(dir, wait, on_fault, pause_timeout, audits, policy, listen, cert, key)
     woken = Workers.followed.wake() if Workers.followed else None
     session = woken or Session.shared(options)
     session.watch(model, optimizer, name)

@@ -51,6 +51,13 @@ def parse(arguments: list[str]) -> tuple[Options, Target]:
         metavar="DTYPE",
         help="report weights that are loaded from any other dtype past step 0, such as bfloat16",
     )
+    add(
+        "--listen",
+        metavar="HOST[:PORT]",
+        help="also listen there, for editors on other machines (default: loopback only)",
+    )
+    add("--tls-cert", type=os.path.abspath, metavar="FILE", help="encrypt that socket (PEM)")
+    add("--tls-key", type=os.path.abspath, metavar="FILE", help="the certificate's key (PEM)")
     add("--parent", help=argparse.SUPPRESS)  # the probe that launched this rank
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     add("target", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -62,16 +69,9 @@ def parse(arguments: list[str]) -> tuple[Options, Target]:
     target = Target(words[0], words[1:], is_module=given.module)
     if not target.is_module and not os.path.exists(target.name):
         parser.error(f"there is no file {target.name!r} in {os.getcwd()}")
+    names = {field.name for field in dataclasses.fields(Options)}
     try:
-        options = Options(
-            given.dir,
-            given.wait,
-            given.on_fault,
-            given.pause_timeout,
-            given.audits,
-            given.checkpoint_dtype,
-            given.parent,
-        )
+        options = Options(**{name: value for name, value in vars(given).items() if name in names})
     except ValueError as error:
         parser.error(str(error))
     return options, target

@@ -3,7 +3,10 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
+
+if TYPE_CHECKING:
+    from .link.listen import Listen
 
 OnFault = Literal["continue", "pause", "exit"]
 
@@ -21,6 +24,10 @@ class Options:
     pause_timeout: float = DEFAULT_PAUSE_TIMEOUT
     audits: bool = True
     checkpoint_dtype: str | None = None
+    listen: str | None = None
+    # Absolute, since a worker may start in another directory.
+    tls_cert: str | None = None
+    tls_key: str | None = None
     # In a worker: the probe of the process that started it, and its place among its siblings.
     parent: str | None = None
     worker_index: int | None = None
@@ -36,6 +43,18 @@ class Options:
             )
         if not self.pause_timeout >= 0:
             raise ValueError(f"The pause timeout is {self.pause_timeout}; give 0 or more seconds.")
+        if (self.tls_cert or self.tls_key) and not self.listen:
+            raise ValueError("TLS is for a socket beyond loopback. Also say where to listen.")
+        if remote := self.remote:
+            remote.check()
+
+    @property
+    def remote(self) -> Listen | None:
+        if self.listen is None:
+            return None
+        from .link.listen import Listen
+
+        return Listen(self.listen, self.tls_cert, self.tls_key)
 
     @property
     def entry_patience(self) -> float:
@@ -49,6 +68,9 @@ class Options:
             "--on-fault": self.on_fault,
             "--pause-timeout": str(self.pause_timeout),
             "--checkpoint-dtype": self.checkpoint_dtype,
+            "--listen": self.listen,
+            "--tls-cert": self.tls_cert,
+            "--tls-key": self.tls_key,
             "--parent": self.parent,
         }
         flags = [f"{flag}={value}" for flag, value in valued.items() if value]

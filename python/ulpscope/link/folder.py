@@ -41,10 +41,11 @@ class RunFolder:
         if self._is_default:
             (self.path.parent.parent / ".gitignore").write_text("*\n")
 
-    def publish(self, url: str, token: str) -> None:
+    def publish(self, url: str, token: str, remote_url: str | None = None) -> None:
         endpoint = {
             "protocol": PROTOCOL_VERSION,
             "url": url,
+            **({"remoteUrl": remote_url} if remote_url else {}),
             "token": token,
             "process": self.process,
             "rank": self._rank,

@@ -15,13 +15,12 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE--
 
 @dataclass(frozen=True)
 class Listen:
-    """Making one checks the address and the files, so that a mistake shows before training."""
-
     address: str
     certificate: str | None = None
     key: str | None = None  # unless it is in the certificate's file
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Raises ValueError for a bad address or file, so that it shows before training."""
         self._host_and_port()
         self.tls()
 
