@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from attempts import Job, at, gist, loop, report_of
+from ranks import workers
 from trainer import FIXTURES, HANG_SECONDS, wait_for
 
 
@@ -229,3 +230,13 @@ def test_the_torchrun_example(tmp_path):
     (incident,) = report["incidents"]
     assert gist(incident) == ("killed", 0, 21, 5, True)
     assert (incident["verification"]["outcome"], report["findings"]) == ("same", [])
+
+
+def test_a_spawned_workers_failure_is_not_its_launchers(train):
+    body = """
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        fit(DDP(model), opt, range(9), before=lambda step: 1 / ((rank, step) != (1, 4)))
+    """
+    (incident,) = report_of(train(workers(body), exit_code=1).run_dir)["incidents"]
+    assert gist(incident) == ("exception", 1, 4, 0, False)
+    assert "ZeroDivisionError" in incident["cause"]

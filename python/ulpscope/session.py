@@ -108,9 +108,9 @@ class Session:
     def _listen(self) -> Server:
         from .link.server import Server
 
-        server = Server(self._log, self._debugger, self._folder.process)
+        server = Server(self._log, self._debugger, self._folder.process, self._options.remote)
         server.folder = self._folder.path
-        self._folder.publish(server.url, server.token)
+        self._folder.publish(server.url, server.token, server.remote_url)
         return server
 
     def _install(self) -> None:

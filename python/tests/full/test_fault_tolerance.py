@@ -64,7 +64,8 @@ if trouble != "none":
     trainers = procs.spawn("trainers", Trainer)
     trainers.slice(cpus=0).train.call_one(True).get()
     trainers.slice(cpus=1).train.broadcast(True)
-    assert failed.wait(300)
+    while not failed.wait(0.1):  # in slices, or Monarch's KeyboardInterrupt would wait too
+        pass
     procs.stop().get()
 procs = this_host().spawn_procs({"cpus": 2})
 procs.spawn("trainers", Trainer).train.call(False).get()
