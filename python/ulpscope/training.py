@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -184,7 +183,7 @@ class Training:
         # An editor that has not stopped for this yet needs the call stack of this very step.
         insist = self._stops.needs_origin(faults.latest.id if faults.latest else None, step)
         vitals, ranges = update.vitals, self.auditing.ranges
-        with self._replayer.auditing() if insist else contextlib.nullcontext({}) as audits:
+        with self._replayer.auditing(insist) as audits:
             from_step = faults.check_step(vitals, trace, ranges, step, update.stack, insist=insist)
         if from_step and (ranges is None or ranges.lacks_counts):
             self.auditing.ranges = audits.get((trace.suspect, vitals.loss_finite), ranges)

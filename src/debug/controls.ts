@@ -111,7 +111,7 @@ export class Controls {
     }
     throw new Failure(
       "ranks-missing",
-      `This would change ${stops.length} of ${size} ranks, and the replicas would then differ. Attach to all of them, and pause.`,
+      `This would change ${stops.length} of ${size} ranks, and the replicas would then differ. Attach to all of them, and Step to Next Training Step, where all will stop.`,
     );
   }
 }

@@ -23,7 +23,7 @@ for step in range(6):
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-print("sum", sum(p.sum().item() for p in model.parameters()), flush=True)
+print(f"sum {sum(p.sum().item() for p in model.parameters())};", flush=True)
 `;
 
 test("through one address, ranks step together and are promoted together", async () => {
@@ -41,27 +41,23 @@ test("through one address, ranks step together and are promoted together", async
 
   const { url, token } = await endpointIn(runDir);
   const editor = await Adapter.begin("attach", { url, token }, (editor) =>
-    editor.breakOn({ name: "layer:2", condition: "step == 1 and rank == 0" }),
+    editor.breakOn({ name: "layer:2", condition: "step == 1" }),
   );
   const bothStop = async () => {
     const stops = [await editor.take("stopped"), await editor.take("stopped")];
     return stops.sort((a, b) => Number(!!a.preserveFocusHint) - Number(!!b.preserveFocusHint));
   };
-  const [hit, peer] = await bothStop();
-  expect([hit.description, peer.description]).toEqual([
-    "Paused in 2 at step 1",
-    "Paused at step 1",
-  ]);
+  const [hit, other] = await bothStop();
+  for (const { description } of [hit, other]) expect(description).toBe("Paused in 2 at step 1");
 
   await editor.send("nextStep", { threadId: hit.threadId });
   for (const { description } of await bothStop()) expect(description).toBe("Paused in 2 at step 2");
 
   await editor.continueRequest({ threadId: hit.threadId });
   const [origin, victim] = await bothStop();
-  expect(origin).toMatchObject({
-    threadId: peer.threadId,
-    description: "Paused on overflow at step 3",
-  });
+  expect(origin.description).toBe("Paused on overflow at step 3");
+  const { threads } = (await editor.threadsRequest()).body;
+  expect(threads).toContainEqual({ id: origin.threadId, name: "rank 1" });
   expect(victim.preserveFocusHint).toBe(true);
   expect(await editor.print(":what-if")).toMatch(/^Precision\. With 0 in float32/);
   expect(await editor.print(":promote 0")).toMatch(/^Keeping 0/);

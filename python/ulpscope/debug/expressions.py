@@ -44,7 +44,7 @@ def evaluate(
 ) -> Value:
     """`measure` gives the value of a statistic. What is unknown spreads, as NULL does in SQL."""
 
-    def of(operand: Json) -> Any:
+    def of(operand: Json) -> Value:
         return evaluate(operand, variables, measure)
 
     match node:
@@ -59,7 +59,7 @@ def evaluate(
         case {"type": "unary", "op": str() as op, "of": operand} if op in _UNARY:
             return None if (value := of(operand)) is None else _UNARY[op](value)
         case {"type": "binary", "op": "and" | "or" as op, "left": left, "right": right}:
-            decisive = op == "or"
+            decisive: bool = op == "or"
             if (first := of(left)) is decisive or (second := of(right)) is decisive:
                 return decisive
             return None if first is None or second is None else not decisive

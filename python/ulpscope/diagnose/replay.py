@@ -50,14 +50,15 @@ class Replayer:
         self._audits: dict[tuple[ModelCall | None, bool], Audit] | None = None
 
     @contextlib.contextmanager
-    def auditing(self) -> Iterator[dict[tuple[ModelCall | None, bool], Audit]]:
+    def auditing(self, is_wanted: bool) -> Iterator[dict[tuple[ModelCall | None, bool], Audit]]:
         """Meanwhile a trace also measures the layers, which spares a stop a second replay.
 
         The audits are by call, and by whether the replay went through backward.
         """
-        self._audits = {}
+        audits: dict[tuple[ModelCall | None, bool], Audit] = {}
+        self._audits = audits if is_wanted else None
         try:
-            yield self._audits
+            yield audits
         finally:
             self._audits = None
 

@@ -12,7 +12,7 @@ const LONGEST_WAIT_MS = 8000;
 /** A probe pings every 10 seconds. A tunnel may die without closing either end. */
 const SILENCE_MS = 35_000;
 /** Some other process answers at the address now, so ours will not come back. */
-const FINAL_FAILURES = ["wrong-token", "protocol-too-old", "protocol-too-new"];
+const FINAL_FAILURES = ["wrong-token", "wrong-certificate", "protocol-too-old", "protocol-too-new"];
 
 export interface FeedOptions {
   redial(): Promise<ProbeClient>;

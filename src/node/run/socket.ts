@@ -1,6 +1,8 @@
 import { WebSocket } from "ws";
+import { Failure } from "../../failure";
 import { type Address, parseUrl } from "./address";
 import { noAnswer, notAProbe, unreachable, wrongToken } from "./connection-failures";
+import { connectPinned, pinOf } from "./pinned-tls";
 
 const UNAUTHORIZED = 401;
 
@@ -11,7 +13,10 @@ export async function openSocket(address: Address, deadline: AbortSignal): Promi
   // No header can carry other characters, so no probe makes such a token.
   if (!/^[!-~]+$/.test(token)) throw wrongToken(url.host);
 
+  const pin = url.protocol === "wss:" ? pinOf(token) : undefined;
+  const secured = pin && (await secure(url, pin, deadline));
   const socket = new WebSocket(url, {
+    ...(secured && { createConnection: () => secured }),
     headers: { Authorization: `Bearer ${token}` },
     perMessageDeflate: false,
   });
@@ -35,5 +40,14 @@ export async function openSocket(address: Address, deadline: AbortSignal): Promi
       const spokeNonsense = code === undefined || code.startsWith("HPE_") || code === "EPROTO";
       reject(spokeNonsense ? notAProbe(url.host) : unreachable(url.host, code));
     });
+  });
+}
+
+function secure(url: URL, pin: string, deadline: AbortSignal) {
+  return connectPinned(url, pin, deadline).catch((error: NodeJS.ErrnoException) => {
+    if (error instanceof Failure) throw error;
+    if (deadline.aborted) throw noAnswer(url.host);
+    const code = String(error.code);
+    throw code.startsWith("ERR_SSL") ? notAProbe(url.host) : unreachable(url.host, code);
   });
 }
