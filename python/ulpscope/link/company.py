@@ -14,8 +14,8 @@ Verdict = Literal["own", "peer", "exit"]
 
 
 class Company:
-    # True while any rank of the job is held, so that waiting for it is not taken for a hang.
-    is_held = False
+    def step_begins(self) -> None:
+        """The last moment at which the others can be asked to wait at this step's update."""
 
     def before_update(self, wish: Wish | None) -> Verdict | None:
         """Asked before every update. With None the rank goes on, and a pause stays requested."""
@@ -34,3 +34,12 @@ class Company:
         `resume` is called, from another thread and maybe more than once, when another rank goes on.
         """
         yield math.inf
+
+    # The socket's thread calls these. They matter to a rank that had passed the update of another's
+    # stop, and waits for it in a collective.
+
+    def release(self) -> None:
+        """Ends the stop that this rank waits behind."""
+
+    def check_can_answer(self) -> None:
+        """Raises a Refusal while it waits."""
