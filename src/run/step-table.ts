@@ -36,13 +36,7 @@ export class StepTable {
 
   /** The first row at or after `time`, or the length if there is none. */
   rowAt(time: number): number {
-    let [low, high] = [0, this.length];
-    while (low < high) {
-      const middle = (low + high) >>> 1;
-      if ((this.times[middle] as number) < time) low = middle + 1;
-      else high = middle;
-    }
-    return low;
+    return firstFrom(this.times, time);
   }
 
   /** The first step at or after `time` that moved the weights and left them finite. */
@@ -60,4 +54,15 @@ export class StepTable {
     while (row > 0 && (this.steps[row - 1] as number) >= step) row--;
     return row < end ? this.times[row] : undefined;
   }
+}
+
+/** The index of the first of the ascending `times` that is at or after `time`, or their number. */
+export function firstFrom(times: readonly number[], time: number): number {
+  let [low, high] = [0, times.length];
+  while (low < high) {
+    const middle = (low + high) >>> 1;
+    if ((times[middle] as number) < time) low = middle + 1;
+    else high = middle;
+  }
+  return low;
 }

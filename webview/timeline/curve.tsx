@@ -1,10 +1,11 @@
 import { useMemo } from "preact/hooks";
 import { formatNumber } from "../../src/protocol/format";
+import { firstFrom } from "../../src/run/step-table";
 import type { Curve, Window } from "../../src/run/timeline/model";
 import { shareOf } from "./axis";
 
 /** The drawing's own units, which are stretched to the page. */
-const SIZE = 1000;
+const SIZE = 800;
 
 interface CurveProps {
   curve: Curve;
@@ -51,37 +52,57 @@ export function CurveView({ curve, window, at }: CurveProps) {
 
 function draw({ metric, times, values }: Curve, window: Window) {
   const isScale = metric === "lossScale";
-  // A scale that has collapsed to 0 has no place on a log axis.
-  const fits = (value: number | null | undefined): value is number =>
-    typeof value === "number" && (!isScale || value > 0);
-  const first = Math.max(0, nearest(times, window[0]) - 1);
-  const last = Math.min(times.length - 1, nearest(times, window[1]) + 1);
-  const seen = values.slice(first, last + 1).filter(fits);
-  if (seen.length === 0) return { path: "" };
+  // One more on each side, so that the line runs on to the edges.
+  const first = Math.max(0, firstFrom(times, window[0]) - 1);
+  const end = Math.min(times.length, firstFrom(times, window[1]) + 1);
+  const columns: Column[] = [];
+  let [low, high, isJoined] = [Infinity, -Infinity, false];
+  for (let index = first; index < end; index++) {
+    const value = values[index];
+    // A scale that has collapsed to 0 has no place on a log axis.
+    const fits = typeof value === "number" && (!isScale || value > 0);
+    if (fits) {
+      const x = Math.round(SIZE * shareOf(window, times[index] as number));
+      const open = columns.at(-1);
+      if (open?.x === x && isJoined) widen(open, value);
+      else columns.push({ x, isJoined, low: value, high: value, last: value });
+      low = Math.min(low, value);
+      high = Math.max(high, value);
+    }
+    isJoined = fits;
+  }
+  if (columns.length === 0) return { path: "" };
 
-  const low = seen.reduce((a, b) => Math.min(a, b));
-  const high = seen.reduce((a, b) => Math.max(a, b));
   const level = isScale ? Math.log2 : (value: number) => value;
   const range = level(high) - level(low);
-  let [path, isDrawing] = ["", false];
-  for (let index = first; index <= last; index++) {
-    const value = values[index];
-    if (fits(value)) {
-      const x = (SIZE * shareOf(window, times[index] as number)).toFixed(1);
-      const y = (SIZE * (range > 0 ? (level(high) - level(value)) / range : 0.5)).toFixed(0);
-      // "h0" gives a lone point its round cap.
-      path += !isDrawing ? `M${x} ${y}h0` : isScale ? `H${x}V${y}` : `L${x} ${y}`;
-    }
-    isDrawing = fits(value);
-  }
-  return { path, low, high };
+  const y = (value: number) =>
+    Math.round(SIZE * (range > 0 ? (level(high) - level(value)) / range : 0.5));
+  const strokes = columns.map(({ x, isJoined, low, high, last }) => {
+    const [entry, exit] = last - low < high - last ? [high, low] : [low, high];
+    const move = !isJoined ? `M${x} ` : isScale ? `H${x}V` : `L${x} `;
+    return `${move}${y(entry)}V${y(exit)}`;
+  });
+  return { path: strokes.join(""), low, high };
 }
 
-/** Of equally near ones the first, as a break has the time of the point before it. */
+/** The points that share one unit of width. An exported report has dozens in each. */
+interface Column {
+  x: number;
+  isJoined: boolean;
+  low: number;
+  high: number;
+  last: number;
+}
+
+function widen(column: Column, value: number): void {
+  column.low = Math.min(column.low, value);
+  column.high = Math.max(column.high, value);
+  column.last = value;
+}
+
+/** Of equal times the first, as a break has the time of the point before it. */
 function nearest(times: number[], time: number): number {
-  let best = 0;
-  for (const [index, candidate] of times.entries()) {
-    if (Math.abs(candidate - time) < Math.abs((times[best] as number) - time)) best = index;
-  }
-  return best;
+  const after = firstFrom(times, time);
+  const [before = -Infinity, next = Infinity] = [times[after - 1], times[after]];
+  return time - before < next - time ? firstFrom(times, before) : after;
 }
