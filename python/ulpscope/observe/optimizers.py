@@ -95,8 +95,9 @@ class Optimizers:
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         owner = self._owner_of(parameter)
-        # `state` is a defaultdict, so only `get` leaves it as it was.
-        state = owner.state.get(parameter, {}) if owner else {}
+        # `state` is a defaultdict, so only `get` leaves it as it was. ZeroRedundancyOptimizer
+        # puts None there for what another rank holds.
+        state = (owner and owner.state.get(parameter)) or {}
         return {str(key): value for key, value in state.items() if isinstance(value, Tensor)}
 
     def _owner_of(self, parameter: Tensor) -> Optimizer | None:
