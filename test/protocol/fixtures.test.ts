@@ -1,13 +1,13 @@
 // The probe's tests read the same files, which keeps the two languages in step.
-import { readFileSync } from "node:fs";
+import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import * as v from "valibot";
 import { expect, test } from "vitest";
-import { EventSchema, KNOWN_EVENT_TYPES } from "../../src/protocol/events";
+import { EventSchema, KNOWN_EVENT_TYPES, RECORD_SUFFIX } from "../../src/protocol/events";
 import { toJson } from "../../src/protocol/json";
 import { METHODS, type Method } from "../../src/protocol/wire";
 import { fixtures } from "../paths";
-import { SAMPLE_LINES, sampleProcess } from "../run/sample";
+import { sampleProcess } from "../run/sample";
 
 interface Exchange {
   name: string;
@@ -19,13 +19,20 @@ interface Exchange {
 const exchanges: Exchange[] = JSON.parse(
   readFileSync(join(fixtures, "protocol", "wire.json"), "utf8"),
 );
-const events = SAMPLE_LINES.map((line) => JSON.parse(line));
+const events = readdirSync(join(fixtures, "protocol"))
+  .filter((name) => name.endsWith(RECORD_SUFFIX))
+  .flatMap((name) =>
+    readFileSync(join(fixtures, "protocol", name), "utf8")
+      .trimEnd()
+      .split("\n"),
+  )
+  .map((line) => JSON.parse(line));
 
 test.each(events)("event $seq, $type, passes through its schema with no field lost", (event) => {
   expect(JSON.parse(toJson(v.parse(EventSchema, event)))).toMatchObject(event);
 });
 
-test("the sample record has every type of event", () => {
+test("the sample records have every type of event", () => {
   expect(new Set(events.map(({ type }) => type))).toEqual(KNOWN_EVENT_TYPES);
 });
 
