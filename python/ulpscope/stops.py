@@ -67,6 +67,7 @@ class Stops:
 
     def step_begins(self, step: int) -> list[Observer]:
         self.actions.step_begins()
+        self._debugger.company.step_begins()
         return self._gaps.attempt(_BREAKPOINTS, self._triggers.observers, step) or []
 
     def needs_origin(self, finding: int | None, step: int) -> bool:

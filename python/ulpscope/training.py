@@ -60,6 +60,7 @@ class Training:
             debugger, options, log, gaps, context, self.forward, self._tensors, rank
         )
         self.followers: dict[str, Follower] = {}  # by the part that an error in one turns off
+        self.on_update: Callable[[Update], None] = lambda _: None  # told before it is judged
         self._step_pace = StepPace(log)
         self._vitals: Vitals | None = None  # of the update in progress
         self._update_site: Stack = ()
@@ -94,6 +95,7 @@ class Training:
             self._record_step(step, position, vitals)
             trace, site, audited = self.forward.trace, self._update_site, self.auditing.is_on
             update = Update(step, optimizer, scaler, vitals, trace, site, audited)
+            self.on_update(update)
             faults = self._judge(update, weight_norms)
             self.faults.weights.before_update(optimizer)
             self._tensors.send_live(self.forward.trace, step)

@@ -104,7 +104,7 @@ export class Controls {
     if (!one.isLive) return [one];
     const threads = [...this.debuggee().threads.values()];
     const ranks = trainers(threads.map(({ process }) => process));
-    const stops = threads.flatMap(({ stop }) => (stop?.isLive ? stop : []));
+    const stops = threads.flatMap(({ stop }) => (stop?.answers ? stop : []));
     const size = Math.max(one.process.start?.worldSize ?? 1, ranks.length);
     if (stops.length >= size && stops.every(({ event }) => event.step === one.event.step)) {
       return stops;

@@ -112,7 +112,8 @@ class Debugger:
         with self._changed:
             self._editor(connection)
             self.pause_requested = True
-            self._end_hold("continue")
+            self._end_hold("continue")  # in one go, or it might end the very stop that it asks for
+        self.company.release()
 
     def ready(self) -> None:
         with self._changed:
@@ -123,6 +124,7 @@ class Debugger:
     def resume(self) -> None:
         with self._changed:
             self._end_hold("continue")
+        self.company.release()  # outside the lock, since the company calls this under its own
 
     def disconnect(self, connection: object, grace: float = 0) -> None:
         """A stop that has lost its last editor waits `grace` seconds for it to come back."""
@@ -137,6 +139,7 @@ class Debugger:
                 self._changed.notify()
 
     def ask(self, connection: object, method: str, params: Json) -> Future[Json | bytes]:
+        self.company.check_can_answer()
         with self._changed:
             if not self._is_inspectable:
                 raise _not_stopped()
@@ -146,6 +149,7 @@ class Debugger:
         return query.answer
 
     def request_tensors(self, model: str, module: str) -> Future[bytes]:
+        self.company.check_can_answer()
         request = TensorRequest(model, module)
         with self._changed:
             if self._closed or self._held_for == "entry":
@@ -156,6 +160,7 @@ class Debugger:
 
     def request_state(self, read: Callable[[State], bytes]) -> Future[tuple[bytes, int]]:
         """The answer is what `read` gives, and the step at which it ran."""
+        self.company.check_can_answer()
         request = _StateRequest(read)
         with self._changed:
             if self._closed or self._held_for == "entry":

@@ -38,6 +38,8 @@ const NOTHING_KNOWN: Result<"stop"> = { roots: 0, hits: [], harmful: false, upda
 export class Stop {
   cause: Cause;
   readonly layers: LayerTree;
+  /** False for a rank that only shows as stopped: it is behind a collective, or out of reach. */
+  answers = false;
   private facts = NOTHING_KNOWN;
   private walk?: Walk;
   /** False while the frames are those of the event. */
@@ -154,6 +156,7 @@ export class Stop {
     const answer = await this.connection?.()
       .request("stop", {})
       .catch(() => undefined);
+    this.answers = answer !== undefined;
     this.facts = answer ?? { ...NOTHING_KNOWN, roots: this.layers.roots.length };
   }
 
