@@ -51,6 +51,23 @@ export interface Folder {
   folder(name: string): Folder;
 }
 
+/**
+ * For a file that `index`, itself a file of the folder, names. Only the name is judged, by the rules
+ * of every platform, so links may lead outside, as those in the Hub's cache do.
+ */
+export function indexedFile(folder: Folder, index: string, name: string): ByteSource | undefined {
+  const isAbsolute = /^([\\/]|[a-z]:)/i.test(name);
+  if (isAbsolute || name.split(/[\\/]/).includes("..")) throw outsideFolder(index, name);
+  return folder.file(name);
+}
+
+export function outsideFolder(index: string, name: string): Failure {
+  return new Failure(
+    "outside-folder",
+    `${index} names ${name}, which is outside its folder, and so was not read. If you trust that file, copy or link it into the folder and name it so in ${index}.`,
+  );
+}
+
 /** For a file that a listing of the folder has just named. */
 export function listedFile(folder: Folder, name: string): ByteSource {
   const source = folder.file(name);

@@ -1,5 +1,7 @@
 // Damaged and hostile files end in a result or a Failure.
-import { readdirSync, readFileSync } from "node:fs";
+
+import { execFileSync } from "node:child_process";
+import { cpSync, mkdirSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import fc from "fast-check";
 import { expect, test } from "vitest";
@@ -12,7 +14,7 @@ import { Failure } from "../../src/failure";
 import { statistics } from "../../src/numeric/statistics";
 import { elementCount } from "../../src/numeric/tensor";
 import { kernels, noProgress } from "../numeric/tensors";
-import { fixtures } from "../paths";
+import { cli, fixtures, scratch } from "../paths";
 
 const fixture = (...path: string[]) => readFileSync(join(fixtures, "checkpoints", ...path));
 const open = (bytes: Uint8Array) => openCheckpoint(memorySource("f", bytes));
@@ -121,4 +123,46 @@ test("a list that holds itself, and a call to os.system, are just data", () => {
   expect(open(pickle("]q\x00h\x00a")).tensors).toEqual([]);
   const call = open(pickle("}U\x01kcos\nsystem\nU\x04true\x85Rs"));
   expect(call.metadata.get("k")).toBe("system(true)");
+});
+
+function expectOutside(index: string, content: Uint8Array | object, name: string): void {
+  const bytes = content instanceof Uint8Array ? content : Buffer.from(JSON.stringify(content));
+  const files = new Map([[index, bytes]]);
+  const message = expect.stringContaining(`${index} names ${name}`);
+  expect(() => openFolder(memoryFolder(files))).toThrow(
+    expect.objectContaining({ code: "outside-folder", message }),
+  );
+}
+
+test.each(["/a", "../a", "a/../../b", "a\\..\\..\\b", "C:\\a", "c:a", "\\\\host\\a"])(
+  "an index cannot name %s",
+  (name) => {
+    expectOutside("model.safetensors.index.json", { weight_map: { w: name } }, name);
+    expectOutside("index.json", { [name]: { dtype: "float32", shape: [1] } }, `${name}.dat`);
+  },
+);
+
+test("nor can a distributed checkpoint's metadata", () => {
+  const text = fixture("dcp_2rank", ".metadata").toString("latin1");
+  const moved = Buffer.from(text.replace(/__\d_0\.distcp/g, "../_0.distcp"), "latin1");
+  expectOutside(".metadata", moved, "../_0.distcp");
+});
+
+test.each(["\\\\host\\a", "//host/a", "\\??\\UNC\\host\\a"])(
+  "an offload index cannot name %s",
+  (name) => {
+    expectOutside("index.json", { w: { safetensors_file: name } }, name);
+  },
+);
+
+test("a folder of links, as in the Hub's cache, opens", () => {
+  const [original, cache] = [join(fixtures, "checkpoints", "hf_sharded"), scratch()];
+  const snapshot = join(cache, "snapshots", "main");
+  cpSync(original, join(cache, "blobs"), { recursive: true });
+  mkdirSync(snapshot, { recursive: true });
+  for (const name of readdirSync(original))
+    symlinkSync(join("..", "..", "blobs", name), join(snapshot, name));
+  const tensorsIn = (path: string) =>
+    JSON.parse(execFileSync(process.execPath, [cli, "inspect", path, "--json"]).toString()).tensors;
+  expect(tensorsIn(snapshot)).toEqual(tensorsIn(original));
 });

@@ -7,7 +7,7 @@ import { unpaired } from "../dtype-names";
 import { damaged, truncated, unfinished } from "../failures";
 import { isSize } from "../limits";
 import { readArchive, readFile } from "../open-file";
-import { type ByteSource, type Folder, listedFile, slice } from "../source";
+import { type ByteSource, type Folder, indexedFile, listedFile, slice } from "../source";
 import { contentsOf } from "../torch/contents";
 import { dig, entriesOf, Instance, itemsOf, type Pickled } from "../torch/pickled";
 import { dtypeOf, shapeOf, tensorOf } from "../torch/tensors";
@@ -97,7 +97,7 @@ function storedRange(folder: Folder, place: Pickled): ByteSource {
       `${folder.name} was saved through a stream extension, such as zstd, and so cannot be read by range. Save it without one.`,
     );
   }
-  const source = folder.file(file);
+  const source = indexedFile(folder, ".metadata", file);
   if (!source) throw unfinished("missing-shard", folder.name, `its shard ${file} is missing`);
   const end = offset + length;
   if (end > source.size) throw truncated(source, `at least ${end.toLocaleString("en-US")}`);

@@ -9,7 +9,7 @@ import { damaged } from "../failures";
 import { isObject, scalarsOf } from "../json";
 import { isShape, isSize } from "../limits";
 import { readFile } from "../open-file";
-import type { Folder } from "../source";
+import { type Folder, indexedFile, outsideFolder } from "../source";
 
 export const OFFLOAD_FORMAT = "Accelerate offload";
 export const OFFLOAD_INDEX = "index.json";
@@ -43,7 +43,7 @@ export function readOffload(folder: Folder, index: Record<string, unknown>): Che
       throw damaged("invalid-index", OFFLOAD_INDEX, `"${name}" has no valid dtype and shape`);
     }
     const tensor = { name, dtype: dtypeNamed(dtypeName, OFFLOAD_INDEX), shape };
-    const source = folder.file(`${name}.dat`);
+    const source = indexedFile(folder, OFFLOAD_INDEX, `${name}.dat`);
     const needed = byteLength(tensor);
     if (!source) {
       report("offload-missing-file", name, `${name}.dat is missing`);
@@ -66,6 +66,9 @@ export function readOffload(folder: Folder, index: Record<string, unknown>): Che
   }
 
   function fromSafetensors(name: string, file: string, entry: Entry): StoredTensor[] {
+    // Accelerate points at the model's own files, wherever they are. But Windows signs in to any
+    // host that a path names.
+    if (/^[\\/]([\\/]|\?\?)/.test(file)) throw outsideFolder(OFFLOAD_INDEX, file);
     if (!pointedAt.has(file)) {
       const source = folder.file(file);
       pointedAt.set(file, source && new Map(readFile(source).tensors.map((it) => [it.name, it])));

@@ -4,7 +4,7 @@ import { type Checkpoint, emptyCheckpoint, include } from "../checkpoint";
 import { damaged, unfinished } from "../failures";
 import { isObject, scalarsOf } from "../json";
 import { readFile } from "../open-file";
-import type { Folder } from "../source";
+import { type Folder, indexedFile } from "../source";
 
 export function readShards(
   folder: Folder,
@@ -19,7 +19,7 @@ export function readShards(
   const whole = emptyCheckpoint(name, "sharded");
   const unlisted: { name: string }[] = [];
   for (const file of new Set(shardOf.values())) {
-    const source = folder.file(file);
+    const source = indexedFile(folder, name, file);
     if (!source) throw unfinished("missing-shard", folder.name, `its shard ${file} is missing`);
     const shard = readFile(source);
     const tensors = shard.tensors.filter((tensor) => {
