@@ -40,6 +40,9 @@ export class RunClock {
 
   /** By the first steps that both took, which an exchange of gradients makes simultaneous. */
   skewBySteps(reference: ProcessState, process: ProcessState): number | undefined {
+    // Actors with no process group train when they are told to, and one host has one clock.
+    const isInGroup = process.layout !== undefined || process.placement?.restarts !== undefined;
+    if (!isInGroup && process.start?.host === reference.start?.host) return 0;
     const [ours, theirs] = [reference, process].map(({ metrics: { table } }) =>
       table.steps.slice(0, STEPS_COMPARED).map((step, row) => [step, table.times[row]]),
     ) as [[number, number][], [number, number][]];
