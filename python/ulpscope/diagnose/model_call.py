@@ -44,6 +44,7 @@ class ModelCall:
         self._args = self._flatten(args)
         self._kwargs = self._flatten({})
         self.gradients: dict[int, Tensor] = {}
+        self.unkept_gradients: set[int] = set()  # of outputs, for their size
         self.had_backward = False
         self.failure: str | None = None  # why it cannot be replayed
 
@@ -102,6 +103,8 @@ def _gradient_keeper(reference: weakref.ref[ModelCall], index: int) -> Callable[
                 if (size := gradient.numel() * gradient.element_size()) <= _MAX_GRADIENT_BYTES:
                     call.gradients[index] = gradient.detach()
                     call.bytes += size
+                else:
+                    call.unkept_gradients.add(index)
 
     return keep
 
