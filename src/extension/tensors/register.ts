@@ -1,10 +1,6 @@
 import * as vscode from "vscode";
-import {
-  checkLiveLayers,
-  checkWeights,
-  type LiveTensors,
-  liveLocation,
-} from "../../node/tensors/check-threads";
+import { checkWeights, liveLocation } from "../../node/tensors/check-threads";
+import { checkLiveLayers, type LiveTensors } from "../../node/tensors/live-layers";
 import type { Location } from "../../node/tensors/location";
 import { CheckPanel } from "./check-panel";
 import { ModelPanel } from "./model-panel";

@@ -1,12 +1,11 @@
 // Checks that are spread over several worker threads.
 import { statSync } from "node:fs";
 import { availableParallelism } from "node:os";
-import { Failure } from "../../failure";
 import type { Share } from "../../numeric/scan";
 import type { CheckedTensors } from "../../protocol/check-page";
 import { recipesNamed } from "../../quantize/catalog";
 import { finishCheck, type TensorCheck } from "../../quantize/check";
-import { type LayerRow, rowOfLayer } from "../../quantize/model/rows";
+import type { LayerRow } from "../../quantize/model/rows";
 import type { RecipeOptions } from "../../quantize/recipe";
 import type { Location } from "./location";
 import { type JobOptions, runJob } from "./run-job";
@@ -69,42 +68,6 @@ export async function checkCapture(
   };
   await together([tensors, products], options);
   return checked;
-}
-
-export interface LiveTensors {
-  title: string;
-  /** Resolves to safetensors bytes. May wait for the trainer's next step. */
-  load(signal: AbortSignal): Promise<Uint8Array>;
-}
-
-/** Each capture may be hundreds of megabytes, in the trainer too. */
-const LAYERS_AT_ONCE = 2;
-
-/** Rows come through `onParts`, and are named by the layers' titles. */
-export async function checkLiveLayers(
-  layers: readonly LiveTensors[],
-  options: Options<LayerRow>,
-): Promise<void> {
-  const waiting = [...layers];
-  let done = 0;
-  const work = async ({ signal, dist }: Options) => {
-    for (let layer = waiting.shift(); layer; layer = waiting.shift()) {
-      const location = liveLocation(await layer.load(signal as AbortSignal));
-      const ranking = await runJob("rankLayer", { location }, { signal, dist });
-      if (!ranking) {
-        throw new Failure(
-          "probe-too-old",
-          "This trainer's probe does not describe its layers' products. Upgrade the ulpscope package there.",
-        );
-      }
-      options.onParts?.([{ ...rowOfLayer(ranking), name: layer.title }]);
-      options.onProgress?.(++done / layers.length);
-    }
-  };
-  await together(
-    Array.from({ length: LAYERS_AT_ONCE }, () => work),
-    { signal: options.signal, dist: options.dist },
-  );
 }
 
 function sharesOf(location: Location): Share[] {

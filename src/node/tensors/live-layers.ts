@@ -1,0 +1,88 @@
+// Check All Layers on a running trainer.
+import { Failure } from "../../failure";
+import { elementCount } from "../../numeric/tensor";
+import { type LayerRow, rowOfLayer } from "../../quantize/model/rows";
+import { liveLocation } from "./check-threads";
+import { type JobOptions, runJob } from "./run-job";
+
+type Shaped = readonly { shape: readonly number[] }[];
+
+export interface LiveTensors {
+  title: string;
+  /** As last audited. Without them, the layer is taken to be large. */
+  measures?: { parameters: Shaped; inputs: Shaped; outputs: Shaped };
+  /** Resolves to safetensors bytes. May wait for the trainer's next step. */
+  load(signal: AbortSignal): Promise<Uint8Array>;
+}
+
+/** What the captures of one step may take, here and in the trainer. */
+const BATCH_BYTES = 512 * 2 ** 20;
+/** Each takes a connection. */
+const MOST_IN_BATCH = 48;
+const THREADS = 2;
+
+/** Rows come through `onParts`, and are named by the layers' titles. */
+export async function checkLiveLayers(
+  layers: readonly LiveTensors[],
+  options: JobOptions<LayerRow>,
+): Promise<void> {
+  const { dist } = options;
+  const stop = new AbortController();
+  const signal = options.signal ? AbortSignal.any([options.signal, stop.signal]) : stop.signal;
+  let done = 0;
+  try {
+    for (const batch of batchesOf(layers)) {
+      const waiting = batch.map(({ title, load }) => ({ title, bytes: load(signal) }));
+      // A load that fails is reported when its turn comes.
+      for (const { bytes } of waiting) bytes.catch(() => {});
+      const work = async () => {
+        for (let next = waiting.shift(); next; next = waiting.shift()) {
+          const location = liveLocation(await next.bytes);
+          const ranking = await runJob("rankLayer", { location }, { signal, dist });
+          if (!ranking) throw probeTooOld();
+          options.onParts?.([{ ...rowOfLayer(ranking), name: next.title }]);
+          options.onProgress?.(++done / layers.length);
+        }
+      };
+      await Promise.all(Array.from({ length: THREADS }, work));
+    }
+  } finally {
+    stop.abort();
+  }
+}
+
+/** A batch is asked for together, and so costs the trainer one step, or one replay at a stop. */
+export function batchesOf(layers: readonly LiveTensors[]): LiveTensors[][] {
+  const batches: LiveTensors[][] = [];
+  let bytes = 0;
+  for (const layer of layers) {
+    // However large the layers, each thread gets one.
+    const size = Math.min(captureBytes(layer), BATCH_BYTES / THREADS);
+    const open = batches.at(-1);
+    if (open && open.length < MOST_IN_BATCH && bytes + size <= BATCH_BYTES) {
+      open.push(layer);
+      bytes += size;
+    } else {
+      batches.push([layer]);
+      bytes = size;
+    }
+  }
+  return batches;
+}
+
+/** At most: each tensor comes three times (itself, its gradient, an operand), in float32. */
+function captureBytes({ measures }: LiveTensors): number {
+  if (!measures?.parameters.length) return Infinity;
+  const { parameters, inputs, outputs } = measures;
+  return [...parameters, ...inputs, ...outputs].reduce(
+    (sum, { shape }) => sum + 3 * 4 * elementCount(shape),
+    0,
+  );
+}
+
+function probeTooOld(): Failure {
+  return new Failure(
+    "probe-too-old",
+    "This trainer's probe does not describe its layers' products. Upgrade the ulpscope package there.",
+  );
+}
