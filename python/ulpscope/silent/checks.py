@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -83,7 +84,8 @@ class Checks:
         self._update = update
         if update:
             context.step = update.step
-            values = iter(to_host([scalar for scalars, _ in waiting for scalar in scalars]))
+            pending = [scalar for scalars, _ in waiting for scalar in scalars]
+            values = iter(to_host(pending) if pending else ())
             for scalars, then in waiting:
                 self._gaps.attempt(
                     "the silent-fault checks", then, *[next(values) for _ in scalars]
@@ -119,10 +121,9 @@ class Checks:
         return finish
 
     def _each(self, tell: Callable[[Check], None], *, hidden: bool = True) -> None:
-        for check in self._all:
-            if hidden:
-                self._attempt(check, tell, check)
-            else:  # it may replay, and a replay needs its modes
+        # A check that may replay needs its modes, and is not hidden.
+        with unseen() if hidden else contextlib.nullcontext():
+            for check in self._all:
                 self._gaps.attempt(_part(check), tell, check)
 
     def _attempt(self, check: Check, work: Callable[[Any], Any], argument: object) -> Any:
