@@ -59,7 +59,8 @@ def _worker(body, joining):
         f"dist.init_process_group('gloo', {joining})",
         "rank = dist.get_rank(); torch.manual_seed(0); model = Model(); torch.manual_seed(rank)",
         textwrap.dedent(body),
-        "dist.barrier(); dist.destroy_process_group()",
+        # Freeing a gloo group with the GIL held now and then deadlocks, with or without the probe.
+        "dist.barrier(); globals()['kept'] = dist.group.WORLD; dist.destroy_process_group()",
     ]
     return f"{SETUP}\ndef worker(rank=None):\n" + textwrap.indent("\n".join(lines), "    ")
 

@@ -67,6 +67,52 @@ def test_a_breakpoint_on_one_rank_holds_all_before_the_update(start):
     finish(run)
 
 
+def test_a_layer_breakpoint_on_one_rank_holds_all_before_the_same_update(start):
+    run = running(start, 3)
+    layer = {"on": "layer", "layer": "head"}
+    editor = Editor.attach(ranks_of(run)[1], [layer])
+    others = [Editor.attach(ranks_of(run)[rank], breakpoints=False) for rank in (0, 2)]
+    for count in (1, 2, 3):
+        step = editor.next_event("stopped")["step"]
+        assert stops(run, count) == [("peer", step), ("breakpoint", step), ("peer", step)]
+        weights = [it.tensors("Model", "head")[0]["weight"] for it in (editor, *others)]
+        assert all(weight.equal(weights[0]) for weight in weights)
+        if count == 3:
+            editor.ask("setBreakpoints", nonFinite=False, breakpoints=[])
+        editor.call("continue")
+    finish(run)
+
+
+def test_a_rank_that_has_passed_the_update_shows_as_held_and_can_step(start):
+    large = "import ulpscope.ranks.holds as holds; holds._MOST_TO_MEET_ON_EVERY_STEP = 0"
+    body = f"""
+    {large}
+    while not os.path.exists("attached"): time.sleep(0.01)
+    model = DDP(model)
+    opt = torch.optim.AdamW(model.parameters())
+    for step in range(2):
+        opt.zero_grad(); model(torch.randn(4, 8)).sum().backward()
+        while (rank, step) == (1, 0) and not os.path.exists("passed"): time.sleep(0.01)
+        opt.step()
+        open("passed", "w").close()
+        dist.barrier()  # waits
+    """
+    run = start(workers(body))
+    wait_for(lambda: len(ranks_of(run)) == 2)
+    breakpoints = [False, [{"on": "layer", "layer": "head"}]]
+    editors = list(map(Editor.attach, ranks_of(run), breakpoints))
+    (run.folder / "attached").touch()
+    held = editors[0].next_event("stopped", reason="peer")
+    assert (held["step"], held["frames"][0]["line"]) == (0, run.line_of("# waits"))
+    assert "cannot be looked into" in editors[0].refusal("tensors", model="Model", module="head")
+    editors[0].call("step")
+    assert editors[0].next_event("stopped", reason="pause")["step"] == 1
+    assert editors[1].next_event("stopped", step=1)["reason"] == "breakpoint"
+    assert editors[0].tensors("Model", "head")[0]["weight"].shape == (3, 8)
+    editors[1].call("continue")
+    finish(run)
+
+
 def test_a_stop_ends_before_the_shortest_collective_timeout(start):
     hasty = "dist.barrier(); dist.new_group(timeout=datetime.timedelta(seconds=4))"
     body = f"\n    {hasty}{UNTIL_TOLD}"

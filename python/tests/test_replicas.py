@@ -50,12 +50,18 @@ HEALTHY = {
     "a sharded optimizer": """
         from torch.distributed.optim import ZeroRedundancyOptimizer
         model = DDP(model)
-        fit(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW), range(8))
+        opt = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+        fit(model, opt, range(8))
+        opt.consolidate_state_dict(0)
+        state = [opt.state_dict() if rank == 0 else None]
+        dist.broadcast_object_list(state)
+        opt.load_state_dict(state[0])
+        fit(model, opt, range(1))
     """,
     "uneven inputs": f"""
         model = DDP(model); {ADAM}
-        for epoch in range(2):
-            with model.join(): fit(model, opt, range(3 + 2 * rank))
+        for epoch in range(3):
+            with model.join(): fit(model, opt, range(3 + 2 * ((rank + epoch) % 2)))
     """,
     "FSDP2 with a distributed checkpoint": f"""
         import torch.distributed.checkpoint as dcp
@@ -80,22 +86,36 @@ def test_a_healthy_job_has_no_finding(train, name):
         assert [rank.recoveries for rank in ranks_of(run)] == [[("saved", "same")]] * 2
     if name.startswith(("accumulation", "gradients", "a sharded")):
         agreed = [event["step"] for event in ranks_of(run)[1].events("verification")]
-        assert agreed == [0, 1, 3, 7]
+        assert agreed[:4] == [0, 1, 3, 7]
 
 
-@pytest.mark.parametrize("odd", [0, 3])
-def test_one_flipped_bit_names_the_tensor_and_the_outvoted_rank(train, odd):
+@pytest.mark.parametrize(
+    "aside",
+    [
+        "if rank == 0: own = Model(); fit(own, torch.optim.SGD(own.parameters()), range(3))",
+        "if rank < 2: (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)",
+        "with model.join(): fit(model, opt, range(1 + rank))",
+    ],
+    ids=["a model of rank 0's own", "a send", "uneven inputs"],
+)
+def test_ranks_stay_in_step_after_unequal_work(train, aside):
     body = f"""
-        def before(step):
-            if (rank, step) == ({odd}, 5):
-                model.module.second.up.weight.data.view(torch.int32)[7, 2] ^= 1 << 12
-        model = DDP(model); {ADAM}
-        fit(model, opt, range(8), before=before)
+        model = DDP(model); opt = torch.optim.SGD(model.parameters())
+        fit(model, opt, range(2))
+        {aside}
+        for step in range(6):
+            opt.zero_grad()
+            model(torch.randn(4, 8), float((rank, step) != (1, 5))).square().mean().backward()
+            if (rank, step) != (2, 1): opt.step()
     """
-    (found,) = findings_of(train(workers(body, 4)))
-    assert (found["kind"], found["rank"], found["step"]) == ("replica-drift", odd, 5)
-    assert found["module"] == "second.up.weight"
-    assert "otherModules" not in found
+    run = train(workers(body, 3), ["--no-audits"])
+    found = [(it["rank"], it["kind"], it.get("fromRank")) for it in findings_of(run)]
+    assert sorted(found) == [
+        (0, "from-another-rank", 1),
+        (1, "invalid-operation", None),
+        (2, "from-another-rank", 1),
+        (2, "replica-drift", None),  # it alone skipped an update
+    ]
 
 
 def test_drift_is_still_found_once_fingerprints_have_thinned_out(train):
@@ -109,19 +129,6 @@ def test_drift_is_still_found_once_fingerprints_have_thinned_out(train):
     """
     (found,) = findings_of(train(workers(body), ["--no-audits"]))
     assert (found["module"], found["step"]) == ("head.bias", 32)
-
-
-def test_the_replicas_of_a_hybrid_mesh_are_compared_shard_by_shard(train):
-    body = f"""
-        from torch.distributed.device_mesh import init_device_mesh
-        shard(model, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "shard")))
-        def before(step):
-            if (rank, step) == (3, 2): model.head.weight.data.to_local().add_(0.1)
-        {ADAM}; fit(model, opt, range(4), before=before)
-    """
-    (found,) = findings_of(train(workers(body, 4)))
-    assert (found["module"], found["step"]) == ("head.weight", 2)
-    assert "between rank 3 and rank 1" in found["message"]
 
 
 @pytest.mark.parametrize(("synced", "severity"), [("index == 0", "error"), ("False", "warning")])

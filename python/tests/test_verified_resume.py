@@ -74,6 +74,27 @@ def test_the_tensor_that_differs_from_the_save_is_named(train, change, severity,
     assert (told["outcome"], told["finding"]) == ("differs", found["id"])
 
 
+def test_weights_that_are_clamped_before_every_forward_are_no_mismatch(train):
+    clamp = "lambda m, args: [m[0].weight.data.clamp_(-0.1, 0.1), args][1]"
+    run, told = resume(train, after=f"model.register_forward_pre_hook({clamp})")
+    assert run.findings == []
+    assert (told["outcome"], told["differing"]) == ("differs", ["0.weight"])
+
+
+def test_a_layer_that_is_added_at_a_resume_is_no_mismatch(train):
+    run = train("""
+        model = nn.Sequential(nn.Linear(4, 4))
+        opt = torch.optim.AdamW(model.parameters())
+        model(torch.ones(4)).sum().backward(); opt.step()
+        weights = {key: value + 1 for key, value in model.state_dict().items()}  # no known save
+        opt.load_state_dict(opt.state_dict())
+        model.append(nn.Linear(4, 2)).load_state_dict(weights, strict=False)
+        opt.add_param_group({"params": list(model[1].parameters())})
+        opt.zero_grad(); model(torch.ones(4)).sum().backward(); opt.step()
+    """)
+    assert run.findings == []
+
+
 def test_a_checkpoint_of_other_weights_is_not_held_against_the_live_ones(train):
     run, told = resume(train, saving="weights = {k: v * 0.99 for k, v in weights.items()}")
     assert run.findings == []

@@ -56,7 +56,7 @@ class Workers:
         _around("multiprocessing.process", "BaseProcess", "_bootstrap", self._bootstrap)
         _around("multiprocessing.process", "BaseProcess", "start", self._start)
         _around("subprocess", "Popen", "__init__", self._launch)
-        when_imported("torch", self._listen_to_torch)
+        when_imported("torch", self._try_to_listen)
 
     def wake(self) -> Session | None:
         """Starts this process's probe. None if it is the parent, or has one already."""
@@ -150,6 +150,13 @@ class Workers:
                 self._note("exited")
             self._session.script_ended(error)
             self._session.close()
+
+    def _try_to_listen(self, torch: ModuleType) -> None:
+        """This runs inside the script's own `import torch`."""
+        try:
+            self._listen_to_torch(torch)
+        except Exception as error:
+            say(f"Workers that this script starts may not be watched, after {describe(error)}.")
 
     def _listen_to_torch(self, torch: ModuleType) -> None:
         from .hooks.gate import patch

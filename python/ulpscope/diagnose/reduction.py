@@ -22,6 +22,9 @@ class Reduction:
     # Whether DDP was to average each call's gradients. A call that bypassed it is absent. Steps
     # share this, since a GAN's generator is called in one and gets its gradient in the next.
     synced: ClassVar[weakref.WeakKeyDictionary[ModelCall, bool]] = weakref.WeakKeyDictionary()
+    # Backward passes so far in which every rank of the job took part, and the last one's id.
+    made_by_all: ClassVar[int] = 0
+    _last_pass: ClassVar[int | None] = None
 
     def __init__(self) -> None:
         self._is_queued = False
@@ -33,8 +36,7 @@ class Reduction:
         if wrapper is None or not call.grad_enabled:
             return
         self.synced[call] = syncs = wrapper.require_backward_grad_sync
-        # Gradients that are views of DDP's buckets are overwritten while backward still runs.
-        if syncs and not wrapper.gradient_as_bucket_view and wrapper.process_group.size() > 1:
+        if syncs and wrapper.process_group.size() > 1:
             self._is_queued = False
             hook = functools.partial(_backward_began, weakref.ref(self), weakref.ref(wrapper))
             for tensor in floats_in(output):
@@ -61,9 +63,24 @@ class Reduction:
             self._parameters = [weakref.ref(parameter) for parameter, _ in dense]
 
 
-def _backward_began(own: weakref.ref[Reduction], wrapper: weakref.ref[Any], _: object) -> None:
+def spans_job(group: Any) -> bool:
+    distributed = torch.distributed
+    return distributed.is_initialized() and bool(group.size() == distributed.get_world_size())
+
+
+def _backward_began(own: weakref.ref[Reduction], of: weakref.ref[Any], _: object) -> None:
+    if (wrapper := of()) is None:
+        return
+    with contextlib.suppress(Exception):  # it runs inside the user's backward
+        this_pass = torch._C._current_graph_task_id()
+        if this_pass != Reduction._last_pass and spans_job(wrapper.process_group):
+            Reduction._last_pass = this_pass
+            Reduction.made_by_all += 1
+    # Gradients that are views of DDP's buckets are overwritten while backward still runs.
+    if wrapper.gradient_as_bucket_view:
+        return
     # DDP copies the averages back in a callback too, which it queues later, so this one runs first.
     if (reduction := own()) and not reduction._is_queued:
         reduction._is_queued = True
         engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(functools.partial(reduction._measure, wrapper()))
+        engine.queue_callback(functools.partial(reduction._measure, wrapper))

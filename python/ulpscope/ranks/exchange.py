@@ -22,6 +22,7 @@ WITNESSES = 3
 _KEPT_BYTES = 4 << 20
 _KEPT_AT_LEAST, _KEPT_AT_MOST = 8, 512
 _WAIT_SECONDS = 60.0
+_NEVER = 1 << 62  # as a tick
 
 
 @dataclass
@@ -67,6 +68,12 @@ class Exchange:
 
     def offer(self, comparison: Comparison) -> None:
         self._unsent.append(comparison)
+
+    def close(self) -> None:
+        """Tells the peers not to wait for any later comparison."""
+        self.poll()
+        if self._published:
+            self._board.put(self._key(self._me, "head"), _NEVER)
 
     def poll(self, *, give_up: bool = False) -> None:
         if not self.is_busy:

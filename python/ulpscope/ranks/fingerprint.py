@@ -56,7 +56,9 @@ def fingerprints(tensors: Mapping[K, Tensor]) -> dict[K, Print]:
 def _measure(flat: Tensor) -> tuple[list[Tensor], Tensor]:
     parts = (flat,) if len(flat) <= _CHUNK else flat.split(_CHUNK)
     stride = len(flat) // _SAMPLES | 1
-    return [_hash(part) for part in parts], flat[::stride][:_SAMPLES].float()
+    # A view would keep alive the flat copy of every channels-last weight.
+    samples = flat[::stride][:_SAMPLES].to(torch.float32, copy=True)
+    return [_hash(part) for part in parts], samples
 
 
 def _hash(values: Tensor) -> Tensor:

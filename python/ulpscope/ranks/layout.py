@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from ..diagnose.reduction import spans_job
 from ..observe.models import Models, is_fsdp2, layers_of
 from ..observe.optimizers import Optimizers, parameters_of
 from ..observe.source import Frame
@@ -50,6 +52,15 @@ class Layout:
     @property
     def is_data_parallel(self) -> bool:
         return bool(self.wrappers) or bool(self.sharded_blocks())
+
+    def is_trained_by_all(self, optimizer: Optimizer) -> bool:
+        """Whether it holds a weight whose gradient takes a collective of every rank."""
+        wrappers = (wrapper for wrapper in self.wrappers if spans_job(wrapper.process_group))
+        averaged = {id(p) for wrapper in wrappers for p in wrapper.parameters()}
+        return any(
+            id(p) in averaged or (hasattr(p, "device_mesh") and spans_job(p.device_mesh))
+            for p in parameters_of(optimizer)
+        )
 
     def shards(self) -> Shards:
         return Shards([model for _, model in self.models.items()])

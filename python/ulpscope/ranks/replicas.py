@@ -32,7 +32,7 @@ _SECONDS_PER_EXCHANGE = 0.001
 
 
 class Schedule:
-    """Every update at first, and then every 2^n-th.
+    """Every update at first, and then the first one past each multiple of 2^n ticks.
 
     Each rank picks n by its own clock. Whichever they pick, they meet on the larger stride.
     """
@@ -41,9 +41,22 @@ class Schedule:
         self._allowance = _UP_FRONT_SECONDS
         self._stride = 1
         self._last: tuple[int, float] | None = None
+        self._ticks = (-1, -1)  # of the update before, and of this one
 
-    def is_due(self, tick: int) -> bool:
-        return tick % self._stride == 0
+    def move_to(self, tick: int) -> None:
+        self._ticks = (self._ticks[1], tick)
+
+    @property
+    def is_due(self) -> bool:
+        return self._has_crossed(self._stride)
+
+    @property
+    def is_state_due(self) -> bool:
+        return self._has_crossed(_MAX_STRIDE)
+
+    def _has_crossed(self, stride: int) -> bool:
+        before, now = self._ticks
+        return before // stride != now // stride
 
     def spend(self, tick: int, seconds: float) -> None:
         now, last = time.monotonic(), self._last
@@ -79,9 +92,10 @@ class Replicas:
 
     def before_update(self, update: Update, team: Team, *, is_sound: bool) -> list[Finding]:
         self._site = update.stack
-        is_due = self._is_asked or self._recovery or self._schedule.is_due(team.tick)
+        self._schedule.move_to(team.ticks.now)
+        is_due = self._is_asked or self._recovery or self._schedule.is_due
         has_lapsed = isinstance(team, World) and self._averaging.before_update(update)
-        if is_due and is_sound and team.tick != self._checked_tick:
+        if is_due and is_sound and team.ticks.now != self._checked_tick:
             self._check(update.step, team)
         self._is_asked |= has_lapsed
         return self._conclude()
@@ -97,7 +111,7 @@ class Replicas:
         """The team is breaking up. Waits that long for the peers' last fingerprints."""
         deadline = time.monotonic() + seconds
         for exchange, _ in self._circles.values():
-            exchange.poll()
+            exchange.close()
         for exchange, _ in self._circles.values():
             while exchange.is_busy and len(exchange.members()) > 1 and time.monotonic() < deadline:
                 time.sleep(0.01)
@@ -113,10 +127,8 @@ class Replicas:
         started = time.perf_counter()
         recovery, self._recovery = self._recovery, None
         is_stateless = not any(optimizer.state for optimizer in self._optimizers.built())
-        with_state = bool(
-            recovery or self._is_asked or is_stateless or team.tick % _MAX_STRIDE == 0
-        )
-        self._is_asked, self._checked_tick = False, team.tick
+        with_state = bool(recovery or self._is_asked or is_stateless or self._schedule.is_state_due)
+        self._is_asked, self._checked_tick = False, team.ticks.now
         circles = self._find_circles(team)
         if self.differ_by_design or (isinstance(team, World) and self._is_local(circles)):
             circles = []
@@ -132,8 +144,8 @@ class Replicas:
             )
             if recovery:
                 drift.recovered(recovery, step, own)
-            exchange.offer(Comparison(team.tick, step, own))
-        self._schedule.spend(team.tick, time.perf_counter() - started + _SECONDS_PER_EXCHANGE)
+            exchange.offer(Comparison(team.ticks.now, step, own))
+        self._schedule.spend(team.ticks.now, time.perf_counter() - started + _SECONDS_PER_EXCHANGE)
 
     def _is_local(self, circles: list[Any]) -> bool:
         return bool(circles) and (
@@ -156,7 +168,10 @@ class Replicas:
             trained = (it for it in self._layout.trained() if id(it[1]) in replicated.parameters)
             if weights := weights_named(trained):
                 circle = self._circle(team, name, witnesses.copy)
-                circles.append((*circle, weights, _collectives_made(replicated.group)))
+                # The group's own count is second best, since gloo takes a send for a collective.
+                ticks, group = team.ticks, replicated.group
+                collectives = ticks.reductions if ticks.is_exact else _collectives_made(group)
+                circles.append((*circle, weights, collectives))
         return circles
 
     def _circle(self, team: Team, name: str, members: Callable[[], Any]) -> tuple[Exchange, Drift]:
@@ -175,5 +190,5 @@ class Replicas:
 def _collectives_made(group: Any) -> int | None:
     try:
         return int(group._get_sequence_number_for_group())
-    except RuntimeError:  # only gloo, NCCL and a few others count them
+    except (AttributeError, RuntimeError):  # only gloo, NCCL and a few others count them
         return None

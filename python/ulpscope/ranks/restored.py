@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -29,6 +30,16 @@ _ROUNDED_FIX = "Save the weights in the dtype that they train in, beside any 16-
 _TOLD_BY = (kinds.FLUSHED_OPTIMIZER_STATE,)
 
 
+@dataclass
+class _Doubt:
+    """Weights that changed after loading, as they would if the script clamps them on every step."""
+
+    finding: Finding
+    verification: Verification
+    weights: dict[str, Tensor]
+    after_update: dict[str, Print] | None = None
+
+
 class Restored:
     def __init__(
         self,
@@ -51,6 +62,7 @@ class Restored:
         self._loads: Loads | None = None
         self._is_saved = True  # there is nothing to save until an update has been made
         self._has_updated = False
+        self._doubt: _Doubt | None = None
 
     def saving(self) -> None:
         if self._is_saved or self._loads or not self._saving.has_room:
@@ -80,11 +92,36 @@ class Restored:
 
     def updated(self) -> None:
         self._is_saved, self._has_updated = False, True
+        if self._doubt:
+            self._doubt.after_update = fingerprints(self._doubt.weights)
+
+    def finish(self) -> None:
+        if doubt := self._doubt:
+            self._doubt = None
+            doubt.verification.emit(self._log)
 
     def before_update(
         self, update: Update, *, healed: bool
     ) -> tuple[Recovery | None, list[Finding]]:
         """The recovery that this update follows, if any, and the new findings."""
+        settled = self._settle_doubt(update)
+        recovery, found = self._check_loads(update, healed=healed)
+        return recovery, [*settled, *found]
+
+    def _settle_doubt(self, update: Update) -> list[Finding]:
+        doubt = self._doubt
+        if doubt is None or update.step == doubt.finding.step:  # the same step's next optimizer
+            return []
+        self._doubt = None
+        is_routine = fingerprints(doubt.weights) != doubt.after_update
+        new = None if is_routine else self._report(doubt.finding)
+        doubt.verification.finding = new
+        doubt.verification.emit(self._log)
+        return [new] if new else []
+
+    def _check_loads(
+        self, update: Update, *, healed: bool
+    ) -> tuple[Recovery | None, list[Finding]]:
         loads, self._loads = self._loads, None
         if healed:
             return Recovery("heal", loads.stack if loads else ()), []
@@ -121,11 +158,14 @@ class Restored:
         compared = len(now.keys() & expected.keys())
         rounded = common_rounding([difference(now[n], expected[n]) or "other" for n in names])
         unloaded = [n for n, w in weights.items() if w in loads.missing and w not in loads.arrived]
-        unloaded = [name for name in unloaded if name in names or not save]
+        # With no save to go by, a layer that was added for this run is told by its lack of state.
+        had_state = {parameter_of(it) for it in state_named(weights, self._optimizers)}
+        unloaded = [n for n in unloaded if (n in names if save else parameter_of(n) in had_state)]
         # Other optimizers move the weights on purpose, as a schedule-free one does in train().
         is_strict = loads.has_optimizer_state and _is_torchs(update.optimizer)
 
         explanation: Explanation | None = None
+        came_whole = False
         if unloaded:
             names, rounded = unloaded, None
             message = f"The resume left {some_of(names)} as initialised: the load had no such key."
@@ -164,11 +204,15 @@ class Restored:
         # At step 0 and with no optimizer state, it is fine-tuning from a 16-bit export.
         goes_on = loads.has_optimizer_state or step > 0
         is_fault = is_strict or (goes_on and rounded is not None and names[0] in weights)
+        told = Verification(
+            step, "resume", "saved", "differs", explanation.message, compared, names, rounded
+        )
+        if is_fault and came_whole and not known:
+            self._doubt = _Doubt(finding, told, {name: weights[name] for name in names})
+            return None
         new = self._report(finding) if is_fault and not known else None
-        told = known or self._findings.since(step, "checkpoint")
-        Verification(
-            step, "resume", "saved", "differs", explanation.message, compared, names, rounded, told
-        ).emit(self._log)
+        told.finding = known or self._findings.since(step, "checkpoint")
+        told.emit(self._log)
         return new
 
     def _tell_of_agreement(self, step: int, compared: int, source: str) -> None:

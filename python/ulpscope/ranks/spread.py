@@ -32,13 +32,11 @@ class Spread:
         blocks: Blocks,
         gaps: Gaps,
         expect_stop: Callable[[str], None],
-        name_update: Callable[[], str],
     ) -> None:
         self._team = team
         self._layout = layout
         self._gaps = gaps
         self._expect_stop = expect_stop
-        self._name_update = name_update
         self.blocks = blocks
         self._occasion: str | None = None  # names this update on the board, if it has failed
         self._failures_in_a_row = 0
@@ -47,12 +45,14 @@ class Spread:
 
     def step_failed(self, *, is_routine: bool, wants_replay: bool) -> None:
         """A scaler's skip looks routine here even if another rank's loss is NaN, so they ask."""
+        if self._team.ticks.is_private:
+            return
         self._has_failed = True
         self._failures_in_a_row += 1
         if self._failures_in_a_row > _MAX_FAILURES_IN_A_ROW:
             return
         team = self._team
-        self._occasion = occasion = self._name_update()
+        self._occasion = occasion = team.ticks.name
         if not is_routine:
             self._put("alarm", True)
         if wants_replay:
@@ -98,7 +98,7 @@ class Spread:
     def update_ends(self) -> None:
         if self._has_failed:
             unsharded.give_back()
-        else:
+        elif not self._team.ticks.is_private:
             self._failures_in_a_row = 0
         self._has_failed, self._occasion = False, None
         self.blocks.step_ends()

@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import shutil
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +20,7 @@ import torch
 
 from ..link.folder import PEERS, RunFolder
 from .board import Board, FolderBoard, StoreBoard
+from .ticks import Ticks
 
 _PATIENCE_SECONDS = 10.0
 _KEPT_SHEETS = 64
@@ -39,10 +41,10 @@ class Team:
     me: Member
     rank: int
 
-    def __init__(self) -> None:
-        # Updates so far, which unlike step numbers no resume changes.
-        self.tick = -1
+    def __init__(self, ticks: Ticks) -> None:
+        self.ticks = ticks
         self._signed: deque[str] = deque()
+        self._signing = threading.Lock()
         self._misses = 0
 
     @property
@@ -62,19 +64,21 @@ class Team:
         """Seconds after which the first collective gives up."""
         return _shortest_timeout()
 
-    def tick_at(self, *, is_new_step: bool) -> int:
-        return self.tick + is_new_step
+    def out_of_data(self) -> int:
+        """How many of them wait at the end of DDP's join(), and so come to no update."""
+        return 0
 
     def poll(self) -> None: ...
 
     def leave(self) -> None: ...
 
     def sign(self, sheet: str) -> None:
-        if sheet not in self._signed:
-            self._signed.append(sheet)
-            self.board.sign(sheet, self.me.key)
-            if len(self._signed) > _KEPT_SHEETS:
-                self.board.discard_sheet(self._signed.popleft())
+        with self._signing:  # the store would count two threads' signatures as two ranks'
+            if sheet not in self._signed:
+                self._signed.append(sheet)
+                self.board.sign(sheet, self.me.key)
+                if len(self._signed) > _KEPT_SHEETS:
+                    self.board.discard_sheet(self._signed.popleft())
 
     def meet(
         self, sheet: str, unless: Callable[[], object] = bool, patience: float = _PATIENCE_SECONDS
@@ -83,17 +87,16 @@ class Team:
         self.sign(sheet)
         # Ranks that train on their own do not come, and soon cost next to nothing.
         seconds = (patience + 2 * self.poll_seconds) / 4 ** min(self._misses, 5)
-        deadline = time.monotonic() + min(seconds, self.timeout() / 8)
-        pause = self.poll_seconds / 100
+        seconds, started = min(seconds, self.timeout() / 8), time.monotonic()
         expected = self.watched()
-        while self.board.signatures(sheet) < expected:
+        while self.board.signatures(sheet) + self.out_of_data() < expected:
             if unless():
                 return False
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - started) > seconds:
                 self._misses += 1
                 return False
-            time.sleep(pause)
-            pause = min(2 * pause, self.poll_seconds / 4)
+            # It oversleeps by a small part of a wait that the next collective would have had.
+            time.sleep(min(max(waited / 8, self.poll_seconds / 500), self.poll_seconds / 4))
         self._misses = 0
         return True
 
@@ -101,8 +104,8 @@ class Team:
 class World(Team):
     """The ranks of torch's default process group."""
 
-    def __init__(self, folder: RunFolder, generation: int) -> None:
-        super().__init__()
+    def __init__(self, folder: RunFolder, generation: int, ticks: Ticks) -> None:
+        super().__init__(ticks)
         self.rank = torch.distributed.get_rank()
         self._size: int = torch.distributed.get_world_size()
         self.me = self.member(self.rank)
@@ -132,6 +135,20 @@ class World(Team):
     def watched(self) -> int:
         return self.board.signatures("joined")
 
+    def out_of_data(self) -> int:
+        return self.board.signatures(f"out-of-data-{self.ticks.joins}")
+
+    def ran_out_of_data(self) -> None:
+        """This rank has no more data, and is about to wait for those that have."""
+        self.sign(f"out-of-data-{self.ticks.joins}")
+        self.sign(f"out-of-data-at-{self.ticks.now}")
+
+    def join_ended(self) -> bool:
+        """True if the ranks had made different numbers of updates."""
+        was_uneven = self.board.signatures(f"out-of-data-at-{self.ticks.now}") < self.watched()
+        self.ticks.join_ended()
+        return was_uneven
+
     def poll(self) -> None:
         if isinstance(self.board, StoreBoard) and _rank_0_serves() and self.board.get("closing"):
             self.sign("left")
@@ -156,14 +173,13 @@ class Fleet(Team):
     board: FolderBoard
 
     def __init__(
-        self, folder: RunFolder, replica: str, rank: int, step: Callable[[], int], timeout: float
+        self, folder: RunFolder, replica: str, rank: int, ticks: Ticks, timeout: float
     ) -> None:
-        super().__init__()
+        super().__init__(ticks)
         job = hashlib.sha256(os.environ.get("TORCHFT_LIGHTHOUSE", "").encode()).hexdigest()[:12]
         self.board = FolderBoard(folder.path / PEERS / job)
         self.me = Member(f"replica {replica}", folder.process)
         self.rank = rank
-        self._step = step
         self._timeout = timeout
         self._beat = 0
         self._polled_at = 0.0
@@ -182,9 +198,6 @@ class Fleet(Team):
 
     def timeout(self) -> float:
         return min(self._timeout, super().timeout())
-
-    def tick_at(self, *, is_new_step: bool) -> int:
-        return self._step()
 
     def poll(self) -> None:
         now = time.monotonic()

@@ -1,0 +1,106 @@
+"""Numbers the updates so that a number means the same update on every rank.
+
+Step numbers would not do. A resume changes them, a rank may skip an update or run out of data, and
+one may train a small model of its own on the side. Under DDP the all-reduces are counted, which no
+rank can miss.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ..diagnose.reduction import Reduction
+from ..observe.models import is_fsdp2
+from ..observe.optimizers import Optimizers
+from ..silent.check import Update
+from .layout import Layout
+
+_TICKS_PER_JOIN = 1 << 32
+
+
+class Ticks:
+    def __init__(self, layout: Layout, optimizers: Optimizers) -> None:
+        self._layout = layout
+        self._optimizers = optimizers
+        self.now = -1
+        # False for an optimizer that shares its tick with the one before, or that is this rank's.
+        self.has_advanced = False
+        self.is_private = False  # no other rank need make this update
+        self.is_exact = False  # it was counted in all-reduces
+        self.joins = 0  # blocks of DDP's join() that have ended
+        self.reductions = 0  # since the last of those
+        self._level = Reduction.made_by_all
+        self._step: int | None = None
+        self._trace: weakref.ref[Any] | None = None
+        self._stepped: list[int] = []  # the optimizers of this tick, by id
+        self._is_joint: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+
+    @property
+    def name(self) -> str:
+        """Of the update in progress."""
+        return f"{self.now}-{len(self._stepped)}"
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        """Whether every update follows a collective of all ranks, so that none can run ahead."""
+        return any(map(self._holds_joint_weights, self._optimizers.built()))
+
+    def count(self, update: Update) -> None:
+        optimizer = update.optimizer
+        reductions = Reduction.made_by_all - self._level - self.reductions
+        self.reductions += reductions
+        if reductions:  # even if it holds float32 copies, and not the averaged weights themselves
+            self._is_joint[optimizer] = True
+        is_joint = self._holds_joint_weights(optimizer)
+        self.is_private = not is_joint and any(self._is_joint.values()) and not _is_sharded(update)
+        self.has_advanced = False
+        if self.is_private:
+            return
+        has_run_again = is_joint and not (self._trace and self._trace() is update.trace)
+        is_new = has_run_again or update.step != self._step or id(optimizer) in self._stepped
+        self._step, self._trace = update.step, weakref.ref(update.trace)
+        if reductions or is_new:
+            self.now = self._after(reductions or 1)
+            self.has_advanced, self.is_exact, self._stepped = True, bool(reductions), []
+        self._stepped.append(id(optimizer))
+
+    def join_ended(self) -> None:
+        """The ranks are level again, however many updates each has made."""
+        self.joins += 1
+        self.now = self.joins * _TICKS_PER_JOIN - 1
+        self.reductions, self._level = 0, Reduction.made_by_all
+
+    def layout_changed(self) -> None:
+        self._is_joint.clear()
+
+    def _after(self, updates: int) -> int:
+        return self.now + updates
+
+    def _holds_joint_weights(self, optimizer: Optimizer) -> bool:
+        if (known := self._is_joint.get(optimizer)) is None:
+            known = self._is_joint[optimizer] = self._layout.is_trained_by_all(optimizer)
+        return known
+
+
+class ManagedTicks(Ticks):
+    """torchft's manager has a step of its own, on which its replicas agree."""
+
+    def __init__(self, layout: Layout, optimizers: Optimizers, step: Callable[[], int]) -> None:
+        super().__init__(layout, optimizers)
+        self._managers_step = step
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        return False  # a replica may be left out of any step
+
+    def _after(self, updates: int) -> int:
+        return self._managers_step()
+
+
+def _is_sharded(update: Update) -> bool:
+    models = (call.module for call in update.trace.calls if call.had_backward)
+    return any(is_fsdp2(layer) for m in models if m is not None for layer in m.modules())
