@@ -14,7 +14,8 @@ import { generateRun } from "../test/run/generate.mjs";
 const RUNS = 3;
 const SIZES = {
   "1,024 ranks, 10,000 steps": { ranks: 1024, steps: 10_000, thinned: true },
-  "1 rank, 1,000,000 steps": { ranks: 1, steps: 1_000_000 },
+  "1 rank, 1,000,000 steps": { ranks: 1, steps: 1_000_000, thinned: true },
+  "The same, every step kept": { ranks: 1, steps: 1_000_000 },
 };
 
 const USAGE = `process.on("exit", () => console.error(JSON.stringify(process.resourceUsage())));`;

@@ -11,6 +11,8 @@ from attempts import Job, at, gist, loop, report_of
 from ranks import workers
 from trainer import FIXTURES, HANG_SECONDS, wait_for
 
+THIN = "import ulpscope.pacing; ulpscope.pacing.Thinning._bytes_per_doubling = 500\n"
+
 
 @pytest.fixture
 def job(tmp_path):
@@ -70,12 +72,25 @@ def test_a_restart_with_no_checkpoint_loses_every_step(job):
 
 
 def test_a_kill_loses_no_step_that_thinning_left_out(job):
-    thin = "import ulpscope.pacing; ulpscope.pacing.Thinning._bytes_per_doubling = 500\n"
-    job.run(loop(thin + "STEPS = SAVE_EVERY = 400" + at("forward", 303, "kill()")))
+    job.run(loop(THIN + "STEPS = SAVE_EVERY = 400" + at("forward", 303, "kill()")))
     assert job.events("step")[-1]["step"] < 302
     report = job.report()
     assert report["incidents"][0]["step"] == 303
     assert report["processes"][0]["lastStep"] == 302
+
+
+def test_the_steps_around_a_finding_and_before_a_failure_are_not_thinned(job):
+    trouble = """
+def trouble(point, step):
+    if (point, step) == ("between", 150):
+        model[0].bias.data.fill_(torch.nan)
+    assert step < 350
+"""
+    job.run(loop(THIN + "STEPS = SAVE_EVERY = 400" + trouble))
+    late = [step for event in job.events("backfill") for step in event["steps"]]
+    steps = sorted(event["step"] for event in job.events("step") + late)
+    assert len(set(steps)) == len(steps) < 300
+    assert {*range(150 - 64, 150 + 64), *range(350 - 64, 350)} <= set(steps)
 
 
 def test_the_scripts_own_handler_works_as_it_did(job):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 from .console import say
 from .gaps import Gaps
 from .imports import when_imported
+from .incidents.dumps import Dumps
 from .incidents.endings import Endings
 from .incidents.monarch import MonarchHooks, actor_rank, is_controller
 from .incidents.placement import Placement
@@ -76,10 +77,10 @@ class Session:
         self.placement = Placement(self._log, self._record.clock_offset)
         self._progress = Progress(self._log, self._record.pulse)
         self.endings = Endings(self._log, self._gaps, self._progress)
-        self._watchdog = Watchdog(self._log, self._gaps, self._progress)
+        self._watchdog = Watchdog(self._log, self._gaps, self._progress, self._record)
         self._server = self._gaps.attempt("the editor's socket", self._listen)
         atexit.register(self.close)
-        self._gaps.attempt("watching for failures", self._watch_for_failures)
+        self._watch_for_failures()
         when_imported("torch", lambda _: self._gaps.attempt("everything", self._install))
 
         if options.parent is None:
@@ -130,11 +131,13 @@ class Session:
         self._job.install()
 
     def _watch_for_failures(self) -> None:
+        attempt, dumps = self._gaps.attempt, Dumps()
         self._progress.beat()
-        self._watchdog.start()
-        Signals(self._log, self._gaps, self._progress, self._record.pulse.descriptor).install()
-        MonarchHooks(self._log, self._gaps).install()
-        self.endings.install(before_sudden_exit=self._end_record)
+        attempt("the watchdog", self._watchdog.start)
+        attempt("noting crashes", dumps.install, self._record.pulse.descriptor)
+        attempt("noting signals", Signals(self._log, self._gaps, self._progress, dumps).install)
+        attempt("following Monarch", MonarchHooks(self._log, self._gaps).install)
+        attempt("noting exits", self.endings.install, before_sudden_exit=self._end_record)
 
     def _follow_progress(self, training: Training, gate: Gate) -> None:
         from .incidents.hooks import CheckpointHooks, PhaseHooks
@@ -184,6 +187,7 @@ class Session:
         if self._record.is_behind:  # or the run would be taken for a killed one
             self._progress.exit_code = self.endings.fields.get("exitCode", 0)
             self._progress.beat()
+            self._record.pulse.flush()
         else:
             self._record.pulse.remove()
         self._folder.withdraw()

@@ -65,6 +65,10 @@ export const INCIDENT_EVENTS = [
     loadedAt: v.number(),
     ...Location,
   }),
+  event("backfill", {
+    /** Earlier steps that thinning had left out, each a `step` event without `type` and `seq`. */
+    steps: v.array(v.record(v.string(), v.unknown())),
+  }),
   event("quorum", { quorum: Count, step: Count, members: v.array(v.string()) }),
   event("commitFailed", { step: Count, error: v.optional(v.string()) }),
   event("supervision", { mesh: v.string(), report: v.string() }),

@@ -1,5 +1,5 @@
 import type { EventOf } from "../protocol/events";
-import { addStep, Series, type StepRange } from "./series";
+import { addStep, insertStep, Series, type StepRange } from "./series";
 import { StepTable } from "./step-table";
 
 export interface OptimizerMetrics {
@@ -28,8 +28,6 @@ export class Metrics {
 
   add(event: EventOf<"step">): void {
     const { step, loss, skipped } = event;
-    const gradNorm = event.unclippedGradNorm ?? event.gradNorm;
-
     let metrics = this.optimizers.get(event.optimizer);
     if (!metrics) {
       metrics = {
@@ -42,16 +40,38 @@ export class Metrics {
     }
     metrics.latest = event;
     metrics.loss.add(step, loss);
-    metrics.gradNorm.add(step, gradNorm);
+    metrics.gradNorm.add(step, gradNormOf(event));
     metrics.lossScale.add(step, event.lossScale);
 
     this.latestStep = step;
     this.sharesScale &&= event.lossScale === this.optimizers.get(0)?.latest.lossScale;
     if (skipped) addStep(this.skipped, step);
-    const isBad = isNonFinite(loss) || (!skipped && isNonFinite(gradNorm));
+    const isBad = isBadStep(event);
     if (isBad) addStep(this.nonFinite, step);
     this.table.add(event, isBad);
   }
+
+  /** A step that thinning left out, told after later ones. Telling it twice does no harm. */
+  addEarlier(event: EventOf<"step">): void {
+    const { step } = event;
+    const metrics = this.optimizers.get(event.optimizer);
+    metrics?.loss.addEarlier(step, event.loss);
+    metrics?.gradNorm.addEarlier(step, gradNormOf(event));
+    metrics?.lossScale.addEarlier(step, event.lossScale);
+
+    const isBad = isBadStep(event);
+    if (event.skipped) insertStep(this.skipped, step);
+    if (isBad) insertStep(this.nonFinite, step);
+    this.table.insert(event, isBad);
+  }
+}
+
+function gradNormOf(event: EventOf<"step">): number | undefined {
+  return event.unclippedGradNorm ?? event.gradNorm;
+}
+
+function isBadStep(event: EventOf<"step">): boolean {
+  return isNonFinite(event.loss) || (!event.skipped && isNonFinite(gradNormOf(event)));
 }
 
 function isNonFinite(value: number | undefined): boolean {

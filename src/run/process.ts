@@ -4,6 +4,7 @@ import type { Pulse } from "../protocol/incident-events";
 import { HeadroomHistory } from "./headroom-history";
 import { Metrics } from "./metrics";
 import type { Dump, LastWords } from "./pulse";
+import { parseEvent } from "./record";
 
 /** One trainer process, as its events describe it. The socket and the record both feed this. */
 export class ProcessState {
@@ -119,11 +120,18 @@ export class ProcessState {
       case "step":
         this.metrics.add(event);
         break;
+      case "backfill":
+        for (const fields of event.steps) {
+          const step = parseEvent({ type: "step", seq: event.seq, ...fields });
+          if (typeof step !== "string" && step.type === "step") this.metrics.addEarlier(step);
+        }
+        break;
       case "model":
         this.models.set(event.model, event);
         this.layerRevision++;
         break;
       case "layers":
+        this.unparsedMeasures.delete(event.model);
         this.addMeasures(event);
         this.layerRevision++;
         break;
@@ -215,6 +223,7 @@ export class ProcessState {
     const recordedUntil = table.times.at(-1) ?? 0;
     for (const event of steps) {
       if (event.time >= recordedUntil && event.step > latestStep) this.apply(event);
+      else this.metrics.addEarlier(event);
     }
     if (pulse?.exitCode !== undefined && !this.end) {
       const { time, step, exitCode } = pulse;

@@ -20,6 +20,9 @@ const LONGEST_LINE = 2 ** 26;
 
 /** Beyond this, parsing every rank's layer ranges would take most of the time. */
 export const LARGE_JOB_RANKS = 64;
+/** A history has 64 columns, so past this many characters of ranges, a sample of them fills it. */
+const MEASURES_IN_FULL = 2 ** 22;
+const MEASURES_SAMPLED_EVERY = 32;
 const MEASURES_HEAD = /^\{"type":"layers",[^[]*"model":("(?:[^"\\]|\\.)*")/;
 
 const EnvelopeSchema = v.object({ type: v.string() });
@@ -72,10 +75,13 @@ export class RecordParser {
   private damage?: { firstLine: number; lines: number };
   private foreignFormat?: number;
   private defersMeasures = false;
+  private measuresLength = 0;
+  /** By model, how many were deferred since the last that was parsed. */
+  private readonly deferred = new Map<string, number>();
 
   /**
-   * `name` is what messages call the record. In a large job, `onDeferred` gets the `layers` events
-   * of the ranks above 0 unparsed, as few of them are ever looked at.
+   * `name` is what messages call the record. `onDeferred` gets `layers` events unparsed, as few of
+   * them are ever looked at: all from the ranks above 0 of a large job, and most of a long run's.
    */
   constructor(
     private readonly name: string,
@@ -90,9 +96,11 @@ export class RecordParser {
     const events: RunEvent[] = [];
     for (const line of lines) {
       this.lineCount++;
-      if (this.defersMeasures && this.defer(line)) continue;
+      if (line.startsWith('{"type":"layers"') && this.defer(line)) continue;
       const event = this.parseLine(line);
       if (event) events.push(event);
+      // The ranges that show a fault follow its finding.
+      if (event?.type === "finding") this.deferred.clear();
       if (event?.type === "start") {
         this.defersMeasures = event.rank > 0 && event.worldSize > LARGE_JOB_RANKS;
       }
@@ -125,10 +133,19 @@ export class RecordParser {
   private defer(line: string): boolean {
     const model = MEASURES_HEAD.exec(line)?.[1];
     if (model === undefined || !this.onDeferred) return false;
+    if (!this.defersMeasures && this.isSampled(model, line.length)) return false;
     // A copy, or the line would keep the whole piece that it was cut from in memory.
     const copy = ` ${line}`.trim();
     this.onDeferred(` ${model}`.trim(), () => parseEvent(parseJson(copy)));
     return true;
+  }
+
+  private isSampled(model: string, length: number): boolean {
+    this.measuresLength += length;
+    if (this.measuresLength <= MEASURES_IN_FULL) return true;
+    const count = ((this.deferred.get(model) ?? -1) + 1) % MEASURES_SAMPLED_EVERY;
+    this.deferred.set(` ${model}`.trim(), count);
+    return count === 0;
   }
 
   private parseLine(line: string): RunEvent | undefined {

@@ -29,6 +29,13 @@ export class Series {
     this.highestStep = Math.max(this.highestStep, step);
   }
 
+  /** For a step that is told late, and so must not become the latest. */
+  addEarlier(step: number, value: number | undefined): void {
+    const [lastStep, lastValue] = [this.steps.pop(), this.values.pop()];
+    this.add(step, value);
+    if (lastStep !== undefined) this.add(lastStep, lastValue);
+  }
+
   get latest(): number | undefined {
     return this.values.at(-1);
   }
@@ -81,6 +88,12 @@ export function addStep(ranges: StepRange[], step: number): void {
   const open = ranges.at(-1);
   if (open && (step === open.last || step === open.last + 1)) open.last = step;
   else ranges.push({ first: step, last: step });
+}
+
+/** Adds `step` to `ranges` that already reach past it. */
+export function insertStep(ranges: StepRange[], step: number): void {
+  const later = ranges.splice(ranges.findLastIndex(({ last }) => last < step - 1) + 1);
+  for (const range of joinRanges([...later, { first: step, last: step }], 1)) ranges.push(range);
 }
 
 /** Joins ranges that fewer than `gap` steps separate, which would share a pixel anyway. */

@@ -29,6 +29,24 @@ export class StepTable {
     if (isNonFinite) this.nonFinite.add(this.length - 1);
   }
 
+  /** For a step that is told late. One that is there already gets no second row. */
+  insert(event: EventOf<"step">, isNonFinite: boolean): void {
+    let row = this.rowAt(event.time);
+    while (this.times[row] === event.time && (this.steps[row] as number) < event.step) row++;
+    if (this.steps[row - 1] === event.step) row--;
+    else if (this.steps[row] !== event.step) {
+      for (const rows of [this.skipped, this.nonFinite]) {
+        for (let at = this.length - 1; at >= row; at--) if (rows.delete(at)) rows.add(at + 1);
+      }
+      this.steps.splice(row, 0, event.step);
+      this.times.splice(row, 0, event.time);
+      this.loss.splice(row, 0, event.loss ?? NaN);
+      this.lossScale.splice(row, 0, event.lossScale ?? NaN);
+    }
+    if (event.skipped) this.skipped.add(row);
+    if (isNonFinite) this.nonFinite.add(row);
+  }
+
   /** Of the step's latest occurrence. */
   timeOf(step: number): number | undefined {
     return this.times[this.steps.lastIndexOf(step)];

@@ -6,12 +6,16 @@ const STARTED = 1_790_000_000;
 const STEP_SECONDS = 0.5;
 const START_UP_SECONDS = 40;
 const LAYERS = 50;
-/** How many times a process records its layer ranges, at most. */
-const MEASURED_STEPS = 10;
+// These follow python/ulpscope/pacing.py and link/pulse.py.
+const RANK_0_BYTES = 2 ** 24;
+const OTHER_RANKS_BYTES = 2 ** 22;
+const LEAST_BYTES = 2 ** 12;
+const RECENT_STEPS = 64;
 
 /**
- * One rank is killed at 60% of the steps, and the job resumes from its save at 50%. With `thinned`,
- * the ranks above 0 are thinned as the probe thins them, and otherwise every rank records all.
+ * One rank is killed at 60% of the steps, and the job resumes from its save at 50%. Layer ranges
+ * are written as often as the probe would if audits cost nothing. With `thinned`, steps are thinned
+ * as the probe thins them, and otherwise every rank records all.
  * @param {string} folder
  * @param {{ ranks: number, steps: number, thinned?: boolean }} size
  */
@@ -21,8 +25,8 @@ export function generateRun(folder, { ranks, steps, thinned = false }) {
   const victim = Math.floor(ranks * 0.7);
   const restart = STARTED + START_UP_SECONDS + killedAt * STEP_SECONDS + 10;
   for (let rank = 0; rank < ranks; rank++) {
-    const allowance = thinned && rank > 0 ? Math.max(2 ** 22 / (ranks - 1), 2 ** 12) : Infinity;
-    const job = { folder, rank, ranks, savedAt, allowance };
+    const allowance = rank ? Math.max(OTHER_RANKS_BYTES / (ranks - 1), LEAST_BYTES) : RANK_0_BYTES;
+    const job = { folder, rank, ranks, savedAt, allowance, thinned };
     const ending = rank === victim ? "killed" : "peer";
     writeProcess({ ...job, restarts: 0, time: STARTED, first: 0, last: killedAt, ending });
     writeProcess({ ...job, restarts: 1, time: restart, first: savedAt, last: steps, ending: "" });
@@ -37,6 +41,7 @@ function writeProcess({
   ranks,
   savedAt,
   allowance,
+  thinned,
   restarts,
   time,
   first,
@@ -45,10 +50,16 @@ function writeProcess({
 }) {
   const id = `rank${rank}-0000000${restarts}`;
   const file = openSync(join(folder, `${id}.ulpscope.jsonl`), "w");
-  let [seq, text, stepBytes, layerBytes, layersDue] = [0, "", 0, 0, 0];
+  let [seq, text, layersDue] = [0, "", 0];
+  const written = { step: 0, pace: 0, layers: 0 };
+  /** @param {number} bytes */
+  const strideAfter = (bytes) => 2 ** Math.min(40, Math.floor(bytes / allowance));
+  /** @type {{ time: number, step: number }[]} */
+  let leftOut = [];
+  let lastKept = first;
   /** @param {string} type @param {object} fields */
-  const emit = (type, fields) => {
-    const line = `${JSON.stringify({ type, seq: seq++, time, ...fields })}\n`;
+  const emit = (type, fields, tail = "") => {
+    const line = `${JSON.stringify({ type, seq: seq++, time, ...fields }).slice(0, -1)}${tail}}\n`;
     text += line;
     if (text.length > 2 ** 20) text = text.slice(writeSync(file, text));
     return line.length;
@@ -63,29 +74,43 @@ function writeProcess({
   emit("start", { format: 1, process: id, rank, worldSize: ranks, ...place, versions: {} });
   emit("placement", { restarts });
   time += START_UP_SECONDS;
+  emit("sources", { files: [{ file: place.script, sha256: "0".repeat(64) }] });
+  if (ranks > 1) emit("layout", { rank, worldSize: ranks, sharded: false });
   emit("model", { model: "Model", layers: MODEL });
   const path = "/jobs/latest.pt";
   if (first > 0) emit("restore", { source: "file", step: first, path, loadedAt: time });
   for (let step = first; step < last; step++) {
     time += STEP_SECONDS;
-    const stride = 2 ** Math.floor(stepBytes / allowance);
-    if (step % stride === 0 || step === first || step >= last - Math.min(stride, 64)) {
-      stepBytes += emit("step", { step, ...metricsOf(step) });
+    const count = step - first + 1;
+    if (!thinned || step === first || step % strideAfter(written.step) === 0) {
+      written.step += emit("step", { step, ...metricsOf(step) });
+      lastKept = step;
+    } else if (last - step <= 2 * RECENT_STEPS) {
+      leftOut = [...leftOut.slice(1 - RECENT_STEPS), { time, step, ...metricsOf(step) }];
     }
-    if ((step - first) % Math.ceil((last - first) / MEASURED_STEPS) === 0 && time >= layersDue) {
-      const size = emit("layers", { step, model: "Model", layers: MEASURES });
-      layerBytes += size;
-      layersDue = time + Math.max(1, size / 20_000) * 2 ** Math.floor(layerBytes / allowance);
+    if (count > 8 && step % (8 * strideAfter(written.pace)) === 0) {
+      written.pace += emit("pace", { step, steps: 8, ...PACE });
+    }
+    if (ranks > 1 && (count & (count - 1)) === 0) emit("verification", { step, ...VERIFIED });
+    if (time >= layersDue) {
+      const size = emit("layers", { step, model: "Model" }, MEASURES);
+      written.layers += size;
+      layersDue = time + Math.max(1, size / 20_000) * strideAfter(written.layers);
     }
     if (rank === 0 && step + 1 === savedAt)
       emit("checkpoint", { action: "save", path, step: savedAt });
   }
   if (ending === "killed") {
     const pulse = { time, step: last, phase: "forward", since: time };
-    writeFileSync(join(folder, `${id}.pulse`), `${JSON.stringify(pulse)}\n`);
+    const lines = [pulse, ...leftOut.map((fields) => ({ type: "step", seq, ...fields }))];
+    const slots = lines.map((it) => `${JSON.stringify(it).padEnd(255)}\n`);
+    writeFileSync(join(folder, `${id}.pulse`), slots.join(""));
   } else {
     time += 1;
     const error = ending ? "RuntimeError: Connection closed by peer" : undefined;
+    const overtaken = leftOut.filter(({ step }) => step < lastKept);
+    if (error && overtaken.length > 0) emit("backfill", { steps: overtaken });
+    for (const fields of leftOut.slice(overtaken.length)) emit("step", fields);
     if (error) emit("failure", { kind: "peer", error, step: last, phase: "backward" });
     emit("end", { steps: last, exitCode: error ? 1 : 0, error });
   }
@@ -101,13 +126,24 @@ function metricsOf(step) {
   return { loss, gradNorm: 1 + Math.sin(step) / 3, lossScale };
 }
 
+const PACE = { optimizer: 0.0312, between: 0.0104, forward: 0.1523, backward: 0.3061 };
+const VERIFIED = {
+  after: "routine",
+  against: "replicas",
+  outcome: "same",
+  message: "All 100 tensors were the same on every rank, before this step.",
+  tensors: 100,
+};
+const PLACE = { file: "/jobs/model.py", line: 32 };
+
 const MODEL = Array.from({ length: LAYERS }, (_, index) => ({
   module: index ? `blocks.${index}` : "",
   class: "Linear",
   parameterCount: 4096 * 4096,
+  ...PLACE,
 }));
 
-/** @param {string} name */
+/** @param {string} [name] */
 function tensor(name) {
   return {
     name,
@@ -120,10 +156,19 @@ function tensor(name) {
   };
 }
 
-const MEASURES = MODEL.map(({ module }) => ({
-  module,
-  compute: "float16",
-  inputs: [tensor("input")],
-  outputs: [tensor("output")],
-  parameters: [{ ...tensor("weight"), state: [tensor("exp_avg")] }],
-}));
+/** The last field of a `layers` event, as text, since it is most of what is written. */
+const MEASURES = `,"layers":${JSON.stringify(
+  MODEL.map(({ module }) => ({
+    module,
+    ...PLACE,
+    compute: "float16",
+    inputs: [tensor("input")],
+    outputs: [tensor("output")],
+    outputGradient: tensor(),
+    parameters: ["weight", "bias"].map((name) => ({
+      ...tensor(name),
+      gradient: tensor(),
+      state: [tensor("exp_avg"), tensor("exp_avg_sq")],
+    })),
+  })),
+)}`;

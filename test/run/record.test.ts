@@ -1,5 +1,6 @@
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
+import { ProcessState } from "../../src/run/process";
 import { RecordParser } from "../../src/run/record";
 import { SAMPLE, SAMPLE_LINES, sampleWith } from "./sample";
 
@@ -68,4 +69,17 @@ describe("a record", () => {
       { code: "record-too-new", message: expect.stringMatching(/format 2.*Update Ulpscope/) },
     ]);
   });
+});
+
+test("a long run's ranges are sampled, but not its latest or those that show a fault", () => {
+  const process = new ProcessState("p");
+  const parser = new RecordParser("r.jsonl", (...it) => process.deferMeasures(...it));
+  const layers = [{ module: "m".repeat(2 ** 18), inputs: [], outputs: [] }];
+  const ranges = (step: number) =>
+    JSON.stringify({ type: "layers", seq: 0, time: 0, step, model: "Net", layers });
+  const lines = Array.from({ length: 60 }, (_, step) => ranges(step));
+  lines.splice(55, 0, SAMPLE_LINES.find((line) => line.includes('"type":"finding"')) ?? "");
+  const parsed = parser.push(`${lines.join("\n")}\n`).filter((it) => it.type === "layers");
+  expect(parsed.map(({ step }) => step).slice(14)).toEqual([14, 15, 47, 55]);
+  expect(process.measures.get("Net")?.step).toBe(59);
 });

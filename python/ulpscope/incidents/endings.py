@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import functools
 import os
 import re
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
@@ -18,6 +21,7 @@ from .progress import Progress
 Kind = Literal["exception", "memory", "exit", "peer", "timeout"]
 
 _PART = "recording how the script ends"
+_EXIT_PATIENCE_SECONDS = 5.0
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.IGNORECASE
 )
@@ -62,15 +66,25 @@ class Endings:
                 self.script_ended(error)
             print_exception(kind, error, trace)
 
-        @functools.wraps(exit_at_once)
-        def on_exit(status: int) -> NoReturn:  # it runs no exit handlers, and looks like a kill
-            if os.getpid() == self._pid and isinstance(status, int):
-                leaving = SystemExit(status)
-                leaving.__context__ = sys.exc_info()[1]
-                self.script_ended(leaving)
-                self._gaps.attempt(_PART, before_sudden_exit)
+        def exit_later(status: int) -> None:
+            time.sleep(_EXIT_PATIENCE_SECONDS)
             exit_at_once(status)
 
+        @functools.wraps(exit_at_once, assigned=("__name__", "__qualname__", "__doc__"))
+        def on_exit(status: int) -> NoReturn:  # it runs no exit handlers, and looks like a kill
+            try:
+                if os.getpid() == self._pid and isinstance(status, int):
+                    leaving = SystemExit(status)
+                    leaving.__context__ = sys.exc_info()[1]
+                    # A script's own watchdog ends it this way, perhaps because the disk hangs.
+                    with contextlib.suppress(RuntimeError):
+                        _thread.start_new_thread(exit_later, (status,))
+                    self.script_ended(leaving)
+                    self._gaps.attempt(_PART, before_sudden_exit)
+            finally:
+                exit_at_once(status)
+
+        on_exit.__module__ = "os"  # where pickle looks for it
         sys.excepthook, os._exit = on_exception, on_exit
 
     def script_ended(self, error: BaseException | None) -> None:

@@ -16,10 +16,15 @@ from types import FrameType
 from ..clock import now
 from ..gaps import Gaps
 from ..link.events import EventLog, Json
+from ..link.record import Record
 from .places import script_line
 from .progress import SHORTEST_STALL_SECONDS, Progress
 
 _PART = "watching for hangs"
+_SLOW_FOLDER = (
+    "The run's folder is slow to write, so steps are now recorded in the background. If this "
+    "process is killed, its last second may be missing from the record."
+)
 _BEAT_SECONDS = 0.5
 _USUAL_STEPS_IN_A_STALL = 5
 _STALLS_PER_DOUBLING = 200  # of the shortest that is recorded
@@ -34,12 +39,14 @@ _THREADING = (
 
 
 class Watchdog:
-    def __init__(self, log: EventLog, gaps: Gaps, progress: Progress) -> None:
+    def __init__(self, log: EventLog, gaps: Gaps, progress: Progress, record: Record) -> None:
         self._log = log
         self._gaps = gaps
         self._progress = progress
+        self._record = record
         self._stopping = threading.Event()
-        self._lock = threading.RLock()
+        # A second lock could deadlock: a signal's handler may end a wait in the middle of an emit.
+        self._lock = log.lock
         self._open_since: float | None = None  # which wait the fields below are about
         self._look: Json = {}
         self._report_at = 0.0
@@ -54,7 +61,9 @@ class Watchdog:
 
     def _run(self) -> None:
         while not self._stopping.wait(_BEAT_SECONDS):
-            self._progress.pulse.tick()
+            self._record.tick()
+            if self._record.speed.is_slow:
+                self._gaps.report("slow folder", _SLOW_FOLDER)
             self._gaps.attempt(_PART, self._check)
 
     def _is_stall(self, seconds: float) -> bool:
@@ -64,13 +73,13 @@ class Watchdog:
         return usual is not None and seconds > _USUAL_STEPS_IN_A_STALL * usual
 
     def _check(self) -> None:
+        since = self._progress.since
+        seconds = now() - since
+        frame = self._is_stall(seconds) and sys._current_frames().get(self._progress.thread)
+        if not frame:
+            return
+        look = _look_at(frame)
         with self._lock:
-            since = self._progress.since
-            seconds = now() - since
-            frame = self._is_stall(seconds) and sys._current_frames().get(self._progress.thread)
-            if not frame:
-                return
-            look = _look_at(frame)
             if since != self._progress.since:
                 return  # it moved as we looked
             if since != self._open_since:

@@ -40,27 +40,54 @@ class EventLog:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._lock = threading.RLock()  # a signal handler may save a checkpoint mid-emit
+        self.lock = threading.RLock()  # a signal handler may save a checkpoint mid-emit
         self._recent: deque[str] = deque()
         self._recent_bytes = 0
-        self._jotted: deque[Json] = deque(maxlen=RECENT_STEPS)
         self.next = 0
+        self._jotted: deque[Json] = deque(maxlen=RECENT_STEPS)
+        self._jotted_since_step = 0
+        self._steps_to_keep = 0
+        self._findings: set[int] = set()
 
     def emit(self, type: str, **fields: Any) -> int:
         """Appends an event, without its fields that are None. Returns its size in bytes."""
-        with self._lock:
+        with self.lock:
             if type == "step":
-                self._jotted.clear()
-            elif type in ("failure", "restore", "end"):
-                while self._jotted:
-                    self._append("step", self._jotted.popleft())
+                self._jotted_since_step = 0
+            elif self._is_trouble(type, fields):
+                self._write_jotted(len(self._jotted))
+                self._steps_to_keep = RECENT_STEPS
+            elif type in ("restore", "end"):
+                self._write_jotted(min(self._jotted_since_step, len(self._jotted)))
             return self._append(type, {"time": round(now(), 3), **fields})
 
     def jot_step(self, **fields: Any) -> None:
-        """A step that thinning leaves out. It counts after all if it is among the last."""
+        """A step that thinning leaves out. It counts after all if it is last, or near trouble."""
+        if self._steps_to_keep:
+            self._steps_to_keep -= 1
+            self.emit("step", **fields)
+            return
         fields = {"time": round(now(), 3), **fields}
         self._jotted.append(fields)
+        self._jotted_since_step += 1
         self._record.pulse.jot(encode({"type": "step", "seq": self.next, **fields}))
+
+    def _is_trouble(self, type: str, fields: Json) -> bool:
+        if type != "finding":
+            return type == "failure" or (type == "restore" and fields.get("from") is not None)
+        is_new = fields["finding"]["id"] not in self._findings  # not only counted again
+        self._findings.add(fields["finding"]["id"])
+        return is_new
+
+    def _write_jotted(self, count: int) -> None:
+        """The latest `count`. `step` events are in order, so those that are overtaken go apart."""
+        steps = [self._jotted.pop() for _ in range(count)][::-1]
+        overtaken = max(0, count - self._jotted_since_step)
+        self._jotted_since_step = 0
+        if overtaken:
+            self._append("backfill", {"time": round(now(), 3), "steps": steps[:overtaken]})
+        for step in steps[overtaken:]:
+            self._append("step", step)
 
     def _append(self, type: str, fields: Json) -> int:
         line = encode({"type": type, "seq": self.next, **fields})
@@ -74,7 +101,7 @@ class EventLog:
 
     def since(self, start: int) -> tuple[Iterator[str], int]:
         """The events so far from `start` on, and the number after the last of them."""
-        with self._lock:
+        with self.lock:
             stop = self.next
             oldest = stop - len(self._recent)
             recent = [self._recent[seq - stop] for seq in range(max(start, oldest), stop)]

@@ -11,8 +11,10 @@ import contextlib
 import os
 import threading
 from pathlib import Path
+from time import monotonic
 
 from ..clock import now
+from .write_speed import WriteSpeed
 
 RECENT_STEPS = 64
 
@@ -20,8 +22,10 @@ _SLOT_BYTES = 256
 
 
 class Pulse:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, speed: WriteSpeed) -> None:
         self._path = path
+        self._speed = speed
+        self._unwritten: dict[int, bytes] = {}  # by slot, in a slow folder
         self._jotted = 0
         self.descriptor: int | None = None  # for appending
         self._slots: int | None = None
@@ -39,7 +43,13 @@ class Pulse:
 
     def tick(self) -> None:
         """For another thread, which must not put an older position over a newer one."""
-        self._write(0, _opening().encode())
+        self.flush()
+        self._write_now(0, _opening().encode())
+
+    def flush(self) -> None:
+        for slot in sorted(self._unwritten.copy()):
+            if data := self._unwritten.pop(slot, None):
+                self._write_now(slot, data)
 
     def jot(self, line: str) -> None:
         if len(line) < _SLOT_BYTES:
@@ -53,11 +63,20 @@ class Pulse:
             self._path.unlink()
 
     def _write(self, slot: int, data: bytes) -> None:
+        if self._speed.is_slow:
+            self._unwritten[slot] = data
+            return
+        began = monotonic()
+        self._write_now(slot, data)
+        self._speed.wrote(began)
+
+    def _write_now(self, slot: int, data: bytes) -> None:
         if (slots := self._slots) is not None:
-            try:  # noqa: SIM105, as this runs on every step
+            try:
                 _write_at(slots, data, slot * _SLOT_BYTES)
-            except OSError:
-                pass
+            except OSError as error:
+                if error.errno is None:  # a TimeoutError from the script's signal handler
+                    raise
 
 
 def _opening() -> str:

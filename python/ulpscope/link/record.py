@@ -2,13 +2,16 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Iterator
+from time import monotonic
 from typing import BinaryIO
 
 from ..clock import now
 from ..console import say
 from .folder import RunFolder
 from .pulse import Pulse
+from .write_speed import WriteSpeed
 
 _RETRY_SECONDS = 5.0
 _MAX_BACKLOG_BYTES = 4 << 20
@@ -20,6 +23,7 @@ class Record:
     """The run record on disk. When it cannot be written, it says so once and training goes on.
 
     A disk that filled up may get room again. Until then, lines wait in memory, metrics aside.
+    In a slow folder, metrics wait for `tick`.
     """
 
     def __init__(self, folder: RunFolder) -> None:
@@ -27,7 +31,9 @@ class Record:
         self._file: BinaryIO | None = None
         self._backlog = bytearray()
         self._retry_at = 0.0
+        self._lock = threading.RLock()
         self._is_writing = False
+        self.speed = WriteSpeed()
         self._has_complained = False
         self.clock_offset = 0.0  # seconds by which the file system's clock is ahead of ours
         try:
@@ -37,7 +43,7 @@ class Record:
             self.clock_offset = os.fstat(self._file.fileno()).st_mtime - now()
         except OSError as error:
             self._complain(error)
-        self.pulse = Pulse(self._path.with_name(f"{folder.process}.pulse"))
+        self.pulse = Pulse(self._path.with_name(f"{folder.process}.pulse"), self.speed)
 
     @property
     def is_behind(self) -> bool:
@@ -48,13 +54,26 @@ class Record:
             return
         if self._retry_at and now() >= self._retry_at:
             self.flush()
-        if not self._retry_at:
-            self._backlog += f"{line}\n".encode()
+        data = f"{line}\n".encode()
+        if not (self._retry_at or (is_metric and self.speed.is_slow)):
+            began = monotonic()
+            self._backlog.extend(data)
             self.flush()
-        elif not is_metric and len(self._backlog) < _MAX_BACKLOG_BYTES:
-            self._backlog += f"{line}\n".encode()
+            self.speed.wrote(began)
+        elif len(self._backlog) < _MAX_BACKLOG_BYTES and not (is_metric and self._retry_at):
+            self._backlog.extend(data)
+
+    def tick(self) -> None:
+        """For another thread: shows that the process lives, and writes what has been put off."""
+        if self.speed.is_slow and not self._retry_at:
+            self.flush()
+        self.pulse.tick()
 
     def flush(self) -> None:
+        with self._lock:
+            self._write_backlog()
+
+    def _write_backlog(self) -> None:
         # A signal handler may emit in the middle of a write. The loop below takes its line too.
         if self._file is None or self._is_writing:
             return
@@ -64,6 +83,8 @@ class Record:
                 del self._backlog[: self._file.write(bytes(self._backlog))]
             self._retry_at = 0.0
         except OSError as error:
+            if error.errno is None:  # a TimeoutError from the script's signal handler
+                raise
             self._retry_at = now() + _RETRY_SECONDS
             self._complain(error)
         finally:

@@ -129,7 +129,9 @@ function eventMarks(process: ProcessState): Mark[] {
   const echoes = seen.filter(({ finding }) => finding.fromRank !== undefined);
   const saves = process.checkpoints.filter(({ action }) => action === "save");
   const restores = process.restores.map((it) => ({ ...it, time: it.loadedAt }));
-  const skips = [...table.skipped].map((row) => ({ row, time: table.times[row] as number }));
+  const skips = [...table.skipped]
+    .sort((a, b) => a - b)
+    .map((row) => ({ row, time: table.times[row] as number }));
   return [
     ...marksOf("finding", faults, ({ finding }) => [
       `${describeFinding(finding)}\n${finding.message}`,

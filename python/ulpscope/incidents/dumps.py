@@ -1,0 +1,85 @@
+"""Has a dying process write its stack to the pulse file, where nobody else has asked for it.
+
+A Python handler of ours for SIGTERM would not run while the trainer waits in a collective, and so
+would keep alive a process that should die. `faulthandler` needs no interpreter: it writes the
+stack and raises the signal again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+
+
+class Dumps:
+    def __init__(self) -> None:
+        self._descriptor: int | None = None
+        self._sigterm_handler: int | None = None  # its address, once we have installed it
+        self._has_crashes = False
+
+    def install(self, descriptor: int | None) -> None:
+        # On Windows, `faulthandler` takes no SIGTERM, and also dumps exceptions that are handled.
+        if descriptor is None or not hasattr(faulthandler, "register"):
+            return
+        # A JVM in the process, for one, handles SIGSEGV in its ordinary work.
+        if not any(_native_handler(getattr(signal, name)) for name in _CRASHES):
+            self._take_crashes(descriptor)
+        self._descriptor = descriptor
+        self._take_sigterm()
+        os.register_at_fork(after_in_child=self._stop)  # a worker's death is not its parent's
+
+    @contextlib.contextmanager
+    def making_way(self) -> Iterator[None]:
+        """Around a change of SIGTERM's handler."""
+        if self._sigterm_handler is not None:
+            self._sigterm_handler = None
+            faulthandler.unregister(signal.SIGTERM)
+        try:
+            yield
+        finally:
+            self._take_sigterm()
+
+    def _take_sigterm(self) -> None:
+        if self._descriptor is not None and not _native_handler(signal.SIGTERM):
+            faulthandler.register(signal.SIGTERM, self._descriptor, all_threads=False, chain=True)
+            self._sigterm_handler = _native_handler(signal.SIGTERM)
+
+    def _take_crashes(self, descriptor: int) -> None:
+        enable, is_enabled = faulthandler.enable, faulthandler.is_enabled
+        enable(descriptor, all_threads=False)
+        self._has_crashes = True
+
+        @functools.wraps(enable)
+        def enable_for_script(*args: Any, **kwargs: Any) -> None:
+            enable(*args, **kwargs)
+            self._has_crashes = False
+
+        @functools.wraps(is_enabled)
+        def is_enabled_for_script() -> bool:
+            return is_enabled() and not self._has_crashes
+
+        faulthandler.enable, faulthandler.is_enabled = enable_for_script, is_enabled_for_script
+
+    def _stop(self) -> None:
+        # Unregistering puts back the default, even over a handler that has since replaced ours.
+        if self._sigterm_handler and self._sigterm_handler == _native_handler(signal.SIGTERM):
+            faulthandler.unregister(signal.SIGTERM)
+        if self._has_crashes:
+            faulthandler.disable()
+        self._descriptor, self._sigterm_handler, self._has_crashes = None, None, False
+
+
+def _native_handler(number: int) -> int | None:
+    """None for the default action. `signal.getsignal` knows of no handler that C code has set."""
+    import ctypes  # here, as a Python built without it should lose only the dumps
+
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    address: int | None = get(number)
+    return address
