@@ -1,7 +1,10 @@
 // What the dashboard page draws. Its size does not grow with the length of the run.
+import { checkpointsAmong } from "../checkpoint/saves";
+import type { EventOf } from "../protocol/events";
 import { counted } from "../protocol/format";
-import { describeFinding, fileName } from "./describe";
+import { checkpointName, describeFinding } from "./describe";
 import type { HeadroomMap } from "./headroom-history";
+import { groupBy } from "./incidents/attempts";
 import type { ProcessState } from "./process";
 import { joinRanges, type Line, type StepRange } from "./series";
 import { wholeGradNorm } from "./shards";
@@ -84,7 +87,8 @@ function chartsOf(process: ProcessState, processes: readonly ProcessState[]): Ch
   });
 }
 
-function eventsByKind({ metrics, findings, checkpoints }: ProcessState): ListedEvent[][] {
+function eventsByKind(process: ProcessState): ListedEvent[][] {
+  const { metrics, findings } = process;
   const at = (step: number) => ({ first: step, last: step });
   const steps = ({ first, last }: StepRange) => counted(last - first + 1, "step");
   return [
@@ -102,11 +106,23 @@ function eventsByKind({ metrics, findings, checkpoints }: ProcessState): ListedE
       ...range,
       text: `the scaler skipped ${steps(range)}`,
     })),
-    checkpoints.map(({ action, path, step }) => ({
-      kind: "checkpoint",
-      ...at(step),
-      text: `${action === "save" ? "saved" : "loaded"} ${fileName(path)}`,
-      path,
-    })),
+    checkpointEvents(process),
   ];
+}
+
+/** One for each checkpoint, however many files it has. */
+function checkpointEvents({ checkpoints, restores }: ProcessState): ListedEvent[] {
+  // The probe counts from 0 until it knows that a load was a resume.
+  const resumedAt = restores.find(({ from }) => from === undefined)?.step ?? 0;
+  return groupBy(checkpoints, ({ action, step }) => `${action} ${step}`).flatMap((files) => {
+    const [{ action, step }] = files as [EventOf<"checkpoint">];
+    const at = step || resumedAt;
+    return checkpointsAmong(files.map(({ path }) => path)).map((path) => ({
+      kind: "checkpoint",
+      first: at,
+      last: at,
+      text: `${action === "save" ? "saved" : "loaded"} ${checkpointName(path)}`,
+      path,
+    }));
+  });
 }

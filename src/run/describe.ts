@@ -108,6 +108,14 @@ export function fileName(path: string): string {
   return path.replace(/.*[\\/]/s, "");
 }
 
+/** With its folder where that is numbered, as in "checkpoint-15/model.safetensors". */
+export function checkpointName(path: string): string {
+  const [folder = "", name = ""] = path.split(/[\\/]/).slice(-2);
+  return /^[a-z_-]*(checkpoint|ckpt|step|iter|epoch)\D*\d+$/i.test(folder)
+    ? `${folder}/${name}`
+    : fileName(path);
+}
+
 export function joinParts(parts: readonly (string | 0 | false | undefined)[]): string {
   return parts.filter(Boolean).join(" · ");
 }

@@ -70,3 +70,38 @@ test("at a stop, an optimizer that has yet to step shows no norm", () => {
   const [norm] = dashboardOf(processOf([step(0, 0), step(0, 1), step(1, 0), stop])).charts;
   expect(norm?.lines.map(({ latest }) => latest)).toEqual([2, undefined]);
 });
+
+test("steps that are told late, even twice, end up as if they had been told in order", () => {
+  const flags = fc.record({ isLate: fc.boolean(), skipped: fc.boolean(), isNaN: fc.boolean() });
+  fc.assert(
+    fc.property(fc.array(flags), (made) => {
+      const kept = { isLate: false, skipped: false, isNaN: false };
+      const steps = [kept, ...made, kept].map(({ isLate, skipped, isNaN: isBad }, step) => {
+        const loss = isBad ? "NaN" : step;
+        return { isLate, type: "step", time: step >> 1, step, loss, skipped };
+      });
+      const backfill = { type: "backfill", steps: steps.filter(({ isLate }) => isLate) };
+      const late = processOf([...steps.filter(({ isLate }) => !isLate), backfill, backfill]);
+      expect(late.metrics.table).toEqual(processOf(steps).metrics.table);
+      expect(dashboardOf(late)).toEqual(dashboardOf(processOf(steps)));
+    }),
+    { seed: 7 },
+  );
+});
+
+test("a checkpoint's files are one event, and a resume is placed at its step", () => {
+  const files = (action: string, folder: string, step: number) =>
+    ["model.safetensors", "optimizer.pt"].map((name) => {
+      return { type: "checkpoint", action, path: `/out/${folder}/${name}`, step };
+    });
+  const restore = { type: "restore", source: "file", step: 15, loadedAt: 0 };
+  const told = [
+    ...files("load", "checkpoint-15", 0),
+    restore,
+    ...files("save", "checkpoint-30", 30),
+  ];
+  expect(dashboardOf(processOf(told)).events).toMatchObject([
+    { first: 30, text: "saved checkpoint-30", path: "/out/checkpoint-30" },
+    { first: 15, text: "loaded checkpoint-15" },
+  ]);
+});

@@ -223,3 +223,19 @@ test("durations have at most two units, and round into the next", () => {
     ...["1 min", "4 min 5 s", "1 h", "2 d 3 h"],
   ]);
 });
+
+test("another job in the same folder is not the restart", () => {
+  const alone = (made: Partial<Made>) => rankOf({ rank: 0, ranks: 1, ...made });
+  const crashed = alone({ later: [failed("exception", 10)] });
+  const [alongside, other, resumer] = [
+    alone({ at: 2, steps: [0, 30], later: [finished(30)] }),
+    alone({ at: 30, later: [finished(10)] }),
+    alone({ at: 30, steps: [6, 20], before: [resumed(6)], later: [finished(20)] }),
+  ];
+  for (const { start } of [other, resumer]) Object.assign(start ?? {}, { script: "other.py" });
+  expect([alongside, other, resumer].flatMap((it) => gists(tell([crashed, it])))).toEqual([
+    ["exception", 0, 10, 0, false],
+    ["exception", 0, 10, 0, false],
+    ["exception", 0, 10, 4, true],
+  ]);
+});

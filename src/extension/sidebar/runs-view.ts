@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import { type RunSource, statusOfRun, storyOfRun } from "../../node/run/source";
 import { runProgress, runTitle } from "../../node/run/title";
 import { counted } from "../../protocol/format";
-import { joinParts } from "../../run/describe";
+import { fileName, joinParts } from "../../run/describe";
 import { currentRanks, findingsOf, isError, isFault, isRunning, type Status } from "../../run/run";
 import type { DebugSessions } from "../debugging/sessions";
 import { type RunCatalog, startedAt } from "../runs/catalog";
@@ -65,7 +65,8 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
     this.changed.fire(undefined);
 
     const faults = runs.filter((run) => isRunning(statusOfRun(run)) && hasError(run)).length;
-    this.view.badge = { value: faults, tooltip: `${counted(faults, "live run")} with a fault` };
+    const tooltip = `${counted(faults, "live run")} with a fault`;
+    this.view.badge = faults > 0 ? { value: faults, tooltip } : undefined;
   }
 
   private runRow(run: RunSource, amongOthers: boolean): Row {
@@ -74,6 +75,9 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
     const isShown = run === this.focus.shown?.run;
     const ranks = currentRanks(run.processes);
     const { incidents } = storyOfRun(run);
+    const hasNamesake =
+      !run.key.includes(".ulpscope") &&
+      this.catalog.runs.some((it) => it !== run && runTitle(it) === runTitle(run));
     const children = problemItems(run);
     const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
     const collapsibleState = children.length === 0 ? None : isShown ? Expanded : Collapsed;
@@ -83,6 +87,7 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
       id: `${collapsibleState} ${run.key}`,
       label: runTitle(run),
       description: joinParts([
+        hasNamesake && "runDir" in run.attachTo && fileName(run.attachTo.runDir),
         isShown && amongOthers && "shown",
         // The step is in the status bar. Here it would redraw the row all day.
         status === "live" ? "live" : runProgress(run),

@@ -1,7 +1,7 @@
 // What came of a failure: the restart, the state that was loaded, and the first good step.
 import type { EventOf } from "../../protocol/events";
 import { counted } from "../../protocol/format";
-import { describeLane, fileName } from "../describe";
+import { checkpointName, describeLane, fileName } from "../describe";
 import type { ProcessState } from "../process";
 import { savedCheckpoints } from "../run";
 import { recoveryVerdict } from "../verification";
@@ -17,7 +17,8 @@ export interface Aftermath {
 }
 
 export function withRecovery(failure: Incident, aftermath: Aftermath, clock: RunClock): Incident {
-  const { earlier, later, until } = aftermath;
+  const { earlier, until } = aftermath;
+  const later = aftermath.later.filter((it) => isRestart(it, failure.process));
   const stages = [...failure.stages];
   if (later[0]) stages.push(restartStage(later[0], failure, clock));
 
@@ -53,6 +54,17 @@ export function withRecovery(failure: Incident, aftermath: Aftermath, clock: Run
   };
 }
 
+/** Unrelated jobs may share a folder: another script, or one that trained at the same time. */
+function isRestart({ processes }: Attempt, failed: ProcessState): boolean {
+  const scriptOf = ({ start }: ProcessState) => fileName(start?.script ?? "");
+  const lastStepAt = failed.metrics.table.times.at(-1) ?? -Infinity;
+  const ranAlongside = ({ start, metrics }: ProcessState) =>
+    start?.host === failed.start?.host && (metrics.table.times[0] ?? Infinity) < lastStepAt;
+  const goesOn = (it: ProcessState) =>
+    scriptOf(it) === scriptOf(failed) || it.restores.some(({ step }) => step);
+  return processes.some(goesOn) && !processes.some(ranAlongside);
+}
+
 export function downUntil(incident: Incident, end: number): Incident {
   const { process, time: from } = incident;
   const to = Math.max(from, end);
@@ -69,7 +81,7 @@ export function transferStage(
   clock: RunClock,
 ): Stage {
   const what = step === undefined ? "a state whose step is unknown" : `the state of step ${step}`;
-  const origin = source === "peer" ? `replica ${peer ?? "peers"}` : path && fileName(path);
+  const origin = source === "peer" ? `replica ${peer ?? "peers"}` : path && checkpointName(path);
   const text = `${describeLane(process)} loaded ${what}${origin ? ` from ${origin}` : ""}`;
   return { stage: "transfer", time: clock.at(process, loadedAt), text, path, file, line };
 }

@@ -1,6 +1,6 @@
 // Incidents in which no process ended: rollbacks, and replicas that fell behind.
 import type { EventOf } from "../../protocol/events";
-import { describeLane, fileName } from "../describe";
+import { checkpointName, describeLane } from "../describe";
 import type { ProcessState } from "../process";
 import { type Attempt, groupBy, type RunClock } from "./attempts";
 import { errorSince, type Incident, incidentFrom } from "./incident";
@@ -44,9 +44,15 @@ function setback(
   const resumedAt = table.rowAt(restore.time);
   const lastStepAt = Math.min(table.times[resumedAt - 1] ?? Infinity, restore.loadedAt);
   const time = clock.at(process, lastStepAt);
+  const refusal = process.failedCommits.findLast(
+    (it) => it.step === from && it.time <= restore.time,
+  );
+  const why = refusal
+    ? `could not commit step ${from}${refusal.error ? ` (${refusal.error})` : ""}`
+    : "dropped out of the quorum";
   const cause = isHeal
-    ? `${describeLane(process)} dropped out of the quorum, and fell behind`
-    : `the script went back to step ${step}${path ? `, from ${fileName(path)}` : ""}`;
+    ? `${describeLane(process)} ${why}, and fell behind`
+    : `the script went back to step ${step}${path ? `, from ${checkpointName(path)}` : ""}`;
   const kind = isHeal ? "dropped" : "rollback";
   const onset = incidentFrom({ kind, process, step: from, cause, time, file, line });
 
