@@ -3,10 +3,10 @@ import { type ChildProcess, execFile, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
 import { pathToFileURL } from "node:url";
 import { promisify } from "node:util";
 import { type Browser, chromium, type Frame, type Page } from "playwright-core";
-import { expect, vi } from "vitest";
 import { findChromium } from "../../scripts/chromium.mjs";
 import { codeServerEnvironment, findCodeServer } from "../../scripts/code-server.mjs";
 import { root, scratch } from "../paths";
@@ -138,8 +138,14 @@ export class Editor {
 }
 
 /** Retries `attempt` until it no longer throws. */
-export function eventually<T>(attempt: () => T | Promise<T>): Promise<T> {
-  return vi.waitFor(attempt, { timeout: PATIENCE_MS, interval: 100 });
+export async function eventually<T>(attempt: () => T | Promise<T>): Promise<T> {
+  for (const until = Date.now() + PATIENCE_MS; ; await setTimeout(100)) {
+    try {
+      return await attempt();
+    } catch (error) {
+      if (Date.now() > until) throw error;
+    }
+  }
 }
 
 /** Whether the workbench shows the outermost iframe around `frame`. */
@@ -168,7 +174,7 @@ async function startServer(profile: string, vsix: string, trusted: boolean): Pro
   const env = codeServerEnvironment(codeServer);
   const install = [...common, "--install-extension", vsix];
   const { stdout } = await promisify(execFile)(codeServer, install, { env });
-  expect(stdout).toContain("successfully installed");
+  if (!stdout.includes("successfully installed")) throw new Error(`Not installed:\n${stdout}`);
 
   const quiet = ["--disable-telemetry", "--disable-update-check"];
   if (trusted) quiet.push("--disable-workspace-trust");
