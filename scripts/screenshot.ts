@@ -17,6 +17,7 @@ const { page } = editor;
 try {
   await page.setViewportSize({ width: 1680, height: 1000 });
   await editor.openFile("train.py");
+  await page.locator(".view-line").first().waitFor();
   await editor.runCommand("Ulpscope: Debug Training Script");
   await page.locator(".exception-widget").waitFor({ timeout: 180_000 });
   const failing = page.getByRole("treeitem", { name: "mlp.down · ", selected: true });
