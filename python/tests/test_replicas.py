@@ -85,8 +85,8 @@ def test_a_healthy_job_has_no_finding(train, name):
     if name.startswith("FSDP2"):
         assert [rank.recoveries for rank in ranks_of(run)] == [[("saved", "same")]] * 2
     if name.startswith(("accumulation", "gradients", "a sharded")):
-        agreed = [event["step"] for event in ranks_of(run)[1].events("verification")]
-        assert agreed[:4] == [0, 1, 3, 7]
+        told = ranks_of(run)[1].events("verification")
+        assert [event["step"] for event in told if event["after"] == "routine"] == [0, 1, 3, 7]
 
 
 @pytest.mark.parametrize(

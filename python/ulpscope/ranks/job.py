@@ -94,7 +94,7 @@ class Job:
 
     def _follow_process_groups(self) -> None:
         patch(DistributedDataParallel, "__init__", self._wrap)
-        patch(torch.distributed.algorithms.Join, "__exit__", self._end_join)
+        patch(torch.distributed.algorithms.join.Join, "__exit__", self._end_join)
         # Both init_process_group and destroy_process_group call it, however they were imported.
         patch(torch.distributed.distributed_c10d, "_update_default_pg", self._set_group)
         if torch.distributed.is_initialized():
@@ -238,7 +238,8 @@ class Job:
 
     def _end_join(self, original: Call, join: Any, *error: object) -> Any:
         # In these cases no rank goes on alone, so they have all made the same updates.
-        if not getattr(join, "_enable", True) or getattr(join, "_throw_on_early_termination", 0):
+        throws = getattr(join, "_throw_on_early_termination", False)
+        if throws or not getattr(join, "_enable", True):
             return original(join, *error)
         self._gate.run(_RANKS, self._ran_out_of_data, join)
         result = original(join, *error)
