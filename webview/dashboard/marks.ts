@@ -42,11 +42,13 @@ export function drawMarks(plot: uPlot, marks: readonly Mark[]): void {
     for (const { first, last } of marks.filter((mark) => mark.kind === kind)) {
       const left = plot.valToPos(first, "x", true);
       const width = plot.valToPos(last, "x", true) - left;
-      ctx.globalAlpha = kind === "finding" ? 0.9 : width > pixel ? 0.1 : 0.25;
+      const middle = left + width / 2;
+      const isCrowded = glyphsAt.some((taken) => Math.abs(taken - middle) < GLYPH_WIDTH * pixel);
+      // Strong lines side by side would hide the curve.
+      ctx.globalAlpha = isCrowded || width > pixel ? 0.1 : kind === "finding" ? 0.9 : 0.25;
       ctx.fillRect(left - pixel / 2, bbox.top, width + pixel, bbox.height);
 
-      const middle = left + width / 2;
-      if (glyphsAt.some((taken) => Math.abs(taken - middle) < GLYPH_WIDTH * pixel)) continue;
+      if (isCrowded) continue;
       glyphsAt.push(middle);
       ctx.globalAlpha = 1;
       ctx.fillText(glyph, middle, bbox.top);
