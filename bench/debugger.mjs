@@ -14,6 +14,8 @@ const ROUNDS = 12;
 const FAULTS = 5;
 const TARGET_SECONDS = 1;
 const ONE = "model.layers.2.mlp.down_proj";
+/** In the order of the trainer's faults, each with the layer that it begins in. */
+const ORIGINS = { backward: "model.layers.2.mlp.act_fn", forward: ONE };
 
 /** They take turns step by step. None ever stops, and a step that is no one's turn hears nothing. */
 const BREAKPOINTS = [
@@ -36,8 +38,10 @@ const ended = once(trainer, "close");
 try {
   const editor = await attach();
   const stops = [];
-  for (let fault = 0; fault < FAULTS; fault++)
-    stops.push(await timeStop(editor, fault === FAULTS - 1));
+  for (const phase of Object.keys(ORIGINS)) {
+    for (let fault = 0; fault < FAULTS; fault++)
+      stops.push(await timeStop(editor, phase, fault === FAULTS - 1));
+  }
   await ended;
   report(stops);
 } finally {
@@ -61,14 +65,14 @@ async function attach() {
   return editor;
 }
 
-async function timeStop(editor, withWhatIf) {
+async function timeStop(editor, phase, withWhatIf) {
   const died = ended.then(() => Promise.reject(new Error("The trainer ended without a stop.")));
   await Promise.race([once(editor, "stopped"), died]);
   const now = Date.now() / 1000;
   const [top] = (await editor.stackTraceRequest({ threadId: 1 })).body.stackFrames;
-  if (top.name !== ONE) throw new Error(`It stopped in ${top.name}.`);
-  const { overflowed, backwardEnded } = printed.at(-1);
-  const stop = { sinceCheck: now - backwardEnded, sinceOperation: now - overflowed };
+  if (top.name !== ORIGINS[phase]) throw new Error(`It stopped in ${top.name}.`);
+  const { failed, backwardEnded } = printed.at(-1);
+  const stop = { phase, sinceCheck: now - backwardEnded, sinceOperation: now - failed };
   if (withWhatIf) {
     const { body } = await editor.customRequest("whatIf", {});
     stop.whatIf = `${(Date.now() / 1000 - now).toFixed(1)} s for ${body.replays} replays (${body.verdict})`;
@@ -93,17 +97,19 @@ function report(stops) {
     "Median, relative": median(times[turn].map((it, round) => it / times[0][round])).toFixed(3),
   }));
   console.table(costs);
-  const row = (From, key) => {
-    const seconds = stops.map((stop) => stop[key]);
-    return { From, "First, s": seconds[0].toFixed(2), "Median, s": median(seconds).toFixed(2) };
-  };
-  console.table([
-    row("the end of backward, where the step is checked", "sinceCheck"),
-    row("the operation, with the rest of the script's step", "sinceOperation"),
-  ]);
-  const cpu = printed.flatMap(({ probeSeconds }) => probeSeconds?.toFixed(2) ?? []);
-  console.log(
-    `Target for a stop: ${TARGET_SECONDS} s. The probe's CPU seconds: ${cpu.join(", ")}.`,
-  );
-  console.log(`The last of those includes a what-if, which took ${stops.at(-1).whatIf}.`);
+  const cpu = printed.flatMap(({ probeSeconds }) => probeSeconds ?? []);
+  const rows = Object.keys(ORIGINS).map((phase, index) => {
+    const own = stops.filter((stop) => stop.phase === phase);
+    const seconds = (key) => median(own.map((stop) => stop[key])).toFixed(2);
+    return {
+      "Fault in": phase,
+      "From the end of backward, s": seconds("sinceCheck"),
+      "The first time": own[0].sinceCheck.toFixed(2),
+      "From the operation, s": seconds("sinceOperation"),
+      "Least probe CPU, s": Math.min(...cpu.slice(index * FAULTS, (index + 1) * FAULTS)).toFixed(2),
+      "What-if": own.at(-1).whatIf,
+    };
+  });
+  console.table(rows);
+  console.log(`Times to the stop are medians of ${FAULTS}. The target is ${TARGET_SECONDS} s.`);
 }

@@ -1,4 +1,4 @@
-"""The reference model under bench/debugger.mjs: sound steps, and then steps that overflow."""
+"""The reference model under bench/debugger.mjs: sound steps, and then steps that fail."""
 
 import json
 import sys
@@ -15,12 +15,19 @@ for number in range(SOUND_STEPS):
     step()
     print(json.dumps({"step": number, "seconds": time.process_time() - started}), flush=True)
 
-layer = model.model.layers[2].mlp.down_proj
+mlp = model.model.layers[2].mlp
 marks: dict[str, float] = {}
 
 
-def note_overflow(*_: object) -> None:
-    marks.setdefault("overflowed", time.time())  # a replay comes here too
+def note_fault(*_: object) -> None:
+    marks.setdefault("failed", time.time())  # a replay comes here too
+
+
+def root_of_positives(x: torch.Tensor) -> torch.Tensor:
+    """Finite, but its slope at zero is not."""
+    root = (x * (x > 0)).sqrt()
+    root.register_hook(note_fault)
+    return root
 
 
 def update(step: object = optimizer.step) -> None:
@@ -30,11 +37,19 @@ def update(step: object = optimizer.step) -> None:
     print(json.dumps({"probeSeconds": time.process_time() - started}), flush=True)
 
 
-layer.register_forward_hook(note_overflow)
+def fail() -> None:
+    for _ in range(FAULTS):
+        marks.clear()
+        step()
+
+
 optimizer.step = update
+mlp.act_fn.forward = root_of_positives
+fail()
+
+del mlp.act_fn.forward
+mlp.down_proj.register_forward_hook(note_fault)
 with torch.no_grad():
-    model.model.layers[2].mlp.up_proj.weight.mul_(1e20)
-    layer.weight.mul_(1e22)
-for _ in range(FAULTS):
-    marks.clear()
-    step()
+    mlp.up_proj.weight.mul_(1e20)
+    mlp.down_proj.weight.mul_(1e22)
+fail()

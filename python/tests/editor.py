@@ -16,6 +16,8 @@ def numbered(breakpoints):
 class Editor:
     def __init__(self, url, token, **options):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
+        # A full queue would stop the pings being heard, while a test on a busy machine computes.
+        options = {"max_queue": None, "ping_interval": None, **options}
         opening = connect(url, additional_headers=headers, max_size=None, proxy=None, **options)
         self.socket = opening.__enter__()  # tests end it in their own ways
         self.events = []

@@ -31,7 +31,7 @@ def stopped_at_fault(start):
 
 def test_it_stops_once_at_the_origin_and_changes_nothing(start, train):
     run, editor, stop = stopped_at_fault(start)
-    assert stop["step"] == 28
+    assert stop["step"] == run.first_bad_loss
     assert [(frame.get("module"), frame["line"]) for frame in stop["frames"]] == [
         ("blocks.2.down", 19),
         ("blocks.2", 19),
@@ -40,7 +40,7 @@ def test_it_stops_once_at_the_origin_and_changes_nothing(start, train):
     ] + [(None, frame["line"]) for frame in stop["frames"][4:]]  # the test's own launcher
 
     tensors, metadata = editor.tensors("Model", "blocks.2.down")
-    assert metadata["step"] == "28"
+    assert metadata["step"] == str(stop["step"])
     assert tensors["input"].isfinite().all()
     assert torch.equal(tensors["output"], tensors["input"] @ tensors["weight"].half().t())
     assert torch.equal(tensors["output"].isinf(), tensors["output.fp32"].abs() > 65519)
@@ -57,7 +57,7 @@ def test_a_stop_ends_when_its_last_debugger_has_gone(start):
     run, first, _ = stopped_at_fault(start)
     second, watcher = Editor.attach(run), Editor.attach(run, breakpoints=False)
     first.socket.close_socket()
-    assert second.tensors("Model", "head")[1]["step"] == "28"
+    assert second.tensors("Model", "head")[1]["step"] == str(run.first_bad_loss)
     second.socket.close_socket()
     watcher.next_event("stopped", reason="fault")
     assert watcher.next_event("resumed")["reason"] == "detached"
@@ -78,7 +78,7 @@ def test_on_fault_pause_waits_for_an_editor_but_not_for_ever(start, train):
 
     run = start(CASE, ["--on-fault", "pause"])
     editor = Editor.attach(run, breakpoints=False)
-    assert editor.next_event("stopped")["step"] == 28
+    assert editor.next_event("stopped")["step"] == run.first_bad_loss
     editor.call("continue")
     assert run.finish().exit_code == 0
 
@@ -153,6 +153,28 @@ def test_two_editors_keep_their_own_breakpoints_and_either_may_step(start):
     (run.folder / "stop").touch()
     assert run.finish().exit_code == 0
     assert run.events("resumed")[-1]["reason"] == "detached"
+
+
+def test_a_reentrant_checkpoint_keeps_its_lines_and_says_what_it_hides(start):
+    script = """
+        from torch.utils.checkpoint import checkpoint
+        class Model(nn.Sequential):
+            def forward(self, x):
+                return checkpoint(self[1], self[0](x), use_reentrant=True)  # checkpoint
+        model = Model(nn.Linear(2, 2), nn.Linear(2, 1))
+        model(torch.randn(3, 2)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    """
+    run = start(script, ["--wait"])
+    gradient = {"type": "tensor", "path": ["grad"], "slices": []}
+    left = {"type": "statistic", "name": "absmax", "of": gradient}
+    tree = {"type": "binary", "op": ">", "left": left, "right": {"type": "number", "value": 0}}
+    editor = Editor.attach(run, [{"on": "layer", "layer": n, "condition": tree} for n in "01"])
+    editor.next_event("stopped", reason="breakpoint")
+    inner = editor.ask("calls", root=0)["calls"][-1]
+    assert (inner["line"], inner["outputGradient"]["max"]) == (run.line_of("# checkpoint"), 1)
+    assert editor.statuses[0]["verified"]
+    assert "use_reentrant=False" in editor.statuses[1]["message"]
 
 
 def test_a_stop_outlasts_a_broken_link_only_for_its_grace(start):

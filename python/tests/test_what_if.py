@@ -109,6 +109,81 @@ def test_a_half_model_is_cured_without_autocast(start):
     assert len(set(run.stdout.splitlines())) == 5  # the statistics still move
 
 
+HALF_SUMS = """
+    model = nn.Linear(1, 1, bias=False).half()
+    nn.init.constant_(model.weight, 1e-3)
+    opt = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for step in range(2):
+        opt.zero_grad()
+        for batch in torch.full((2, 1), 40000.0).half().chunk(PARTS):
+            model(batch).sum().backward()
+        opt.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("parts", "verdict", "words"), [(1, "precision", "does not fit"), (2, "undecided", "Their sum")]
+)
+def test_a_gradient_too_large_for_its_float16_weight(start, parts, verdict, words):
+    _, editor, _ = held(start, HALF_SUMS.replace("PARTS", str(parts)), step=0)
+    found = editor.ask("whatIf", dtype="float32")
+    assert (found["verdict"], found["layers"]) == (verdict, [])
+    assert words in found["message"]
+
+    editor.ask("step")
+    editor.next_event("stopped", step=1)
+    weight = {"type": "tensor", "path": ["weight"], "slices": []}
+    total = {"type": "statistic", "name": "sum", "of": weight}
+    assert editor.ask("evaluate", expression=total, at={}) == {"value": "NaN"}
+    ruined = editor.ask("whatIf", dtype="float32")
+    assert (ruined["verdict"], ruined["message"][:19]) == ("undecided", "The weights already")
+
+
+def test_the_same_layer_of_other_blocks_is_tried_early(start):
+    script = """
+        class Block(nn.Module):
+            def __init__(self, weight):
+                super().__init__()
+                self.norm, self.out = nn.LayerNorm(2), nn.Linear(2, 2, bias=False)
+                self.out.weight.data = torch.tensor([[weight, -weight], [0, 0]])
+            def forward(self, x):
+                return x + self.out(self.norm(x))
+        model = nn.Sequential(*(Block(5e4 if i in (5, 6) else 1.0) for i in range(8)))
+        opt = torch.optim.SGD(model.parameters(), lr=0)
+        with torch.autocast("cpu", torch.float16):
+            model(torch.tensor([[1.0, 0.0]])).sum().backward()
+        opt.step()
+    """
+    found = held(start, script)[1].ask("whatIf", dtype="float32")
+    assert sorted(names(found)) == ["5.out", "6.out"]
+    assert found["replays"] <= 14
+    assert [layer["module"] for layer in found["alike"]] == [f"{i}.out" for i in (0, 1, 2, 3, 4, 7)]
+
+
+@pytest.mark.parametrize("has_own_loss", [False, True])
+def test_a_gradient_too_large_to_keep_is_made_again_or_owned_up_to(start, has_own_loss):
+    script = f"""
+        class Model(nn.Sequential):
+            def forward(self, x):
+                hidden = self[0](x) * 1e3
+                logits = hidden.expand(3000, 3000)
+                return logits, logits.sum() * 1e30 if {has_own_loss} else hidden.sum()
+        model = Model(nn.Linear(1, 1, bias=False))
+        logits, own = model(torch.full((1, 1), 1e-20))
+        (own if {has_own_loss} else own + logits.sum() * 1e30).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    """
+    _, editor, _ = held(start, script)
+    verdict = editor.ask("whatIf", dtype="float32")["verdict"]
+    grad = {"type": "tensor", "path": ["0", "grad"], "slices": []}
+    reply = editor.call("evaluate", expression=grad, at={})
+    if has_own_loss:
+        assert (verdict, reply["result"]["first"]) == ("data-or-maths", ["Infinity"])
+    else:
+        assert verdict == "undecided"
+        assert "too large to keep" in reply["error"]["message"]
+
+
 def test_a_fault_that_no_replay_shows_is_not_reproducible(start):
     script = """
         import itertools
@@ -211,5 +286,5 @@ def test_the_search_finds_a_set_with_nothing_to_spare():
         def children(layer):
             return [layer + letter for letter in "abcd"] if len(layer) < 3 else []
 
-        assert set(smallest_cure("", generator.choice(leaves), children, cures)) == needed
+        assert set(smallest_cure("", generator.sample(leaves, 3), children, cures)) == needed
         assert len(trials) < len(leaves)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.nn import Module
 
 from .diagnose.model_call import ModelCall
 from .diagnose.replay import Replayer
@@ -41,21 +45,24 @@ class LayerTensors:
             _answer(request, lambda: self._pack(request, capture, trace, step, None))  # noqa: B023
 
     def send_replayed(
-        self, request: TensorRequest, trace: StepTrace, step: int, *, backward: bool
+        self, requests: list[TensorRequest], trace: StepTrace, step: int, *, backward: bool
     ) -> None:
-        """At a stop the step's activations are gone, so it is made again."""
-        capture = self._capture_for(request)
-        if capture is None:
-            return
+        """At a stop the step's activations are gone, so each model call is made again, once."""
+        wanted = [(request, it) for request in requests if (it := self._capture_for(request))]
+        calls = {capture: _call_holding(capture, trace) for _, capture in wanted}
 
-        def replay() -> bytes:
-            note = None
-            if call := _call_holding(capture, trace):
-                self._replayer.observe(call, capture, backward=backward)
-                note = call.failure and f"The step could not be replayed, because {call.failure}."
-            return self._pack(request, capture, trace, step, note)
+        @functools.cache
+        def replay(call: ModelCall) -> str | None:
+            captures = [capture for capture in calls if calls[capture] is call]
+            self._replayer.observe(call, _Together(captures), backward=backward)
+            return call.failure and f"The step could not be replayed, because {call.failure}."
 
-        _answer(request, replay)
+        def pack(request: TensorRequest, capture: Capture) -> bytes:
+            call = calls[capture]
+            return self._pack(request, capture, trace, step, replay(call) if call else None)
+
+        for request, capture in wanted:
+            _answer(request, functools.partial(pack, request, capture))
 
     def _capture_for(self, request: TensorRequest) -> Capture | None:
         layer = self._models.layer(request.model, request.module)
@@ -80,6 +87,19 @@ class LayerTensors:
         history = self._history.before(step, request.model, request.module)
         facts = {"module": request.module, "history": history}
         return capture.to_bytes(step, self._optimizers, note, facts)
+
+
+class _Together:
+    def __init__(self, captures: list[Capture]) -> None:
+        self._captures = captures
+
+    def enter(self, module: Module, args: tuple[Any, ...]) -> None:
+        for capture in self._captures:
+            capture.enter(module, args)
+
+    def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
+        for capture in reversed(self._captures):
+            capture.leave(module, kwargs, output)
 
 
 def _call_holding(capture: Capture, trace: StepTrace) -> ModelCall | None:

@@ -7,7 +7,7 @@ written yet, and no rank is in the middle of a collective.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .console import say
 from .debug.actions import Actions
@@ -122,7 +122,8 @@ class Stops:
         held = HeldStep(
             stop.step,
             stop.hits,
-            concern.finding if concern else None,
+            # A cause that recurs may do so in another layer.
+            replace(concern.finding, stack=concern.stack) if concern else None,
             debugger,
             self._triggers,
             self.actions,

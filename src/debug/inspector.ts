@@ -108,7 +108,7 @@ class Numbered<Item> extends Map<number, Item> {
 export function exceptionInfo(stop: Stop): Dap.ExceptionInfoResponse["body"] {
   const { cause, finding } = stop;
   const paragraphs = finding
-    ? [[finding.message, ...finding.consequences].join(" "), `Fix: ${finding.fix}`]
+    ? [[cause.text ?? finding.message, ...finding.consequences].join(" "), `Fix: ${finding.fix}`]
     : [cause.text];
   if (stop.isLive && stop.event.reason === "fault") {
     paragraphs.push(

@@ -128,6 +128,8 @@ export const QUERIES = {
       message: v.string(),
       /** Those whose promotion cures the step. */
       layers: v.array(LayerName),
+      /** The same layers in a stack's other blocks, which a later batch may make fail too. */
+      alike: v.optional(v.array(LayerName)),
       dtype: Dtype,
       replays: Count,
     }),

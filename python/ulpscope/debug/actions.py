@@ -135,22 +135,34 @@ class Actions:
 
     # A checkpoint
 
-    def save(self, update: Update, path: object) -> Json:
+    def save(self, update: Update, path: object, *, is_torchs: bool) -> Json:
         models = dict(self._models.items())
-        if any(map(is_sharded, models.values())):
+        if any(is_sharded(model) or _has_dtensors(model) for model in models.values()):
             message = "The model is sharded, and gathering it takes every rank."
             raise Refusal("unsupported", f"{message} Use the script's own checkpoints.")
         optimizers = self._optimizers.built()
+        # A share of the state would load without complaint, and spoil the resumed run.
+        is_whole = is_torchs and not any(map(_is_zero_redundancy, optimizers))
         state = {
             "step": update.step,
             **_one_or_many("model", {name: it.state_dict() for name, it in models.items()}),
-            **_one_or_many("optimizer", _states_by_class(optimizers)),
+            **(_one_or_many("optimizer", _states_by_class(optimizers)) if is_whole else {}),
             **({"scaler": update.scaler.state_dict()} if update.scaler else {}),
         }
-        target = os.path.abspath(path if isinstance(path, str) else _free_path(update.step))
+        given = os.path.expanduser(path) if isinstance(path, str) else _free_path(update.step)
+        target = os.path.abspath(given)
         _write(state, target)
         self._log.emit("checkpoint", action="save", path=target, step=update.step)
-        return self.record("save", update, f"Saved {target}.", path=target)
+        caveat = "" if is_whole else ", without the optimizer's state, which ranks hold in shares"
+        return self.record("save", update, f"Saved {target}{caveat}.", path=target)
+
+
+def _has_dtensors(model: Module) -> bool:
+    return any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
+
+
+def _is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
+    return hasattr(optimizer, "consolidate_state_dict")
 
 
 def _one_or_many(key: str, states: dict[str, Any]) -> dict[str, Any]:
@@ -158,7 +170,7 @@ def _one_or_many(key: str, states: dict[str, Any]) -> dict[str, Any]:
 
 
 def _states_by_class(optimizers: list[torch.optim.Optimizer]) -> dict[str, Any]:
-    """Not wrappers, nor ZeRO's own `state_dict`, which would wait for the other ranks."""
+    """Not a subclass's own `state_dict`, which may wait for the other ranks."""
     states: dict[str, Any] = {}
     for optimizer in optimizers:
         name = type(optimizer).__name__

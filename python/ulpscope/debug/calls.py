@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections import Counter
 from dataclasses import dataclass, field
 from types import FrameType
@@ -15,7 +16,7 @@ from ..link.events import Json
 from ..observe.measure import Reading, on_gradient, resolve, unseen
 from ..observe.models import Models
 from ..observe.nested import floats_in, numbered, tensors_in
-from ..observe.source import calling_line
+from ..observe.source import Owner, calling_line, owner_of
 from .forward_lines import forward_code
 from .names import reference
 
@@ -56,7 +57,8 @@ class CallList:
             parent = self._open[-1] if self._open else None
             nth = self._counts[id(module)]
             self._counts[id(module)] += 1
-            call = LayerCall(module, nth, len(self.calls), parent, calling_line(), _read(args))
+            site = calling_line() or _line_within(self._open)
+            call = LayerCall(module, nth, len(self.calls), parent, site, _read(args))
             self.calls.append(call)
             self._open.append(call)
 
@@ -88,6 +90,15 @@ class CallList:
             }
             for call in self.calls
         ]
+
+
+def _line_within(callers: list[LayerCall]) -> Json:
+    """For a call that goes through the sandbox's stand-in for a reentrant checkpoint."""
+    codes = [forward_code(caller.layer) for caller in callers]
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_code in codes and owner_of(frame.f_code.co_filename) != Owner.PLUMBING:
+            return {"file": frame.f_code.co_filename, "line": line}
+    return {}
 
 
 def _read(value: object) -> list[Reading]:

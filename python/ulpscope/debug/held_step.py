@@ -37,10 +37,10 @@ class HeldStep:
     _: KW_ONLY
     is_torchs: bool
 
-    def send_tensors(self, request: TensorRequest) -> None:
+    def send_tensors(self, requests: list[TensorRequest]) -> None:
         update = self.step.update
         finite = update.vitals.loss_finite
-        self.tensors.send_replayed(request, update.trace, update.step, backward=finite)
+        self.tensors.send_replayed(requests, update.trace, update.step, backward=finite)
 
     def answer(self, query: Query) -> None:
         step, params = self.step, query.params
@@ -115,7 +115,7 @@ class HeldStep:
             "scale": lambda: actions.set_scale(update, params.get("lossScale")),
             "promote": lambda: actions.promote(self.step, self._layers(params), _dtype(params)),
             "demote": lambda: actions.demote(update, self._layers(params)),
-            "save": lambda: actions.save(update, params.get("path")),
+            "save": lambda: actions.save(update, params.get("path"), is_torchs=self.is_torchs),
         }
         if action not in handlers:
             raise Refusal("invalid-params", f"This probe has no action {action!r}. Update it.")

@@ -25,6 +25,10 @@ from .statistics import path_of, sliced, statistic
 _PREVIEWED_VALUES = 64
 _MAX_SENT_BYTES = 256 << 20
 _KEPT_SNAPSHOTS = 3
+UNKEPT_GRADIENT = (
+    "The gradient of the model's output was too large to keep. It is not needed if the model "
+    "returns its own loss."
+)
 
 
 class Inspection:
@@ -165,7 +169,10 @@ class Inspection:
         if not target.is_activation:
             return target.stored(self.optimizers)
         call, at = self._nearest_call(target.layer, at)
-        return self._snapshot(call, at).tensors.get(target.name)
+        tensor = self._snapshot(call, at).tensors.get(target.name)
+        if tensor is None and target.name == "output.grad" and self.locate(at)[0].unkept_gradients:
+            raise Refusal("cannot-replay", UNKEPT_GRADIENT)
+        return tensor
 
     def _nearest_call(self, layer: Module, at: Json) -> tuple[LayerCall, Json]:
         """Of a layer that runs several times: the call around the user's place, or the next."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -35,6 +36,7 @@ class Visit:
     call: ModelCall
     nth: int  # which call of the layer in `call`, from 0
     reached: bool
+    misses_gradient: bool = False
     # By the id of the statistic's node. An error waits here, since it may come inside backward.
     values: dict[int, Tensor | Exception] = field(default_factory=dict)
 
@@ -121,6 +123,9 @@ class LayerWatch:
                     visit.measure(node, gradient)
 
             on_gradient(first, measure)
+        elif first is not None and _is_in_custom_function():
+            for visit, _, _ in terms:
+                visit.misses_gradient = True
 
     # A line in a branch counts once an operation or a layer is called from it. A trace function
     # would tell more, but a Python debugger needs that.
@@ -142,3 +147,8 @@ class LayerWatch:
                 while frame and frame.f_code is not statement.code:
                     frame = frame.f_back
                 visit.reached = frame is not None and frame.f_lineno in statement.lines
+
+
+def _is_in_custom_function() -> bool:
+    """As in a reentrant checkpoint. Unlike `no_grad`, that turns off forward-mode gradients too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

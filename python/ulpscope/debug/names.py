@@ -30,6 +30,17 @@ def matches(glob: str, layer: Module, models: Models) -> bool:
     return any(fnmatchcase(name, glob) for name in names)
 
 
+def counterparts(layer: Module, models: Models) -> list[Module]:
+    """The same layer in each other block of a stack: its path differs only in numbers."""
+
+    def role(part: Module) -> object:
+        label = models.label(part)
+        return label and (label.model, type(part), re.sub(r"\b\d+\b", "", label.module or ""))
+
+    own = role(layer)
+    return [other for other in all_layers(models) if other is not layer and role(other) == own]
+
+
 def only_holds_layers(layer: Module) -> bool:
     """As a ModuleList does, which is never called."""
     return type(layer).forward is Module.forward and "forward" not in vars(layer)

@@ -11,11 +11,16 @@ Cures = Callable[[list[T]], bool]
 
 
 def smallest_cure(
-    top: T, suspect: T | None, children: Callable[[T], list[T]], cures: Cures[T]
+    top: T, suspects: list[T], children: Callable[[T], list[T]], cures: Cures[T]
 ) -> list[T] | None:
-    """None if not even `top` cures. A layer gives way to those inside it that suffice."""
-    if suspect is not None and cures([suspect]):
-        return [suspect]
+    """None if not even `top` cures. A layer gives way to those inside it that suffice.
+
+    The first of `suspects` is tried alone, and then with the others, before anything else.
+    """
+    if suspects and cures(suspects[:1]):
+        return suspects[:1]
+    if suspects[1:] and cures(suspects):
+        return _needed([], suspects, cures, is_known_to_fail=True)
     if not cures([top]):
         return None
     settled: list[T] = []

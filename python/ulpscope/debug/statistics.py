@@ -53,7 +53,9 @@ def statistic(node: Json, tensor: Tensor) -> Tensor:
         if name in _OF_EXTREMES and values.is_cpu and values.is_floating_point() and values.numel():
             extremes = torch.stack(torch.aminmax(values))
             values = extremes if extremes.isfinite().all() else values
-        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        # float32 would round a token id or a counter past 2^24.
+        floor = torch.float32 if values.is_floating_point() else torch.float64
+        values = values.to(torch.promote_types(values.dtype, floor))
         if name == "item":
             if values.numel() != 1:
                 what = f"{path_of(node['of'])} has {values.numel():,} values"
@@ -82,13 +84,18 @@ def _count_finite(values: Tensor) -> Tensor:
     return values.isfinite().count_nonzero()
 
 
+def _unless_none_is_finite(total: Tensor, values: Tensor) -> Tensor:
+    """A 0 would pass for a measurement."""
+    return total.where(values.isfinite().any(), math.nan)
+
+
 def _sum(values: Tensor) -> Tensor:
-    return _filled(values, 0).sum(dtype=torch.float64)
+    return _unless_none_is_finite(_filled(values, 0).sum(dtype=torch.float64), values)
 
 
 def _norm(values: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(_filled(values, 0), dtype=torch.float64)
-    return norm
+    norm = torch.linalg.vector_norm(_filled(values, 0), dtype=torch.float64)
+    return _unless_none_is_finite(norm, values)
 
 
 def _std(values: Tensor) -> Tensor:

@@ -29,6 +29,10 @@ _NOT_CALLED = (
     "It did not run on step {}. It may be unused, called under no_grad, or inside a compiled "
     "function. It will stop the run if it does."
 )
+_REENTRANT = (
+    "A condition cannot see the grad of {}, which runs in a reentrant checkpoint. Use weight.grad, "
+    "or checkpoint with use_reentrant=False."
+)
 
 
 @dataclass(frozen=True)
@@ -155,6 +159,9 @@ class Triggers:
         self.bind()  # the step may have shown a model to be compiled
         self._note_reached(watched, {visit.site.breakpoint for visit in visits}, step.update.step)
         for visit in visits:
+            if visit.misses_gradient:
+                name = title(visit.site.layer, self._models)
+                visit.site.breakpoint.report(_REENTRANT.format(name))
             for node, target in visit.site.terms:
                 if not target.is_activation:
                     visit.measure(node, target.stored(step.optimizers))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -16,8 +17,8 @@ from ..link.events import Json
 from ..link.refusal import Refusal
 from ..observe.measure import Reading, all_finite, dtype_name
 from ..observe.nested import floats_in
-from .inspection import Inspection
-from .names import callable_children, reference, title
+from .inspection import UNKEPT_GRADIENT, Inspection
+from .names import callable_children, counterparts, reference, title
 from .promotion import Precision, Promotions
 from .search import smallest_cure
 from .verdicts import of_loss_code, of_update, verdict
@@ -56,28 +57,30 @@ class WhatIf:
             return of_update(finding)
         if vitals.loss_finite and vitals.gradients_finite and not self._is_hidden:
             return verdict("sound", "Nothing is NaN or infinite on this step, so nothing to cure.")
+        weights = _weights_of(dict.fromkeys(call.module for call in self._step.roots))
+        if not all_finite(weight for weight in weights if weight.requires_grad):
+            return verdict("undecided", _RUINED)
         if unreproduced := self._reproduce():
             return unreproduced
         tops = list(dict.fromkeys(c.module for c in self._failing if c.module is not None))
+        # Few layers first: a large model may have no room to run wholly in float32.
+        if layers is None and (found := self._search(tops, dtype)):
+            is_late = time.monotonic() > self._deadline
+            return self._cured_by(found, dtype, _OUT_OF_TIME if is_late else "")
         if layers is not None and self._cures(dict.fromkeys(layers, Precision(dtype))):
             return self._cured_by(layers, dtype, "")
-        error = self._error if layers is not None else None
-        if not self._cures(dict.fromkeys(tops, Precision(torch.float32, casts_back=False))):
+        error = self._error
+        everything = dict.fromkeys(tops, Precision(torch.float32, casts_back=False))
+        if not self._cures(everything, torch.float32 if _holds_float16(tops) else None):
             return self._fails_in_float32()
 
         if layers is not None:
             outcome = f"cannot run: {error}" if error else "still fails"
             tried = f"With {self._named(layers)} in {dtype_name(dtype)} the step {outcome}."
             return verdict("precision", f"{tried} All in float32 it is finite, so try a search.")
-        found = self._search(tops, dtype)
-        if found is None:
-            advice = "Use float32." if dtype != torch.float32 else "Its output must be wider too."
-            message = (
-                f"The step is finite in float32, but no layers in {dtype_name(dtype)} cure it."
-            )
-            return verdict("precision", f"{message} {advice}")
-        is_late = time.monotonic() > self._deadline
-        return self._cured_by(found, dtype, " Time ran out, so fewer may do." if is_late else "")
+        message = f"The step is finite in float32, but no layers in {dtype_name(dtype)} cure it."
+        advice = _STORED_TOO_NARROW if dtype == torch.float32 else "Try float32."
+        return verdict("precision", f"{message} {advice}")
 
     def _reproduce(self) -> Json | None:
         """Finds the calls that fail again as they are. With none, gives the verdict."""
@@ -104,9 +107,9 @@ class WhatIf:
     def _seeds(self, call: ModelCall) -> dict[int, Tensor]:
         """With none, small random ones are sent, as for a skip that no loss scale cures."""
         is_at_any_scale = self._finding is not None and self._vitals.skipped
-        return call.gradients if self._vitals.loss_finite and not is_at_any_scale else {}
+        return {} if is_at_any_scale else call.gradients
 
-    def _is_finite(self, call: ModelCall) -> bool | None:
+    def _is_finite(self, call: ModelCall, stored_as: torch.dtype | None = None) -> bool | None:
         """None if the replay could not be made."""
         if not self._is_wanted():
             raise Refusal("not-stopped", "The run went on before the what-if had finished.")
@@ -114,7 +117,8 @@ class WhatIf:
         if self._is_hidden:
             outcome = self._step.replayer.trace(call)
             return None if outcome is None else not outcome.absorbed
-        attempt = self._step.replayer.attempt(call, self._seeds(call))
+        seeds = self._seeds(call) if self._vitals.loss_finite else None
+        attempt = self._step.replayer.attempt(call, seeds, stored_as)
         if attempt is None:
             return None
         outputs, gradients = attempt
@@ -132,9 +136,11 @@ class WhatIf:
         finding = self._finding
         return bool(finding and finding.op and finding.place.model is not None)
 
-    def _cures(self, chosen: Mapping[Module, Precision]) -> bool:
+    def _cures(
+        self, chosen: Mapping[Module, Precision], stored_as: torch.dtype | None = None
+    ) -> bool:
         with self._promotions.trying(chosen):
-            failed = next((call for call in self._failing if not self._is_finite(call)), None)
+            failed = next((c for c in self._failing if not self._is_finite(c, stored_as)), None)
         self._error = failed.failure if failed else None
         return failed is None
 
@@ -154,14 +160,20 @@ class WhatIf:
 
         place = self._finding.place if self._finding else None
         suspect = self._step.layer_at(place.to_json()) if place else None
+        suspects = [] if suspect is None else [suspect, *counterparts(suspect, self._step.models)]
         # None stands for all of the models together.
-        found = smallest_cure(None, suspect, children, cures)
+        found = smallest_cure(None, [*suspects], children, cures)
         return None if found is None else [layer for layer in found if layer is not None]
 
     def _cured_by(self, layers: list[Module], dtype: torch.dtype, caveat: str) -> Json:
         message = f"With {self._named(layers)} in {dtype_name(dtype)}, the step is finite.{caveat}"
-        found = [reference(layer, self._step.models) for layer in layers]
-        return {**verdict("precision", message), "layers": found}
+        models = self._step.models
+        alike = dict.fromkeys(other for layer in layers for other in counterparts(layer, models))
+        return {
+            **verdict("precision", message),
+            "layers": [reference(layer, models) for layer in layers],
+            "alike": [reference(layer, models) for layer in alike if layer not in layers],
+        }
 
     def _fails_in_float32(self) -> Json:
         if self._error:
@@ -180,6 +192,10 @@ class WhatIf:
             why = "The scaled gradient overflowed before it reached a layer. That is routine."
         elif trace.dropped_calls or not self._step.roots:
             why = "The fault may lie in a model call that the probe could not keep."
+        elif self._vitals.loss_finite and any(c.unkept_gradients for c in self._step.roots):
+            why = f"Backward could not be replayed as it was. {UNKEPT_GRADIENT}"
+        elif self._vitals.loss_finite and _adds_up_in_float16(self._step.roots):
+            why = "Each micro-batch is finite alone. Their sum may have overflowed float16."
         elif self._vitals.loss_finite and _has_peers():
             why = "This rank's replay is finite. Its gradients may hold another rank's NaN."
         else:
@@ -192,6 +208,15 @@ class WhatIf:
 
 
 _SUSPECTS = "Suspect the hardware, a race, a compiled kernel, or code that writes in place."
+_OUT_OF_TIME = " Time ran out, so fewer may do."
+_STORED_TOO_NARROW = (
+    "An output or a gradient does not fit the dtype that it is kept in. Keep the model in float32 "
+    "under autocast, or in bfloat16."
+)
+_RUINED = (
+    "The weights already hold NaN or Inf, so this step fails in any dtype and says nothing of the "
+    "cause. Resume from an earlier checkpoint, and ask at the first fault."
+)
 
 
 def _is_sound(reading: Reading) -> bool:
@@ -201,6 +226,19 @@ def _is_sound(reading: Reading) -> bool:
 def _inputs_of(call: ModelCall) -> list[Reading]:
     arguments = call.arguments(lambda leaf: leaf.tensor if isinstance(leaf, Argument) else None)
     return [Reading(tensor) for tensor in floats_in(arguments)]
+
+
+def _weights_of(models: Iterable[Module | None]) -> list[Tensor]:
+    return [weight for model in models if model is not None for weight in model.parameters()]
+
+
+def _holds_float16(models: Iterable[Module | None]) -> bool:
+    return any(weight.dtype == torch.float16 for weight in _weights_of(models))
+
+
+def _adds_up_in_float16(calls: list[ModelCall]) -> bool:
+    counts = Counter(call.module for call in calls if call.had_backward)
+    return _holds_float16(model for model, count in counts.items() if count > 1)
 
 
 def _has_peers() -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,9 +40,13 @@ class Observer(Protocol):
 @dataclass
 class Outcome:
     outputs: list[Value] = field(default_factory=list)
-    # Of parameters and inputs, in the order backward made them.
+    # The first that backward made, of a parameter or an input. The replay ends there.
     bad_gradients: list[Value] = field(default_factory=list)
     absorbed: list[Operation] = field(default_factory=list)
+
+
+class _Found(Exception):
+    """Ends a backward that has shown what it was run for."""
 
 
 class Replayer:
@@ -71,6 +76,7 @@ class Replayer:
         outcome = Outcome()
         is_as_it_was = seeds is None or (seeds is call.gradients and bool(seeds))
         audit = Audit(self._models) if self._audits is not None and is_as_it_was else None
+        innocent = _with_finite_gradients(call.module) if seeds is call.gradients else set()
         with _noting_failure(call), sandbox(call) as module:
             tracer = Tracer(sys._getframe(), call.stack, self._models.label)
             self._name_stored_tensors(module, tracer)
@@ -81,40 +87,51 @@ class Replayer:
                 outcome.outputs = [tracer.value_of(output) for output in outputs]
 
                 def check(gradient: Tensor) -> None:
-                    if not Reading(gradient).is_finite:
+                    if not (outcome.bad_gradients or Reading(gradient).is_finite):
                         outcome.bad_gradients.append(tracer.value_of(gradient))
+                        # Another device's thread would run on, after the sandbox had gone.
+                        if len({leaf.device for leaf in leaves}) == 1:
+                            raise _Found
 
                 if seeds is not None:
-                    seeds = seeds or _small_seeds(outputs)
-                    _backward(call, outputs, seeds, [*leaves, *module.parameters()], check)
+                    leaves += (p for name, p in module.named_parameters() if name not in innocent)
+                    with contextlib.suppress(_Found):
+                        _backward(call, outputs, seeds or _small_seeds(outputs), leaves, check)
             outcome.absorbed = tracer.absorbed
             if audit and self._audits is not None:
                 self._audits[call, seeds is not None] = audit
         return None if call.failure else outcome
 
     def observe(self, call: ModelCall, observer: Observer, *, backward: bool) -> None:
-        """An observer that is a dispatch mode also hears each operation."""
+        """An observer that is a dispatch mode also hears each operation.
+
+        There is no backward if that would give only a share of the true gradients.
+        """
         mode = observer if isinstance(observer, TorchDispatchMode) else contextlib.nullcontext()
         with _noting_failure(call), sandbox(call) as module, mode:
             args, kwargs, leaves = _arguments(call, None)
             with _observed_by(observer):
                 outputs = _forward(module, call, args, kwargs)
-            if backward:
+            if backward and not call.unkept_gradients:
                 leaves += module.parameters()
                 _backward(call, outputs, call.gradients, leaves, lambda _: None)
 
     def attempt(
-        self, call: ModelCall, seeds: dict[int, Tensor]
+        self, call: ModelCall, seeds: dict[int, Tensor] | None, dtype: torch.dtype | None = None
     ) -> tuple[list[Reading], list[Reading]] | None:
-        """Only the outputs and the gradients, which is far quicker than `trace`."""
+        """Only the outputs and the gradients, which is far quicker than `trace`.
+
+        With `dtype`, weights and inputs are held in that, and so their gradients are too.
+        """
         gradients: list[Reading] = []
-        with _noting_failure(call), sandbox(call) as module:
-            args, kwargs, leaves = _arguments(call, None)
+        with _noting_failure(call), sandbox(call, dtype=dtype) as module:
+            args, kwargs, leaves = _arguments(call, None, dtype)
             outputs = _forward(module, call, args, kwargs)
             readings = [Reading(output) for output in outputs]
-            leaves += module.parameters()
-            seeds = seeds or _small_seeds(outputs)
-            _backward(call, outputs, seeds, leaves, lambda it: gradients.append(Reading(it)))
+            if seeds is not None:
+                leaves += module.parameters()
+                seeds = seeds or _small_seeds(outputs)
+                _backward(call, outputs, seeds, leaves, lambda it: gradients.append(Reading(it)))
             resolve([*readings, *gradients])
         return None if call.failure else (readings, gradients)
 
@@ -151,7 +168,17 @@ def _noting_failure(call: ModelCall) -> Iterator[None]:
         call.failure = f"it raised {describe(error)}"
 
 
-def _arguments(call: ModelCall, tracer: Tracer | None) -> tuple[Any, Any, list[Tensor]]:
+def _with_finite_gradients(model: Module | None) -> set[str]:
+    """Parameters whose gradients need not be made again. A shard does not speak for the whole."""
+    parameters = () if model is None else model.named_parameters()
+    readings = {name: Reading(p.grad) for name, p in parameters if type(p.grad) is Tensor}
+    resolve(readings.values())
+    return {name for name, reading in readings.items() if reading.is_finite}
+
+
+def _arguments(
+    call: ModelCall, tracer: Tracer | None, dtype: torch.dtype | None = None
+) -> tuple[Any, Any, list[Tensor]]:
     leaves: list[Tensor] = []
     copies: dict[int, Tensor] = {}  # attention takes another path when `query is key`
     scratch = Scratch()
@@ -161,6 +188,8 @@ def _arguments(call: ModelCall, tracer: Tracer | None) -> tuple[Any, Any, list[T
             return scratch.copy(leaf)
         if id(leaf.tensor) not in copies:
             tensor = leaf.tensor.detach()
+            if dtype and tensor.is_floating_point():
+                tensor = tensor.to(dtype)
             if leaf.requires_grad:
                 leaves.append(tensor.requires_grad_())
             with torch.enable_grad():
@@ -178,7 +207,22 @@ def _arguments(call: ModelCall, tracer: Tracer | None) -> tuple[Any, Any, list[T
 
 def _forward(module: Module, call: ModelCall, args: Any, kwargs: Any) -> list[Tensor]:
     with torch.set_grad_enabled(call.grad_enabled), autocast_as(call.autocast):
-        return floats_in(module(*args, **kwargs))
+        outputs = floats_in(module(*args, **kwargs))
+    if call.unkept_gradients:
+        # A model that returns its loss and its logits makes the logits' gradient again.
+        behind = _nodes_behind([it for index, it in enumerate(outputs) if index in call.gradients])
+        call.unkept_gradients -= {index for index, it in enumerate(outputs) if it.grad_fn in behind}
+    return outputs
+
+
+def _nodes_behind(tensors: list[Tensor]) -> set[Node]:
+    found: set[Node] = set()
+    waiting = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+    return found
 
 
 def _small_seeds(outputs: list[Tensor]) -> dict[int, Tensor]:

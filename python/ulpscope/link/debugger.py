@@ -60,7 +60,7 @@ class Query:
 class Held(Protocol):
     """What the training thread does for the editors during a stop."""
 
-    def send_tensors(self, request: TensorRequest) -> None: ...
+    def send_tensors(self, requests: list[TensorRequest]) -> None: ...
     def answer(self, query: Query) -> None: ...
 
 
@@ -293,10 +293,11 @@ class Debugger:
 
     def _serve(self, held: Held | None) -> None:
         self._answer_state()
-        for request in self.take_requests():
-            if held:
-                held.send_tensors(request)
-            else:
+        requests = self.take_requests()
+        if held:
+            held.send_tensors(requests)
+        else:
+            for request in requests:
                 request.answer.set_exception(_not_training())
         self._serve_queries(held)
 

@@ -86,9 +86,11 @@ export class Stop {
         description: `Paused on ${title} at step ${event.step}`,
         title: joinParts([
           title,
-          finding ? describeOrigin(finding, this.process) : `step ${event.step}`,
+          finding && !this.recurredIn
+            ? describeOrigin(finding, this.process)
+            : `step ${event.step}`,
         ]),
-        text: finding?.message ?? hits[0]?.message,
+        text: finding ? this.history(finding) + finding.message : hits[0]?.message,
         breakpoints: hits.map(({ breakpoint }) => breakpoint),
         isBystander: finding?.fromRank !== undefined,
       };
@@ -145,6 +147,21 @@ export class Stop {
   async isHarmful(): Promise<boolean> {
     await this.refresh();
     return this.facts.harmful;
+  }
+
+  /** A finding tells of its first time. One cause may come back in another layer. */
+  private get recurredIn(): string | undefined {
+    const { finding, event } = this;
+    const module = event.frames[0]?.module;
+    const isLater = event.reason === "fault" && event.step > (finding?.step ?? event.step);
+    return isLater && module && finding?.otherModules?.includes(module) ? module : undefined;
+  }
+
+  private history({ step }: Finding): string {
+    const { recurredIn, event } = this;
+    if (step === undefined || step >= event.step) return "";
+    const again = recurredIn ? `It is back at step ${event.step}, in ${recurredIn}. ` : "";
+    return `${again}It began at step ${step}: `;
   }
 
   private get hits(): LayerHit[] {

@@ -17,25 +17,38 @@ const TITLE = "What If";
 export async function whatIf(run: HeldRun, layer: LayerName | undefined): Promise<void> {
   const trial = layer ? await withDtype([globOf(layer)]) : await chooseTrial(run);
   if (!trial) return;
-  const verdict: Verdict = await vscode.window.withProgress(
-    { location: vscode.ProgressLocation.Notification, title: "Replaying the step…" },
-    () => run.request("whatIf", { ...run.place, ...trial }),
+  const title = trial.layers ? "Replaying the step" : "Searching layers, for up to 2 minutes";
+  const verdict: Verdict = await withClock(
+    title,
+    run.request("whatIf", { ...run.place, ...trial }),
   );
 
   const keep = `Keep in ${shortDtype(verdict.dtype)}`;
   const skip = "Skip Update and Continue";
-  const cures = verdict.layers.length > 0;
-  const offers = cures ? [`${keep} and Continue`, keep] : verdict.harmful ? [skip] : [];
+  const { layers, alike = [], dtype } = verdict;
+  const cures = layers.length > 0;
+  const keepAlike = `Keep All ${layers.length + alike.length} Alike and Continue`;
+  const keeps = [`${keep} and Continue`, ...(alike.length > 0 ? [keepAlike] : []), keep];
+  const offers = cures ? keeps : verdict.harmful ? [skip] : [];
   const message = linkFreeText(describeVerdict(verdict));
   const choice = await vscode.window.showInformationMessage(
     cures && verdict.harmful ? `${message} Keeping it also skips this spoiled update.` : message,
     ...offers,
   );
   if (!choice) return;
-  const { layers, dtype } = verdict;
-  if (cures) await run.act({ action: "promote", layers: layers.map(globOf), dtype });
+  const kept = choice === keepAlike ? [...layers, ...alike] : layers;
+  if (cures) await run.act({ action: "promote", layers: kept.map(globOf), dtype });
   if (verdict.harmful) await run.act({ action: "skip" });
   if (choice !== keep) await run.resume();
+}
+
+function withClock<Result>(title: string, work: Promise<Result>): Thenable<Result> {
+  const options = { location: vscode.ProgressLocation.Notification, title };
+  return vscode.window.withProgress(options, (progress) => {
+    let seconds = 0;
+    const clock = setInterval(() => progress.report({ message: `${++seconds} s` }), 1000);
+    return work.finally(() => clearInterval(clock));
+  });
 }
 
 async function chooseTrial(run: HeldRun): Promise<Trial | undefined> {
