@@ -57,6 +57,7 @@ function makesProducts({ class: name, measures }: Layer): boolean {
 function tensorsOf({ run, process }: Shown, layer: Layer): LiveTensors {
   return {
     title: layerTitle(layer),
+    measures: layer.measures,
     async load(signal) {
       const client = await run.connect(process);
       try {

@@ -19,8 +19,8 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
   });
   private readonly subscriptions: vscode.Disposable[];
   private tree?: LayerTree;
-  /** Each fault is revealed once, and once more at a stop, so as not to fight the user over it. */
-  private revealed?: { fault: string; atStop: boolean };
+  /** A fault is revealed once, and again at each stop, so as not to fight the user over it. */
+  private revealed?: { fault: string; stopStep?: number };
 
   constructor(
     private readonly sessions: DebugSessions,
@@ -76,14 +76,19 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
     const { stopFinding } = process;
     const faults = gravestFirst([process]).filter(isFault);
     const finding = stopFinding ?? faults.find((it) => this.tree?.named(it.finding))?.finding;
-    const layer = finding && this.tree?.named(finding);
-    if (!layer) return;
+    // A cause that stops the run again may lie in another layer this time.
+    const stop = stopFinding && process.stop;
+    const latest = stop && stop.step !== finding?.step ? stop.frames[0] : undefined;
+    const place = latest?.module === undefined ? finding : latest;
+    const layer = place && this.tree?.named(place);
+    if (!finding || !layer) return;
 
     const fault = `${process.id} ${finding.id} ${finding.kind}`;
     const atStop = stopFinding !== undefined && this.sessions.of(run) !== undefined;
-    if (this.revealed?.fault === fault && (this.revealed.atStop || !atStop)) return;
+    const { revealed } = this;
+    if (revealed?.fault === fault && (!atStop || revealed.stopStep === stop?.step)) return;
     if (!this.view.visible && !atStop) return;
-    this.revealed = { fault, atStop };
+    this.revealed = { fault, stopStep: atStop ? stop?.step : undefined };
     // It fails if newer measures replace the tree meanwhile. The next update tries again.
     this.view.reveal(layer, { select: true }).then(undefined, () => {
       this.revealed = undefined;
