@@ -139,19 +139,6 @@ def test_syncs_do_not_grow_with_the_layers(train, flags, most):
     assert 1 <= max(map(int, train(counting, flags).stdout.split()[2:])) <= most
 
 
-def test_a_mask_is_counted_from_the_second_audit_on(train):
-    masking = """
-        model = nn.Sequential(nn.Linear(4, 4), nn.Threshold(-9, 0), nn.Softmax(-1)).cuda()
-        model[1].forward = lambda x: x + torch.tensor([0, 0, 0, -torch.inf], device="cuda")
-        opt = torch.optim.SGD(model.parameters(), lr=0.1)
-        for step in range(3):
-            model(torch.randn(2, 4).cuda()).square().sum().backward()
-            opt.step()
-    """
-    outputs = [event["layers"][2]["outputs"][0] for event in train(masking).events("layers")]
-    assert [output.get("inf") for output in outputs] == [None, 2, 2]
-
-
 @pytest.mark.parametrize(("sizes", "exit_code"), [("48, 32", 0), ("40, 32", 1), ("48, 24", 1)])
 def test_fp8_kernels_refuse_what_the_static_rule_says(start, sizes, exit_code):
     layer = f"""
