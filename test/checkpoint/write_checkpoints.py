@@ -160,6 +160,12 @@ def audits():
     spoiled("inf_buffer", lambda s: s["model"].update({"bn.running_var": torch.tensor([INF, 1])}))
     spoiled("inf_moment", lambda s: moments(s)["exp_avg_sq"].fill_(INF))
     spoiled("flushed", lambda s: s.update(scaler=scaler), dtype=torch.float16, gradient=1e-3)
+
+    def forget(state):
+        state["optimizer"]["param_groups"][0]["betas"] = (0.9, 0.0)
+        moments(state)["exp_avg_sq"].zero_()  # as after a step whose gradient was zero
+
+    spoiled("beta2_zero", forget)
     amp = argparse.Namespace(fp16=True)
     spoiled("no_scaler", lambda s: s.update(args=amp))
     spoiled("with_scaler", lambda s: s.update(args=amp, scaler=scaler))

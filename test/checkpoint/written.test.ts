@@ -68,6 +68,7 @@ describe("audit", () => {
     ["history.pt", []],
     ["data_scaler.pt", []],
     ["with_scaler.pt", []],
+    ["beta2_zero.pt", []],
     ["exported_fp16.safetensors", []],
     ["trainer", []],
     ["offload", []],

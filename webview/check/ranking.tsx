@@ -71,7 +71,7 @@ export function Ranking({ results, selected, select }: Selection) {
               data-recipe={result.recipe}
               onClick={() => select(result)}
             >
-              <Cells result={result} />
+              <Cells result={result} isSelected={result === selected} />
             </tr>
           ))}
         </tbody>
@@ -80,7 +80,7 @@ export function Ranking({ results, selected, select }: Selection) {
   );
 }
 
-function Cells({ result }: { result: RecipeResult }) {
+function Cells({ result, isSelected }: { result: RecipeResult; isSelected: boolean }) {
   const { label, sqnrDb, worstError, underflow, saturation } = result;
   const health = healthOf(result);
   // No tick beside the very format that the missing values may have overflowed.
@@ -92,7 +92,10 @@ function Cells({ result }: { result: RecipeResult }) {
   return (
     <>
       <th scope="row">
-        <ToneIcon {...icon} /> {label}
+        <ToneIcon {...icon} /> {/* Its click reaches the row, which the keyboard cannot. */}
+        <button type="button" class="plain" aria-current={isSelected}>
+          {label}
+        </button>
       </th>
       <td>
         <span class="meter wide-only">

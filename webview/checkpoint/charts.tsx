@@ -1,4 +1,4 @@
-import { useLayoutEffect, useRef } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { matrixOf, type Picture } from "../../src/checkpoint/picture";
 import { elementCount } from "../../src/numeric/tensor";
 import { counted, formatNumber } from "../../src/protocol/format";
@@ -31,6 +31,17 @@ export function Histogram({ min, max, counts }: Picture["histogram"]) {
   );
 }
 
+/** They show on dark and on light, so the canvas needs no repainting when the theme changes. */
+const INK = { finite: "#3794ff", nan: "#e51400", inf: "#bf8803" };
+
+function describePeak(peak: number): string | undefined {
+  if (peak < 0) return undefined;
+  const found = Number.isFinite(peak)
+    ? `Up to ${formatNumber(peak)}`
+    : `Holds ${Number.isNaN(peak) ? "NaN" : "Inf"}`;
+  return `${found} here. Click to see the values.`;
+}
+
 export function HeatMap({
   picture: { shape, heat },
   onPick,
@@ -41,16 +52,14 @@ export function HeatMap({
   const canvas = useRef<HTMLCanvasElement>(null);
   const finite = heat.cells.filter((peak) => peak >= 0 && peak < Infinity);
   const [low, high] = [Math.min(...finite), Math.max(...finite)];
+  const [hovered, setHovered] = useState(0);
   useLayoutEffect(() => {
     const context = canvas.current?.getContext("2d");
     if (!context) return;
-    const colour = (name: string) =>
-      getComputedStyle(document.body).getPropertyValue(`--vscode-charts-${name}`);
-    const [blue, red, yellow] = [colour("blue"), colour("red"), colour("yellow")];
     context.clearRect(0, 0, heat.columns, heat.rows);
     heat.cells.forEach((peak, cell) => {
       if (peak < 0) return;
-      context.fillStyle = Number.isNaN(peak) ? red : peak === Infinity ? yellow : blue;
+      context.fillStyle = Number.isNaN(peak) ? INK.nan : peak === Infinity ? INK.inf : INK.finite;
       context.globalAlpha = Number.isFinite(peak)
         ? 0.08 + (0.92 * (peak - low)) / (high - low || 1)
         : 1;
@@ -58,25 +67,38 @@ export function HeatMap({
     });
   }, [heat]);
 
-  function pick({ offsetX, offsetY }: MouseEvent): void {
+  /** Which cell of a grid of this size, laid over the canvas, is under the pointer. */
+  function cellAt({ offsetX, offsetY }: MouseEvent, grid: { rows: number; columns: number }) {
     const { clientWidth = 1, clientHeight = 1 } = canvas.current ?? {};
-    const { rows, columns } = matrixOf(shape);
     const place = (share: number, size: number) =>
       Math.max(0, Math.min(size - 1, Math.floor(share * size)));
-    const index =
-      place(offsetY / clientHeight, rows) * columns + place(offsetX / clientWidth, columns);
-    onPick(Math.min(index, elementCount(shape) - 1));
+    const { rows, columns } = grid;
+    return place(offsetY / clientHeight, rows) * columns + place(offsetX / clientWidth, columns);
   }
 
   return (
     <figure aria-label="Heat map">
       <figcaption class="muted">Largest |x| by region</figcaption>
-      <canvas ref={canvas} width={heat.columns} height={heat.rows} onClick={pick} />
+      <canvas
+        ref={canvas}
+        width={heat.columns}
+        height={heat.rows}
+        data-tip={describePeak(heat.cells[hovered] ?? -1)}
+        onPointerMove={(event) => setHovered(cellAt(event, heat))}
+        onClick={(event) =>
+          onPick(Math.min(cellAt(event, matrixOf(shape)), elementCount(shape) - 1))
+        }
+      />
       <div class="ends muted">
-        <span>{finite.length > 0 && `${formatNumber(low)} to ${formatNumber(high)}`}</span>
+        {finite.length > 0 && (
+          <span>
+            {formatNumber(low)} <span class="ramp" style={{ "--ink": INK.finite }} />{" "}
+            {formatNumber(high)}
+          </span>
+        )}
         <span>
-          {heat.cells.some(Number.isNaN) && <span class="nan">■ NaN </span>}
-          {heat.cells.includes(Infinity) && <span class="inf">■ Inf</span>}
+          {heat.cells.some(Number.isNaN) && <span style={{ color: INK.nan }}>■ NaN </span>}
+          {heat.cells.includes(Infinity) && <span style={{ color: INK.inf }}>■ Inf</span>}
         </span>
       </div>
     </figure>

@@ -1,5 +1,5 @@
-import { useMemo, useState } from "preact/hooks";
-import { DIFF_COLUMNS, isNotable } from "../../src/checkpoint/diff/describe";
+import { useLayoutEffect, useMemo, useState } from "preact/hooks";
+import { DIFF_COLUMNS, type DiffColumn, isNotable } from "../../src/checkpoint/diff/describe";
 import type { TensorDiff } from "../../src/checkpoint/diff/diff";
 import { Button, TextField } from "../shared/controls";
 import { Notice } from "../shared/notice";
@@ -13,8 +13,8 @@ const CLASSES = [
   "shape wide-only",
   "number",
   "number medium-up",
-  "number wide-only",
   "number",
+  "number wide-only",
   "number medium-up",
 ];
 
@@ -71,21 +71,44 @@ export function ComparisonView({
           </Button>
         </span>
       </div>
-      <DiffTable key={query} rows={shown} />
+      {diff.phase === "done" && shown.length === 0 && (
+        <p class="muted">{query ? "No tensor matches the search." : "No tensor differs."}</p>
+      )}
+      <DiffTable query={query} rows={shown} />
     </>
   );
 }
 
-function DiffTable({ rows }: { rows: TensorDiff[] }) {
+function DiffTable({ rows: byName, query }: { rows: TensorDiff[]; query: string }) {
+  const [sorted, setSorted] = useState<DiffColumn>();
+  const rows = useMemo(() => {
+    const value = sorted?.value;
+    return value ? byName.toSorted((a, b) => (value(b) || 0) - (value(a) || 0) || 0) : byName;
+  }, [byName, sorted]);
   const { scroller, first, end } = useVisibleRows(rows.length);
+  useLayoutEffect(() => scroller.current?.scrollTo(0, 0), [query, sorted]);
   return (
     <div class="list" ref={scroller} style={{ "--row-height": `${ROW_HEIGHT}px` }}>
       <table class="diff" aria-label="Differences" aria-rowcount={rows.length + 1}>
         <thead>
           <tr>
-            {DIFF_COLUMNS.map(({ title }, column) => (
-              <th key={title} class={CLASSES[column]}>
-                {title}
+            {DIFF_COLUMNS.map((column, index) => (
+              <th
+                key={column.title}
+                class={column.value ? `${CLASSES[index]} sorts` : CLASSES[index]}
+                aria-sort={column === sorted ? "descending" : undefined}
+                data-tip={column.meaning && `${column.meaning} Click for the largest first.`}
+              >
+                {column.value ? (
+                  <button
+                    type="button"
+                    onClick={() => setSorted(column === sorted ? undefined : column)}
+                  >
+                    {column.title}
+                  </button>
+                ) : (
+                  column.title
+                )}
               </th>
             ))}
           </tr>

@@ -38,6 +38,10 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
   return (
     <section class="ranking">
       <table class="layers" aria-label="Layers">
+        <caption class="muted">
+          RMS error of each {table.basis === "weights" ? "weight" : "layer's worst product"}, by
+          recipe
+        </caption>
         <thead>
           <tr>
             {columns.map(([title]) => {

@@ -32,6 +32,12 @@ function ModelPage() {
       <header>
         <h1>All layers of {title}</h1>
         <div class="actions">
+          {/* The code itself is below a table that may run to hundreds of rows. */}
+          {configuration && (
+            <Button onClick={() => host.post({ type: "copy", text: configuration })}>
+              Copy torchao Code
+            </Button>
+          )}
           <Button
             appearance="secondary"
             disabled={!isDone}
@@ -71,7 +77,8 @@ function Status({ table, progress }: ToModelPage) {
     case "checking":
       return (
         <p role="status">
-          <progress value={progress.fraction} aria-label="Progress" /> Checked {soFar}.
+          <progress value={progress.fraction} aria-label="Progress" /> Checked {soFar},{" "}
+          {Math.floor(progress.fraction * 100)}% of the work.
           {table.basis === "products" && " The trainer sends the others over its next steps."}
         </p>
       );

@@ -3,7 +3,7 @@ import "./tooltip.css";
 
 const GAP = 14;
 
-/** Shows the `data-tip` text of whatever is under the pointer. A page needs one. */
+/** Shows the `data-tip` text of whatever is under the pointer or was tabbed to. A page needs one. */
 export function Tooltip() {
   const [tip, setTip] = useState<{ text: string; x: number; y: number }>();
   useEffect(() => {
@@ -13,8 +13,15 @@ export function Tooltip() {
       const text = (target as Element).closest("[data-tip]")?.getAttribute("data-tip");
       setTip(text ? { text, x, y } : undefined);
     };
+    const followFocus = ({ key, target }: KeyboardEvent) => {
+      if (key !== "Tab") return;
+      const text = (target as Element).closest("[data-tip]")?.getAttribute("data-tip");
+      const { left: x, bottom: y } = (target as Element).getBoundingClientRect();
+      if (text) setTip({ text, x, y });
+    };
     document.addEventListener("pointermove", follow, options);
-    for (const event of ["pointerout", "scroll", "keydown"]) {
+    document.addEventListener("keyup", followFocus, options);
+    for (const event of ["pointerout", "scroll", "keydown", "focusout"]) {
       document.addEventListener(event, () => setTip(undefined), options);
     }
     return () => listening.abort();

@@ -1,5 +1,6 @@
 import { pairedChunks } from "../../numeric/values";
 import { counted, formatShare, shortDtype } from "../../protocol/format";
+import type { Checkpoint } from "../checkpoint";
 import { finding, naming } from "./finding";
 import type { Rule } from "./subject";
 
@@ -11,7 +12,8 @@ const ERROR_SHARE = 0.01;
  * Adam's second moment outlives its first, so it is zero beside a non-zero first moment only if it
  * was flushed. A row that never got a gradient has zeros in both.
  */
-export const flushedMoments: Rule = ({ kernels, tensors }) => {
+export const flushedMoments: Rule = ({ kernels, tensors, checkpoint }) => {
+  if (forgetsFaster(checkpoint)) return [];
   const firsts = new Map(
     tensors.filter(({ name }) => name.endsWith("exp_avg")).map((it) => [`${it.name}_sq`, it]),
   );
@@ -48,3 +50,18 @@ export const flushedMoments: Rule = ({ kernels, tensors }) => {
     ),
   ];
 };
+
+/**
+ * Once gradients stop, the second moment fades as beta2^t and the first's square as beta1^2t. If it
+ * fades sooner, as with beta2 = 0, it reaches zero first in any dtype.
+ */
+function forgetsFaster({ metadata }: Checkpoint): boolean {
+  return [...metadata].some(([key, value]) => {
+    if (!/(^|\.)betas$/.test(key)) return false;
+    const [beta1 = NaN, beta2 = NaN] = value
+      .replace(/[[\]()]/g, "")
+      .split(",")
+      .map(Number);
+    return beta2 < beta1 ** 2;
+  });
+}

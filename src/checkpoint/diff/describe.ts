@@ -1,8 +1,17 @@
 import { formatNumber, formatShape, formatShare, shortDtype } from "../../protocol/format";
 import type { TensorDiff } from "./diff";
 
+export interface DiffColumn {
+  title: string;
+  cell(row: TensorDiff): string;
+  align?: "right";
+  /** For a column of figures: what they mean, and the one to sort by. */
+  meaning?: string;
+  value?(row: TensorDiff): number | undefined;
+}
+
 /** A diff's columns, the same in the editor and in the terminal. */
-export const DIFF_COLUMNS: { title: string; cell(row: TensorDiff): string; align?: "right" }[] = [
+export const DIFF_COLUMNS: DiffColumn[] = [
   { title: "Tensor", cell: ({ name }) => name },
   { title: "Status", cell: describeStatus },
   {
@@ -13,18 +22,30 @@ export const DIFF_COLUMNS: { title: string; cell(row: TensorDiff): string; align
     title: "Shape",
     cell: ({ a, b }) => change(a && formatShape(a.shape), b && formatShape(b.shape)),
   },
-  {
-    title: "Changed",
-    align: "right",
-    cell: ({ changed, count = 1 }) => (changed ? formatShare(changed / count) : ""),
-  },
-  { title: "Max error", align: "right", cell: (row) => figure(row.maxAbsError) },
-  { title: "Relative", align: "right", cell: (row) => figure(row.relativeError) },
-  { title: "Max ULPs", align: "right", cell: (row) => figure(row.maxUlps) },
-  { title: "Mean ULPs", align: "right", cell: (row) => figure(row.meanUlps) },
+  figures(
+    "Changed",
+    "The share of values that differ.",
+    ({ changed = 0, count = 0 }) => changed / (count || 1),
+    formatShare,
+  ),
+  figures("Max error", "The largest |B − A|.", (row) => row.maxAbsError),
+  figures("Relative", "‖B − A‖ / ‖A‖.", (row) => row.relativeError),
+  figures("Max ULPs", "The largest change, in steps of the coarser dtype.", (row) => row.maxUlps),
+  figures("Mean ULPs", "The mean change, in steps of the coarser dtype.", (row) => row.meanUlps),
 ];
 
-const figure = (value?: number) => (value ? formatNumber(value) : "");
+function figures(
+  title: string,
+  meaning: string,
+  value: (row: TensorDiff) => number | undefined,
+  format: (value: number) => string = formatNumber,
+): DiffColumn {
+  const cell = (row: TensorDiff) => {
+    const figure = value(row);
+    return figure ? format(figure) : "";
+  };
+  return { title, meaning, value, cell, align: "right" };
+}
 
 const change = (a?: string, b?: string) => (a && b && a !== b ? `${a} → ${b}` : (a ?? b ?? ""));
 

@@ -1,7 +1,7 @@
 import type { Kernels } from "../../numeric/kernels";
 import { byteLength, type Progress, stage, type Tensor } from "../../numeric/tensor";
 import { chunksOf } from "../../numeric/values";
-import { counted, shortDtype } from "../../protocol/format";
+import { counted, formatShare, shortDtype } from "../../protocol/format";
 import { naming } from "../audit/finding";
 import type { Checkpoint, StoredTensor } from "../checkpoint";
 import { sortedByName } from "../order";
@@ -80,6 +80,7 @@ export function diffCheckpoints(
       if (!isMask(kernels, a.tensors[index] as StoredTensor)) row.neverMoved = true;
     });
   }
+  const moved = rows.filter((row, index) => row.status === "changed" && isWeight(index));
   const rounding = roundingOf(kernels, rows, a.tensors);
   const matched = new Set(pairs.values());
   const added = b.tensors
@@ -88,7 +89,7 @@ export function diffCheckpoints(
   const tensors = sortedByName(rows.concat(added), ({ name }) => name);
   const summary: DiffSummary = {
     roundedTo: rounding?.kept === 0 ? rounding.dtype : undefined,
-    verdicts: verdictsOn(tensors, rounding),
+    verdicts: [...verdictsOn(tensors, rounding), ...describeMovement(moved)],
   };
   return { tensors, summary };
 }
@@ -164,5 +165,17 @@ function verdictsOn(rows: TensorDiff[], rounding: ReturnType<typeof roundingOf>)
         (row) =>
           `Names were matched without their wrappers, as "${row.a?.name}" with "${row.b?.name}".`,
       ),
+  ];
+}
+
+/** Between two steps of a run every weight differs, and what matters is by how much. */
+function describeMovement(weights: TensorDiff[]): string[] {
+  const ranked = weights
+    .flatMap(({ name, relativeError: share }) => (share && share < Infinity ? { name, share } : []))
+    .sort((a, b) => b.share - a.share);
+  const [most, median] = [ranked[0], ranked[ranked.length >> 1]];
+  if (!most || !median || ranked.length < 3) return [];
+  return [
+    `The median weight that changed moved by ${formatShare(median.share)} of its norm. "${most.name}" moved most, by ${formatShare(most.share)}.`,
   ];
 }

@@ -7,16 +7,15 @@ import { hasLiveTensors } from "../runs/check-layer";
 import type { Focus } from "../runs/focus";
 import type { TensorViews } from "../tensors/register";
 import { iconFreeText, linkFreeText } from "../text";
+import { pickLater, pickSeries } from "./pick";
 import { Session, type SessionHost } from "./session";
 import { labelOf, type Series, Shelf } from "./shelf";
 import { inTrainer, ofDocument, onDisk, onHub, type Source } from "./sources";
-import { CheckpointsView, type Row } from "./view";
+import { CheckpointsView, type SeriesRow } from "./view";
 
 const EDITOR = "ulpscope.checkpoint";
 // Statistics of a large file take too long to work out again at each change of tab.
 const RETAINED = { retainContextWhenHidden: true };
-
-type SeriesRow = Exclude<Row, "memory">;
 
 export function registerCheckpoints(
   context: vscode.ExtensionContext,
@@ -93,14 +92,20 @@ export function registerCheckpoints(
         await shelf.setWatched(uri.fsPath, true);
         await vscode.commands.executeCommand("ulpscope.checkpoints.focus");
       },
-      unwatchCheckpoints: ({ series }: SeriesRow) =>
-        series.folder && shelf.setWatched(series.folder, false),
-      compareWithPrevious({ series: { checkpoints }, checkpoint }: SeriesRow) {
-        const previous = checkpoint && checkpoints[checkpoints.indexOf(checkpoint) - 1];
+      // The palette passes no row, and nor does a row's button while the view is being redrawn.
+      async unwatchCheckpoints(given?: SeriesRow) {
+        const series = given?.series ?? (await pickSeries(shelf, ({ folder }) => Boolean(folder)));
+        if (series?.folder) await shelf.setWatched(series.folder, false);
+      },
+      async compareWithPrevious(given?: SeriesRow) {
+        const { series, checkpoint } = given ?? (await pickLater(shelf)) ?? {};
+        const previous =
+          checkpoint && series?.checkpoints[series.checkpoints.indexOf(checkpoint) - 1];
         if (previous) show(onDisk(checkpoint.path), onDisk(previous.path));
       },
-      async findLastClean({ series }: SeriesRow) {
-        const path = await findLastClean(shelf, series);
+      async findLastClean(given?: SeriesRow) {
+        const series = given?.series ?? (await pickSeries(shelf));
+        const path = series && (await findLastClean(shelf, series));
         if (path) await open(vscode.Uri.file(path));
       },
     }),

@@ -79,7 +79,7 @@ export class Shelf implements vscode.Disposable {
     this.changed.dispose();
   }
 
-  private async look(): Promise<void> {
+  async look(): Promise<void> {
     const run = this.focus.shown?.run;
     const saved = checkpointsAmong(savedCheckpoints(run?.processes ?? []).map(({ path }) => path));
     const lists = [
@@ -145,8 +145,8 @@ export class Shelf implements vscode.Disposable {
   }
 }
 
-const outline = (all: Series[]) =>
-  all.map(({ id, checkpoints }) => [id, ...checkpoints.map((it) => it.path)]).join();
+export const outline = (all: Series[]) =>
+  all.map(({ id, title, checkpoints }) => [id, title, ...checkpoints.map((it) => it.path)]).join();
 
 /** Short, but not `model.safetensors` for every one of them. */
 export function labelOf({ path }: Tracker, { checkpoints }: Series): string {

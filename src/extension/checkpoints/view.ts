@@ -8,16 +8,20 @@ import { joinParts } from "../../run/describe";
 import { hasLiveTensors } from "../runs/check-layer";
 import type { Focus } from "../runs/focus";
 import { icon } from "../sidebar/icon";
-import { labelOf, type Series, type Shelf } from "./shelf";
+import { labelOf, outline, type Series, type Shelf } from "./shelf";
 
-export type Row = { series: Series; checkpoint?: Tracker } | "memory";
+export type SeriesRow = { series: Series; checkpoint?: Tracker };
+type Row = SeriesRow | "memory";
 
 /** The Checkpoints view: the trainer's memory, the shown run's saves, and watched folders. */
 export class CheckpointsView implements vscode.TreeDataProvider<Row>, vscode.Disposable {
-  private readonly changed = new vscode.EventEmitter<void>();
+  private readonly changed = new vscode.EventEmitter<Row[] | undefined>();
   readonly onDidChangeTreeData = this.changed.event;
   private readonly subscriptions: vscode.Disposable[];
   private isLive = false;
+  /** The series as they were last drawn, and each checkpoint's row with its looks. */
+  private outline = "";
+  private readonly drawn = new Map<SeriesRow, string>();
 
   constructor(
     private readonly shelf: Shelf,
@@ -31,11 +35,11 @@ export class CheckpointsView implements vscode.TreeDataProvider<Row>, vscode.Dis
       view.onDidChangeVisibility(({ visible }) => {
         shelf.isActive = visible;
       }),
-      shelf.onDidChange(() => this.changed.fire()),
+      shelf.onDidChange(() => this.update()),
       focus.onDidChange(() => {
         const wasLive = this.isLive;
         this.isLive = Boolean(focus.shown && hasLiveTensors(focus.shown));
-        if (this.isLive !== wasLive) this.changed.fire();
+        if (this.isLive !== wasLive) this.redraw();
       }),
     ];
   }
@@ -61,7 +65,11 @@ export class CheckpointsView implements vscode.TreeDataProvider<Row>, vscode.Dis
       };
     }
     const { series, checkpoint } = row;
-    if (checkpoint) return checkpointItem(series, checkpoint);
+    if (checkpoint) {
+      const item = checkpointItem(series, checkpoint);
+      this.drawn.set(row, JSON.stringify(item));
+      return item;
+    }
     return {
       id: series.id,
       label: series.title,
@@ -75,6 +83,25 @@ export class CheckpointsView implements vscode.TreeDataProvider<Row>, vscode.Dis
 
   dispose(): void {
     vscode.Disposable.from(...this.subscriptions).dispose();
+  }
+
+  /** A row's buttons do not work while it is redrawn, so an audit redraws only what it changed. */
+  private update(): void {
+    if (outline(this.shelf.series) !== this.outline) {
+      this.redraw();
+      return;
+    }
+    const stale = [...this.drawn].filter(
+      ([{ series, checkpoint }, looks]) =>
+        checkpoint && JSON.stringify(checkpointItem(series, checkpoint)) !== looks,
+    );
+    if (stale.length > 0) this.changed.fire(stale.map(([row]) => row));
+  }
+
+  private redraw(): void {
+    this.outline = outline(this.shelf.series);
+    this.drawn.clear();
+    this.changed.fire(undefined);
   }
 }
 
