@@ -160,9 +160,11 @@ class WhatIf:
 
         place = self._finding.place if self._finding else None
         suspect = self._step.layer_at(place.to_json()) if place else None
-        suspects = [] if suspect is None else [suspect, *counterparts(suspect, self._step.models)]
+        suspects: list[Module | None] = []
+        if suspect is not None:
+            suspects = [suspect, *counterparts(suspect, self._step.models)]
         # None stands for all of the models together.
-        found = smallest_cure(None, [*suspects], children, cures)
+        found = smallest_cure(None, suspects, children, cures)
         return None if found is None else [layer for layer in found if layer is not None]
 
     def _cured_by(self, layers: list[Module], dtype: torch.dtype, caveat: str) -> Json:
