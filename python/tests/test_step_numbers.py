@@ -20,6 +20,17 @@ def load():
     return 10 * attempt
 import shutil
 """
+LISTED_OPTIMIZER = """
+def save(done):  # as Lightning does
+    state = dict(model=model.state_dict(), optimizers=[opt.state_dict()], global_step=done)
+    torch.save({**state, "pytorch-lightning_version": "2"}, "../latest.pt")
+def load():
+    if attempt:
+        state = torch.load("../latest.pt")
+        model.load_state_dict(state["model"])
+        opt.load_state_dict(state["optimizers"][0])
+    return 10 * attempt
+"""
 THROUGH_A_BUFFER = """
 import io, pathlib
 def save(done):
@@ -60,6 +71,7 @@ SCRIPTS = {
         "opt = torch.optim.Adam(model.parameters(), fused=True)\n" + SKIPPING,
         True,
     ),
+    "an optimizer in a list": (SGD + LISTED_OPTIMIZER, True),
     "only weights, copied": (SGD + WEIGHTS_ONLY, False),
     "through a buffer": (SGD + THROUGH_A_BUFFER, False),
     "safetensors": (SGD + SAFETENSORS, True),

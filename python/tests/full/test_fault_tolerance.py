@@ -33,6 +33,70 @@ def test_a_torchft_replica_is_killed_and_rejoins(tmp_path, transfer):
     assert (incident["verification"]["outcome"], kinds) == expected
 
 
+# Replica 1 refuses to commit step 5, which replica 0 commits. So it falls behind, and heals.
+REFUSAL = """
+import datetime, multiprocessing, os, torch, torchft, ulpscope
+from torchft.coordination import LighthouseServer
+os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
+
+def train(replica, lighthouse):
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    os.environ.update(MASTER_PORT=str(store.port), TORCHFT_LIGHTHOUSE=lighthouse.get())
+    model = torch.nn.Linear(4, 1)
+    sgd = torch.optim.SGD(model.parameters(), lr=0.01)
+    ulpscope.watch(model, sgd, dir="run")
+    manager = torchft.Manager(
+        pg=torchft.ProcessGroupGloo(timeout=datetime.timedelta(seconds=60)),
+        state_dict=model.state_dict, load_state_dict=model.load_state_dict,
+        min_replica_size=1, replica_id=str(replica), hostname="127.0.0.1",
+    )
+    parallel, opt = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, sgd)
+    refusals = [5] * replica
+    while manager.current_step() < 12:
+        opt.zero_grad()
+        parallel(torch.randn(8, 4)).square().mean().backward()
+        if manager.current_step() in refusals:
+            manager.report_error(RuntimeError(f"refused {refusals.pop()}"))
+        opt.step()
+    manager.shutdown()
+    ulpscope.session.Session._shared.close()  # a forked child runs no exit handlers
+
+fork = multiprocessing.get_context("fork")
+address = fork.SimpleQueue()
+replicas = [fork.Process(target=train, args=(n, address), daemon=True) for n in range(2)]
+[replica.start() for replica in replicas]
+lighthouse = LighthouseServer("127.0.0.1:0", min_replicas=2)
+[address.put(f"http://127.0.0.1:{lighthouse.address().rsplit(':', 1)[1]}") for _ in replicas]
+[replica.join() for replica in replicas]
+lighthouse.shutdown()
+"""
+
+ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+def isolation():
+    is_allowed = (
+        shutil.which("unshare") and not subprocess.run([*ISOLATED, "true"], check=False).returncode
+    )
+    return ISOLATED if is_allowed else []
+
+
+def test_a_torchft_replica_that_fails_a_commit_is_dropped_and_heals(tmp_path):
+    (tmp_path / "job.py").write_text(REFUSAL)
+    command = [*isolation(), sys.executable, "job.py"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=5 * HANG_SECONDS)
+    report = report_of(tmp_path / "run")
+    (incident,) = report["incidents"]
+    assert (gist(incident), incident["replica"]) == (("dropped", 0, 5, 0, True), "1")
+    assert "RuntimeError: refused 5" in incident["cause"]
+    assert (incident["verification"]["outcome"], report["findings"], report["gaps"]) == (
+        "same",
+        [],
+        [],
+    )
+    assert [process["finishedSteps"] for process in report["processes"]] == [12, 12]
+
+
 CONTROLLER = """
 import os, signal, sys, threading
 import monarch.actor
@@ -74,10 +138,15 @@ procs.spawn("trainers", Trainer).train.call(False).get()
 
 def run_monarch(folder, trouble):
     (folder / "controller.py").write_text(CONTROLLER)
-    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
-        isolated = []
-    command = [*isolated, sys.executable, "-m", "ulpscope", "--dir=run", "controller.py", trouble]
+    command = [
+        *isolation(),
+        sys.executable,
+        "-m",
+        "ulpscope",
+        "--dir=run",
+        "controller.py",
+        trouble,
+    ]
     done = subprocess.run(
         command, cwd=folder, capture_output=True, text=True, timeout=5 * HANG_SECONDS, check=False
     )

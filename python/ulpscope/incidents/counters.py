@@ -20,6 +20,7 @@ _IN_NAME = re.compile(
     re.IGNORECASE,
 )
 _MAX_DEPTH = 4
+_MAX_LISTED = 16
 
 
 def parts_of(content: object, depth: int = _MAX_DEPTH) -> Iterator[Mapping[Any, Any]]:
@@ -29,6 +30,9 @@ def parts_of(content: object, depth: int = _MAX_DEPTH) -> Iterator[Mapping[Any, 
         parts = [part for part in level if isinstance(part, Mapping)]
         yield from parts
         level = [value for part in parts if "param_groups" not in part for value in part.values()]
+        # Lightning keeps its optimizers in a list.
+        listed = [it for value in level if isinstance(value, list) for it in value[:_MAX_LISTED]]
+        level += [it for it in listed if isinstance(it, Mapping) and "param_groups" in it]
 
 
 def stated_step(content: object, path: str | None) -> tuple[int | None, bool]:
