@@ -46,12 +46,14 @@ class Thinning:
         share = max(cls._OTHER_RANKS_BYTES // max(1, world_size - 1), cls._LEAST_BYTES)
         cls._bytes_per_doubling = share if rank else cls._RANK_0_BYTES
 
-    def __init__(self) -> None:
+    def __init__(self, share: float = 1.0) -> None:
+        """`share` is the part of the process's allowance after which this stride doubles."""
+        self._share = share
         self._written = 0
 
     @property
     def stride(self) -> int:
-        return 1 << min(self._written // self._bytes_per_doubling, 40)
+        return 1 << min(int(self._written / (self._share * self._bytes_per_doubling)), 40)
 
     def wrote(self, size: int) -> None:
         self._written += size
@@ -83,7 +85,7 @@ class LayersPace:
     _BYTES_PER_SECOND = 20_000
 
     def __init__(self) -> None:
-        self._thinning = Thinning()
+        self._thinning = Thinning(share=0.25)  # or ranges would be most of a long record
         self._not_before = 0.0
 
     def is_due(self, step: int) -> bool:

@@ -30,8 +30,8 @@ const FormatSchema = v.object({ type: v.literal("start"), format: v.number() });
 
 /** "unknown" is an event type from a later release, which readers pass over. */
 export function parseEvent(json: unknown): RunEvent | "unknown" | "damaged" {
-  const step = plainStep(json);
-  if (step) return step;
+  const plain = plainStep(json) ?? plainPace(json);
+  if (plain) return plain;
   const parsed = v.safeParse(EventSchema, json);
   if (parsed.success) return parsed.output;
   return v.is(EnvelopeSchema, json) && !KNOWN_EVENT_TYPES.has(json.type) ? "unknown" : "damaged";
@@ -58,6 +58,16 @@ function plainStep(json: unknown): EventOf<"step"> | undefined {
   if (!isPlain) return undefined;
   it.skipped = false;
   return it as EventOf<"step">;
+}
+
+/** The next most common line, in a large job. */
+function plainPace(json: unknown): EventOf<"pace"> | undefined {
+  const it = json as Record<string, unknown> | null;
+  if (it?.type !== "pace") return undefined;
+  const isPlain =
+    [it.seq, it.step, it.steps].every(isCount) &&
+    [it.time, it.optimizer, it.between, it.forward, it.backward].every(Number.isFinite);
+  return isPlain ? (it as EventOf<"pace">) : undefined;
 }
 
 function isCount(value: unknown): boolean {

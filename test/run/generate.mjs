@@ -10,6 +10,7 @@ const LAYERS = 50;
 const RANK_0_BYTES = 2 ** 24;
 const OTHER_RANKS_BYTES = 2 ** 22;
 const LEAST_BYTES = 2 ** 12;
+const LAYERS_SHARE = 0.25;
 const RECENT_STEPS = 64;
 
 /**
@@ -95,7 +96,7 @@ function writeProcess({
     if (time >= layersDue) {
       const size = emit("layers", { step, model: "Model" }, MEASURES);
       written.layers += size;
-      layersDue = time + Math.max(1, size / 20_000) * strideAfter(written.layers);
+      layersDue = time + Math.max(1, size / 20_000) * strideAfter(written.layers / LAYERS_SHARE);
     }
     if (rank === 0 && step + 1 === savedAt)
       emit("checkpoint", { action: "save", path, step: savedAt });

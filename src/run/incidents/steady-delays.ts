@@ -26,12 +26,13 @@ export interface Delay extends Place {
 }
 
 export function steadyDelays({ processes }: Attempt, clock: RunClock): Delay[] {
+  if (processes.length < 2) return [];
   // The stages of a pipeline have different work to do.
   const workOf = ({ models }: ProcessState) =>
     [...models.values()].map(({ layers }) => `${layers.length} ${layers.at(-1)?.module}`).join();
   return groupBy(processes, workOf).flatMap((alike) => {
     const paces = alike.flatMap((process) => process.paces.map((pace) => ({ process, pace })));
-    return groupBy(paces, ({ pace }) => `${pace.step} ${pace.steps}`).flatMap((window) => {
+    return groupBy(paces, ({ pace }) => pace.step * 2 ** 8 + pace.steps).flatMap((window) => {
       const late = latestOf(window);
       return late ? steadyDelay(late, alike[0] as ProcessState, clock) : [];
     });
@@ -49,8 +50,9 @@ type Late = Paced & { phase: string; lag: number };
 function latestOf(window: Paced[]): Late | undefined {
   if (window.length < 2) return undefined;
   for (const [index, phase] of PACED_PHASES.entries()) {
-    const arrival = ({ pace }: Paced) =>
-      PACED_PHASES.slice(0, index + 1).reduce((sum, it) => sum + pace[it], 0);
+    const phases = PACED_PHASES.slice(0, index + 1);
+    const arrival = ({ pace }: Paced) => phases.reduce((sum, it) => sum + pace[it], 0);
+    if (window.every((it) => arrival(it) < LEAST_LAG_SECONDS)) continue;
     const order = window.toSorted((a, b) => arrival(a) - arrival(b));
     const [usual, last] = [order[(order.length - 1) >> 1], order.at(-1)] as [Paced, Paced];
     const lag = arrival(last) - arrival(usual);
