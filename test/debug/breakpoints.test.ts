@@ -206,6 +206,33 @@ test("a fault is stepped through and judged, and a silent one stops when asked",
   expect(await silent.stop()).toMatch(/^exception: Paused on clip before unscale .* line 31/);
 });
 
+test("a cause that comes back in another layer is told and cured there", async () => {
+  const script = `
+import torch
+model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(2)))
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+for weights in ((1e3, 1e3), (1, 1), (4e4, 1e-3)):
+    for layer, weight in zip(model, weights):
+        layer.weight.data.fill_(weight)
+    with torch.autocast("cpu", torch.float16):
+        model(torch.ones(1, 2)).float().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+`;
+  const editor = await attach(join(folderWith({ "train.py": script }), "train.py"), async () => {});
+  expect(await editor.stop()).toBe("exception: Paused on overflow at step 0, line 9");
+  await editor.print(":promote 1");
+  await editor.print(":skip");
+  expect(await editor.press("continue")).toBe("exception: Paused on overflow at step 2, line 9");
+  expect((await editor.exceptionInfoRequest({ threadId: 1 })).body).toMatchObject({
+    exceptionId: "overflow · step 2",
+    description: expect.stringMatching(
+      /^It is back at step 2, in 0\. It began at step 0: .* in 1 /,
+    ),
+  });
+  expect(await editor.print(":what-if")).toMatch(/^Precision\. With 0 in float32/);
+});
+
 test("a breakpoint inside a compiled region is unverified, with the reason", async () => {
   const script = `
 import torch

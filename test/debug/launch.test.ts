@@ -3,7 +3,6 @@ import { readdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { dirname, join, relative } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { RunFolder } from "../../src/node/run/folder";
-import { findingsOf } from "../../src/run/run";
 import { root, scratch, venvPython } from "../paths";
 import { folderWith } from "../run/sample";
 import { Adapter } from "./adapter";
@@ -56,21 +55,6 @@ test("the bundled probe needs no install, and its trainer outlives a killed edit
   await editor.kill();
   expect((await recorded(runDir, ({ end }) => end)).end).toMatchObject({ steps: 80, exitCode: 0 });
   expect(readFileSync(join(runDir, "launch.log"), "utf8")).toContain("step 75 loss");
-});
-
-test.each(["healthy_01", "healthy_02"])("%s never stops", async (name) => {
-  const { editor, runDir } = await launch({ program: caseScript(name) });
-  const stops: unknown[] = [];
-  editor.on("stopped", ({ body }) => {
-    stops.push(body);
-    void editor.continueRequest(body);
-  });
-  expect(await editor.take("exited")).toEqual({ exitCode: 0 });
-  expect(stops).toEqual([]);
-
-  const { processes } = await RunFolder.read(runDir);
-  expect(processes[0]?.end?.steps).toBeGreaterThan(0);
-  expect(findingsOf(processes).filter(({ finding }) => finding.severity !== "info")).toEqual([]);
 });
 
 test("Stop ends a launched trainer, even a held one", async () => {

@@ -71,6 +71,7 @@ test(
     await editor.runCommand("Debug: Start Debugging");
     await editor.answer("The token", token);
 
+    await recorded(runDir, ({ models }) => models.size); // importing torch may take long
     await pausedIn("in blocks.0.mlp at step 0").waitFor();
     await toolbar("Step Into").click();
     await pausedIn("in blocks.0.mlp.gate at step 0").waitFor();
@@ -97,6 +98,10 @@ test(
     await editor.webview(`text=${LAYER}.output`);
     await editor.screenshot("debugger-tensor");
     await editor.runCommand("View: Close Editor");
+    await fromMenu(rowIn(".debug-variables", /^input\W/), "Check in bf16, fp8 and fp4");
+    await editor.webview(`h1:has-text("${LAYER}")`);
+    await editor.screenshot("debugger-check");
+    await editor.runCommand("View: Close Editor");
 
     await editor.runCommand("Ulpscope: Export Reproduction…");
     await pick("With the layer's inputs");
@@ -106,11 +111,12 @@ test(
     await editor.screenshot("debugger-reproduction");
     await editor.runCommand("View: Close Editor");
 
+    await editor.setTheme("contrast");
     await toolbar("What If").click();
     await pick("Find the fewest layers");
     const verdict = toast(`Precision. With ${LAYER} in float32, the step is finite.`);
     await verdict.waitFor();
-    await editor.screenshot("debugger-what-if");
+    await editor.screenshot("debugger-what-if-contrast");
     await verdict.getByRole("button", { name: "Keep in fp32 and Continue" }).click();
     expect(await exit).toBe(0);
 
@@ -123,11 +129,16 @@ test(
   },
 );
 
-test("the finished run opens as a read-only session", async () => {
+test("the finished run has its actions on the timeline, and opens read-only", async () => {
   const { page } = editor;
   await editor.setTheme("light");
   await editor.runCommand("Ulpscope: Show Run…");
   await pick("first");
+  await editor.runCommand("Ulpscope: Open Timeline");
+  const timeline = await editor.webview("main > header");
+  await timeline.locator(".mark.action").last().hover();
+  await timeline.getByRole("tooltip").getByText(`Keeping ${LAYER} in float32`).waitFor();
+  await editor.screenshot("debugger-timeline-light");
   await editor.runCommand("Ulpscope: Debug Record");
   await page.locator(".exception-widget", { hasText: LAYER }).waitFor();
   await editor.runCommand("View: Show Run and Debug");

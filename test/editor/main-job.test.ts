@@ -62,6 +62,7 @@ test("attach, stop on the overflow, check that layer, and open the checkpoint", 
   const exit = runTrainer(["--dir", runDir, "--wait", "train.py"], folder);
 
   await pressInRow(row("Runs", "waiting for an editor"), "Attach to Run");
+  await recorded(runDir, ({ models }) => models.size); // importing torch may take long
   await row("Layers", /head.*fp32 → fp16/).waitFor();
   await editor.screenshot("sidebar-live");
 
@@ -123,6 +124,10 @@ test("a live run is checked without a debugger, and attached to by address", asy
   const exit = runTrainer(["--dir", runDir, UNTIL_TOLD, finish]);
   await status(/until_told\.py: live, step/).waitFor();
   await pressInRow(row("Layers", "Linear"), "Check Layer");
+  // While it redraws a live tree, VS Code may lose the row, and then the command asks for it.
+  const asked = editor.page.locator(".quick-input-list:visible").getByText("no fault found");
+  await asked.or(editor.page.locator(".tab.active", { hasText: "Linear" })).waitFor();
+  if (await asked.isVisible()) await asked.click();
   expect(await rankedRecipes("Linear")).toMatch(/bf16/);
 
   const { url, token } = await endpointIn(runDir);
@@ -135,6 +140,12 @@ test("a live run is checked without a debugger, and attached to by address", asy
   await toasts("The token is wrong").waitFor();
   await editor.runCommand("Notifications: Clear All Notifications");
   await attachWith(token);
+  await editor.runCommand("Ulpscope: Detach");
+  await editor.page.locator(".debug-toolbar").waitFor({ state: "hidden" });
+  // The token was kept, so it is not asked for.
+  await editor.runCommand("Ulpscope: Attach by Address…");
+  await editor.answer("The url", url);
+  await editor.page.locator(".debug-toolbar").waitFor();
   await editor.runCommand("Ulpscope: Pause Training");
   await status(/until_told\.py: stopped at step/).waitFor();
   await editor.runCommand("View: Show Run and Debug");
