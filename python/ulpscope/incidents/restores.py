@@ -7,6 +7,7 @@ they are only noted, and judged once training goes on, by what they did to the t
 from __future__ import annotations
 
 import itertools
+import os
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -137,11 +138,18 @@ class Restores:
             files = sorted(saved, key=lambda file: file.saved_at or 0)[-1:]
         if not files and not (is_first and (was_loaded or self._updates)):
             return None
-        step, basis = self._step_of(files)
+        step, basis = self._step_of(files + self._counters_beside_optimizer())
         if step is None and not is_first:
             return None
         first = files[0] if files else _File(None)
         return {"source": "file", "step": step, "basis": basis, "path": first.path, **first.place}
+
+    def _counters_beside_optimizer(self) -> list[_File]:
+        """ZeRO trains copies of the weights, whose own file has the step."""
+        if not (self._optimizer_file and self._optimizer_file.path):
+            return []
+        folder = os.path.dirname(self._optimizer_file.path)
+        return [f for f in self._files if f.is_exact and os.path.dirname(f.path or "") == folder]
 
     def _trained_weights(self) -> tuple[bool, _File | None]:
         """Whether weights that are trained were loaded, and the file that they last came from."""
