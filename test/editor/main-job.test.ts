@@ -4,7 +4,14 @@ import { appendFileSync, cpSync, mkdirSync, readdirSync, writeFileSync } from "n
 import { dirname, join } from "node:path";
 import type { Locator } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
-import { caseScript, endpointIn, recorded, runTrainer, UNTIL_TOLD } from "../debug/trainer";
+import {
+  caseScript,
+  endpointIn,
+  PATIENCE,
+  recorded,
+  runTrainer,
+  UNTIL_TOLD,
+} from "../debug/trainer";
 import { root, scratch, venvPython } from "../paths";
 import { SAMPLE_LINES } from "../run/sample";
 import { Editor, eventually } from "./driver";
@@ -197,8 +204,10 @@ test("a run that nobody debugs raises one notification, however many its faults"
 
 test("a silent error, which stops no debugger, raises a notification", async () => {
   await editor.runCommand("Notifications: Clear All Notifications");
-  expect(await runTrainer(["--wait", caseScript("case_13")], folder)).toBe(0);
-  await toasts("case_13.py: Casting the optimizer state").waitFor();
+  const exit = runTrainer(["--wait", caseScript("case_13")], folder);
+  // Before the exit, by when a busy machine's toast has hidden itself.
+  await toasts("case_13.py: Casting the optimizer state").waitFor(PATIENCE);
+  expect(await exit).toBe(0);
   await editor.webview("h2:has-text('flushed optimizer state in hidden.weight')");
   await editor.page.getByRole("treeitem", { name: "hidden · flushed", selected: true }).waitFor();
   await editor.screenshot("sidebar-silent");
