@@ -53,7 +53,7 @@ export function errorOf({ results }: LayerRow, recipe: string): string {
 export function conclusionOf({ basis, rows }: ModelTable): string {
   const count = (decision: LayerRow["decision"]) =>
     rows.filter((row) => row.decision === decision).length;
-  const unknown = count("unknown") > 0 ? ` ${count("unknown")} could not be judged.` : "";
+  const unknown = count("unknown") > 0 ? ` Another ${count("unknown")} could not be judged.` : "";
   const careful = rows.filter(needsCare).length;
   const care = careful > 0 ? `, ${careful} of them with care` : "";
   const scope =
