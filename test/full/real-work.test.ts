@@ -77,7 +77,7 @@ test("in bf16 it is ranked for fp8, killed, resumed, and its checkpoints compare
   const report = json(process.execPath, cli, "report", "bf16", "--json");
   expect(report.findings).toEqual([]);
   expect(report.incidents).toMatchObject([
-    { kind: "killed", recovered: true, verification: "same" },
+    { kind: "killed", recovered: true, verification: { outcome: "same" } },
   ]);
   const logged = readFileSync(join(folder, "steps-bf16.jsonl"), "utf8").trim().split("\n");
   const { step, loss, grad_norm } = JSON.parse(logged.at(-1) ?? "");
