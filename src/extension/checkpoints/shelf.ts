@@ -7,9 +7,9 @@ import { findCheckpoints } from "../../node/checkpoints/audit";
 import type { WorkOptions } from "../../node/checkpoints/scan";
 import { Tracker } from "../../node/checkpoints/tracker";
 import { poll } from "../../node/run/poll";
+import { runTitle } from "../../node/run/title";
 import { savedCheckpoints } from "../../run/run";
 import type { Focus } from "../runs/focus";
-import { runTitle } from "../runs/title";
 import { checkpointSettings } from "./sources";
 
 const POLL_MS = 1000;

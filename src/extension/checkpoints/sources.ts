@@ -3,9 +3,9 @@ import * as vscode from "vscode";
 import { Failure } from "../../failure";
 import { locate } from "../../node/checkpoints/hub";
 import { openTrainerState, type TrainerState } from "../../node/checkpoints/trainer-state";
+import { runTitle } from "../../node/run/title";
 import type { Location } from "../../node/tensors/location";
 import type { Shown } from "../runs/focus";
-import { runTitle } from "../runs/title";
 
 export interface Source {
   title: string;

@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import { DEBUG_TYPE } from "../../debug/configuration";
 import { addressKey } from "../../node/run/address";
 import type { RunSource } from "../../node/run/source";
-import { runTitle } from "../runs/title";
+import { runTitle } from "../../node/run/title";
 import { Tokens } from "./tokens";
 
 /** Which runs this window is debugging. */

@@ -1,5 +1,6 @@
 import * as vscode from "vscode";
 import { Failure } from "../../failure";
+import { runProgress, runTitle } from "../../node/run/title";
 import { describeDtypes, describeHealth, fileName, joinParts } from "../../run/describe";
 import { type Layer, layerTitle } from "../../run/layers";
 import { isRunning, savedCheckpoints } from "../../run/run";
@@ -7,7 +8,6 @@ import type { LiveTensors, TensorViews } from "../tensors/register";
 import { iconFreeText, linkFreeText } from "../text";
 import type { Focus, Shown } from "./focus";
 import { openCheckpoint } from "./navigation";
-import { runProgress, runTitle } from "./title";
 
 /** Opens Check Layer on a layer's live tensors, over a connection that only watches. */
 export async function checkLayer(views: TensorViews, shown: Shown, layer: Layer): Promise<void> {

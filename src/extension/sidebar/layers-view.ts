@@ -1,4 +1,5 @@
 import * as vscode from "vscode";
+import { runTitle } from "../../node/run/title";
 import { describeLane, joinParts } from "../../run/describe";
 import type { Layer, LayerTree } from "../../run/layers";
 import { currentRanks, gravestFirst, isFault } from "../../run/run";
@@ -6,7 +7,6 @@ import { registerCommands } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { Focus, Shown } from "../runs/focus";
 import { pickRank } from "../runs/pick-rank";
-import { runTitle } from "../runs/title";
 import { layerItem, layerTooltip } from "./layer-item";
 
 export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Disposable {

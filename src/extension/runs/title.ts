@@ -1,1 +1,0 @@
-export { runProgress, runTitle } from "../../node/run/title";
