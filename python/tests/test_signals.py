@@ -80,13 +80,14 @@ os.waitpid(os.fork() or os.abort(), 0)
 print(open("dump").readline())
 """,
     "a loader's workers that are ended": """
-import multiprocessing
+import multiprocessing, time
 watch()
 batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
 next(batches)
 try:
     multiprocessing.active_children()[0].kill()
-    list(batches)
+    while True:  # until torch's handler of SIGCHLD raises
+        time.sleep(0.01)
 except RuntimeError as error:
     print("DataLoader worker" in str(error))
 """,
