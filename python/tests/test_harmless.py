@@ -197,3 +197,15 @@ def test_the_script_runs_as_python_would_run_it(tmp_path, target):
     assert run()[0] == 7
     (run_dir,) = (tmp_path / ".ulpscope" / "runs").iterdir()
     assert [name.partition(".")[2] for name in os.listdir(run_dir)] == ["ulpscope.jsonl"]
+
+
+def test_a_torch_that_is_too_old_is_a_gap(train):
+    script = """
+        import ulpscope
+        torch.__version__ = "2.5.1+cu121"
+        ulpscope.watch(nn.Linear(2, 2), dir="run")
+    """
+    gap = train(script, None).events("gap")[0]
+    assert (
+        gap["message"] == "Nothing is watched: this is torch 2.5.1+cu121, and the probe needs 2.6."
+    )

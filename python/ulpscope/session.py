@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import platform
+import re
 import socket
 import sys
 from typing import TYPE_CHECKING, ClassVar
@@ -115,6 +116,12 @@ class Session:
         return server
 
     def _install(self) -> None:
+        version = str(sys.modules["torch"].__version__)
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 6):
+            message = f"Nothing is watched: this is torch {version}, and the probe needs 2.6."
+            self._gaps.report("everything", message)
+            return
+
         from .hooks import Gate, install
         from .training import Training
 

@@ -104,6 +104,14 @@ export function checkpointsIn(folder: Folder, depth = MAX_SEARCH_DEPTH): string[
   return [...sortedNames([...files, ...below]), ...(read ? ["."] : [])];
 }
 
+/** Trainer saves its arguments, a Hub token among them. `pad_token` and the like are no secret. */
+const SECRET = /(^|[._])((hub|hf|auth|access|api)_token|api_key|password|secret)$/i;
+
+function withoutSecrets(metadata: Checkpoint["metadata"]): Checkpoint["metadata"] {
+  const isSecret = (key: string, value: string) => SECRET.test(key) && value !== "None";
+  return new Map([...metadata].map(([key, it]) => [key, isSecret(key, it) ? "(hidden)" : it]));
+}
+
 function finished(checkpoint: Checkpoint, folder?: Folder): Checkpoint {
   const { metadata } = checkpoint;
   const isLightning = metadata.has("pytorch-lightning_version");
@@ -112,6 +120,7 @@ function finished(checkpoint: Checkpoint, folder?: Folder): Checkpoint {
   return {
     ...checkpoint,
     format: isLightning ? `Lightning, ${checkpoint.format}` : checkpoint.format,
+    metadata: withoutSecrets(metadata),
     tensors: sortedByName(checkpoint.tensors, ({ name }) => name),
     quantization: isObject(quantization) ? quantization : undefined,
   };

@@ -129,3 +129,9 @@ test("a damaged file ends in a result or a typed failure", () => {
   });
   expect(outcomes).toEqual(expect.arrayContaining(["ok", "invalid-header", "size-mismatch"]));
 });
+
+test("secrets in the metadata are hidden", () => {
+  const __metadata__ = { "args.hub_token": "hf_abc", wandb_api_key: "k", pad_token: "<pad>" };
+  const { metadata } = openCheckpoint(memorySource("a.safetensors", file({ __metadata__ })));
+  expect([...metadata.values()]).toEqual(["(hidden)", "(hidden)", "<pad>"]);
+});
