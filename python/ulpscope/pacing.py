@@ -36,8 +36,8 @@ class Thinning:
     """A stride that doubles with every 16 MiB written, so that size grows with the log of time."""
 
     _RANK_0_BYTES = 16 << 20
-    _OTHER_RANKS_BYTES = 4 << 20  # between them
-    _LEAST_BYTES = 4 << 10
+    _OTHER_RANKS_BYTES = 2 << 20  # between them
+    _LEAST_BYTES = 2 << 10
     _bytes_per_doubling: ClassVar[int] = _RANK_0_BYTES
 
     @classmethod

@@ -8,8 +8,8 @@ const START_UP_SECONDS = 40;
 const LAYERS = 50;
 // These follow python/ulpscope/pacing.py and link/pulse.py.
 const RANK_0_BYTES = 2 ** 24;
-const OTHER_RANKS_BYTES = 2 ** 22;
-const LEAST_BYTES = 2 ** 12;
+const OTHER_RANKS_BYTES = 2 ** 21;
+const LEAST_BYTES = 2 ** 11;
 const LAYERS_SHARE = 0.25;
 const RECENT_STEPS = 64;
 
