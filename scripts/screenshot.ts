@@ -19,7 +19,7 @@ try {
   await editor.openFile("train.py");
   await page.locator(".view-line").first().waitFor();
   await editor.runCommand("Ulpscope: Debug Training Script");
-  await page.locator(".exception-widget").waitFor({ timeout: 180_000 });
+  await page.locator(".exception-widget").waitFor({ timeout: 120_000 });
   const failing = page.getByRole("treeitem", { name: "mlp.down · ", selected: true });
   await eventually(async () => {
     await failing.hover();

@@ -51,9 +51,16 @@ export class Editor {
 
   static async open({ folder, vsix, settings, trusted = true }: EditorOptions): Promise<Editor> {
     const profile = scratch();
-    const user = join(profile, "data", "User");
-    mkdirSync(user, { recursive: true });
-    writeFileSync(join(user, "settings.json"), JSON.stringify({ ...QUIET_SETTINGS, ...settings }));
+    // A server takes the settings of a machine, such as `ulpscope.python`, only from the second.
+    const { "ulpscope.python": python, ...others } = settings ?? {};
+    const scopes = {
+      User: { ...QUIET_SETTINGS, ...others },
+      Machine: { "ulpscope.python": python },
+    };
+    for (const [scope, values] of Object.entries(scopes)) {
+      mkdirSync(join(profile, "data", scope), { recursive: true });
+      writeFileSync(join(profile, "data", scope, "settings.json"), JSON.stringify(values));
+    }
 
     const server = await startServer(profile, vsix ?? (await packageInto(profile)), trusted);
     let browser: Browser | undefined;
