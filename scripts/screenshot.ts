@@ -20,6 +20,7 @@ try {
   await page.locator(".view-line").first().waitFor();
   await editor.runCommand("Ulpscope: Debug Training Script");
   await page.locator(".exception-widget").waitFor({ timeout: 120_000 });
+  await editor.runCommand("Ulpscope: Focus on Layers View");
   const failing = page.getByRole("treeitem", { name: "mlp.down · ", selected: true });
   await eventually(async () => {
     await failing.hover();

@@ -103,6 +103,7 @@ import monarch.actor
 from monarch.actor import Actor, context, endpoint, this_host
 
 trouble, folder = sys.argv[1], os.path.abspath("run")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored in a background job
 
 class Trainer(Actor):
     @endpoint
