@@ -21,6 +21,7 @@ try {
   await editor.runCommand("Ulpscope: Debug Training Script");
   await page.locator(".exception-widget").waitFor({ timeout: 120_000 });
   await editor.runCommand("Ulpscope: Focus on Layers View");
+  await page.getByRole("button", { name: "Hide Panel" }).click();
   const failing = page.getByRole("treeitem", { name: "mlp.down · ", selected: true });
   await eventually(async () => {
     await failing.hover();
