@@ -28,6 +28,10 @@ class Gaps:
             self._log.emit("gap", part=part, message=message)
             say(message)
 
+    def turn_off(self, part: str, message: str) -> None:
+        self._failed.add(part)
+        self.report(part, message)
+
     def has(self, part: str) -> bool:
         return part in self._reported
 
@@ -45,8 +49,7 @@ class Gaps:
         except Exception as error:
             if error is self.scripts_own_error:
                 raise
-            self._failed.add(part)
-            self.report(
+            self.turn_off(
                 part, f"The probe turned off {part} after {_brief(error)}. Training goes on."
             )
             if os.environ.get("ULPSCOPE_DEBUG"):
