@@ -46,7 +46,7 @@ function firstFault(probe: ProbeClient): Promise<EventOf<"stopped">> {
         0,
         (event) => event.type === "stopped" && event.reason === "fault" && resolve(event),
       )
-      .then(() => probe.request("setBreakpoints", { nonFinite: true }))
+      .then(() => probe.request("setBreakpoints", { breakpoints: [{ id: 1, on: "nonFinite" }] }))
       .then(() => probe.request("ready", {}))
       .catch(reject);
   });

@@ -33,8 +33,8 @@ class Editor:
         editor.call("hello", protocol=1)
         editor.call("subscribe", **{"from": 0})
         if breakpoints:
-            more = {} if breakpoints is True else {"breakpoints": numbered(breakpoints)}
-            editor.ask("setBreakpoints", nonFinite=not more, **more)
+            wanted = [{"on": "nonFinite"}] if breakpoints is True else breakpoints
+            editor.ask("setBreakpoints", breakpoints=numbered(wanted))
         editor.call("ready")
         return editor
 

@@ -179,7 +179,7 @@ def test_a_reentrant_checkpoint_keeps_its_lines_and_says_what_it_hides(start):
 
 def test_a_stop_outlasts_a_broken_link_only_for_its_grace(start):
     run, editor, _ = stopped_at_fault(start)
-    editor.ask("setBreakpoints", nonFinite=True, graceSeconds=0.2)
+    editor.ask("setBreakpoints", breakpoints=[], graceSeconds=0.2)
     editor.socket.close_socket()
     assert run.finish().events("resumed")[-1]["reason"] == "detached"
 

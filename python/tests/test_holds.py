@@ -78,7 +78,7 @@ def test_a_layer_breakpoint_on_one_rank_holds_all_before_the_same_update(start):
         weights = [it.tensors("Model", "head")[0]["weight"] for it in (editor, *others)]
         assert all(weight.equal(weights[0]) for weight in weights)
         if count == 3:
-            editor.ask("setBreakpoints", nonFinite=False, breakpoints=[])
+            editor.ask("setBreakpoints", breakpoints=[])
         editor.call("continue")
     finish(run)
 

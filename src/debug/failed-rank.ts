@@ -1,7 +1,28 @@
+import { evaluateScalar } from "../expression/evaluate";
+import type { BreakpointSpec } from "../protocol/debug-wire";
 import { describeLane } from "../run/describe";
 import { fateOf, isConsequence } from "../run/incidents/fate";
 import type { ProcessState } from "../run/process";
 import { Stop } from "./stop/stop";
+import { variablesOf } from "./stop/variables";
+
+/** The checkbox for failed ranks. The adapter judges it, since they cannot. */
+export class FailureBreakpoint {
+  private hits = 0;
+
+  constructor(readonly spec: BreakpointSpec) {}
+
+  /** Of a process that is gone. Counts a hit if it failed and the condition holds. */
+  isHitBy(process: ProcessState): boolean {
+    const { condition, hitCondition } = this.spec;
+    const kind = fateOf(process, true)?.kind;
+    const last = process.metrics.optimizers.get(0)?.latest;
+    const variables = { ...variablesOf(process, process.nextStep, last), kind };
+    if (!kind || (condition && evaluateScalar(condition, variables) !== true)) return false;
+    const hits = ++this.hits;
+    return !hitCondition || evaluateScalar(hitCondition, { ...variables, hits }) === true;
+  }
+}
 
 /** A read-only stop on the last that is known of a process that is gone, if it failed. */
 export function failureStop(process: ProcessState): Stop | undefined {

@@ -6,10 +6,10 @@ import { LaunchedTrainer, type LaunchPlan } from "../node/run/launch";
 import { poll } from "../node/run/poll";
 import type { BreakpointSpec } from "../protocol/debug-wire";
 import { describeLane } from "../run/describe";
-import { NON_FINITE, RANK_FAILURE } from "./breakpoints/filters";
+import { RANK_FAILURE } from "./breakpoints/filters";
 import type { Debuggee, DebuggeeListener, Thread } from "./debuggee";
 import { Dialer, type Target } from "./dialer";
-import { failureStop } from "./failed-rank";
+import { FailureBreakpoint, failureStop } from "./failed-rank";
 import { type Arming, Rank } from "./rank";
 import type { Landing } from "./stop/stop";
 
@@ -32,6 +32,7 @@ export class Job implements Debuggee {
   private nextThreadId = 1;
   /** Unset until the editor has sent its configuration. */
   private breakpoints?: BreakpointSpec[];
+  private onFailure?: FailureBreakpoint;
   private graceSeconds = 0;
   private reconnectSeconds = DEFAULT_RECONNECT_SECONDS;
   private trainer?: Promise<LaunchedTrainer>;
@@ -95,6 +96,8 @@ export class Job implements Debuggee {
 
   setBreakpoints(breakpoints: BreakpointSpec[]): Promise<void> {
     this.breakpoints = breakpoints;
+    const spec = breakpoints.find(({ on }) => on === RANK_FAILURE);
+    if (spec?.id !== this.onFailure?.spec.id) this.onFailure = spec && new FailureBreakpoint(spec);
     return this.onEachRank((rank) => rank.arm(this.arming(breakpoints)));
   }
 
@@ -129,9 +132,7 @@ export class Job implements Debuggee {
 
   private arming(breakpoints: BreakpointSpec[]): Arming {
     const { session, graceSeconds } = this;
-    // An older probe reads only `nonFinite`.
-    const nonFinite = breakpoints.some(({ on }) => on === NON_FINITE);
-    return { nonFinite, breakpoints, session, graceSeconds };
+    return { breakpoints, session, graceSeconds };
   }
 
   /** A rank that is out of reach is no error: the listener hears of that anyway. */
@@ -175,10 +176,9 @@ export class Job implements Debuggee {
       this.listener.say(`Lost ${describeLane(process)} before it ended: ${why}.`);
     }
     const stop = failureStop(process);
-    const wanted = this.breakpoints?.find(({ on }) => on === RANK_FAILURE);
-    if (stop && wanted) {
+    if (stop && this.onFailure?.isHitBy(process)) {
       const thread = { threadId, process, stop };
-      stop.cause.breakpoints = [wanted.id];
+      stop.cause.breakpoints = [this.onFailure.spec.id];
       this.failed.set(threadId, thread);
       this.listener.stopped(thread, stop);
       this.pause().catch(() => {});

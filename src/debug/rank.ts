@@ -1,5 +1,4 @@
 import { setTimeout as delay } from "node:timers/promises";
-import { asFailure } from "../failure";
 import type { ProbeClient } from "../node/run/client";
 import { Feed, type FeedOptions } from "../node/run/feed";
 import type { Binding } from "../protocol/debug-wire";
@@ -82,11 +81,7 @@ export class Rank implements Thread {
 
   async step(landing: Landing, hasFocus: boolean): Promise<void> {
     this.stepping = { landing, hasFocus };
-    await this.client.request("step", {}).catch((error: unknown) => {
-      if (asFailure(error).code !== "unknown-method") throw error;
-      // An older probe. The pause is sent at once, since a round trip could miss a step.
-      return Promise.all([this.client.request("continue", {}), this.pause()]);
-    });
+    await this.client.request("step", {});
   }
 
   /** Says so first, or the probe would take it for a broken link and keep its stop a while. */

@@ -12,13 +12,17 @@ type Conditions = Pick<BreakpointSpec, "condition" | "hitCondition">;
 export function parseConditions(condition = "", hitCount = ""): Conditions {
   const parts = condition.trim() ? conjuncts(parseTruth(condition)) : [];
   const counting = parts.filter((part) => has(part, isHits));
-  if (counting.some((part) => has(part, ({ type }) => type === "statistic"))) {
+  if (counting.some(readsTensors)) {
     throw syntaxError('Join hits to a statistic only with "and"');
   }
   return {
     condition: allOf(parts.filter((part) => !counting.includes(part))),
     hitCondition: allOf(hitCount.trim() ? [...counting, parseHitCount(hitCount)] : counting),
   };
+}
+
+export function readsTensors(node: Scalar | undefined): boolean {
+  return node !== undefined && has(node, ({ type }) => type === "statistic");
 }
 
 function parseTruth(source: string): Scalar {

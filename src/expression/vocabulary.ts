@@ -12,7 +12,7 @@ export const VARIABLES = new Map<string, { kind: Kind; about: string }>([
   ["loss_scale", { kind: "number", about: "the scaler's loss scale" }],
   ["skipped", { kind: "truth", about: "whether the scaler skips this update" }],
   ["layer", { kind: "text", about: 'the layer\'s path, as in layer == "blocks.*"' }],
-  ["kind", { kind: "text", about: "the kind of finding, in a checkbox's condition" }],
+  ["kind", { kind: "text", about: "the kind of finding or failure, in a checkbox's condition" }],
   ["hits", { kind: "number", about: "how often the rest of the condition has held" }],
 ]);
 

@@ -31,8 +31,7 @@ export const METHODS = {
   },
   setBreakpoints: {
     params: v.object({
-      nonFinite: v.boolean(),
-      breakpoints: v.optional(v.array(BreakpointSchema)),
+      breakpoints: v.array(BreakpointSchema),
       /** Names the editor, so that its hit counts outlast a connection. */
       session: v.optional(v.string()),
       /** How long a stop waits for this editor, should its connection break. */

@@ -17,7 +17,6 @@ _FIELDS: dict[str, dict[str, type]] = {
     "line": {"file": str, "line": int},
 }
 _MAX_BREAKPOINTS = 256
-_UNLISTED_ID = -1  # of the breakpoint that `nonFinite` alone sets
 
 
 @dataclass(eq=False)
@@ -63,14 +62,11 @@ class Editor:
 
 def specs_in(params: Json) -> list[Json]:
     """Of a `setBreakpoints` request. A kind that this probe does not know is passed over."""
-    specs = params.get("breakpoints", [])
-    if not (isinstance(specs, list) and len(specs) <= _MAX_BREAKPOINTS and all(map(_fits, specs))):
+    specs = params["breakpoints"]
+    if len(specs) > _MAX_BREAKPOINTS or not all(map(_fits, specs)):
         message = f"breakpoints must be a list of at most {_MAX_BREAKPOINTS} valid breakpoints."
         raise Refusal("invalid-params", message)
-    known = [spec for spec in specs if spec["on"] in _FIELDS]
-    if params["nonFinite"] and not any(spec["on"] == "nonFinite" for spec in known):
-        known.append({"id": _UNLISTED_ID, "on": "nonFinite"})
-    return known
+    return [spec for spec in specs if spec["on"] in _FIELDS]
 
 
 def _fits(spec: object) -> bool:

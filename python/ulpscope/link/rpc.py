@@ -37,7 +37,7 @@ _PARAMETERS: dict[str, dict[str, type]] = {
     **_QUERIES,
     "hello": {"protocol": int},
     "subscribe": {"from": int},
-    "setBreakpoints": {"nonFinite": bool},
+    "setBreakpoints": {"breakpoints": list},
     "ready": {},
     "pause": {},
     "continue": {},

@@ -1,9 +1,9 @@
 import type { DebugProtocol as Dap } from "@vscode/debugprotocol";
-import { parseConditions } from "../../expression/condition";
+import { parseConditions, readsTensors } from "../../expression/condition";
 import { asFailure, Failure } from "../../failure";
 import type { Binding, BreakpointSpec } from "../../protocol/debug-wire";
 import { LAYER_PREFIX } from "../configuration";
-import { FILTERS, NON_FINITE } from "./filters";
+import { FILTERS, NON_FINITE, RANK_FAILURE } from "./filters";
 
 interface Wish {
   on: string;
@@ -137,7 +137,12 @@ function parse(id: number, { condition, hitCondition, ...place }: Wish): Entry["
     return new Failure("unknown-breakpoint", "Ulpscope cannot stop for this.");
   }
   try {
-    return { id, ...place, ...parseConditions(condition, hitCondition) };
+    const conditions = parseConditions(condition, hitCondition);
+    if (place.on === RANK_FAILURE && readsTensors(conditions.condition)) {
+      const message = "A rank that has failed has no tensors. Use rank, step, kind, loss or hits.";
+      return new Failure("bad-expression", message);
+    }
+    return { id, ...place, ...conditions };
   } catch (error) {
     return asFailure(error);
   }

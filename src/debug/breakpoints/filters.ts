@@ -41,5 +41,6 @@ export const FILTERS: Dap.ExceptionBreakpointsFilter[] = [
     filter: RANK_FAILURE,
     label: "Rank failures",
     description: "When a rank raises or is killed, show why, and pause the ranks that survive.",
+    ...conditional('kind == "out-of-memory" or rank == 0'),
   },
 ];

@@ -1,11 +1,12 @@
 // What can be evaluated without a trainer: names, and the statistics that a record holds.
+import { evaluateScalar } from "../../expression/evaluate";
 import { Failure } from "../../failure";
 import type { Expression, TensorNode } from "../../protocol/expression";
 import type { TensorSummary } from "../../protocol/tensor-summary";
 import type { Result } from "../../protocol/wire";
 import { type Layer, layerTitle } from "../../run/layers";
 import type { Stop, StopFrame } from "../stop/stop";
-import { tensorsIn, vitalsOf } from "../stop/variables";
+import { tensorsIn, variablesOf, vitalsOf } from "../stop/variables";
 
 const RECORDED: Record<string, (summary: TensorSummary) => number | undefined> = {
   min: ({ min }) => min,
@@ -22,14 +23,22 @@ export function evaluateRecorded(
   frame: StopFrame,
   isHover: boolean,
 ): Result<"evaluate"> {
-  if (node.type === "variable") return variable(node.name, stop, frame);
-  if (node.type === "tensor" && (!isHover || node.path[0] === "self")) {
+  if (node.type === "tensor") {
+    if (isHover && node.path[0] !== "self") throw notRecorded();
     return lookUp(node, stop, frame);
   }
-  const read = node.type === "statistic" && RECORDED[node.name];
-  if (!read) throw notRecorded();
-  const { tensor } = lookUp(node.of, stop, frame);
-  return { value: tensor && read(tensor) };
+  const layer = stop.layers.named(frame);
+  const variables = {
+    ...variablesOf(stop.process, stop.event.step, vitalsOf(stop)[0]),
+    layer: layer && layerTitle(layer),
+  };
+  const value = evaluateScalar(node, variables, ({ name, of }) => {
+    const read = RECORDED[name];
+    if (!read) throw notRecorded();
+    const { tensor } = lookUp(of, stop, frame);
+    return tensor && read(tensor);
+  });
+  return typeof value === "string" ? { text: value } : { value };
 }
 
 /** The layers in which a path may start, innermost first. */
@@ -73,21 +82,6 @@ function lookUp({ path, slices }: TensorNode, stop: Stop, frame: StopFrame): Res
   const tensor = found && tensorsIn(found.layer).find((it) => it.name === name);
   if (tensor) return { tensor };
   throw new Failure("unknown-tensor", `The record has no ${path.join(".")} on this step.`);
-}
-
-function variable(name: string, stop: Stop, frame: StopFrame): Result<"evaluate"> {
-  const [vitals] = vitalsOf(stop);
-  const layer = stop.layers.named(frame);
-  if (name === "layer") return { text: layer && layerTitle(layer) };
-  const values: Record<string, number | boolean | undefined> = {
-    step: stop.event.step,
-    rank: stop.process.rank,
-    loss: vitals?.loss,
-    grad_norm: vitals?.gradNorm,
-    loss_scale: vitals?.lossScale,
-    skipped: vitals?.skipped,
-  };
-  return { value: values[name] };
 }
 
 function notRecorded(): Failure {

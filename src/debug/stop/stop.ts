@@ -168,7 +168,7 @@ export class Stop {
     return this.facts.hits.flatMap(({ breakpoint, at }) => (at ? { breakpoint, at } : []));
   }
 
-  /** An older probe, or a rank that is relayed from its record, has no more to say. */
+  /** A rank that is relayed from its record has no more to say. */
   private async refresh(): Promise<void> {
     const answer = await this.connection?.()
       .request("stop", {})

@@ -1,4 +1,5 @@
 // What the Variables view shows for one frame of a stop.
+import type { Variables } from "../../expression/evaluate";
 import type { Activations, At, LayerName } from "../../protocol/debug-wire";
 import type { EventOf } from "../../protocol/events";
 import type { TensorNode } from "../../protocol/expression";
@@ -13,6 +14,7 @@ import {
   joinParts,
 } from "../../run/describe";
 import { type Layer, layerTitle, tensorsOf } from "../../run/layers";
+import type { ProcessState } from "../../run/process";
 import type { Stop, StopFrame } from "./stop";
 
 /** What a variable stands for, so that a view can be opened on it. */
@@ -173,6 +175,16 @@ function indexOf(flat: number, shape: readonly number[]): number[] {
 export function vitalsOf({ event, process }: Stop): EventOf<"step">[] {
   const latest = [...process.metrics.optimizers.values()].map((it) => it.latest);
   return latest.filter(({ step }) => step === event.step);
+}
+
+/** The values of an expression's variables, as they were recorded. */
+export function variablesOf(
+  { rank }: ProcessState,
+  step: number,
+  vitals: EventOf<"step"> | undefined,
+): Variables {
+  const { loss, gradNorm: grad_norm, lossScale: loss_scale } = vitals ?? {};
+  return { step, rank, loss, grad_norm, loss_scale, skipped: vitals && Boolean(vitals.skipped) };
 }
 
 function stepContents(stop: Stop): Variable[] {

@@ -79,7 +79,7 @@ export const checkJobs = {
     });
   },
 
-  /** Ranks training recipes on a live layer's products. Gives nothing for an older probe's capture. */
+  /** Ranks training recipes on a live layer's products. Gives nothing for other tensors. */
   rankLayer(input: { location: Location }, { kernels, progress }: JobContext) {
     return withCheckpoint(input.location, (capture) => {
       const layer = capturedLayer(capture.metadata);
