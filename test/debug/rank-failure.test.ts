@@ -7,15 +7,18 @@ import { folderWith } from "../run/sample";
 import { Adapter } from "./adapter";
 import { PATIENCE, runTrainer } from "./trainer";
 
-// Each rank trains until the test leaves it a file, and then fails in its own way.
+// Each rank fails in its own way when the test leaves it a file. Two are spared importing torch.
 const SCRIPT = `
-import os, time, torch
+import os, time
 rank = os.environ["RANK"]
-model = torch.nn.Linear(4, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0)
+if trains := rank in "03":
+    import torch
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
 while True:
-    model(torch.ones(3, 4)).sum().backward()
-    optimizer.step()
+    if trains:
+        model(torch.ones(3, 4)).sum().backward()
+        optimizer.step()
     time.sleep(0.02)
     if os.path.exists(rank):
         if rank == "1":
@@ -33,7 +36,7 @@ test("a failed rank stops when its condition and hit count hold, and the others 
   );
   await vi.waitFor(async () => expect(await endpointFiles(runDir)).toHaveLength(4), PATIENCE);
   const editor = await Adapter.begin("attach", { runDir }, (editor) =>
-    editor.tick({ rankFailure: 'kind == "exc*" and step > 0 and hits == 2' }),
+    editor.tick({ rankFailure: 'kind == "exc*" and hits == 2' }),
   );
   const threads = async () => (await editor.threadsRequest()).body.threads.map(({ name }) => name);
   const fail = async (rank: number) => {
@@ -53,7 +56,7 @@ test("a failed rank stops when its condition and hit count hold, and the others 
   expect(description).toMatch(/^Failed at step \d+$/);
   expect(text).toBe("rank 3 raised ValueError: bad batch on 3");
   [editor.top] = await editor.frames(threadId);
-  expect(editor.top?.line).toBe(13);
+  expect(editor.top?.line).toBe(16);
   expect(await editor.print("rank * 2 == 6 and step > 0")).toBe("true");
   expect(await editor.stop()).toMatch(/^pause: Paused .*at step \d+/);
   expect(await threads()).toEqual(["rank 0", "rank 3"]);
