@@ -2,6 +2,7 @@
 import { copyFileSync, readdirSync } from "node:fs";
 import { build } from "esbuild";
 import { buildKernels } from "./build-kernels.mjs";
+import { loadedOnNeed, vscodeByName } from "./build-plugins.mjs";
 import { bundleProbe } from "./bundle-probe.mjs";
 import { writeNotices } from "./notices.mjs";
 import { root } from "./paths.mjs";
@@ -36,12 +37,17 @@ const builds = await Promise.all([
       server: "src/server/main.ts",
       lint: "src/server/lint-paths.ts",
       "language-client": "src/extension/language/client.ts",
+      "debug-adapter": "src/debug/session.ts",
+      ws: "ws",
     },
     outdir: "dist",
     platform: "node",
     target: "node20",
+    plugins: [vscodeByName, loadedOnNeed({ ws: "ws", "../../debug/session": "debug-adapter" })],
+    // VS Code hands out its API, and watches what is loaded, only through `require`.
+    supported: { "dynamic-import": false },
     // ws tries these two native add-ons and works without them.
-    external: ["vscode", "bufferutil", "utf-8-validate"],
+    external: ["bufferutil", "utf-8-validate"],
     // Its default entry is UMD, whose requires a bundler cannot follow.
     alias: { "jsonc-parser": "jsonc-parser/lib/esm/main.js" },
   }),
