@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from . import torch_internals
 from .diagnose.findings import Finding
 from .diagnose.replay import Observer
 from .diagnose.step_trace import StepTrace
@@ -20,7 +21,7 @@ from .pacing import LayersPace, TimeBudget
 from .silent.check import Context, Update
 from .silent.checks import Checks
 
-LAYERS = "layer measurements"
+LAYERS = torch_internals.LAYERS.part
 
 _UP_FRONT_SECONDS = 5.0
 # As clocked here. With the caches that an audit cools, it comes to nearly 1%.
@@ -40,7 +41,7 @@ class Auditing:
         self._enabled = enabled
         self.checks = Checks(context, gaps)
         self.budget = TimeBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
-        self._pace = LayersPace()
+        self._pace = LayersPace(log)
         self._troubled: weakref.WeakSet[Module] = weakref.WeakSet()
         # True from an audited step's first model call until the next step's.
         self.is_on = False

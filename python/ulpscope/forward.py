@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import _symbolic_trace
 from torch.nn import Module
 
 from .auditing import LAYERS, Auditing, Finisher
-from .diagnose.loss_code import next_node_number
 from .diagnose.model_call import ModelCall
 from .diagnose.replay import Observer, Replayer
 from .diagnose.step_trace import StepTrace
@@ -20,6 +18,12 @@ from .gaps import Gaps
 from .observe.models import Models, is_replicating_wrapper, unwrap
 from .observe.nested import floats_in
 from .observe.operations import OperationWatch
+from .torch_internals import (
+    is_being_traced,
+    is_compiled_in_place,
+    next_node_number,
+    without_function_modes,
+)
 
 # In evaluation these take a fused path, with other rounding, unless a function mode is on.
 _MODE_SHY = (
@@ -188,12 +192,12 @@ class Forward:
             self._observers = self._choose_observers()
 
     def _enter_model(self, module: Module, args: tuple[Any, ...]) -> bool:
-        if _is_being_traced():
+        if is_being_traced():
             return False
         if is_replicating_wrapper(module):
             self.on_call()  # it may wait here, for the other ranks' buffers
             return False
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             label = self._models.find(module)
         if label is None:
             return False
@@ -206,7 +210,7 @@ class Forward:
         self._first_node = next_node_number()
         is_audited = self._auditing.is_on or self._auditing.ranges is not None
         self._looks_inside = is_audited and self._call.grad_enabled and not self.trace.dropped_calls
-        if is_audited and any(layer._compiled_call_impl for layer in module.modules()):
+        if is_audited and any(map(is_compiled_in_place, module.modules())):
             self._gaps.report("compiled", _COMPILED)
             self._looks_inside = False
         if self._looks_inside:
@@ -281,7 +285,3 @@ def is_compiled(module: Module) -> bool:
 def _is_mode_shy(module: Module) -> bool:
     # A compiled module would be compiled a second time, for the mode.
     return is_compiled(module) or (isinstance(module, _MODE_SHY) and not module.training)
-
-
-def _is_being_traced() -> bool:
-    return bool(torch._C._are_functorch_transforms_active() or _symbolic_trace._is_fx_tracing_flag)

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from .link.debugger import Refusal
 from .link.events import Json
 from .observe.models import Models, join, layers_of
+from .observe.shards import local_shard
 
 
 class LiveState:
@@ -39,7 +40,7 @@ class LiveState:
             self._by_name = {name: tensor for name, tensor, _ in self._walk()}
         if name not in self._by_name:
             raise _changed(name)
-        tensor = _local(self._by_name[name]).detach()
+        tensor = local_shard(self._by_name[name]).detach()
         width = tensor.element_size()
         if offset % width or length % width or offset + length > tensor.numel() * width:
             raise _changed(name)
@@ -76,14 +77,8 @@ def _changed(name: str) -> Refusal:
     return Refusal("unknown-tensor", f"The trainer's {name!r} is gone or has changed. Read again.")
 
 
-def _local(tensor: Tensor) -> Tensor:
-    """A DTensor's own shard. Gathering the rest would be a collective."""
-    local: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return local
-
-
 def _describe(name: str, tensor: Tensor, home: Json) -> Json:
-    local = _local(tensor)
+    local = local_shard(tensor)
     shape = [] if local.is_nested else list(local.shape)
     entry: Json = {"name": name, "dtype": str(local.dtype).removeprefix("torch."), "shape": shape}
     if local is not tensor and local.shape != tensor.shape:

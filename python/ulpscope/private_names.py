@@ -33,9 +33,13 @@ class Feature:
     def check(self, gaps: Gaps) -> bool:
         """Whether the feature can work. If not, that is stated once, and its part is turned off."""
         if self.missing:
-            cause = f"The probe needs {', '.join(self.missing)}, which the installed version lacks."
-            gaps.turn_off(self.part, f"{self._loss} {cause}")
+            gaps.turn_off(self.part, self.absence)
         return not self.missing
+
+    @property
+    def absence(self) -> str:
+        cause = f"The probe needs {', '.join(self.missing)}, which the installed version lacks."
+        return f"{self._loss} {cause}"
 
     def _lacks(self, name: str) -> None:
         if name not in self.missing:

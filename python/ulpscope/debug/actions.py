@@ -20,6 +20,7 @@ from ..observe.measure import dtype_name
 from ..observe.models import Models
 from ..observe.optimizers import Optimizers, found_inf_flags, parameters_of
 from ..silent.check import Update
+from ..torch_internals import SCALER
 from .inspection import Inspection
 from .names import reference, title
 from .promotion import Precision, Promotions
@@ -50,6 +51,7 @@ class Actions:
     def skip(self, update: Update) -> Json:
         if isinstance(update.optimizer, torch.optim.LBFGS):
             raise Refusal("unsupported", "L-BFGS computes its gradients again, so it cannot skip.")
+        _need_scaler_state(update)
         self._skipped_step = update.step
         return self.record("skip", update, f"Skipping the update of step {update.step}.")
 
@@ -81,6 +83,7 @@ class Actions:
     def set_scale(self, update: Update, scale: object) -> Json:
         if update.scaler is None:
             raise Refusal("no-scaler", "This update has no GradScaler, so it has no loss scale.")
+        _need_scaler_state(update)
         if not (isinstance(scale, int | float) and _SCALES[0] <= scale <= _SCALES[1]):
             raise Refusal("invalid-params", "The loss scale must be from 2^-24 to 2^64.")
         self._next_scale = update.scaler, float(scale)
@@ -155,6 +158,11 @@ class Actions:
         self._log.emit("checkpoint", action="save", path=target, step=update.step)
         caveat = "" if is_whole else ", without the optimizer's state, which ranks hold in shares"
         return self.record("save", update, f"Saved {target}{caveat}.", path=target)
+
+
+def _need_scaler_state(update: Update) -> None:
+    if update.scaler and SCALER.missing:
+        raise Refusal("unsupported", f"The scaler cannot be changed. {SCALER.absence}")
 
 
 def _has_dtensors(model: Module) -> bool:

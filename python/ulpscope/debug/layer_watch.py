@@ -24,6 +24,7 @@ from ..observe.models import Models
 from ..observe.nested import floats_in, numbered, tensors_in
 from ..observe.operations import OperationWatch
 from ..observe.source import module_stack
+from ..torch_internals import is_forward_grad_enabled
 from .sites import Site
 from .statistics import statistic
 
@@ -151,4 +152,4 @@ class LayerWatch:
 
 def _is_in_custom_function() -> bool:
     """As in a reentrant checkpoint. Unlike `no_grad`, that turns off forward-mode gradients too."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())

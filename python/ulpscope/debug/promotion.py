@@ -14,15 +14,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.nn import Module
 from torch.nn.modules import module as modules
-from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..link.refusal import Refusal
 from ..observe.nested import floats_in
 from ..observe.operations import OperationWatch
+from ..torch_internals import (
+    PROMOTIONS,
+    current_backward_id,
+    get_eval_frame_callback,
+    tree_map_only,
+)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -63,6 +68,8 @@ class Promotions:
         return dict(self._chosen.items())
 
     def set(self, chosen: Mapping[Module, Precision]) -> None:
+        if chosen and PROMOTIONS.missing:
+            raise Refusal("unsupported", PROMOTIONS.absence)
         self._chosen = WeakIdKeyDictionary(chosen)
         self._inside = WeakIdKeyDictionary(
             {part: precision for layer, precision in chosen.items() for part in layer.modules()}
@@ -89,7 +96,7 @@ class Promotions:
         if torch.compiler.is_compiling() or get_eval_frame_callback():
             return None
         precision = self._chosen.get(module)
-        if precision is None and torch._C._current_graph_task_id() != -1 and not self._thread.calls:
+        if precision is None and current_backward_id() != -1 and not self._thread.calls:
             precision = self._inside.get(module)  # a checkpointed block of a promoted layer
         if precision is None:
             return None

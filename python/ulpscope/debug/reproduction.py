@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..diagnose.loss_code import next_node_number
 from ..link.events import Json
 from ..link.refusal import Refusal
 from ..observe.measure import Reading, unseen
 from ..observe.nested import floats_in, numbered, tensors_in
 from ..observe.safetensors import safetensors_bytes
 from ..observe.source import calling_line
+from ..torch_internals import TorchDispatchMode, current_autograd_node, next_node_number
 from .calls import OneCall
 from .inspection import Inspection, cannot_replay
 from .names import title
@@ -124,7 +123,7 @@ class _Recorder(OneCall, TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        node = torch._C._current_autograd_node()
+        node = current_autograd_node()
         is_ours = self._is_inside or (node is not None and node._sequence_nr() in self._nodes)
         name = func.overloadpacket.__name__
         is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name

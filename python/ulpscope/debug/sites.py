@@ -12,6 +12,7 @@ from ..link.events import Json
 from ..link.refusal import Refusal
 from ..observe.models import Models, layers_of, unwrap
 from ..observe.source import Stack
+from ..torch_internals import is_compiled_in_place
 from .expressions import statistics_in
 from .forward_lines import Statement, statement_at
 from .names import Target, all_layers, find, matches, only_holds_layers, title
@@ -62,7 +63,7 @@ def inside_compiled(models: Models, compiled: Container[Module]) -> set[int]:
 
 def _runs_compiled(layer: Module, compiled: Container[Module]) -> bool:
     decorated = hasattr(layer.forward, "_torchdynamo_orig_callable")
-    return decorated or layer in compiled or layer._compiled_call_impl is not None
+    return decorated or layer in compiled or is_compiled_in_place(layer)
 
 
 def is_compiled(layer: Module, models: Models, compiled: Container[Module]) -> bool:

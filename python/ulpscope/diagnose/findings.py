@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -83,6 +84,9 @@ class Findings:
 
     def of_kind(self, kind: Kind) -> Finding | None:
         return next((finding for finding in self._all if finding.kind is kind), None)
+
+    def first_of(self, wanted: Container[Kind]) -> Finding | None:
+        return next((finding for finding in self._all if finding.kind in wanted), None)
 
     def since(self, step: int, phase: Phase) -> Finding | None:
         """An error or a warning of that phase, seen on this step or later."""

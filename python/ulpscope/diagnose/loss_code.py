@@ -21,6 +21,7 @@ from ..observe.measure import Reading
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import script_stack
+from ..torch_internals import FUNCTION_MODES, next_node_number
 from .guards import FlushedGuards
 from .provenance import (
     ABSORBERS,
@@ -35,8 +36,6 @@ from .provenance import (
 
 _MAX_OPERATIONS = 2048  # in one step, and as many autograd nodes
 _LEAF_NODE = 2**64 - 1  # the sequence number of a node that accumulates into `.grad`
-
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 class LossCode:
@@ -126,6 +125,8 @@ class LossCode:
 
     def follow_gradients(self, tensors: Iterable[Tensor]) -> None:
         """Hooks the autograd nodes that the loss code made on the way to these tensors."""
+        if FUNCTION_MODES.missing:
+            return
         waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
         while waiting and len(self._hooked) < _MAX_OPERATIONS:
             node = waiting.pop()

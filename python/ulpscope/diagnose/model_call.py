@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ..observe.measure import on_gradient, unseen
 from ..observe.models import unwrap
 from ..observe.nested import floats_in
 from ..observe.source import Frame, script_stack
+from ..torch_internals import tree_flatten, tree_unflatten
 from .ambient import RandomState, autocast_state
 from .provenance import Value
 
@@ -81,7 +81,7 @@ class ModelCall:
         )
         return args, kwargs
 
-    def _flatten(self, arguments: object) -> tuple[list[object], TreeSpec]:
+    def _flatten(self, arguments: object) -> tuple[list[object], object]:
         leaves, shape = tree_flatten(arguments)
         return [self._keep(leaf) for leaf in leaves], shape
 

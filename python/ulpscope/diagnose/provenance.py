@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..observe.measure import Reading, unseen, values_of
 from ..observe.source import Frame, Stack
+from ..torch_internals import has_storage, without_function_modes
 
 T = TypeVar("T")
 
@@ -151,8 +152,8 @@ class ByStorage(Generic[T]):
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+    with without_function_modes():
+        return tensor.untyped_storage() if has_storage(tensor) else None
 
 
 def shares_memory(tensor: Tensor, others: list[Tensor]) -> bool:

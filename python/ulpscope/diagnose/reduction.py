@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..clock import now
 from ..observe.measure import on_gradient, unseen
 from ..observe.nested import floats_in
 from ..observe.vitals import fetch
+from ..torch_internals import REDUCTIONS, after_this_backward, current_backward_id, foreach_norm
 from .model_call import ModelCall
 
 
@@ -25,6 +27,8 @@ class Reduction:
     # Backward passes so far in which every rank of the job took part, and the last one's id.
     made_by_all: ClassVar[int] = 0
     _last_pass: ClassVar[int | None] = None
+    # When this rank last had its own gradients, and so began to wait for the others'.
+    computed_at: ClassVar[float] = 0.0
 
     def __init__(self) -> None:
         self._is_queued = False
@@ -32,7 +36,7 @@ class Reduction:
         self._norms: list[Tensor] = []
 
     def model_ran(self, call: ModelCall, output: object) -> None:
-        wrapper: Any = DistributedDataParallel._active_ddp_module
+        wrapper: Any = None if REDUCTIONS.missing else DistributedDataParallel._active_ddp_module
         if wrapper is None or not call.grad_enabled:
             return
         self.synced[call] = syncs = wrapper.require_backward_grad_sync
@@ -52,13 +56,17 @@ class Reduction:
         return bad[-1] if bad else None
 
     def _measure(self, wrapper: Any) -> None:
+        Reduction.computed_at = now()
+        # Gradients that are views of DDP's buckets are overwritten while backward still runs.
+        if wrapper.gradient_as_bucket_view:
+            return
         with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
             dense = [
                 (p, p.grad)
-                for p in wrapper._module_parameters
+                for p in wrapper.parameters()
                 if type(p.grad) is Tensor and not p.grad.is_sparse
             ]
-            norms = torch._foreach_norm([gradient for _, gradient in dense], 2, torch.float32)
+            norms = foreach_norm([gradient for _, gradient in dense], 2, torch.float32)
             self._norms = [torch.stack(norms)]
             self._parameters = [weakref.ref(parameter) for parameter, _ in dense]
 
@@ -72,15 +80,11 @@ def _backward_began(own: weakref.ref[Reduction], of: weakref.ref[Any], _: object
     if (wrapper := of()) is None:
         return
     with contextlib.suppress(Exception):  # it runs inside the user's backward
-        this_pass = torch._C._current_graph_task_id()
+        this_pass = current_backward_id()
         if this_pass != Reduction._last_pass and spans_job(wrapper.process_group):
             Reduction._last_pass = this_pass
             Reduction.made_by_all += 1
-    # Gradients that are views of DDP's buckets are overwritten while backward still runs.
-    if wrapper.gradient_as_bucket_view:
-        return
-    # DDP copies the averages back in a callback too, which it queues later, so this one runs first.
-    if (reduction := own()) and not reduction._is_queued:
-        reduction._is_queued = True
-        engine = torch.autograd.Variable._execution_engine
-        engine.queue_callback(functools.partial(reduction._measure, wrapper))
+        # DDP copies the averages back in a callback too, which it queues later, so this runs first.
+        if (reduction := own()) and not reduction._is_queued:
+            reduction._is_queued = True
+            after_this_backward(functools.partial(reduction._measure, wrapper))

@@ -14,8 +14,6 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from ..gaps import describe
 from ..observe.audit import Audit
@@ -24,6 +22,7 @@ from ..observe.models import Models, join
 from ..observe.nested import floats_in
 from ..observe.operations import OperationWatch
 from ..observe.source import Frame
+from ..torch_internals import TorchDispatchMode, tree_map_only
 from .ambient import autocast_as
 from .model_call import Argument, ModelCall
 from .provenance import Operation, Value

@@ -12,11 +12,11 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..observe.measure import unseen
 from ..observe.nested import tensors_in
 from ..ranks.unsharded import whole
+from ..torch_internals import REPLAYS, TorchDispatchMode
 from .ambient import RandomState
 from .model_call import ModelCall
 from .provenance import ByStorage, shares_memory
@@ -35,6 +35,8 @@ def sandbox(
 ) -> Iterator[Module]:
     """Gives the model, or a part of it, as it was before `call`; in `dtype` if one is given."""
     module = call.module if part is None else part
+    if REPLAYS.missing:
+        raise CannotReplay(f"this version of torch lacks {REPLAYS.missing[0]}")
     if module is None:
         raise CannotReplay("the model no longer exists")
     with contextlib.ExitStack() as undo:

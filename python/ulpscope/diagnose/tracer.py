@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..observe.measure import Reading
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import Frame, Stack, module_stack, within
+from ..torch_internals import TorchDispatchMode, current_autograd_node, next_node_number
 from .guards import FlushedGuards
-from .loss_code import next_node_number
 from .provenance import (
     ABSORBERS,
     ByStorage,
@@ -58,7 +57,7 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = plain_name(func.overloadpacket.__name__)
-        node = torch._C._current_autograd_node()
+        node = current_autograd_node()
         # Autograd has just made this operation's node, if it needs one.
         if node is None and next_node_number() - 1 not in self._forward_of_node:
             self._forward_of_node[next_node_number() - 1] = self._stack()

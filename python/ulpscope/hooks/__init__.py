@@ -6,10 +6,12 @@ carries no trace of the probe.
 
 from __future__ import annotations
 
+from ..torch_internals import FEATURES
 from ..training import Training
 from .deepspeed import DeepSpeedHooks
 from .forward import ForwardHooks
 from .gate import Gate
+from .scaler import ScalerHooks
 from .state import StateHooks
 from .update import UpdateHooks
 
@@ -17,9 +19,12 @@ __all__ = ["Gate", "install"]
 
 
 def install(training: Training, gate: Gate) -> None:
+    for feature in FEATURES:
+        feature.check(gate.gaps)
     gate.on_fork(training.forward.stop_following)
     ForwardHooks(training, gate).install()
     updates = UpdateHooks(training, gate)
     updates.install()
+    ScalerHooks(training, gate, updates).install()
     StateHooks(training, gate).install()
     DeepSpeedHooks(training, gate, updates).install()

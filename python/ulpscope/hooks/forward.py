@@ -1,4 +1,4 @@
-"""Module calls, the scaling of the loss, and backward."""
+"""Module calls and backward."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import warnings
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.nn import Module
 from torch.nn.modules import module as modules
 
 from ..forward import is_compiled
+from ..torch_internals import get_eval_frame_callback
 from ..training import Training
 from .gate import CALLS, Call, Gate, patch
 
@@ -27,7 +27,6 @@ class ForwardHooks:
         modules.register_module_module_registration_hook(self._register_child)
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
         patch(torch.autograd, "backward", self._backward)
-        patch(torch.amp.GradScaler, "scale", self._scale)
 
     # Inside a compiled region these two must be empty, or they would break its graph.
 
@@ -61,9 +60,3 @@ class ForwardHooks:
         with self._gate.deaf():  # checkpointed blocks run again in here
             original(tensors, *args, **kwargs)
         self._gate.run(CALLS, self._forward.after_backward)
-
-    def _scale(self, original: Call, scaler: Any, outputs: Any) -> Any:
-        scaled = original(scaler, outputs)
-        if scaler.is_enabled():
-            self._gate.run(CALLS, self._forward.scaled, outputs, scaled, scaler)
-        return scaled

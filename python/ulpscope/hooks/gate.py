@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
 
 from ..gaps import Gaps
 from ..observe.operations import is_being_recorded
+from ..torch_internals import COMPILER, set_eval_frame
 
 Call = Callable[..., Any]
 
@@ -29,6 +29,8 @@ class Gate:
         self._thread = threading.get_ident()
         self._forked = False
         self.is_deaf = False
+        # The public way to stay uncompiled takes a second to import, and longer on each call.
+        self._attempt = torch.compiler.disable(gaps.attempt) if COMPILER.missing else gaps.attempt
 
     @property
     def is_open(self) -> bool:
@@ -42,7 +44,7 @@ class Gate:
         compiler = set_eval_frame(None)
         self.is_deaf = True  # a replay calls modules
         try:
-            self.gaps.attempt(part, work, *args, **kwargs)
+            self._attempt(part, work, *args, **kwargs)
         finally:
             self.is_deaf = False
             set_eval_frame(compiler)

@@ -1,4 +1,4 @@
-"""Clipping, the scaler's step and the optimizer's."""
+"""Clipping, and the optimizer's step."""
 
 from __future__ import annotations
 
@@ -27,8 +27,6 @@ class UpdateHooks:
         optimizers.register_optimizer_step_pre_hook(self._before_step)
         optimizers.register_optimizer_step_post_hook(self._after_step)
         patch(Optimizer, "__init__", self._build)
-        patch(torch.amp.GradScaler, "step", self._scaler_step)
-        patch(torch.amp.GradScaler, "unscale_", self._unscale)
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
             patch(module, "clip_grad_norm_", self._clip)
             patch(module, "clip_grad_value_", self._clip)
@@ -60,27 +58,6 @@ class UpdateHooks:
         limit = argument(args, kwargs, 1, "max_norm", "clip_value")
         self._gate.run(STEPS, self._training.clipped, original.__name__, limit, norm)
         return norm
-
-    def _unscale(self, original: Call, scaler: Any, optimizer: Any) -> None:
-        try:
-            original(scaler, optimizer)
-        except ValueError:
-            self._gate.run(STEPS, self._training.unscale_failed, optimizer, scaler)
-            raise
-
-    def _scaler_step(
-        self, original: Call, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        # The optimizer's own hooks do not fire on a skipped step, unless it is fused.
-        if getattr(scaler, "_scale", None) is None or not self.claim(sys._getframe()):
-            return original(scaler, optimizer, *args, **kwargs)
-        try:
-            self._gate.run(STEPS, self._training.before_update, optimizer, scaler)
-            result = original(scaler, optimizer, *args, **kwargs)
-            self._gate.run(STEPS, self._training.after_update, optimizer)
-            return result
-        finally:
-            self.release()
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

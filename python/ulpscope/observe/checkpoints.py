@@ -16,7 +16,7 @@ _MAX_LOADS = 1024
 
 # Methods that finish a save whose path torch.save never sees: (module, class, method).
 FOLDER_AND_STREAM_SAVES = (
-    ("torch.distributed.checkpoint.filesystem", "_FileSystemWriter", "finish"),
+    ("torch.distributed.checkpoint.filesystem", "FileSystemWriter", "finish"),
     ("lightning.fabric.plugins.io.torch_io", "TorchCheckpointIO", "save_checkpoint"),
     ("lightning_fabric.plugins.io.torch_io", "TorchCheckpointIO", "save_checkpoint"),
 )

@@ -5,16 +5,16 @@ It goes by class names and attributes, so it imports nothing and survives torcha
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 from torch.nn import Module
 
+from .shards import local_shard
+
 # Parameters that keep ordinary values, and quantize them only inside a product.
-_WRAPPED_VALUES = {
-    "TrainingWeightWrapperBaseTensor": "_data",
-    "ScaledGroupedMMTensor": "_data",
-    "WeightWithDynamicFloat8CastTensor": "_tensor",
+_WRAPPERS = {
+    "TrainingWeightWrapperBaseTensor",
+    "ScaledGroupedMMTensor",
+    "WeightWithDynamicFloat8CastTensor",
 }
 
 _FIXED_RECIPES = {
@@ -26,10 +26,11 @@ _FIXED_RECIPES = {
 
 def stored_values(tensor: Tensor) -> Tensor:
     """The plain tensor inside one of torchao's weight wrappers, or else the tensor itself."""
-    for name in _torchao_classes(tensor):
-        if name in _WRAPPED_VALUES:
-            return getattr(tensor, _WRAPPED_VALUES[name], tensor)
-    return tensor
+    if _WRAPPERS.isdisjoint(_torchao_classes(tensor)):
+        return tensor
+    # Not by `__tensor_flatten__`, which syncs in one of them to test a precomputed scale.
+    inside = (it for it in vars(tensor).values() if isinstance(it, Tensor))
+    return next((it for it in inside if it.shape == tensor.shape), tensor)
 
 
 def recipe_of(module: Module) -> str | None:
@@ -42,8 +43,8 @@ def recipe_of(module: Module) -> str | None:
         if name in _FIXED_RECIPES:
             return _FIXED_RECIPES[name]
 
-    for parameter in module._parameters.values():
-        weight: Any = getattr(parameter, "_local_tensor", parameter)
+    for parameter in module.parameters(recurse=False):
+        weight = local_shard(parameter)
         classes = _torchao_classes(weight)
         config = getattr(weight, "config", None)
         if "MXFP8TrainingWeightWrapperTensor" in classes:

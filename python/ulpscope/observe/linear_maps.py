@@ -105,7 +105,7 @@ def product_behind(output: Tensor) -> Tensor:
     later in-place operation, such as ReLU(inplace=True).
     """
     with unseen():
-        base = None if output.is_nested else output._base
+        base = None if output.is_nested else getattr(output, "_base", None)
         if base is None or base.grad_fn is None or base.numel() != output.numel():
             return output
         return base if base.is_contiguous() and output.is_contiguous() else output

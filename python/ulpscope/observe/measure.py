@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ..link.events import Json
+from ..torch_internals import is_transformed, without_dispatch_modes, without_function_modes
 from .float8 import stored_values
+from .shards import local_shard
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -24,7 +26,7 @@ _SURVEY_CHUNK = 1 << 24  # values; bounds the temporaries of a survey
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     """Hides the probe's arithmetic from modes. Selective checkpointing, for one, counts ops."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with without_function_modes(), without_dispatch_modes():
         yield
 
 
@@ -45,26 +47,31 @@ def _is_ordinary(tensor: Tensor) -> bool:
         and tensor.dtype in _COMMON
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not is_transformed(tensor)
         and tensor.numel() > 0
         and tensor.untyped_storage().nbytes() > 0  # FSDP frees it between uses
     )
+
+
+def is_opaque(tensor: Tensor) -> bool:
+    """Its class keeps the values in a form that the probe does not know."""
+    cls = type(stored_values(local_shard(tensor)))
+    return cls not in _PLAIN and cls.__torch_dispatch__ != Tensor.__torch_dispatch__
 
 
 def values_of(tensor: Tensor) -> Tensor | None:
     """The real numbers that this process holds for the tensor, or None if it has none to read."""
     if _is_ordinary(tensor):
         return tensor.detach() if tensor.requires_grad else tensor
-    tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shard
-    tensor = stored_values(tensor)
-    if type(tensor) not in _PLAIN and type(tensor).__torch_dispatch__ != Tensor.__torch_dispatch__:
+    if is_opaque(tensor):
         return None
+    tensor = stored_values(local_shard(tensor))
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.numel() == 0:
         return None
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_transformed(tensor):
         return None
     if tensor.layout == torch.sparse_coo:
-        tensor = tensor._values()
+        tensor = tensor.detach().coalesce().values()
     elif tensor.layout != torch.strided or tensor.untyped_storage().nbytes() == 0:
         return None
     tensor = tensor.detach()

@@ -14,23 +14,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..link.events import EventLog, Json
 from .source import Frame, calling_line
 
-# The attribute under which each of torch's wrappers keeps the user's module.
+# Each has the user's module as its first child.
 _WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "DeepSpeedEngine": "module",
-    "OptimizedModule": "_orig_mod",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "DistributedDataParallel",
+    "DataParallel",
+    "DeepSpeedEngine",
+    "OptimizedModule",
+    "FullyShardedDataParallel",
+    "ActivationWrapper",
 }
 
 
 def unwrap(module: Module) -> Module:
     for cls in type(module).__mro__:
-        if inner := _WRAPPERS.get(cls.__name__):
-            wrapped = module._modules.get(inner)
-            if wrapped is not None:
-                return unwrap(wrapped)
+        if cls.__name__ in _WRAPPERS and (wrapped := next(module.children(), None)) is not None:
+            return unwrap(wrapped)
     return module
 
 
@@ -95,8 +93,8 @@ class Models:
 
     def find(self, module: Module) -> Frame | None:
         """The label of a module that the script called. None if it is no part of any model."""
-        if (compiled := module._modules.get("_orig_mod")) is not None:
-            self.compiled.add(compiled)
+        if type(module).__name__ == "OptimizedModule":
+            self.compiled.update(module.children())
         module = unwrap(module)
         if label := self.label(module):
             return label

@@ -11,8 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.overrides import TorchFunctionMode
+
+from ..torch_internals import (
+    FUNCTION_MODES,
+    function_modes,
+    get_eval_frame_callback,
+    set_function_modes,
+)
 
 # Given the name and the arguments, it returns what to call with the result, if anything.
 Listener = Callable[[str, tuple[Any, ...], dict[str, Any]], Callable[[Any], object] | None]
@@ -40,38 +46,30 @@ class OperationWatch(TorchFunctionMode):
 
     def start(self) -> None:
         """Does nothing under a mode that it does not know, which may be tracing."""
+        if FUNCTION_MODES.missing:
+            return
         self.stop()
-        stack = _stack()
+        stack = function_modes()
         if all(map(_is_harmless, stack)):
             # `with torch.device(...)` ends by popping the top, and the default device the bottom.
             defaults = sum(hasattr(mode, "old_device") for mode in stack[:1])
-            _replace_stack([*stack[:defaults], self, *stack[defaults:]])
+            set_function_modes([*stack[:defaults], self, *stack[defaults:]])
             self.is_on = True
 
     def stop(self) -> None:
         """Called from the listener, this only mutes it; torch then puts the mode back."""
         self.is_on = False
-        stack = _stack()
+        stack = [] if FUNCTION_MODES.missing else function_modes()
         if self in stack:
-            _replace_stack([mode for mode in stack if mode is not self])
+            set_function_modes([mode for mode in stack if mode is not self])
 
 
 def is_being_recorded() -> bool:
     """A trace or a CUDA graph would take in the probe's work, and a sync would end the capture."""
-    return bool(torch._C._get_tracing_state()) or (
+    jit: Any = torch.jit  # its types leave this function out
+    return jit.is_tracing() or (
         torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     )
-
-
-def _stack() -> list[object]:
-    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
-
-
-def _replace_stack(modes: list[object]) -> None:
-    for _ in range(torch._C._len_torch_function_stack()):
-        torch._C._pop_torch_function_stack()
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
 
 
 def _is_harmless(mode: object) -> bool:

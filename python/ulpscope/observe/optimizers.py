@@ -8,8 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from ..torch_internals import SCALER
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -89,7 +92,7 @@ class Optimizers:
         if self._scaler is None:
             return 1.0
         owner = self._owner_of(parameter)
-        if owner is None:
+        if owner is None or SCALER.missing:
             return math.nan
         return 1.0 if found_inf_flags(self._scaler, owner) is not None else self.loss_scale
 
@@ -106,13 +109,22 @@ class Optimizers:
         return self._owners.get(id(parameter))
 
 
+def scale_of(scaler: Any) -> Tensor:
+    """On its device, since `get_scale` is a sync."""
+    scale: Tensor | None = None if SCALER.missing else scaler._scale
+    return torch.tensor(scaler.get_scale(), device="cpu") if scale is None else scale
+
+
 def found_inf_flags(scaler: Any, optimizer: Optimizer) -> list[Tensor] | None:
     """What `unscale_` found on each device, or None if it has not run on this step."""
-    state = scaler._per_optimizer_states.get(id(optimizer))
+    state = None if SCALER.missing else scaler._per_optimizer_states.get(id(optimizer))
     if state is None or state["stage"].name == "READY":
         return None
     return list(state["found_inf_per_device"].values())
 
 
 def has_unscaled_any(scaler: Any) -> bool:
+    """True where that is unknown, so that no clipping is blamed."""
+    if SCALER.missing:
+        return True
     return any(state["stage"].name != "READY" for state in scaler._per_optimizer_states.values())

@@ -15,7 +15,7 @@ import torch
 
 from ..link.events import Json
 
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_MODULE_CALL = torch.nn.Module.__call__.__code__
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..torch_internals import SCALER, foreach_norm
 from .measure import all_finite, unseen, values_of
-from .optimizers import found_inf_flags, parameters_of
+from .optimizers import found_inf_flags, parameters_of, scale_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
             if (values := values_of(tensor.coalesce() if tensor.is_sparse else tensor)) is not None:
                 groups[values.device, values.dtype].append(values)
         return [
-            torch.stack(torch._foreach_norm(group, 2, torch.promote_types(dtype, torch.float32)))
+            torch.stack(foreach_norm(group, 2, torch.promote_types(dtype, torch.float32)))
             for (_, dtype), group in groups.items()
             if dtype.is_floating_point
         ]
@@ -79,7 +80,12 @@ def take_vitals(
     flags = found_inf_flags(scaler, optimizer) if scaler else None
     clip_norms = [clip.norm for clip in clips]
     loss, sizes, clipped, scales, found, extra = fetch(
-        losses, norms(gradients), clip_norms, [scaler._scale] if scaler else [], flags or [], also
+        losses,
+        norms(gradients),
+        clip_norms,
+        [scale_of(scaler)] if scaler else [],
+        flags or [],
+        also,
     )
     norm = math.hypot(*sizes) if not any(map(math.isnan, sizes)) else math.nan
     if math.isinf(norm) and all_finite(gradients):
@@ -88,11 +94,13 @@ def take_vitals(
 
     scale = scales[0] if scales else None
     inverse = 1.0 if scale is None else 1 / scale if scale else math.nan
+    # The gradients may or may not still hold the scale.
+    is_unknown = scaler is not None and bool(SCALER.missing)
     vitals = Vitals(
         loss=sum(loss) if loss else None,
-        grad_norm=norm * (inverse if flags is None else 1) if sizes else None,
+        grad_norm=norm * (inverse if flags is None else 1) if sizes and not is_unknown else None,
         unclipped_grad_norm=clipped[0] * (inverse if clips[0].scaled else 1)
-        if len(clips) == 1
+        if len(clips) == 1 and not is_unknown
         else None,
         loss_scale=scale,
         gradients_finite=finite,

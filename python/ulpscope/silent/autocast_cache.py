@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
-from ..diagnose.loss_code import next_node_number
+from ..torch_internals import next_node_number
 from .check import Call, Check, Context, Finisher, Update, evidence
 
 _MAX_DEPTH = 5  # nodes from a product to its weight's cast: views, a transpose, the cast

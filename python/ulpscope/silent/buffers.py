@@ -32,7 +32,7 @@ class PoisonedBuffer(Check):
             if label in before and _was_poisoned(before[label], now)
         ]
         # After a NaN in the loss they are among its consequences.
-        if poisoned and not any(map(self.context.findings.of_kind, kinds.NON_FINITE_KINDS)):
+        if poisoned and not self.context.findings.first_of(kinds.NON_FINITE_KINDS):
             self._report(update, poisoned)
 
     def _read(self) -> dict[Frame, Reading]:

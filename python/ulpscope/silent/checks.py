@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.nn import Module
 
 from ..diagnose.findings import Finding
@@ -14,6 +13,7 @@ from ..gaps import Gaps
 from ..observe.measure import to_host, unseen
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
+from ..torch_internals import is_in_transform
 from .accumulation import NarrowAccumulation
 from .autocast_cache import StaleAutocastCache
 from .buffers import PoisonedBuffer
@@ -108,7 +108,7 @@ class Checks:
         self, listeners: dict[str, list[Check]], name: str, args: tuple[Any, ...], kwargs: Any
     ) -> Finisher | None:
         checks = listeners.get(plain_name(name))
-        if not checks or torch._C._are_functorch_transforms_active():
+        if not checks or is_in_transform():
             return None
         call = Call(plain_name(name), args[::-1] if name == "__rdiv__" else args, kwargs)
         finishers = [(check, self._attempt(check, check.operation, call)) for check in checks]

@@ -76,7 +76,7 @@ class LowHeadroom(Check):
                 if (left := history.steps_left()) is not None:
                     forecasts.append((left, functools.partial(self._finding, label, largest, left)))
         foretold = (kinds.LOW_HEADROOM, kinds.OVERFLOW, kinds.HIDDEN_OVERFLOW)
-        if forecasts and not any(map(self.context.findings.of_kind, foretold)):
+        if forecasts and not self.context.findings.first_of(foretold):
             self.context.report(min(forecasts, key=lambda forecast: forecast[0])[1]())
 
     def step_ends(self) -> None:

@@ -35,6 +35,8 @@ class GradientUnderflow(Check):
         super().__init__(context)
         self._gradients: list[_Gradient] = []
         self._bad_steps: list[int] = []
+        self._scale_before_faults = math.inf
+        self._has_blamed_fault = False
 
     def layer_output(self, layer: Module, output: Tensor) -> None:
         label = self.context.models.label(layer)
@@ -52,6 +54,9 @@ class GradientUnderflow(Check):
         self._gradients.append(_Gradient(layer, reading, norm / math.sqrt(nonzero or 1)))
 
     def before_update(self, update: Update) -> None:
+        fault = self.context.findings.first_of(kinds.NON_FINITE_KINDS)
+        if fault is None:
+            self._scale_before_faults = update.vitals.loss_scale or math.inf
         if not self._gradients or update.vitals.skipped:
             return
         # A zero gradient alone is normal: behind a layer that starts at zero, for one.
@@ -63,8 +68,17 @@ class GradientUnderflow(Check):
             self._bad_steps.clear()
             return
         self._bad_steps = [*self._bad_steps[: _AUDITS_RUNNING - 1], update.step]
-        if len(self._bad_steps) == _AUDITS_RUNNING:
+        if len(self._bad_steps) < _AUDITS_RUNNING:
+            return
+        scale = update.vitals.loss_scale
+        if fault is None or scale is None or scale >= self._scale_before_faults:
             self._report(update, starved)
+        elif not self._has_blamed_fault:  # a scaler backs off at each NaN, whatever its cause
+            self._has_blamed_fault = True
+            sentence = (
+                f"The skips drove the loss scale down to {scale:.3g}, and gradients underflow."
+            )
+            self.context.findings.add_consequence(fault, sentence)
 
     def step_ends(self) -> None:
         self._gradients = []
