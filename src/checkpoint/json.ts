@@ -1,3 +1,4 @@
+import { Failure } from "../failure";
 import { damaged, overLimit, truncated } from "./failures";
 import { LIMITS } from "./limits";
 import { type ByteSource, readBytes } from "./source";
@@ -25,6 +26,16 @@ export function readJsonObject(source: ByteSource): Record<string, unknown> {
   }
   if (isObject(parsed)) return parsed;
   throw damaged("invalid-index", source.name, "it is not a JSON object");
+}
+
+/** Empty if the file is missing or damaged. */
+export function optionalJson(source: ByteSource | undefined): Record<string, unknown> {
+  try {
+    return source ? readJsonObject(source) : {};
+  } catch (error) {
+    if (error instanceof Failure) return {};
+    throw error;
+  }
 }
 
 function quoteNonFinite(text: string): { json: string; isClosed: boolean } {

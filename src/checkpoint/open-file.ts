@@ -6,12 +6,15 @@ import { type ByteSource, readBytes } from "./source";
 import { type Archive, readPickleArchive, readZipArchive } from "./torch/archive";
 import { contentsOf } from "./torch/contents";
 
-const SIGNATURES = {
-  zip: /^PK\x03\x04/,
-  // A safetensors header of 640 bytes starts like a pickle, but goes on with a zero.
-  pickle: /^\x80[\x02-\x05][^\0]/,
-  json: /^((\xef\xbb\xbf)?\s*\{\s*["}]|\xff\xfe[\s\0]*\{)/,
-};
+// A safetensors header of 640 bytes starts like a pickle, but goes on with a zero.
+const PICKLE = /^\x80[\x02-\x05][^\0]/;
+const JSON_OBJECT = /^((\xef\xbb\xbf)?\s*\{\s*["}]|\xff\xfe[\s\0]*\{)/;
+
+/** By how a file begins, because extensions lie. */
+const READERS: [signature: RegExp, read: (source: ByteSource) => Checkpoint][] = [
+  [/^PK\x03\x04/, (source) => contentsOf(readZipArchive(source))],
+  [PICKLE, (source) => contentsOf(readPickleArchive(source))],
+];
 
 const REFUSED: [signature: RegExp, code: string, explanation: string][] = [
   [
@@ -39,37 +42,42 @@ const REFUSED: [signature: RegExp, code: string, explanation: string][] = [
     "unsupported",
     "is compressed, and so cannot be read by range. Unpack it, and open what is inside.",
   ],
+  [
+    JSON_OBJECT,
+    "unsupported",
+    "is JSON, but no index of tensors. Open the folder that holds it, or a file of weights.",
+  ],
 ];
 
 const HEAD_BYTES = 256;
 
-export type FileKind = "safetensors" | keyof typeof SIGNATURES;
-
-/** By content, because extensions lie. Refuses what is known to be no checkpoint. */
-export function kindOf(source: ByteSource): FileKind {
-  const head = String.fromCharCode(...readBytes(source, 0, Math.min(HEAD_BYTES, source.size)));
-  // Safetensors goes first: it has no magic number, and its header's length can spell any other.
-  if (startsLikeSafetensors(head)) return "safetensors";
-  for (const [signature, code, explanation] of REFUSED) {
-    if (signature.test(head)) throw new Failure(code, `${source.name} ${explanation}`);
-  }
-  const kinds = Object.keys(SIGNATURES) as (keyof typeof SIGNATURES)[];
-  // What nothing claims may be damaged safetensors, and that reader can say how.
-  return kinds.find((kind) => SIGNATURES[kind].test(head)) ?? "safetensors";
-}
-
 /** One file by itself, its tensors in the order that it has them. */
 export function readFile(source: ByteSource): Checkpoint {
-  const kind = kindOf(source);
-  if (kind === "json") {
-    throw new Failure(
-      "unsupported",
-      `${source.name} is JSON, but no index of tensors. Open the folder that holds it, or a file of weights.`,
-    );
-  }
-  return kind === "safetensors" ? readSafetensors(source) : contentsOf(readArchive(source));
+  const head = refuseOthers(source);
+  // What nothing claims may be damaged safetensors, and that reader can say how.
+  const read = READERS.find(([signature]) => signature.test(head))?.[1] ?? readSafetensors;
+  return read(source);
 }
 
 export function readArchive(source: ByteSource): Archive {
-  return kindOf(source) === "pickle" ? readPickleArchive(source) : readZipArchive(source);
+  return PICKLE.test(refuseOthers(source)) ? readPickleArchive(source) : readZipArchive(source);
+}
+
+export function isJson(source: ByteSource): boolean {
+  return JSON_OBJECT.test(signatureOf(source));
+}
+
+/** Throws for what is known to be no checkpoint. Otherwise gives the file's signature. */
+function refuseOthers(source: ByteSource): string {
+  const head = signatureOf(source);
+  for (const [signature, code, explanation] of REFUSED) {
+    if (signature.test(head)) throw new Failure(code, `${source.name} ${explanation}`);
+  }
+  return head;
+}
+
+function signatureOf(source: ByteSource): string {
+  const head = String.fromCharCode(...readBytes(source, 0, Math.min(HEAD_BYTES, source.size)));
+  // It has no magic number, and its header's length can spell any other.
+  return startsLikeSafetensors(head) ? "safetensors" : head;
 }

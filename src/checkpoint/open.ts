@@ -1,14 +1,24 @@
 import { Failure } from "../failure";
 import type { Checkpoint } from "./checkpoint";
-import { isObject, readJsonObject } from "./json";
+import { isObject, optionalJson, readJsonObject } from "./json";
 import { bundledFiles, readBundle } from "./layouts/bundle";
 import { isDeepSpeedPart, latestTag, readDeepSpeed } from "./layouts/deepspeed";
 import { isDistributedPart, readDistributed } from "./layouts/distributed";
-import { isOffloadIndex, OFFLOAD_INDEX, readOffload, withoutIndex } from "./layouts/offload";
+import { isOffloadFolder, isOffloadIndex, readOffload, readOffloadFolder } from "./layouts/offload";
 import { readShards } from "./layouts/sharded";
-import { kindOf, readFile } from "./open-file";
+import { isJson, readFile } from "./open-file";
 import { sortedByName, sortedNames } from "./order";
-import { type ByteSource, type Folder, listedFile } from "./source";
+import type { ByteSource, Folder } from "./source";
+
+type FolderReader = (folder: Folder) => Checkpoint;
+
+/** Folders that are one checkpoint. The first that fits reads it. */
+const LAYOUTS: [holds: (files: string[], folder: Folder) => boolean, read: FolderReader][] = [
+  [(files) => files.some(isDistributedPart), readDistributed],
+  [(files) => files.some(isDeepSpeedPart), readDeepSpeed],
+  [(files) => bundledFiles(files).length > 0, readBundle],
+  [isOffloadFolder, readOffloadFolder],
+];
 
 /** Opens a file. An index, or a part of a distributed checkpoint, needs the folder that holds it. */
 export function openCheckpoint(source: ByteSource, folder?: Folder): Checkpoint {
@@ -17,7 +27,7 @@ export function openCheckpoint(source: ByteSource, folder?: Folder): Checkpoint 
 
 function readFileIn(source: ByteSource, folder?: Folder): Checkpoint {
   if (folder && isDistributedPart(source.name)) return readDistributed(folder);
-  if (folder && kindOf(source) === "json") {
+  if (folder && isJson(source)) {
     const index = readJsonObject(source);
     if (Object.hasOwn(index, "weight_map")) return readShards(folder, source.name, index);
     if (isOffloadIndex(index)) return readOffload(folder, index);
@@ -50,35 +60,9 @@ export function openFolder(folder: Folder): Checkpoint {
 }
 
 /** Undefined for a folder that is not itself a checkpoint. */
-function readerFor(folder: Folder): ((folder: Folder) => Checkpoint) | undefined {
+function readerFor(folder: Folder): FolderReader | undefined {
   const files = folder.files();
-  if (files.some(isDistributedPart)) return readDistributed;
-  if (files.some(isDeepSpeedPart)) return readDeepSpeed;
-  if (bundledFiles(files).length > 0) return readBundle;
-  const hasDat = files.some((file) => /\.(weight|bias)\.dat$/.test(file));
-  if (hasDat || (files.includes(OFFLOAD_INDEX) && holdsOffloadIndex(folder)))
-    return readOffloadFolder;
-  return undefined;
-}
-
-function readOffloadFolder(folder: Folder): Checkpoint {
-  const index = folder.file(OFFLOAD_INDEX);
-  if (!index) throw withoutIndex(folder);
-  return readOffload(folder, readJsonObject(index));
-}
-
-/** Many things are called index.json. */
-function holdsOffloadIndex(folder: Folder): boolean {
-  return isOffloadIndex(optionalJson(listedFile(folder, OFFLOAD_INDEX)));
-}
-
-function optionalJson(source: ByteSource | undefined): Record<string, unknown> {
-  try {
-    return source ? readJsonObject(source) : {};
-  } catch (error) {
-    if (error instanceof Failure) return {};
-    throw error;
-  }
+  return LAYOUTS.find(([holds]) => holds(files, folder))?.[1];
 }
 
 const CHECKPOINT_FILE =

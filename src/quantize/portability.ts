@@ -31,7 +31,7 @@ function scaleFactor(from: FloatFormat, to: FloatFormat): number {
 }
 
 /** The byte for the target. Its dequantizing scale must be multiplied by `Port.converted.scaleFactor`. */
-export function convertCode(code: number, from: FloatFormat, to: FloatFormat): number {
+function convertCode(code: number, from: FloatFormat, to: FloatFormat): number {
   return encode(to, decode(from, code) / scaleFactor(from, to), "non-finite");
 }
 

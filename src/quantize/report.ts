@@ -55,7 +55,7 @@ function outcomeOf(
 }
 
 /** A layer's output computed again in float32, after it overflowed its own dtype. */
-export const RECOMPUTED_OUTPUT = "output.fp32";
+const RECOMPUTED_OUTPUT = "output.fp32";
 
 /** A live layer's tensors in the order that a step makes them. Equals keep their order. */
 export function inStepOrder<Named extends { name: string }>(tensors: readonly Named[]): Named[] {

@@ -6,13 +6,13 @@ import { finding, naming } from "../audit/finding";
 import { type Checkpoint, emptyCheckpoint, type StoredTensor, withoutValues } from "../checkpoint";
 import { dtypeNamed } from "../dtype-names";
 import { damaged } from "../failures";
-import { isObject, scalarsOf } from "../json";
+import { isObject, optionalJson, readJsonObject, scalarsOf } from "../json";
 import { isShape, isSize } from "../limits";
 import { readFile } from "../open-file";
-import { type Folder, indexedFile, outsideFolder } from "../source";
+import { type Folder, indexedFile, listedFile, outsideFolder } from "../source";
 
 export const OFFLOAD_FORMAT = "Accelerate offload";
-export const OFFLOAD_INDEX = "index.json";
+const OFFLOAD_INDEX = "index.json";
 export const OFFLOAD_AGAIN =
   "Delete the offload folder and load the model again, which writes it afresh.";
 
@@ -21,6 +21,23 @@ type Entry = Record<string, unknown>;
 export function isOffloadIndex(index: Record<string, unknown>): boolean {
   return Object.values(index).some(
     (it) => isObject(it) && ("shape" in it || "safetensors_file" in it),
+  );
+}
+
+export function isOffloadFolder(files: string[], folder: Folder): boolean {
+  if (files.some((file) => /\.(weight|bias)\.dat$/.test(file))) return true;
+  // Many things are called index.json.
+  return (
+    files.includes(OFFLOAD_INDEX) && isOffloadIndex(optionalJson(listedFile(folder, OFFLOAD_INDEX)))
+  );
+}
+
+export function readOffloadFolder(folder: Folder): Checkpoint {
+  const index = folder.file(OFFLOAD_INDEX);
+  if (index) return readOffload(folder, readJsonObject(index));
+  throw new Failure(
+    "missing-index",
+    `${folder.name} has .dat files but no index.json, which Accelerate writes last. If the model is still loading, wait. Otherwise: ${OFFLOAD_AGAIN}`,
   );
 }
 
@@ -114,11 +131,4 @@ export function readOffload(folder: Folder, index: Record<string, unknown>): Che
     );
   }
   return whole;
-}
-
-export function withoutIndex({ name }: Folder): Failure {
-  return new Failure(
-    "missing-index",
-    `${name} has .dat files but no index.json, which Accelerate writes last. If the model is still loading, wait. Otherwise: ${OFFLOAD_AGAIN}`,
-  );
 }

@@ -220,7 +220,7 @@ function vitals(event: EventOf<"step">): Variable[] {
 }
 
 /** Numbers in full, and nothing for what was not measured. */
-export function plain(fields: Record<string, string | number | boolean | undefined>): Variable[] {
+function plain(fields: Record<string, string | number | boolean | undefined>): Variable[] {
   return Object.entries(fields).flatMap(([name, value]) =>
     value === undefined ? [] : { name, value: String(value) },
   );

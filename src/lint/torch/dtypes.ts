@@ -30,7 +30,7 @@ export interface Weights {
   cause: Call;
 }
 
-export class Dtypes {
+class Dtypes {
   private readonly tensors = new Map<Value, FloatFormat | undefined>();
   private readonly castsByMember = new Map<Value, Call[]>();
 

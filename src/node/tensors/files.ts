@@ -15,7 +15,7 @@ import { Failure } from "../../failure";
 const MAX_OPEN_FILES = 64;
 
 /** Files and folders as sources, which can be read until `close`. */
-export class Disk {
+class Disk {
   /** Oldest first. */
   private readonly descriptors = new Map<string, number>();
 

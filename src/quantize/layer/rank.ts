@@ -217,7 +217,7 @@ function tensorwisePowerOfTwo(): Recipe {
   };
 }
 
-export function describeHistory({ history }: CapturedLayer): string {
+function describeHistory({ history }: CapturedLayer): string {
   const [first, last] = [history[0]?.step ?? 0, history.at(-1)?.step ?? 0];
   const gaps =
     history.length < last - first + 1

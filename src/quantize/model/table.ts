@@ -11,7 +11,7 @@ export interface ModelTable {
   rows: LayerRow[];
 }
 
-export const DECISIONS = { keep: "keep", convert: "convert", unknown: "not judged" } as const;
+const DECISIONS = { keep: "keep", convert: "convert", unknown: "not judged" } as const;
 const ORDER = Object.keys(DECISIONS);
 
 /** The figure that orders rows: that of fp8 rowwise, or else of the row's best recipe. */
