@@ -1,7 +1,6 @@
 import { basename, dirname, resolve } from "node:path";
 import * as vscode from "vscode";
 import { DEBUG_TYPE, launchPlan } from "../../debug/configuration";
-import { UlpscopeSession } from "../../debug/session";
 import type { PathMapping } from "../../debug/source-files";
 import { Failure } from "../../failure";
 import { addressKey } from "../../node/run/address";
@@ -26,8 +25,10 @@ export function registerDebugging(
   const probePath = vscode.Uri.joinPath(extensionUri, "dist", "probe").fsPath;
   return [
     vscode.debug.registerDebugAdapterDescriptorFactory(DEBUG_TYPE, {
-      createDebugAdapterDescriptor: () =>
-        new vscode.DebugAdapterInlineImplementation(new UlpscopeSession(probePath)),
+      async createDebugAdapterDescriptor() {
+        const { UlpscopeSession } = await import("../../debug/session");
+        return new vscode.DebugAdapterInlineImplementation(new UlpscopeSession(probePath));
+      },
     }),
     vscode.debug.registerDebugConfigurationProvider(DEBUG_TYPE, {
       // F5 with no launch.json gives an empty configuration.

@@ -1,4 +1,4 @@
-import { WebSocket } from "ws";
+import type { WebSocket } from "ws";
 import { Failure } from "../../failure";
 import { type Address, parseUrl } from "./address";
 import { noAnswer, notAProbe, unreachable, wrongToken } from "./connection-failures";
@@ -13,9 +13,10 @@ export async function openSocket(address: Address, deadline: AbortSignal): Promi
   // No header can carry other characters, so no probe makes such a token.
   if (!/^[!-~]+$/.test(token)) throw wrongToken(url.host);
 
+  const ws = await import("ws"); // on need, so that the extension and the command start sooner
   const pin = url.protocol === "wss:" ? pinOf(token) : undefined;
   const secured = pin && (await secure(url, pin, deadline));
-  const socket = new WebSocket(url, {
+  const socket = new ws.WebSocket(url, {
     ...(secured && { createConnection: () => secured }),
     headers: { Authorization: `Bearer ${token}` },
     perMessageDeflate: false,
@@ -27,6 +28,7 @@ export async function openSocket(address: Address, deadline: AbortSignal): Promi
     };
     const giveUp = () => fail(noAnswer(url.host));
     deadline.addEventListener("abort", giveUp);
+    if (deadline.aborted) giveUp();
 
     socket.on("open", () => {
       deadline.removeEventListener("abort", giveUp);
