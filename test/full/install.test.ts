@@ -45,7 +45,7 @@ async function pythonWith(source: string): Promise<string> {
 async function commandFrom(source: string): Promise<string> {
   const prefix = scratch();
   mkdirSync(join(prefix, "lib"));
-  await run("npm", ["install", "--global", "--install-links", "--prefix", prefix, source]);
+  await run("npm", ["install", "--global", "--prefix", prefix, source]);
   return join(prefix, "bin", "ulpscope");
 }
 
@@ -60,7 +60,7 @@ test.each([
       await pythonWith(probeSource()),
     ];
     const cwd = scratch();
-    await run(python, ["-m", "ulpscope", "--dir", "run", caseScript("case_01")], { cwd });
+    await run(python, ["-m", "ulpscope", "--dir", "run", caseScript("steady_overflow")], { cwd });
     const json = async (...args: string[]) =>
       JSON.parse(await run(ulpscope, [...args, "--json"], { cwd }));
 
