@@ -42,7 +42,7 @@ class Faults:
         self._findings = findings
         self._models = models
         self._gaps = gaps
-        self.weights = WeightCheck(models)
+        self.weights = WeightCheck(models, gaps)
         self.spread: Spread | None = None  # while there are other ranks
         self.latest: Finding | None = None
         # After a fault that no replay could place, the next step is measured as it happens.

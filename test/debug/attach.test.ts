@@ -16,7 +16,7 @@ import {
 
 test("an overflow stops the run at its origin, for every editor", async () => {
   const runDir = scratch();
-  const script = caseScript("case_01");
+  const script = caseScript("steady_overflow");
   const exit = runTrainer(["--dir", runDir, "--wait", script]);
   await endpointIn(runDir);
   const editor = await Adapter.begin("attach", { runDir });

@@ -45,7 +45,7 @@ test("the bundled probe needs no install, and its trainer outlives a killed edit
   for (const name of ["ulpscope", "websockets"]) {
     expect(String(spawnSync(python, ["-c", `import ${name}`]).stderr)).toContain("No module named");
   }
-  const { editor, runDir } = await launch({ python, program: caseScript("case_01") });
+  const { editor, runDir } = await launch({ python, program: caseScript("steady_overflow") });
 
   const { threadId, description } = await editor.take("stopped");
   expect(description).toBe("Paused on overflow at step 28");
