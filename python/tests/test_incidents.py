@@ -11,7 +11,12 @@ from attempts import Job, at, gist, loop, report_of
 from ranks import workers
 from trainer import FIXTURES, HANG_SECONDS, wait_for
 
-THIN = "import ulpscope.pacing; ulpscope.pacing.Thinning._bytes_per_doubling = 500\n"
+# As on a rank of a large job.
+THIN = """
+import ulpscope.pacing, ulpscope.session
+ulpscope.pacing.Stride._SHARE_IN_FULL = 0
+ulpscope.session.Session._shared._record.allowance.stride = 16
+"""
 
 
 @pytest.fixture

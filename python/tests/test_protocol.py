@@ -14,7 +14,6 @@ from ulpscope.link.debugger import Debugger
 from ulpscope.link.folder import RunFolder
 from ulpscope.link.record import Record
 from ulpscope.link.server import Server
-from ulpscope.pacing import Thinning
 
 SAMPLE = (FIXTURES / "protocol" / "format-1.ulpscope.jsonl").read_text().splitlines()
 EXCHANGES = json.loads((FIXTURES / "protocol" / "wire.json").read_text())
@@ -53,7 +52,9 @@ def test_a_real_record_has_only_the_samples_fields(train):
     def all_fields(record):
         return {found for event in record for found in fields(event, event["type"])}
 
-    run = train(FIXTURES / "cases" / "case_01.py", ["--on-fault", "pause", "--pause-timeout", "0"])
+    run = train(
+        FIXTURES / "cases" / "steady_overflow.py", ["--on-fault", "pause", "--pause-timeout", "0"]
+    )
     samples = (FIXTURES / "protocol").glob("*.ulpscope.jsonl")
     lines = [line for sample in samples for line in sample.read_text().splitlines()]
     known = all_fields(map(json.loads, lines))
@@ -102,12 +103,3 @@ def test_the_token_is_private(start):
     run.finish()
     assert published["token"] not in run.stderr + json.dumps(run.events())
     assert not endpoint.exists()
-
-
-def test_a_billion_steps_fit_a_small_record():
-    thinning, step, written = Thinning(), 0, 0
-    while step < 10**9:
-        step += 1000 * thinning.stride
-        thinning.wrote(1000 * 150)
-        written += 1000 * 150
-    assert written < 256 << 20

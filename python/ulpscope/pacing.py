@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, ClassVar
+from typing import Any
 
 from .link.events import EventLog
 
@@ -32,49 +32,42 @@ class TimeBudget:
         self._balance = self._up_front
 
 
-class Thinning:
-    """A stride that doubles with every 16 MiB written, so that size grows with the log of time."""
+class Stride:
+    """Steps from one routine metric to the next. A large job's ranks skip some, once under way."""
 
-    _RANK_0_BYTES = 16 << 20
-    _OTHER_RANKS_BYTES = 2 << 20  # between them
-    _LEAST_BYTES = 2 << 10
-    _bytes_per_doubling: ClassVar[int] = _RANK_0_BYTES
+    _SHARE_IN_FULL = 0.25  # of the allowance
 
-    @classmethod
-    def share_among(cls, rank: int, world_size: int) -> None:
-        """Ranks step together, so one of them can tell the run's course for all."""
-        share = max(cls._OTHER_RANKS_BYTES // max(1, world_size - 1), cls._LEAST_BYTES)
-        cls._bytes_per_doubling = share if rank else cls._RANK_0_BYTES
-
-    def __init__(self, share: float = 1.0) -> None:
-        """`share` is the part of the process's allowance after which this stride doubles."""
-        self._share = share
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
         self._written = 0
 
     @property
-    def stride(self) -> int:
-        return 1 << min(int(self._written / (self._share * self._bytes_per_doubling)), 40)
+    def steps(self) -> int:
+        allowance = self._log.allowance
+        return 1 if self._written < self._SHARE_IN_FULL * allowance.bytes else allowance.stride
+
+    def takes(self, step: int) -> bool:
+        return step % self.steps == 0 and not self._log.is_full
 
     def wrote(self, size: int) -> None:
         self._written += size
 
 
 class StepPace:
-    """Records every step at first, and later every second, every fourth and so on."""
+    """Records the steps on the stride, and those that bring news."""
 
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        self._thinning = Thinning()
+        self._stride = Stride(log)
         self._was_healthy = True
         self._latest = 0
 
     def record(self, *, is_healthy: bool, insist: bool, step: int, **fields: Any) -> None:
-        stride = self._thinning.stride
         has_jumped = step - self._latest not in (0, 1)  # by a resume or a rollback
-        is_news = is_healthy != self._was_healthy and stride < 64
+        is_news = is_healthy != self._was_healthy and not self._log.is_full
         self._was_healthy, self._latest = is_healthy, step
-        if step % stride == 0 or is_news or has_jumped or insist:
-            self._thinning.wrote(self._log.emit("step", step=step, **fields))
+        if self._stride.takes(step) or is_news or has_jumped or insist:
+            self._stride.wrote(self._log.emit("step", step=step, **fields))
         else:
             self._log.jot_step(step=step, **fields)
 
@@ -84,15 +77,16 @@ class LayersPace:
 
     _BYTES_PER_SECOND = 20_000
 
-    def __init__(self) -> None:
-        self._thinning = Thinning(share=0.25)  # or ranges would be most of a long record
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
+        self._stride = Stride(log)
         self._not_before = 0.0
 
     def is_due(self, step: int) -> bool:
-        early = step.bit_count() <= 1 and self._thinning.stride == 1
-        return early or time.monotonic() >= self._not_before
+        early = step.bit_count() <= 1 and self._stride.steps == 1
+        return (early or time.monotonic() >= self._not_before) and not self._log.is_full
 
     def wrote(self, size: int) -> None:
-        self._thinning.wrote(size)
-        wait = max(1.0, size / self._BYTES_PER_SECOND) * self._thinning.stride
+        self._stride.wrote(size)
+        wait = max(1.0, size / self._BYTES_PER_SECOND) * self._stride.steps
         self._not_before = time.monotonic() + wait

@@ -20,12 +20,12 @@ from .incidents.placement import Placement
 from .incidents.progress import Progress
 from .incidents.signals import Signals
 from .incidents.watchdog import Watchdog
+from .link.allowance import Allowance
 from .link.debugger import Debugger
 from .link.events import RECORD_FORMAT, EventLog
 from .link.folder import RunFolder
 from .link.record import Record
 from .options import Options
-from .pacing import Thinning
 from .version import __version__
 
 if TYPE_CHECKING:
@@ -57,8 +57,7 @@ class Session:
 
         self._rank, world_size = _rank_and_world_size(options.worker_index or 0)
         self._folder = RunFolder(options.dir, script, self._rank)
-        Thinning.share_among(self._rank, world_size)
-        self._record = Record(self._folder)
+        self._record = Record(self._folder, Allowance.of(self._rank, world_size))
         self._log = EventLog(self._record)
         self._gaps = Gaps(self._log)
         self._debugger = Debugger(self._log)
@@ -187,6 +186,7 @@ class Session:
             return
         self.endings.is_over = True
         self._watchdog.stop()
+        self._record.thinner.stop()
         self._progress.finish()
         steps = self._training.steps_done if self._training else 0
         self._log.emit("end", steps=steps, **self.endings.fields)

@@ -58,6 +58,8 @@ const FrameSchema = v.object({
 
 const EVENTS = [
   event("start", {
+    /** How often the record has been replaced by one with fewer old metrics. */
+    thinned: v.optional(Count),
     format: Count,
     process: v.string(),
     rank: Count,

@@ -49,6 +49,8 @@ export const INCIDENT_EVENTS = [
     between: v.number(),
     forward: v.number(),
     backward: v.number(),
+    /** Under DDP, the part of `backward` after this rank had computed its own gradients. */
+    exchange: v.optional(v.number()),
   }),
   event("restore", {
     /** "file", or "peer" for a heal. */

@@ -131,7 +131,6 @@ export class ProcessState {
         this.layerRevision++;
         break;
       case "layers":
-        this.unparsedMeasures.delete(event.model);
         this.addMeasures(event);
         this.layerRevision++;
         break;
@@ -200,6 +199,13 @@ export class ProcessState {
     }
   }
 
+  /** For a record that was read again. Views know a process by this object, and so keep it. */
+  become(other: ProcessState): void {
+    const revision = this.revision + other.revision;
+    const layerRevision = this.layerRevision + 1;
+    Object.assign(this, other, { revision, layerRevision });
+  }
+
   /** Only each model's latest is kept, and it is parsed when someone asks. */
   deferMeasures(model: string, parse: () => RunEvent | string): void {
     this.unparsedMeasures.set(model, parse);
@@ -241,7 +247,9 @@ export class ProcessState {
   private parseMeasures(): void {
     for (const parse of this.unparsedMeasures.values()) {
       const event = parse();
-      if (typeof event !== "string" && event.type === "layers") this.addMeasures(event);
+      if (typeof event === "string" || event.type !== "layers") continue;
+      // A later one may have been parsed at once.
+      if (event.seq >= (this.latestMeasures.get(event.model)?.seq ?? 0)) this.addMeasures(event);
     }
     this.unparsedMeasures.clear();
   }

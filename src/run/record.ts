@@ -66,7 +66,8 @@ function plainPace(json: unknown): EventOf<"pace"> | undefined {
   if (it?.type !== "pace") return undefined;
   const isPlain =
     [it.seq, it.step, it.steps].every(isCount) &&
-    [it.time, it.optimizer, it.between, it.forward, it.backward].every(Number.isFinite);
+    [it.time, it.optimizer, it.between, it.forward, it.backward].every(Number.isFinite) &&
+    isNumberOrAbsent(it.exchange);
   return isPlain ? (it as EventOf<"pace">) : undefined;
 }
 

@@ -19,8 +19,6 @@ export function isRunning(status: Status): boolean {
 /** With more headroom than this, a factor of 16, a layer is in no danger. */
 export const TIGHT_BITS = 4;
 
-const BY_NAME = new Intl.Collator("en", { numeric: true });
-
 /** A run is in the first of these that any of its ranks is in. */
 const PRECEDENCE: readonly Status[] = ["stopped", "live", "silent", "killed", "finished"];
 
@@ -91,9 +89,9 @@ export function isLauncher(process: ProcessState, processes: readonly ProcessSta
 export function currentRanks(processes: readonly ProcessState[]): ProcessState[] {
   const oldestFirst = trainers(processes).sort((a, b) => startTime(a) - startTime(b));
   const newest = new Map(oldestFirst.map((process) => [process.lane, process]));
-  return [...newest.values()].sort(
-    (a, b) => BY_NAME.compare(a.replica ?? "", b.replica ?? "") || a.rank - b.rank,
-  );
+  // Comparing names loads ICU, which most runs can do without.
+  const byName = (a = "", b = "") => (a === b ? 0 : a.localeCompare(b, "en", { numeric: true }));
+  return [...newest.values()].sort((a, b) => byName(a.replica, b.replica) || a.rank - b.rank);
 }
 
 /**

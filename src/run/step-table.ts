@@ -70,7 +70,11 @@ export class StepTable {
     const end = this.rowAt(time);
     let row = end;
     while (row > 0 && (this.steps[row - 1] as number) >= step) row--;
-    return row < end ? this.times[row] : undefined;
+    if (row === end) return undefined;
+    const [after, until] = [this.steps[row] as number, this.times[row] as number];
+    const [before = step, since = until] = [this.steps[row - 1], this.times[row - 1]];
+    // The step itself may have been thinned out.
+    return after === step ? until : until - ((until - since) * (after - step)) / (after - before);
   }
 }
 

@@ -41,9 +41,25 @@ describe("following a folder", () => {
     const run = await RunFolder.read(folderWith({ [RECORD]: SAMPLE }));
     writeFileSync(join(run.key, RECORD), sampleWith({}, UNTIL_TRAINING));
     await run.refresh();
-    await run.refresh();
     expect(findingsOf(run.processes)).toEqual([]);
     expect(run.processes[0]?.metrics.latestStep).toBe(1);
+  });
+
+  test("reads a thinned record again, even one that has since outgrown the old", async () => {
+    const [start] = sampleWith({}, 1).split("\n") as [string];
+    const recordOf = (opening: string, steps: number[]) =>
+      [opening, ...steps.map((step) => JSON.stringify({ type: "step", seq: step, time: 5, step }))]
+        .map((line) => `${line}\n`)
+        .join("");
+    const run = await RunFolder.read(folderWith({ [RECORD]: recordOf(start, [1, 2, 3, 4]) }));
+    const [process] = run.processes;
+    const thinned = start.replace('"start",', '"start","thinned":1,');
+    writeFileSync(join(run.key, RECORD), recordOf(thinned, [2, 4, 5, 6, 7]));
+    expect(await run.refresh()).toBe(true);
+    appendFileSync(join(run.key, RECORD), '{"type":"step","seq":8,"time":6,"step":8}\n');
+    await run.refresh();
+    expect(run.processes[0]).toBe(process);
+    expect([process?.metrics.table.steps, run.problems]).toEqual([[2, 4, 5, 6, 7, 8], []]);
   });
 });
 

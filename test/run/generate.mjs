@@ -6,17 +6,20 @@ const STARTED = 1_790_000_000;
 const STEP_SECONDS = 0.5;
 const START_UP_SECONDS = 40;
 const LAYERS = 50;
-// These follow python/ulpscope/pacing.py and link/pulse.py.
+// These follow pacing.py, and allowance.py, thinning.py and pulse.py in python/ulpscope/link.
 const RANK_0_BYTES = 2 ** 24;
-const OTHER_RANKS_BYTES = 2 ** 21;
-const LEAST_BYTES = 2 ** 11;
-const LAYERS_SHARE = 0.25;
+const OTHER_RANKS_BYTES = 2 ** 24;
+const LEAST_BYTES = 2 ** 14;
+const RANKS_IN_FULL = 8;
+const SHARE_IN_FULL = 0.25;
+const SHARES = { step: 0.5, layers: 0.25, pace: 0.25 };
 const RECENT_STEPS = 64;
+const LAYER_BYTES_PER_SECOND = 20_000;
 
 /**
  * One rank is killed at 60% of the steps, and the job resumes from its save at 50%. Layer ranges
- * are written as often as the probe would if audits cost nothing. With `thinned`, steps are thinned
- * as the probe thins them, and otherwise every rank records all.
+ * are written as often as the probe would if audits cost nothing. With `thinned`, each record is
+ * as large as the probe lets it grow before it thins it again. Otherwise it has all that was written.
  * @param {string} folder
  * @param {{ ranks: number, steps: number, thinned?: boolean }} size
  */
@@ -27,7 +30,8 @@ export function generateRun(folder, { ranks, steps, thinned = false }) {
   const restart = STARTED + START_UP_SECONDS + killedAt * STEP_SECONDS + 10;
   for (let rank = 0; rank < ranks; rank++) {
     const allowance = rank ? Math.max(OTHER_RANKS_BYTES / (ranks - 1), LEAST_BYTES) : RANK_0_BYTES;
-    const job = { folder, rank, ranks, savedAt, allowance, thinned };
+    const stride = rank ? 2 ** (32 - Math.clz32((ranks - 1) / RANKS_IN_FULL)) : 1;
+    const job = { folder, rank, ranks, savedAt, allowance, stride, thinned };
     const ending = rank === victim ? "killed" : "peer";
     writeProcess({ ...job, restarts: 0, time: STARTED, first: 0, last: killedAt, ending });
     writeProcess({ ...job, restarts: 1, time: restart, first: savedAt, last: steps, ending: "" });
@@ -42,6 +46,7 @@ function writeProcess({
   ranks,
   savedAt,
   allowance,
+  stride,
   thinned,
   restarts,
   time,
@@ -54,7 +59,8 @@ function writeProcess({
   let [seq, text, layersDue] = [0, "", 0];
   const written = { step: 0, pace: 0, layers: 0 };
   /** @param {number} bytes */
-  const strideAfter = (bytes) => 2 ** Math.min(40, Math.floor(bytes / allowance));
+  const strideAfter = (bytes) => (bytes < SHARE_IN_FULL * allowance ? 1 : stride);
+  const stays = thinned ? thinning(first, last, stride, allowance) : () => true;
   /** @type {{ time: number, step: number }[]} */
   let leftOut = [];
   let lastKept = first;
@@ -63,7 +69,6 @@ function writeProcess({
     const line = `${JSON.stringify({ type, seq: seq++, time, ...fields }).slice(0, -1)}${tail}}\n`;
     text += line;
     if (text.length > 2 ** 20) text = text.slice(writeSync(file, text));
-    return line.length;
   };
 
   const place = {
@@ -83,20 +88,22 @@ function writeProcess({
   for (let step = first; step < last; step++) {
     time += STEP_SECONDS;
     const count = step - first + 1;
-    if (!thinned || step === first || step % strideAfter(written.step) === 0) {
-      written.step += emit("step", { step, ...metricsOf(step) });
+    if (step % strideAfter(written.step) === 0) {
+      written.step += BYTES.step;
+      if (stays("step", step) || step === savedAt) emit("step", { step, ...metricsOf(step) });
       lastKept = step;
     } else if (last - step <= 2 * RECENT_STEPS) {
       leftOut = [...leftOut.slice(1 - RECENT_STEPS), { time, step, ...metricsOf(step) }];
     }
-    if (count > 8 && step % (8 * strideAfter(written.pace)) === 0) {
-      written.pace += emit("pace", { step, steps: 8, ...PACE });
+    if (count > 8 && step % Math.max(8, strideAfter(written.pace)) === 0) {
+      written.pace += BYTES.pace;
+      if (stays("pace", step)) emit("pace", { step, steps: 8, ...PACE });
     }
     if (ranks > 1 && (count & (count - 1)) === 0) emit("verification", { step, ...VERIFIED });
     if (time >= layersDue) {
-      const size = emit("layers", { step, model: "Model" }, MEASURES);
-      written.layers += size;
-      layersDue = time + Math.max(1, size / 20_000) * strideAfter(written.layers / LAYERS_SHARE);
+      written.layers += BYTES.layers;
+      if (stays("layers", step)) emit("layers", { step, model: "Model" }, MEASURES);
+      layersDue = time + LAYERS_SECONDS * strideAfter(written.layers);
     }
     if (rank === 0 && step + 1 === savedAt)
       emit("checkpoint", { action: "save", path, step: savedAt });
@@ -119,6 +126,32 @@ function writeProcess({
   closeSync(file);
 }
 
+/**
+ * Whether a metric stays: one of the first or latest, or of a whole allowance written since the
+ * record was last thinned, or of the older ones that fill their share of another.
+ * @param {number} first @param {number} last @param {number} stride @param {number} allowance
+ */
+function thinning(first, last, stride, allowance) {
+  const apart = {
+    step: stride,
+    pace: Math.max(8, stride),
+    layers: Math.ceil((LAYERS_SECONDS * stride) / STEP_SECONDS),
+  };
+  const types = /** @type {(keyof typeof SHARES)[]} */ (Object.keys(SHARES));
+  const bytesPerStep = types.reduce((sum, type) => sum + BYTES[type] / apart[type], 0);
+  const thinnedAt = last - allowance / bytesPerStep;
+  const credit = { step: 0, pace: 0, layers: 0 };
+  /** @param {keyof typeof SHARES} type @param {number} step */
+  return (type, step) => {
+    const edge = type === "step" ? RECENT_STEPS : 1;
+    if (step < first + edge || step >= Math.min(thinnedAt, last - apart[type])) return true;
+    credit[type] += (SHARES[type] * allowance * apart[type]) / (thinnedAt - first);
+    if (credit[type] < BYTES[type]) return false;
+    credit[type] -= BYTES[type];
+    return true;
+  };
+}
+
 /** With as many digits as real ones. @param {number} step */
 function metricsOf(step) {
   const loss = Math.fround(2 + 8 / Math.sqrt(1 + step / 50) + 0.1 * Math.sin(step * 12.9898));
@@ -127,7 +160,13 @@ function metricsOf(step) {
   return { loss, gradNorm: 1 + Math.sin(step) / 3, lossScale };
 }
 
-const PACE = { optimizer: 0.0312, between: 0.0104, forward: 0.1523, backward: 0.3061 };
+const PACE = {
+  optimizer: 0.0312,
+  between: 0.0104,
+  forward: 0.1523,
+  backward: 0.3061,
+  exchange: 0.0412,
+};
 const VERIFIED = {
   after: "routine",
   against: "replicas",
@@ -173,3 +212,6 @@ const MEASURES = `,"layers":${JSON.stringify(
     })),
   })),
 )}`;
+
+const BYTES = { step: 140, pace: 155, layers: MEASURES.length };
+const LAYERS_SECONDS = Math.max(1, BYTES.layers / LAYER_BYTES_PER_SECOND);

@@ -76,10 +76,15 @@ test("a long run's ranges are sampled, but not its latest or those that show a f
   const parser = new RecordParser("r.jsonl", (...it) => process.deferMeasures(...it));
   const layers = [{ module: "m".repeat(2 ** 18), inputs: [], outputs: [] }];
   const ranges = (step: number) =>
-    JSON.stringify({ type: "layers", seq: 0, time: 0, step, model: "Net", layers });
+    JSON.stringify({ type: "layers", seq: step, time: 0, step, model: "Net", layers });
   const lines = Array.from({ length: 60 }, (_, step) => ranges(step));
   lines.splice(55, 0, SAMPLE_LINES.find((line) => line.includes('"type":"finding"')) ?? "");
   const parsed = parser.push(`${lines.join("\n")}\n`).filter((it) => it.type === "layers");
   expect(parsed.map(({ step }) => step).slice(14)).toEqual([14, 15, 47, 55]);
   expect(process.measures.get("Net")?.step).toBe(59);
+
+  // This piece ends in one that is parsed, which those that were put off must not replace.
+  const more = Array.from({ length: 28 }, (_, index) => ranges(60 + index));
+  for (const event of parser.push(`${more.join("\n")}\n`)) process.apply(event);
+  expect(process.measures.get("Net")?.step).toBe(87);
 });

@@ -11,7 +11,7 @@ from typing import Literal
 from ..clock import now
 from ..link.events import EventLog, Json
 from ..link.pulse import Pulse
-from ..pacing import Thinning
+from ..pacing import Stride
 
 Phase = Literal["start", "between", "forward", "backward", "optimizer", "evaluation", "checkpoint"]
 
@@ -40,7 +40,7 @@ class Progress:
         self._spent: defaultdict[str, float] = defaultdict(float)
         self._recent: deque[defaultdict[str, float]] = deque(maxlen=_PACE_STEPS)
         self._has_updated = False
-        self._thinning = Thinning()
+        self._stride = Stride(log)
         self._paced_at = 0
 
     @property
@@ -49,7 +49,7 @@ class Progress:
 
     @property
     def usual_step_seconds(self) -> float | None:
-        recent = [sum(spent.copy().values()) for spent in self._recent.copy()]
+        recent = [_seconds_of(spent.copy()) for spent in self._recent.copy()]
         return statistics.median_low(recent) if recent else None
 
     def enter(self, phase: Phase, step: int | None = None) -> None:
@@ -66,6 +66,11 @@ class Progress:
             self.phase, self.step = phase, self.step if step is None else step
             self.beat()
 
+    def exchange_began(self, time: float) -> None:
+        """Told as a phase ends. If this rank had its own gradients within it, the rest was a wait."""
+        if self.phase == "backward" and time >= self.since and not self.is_aside:
+            self._spent["exchange"] += now() - time
+
     def beat(self) -> None:
         self.pulse.beat(self.step, self.phase, self.since, self.exit_code)
 
@@ -79,7 +84,7 @@ class Progress:
             self._recent.append(self._spent)
         self._has_updated, self._paced_at, self._spent = True, step, defaultdict(float)
         # At the same steps on every rank, so that they can be compared. Strides are powers of two.
-        if step % (_PACE_STEPS * self._thinning.stride) == 0:
+        if step % _PACE_STEPS == 0 and self._stride.takes(step):
             self._record_pace(_PACE_STEPS)
 
     def finish(self) -> None:
@@ -89,6 +94,11 @@ class Progress:
         recent = list(self._recent)[-steps:] if steps else []
         if len(recent) < _MIN_PACE_STEPS or (self.usual_step_seconds or 0) < _MIN_PACE_SECONDS:
             return
-        medians = {p: round(statistics.median(s.get(p, 0) for s in recent), 4) for p in _TIMED}
+        parts = [*_TIMED, *(["exchange"] if all("exchange" in s for s in recent) else [])]
+        medians = {p: round(statistics.median(s.get(p, 0) for s in recent), 4) for p in parts}
         size = self._log.emit("pace", step=self._paced_at, steps=len(recent), **medians)
-        self._thinning.wrote(size)
+        self._stride.wrote(size)
+
+
+def _seconds_of(spent: dict[str, float]) -> float:
+    return sum(spent.values()) - spent.get("exchange", 0)  # which is a part of backward

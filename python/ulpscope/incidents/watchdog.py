@@ -25,6 +25,10 @@ _SLOW_FOLDER = (
     "The run's folder is slow to write, so steps are now recorded in the background. If this "
     "process is killed, its last second may be missing from the record."
 )
+_NOT_THINNED = (
+    "The record could not be thinned ({}). Until it can, routine steps and layer ranges are left "
+    "out of it. Findings and failures are still recorded, with the steps around them."
+)
 _BEAT_SECONDS = 0.5
 _USUAL_STEPS_IN_A_STALL = 5
 _STALLS_PER_DOUBLING = 200  # of the shortest that is recorded
@@ -64,6 +68,8 @@ class Watchdog:
             self._record.tick()
             if self._record.speed.is_slow:
                 self._gaps.report("slow folder", _SLOW_FOLDER)
+            if self._log.is_full and (error := self._record.thinner.error):
+                self._gaps.report("thinning", _NOT_THINNED.format(error))
             self._gaps.attempt(_PART, self._check)
 
     def _is_stall(self, seconds: float) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..clock import now
 from .pulse import RECENT_STEPS
+from .thinning import is_metric
 
 if TYPE_CHECKING:
     from .record import Record
@@ -18,7 +19,6 @@ RECORD_FORMAT = 1
 Json = dict[str, Any]
 
 _RECENT_BYTES = 4 << 20
-_METRICS = ("step", "layers", "pace")
 
 
 def encode(fields: Json) -> str:
@@ -40,6 +40,7 @@ class EventLog:
 
     def __init__(self, record: Record) -> None:
         self._record = record
+        self.allowance = record.allowance
         self.lock = threading.RLock()  # a signal handler may save a checkpoint mid-emit
         self._recent: deque[str] = deque()
         self._recent_bytes = 0
@@ -49,22 +50,27 @@ class EventLog:
         self._steps_to_keep = 0
         self._findings: set[int] = set()
 
+    @property
+    def is_full(self) -> bool:
+        """The record could not be thinned in time, so routine metrics should be left out."""
+        return self._record.thinner.is_overdue
+
     def emit(self, type: str, **fields: Any) -> int:
         """Appends an event, without its fields that are None. Returns its size in bytes."""
         with self.lock:
             if type == "step":
                 self._jotted_since_step = 0
+                self._steps_to_keep = max(0, self._steps_to_keep - 1)
             elif self._is_trouble(type, fields):
                 self._write_jotted(len(self._jotted))
                 self._steps_to_keep = RECENT_STEPS
-            elif type in ("restore", "end"):
+            elif type in ("restore", "stopped", "end"):
                 self._write_jotted(min(self._jotted_since_step, len(self._jotted)))
             return self._append(type, {"time": round(now(), 3), **fields})
 
     def jot_step(self, **fields: Any) -> None:
-        """A step that thinning leaves out. It counts after all if it is last, or near trouble."""
+        """A step that the record leaves out. It counts after all if it is last, or near trouble."""
         if self._steps_to_keep:
-            self._steps_to_keep -= 1
             self.emit("step", **fields)
             return
         fields = {"time": round(now(), 3), **fields}
@@ -96,7 +102,7 @@ class EventLog:
         self._recent_bytes += len(line)
         while self._recent_bytes > _RECENT_BYTES and len(self._recent) > 1:
             self._recent_bytes -= len(self._recent.popleft())
-        self._record.append(line, is_metric=type in _METRICS)
+        self._record.append(line, is_metric=is_metric(line))
         return len(line)
 
     def since(self, start: int) -> tuple[Iterator[str], int]:

@@ -77,7 +77,7 @@ def _agreed(name: str) -> str:
     """Ranks that are in a process group already take the name that the first of them offers."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        with contextlib.suppress(RuntimeError, UnicodeError):
+        with contextlib.suppress(AttributeError, RuntimeError, UnicodeError):
             store = distributed.distributed_c10d._get_default_store()
             offered: str = store.compare_set("ulpscope/run", "", name).decode()
             return offered if re.fullmatch(r"\w[\w.-]*", offered) else name

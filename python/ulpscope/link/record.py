@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import threading
@@ -9,8 +10,10 @@ from typing import BinaryIO
 
 from ..clock import now
 from ..console import say
+from .allowance import Allowance
 from .folder import RunFolder
 from .pulse import Pulse
+from .thinner import Thinner
 from .write_speed import WriteSpeed
 
 _RETRY_SECONDS = 5.0
@@ -26,9 +29,13 @@ class Record:
     In a slow folder, metrics wait for `tick`.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, allowance: Allowance | None = None) -> None:
         self._path = folder.record
+        self.allowance = allowance or Allowance()
+        self.thinner = Thinner(self._path, self.allowance, self._closed)
+        self._exists = False
         self._file: BinaryIO | None = None
+        self._is_being_replaced = False
         self._backlog = bytearray()
         self._retry_at = 0.0
         self._lock = threading.RLock()
@@ -40,6 +47,7 @@ class Record:
             folder.create()
             # Unbuffered, so that a process killed without warning loses nothing.
             self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
+            self._exists = True
             self.clock_offset = os.fstat(self._file.fileno()).st_mtime - now()
         except OSError as error:
             self._complain(error)
@@ -50,36 +58,61 @@ class Record:
         return bool(self._backlog)
 
     def append(self, line: str, *, is_metric: bool = False) -> None:
-        if self._file is None:
+        if not self._exists:
             return
         if self._retry_at and now() >= self._retry_at:
             self.flush()
-        data = f"{line}\n".encode()
-        if not (self._retry_at or (is_metric and self.speed.is_slow)):
-            began = monotonic()
-            self._backlog.extend(data)
-            self.flush()
-            self.speed.wrote(began)
-        elif len(self._backlog) < _MAX_BACKLOG_BYTES and not (is_metric and self._retry_at):
-            self._backlog.extend(data)
+        is_put_off = self._retry_at or (is_metric and self.speed.is_slow)
+        if is_put_off and len(self._backlog) >= _MAX_BACKLOG_BYTES:
+            return
+        if is_metric:
+            if self._retry_at:
+                return
+            self.thinner.wrote(len(line) + 1)
+        self._backlog.extend(f"{line}\n".encode())
+        if is_put_off:
+            return
+        if is_metric and self._is_being_replaced:
+            self.pulse.jot(
+                line
+            )  # so that the trainer need not wait, and a kill still loses no step
+            return
+        began = monotonic()
+        self.flush()
+        self.speed.wrote(began)
 
     def tick(self) -> None:
         """For another thread: shows that the process lives, and writes what has been put off."""
         if self.speed.is_slow and not self._retry_at:
             self.flush()
         self.pulse.tick()
+        self.thinner.start_if_due()
 
     def flush(self) -> None:
         with self._lock:
             self._write_backlog()
 
+    @contextlib.contextmanager
+    def _closed(self) -> Iterator[None]:
+        self._is_being_replaced = True
+        try:
+            with self._lock:
+                file, self._file = self._file, None
+                if file:
+                    file.close()
+                yield
+        finally:
+            self._is_being_replaced = False
+            self.flush()
+
     def _write_backlog(self) -> None:
         # A signal handler may emit in the middle of a write. The loop below takes its line too.
-        if self._file is None or self._is_writing:
+        if self._is_writing:
             return
         self._is_writing = True
         try:
             while self._backlog:
+                self._file = self._file or open(self._path, "ab", buffering=0)  # noqa: SIM115
                 del self._backlog[: self._file.write(bytes(self._backlog))]
             self._retry_at = 0.0
         except OSError as error:

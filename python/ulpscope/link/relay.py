@@ -11,6 +11,7 @@ import contextlib
 import importlib.util
 import json
 import logging
+import os
 import re
 import socket
 from pathlib import Path
@@ -119,10 +120,11 @@ async def _serve_record(editor: ServerConnection, folder: Path, process: str) ->
                 )
 
     async def stream() -> None:
-        start, position = await subscribed, 0
+        start, cursor = await subscribed, _Cursor(path)
         while True:
-            events, position = _read(path, position)
+            events = cursor.read()
             if wanted := [event for event in events if event["seq"] >= start]:
+                start = wanted[-1]["seq"] + 1
                 notice = {"jsonrpc": "2.0", "method": "events", "params": {"events": wanted}}
                 await editor.send(json.dumps(notice))
             if events and events[-1].get("type") == "end":
@@ -135,18 +137,34 @@ async def _serve_record(editor: ServerConnection, folder: Path, process: str) ->
         await _until_either_ends(answer(), stream())
 
 
-def _read(path: Path, position: int) -> tuple[list[Json], int]:
-    """The whole events from that byte on, up to a batch of them, and the byte after."""
-    with open(path, "rb") as file:
-        file.seek(position)
-        lines = [line for line in file.readlines(_BATCH_BYTES) if line.endswith(b"\n")]
-    events = [event for event in map(_parse, lines) if isinstance(event.get("seq"), int)]
-    return events, position + sum(map(len, lines))
+class _Cursor:
+    """Follows a record. One that has been thinned has another first line, and is read again."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._first_line = b""
+        self._position = 0
+
+    def read(self) -> list[Json]:
+        """The next whole events, up to a batch of them."""
+        with open(self._path, "rb") as file:
+            if (first_line := file.readline()) != self._first_line:
+                self._first_line, self._position = first_line, 0
+            file.seek(self._position)
+            lines = [line for line in file.readlines(_BATCH_BYTES) if line.endswith(b"\n")]
+        self._position += sum(map(len, lines))
+        return _events(lines)
 
 
 def _next_seq(path: Path) -> int:
-    events, _ = _read(path, max(path.stat().st_size - _BATCH_BYTES, 0))
+    with open(path, "rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - _BATCH_BYTES, 0))
+        events = _events([line for line in file if line.endswith(b"\n")])
     return int(events[-1]["seq"]) + 1 if events else 0
+
+
+def _events(lines: list[bytes]) -> list[Json]:
+    return [event for event in map(_parse, lines) if isinstance(event.get("seq"), int)]
 
 
 def _parse(text: str | bytes) -> Json:

@@ -6,11 +6,15 @@ import contextlib
 import itertools
 import json
 import re
+import threading
 import time
 from typing import Any
 
+from ..link.allowance import Allowance
 from ..link.events import EventLog, encode
 from ..link.folder import RECORD_SUFFIX, RunFolder
+from ..link.thinner import Thinner
+from ..link.thinning import is_metric
 from .board import StoreBoard
 from .team import Team
 
@@ -77,6 +81,8 @@ class Collector:
         self._next = 1
         self._missed_since: float | None = None
         self._open: dict[str, str] = {}  # by process: its last line
+        self._thinners: dict[str, Thinner] = {}  # by process
+        self._writing = threading.Lock()
         board.put("collector", folder.process)
 
     def poll(self) -> None:
@@ -92,6 +98,8 @@ class Collector:
     def finish(self, steps: int, *, failed: bool) -> None:
         self._team.meet("mirrored", patience=0 if failed else _LAST_SECONDS)
         self.poll()
+        for thinner in self._thinners.values():
+            thinner.stop()
         # They would be taken for killed. After a failure, they may have been.
         for process, line in [] if failed else list(self._open.items()):
             seq = json.loads(line)["seq"]
@@ -110,9 +118,16 @@ class Collector:
         # A slow file system may show a rank's own record only now. That one is left alone.
         mode = "a" if process in self._open else "x"
         path = self._folder.path / f"{process}{RECORD_SUFFIX}"
-        with contextlib.suppress(OSError), open(path, mode, encoding="utf-8") as file:
-            file.write("".join(f"{line}\n" for line in lines))
+        if process not in self._thinners:
+            allowance = Allowance.of(1, self._team.size)
+            self._thinners[process] = Thinner(path, allowance, lambda: self._writing)
+        thinner = self._thinners[process]
+        kept = [line for line in lines if not (thinner.is_overdue and is_metric(line))]
+        with self._writing, contextlib.suppress(OSError), open(path, f"{mode}b") as file:
+            file.write("".join(f"{line}\n" for line in kept).encode())
             self._open[process] = lines[-1] if lines else self._open.get(process, '{"seq":0}')
+            thinner.wrote(sum(len(line) + 1 for line in kept if is_metric(line)))
+        thinner.start_if_due()
         if is_last:
             self._open.pop(process, None)
 

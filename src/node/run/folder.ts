@@ -79,10 +79,9 @@ export class RunFolder implements RunSource {
   dispose(): void {}
 
   private async catchUp(): Promise<boolean> {
-    const records = (await this.recordPaths()).map((path) => {
-      const known = this.records.get(path);
-      return known && !known.replaced ? known : new RecordFile(path);
-    });
+    const records = (await this.recordPaths()).map(
+      (path) => this.records.get(path) ?? new RecordFile(path),
+    );
     let changed = records.length !== this.records.size;
     for (let next = 0; next < records.length; next += FILES_AT_ONCE) {
       const batch = records.slice(next, next + FILES_AT_ONCE);

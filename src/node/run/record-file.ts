@@ -10,14 +10,34 @@ import { isRunning, type Status } from "../../run/run";
 import { type Life, Liveness } from "./liveness";
 import { FileTail } from "./tail";
 
+/** One version of a record, read into a process. */
+class Reading {
+  readonly parser: RecordParser;
+  private readonly tail: FileTail;
+
+  constructor(
+    path: string,
+    public process: ProcessState,
+  ) {
+    this.tail = new FileTail(path);
+    this.parser = new RecordParser(basename(path), (...it) => this.process.deferMeasures(...it));
+  }
+
+  catchUp(): ReturnType<FileTail["read"]> {
+    const read = () =>
+      this.tail.read((text) => {
+        for (const event of this.parser.push(text)) this.process.apply(event);
+      });
+    // On NFS, a file that is replaced while we have it open goes stale.
+    return read().catch((error) => (error.code === "ESTALE" ? read() : Promise.reject(error)));
+  }
+}
+
 /** One process, followed through its record. */
 export class RecordFile {
   readonly process: ProcessState;
-  /** The file was cut or replaced, so what we read of it no longer holds. */
-  replaced = false;
 
-  private readonly tail: FileTail;
-  private readonly parser: RecordParser;
+  private reading: Reading;
   private readonly liveness = new Liveness();
   private life: Life = "unknown";
   private readError?: string;
@@ -26,8 +46,7 @@ export class RecordFile {
 
   constructor(readonly path: string) {
     this.process = new ProcessState(basename(path, RECORD_SUFFIX));
-    this.tail = new FileTail(path);
-    this.parser = new RecordParser(basename(path), (...it) => this.process.deferMeasures(...it));
+    this.reading = new Reading(path, this.process);
   }
 
   get endpointFile(): string {
@@ -45,7 +64,7 @@ export class RecordFile {
   }
 
   get problems(): Problem[] {
-    const problems = this.parser.problems({ stillWritten: isRunning(this.status) });
+    const problems = this.reading.parser.problems({ stillWritten: isRunning(this.status) });
     if (!this.readError) return problems;
     const message = `Could not read ${this.path} (${this.readError}).`;
     return [...problems, { code: "record-unreadable", message }];
@@ -73,16 +92,24 @@ export class RecordFile {
   private async read(): Promise<void> {
     const readBefore = this.process.revision > 0;
     try {
-      const outcome = await this.tail.read((text) => {
-        for (const event of this.parser.push(text)) this.process.apply(event);
-      });
-      if (outcome === "grown" && readBefore) this.liveness.heard();
-      this.replaced = outcome === "shrunk";
+      const outcome = await this.reading.catchUp();
+      if (outcome === "replaced") await this.readAgain();
+      if (outcome !== "same" && readBefore) this.liveness.heard();
       this.readError = undefined;
     } catch (error) {
       this.readError = (error as NodeJS.ErrnoException).code ?? String(error);
     }
     if (this.process.start && !this.process.end) await this.readPulse();
+  }
+
+  /** From the start, so that a follower holds no more than the thinned record does. */
+  private async readAgain(): Promise<void> {
+    const reading = new Reading(this.path, new ProcessState(this.process.id));
+    if ((await reading.catchUp()) === "replaced") return;
+    this.process.become(reading.process);
+    reading.process = this.process;
+    this.reading = reading;
+    this.lastWordsText = "";
   }
 
   private async readPulse(): Promise<void> {
