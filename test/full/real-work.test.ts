@@ -42,10 +42,14 @@ test("in fp16 it stops on the overflow, and What If cures the next step", async 
   const widget = page.locator(".exception-widget");
   await widget.waitFor(patiently);
   expect(await widget.innerText()).toMatch(/DenseReluDense\.wo overflowed float16.*bfloat16/s);
+  await editor.screenshot("real-work-overflow");
 
   await editor.runCommand("Ulpscope: What If…");
   await page.locator(".quick-input-widget").getByText("fewest layers that cure").click();
-  await page.getByRole("button", { name: "Keep in fp32 and Continue" }).click(patiently);
+  const keep = page.getByRole("button", { name: "Keep in fp32 and Continue" });
+  await keep.waitFor(patiently);
+  await editor.screenshot("real-work-what-if");
+  await keep.click();
   expect(await exit).toBe(0);
   const { metrics } = await recorded(join(folder, "fp16"), ({ end }) => end);
   expect(metrics.skipped).toMatchObject([{ first: 0, last: 0 }]);
@@ -88,11 +92,13 @@ test("in bf16 it is ranked for fp8, killed, resumed, and its checkpoints compare
     const figure = dashboard.locator(`figure[data-metric=${metric}]`);
     await figure.getByText(formatNumber(Number(value)), { exact: true }).waitFor();
   }
+  await editor.screenshot("real-work-resumed");
 
   const latest = row("Checkpoints", new RegExp(`checkpoint-${saved + 3}.*clean`));
   await latest.hover();
   await latest.getByRole("button", { name: "Compare with Previous" }).click();
   const comparison = await editor.webview(".verdicts");
+  await editor.screenshot("real-work-compared");
   const [share, name] = json(venvPython, "-c", MOST_MOVED, String(saved), String(saved + 3));
   expect(await comparison.locator(".verdicts").innerText()).toContain(
     `"${name}" moved most, by ${formatShare(share)}.`,
