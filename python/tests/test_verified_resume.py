@@ -74,6 +74,23 @@ def test_the_tensor_that_differs_from_the_save_is_named(train, change, severity,
     assert (told["outcome"], told["finding"]) == ("differs", found["id"])
 
 
+@pytest.mark.parametrize(
+    "saving",
+    [
+        # As after a dozen saves of a large model, in quick succession.
+        "from ulpscope.pacing import TimeBudget; TimeBudget.has_room = False; fit(1)",
+        "torch.save(dict(labels=[]), 'data.pt'); fit(1); torch.load('data.pt')",
+    ],
+)
+def test_every_checkpoint_can_be_verified_in_full(train, saving):
+    script = SCRIPT.format(saving=saving, loading="", after="")
+    script = script.replace("optimizer=state)", "optimizer=state, rest=torch.ones(6 * 1024))")
+    (record,) = records_of(train(script).run_dir)
+    told = record.events("verification")[-1]
+    assert (told["outcome"], told["tensors"]) == ("same", 6 * 4)
+    assert "saved after 4 steps" in told["message"]
+
+
 def test_weights_that_are_clamped_before_every_forward_are_no_mismatch(train):
     clamp = "lambda m, args: [m[0].weight.data.clamp_(-0.1, 0.1), args][1]"
     run, told = resume(train, after=f"model.register_forward_pre_hook({clamp})")

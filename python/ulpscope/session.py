@@ -16,7 +16,7 @@ from .imports import when_imported
 from .incidents.dumps import Dumps
 from .incidents.endings import Endings
 from .incidents.monarch import MonarchHooks, actor_rank, is_controller
-from .incidents.placement import Placement
+from .incidents.placement import Placement, boot
 from .incidents.progress import Progress
 from .incidents.signals import Signals
 from .incidents.watchdog import Watchdog
@@ -68,6 +68,7 @@ class Session:
             rank=self._rank,
             worldSize=world_size,
             host=socket.gethostname(),
+            boot=boot(),
             pid=self._pid,
             parent=options.parent,
             script=script,
@@ -127,14 +128,42 @@ class Session:
         self._training = Training(self._log, self._gaps, self._debugger, self._options, self._rank)
         self._gate = Gate(self._gaps)
         install(self._training, self._gate)
-        self._gaps.attempt("other ranks", self._join_job, self._training, self._gate)
-        self._gaps.attempt("following resumes", self._follow_progress, self._training, self._gate)
+        self._gaps.attempt(
+            "saves, resumes and other ranks", self._follow, self._training, self._gate
+        )
 
-    def _join_job(self, training: Training, gate: Gate) -> None:
+    def _follow(self, training: Training, gate: Gate) -> None:
+        from .hooks.files import FileHooks
+        from .hooks.state import StateHooks
+        from .incidents.ledger import Ledger
+        from .incidents.phases import Phases
+        from .incidents.restores import Restores
+        from .incidents.torchft import TorchftHooks
         from .ranks.job import Job
+        from .ranks.layout import Layout
+        from .ranks.restored import Restored
+        from .ranks.saves import Saves
 
-        self._job = Job(training, gate, self._log, self._debugger, self._folder, self._options)
+        log, folder, options, optimizers = (
+            self._log,
+            self._folder,
+            self._options,
+            training.optimizers,
+        )
+        layout, saves = (
+            Layout(training.models, optimizers),
+            Saves(folder.fingerprints, folder.process),
+        )
+        restored = Restored(
+            layout, optimizers, training.findings, log, saves, options.checkpoint_dtype
+        )
+        restores = Restores(log, Ledger(folder.path), optimizers, self._progress)
+        FileHooks(training, gate, self._progress, restores, restored).install()
+        StateHooks(training, gate, restores, restored).install()
+        self._job = Job(training, gate, log, self._debugger, folder, options, layout, restored)
         self._job.install()
+        Phases(training, self._gaps, self._progress, restores).install()
+        TorchftHooks(log, gate, self.placement, restores, self._job).install()
 
     def _watch_for_failures(self) -> None:
         attempt, dumps = self._gaps.attempt, Dumps()
@@ -144,19 +173,6 @@ class Session:
         attempt("noting signals", Signals(self._log, self._gaps, self._progress, dumps).install)
         attempt("following Monarch", MonarchHooks(self._log, self._gaps).install)
         attempt("noting exits", self.endings.install, before_sudden_exit=self._end_record)
-
-    def _follow_progress(self, training: Training, gate: Gate) -> None:
-        from .incidents.hooks import CheckpointHooks, PhaseHooks
-        from .incidents.ledger import Ledger
-        from .incidents.restores import Restores
-        from .incidents.torchft import TorchftHooks
-
-        ledger = Ledger(self._folder.path)
-        restores = Restores(self._log, ledger, training.optimizers, self._progress)
-        PhaseHooks(training, gate, self._progress, restores).install()
-        CheckpointHooks(gate, self._progress, restores, ledger).install()
-        if self._job:
-            TorchftHooks(self._log, gate, self.placement, restores, self._job).install()
 
     def close(self) -> None:
         # A forked child inherits exit handlers, and a worker is closed before they run.
@@ -169,7 +185,8 @@ class Session:
         if self._job:
             self._job.finish(failed=has_failed)
         has_stepped = self._training and self._training.optimizers.has_stepped
-        if not (has_failed or has_stepped or self.is_launcher or is_controller()):
+        is_explained = has_failed or self._gaps.has("everything")
+        if not (has_stepped or is_explained or self.is_launcher or is_controller()):
             self._gaps.report(
                 "steps",
                 "No optimizer step was seen, so no training was watched. If the script compiles "

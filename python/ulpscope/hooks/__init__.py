@@ -12,13 +12,13 @@ from .deepspeed import DeepSpeedHooks
 from .forward import ForwardHooks
 from .gate import Gate
 from .scaler import ScalerHooks
-from .state import StateHooks
 from .update import UpdateHooks
 
 __all__ = ["Gate", "install"]
 
 
 def install(training: Training, gate: Gate) -> None:
+    """All but `files` and `state`, whose listeners the session has yet to build."""
     for feature in FEATURES:
         feature.check(gate.gaps)
     gate.on_fork(training.forward.stop_following)
@@ -26,5 +26,4 @@ def install(training: Training, gate: Gate) -> None:
     updates = UpdateHooks(training, gate)
     updates.install()
     ScalerHooks(training, gate, updates).install()
-    StateHooks(training, gate).install()
     DeepSpeedHooks(training, gate, updates).install()

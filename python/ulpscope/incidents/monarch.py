@@ -10,15 +10,19 @@ import contextlib
 import functools
 import sys
 from collections import deque
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from ..gaps import Gaps
 from ..imports import when_imported
 from ..link.events import EventLog
+from ..private_names import Feature
 
 _PART = "following Monarch"
 _ACTORS = "monarch._src.actor.actor_mesh"
+_SUPERVISION = Feature(_PART, "Monarch's reports of failed actors are not recorded.")
+_RANKS = Feature("Monarch's ranks", "An actor with no process group is taken for rank 0.")
 _MAX_REPORT_CHARACTERS = 4000
 
 
@@ -42,25 +46,29 @@ class MonarchHooks:
         self._heard: deque[tuple[str, str]] = deque(maxlen=256)
 
     def install(self) -> None:
-        when_imported(
-            _ACTORS,
-            lambda module: self._gaps.attempt(_PART, self._patch, module),
-        )
+        # The public module imports the private one, whatever that is called by then.
+        when_imported("monarch.actor", lambda _: self._gaps.attempt(_PART, self._check))
+        when_imported(_ACTORS, lambda module: self._gaps.attempt(_PART, self._patch, module))
+
+    def _check(self) -> None:
+        _SUPERVISION.take(f"{_ACTORS}:_Actor")
+        _RANKS.take(f"{_ACTORS}:_context")
+        for feature in (_SUPERVISION, _RANKS):
+            feature.check(self._gaps)
 
     def _patch(self, module: ModuleType) -> None:
-        dispatch, dispatch_sync = module._Actor.__supervise__, module._Actor._run_supervise
+        def hear(name: str, failure_in: Callable[..., Any]) -> None:
+            dispatch = getattr(module._Actor, name)
 
-        @functools.wraps(dispatch)
-        def supervise(actor: Any, context: Any, failure: Any) -> Any:
-            self._gaps.attempt(_PART, self._record, failure)
-            return dispatch(actor, context, failure)
+            @functools.wraps(dispatch)
+            def heard(*args: Any, **kwargs: Any) -> Any:
+                self._gaps.attempt(_PART, lambda: self._record(failure_in(*args, **kwargs)))
+                return dispatch(*args, **kwargs)
 
-        @functools.wraps(dispatch_sync)
-        def supervise_sync(actor: Any, item: Any) -> Any:
-            self._gaps.attempt(_PART, lambda: self._record(item.failure))
-            return dispatch_sync(actor, item)
+            setattr(module._Actor, name, heard)
 
-        module._Actor.__supervise__, module._Actor._run_supervise = supervise, supervise_sync
+        hear("__supervise__", lambda _actor, _context, failure: failure)
+        hear("_run_supervise", lambda _actor, item: item.failure)
 
     def _record(self, failure: Any) -> None:
         # One failure may be delivered several times, and to one owner after another.

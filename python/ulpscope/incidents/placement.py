@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+import time
+from pathlib import Path
 
-from ..link.events import EventLog
+from ..clock import now
+from ..link.events import EventLog, Json
 
 # File systems round their times, and a write takes a while to reach a server.
 _LEAST_SKEW_SECONDS = 2.5
+
+
+def boot() -> Json | None:
+    """Processes of one boot share the monotonic clock, whatever is done to the wall clock."""
+    try:
+        identity = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    except OSError:  # only Linux has one
+        return None
+    return {
+        "id": hashlib.sha256(identity).hexdigest()[:16],
+        "time": round(now() - time.monotonic(), 3),
+    }
 
 
 class Placement:

@@ -21,6 +21,7 @@ _PACE_STEPS = 8
 _MIN_PACE_STEPS = 3
 _MIN_PACE_SECONDS = 0.1  # among faster steps, noise hides a straggler
 
+PHASES = "following the phases of a step"
 SHORTEST_STALL_SECONDS = 2.0
 
 
@@ -67,7 +68,7 @@ class Progress:
             self.beat()
 
     def exchange_began(self, time: float) -> None:
-        """Told as a phase ends. If this rank had its own gradients within it, the rest was a wait."""
+        """As a phase ends. If this rank had its own gradients within it, the rest was a wait."""
         if self.phase == "backward" and time >= self.since and not self.is_aside:
             self._spent["exchange"] += now() - time
 

@@ -20,11 +20,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..clock import now
 from ..link.events import EventLog, Json
+from ..observe.checkpoints import is_in_dataset
 from ..observe.optimizers import Optimizers, parameters_of
 from ..observe.source import script_stack
 from . import counters
 from .ledger import Ledger, identify
 from .progress import Progress
+
+RESTORES = "numbering steps after a resume"
 
 _MAX_NOTED = 64
 _MAX_TAGGED_TENSORS = 20_000
@@ -59,7 +62,13 @@ class Restores:
         self._heal: Json | None = None
         self._loaded_at: float | None = None  # None while there is nothing to judge
 
+    def file_saved(self, target: object, step: int) -> None:
+        if identity := identify(target):
+            self._ledger.note(identity, step)
+
     def file_loaded(self, source: object, content: object) -> None:
+        if is_in_dataset():
+            return
         identity = identify(source)
         path = identity.path if identity else None
         parts = list(counters.parts_of(content))

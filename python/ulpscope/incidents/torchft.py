@@ -13,10 +13,12 @@ from ..gaps import describe
 from ..hooks.gate import Call, Gate, patch
 from ..imports import when_imported
 from ..link.events import EventLog
+from ..private_names import Feature
 from .placement import Placement
 from .restores import Restores
 
 _PART = "following torchft"
+_QUORUMS = Feature("torchft's quorums", "Changes of torchft's quorum are not recorded.")
 
 
 class Replicas(Protocol):
@@ -90,7 +92,9 @@ class TorchftHooks:
         # With no name of the user's, a replica has only an id that is new at each start.
         name = manager._replica_id or self._placement.replica or manager._logger._replica_id
         self._placement.join(name)
-        manager._client = _QuorumClient(manager._client, lambda q: self._run(self._quorum, q))
+        _QUORUMS.expect(manager._client, "_quorum")
+        if _QUORUMS.check(self._gate.gaps):
+            manager._client = _QuorumClient(manager._client, lambda q: self._run(self._quorum, q))
         timeout = min(manager._timeout, manager._quorum_timeout).total_seconds()
         self._replicas.member_of(name, manager.current_step, timeout)
 
@@ -105,9 +109,10 @@ class TorchftHooks:
                 self._log.emit("quorum", **fields)
             self._replicas.quorum_changed()
 
-    def _heal(self, original: Call, manager: Any) -> None:
-        original(manager)
+    def _heal(self, original: Call, manager: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(manager, *args, **kwargs)
         self._run(self._healed, manager)
+        return result
 
     def _healed(self, manager: Any) -> None:
         if not manager.errored():

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook
 
@@ -15,6 +14,7 @@ from ..observe.models import Models, unwrap
 from ..observe.nested import floats_in
 from ..observe.operations import is_being_recorded
 from ..observe.source import Frame, calling_line
+from ..torch_internals import current_autograd_node, get_eval_frame_callback
 
 _MAX_READINGS = 8192
 
@@ -54,7 +54,7 @@ class Blocks:
 
     def _read(self, key: int, output: object) -> None:
         # A block that is computed again in backward would upset the order.
-        is_forward = torch.is_grad_enabled() and torch._C._current_autograd_node() is None
+        is_forward = torch.is_grad_enabled() and current_autograd_node() is None
         for tensor in floats_in(output)[:1] if is_forward and not is_being_recorded() else ():
             self._readings.append((key, Reading(tensor)))
             if self._labels[key].file is None:

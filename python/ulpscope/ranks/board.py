@@ -87,7 +87,7 @@ class StoreBoard:
     def __init__(self, host: str, port: int, prefix: str) -> None:
         self._prefix = prefix
         timeout = datetime.timedelta(seconds=10)
-        self._store: Any = torch._C._distributed_c10d.TCPStore(
+        self._store: Any = torch.distributed.TCPStore(  # type: ignore[attr-defined]
             host, port, is_master=False, timeout=timeout
         )
 

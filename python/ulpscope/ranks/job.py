@@ -26,18 +26,17 @@ from .behind import Behind
 from .blocks import Blocks
 from .board import StoreBoard
 from .holds import Holds
+from .internals import JOINS, check_process_groups
 from .layout import Layout
 from .mirror import Collector, Sender
 from .replicas import Replicas
-from .restored import Restored
-from .saves import Saves
+from .restored import RESUMES, Restored
 from .spread import Spread
 from .team import Fleet, Team, World
 from .ticks import ManagedTicks, Ticks
 
 _RANKS = "talking to the other ranks"
 _REPLICAS = "comparing replicas"
-_RESUMES = "verifying resumes"
 _LAST_WAIT_SECONDS = 5.0
 _UNEVEN = (
     "Some ranks made more updates than others inside join(). It evens out the weights but not the "
@@ -54,6 +53,8 @@ class Job:
         debugger: Debugger,
         folder: RunFolder,
         options: Options,
+        layout: Layout,
+        restored: Restored,
     ) -> None:
         self._training = training
         self._gate = gate
@@ -63,12 +64,10 @@ class Job:
         self._folder = folder
         self._pauses_on_fault = options.on_fault == "pause"
         optimizers, findings = training.optimizers, training.findings
-        self._layout = Layout(training.models, optimizers)
+        self._layout = layout
         self._blocks = Blocks(training.models, gate.gaps)
         self._replicas = Replicas(self._layout, optimizers, findings, log)
-        saves = Saves(folder.fingerprints, folder.process)
-        policy = options.checkpoint_dtype
-        self._restored = Restored(self._layout, optimizers, findings, log, saves, policy)
+        self._restored = restored
 
         self._team: Team | None = None
         self._holds: Holds | None = None
@@ -81,14 +80,6 @@ class Job:
     def install(self) -> None:
         self._training.followers[_RANKS] = self
         self._training.on_update = lambda update: self._attempt(_RANKS, self._count, update)
-        resume = self._training.auditing.checks.resume
-        resume.on_save.append(lambda: self._attempt(_RESUMES, self._restored.saving))
-        resume.on_file_loaded.append(
-            lambda it: self._attempt(_RESUMES, self._restored.file_loaded, it)
-        )
-        patch(Module, "load_state_dict", self._load_weights)
-        patch(Optimizer, "load_state_dict", self._load_optimizer_state)
-        patch(Optimizer, "state_dict", self._take_optimizer_state)
         if torch.distributed.is_available():
             self._attempt(_RANKS, self._follow_process_groups)
 
@@ -102,7 +93,7 @@ class Job:
             self._join_world()
 
     def finish(self, *, failed: bool) -> None:
-        self._gate.run_on_any_thread(_RESUMES, self._restored.finish)
+        self._gate.run_on_any_thread(RESUMES, self._restored.finish)
         self._gate.run_on_any_thread(_RANKS, self._leave, failed)
 
     # torchft's hooks call these, from any thread.
@@ -130,7 +121,7 @@ class Job:
 
     def before_update(self, update: Update) -> list[Finding]:
         healed, self._has_healed = self._has_healed, False
-        restored = self._attempt(_RESUMES, self._restored.before_update, update, healed=healed)
+        restored = self._attempt(RESUMES, self._restored.before_update, update, healed=healed)
         recovery, found = restored or (None, [])
         if (team := self._team) is None:
             return found
@@ -145,7 +136,7 @@ class Job:
         return found + (self._attempt(_REPLICAS, compare, update, team, is_sound=is_sound) or [])
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self._attempt(_RESUMES, self._restored.updated)
+        self._attempt(RESUMES, self._restored.updated)
         if spread := self._training.faults.spread:
             spread.update_ends()
             self._attempt(_REPLICAS, self._replicas.after_update, optimizer)
@@ -175,6 +166,8 @@ class Job:
         self._generation += 1
         distributed = torch.distributed
         is_real = distributed.get_world_size() > 1 and distributed.get_backend() != "fake"
+        if is_real:
+            check_process_groups(self._gate.gaps)
         if is_real and self._team is None:
             ticks = Ticks(self._layout, self._training.optimizers)
             world = World(self._folder, self._generation, ticks)
@@ -237,9 +230,12 @@ class Job:
             self._team.ticks.layout_changed()
 
     def _end_join(self, original: Call, join: Any, *error: object) -> Any:
+        JOINS.expect(join, "_throw_on_early_termination", "_enable", "_process_group")
+        if not JOINS.check(self._gate.gaps):
+            self._replicas.differ_by_design = True
+            return original(join, *error)
         # In these cases no rank goes on alone, so they have all made the same updates.
-        throws = getattr(join, "_throw_on_early_termination", False)
-        if throws or not getattr(join, "_enable", True):
+        if join._throw_on_early_termination or not join._enable:
             return original(join, *error)
         self._gate.run(_RANKS, self._ran_out_of_data, join)
         result = original(join, *error)
@@ -258,20 +254,3 @@ class Job:
         if may_be_uneven and any(it.state for it in self._training.optimizers.built()):
             self._replicas.differ_by_design = True
             self._gate.gaps.report("replicas after join()", _UNEVEN)
-
-    def _load_weights(
-        self, original: Call, model: Module, state_dict: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        result = original(model, state_dict, *args, **kwargs)
-        missing = getattr(result, "missing_keys", [])
-        self._gate.run(_RESUMES, self._restored.weights_loaded, model, state_dict, missing)
-        return result
-
-    def _load_optimizer_state(self, original: Call, optimizer: Optimizer, state_dict: Any) -> None:
-        original(optimizer, state_dict)
-        if state_dict.get("state"):  # Accelerate loads an empty state, to move it
-            self._gate.run(_RESUMES, self._restored.optimizer_loaded)
-
-    def _take_optimizer_state(self, original: Call, optimizer: Optimizer) -> Any:
-        self._gate.run(_RESUMES, self._restored.saving)
-        return original(optimizer)

@@ -121,4 +121,4 @@ class Layout:
 
     def _hybrid_groups(self) -> list[Any]:
         groups = (group for _, model in self.models.items() for group in fsdp_groups(model))
-        return [group for group in groups if hasattr(group.mesh_info, "replicate_process_group")]
+        return [group for group in groups if group.mesh_info.replicate_mesh_dim is not None]

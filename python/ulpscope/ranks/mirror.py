@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Any
 
+from ..clock import now
 from ..link.allowance import Allowance
 from ..link.events import EventLog, encode
 from ..link.folder import RECORD_SUFFIX, RunFolder
@@ -49,7 +50,9 @@ class Sender:
         if self._is_wanted():
             while self._cursor < self._log.next:
                 self._send()
-            self._put([] if failed else [_event("end", self._cursor, steps=steps)], is_last=True)
+            self._put(
+                [] if failed else [_event("end", self._cursor, now(), steps=steps)], is_last=True
+            )
         self._team.sign("mirrored")
 
     def _is_wanted(self) -> bool:
@@ -102,9 +105,10 @@ class Collector:
             thinner.stop()
         # They would be taken for killed. After a failure, they may have been.
         for process, line in [] if failed else list(self._open.items()):
-            seq = json.loads(line)["seq"]
-            gap = _event("gap", seq + 1, part="mirror", message=_CUT_SHORT)
-            self._write(process, [gap, _event("end", seq + 2, steps=steps)], is_last=True)
+            last = json.loads(line)
+            seq, at = last["seq"], last.get("time", 0)  # on that host's clock
+            gap = _event("gap", seq + 1, at, part="mirror", message=_CUT_SHORT)
+            self._write(process, [gap, _event("end", seq + 2, at, steps=steps)], is_last=True)
 
     def _is_lost(self, number: int) -> bool:
         if self._board.signatures("batches") < number:
@@ -132,5 +136,5 @@ class Collector:
             self._open.pop(process, None)
 
 
-def _event(type: str, seq: int, **fields: Any) -> str:
-    return encode({"type": type, "seq": seq, "time": round(time.time(), 3), **fields})
+def _event(type: str, seq: int, at: float, **fields: Any) -> str:
+    return encode({"type": type, "seq": seq, "time": round(at, 3), **fields})

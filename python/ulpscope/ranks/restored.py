@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import io
+import math
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +18,7 @@ from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding, Findings
 from ..link.events import EventLog
 from ..observe.optimizers import Optimizers, parameters_of
+from ..observe.shards import local_shard
 from ..pacing import TimeBudget
 from ..silent.check import Update
 from .drift import Recovery
@@ -25,6 +29,9 @@ from .named import other_parameters, parameter_of, state_named, weights_named
 from .saves import Save, Saves
 from .verification import Verification, some_of
 
+RESUMES = "verifying resumes"
+
+_TENSOR_BYTES = 4096  # the least that pays for a fingerprint, however small the tensor
 _ROUNDED_FIX = "Save the weights in the dtype that they train in, beside any 16-bit export."
 # These tell of the same loss, with the line that caused it.
 _TOLD_BY = (kinds.FLUSHED_OPTIMIZER_STATE,)
@@ -61,15 +68,35 @@ class Restored:
         self._loading = TimeBudget(up_front=5.0, share=0.002)
         self._loads: Loads | None = None
         self._is_saved = True  # there is nothing to save until an update has been made
+        self._least_bytes = 0  # that a save of the weights takes
+        self._saved_bytes = 0.0  # since the last update
         self._has_updated = False
         self._doubt: _Doubt | None = None
 
     def saving(self) -> None:
-        if self._is_saved or self._loads or not self._saving.has_room:
-            return
+        """The script may be about to save its weights, or anything else."""
+        if self._has_news and self._saving.has_room:
+            self._keep_fingerprints()
+
+    def saved(self, target: object) -> None:
+        """Files that could hold the weights cost more than fingerprints, and always get them."""
+        if self._has_news:
+            self._saved_bytes += _size_of(target)
+            if self._saved_bytes >= self._least_bytes:
+                self._keep_fingerprints()
+
+    @property
+    def _has_news(self) -> bool:
+        """Not once a load has changed the state, which would then vouch for itself."""
+        return not (self._is_saved or (self._loads and self._loads.stack))
+
+    def _keep_fingerprints(self) -> None:
         started = time.monotonic()
         self._is_saved = True
         weights = weights_named(self._layout.trained())
+        self._least_bytes = sum(
+            max(local_shard(w).numel(), _TENSOR_BYTES) for w in weights.values()
+        )
         state = state_named(weights, self._optimizers)
         save = Save(self._optimizers.steps_done, fingerprints(weights), fingerprints(state))
         self._saves.add(self._findings.rank, save)
@@ -78,8 +105,9 @@ class Restored:
     def file_loaded(self, content: Mapping[Any, Any]) -> None:
         self._noted().file_loaded(content)
 
-    def optimizer_loaded(self) -> None:
-        self._noted().optimizer_loaded()
+    def optimizer_loaded(self, state: Mapping[str, Any]) -> None:
+        if state.get("state"):  # Accelerate loads an empty state, to move it
+            self._noted().optimizer_loaded()
 
     def weights_loaded(self, module: Module, state: Mapping[str, Any], missing: list[str]) -> None:
         if self._has_updated:  # as opposed to a target network, or an average
@@ -91,7 +119,7 @@ class Restored:
         self._loading.spend(time.monotonic() - started)
 
     def updated(self) -> None:
-        self._is_saved, self._has_updated = False, True
+        self._is_saved, self._saved_bytes, self._has_updated = False, 0, True
         if self._doubt:
             self._doubt.after_update = fingerprints(self._doubt.weights)
 
@@ -195,7 +223,7 @@ class Restored:
                 is_strict &= not rounded  # 16-bit moments are a common and harmless saving
 
         if explanation is None:
-            self._tell_of_agreement(step, compared, source)
+            self._tell_of_agreement(step, compared, source, has_save=save is not None)
             return None
         finding = Finding(explanation, "checkpoint", step, loads.stack, parameter_of(names[0]))
         finding.also_concerns = other_parameters(names)
@@ -215,9 +243,11 @@ class Restored:
         told.emit(self._log)
         return new
 
-    def _tell_of_agreement(self, step: int, compared: int, source: str) -> None:
+    def _tell_of_agreement(self, step: int, compared: int, source: str, *, has_save: bool) -> None:
         if compared:
             message = f"All {compared:,} tensors were the same as what was {source}."
+            if not has_save:
+                message = f"No fingerprints from the save were found. {message}"
             Verification(step, "resume", "saved", "same", message, compared).emit(self._log)
         else:
             message = (
@@ -227,6 +257,18 @@ class Restored:
 
     def _report(self, finding: Finding) -> Finding | None:
         return finding if self._findings.report(finding) is finding else None
+
+
+def _size_of(target: object) -> float:
+    """In bytes. Infinite for a distributed checkpoint, which is a folder or has no path."""
+    try:
+        if isinstance(target, io.IOBase):
+            return target.tell()
+        if isinstance(target, str | bytes | os.PathLike) and os.path.isfile(target):
+            return os.path.getsize(target)
+    except (OSError, ValueError):
+        return 0
+    return math.inf
 
 
 def _differing(now: dict[str, Print], expected: dict[str, Print]) -> list[str]:

@@ -238,7 +238,7 @@ def _remove_abandoned(peers: Path) -> None:
 def _tcp_store(store: Any) -> Any:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return store if isinstance(store, torch._C._distributed_c10d.TCPStore) else None
+    return store if isinstance(store, torch.distributed.TCPStore) else None  # type: ignore[attr-defined]
 
 
 def _is_one_host(server: Any) -> bool:
@@ -259,5 +259,8 @@ def _shortest_timeout() -> float:
         except (AttributeError, RuntimeError, ValueError):
             return _DEFAULT_TIMEOUT
 
-    groups = list(torch.distributed.distributed_c10d._world.pg_map)
+    try:
+        groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
+    except AttributeError:
+        groups = [torch.distributed.group.WORLD]
     return min((of(group) for group in groups if group.size() > 1), default=_DEFAULT_TIMEOUT)

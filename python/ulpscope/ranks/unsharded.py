@@ -17,11 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..observe.measure import unseen
 from ..observe.models import is_fsdp2
+from ..observe.shards import local_shard
+from ..torch_internals import tree_map_only
 
 MAX_BYTES = 2 << 30  # of whole weights, on the host of every rank
 
@@ -60,7 +61,7 @@ class Shards:
         size = sum(shard.numel() * dtype.itemsize for shard, dtype in self._shards)
         # Tensor parallelism would call collectives in the replay, and a float8 shard is a subclass.
         is_plain = all(
-            not p.is_dtensor and type(p.sharded_param._local_tensor) is Tensor for p, _ in held
+            not p.is_dtensor and type(local_shard(p.sharded_param)) is Tensor for p, _ in held
         )
         self._ranks = lines.pop() if is_plain and len(lines) == 1 and size <= MAX_BYTES else ()
 
@@ -92,7 +93,7 @@ class Shards:
                 return
             gathered = []
             for shard, dtype in self._shards:
-                axis, local = shard.placements[-1].dim, shard._local_tensor
+                axis, local = shard.placements[-1].dim, local_shard(shard)
                 shape = list(shard.shape)
                 shape[axis] = -(-shape[axis] // len(ranks))  # the last shards may be short
                 padded = torch.zeros(shape, dtype=dtype, device="cpu")

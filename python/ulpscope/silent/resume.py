@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,8 +51,6 @@ class Resume(Check):
         self._saved_paths: deque[str] = deque(maxlen=64)
         self._settled_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._last_scale: float | None = None
-        self.on_save: list[Callable[[], None]] = []
-        self.on_file_loaded: list[Callable[[Mapping[Any, Any]], None]] = []
 
     def cast(self, parameters: list[Tensor]) -> None:
         stack = script_stack() if parameters else ()
@@ -61,12 +59,8 @@ class Resume(Check):
 
     def file_saved(self, path: object) -> None:
         self._saved_paths.append(str(path))
-        for listener in self.on_save:
-            listener()
 
     def file_loaded(self, path: object, content: Mapping[Any, Any]) -> None:
-        for listener in self.on_file_loaded:
-            listener(content)
         parts = [part for part in (content, *content.values()) if isinstance(part, Mapping)]
         scales = [part["scale"] for part in parts if "scale" in part and "_growth_tracker" in part]
         has_optimizer = any("param_groups" in part and part.get("state") for part in parts)

@@ -1,0 +1,27 @@
+"""The private parts of torch.distributed whose loss would raise no error, and so go unnoticed.
+
+Without any other, an error turns its part off, and says so.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from ..gaps import Gaps
+from ..private_names import Feature
+
+JOINS = Feature("following join()", "Replicas are not compared after DDP's join().")
+_COUNTS = Feature("counting collectives", "A hang may be blamed on a rank that only waited.")
+_TIMEOUTS = Feature(
+    "reading timeouts", "A stop may last 8 minutes, even if a process group times out sooner."
+)
+
+
+def check_process_groups(gaps: Gaps) -> None:
+    group = torch.distributed.ProcessGroup
+    _COUNTS.expect(group, "_get_sequence_number_for_group")
+    _TIMEOUTS.expect(group, "_get_backend", "_device_types")
+    _TIMEOUTS.take("torch._C._distributed_c10d:Backend.Options._timeout")
+    for feature in (_COUNTS, _TIMEOUTS):
+        feature.take("torch.distributed.distributed_c10d:_world.pg_map")
+        feature.check(gaps)
