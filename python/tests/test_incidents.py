@@ -160,15 +160,16 @@ def test_a_rank_that_is_late_is_a_straggler_while_it_lasts_and_after(job):
     assert job.incident()["phase"] == "backward"
 
 
-def test_a_rank_that_is_late_on_every_step_is_a_straggler(job):
-    script = loop("""
+@pytest.mark.parametrize("point", ["between", "backward"])
+def test_a_rank_that_is_late_on_every_step_is_a_straggler(job, point):
+    script = loop(f"""
         def trouble(point, step):
-            if (rank, point) == (1, "between") and step >= 9:
+            if (rank, point) == (1, {point!r}) and step >= 9:
                 time.sleep(0.5)
     """)
     job.run(script, ranks=2)
     incident = job.incident()
-    assert (gist(incident), incident["phase"]) == (("straggler", 1, 9, 0, True), "between")
+    assert (gist(incident), incident["phase"]) == (("straggler", 1, 9, 0, True), point)
 
 
 def test_long_evaluations_saves_and_planned_waits_are_no_incidents(job):

@@ -65,6 +65,8 @@ const EVENTS = [
     rank: Count,
     worldSize: Count,
     host: v.string(),
+    /** Which boot of the host, and when that was on this process's clock. */
+    boot: v.optional(v.object({ id: v.string(), time: v.number() })),
     pid: Count,
     /** The process that forked, spawned or launched this worker. */
     parent: v.optional(v.string()),

@@ -79,6 +79,7 @@ export function attemptsOf(processes: readonly ProcessState[]): {
   clock: RunClock;
 } {
   const clock = new RunClock();
+  alignByBoot(processes, clock);
   const oldestFirst = processes.toSorted((a, b) => clock.startOf(a) - clock.startOf(b));
   const replicas = groupBy(oldestFirst, ({ replica }) => replica).map((ofReplica) => {
     const lanes = groupBy(ofReplica, ({ rank }) => rank);
@@ -130,6 +131,19 @@ function splitIntoAttempts(lanes: ProcessState[][], clock: RunClock): ProcessSta
     else attempts.push(new Map([[process.rank, process]]));
   }
   return attempts.map((attempt) => [...attempt.values()]);
+}
+
+/** A wall clock that is set between two starts on one host would move the restart, or put it first. */
+function alignByBoot(processes: readonly ProcessState[], clock: RunClock): void {
+  const booted = processes.flatMap((process) => {
+    const { id, time } = process.start?.boot ?? {};
+    return time === undefined ? [] : { process, id, time, uptime: startTime(process) - time };
+  });
+  booted.sort((a, b) => a.uptime - b.uptime);
+  for (const [first, ...later] of groupBy(booted, ({ id }) => id)) {
+    const bootedAt = first ? clock.at(first.process, first.time) : 0;
+    for (const { process, time } of later) clock.move(process, bootedAt - clock.at(process, time));
+  }
 }
 
 function alignRanks(attempts: Attempt[], clock: RunClock): void {
