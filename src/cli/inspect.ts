@@ -115,8 +115,10 @@ function printAsTable(header: Header, rows: Row[], { stats, head }: Options): vo
   if (head) {
     columns.push({ title: "First", cell: ({ first = [] }) => first.map(formatElement).join(", ") });
   }
-  const noteOn = ({ scales, where, absent, layout }: Row) =>
-    scales ?? where ?? layout ?? (absent && (stats || head) ? "no values" : "");
+  const noteOn = ({ scales, where, absent, layout, parameter }: Row) => {
+    const state = scales ?? where ?? layout ?? (absent && (stats || head) && "no values");
+    return [parameter && `of ${parameter}`, state].filter(Boolean).join(", ");
+  };
   if (rows.some(noteOn)) columns.push({ title: "Note", cell: noteOn });
   if (rows.length > 0) printTable(columns, rows);
 

@@ -61,7 +61,7 @@ test("in bf16 it is ranked for fp8, killed, resumed, and its checkpoints compare
   await row("Layers", /lm_head.*fp32 → bf16/).waitFor(patiently);
   await editor.runCommand("Ulpscope: Check All Layers");
   const table = await editor.webview("h1:has-text('All layers')");
-  await table.getByText(/Of 145 layers, keep \d+ in high precision and convert \d+/).waitFor({
+  await table.getByText(/Of 145 layers, .*convert \d+ to fp8/).waitFor({
     timeout: 400_000,
   });
   expect(await table.locator("main").innerText()).toContain("convert_to_float8_training");

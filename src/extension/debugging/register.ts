@@ -1,7 +1,6 @@
 import { basename, dirname, resolve } from "node:path";
 import * as vscode from "vscode";
 import { DEBUG_TYPE, launchPlan } from "../../debug/configuration";
-import type { PathMapping } from "../../debug/source-files";
 import { Failure } from "../../failure";
 import { addressKey } from "../../node/run/address";
 import { RemoteRun } from "../../node/run/remote";
@@ -10,8 +9,9 @@ import { isRunning } from "../../run/run";
 import { checkpointSettings } from "../checkpoints/sources";
 import { registerCommands, showingFailure, showSidebar } from "../commands";
 import type { RunCatalog } from "../runs/catalog";
+import { configuredMappings } from "../runs/path-mappings";
 import { iconFreeText } from "../text";
-import { withFolder, workspacePython } from "./python";
+import { workspacePython } from "./python";
 import { type DebugSessions, startFromSidebar } from "./sessions";
 import type { Tokens } from "./tokens";
 
@@ -73,7 +73,7 @@ async function completeLaunch(
   const completed = {
     ...configuration,
     cwd: resolve(base, configuration.cwd ?? ""),
-    checkpointDtype: checkpointSettings().dtype,
+    checkpointDtype: configuration.checkpointDtype ?? checkpointSettings().dtype,
     python: configuration.python || (await workspacePython(workspace)),
   };
   return { ...completed, runDir: launchPlan(completed, probePath).runDir };
@@ -87,10 +87,7 @@ async function completeAttach(
   const { runDir, url, token } = configuration;
   const base = (folder ?? vscode.workspace.workspaceFolders?.[0]?.uri)?.fsPath ?? "";
   // An attach from the sidebar has no launch.json in which to say them.
-  const settings = vscode.workspace.getConfiguration("ulpscope", folder);
-  const pathMappings = settings
-    .get<PathMapping[]>("pathMappings", [])
-    .map((it) => ({ ...it, localRoot: resolve(base, withFolder(it.localRoot ?? "", base)) }));
+  const pathMappings = configuredMappings(folder);
   const completed = { pathMappings, cwd: base, ...configuration };
   if (typeof runDir === "string" && runDir) return { ...completed, runDir: resolve(base, runDir) };
   if (typeof url !== "string" || !url || token) return completed;

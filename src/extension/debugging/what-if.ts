@@ -28,7 +28,8 @@ export async function whatIf(run: HeldRun, layer: LayerName | undefined): Promis
   const { layers, alike = [], dtype } = verdict;
   const cures = layers.length > 0;
   const keepAlike = `Keep All ${layers.length + alike.length} Alike and Continue`;
-  const keeps = [`${keep} and Continue`, ...(alike.length > 0 ? [keepAlike] : []), keep];
+  // A notification has room for the words of two buttons.
+  const keeps = [`${keep} and Continue`, alike.length > 0 ? keepAlike : keep];
   const offers = cures ? keeps : verdict.harmful ? [skip] : [];
   const message = linkFreeText(describeVerdict(verdict));
   const choice = await vscode.window.showInformationMessage(

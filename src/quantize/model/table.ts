@@ -60,7 +60,8 @@ export function conclusionOf({ basis, rows }: ModelTable): string {
     basis === "weights"
       ? "The errors are of the weights alone. Activations and gradients often decide, so check a live run too."
       : "Each error is that of the worst of the layer's three products, on one step.";
-  return `Of ${counted(rows.length, "layer")}, keep ${count("keep")} in high precision and convert ${count("convert")}${care}.${unknown} ${scope}`;
+  const keep = count("keep") > 0 ? `keep ${count("keep")} in high precision and ` : "";
+  return `Of ${counted(rows.length, "layer")}, ${keep}convert ${count("convert")} to fp8${care}.${unknown} ${scope}`;
 }
 
 /** Python that converts the layers that can take it, each with its own recipe. */
