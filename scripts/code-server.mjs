@@ -1,7 +1,7 @@
 import { spawnSync } from "node:child_process";
-import { mkdirSync, rmSync, writeFileSync } from "node:fs";
+import { mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { delimiter, dirname, join } from "node:path";
-import { tools } from "./paths.mjs";
+import { root, tools } from "./paths.mjs";
 import { announce, isExecutable, onPath, quit, run } from "./shell.mjs";
 
 const fromConda = join(tools, "code-server");
@@ -18,6 +18,21 @@ const WAYS_OUT = `code-server did not install from npm, where it has to be compi
 /** The path of code-server, which is VS Code served to a browser. Installs it if need be. */
 export function findCodeServer() {
   return installed() ?? install();
+}
+
+/** The folder of the code-server whose VS Code is the oldest that `engines` allows, for PATH. */
+export function oldestCodeServerFolder() {
+  const { engines } = JSON.parse(readFileSync(join(root, "package.json"), "utf8"));
+  // code-server 4.N is VS Code 1.N.
+  const version = `4.${engines.vscode.split(".")[1]}`;
+  const prefix = join(tools, `code-server-${version}`);
+  if (!isExecutable(join(prefix, "bin", "code-server"))) {
+    announce(`Installing code-server ${version} into .tools/`);
+    const conda =
+      findConda() ?? quit("The oldest VS Code is installed with micromamba. Put it on PATH.");
+    installFromConda(conda, prefix, version);
+  }
+  return join(prefix, "bin");
 }
 
 export function codeServerEnvironment(codeServer) {
@@ -39,14 +54,19 @@ function installed() {
 
 function install() {
   announce("Installing code-server into .tools/");
-  const conda = onPath("micromamba") ?? onPath("mamba") ?? onPath("conda");
-  if (conda) {
-    const channel = ["--override-channels", "-c", "conda-forge"];
-    run(conda, ["create", "-y", "-p", fromConda, ...channel, "code-server=4.114"]);
-  } else {
-    installFromNpm();
-  }
+  const conda = findConda();
+  if (conda) installFromConda(conda, fromConda, "4.114");
+  else installFromNpm();
   return installed() ?? quit("code-server did not install. Put one on PATH and run this again.");
+}
+
+function findConda() {
+  return onPath("micromamba") ?? onPath("mamba") ?? onPath("conda");
+}
+
+function installFromConda(conda, prefix, version) {
+  const channel = ["--override-channels", "-c", "conda-forge"];
+  run(conda, ["create", "-y", "-p", prefix, ...channel, `code-server=${version}`]);
 }
 
 /** Each code-server release runs on one major version of Node, so it gets its own. */
