@@ -22,6 +22,8 @@ export interface StoredTensor extends Tensor {
   absent?: string;
   /** Where the values live, when that is worth telling: "offloaded to /tmp/w.dat". */
   where?: string;
+  /** For numbered optimizer state: the parameter that it belongs to, where that is certain. */
+  parameter?: string;
   /** Torch's name for a sparse layout. The values are described densely. */
   layout?: string;
   /** The dtype under which an offload index will read the values back. */
@@ -51,12 +53,13 @@ export function toHeader({ name, format, size, metadata, tensors }: Checkpoint):
 }
 
 export function toEntry(tensor: StoredTensor): TensorEntry {
-  const { name, dtype, shape, absent, where, layout } = tensor;
+  const { name, dtype, shape, absent, where, layout, parameter } = tensor;
   const entry: TensorEntry = { name, dtype: dtype.name, shape, bytes: byteLength(tensor) };
-  // Set one by one, so that 200,000 entries do not each carry three undefined fields.
+  // Set one by one, so that 200,000 entries do not each carry four undefined fields.
   if (absent) entry.absent = absent;
   if (where) entry.where = where;
   if (layout) entry.layout = layout;
+  if (parameter) entry.parameter = parameter;
   return entry;
 }
 

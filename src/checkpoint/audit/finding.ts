@@ -28,10 +28,11 @@ export function finding(
   return { ...fields, phase: "checkpoint", ...named };
 }
 
-/** `"a"`, or `"a" and 2 other tensors`. */
-export function naming(tensors: readonly { name: string }[]): string {
+/** `"a"`, or `"a" and 2 other tensors`. Numbered optimizer state comes with its parameter. */
+export function naming(tensors: readonly { name: string; parameter?: string }[]): string {
+  const owner = tensors[0]?.parameter ? ` (of "${tensors[0].parameter}")` : "";
   const others = tensors.length > 1 ? ` and ${counted(tensors.length - 1, "other tensor")}` : "";
-  return `"${tensors[0]?.name}"${others}`;
+  return `"${tensors[0]?.name}"${owner}${others}`;
 }
 
 /** What some findings come to, in a few words. */

@@ -10,7 +10,7 @@ const SCALER =
   /(^|\.)(\w*scaler(_state\w*)?(\.|$)|_growth_tracker$|cur_scale$|(amp|native_amp_scaling_state)\..*scale$)/i;
 const SCALE = /(scaler\w*|MixedPrecision\w*|native_amp_scaling_state)\._?scale$|(^|\.)cur_scale$/i;
 
-export function hasScaler({ metadata, tensors }: Checkpoint): boolean {
+function hasScaler({ metadata, tensors }: Checkpoint): boolean {
   return (
     [...metadata.keys()].some((key) => SCALER.test(key)) ||
     tensors.some(({ name }) => SCALER.test(name))

@@ -5,6 +5,7 @@ import { type Checkpoint, emptyCheckpoint, include } from "../checkpoint";
 import { unfinished } from "../failures";
 import { readJsonObject, scalarsOf } from "../json";
 import { readFile } from "../open-file";
+import { nameByShape } from "../optimizer-names";
 import { sortedNames } from "../order";
 import { type Folder, listedFile } from "../source";
 import { latestTag, readDeepSpeed } from "./deepspeed";
@@ -51,6 +52,7 @@ export function readBundle(folder: Folder): Checkpoint {
   );
   for (const file of companions)
     include(whole, readFile(listedFile(folder, file)), file.replace(/\.\w+$/, ""));
+  nameByShape(whole.tensors);
 
   const tag = latestTag(folder);
   if (tag) include(whole, readDeepSpeed(folder.folder(tag)), "deepspeed");

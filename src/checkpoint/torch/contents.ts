@@ -2,6 +2,7 @@
 import { type Checkpoint, dotted, emptyCheckpoint, type StoredTensor } from "../checkpoint";
 import { overLimit } from "../failures";
 import { LIMITS } from "../limits";
+import { nameBySavedNames, nameByShape } from "../optimizer-names";
 import type { Archive } from "./archive";
 import {
   attributesOf,
@@ -86,6 +87,7 @@ export function contentsOf(archive: Archive, root = archive.root): Checkpoint {
       else note(name, text);
     }
     ancestors.delete(value);
+    nameBySavedNames(value, tensors, before);
 
     const wrapper = lists && tensors.length === before ? unwrapped(value) : undefined;
     if (wrapper?.kind === WRAPPER) {
@@ -96,6 +98,7 @@ export function contentsOf(archive: Archive, root = archive.root): Checkpoint {
   const text = asText(root);
   if (text === undefined) visit(root, "", true);
   else if (text !== "{}") note("", text);
+  nameByShape(tensors);
   return checkpoint;
 }
 

@@ -60,7 +60,7 @@ export function assembled(shape: readonly number[], itemBytes: number, chunks: C
   });
 }
 
-export function overlap(a: Box, b: Box): Box {
+function overlap(a: Box, b: Box): Box {
   const end = (box: Box, axis: number) => (box.start[axis] as number) + (box.size[axis] as number);
   const start = a.start.map((from, axis) => Math.max(from, b.start[axis] as number));
   const size = start.map((from, axis) => Math.max(0, Math.min(end(a, axis), end(b, axis)) - from));
