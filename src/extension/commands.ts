@@ -18,7 +18,8 @@ export async function showingFailure(action: () => unknown): Promise<void> {
   try {
     await action();
   } catch (error) {
-    void vscode.window.showErrorMessage(linkFreeText(asFailure(error).message));
+    // Without a button, VS Code shows only the first line, and the way out comes last.
+    void vscode.window.showErrorMessage(linkFreeText(asFailure(error).message), "Close");
   }
 }
 

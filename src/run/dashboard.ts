@@ -6,21 +6,30 @@ import { checkpointName, describeFinding } from "./describe";
 import type { HeadroomMap } from "./headroom-history";
 import { groupBy } from "./incidents/attempts";
 import type { ProcessState } from "./process";
+import { attemptsUpTo, joinAttempts } from "./restarts";
 import { joinRanges, type Line, type StepRange } from "./series";
 import { wholeGradNorm } from "./shards";
 
 /** About one for every two pixels of a full-size chart. */
 const BUCKETS = 600;
 const LISTED_PER_KIND = 50;
+const SKIPS_LISTED = 10;
 
 export type Metric = "loss" | "gradNorm" | "lossScale";
-export type MarkKind = "skipped" | "nonFinite" | "finding" | "checkpoint";
+export type MarkKind = "skipped" | "nonFinite" | "finding" | "checkpoint" | "restart";
 
 export interface Chart {
   metric: Metric;
   title: string;
-  /** `latest` is absent for an optimizer that has yet to take the step that is held. */
-  lines: (Line & { optimizer: number; latest?: number })[];
+  lines: OptimizerLine[];
+}
+
+export interface OptimizerLine extends Line {
+  optimizer: number;
+  /** Absent for an optimizer that has yet to take the step that is held. */
+  latest?: number;
+  /** The steps of earlier attempts that were made again after a restart. */
+  undone: Line[];
 }
 
 export interface Mark extends StepRange {
@@ -43,28 +52,37 @@ export interface Dashboard {
   unlisted: number;
 }
 
+/** `process` comes with the earlier attempts of its rank, in all but the headroom. */
 export function dashboardOf(
   process: ProcessState,
   processes: readonly ProcessState[] = [process],
 ): Dashboard {
-  const { metrics } = process;
-  const kinds = eventsByKind(process);
-  const gap = Math.floor((metrics.latestStep ?? 0) / BUCKETS);
-  const events = kinds.flatMap((ofKind) => ofKind.slice(-LISTED_PER_KIND));
+  const attempts = attemptsUpTo(process, processes);
+  const all = [...restartEvents(attempts), ...attempts.flatMap(eventsOf)];
+  const kinds = groupBy(all, ({ kind }) => kind);
+  const lastStep = attempts.reduce((last, it) => Math.max(last, it.metrics.latestStep ?? 0), 0);
+  const listable = kinds.map(withSkipsSummed);
+  const events = listable.flatMap((ofKind) => ofKind.slice(-LISTED_PER_KIND));
   return {
-    charts: chartsOf(process, processes),
+    charts: chartsOf(process, attempts, processes),
     headroom: process.headroom.map(),
     marks: kinds.flatMap((ofKind) => {
-      const kind = ofKind[0]?.kind;
-      return kind ? joinRanges(ofKind, gap).map(({ first, last }) => ({ kind, first, last })) : [];
+      const { kind } = ofKind[0] as ListedEvent;
+      const ranges = joinRanges(ofKind, Math.floor(lastStep / BUCKETS));
+      return ranges.map(({ first, last }) => ({ kind, first, last }));
     }),
     events: events.sort((a, b) => b.first - a.first),
-    unlisted: kinds.reduce((sum, ofKind) => sum + ofKind.length, 0) - events.length,
+    unlisted: listable.reduce((sum, ofKind) => sum + ofKind.length, 0) - events.length,
   };
 }
 
-function chartsOf(process: ProcessState, processes: readonly ProcessState[]): Chart[] {
-  const { optimizers, sharesScale } = process.metrics;
+function chartsOf(
+  process: ProcessState,
+  attempts: ProcessState[],
+  processes: readonly ProcessState[],
+): Chart[] {
+  const optimizers = new Map(attempts.flatMap(({ metrics }) => [...metrics.optimizers]));
+  const sharesScale = attempts.every(({ metrics }) => metrics.sharesScale);
   const heldAt = process.stop?.step;
   const wholeNorms = [...optimizers.keys()].map((it) => wholeGradNorm(process, processes, it));
   const isOfShard = process.layout?.sharded && wholeNorms.includes(undefined);
@@ -78,36 +96,62 @@ function chartsOf(process: ProcessState, processes: readonly ProcessState[]): Ch
   return titles.flatMap(([metric, title]) => {
     const lines = [...optimizers].flatMap(([optimizer, own], index) => {
       if (metric === "lossScale" && sharesScale && optimizer > 0) return [];
-      const series = (metric === "gradNorm" && !isOfShard && wholeNorms[index]) || own[metric];
-      if (series.latest === undefined) return [];
-      const latest = heldAt === undefined || own.latest.step === heldAt ? series.latest : undefined;
-      return { optimizer, latest, ...series.thinned(BUCKETS) };
+      const whole = metric === "gradNorm" && !isOfShard && wholeNorms[index];
+      // Only the ranks of the latest attempt are added up, and a shard's norm is another quantity.
+      const parts = whole
+        ? [{ series: whole }]
+        : attempts.flatMap(({ metrics }) => {
+            const series = metrics.optimizers.get(optimizer)?.[metric];
+            return series ? { series, firstStep: metrics.table.steps[0] } : [];
+          });
+      const last = parts.findLast(({ series }) => series.latest !== undefined)?.series.latest;
+      if (last === undefined) return [];
+      const latest = heldAt === undefined || own.latest.step === heldAt ? last : undefined;
+      const { kept, undone } = joinAttempts(parts, BUCKETS);
+      return { optimizer, latest, ...kept, undone };
     });
     return lines.length > 0 ? { metric, title, lines } : [];
   });
 }
 
-function eventsByKind(process: ProcessState): ListedEvent[][] {
+const at = (step: number) => ({ first: step, last: step });
+const lengthOf = ({ first, last }: StepRange) => last - first + 1;
+const describeSkips = (count: number) => `the scaler skipped ${counted(count, "step")}`;
+
+function eventsOf(process: ProcessState): ListedEvent[] {
   const { metrics, findings } = process;
-  const at = (step: number) => ({ first: step, last: step });
-  const steps = ({ first, last }: StepRange) => counted(last - first + 1, "step");
   return [
-    [...findings.values()].flatMap(({ finding }): ListedEvent[] => {
+    ...[...findings.values()].flatMap(({ finding }): ListedEvent[] => {
       if (finding.step === undefined || finding.severity === "info") return [];
       return [{ kind: "finding", ...at(finding.step), text: describeFinding(finding) }];
     }),
-    metrics.nonFinite.map((range) => ({
-      kind: "nonFinite",
-      ...range,
-      text: `NaN or Inf on ${steps(range)}`,
-    })),
-    metrics.skipped.map((range) => ({
-      kind: "skipped",
-      ...range,
-      text: `the scaler skipped ${steps(range)}`,
-    })),
-    checkpointEvents(process),
+    ...metrics.nonFinite.map(
+      (range): ListedEvent => ({
+        kind: "nonFinite",
+        ...range,
+        text: `NaN or Inf on ${counted(lengthOf(range), "step")}`,
+      }),
+    ),
+    ...metrics.skipped.map(
+      (range): ListedEvent => ({ kind: "skipped", ...range, text: describeSkips(lengthOf(range)) }),
+    ),
+    ...checkpointEvents(process),
   ];
+}
+
+function restartEvents(attempts: ProcessState[]): ListedEvent[] {
+  return attempts.slice(1).flatMap(({ metrics }, index) => {
+    const [step] = metrics.table.steps;
+    return step === undefined ? [] : { kind: "restart", ...at(step), text: `restart ${index + 1}` };
+  });
+}
+
+/** A scaler skips now and then for as long as it runs, which would bury the other events. */
+function withSkipsSummed(ofKind: ListedEvent[]): ListedEvent[] {
+  if (ofKind[0]?.kind !== "skipped" || ofKind.length <= SKIPS_LISTED) return ofKind;
+  const count = ofKind.reduce((sum, range) => sum + lengthOf(range), 0);
+  const text = describeSkips(count);
+  return joinRanges(ofKind, Infinity).map((range) => ({ ...range, kind: "skipped", text }));
 }
 
 /** One for each checkpoint, however many files it has. */
@@ -116,11 +160,10 @@ function checkpointEvents({ checkpoints, restores }: ProcessState): ListedEvent[
   const resumedAt = restores.find(({ from }) => from === undefined)?.step ?? 0;
   return groupBy(checkpoints, ({ action, step }) => `${action} ${step}`).flatMap((files) => {
     const [{ action, step }] = files as [EventOf<"checkpoint">];
-    const at = step || resumedAt;
+    const when = at(step || resumedAt);
     return checkpointsAmong(files.map(({ path }) => path)).map((path) => ({
       kind: "checkpoint",
-      first: at,
-      last: at,
+      ...when,
       text: `${action === "save" ? "saved" : "loaded"} ${checkpointName(path)}`,
       path,
     }));

@@ -38,13 +38,16 @@ export type TimelinePage = { run: RunHeading; timeline: Timeline } | null;
 export type FindingsPage = {
   run: RunHeading;
   cards: FindingCard[];
+  /** The exception that ended a run of one rank. With several, only the timeline knows the cause. */
+  error?: string;
+  incidents: number;
   /** What was not watched, and what could not be read. */
   caveats: string[];
 } | null;
 
 export type PageRequest =
   | { type: "ready" }
-  | { type: "launch" | "openRunFolder" | "exportReport" | "exportTrace" }
+  | { type: "launch" | "openRunFolder" | "openTimeline" | "exportReport" | "exportTrace" }
   | { type: "openSource"; finding: FindingRef }
   | { type: "checkLayer"; finding: FindingRef }
   | { type: "view"; view: TimelineView }

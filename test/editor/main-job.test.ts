@@ -131,10 +131,6 @@ test("a live run is checked without a debugger, and attached to by address", asy
   const exit = runTrainer(["--dir", runDir, UNTIL_TOLD, finish]);
   await status(/until_told\.py: live, step/).waitFor();
   await pressInRow(row("Layers", "Linear"), "Check Layer");
-  // While it redraws a live tree, VS Code may lose the row, and then the command asks for it.
-  const asked = editor.page.locator(".quick-input-list:visible").getByText("no fault found");
-  await asked.or(editor.page.locator(".tab.active", { hasText: "Linear" })).waitFor();
-  if (await asked.isVisible()) await asked.click();
   expect(await rankedRecipes("Linear")).toMatch(/bf16/);
 
   const { url, token } = await endpointIn(runDir);

@@ -3,6 +3,7 @@ import { expect, test } from "vitest";
 import { dashboardOf } from "../../src/run/dashboard";
 import { ProcessState } from "../../src/run/process";
 import { Series } from "../../src/run/series";
+import { rankOf } from "./job";
 import { processOf, sampleProcess } from "./sample";
 
 test("the sample has a line for each optimizer, and the norm before clipping", () => {
@@ -104,4 +105,38 @@ test("a checkpoint's files are one event, and a resume is placed at its step", (
     { first: 30, text: "saved checkpoint-30", path: "/out/checkpoint-30" },
     { first: 15, text: "loaded checkpoint-15" },
   ]);
+});
+
+test("a restarted job is one curve, beside the steps that the restart undid", () => {
+  const attempts = [
+    rankOf({ rank: 0, steps: [0, 6], later: [{ type: "step", step: 6, loss: "NaN" }] }),
+    rankOf({ rank: 0, at: 50, steps: [0, 0] }),
+    rankOf({ rank: 0, at: 100, steps: [4, 9] }),
+  ] as const;
+  const other = rankOf({ rank: 1, steps: [0, 99] });
+  const { charts, events } = dashboardOf(attempts[2], [other, ...attempts.toReversed()]);
+  expect(charts[0]?.lines).toMatchObject([
+    {
+      steps: [0, 1, 2, 3, 4, 5, 6, 7, 8],
+      latest: 1 / 9,
+      undone: [{ steps: [4, 5, 6], values: [1 / 5, 1 / 6, null] }],
+    },
+  ]);
+  expect(events.map(({ first, text }) => `${first} ${text}`)).toEqual([
+    "6 NaN or Inf on 1 step",
+    "4 restart 2",
+  ]);
+  // Until the new attempt takes a step, nothing is undone.
+  expect(dashboardOf(attempts[1], attempts).charts[0]?.lines).toMatchObject([
+    { steps: [0, 1, 2, 3, 4, 5, 6], undone: [] },
+  ]);
+});
+
+test("many skips are one event, and each keeps its mark", () => {
+  const steps = Array.from({ length: 200 }, (_, step) => {
+    return { type: "step", step, loss: 1, skipped: step % 10 === 5 };
+  });
+  const { events, marks } = dashboardOf(processOf(steps));
+  expect(events).toMatchObject([{ first: 5, last: 195, text: "the scaler skipped 20 steps" }]);
+  expect(marks).toHaveLength(20);
 });

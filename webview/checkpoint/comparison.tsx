@@ -87,9 +87,18 @@ function DiffTable({ rows: byName, query }: { rows: TensorDiff[]; query: string 
   }, [byName, sorted]);
   const { scroller, first, end } = useVisibleRows(rows.length);
   useLayoutEffect(() => scroller.current?.scrollTo(0, 0), [query, sorted]);
+  // Long names need the room more than shapes that are the same in both.
+  const hasNewShape = useMemo(
+    () => rows.some(({ a, b }) => `${a?.shape}` !== `${b?.shape}`),
+    [rows],
+  );
   return (
     <div class="list" ref={scroller} style={{ "--row-height": `${ROW_HEIGHT}px` }}>
-      <table class="diff" aria-label="Differences" aria-rowcount={rows.length + 1}>
+      <table
+        class={hasNewShape ? "diff" : "diff same-shapes"}
+        aria-label="Differences"
+        aria-rowcount={rows.length + 1}
+      >
         <thead>
           <tr>
             {DIFF_COLUMNS.map((column, index) => (

@@ -24,6 +24,7 @@ export function Details({
   const facts = [
     `${shortDtype(tensor.dtype)} ${formatShape(tensor.shape)}`,
     tensor.scales && `real values: stored ${tensor.scales}`,
+    tensor.parameter && `of ${tensor.parameter}`,
     tensor.where,
   ];
   return (

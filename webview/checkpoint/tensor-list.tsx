@@ -10,6 +10,7 @@ import {
 } from "../../src/protocol/format";
 import { describeNonFinite } from "../../src/quantize/verdict";
 import { ToneIcon } from "../shared/notice";
+import { useRowKeys } from "./row-keys";
 import type { State } from "./state";
 import type { Group, Leaf, Row } from "./tree";
 import { ROW_HEIGHT, useVisibleRows } from "./visible-rows";
@@ -23,6 +24,11 @@ interface TensorListProps {
 /** Only the rows in view exist; two spacers stand for the rest. */
 export function TensorList({ state, rows, selected }: TensorListProps) {
   const { scroller, first, end } = useVisibleRows(rows.length);
+  const { tabStop, setActive, onKeyDown } = useRowKeys(scroller, {
+    count: rows.length,
+    first,
+    end,
+  });
   useLayoutEffect(() => {
     const list = scroller.current;
     const top = selected ? rows.findIndex(({ node }) => node === selected) * ROW_HEIGHT : -1;
@@ -34,7 +40,7 @@ export function TensorList({ state, rows, selected }: TensorListProps) {
 
   return (
     <div class="list" ref={scroller} style={{ "--row-height": `${ROW_HEIGHT}px` }}>
-      <table aria-label="Tensors" aria-rowcount={rows.length + 1}>
+      <table aria-label="Tensors" aria-rowcount={rows.length + 1} onKeyDown={onKeyDown}>
         <thead>
           <tr aria-rowindex={1}>
             <th class="name">Tensor</th>
@@ -59,11 +65,22 @@ export function TensorList({ state, rows, selected }: TensorListProps) {
               aria-rowindex={first + offset + 2}
               aria-selected={row.node === selected}
               style={{ "--depth": row.depth }}
+              onFocusIn={() => setActive(first + offset)}
             >
               {"children" in row.node ? (
-                <GroupCells state={state} row={row} group={row.node} />
+                <GroupCells
+                  state={state}
+                  row={row}
+                  isTabStop={first + offset === tabStop}
+                  group={row.node}
+                />
               ) : (
-                <LeafCells state={state} row={row} leaf={row.node} />
+                <LeafCells
+                  state={state}
+                  row={row}
+                  isTabStop={first + offset === tabStop}
+                  leaf={row.node}
+                />
               )}
             </tr>
           ))}
@@ -102,7 +119,13 @@ function NonFinite({ found, otherwise }: { found?: string | false; otherwise: st
   );
 }
 
-function GroupCells({ state, row, group }: { state: State; row: Row; group: Group }) {
+interface CellsProps {
+  state: State;
+  row: Row;
+  isTabStop: boolean;
+}
+
+function GroupCells({ state, row, isTabStop, group }: CellsProps & { group: Group }) {
   const toggle = () => {
     state.tree.setOpen(group, !row.isOpen);
     state.changed();
@@ -110,12 +133,19 @@ function GroupCells({ state, row, group }: { state: State; row: Row; group: Grou
   return (
     <>
       <th scope="row" class="name">
-        <button type="button" aria-expanded={row.isOpen} onClick={toggle}>
+        <button
+          type="button"
+          tabIndex={isTabStop ? 0 : -1}
+          aria-expanded={row.isOpen}
+          onClick={toggle}
+          onKeyDown={({ key }) => key === (row.isOpen ? "ArrowLeft" : "ArrowRight") && toggle()}
+        >
           <span
             class={`codicon codicon-chevron-${row.isOpen ? "down" : "right"}`}
             aria-hidden="true"
           />
           <Clipped text={row.label} />
+          {group.parameter && <Clipped text={`of ${group.parameter}`} muted />}
         </button>
       </th>
       <td class="dtype muted">{group.dtype ? shortDtype(group.dtype) : "mixed"}</td>
@@ -136,12 +166,10 @@ function GroupCells({ state, row, group }: { state: State; row: Row; group: Grou
 function LeafCells({
   state,
   row,
+  isTabStop,
   leaf: { tensor, statistics },
-}: {
-  state: State;
-  row: Row;
-  leaf: Leaf;
-}) {
+}: CellsProps & { leaf: Leaf }) {
+  const tabIndex = isTabStop ? 0 : -1;
   const { name, dtype, shape, bytes, absent } = tensor;
   const pending = absent || state.scan.phase !== "running" ? "–" : "…";
   const {
@@ -149,11 +177,18 @@ function LeafCells({
     mean = pending,
     zeros = pending,
   } = statistics ? figures(statistics) : {};
-  const note = tensor.scales ?? tensor.where ?? tensor.layout;
+  // Unless the row of its group says so.
+  const owner = row.label.includes(".") && tensor.parameter ? `of ${tensor.parameter}` : undefined;
+  const note = tensor.scales ?? owner ?? tensor.where ?? tensor.layout;
   return (
     <>
       <th scope="row" class="name" data-tip={[name, note].filter(Boolean).join(" · ")}>
-        <button type="button" aria-label={`Show ${name}`} onClick={() => state.select(name)}>
+        <button
+          type="button"
+          tabIndex={tabIndex}
+          aria-label={`Show ${name}`}
+          onClick={() => state.select(name)}
+        >
           <span class="codicon" />
           <Clipped text={row.label || "(unnamed)"} />
           {note && <Clipped text={note} muted />}
@@ -175,6 +210,7 @@ function LeafCells({
         {!absent && (
           <button
             type="button"
+            tabIndex={tabIndex}
             aria-label={`Check ${name}`}
             onClick={() => state.post({ type: "check", tensor: name })}
           >

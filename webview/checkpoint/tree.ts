@@ -19,8 +19,9 @@ export interface Group {
   groups?: Map<string, Group>;
   tensors: number;
   bytes: number;
-  /** Undefined if they are not all alike. */
+  /** Each is undefined if they are not all alike. */
   dtype?: string;
+  parameter?: string;
   /** How many of the tensors have been read, and how many of those hold NaN or Inf. */
   read: number;
   nonFinite: number;
@@ -68,13 +69,15 @@ export class TensorTree {
         label,
         parent,
         tensor,
-        text: `${tensor.name} ${shortDtype(tensor.dtype)}`.toLowerCase(),
+        text: `${tensor.name} ${tensor.parameter ?? ""} ${shortDtype(tensor.dtype)}`.toLowerCase(),
       };
       parent.children.push(leaf);
       this.leaves.push(leaf);
       for (let group: Group | undefined = parent; group; group = group.parent) {
-        group.dtype =
-          group.tensors++ === 0 || group.dtype === tensor.dtype ? tensor.dtype : undefined;
+        const isFirst = group.tensors++ === 0;
+        for (const key of ["dtype", "parameter"] as const) {
+          group[key] = isFirst || group[key] === tensor[key] ? tensor[key] : undefined;
+        }
         group.bytes += tensor.bytes;
       }
     }

@@ -1,3 +1,4 @@
+import { useLayoutEffect, useRef } from "preact/hooks";
 import { type Cell, type Cells, GRID, matrixOf } from "../../src/checkpoint/picture";
 import { rowMajorStrides } from "../../src/checkpoint/views/blocks";
 import { elementCount } from "../../src/numeric/tensor";
@@ -28,6 +29,13 @@ export function ValueGrid({ cells, index, isScaled, onPick }: ValueGridProps) {
   const positionOf = (at: number) =>
     shape.map((size, axis) => Math.floor(at / (strides[axis] as number)) % size);
   const picked = rows.flat().find((cell) => cell.index === index);
+
+  const grid = useRef<HTMLTableElement>(null);
+  useLayoutEffect(() => {
+    // The focus follows the arrows, or Enter would go back to where they began.
+    if (!grid.current?.contains(document.activeElement)) return;
+    grid.current.querySelector<HTMLElement>("[aria-pressed=true]")?.focus();
+  }, [picked]);
 
   function move(down: number, right: number): void {
     const clamp = (value: number, size: number) => Math.max(0, Math.min(size - 1, value));
@@ -79,7 +87,7 @@ export function ValueGrid({ cells, index, isScaled, onPick }: ValueGridProps) {
         {pager("left", 0, -GRID.columns)}
         {pager("right", 0, GRID.columns)}
       </figcaption>
-      <table onKeyDown={onKeyDown}>
+      <table ref={grid} onKeyDown={onKeyDown}>
         <tbody>
           {rows.map((row, line) => (
             <tr key={line}>
@@ -90,6 +98,7 @@ export function ValueGrid({ cells, index, isScaled, onPick }: ValueGridProps) {
                     class={
                       Number.isNaN(cell.value) ? "nan" : Number.isFinite(cell.value) ? "" : "inf"
                     }
+                    tabIndex={cell === (picked ?? rows[0]?.[0]) ? 0 : -1}
                     aria-pressed={cell === picked}
                     data-tip={formatShape(positionOf(cell.index))}
                     onClick={() => onPick(cell.index)}

@@ -2,8 +2,20 @@ import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
 import { formatNumber } from "../../src/protocol/format";
 import type { Chart } from "../../src/run/dashboard";
-import { alignedData, type Backdrop, lineColor, plotOptions } from "./plot";
+import { alignedData, type Backdrop, lineColor, lineDash, plotOptions } from "./plot";
+import { Stroke } from "./stroke";
 import "uplot/dist/uPlot.min.css";
+
+/** In points of the chart. */
+const STRIDES: Record<string, number> = {
+  ArrowLeft: -1,
+  ArrowRight: 1,
+  PageUp: -25,
+  PageDown: 25,
+  Home: -Infinity,
+  End: Infinity,
+};
+const NO_CURSOR = { left: -10, top: -10 };
 
 interface ChartProps {
   chart: Chart;
@@ -42,24 +54,46 @@ export function ChartView({ chart, backdrop, showSteps }: ChartProps) {
   }, []);
   useLayoutEffect(() => plot.current?.setData(data), [data]);
 
+  function moveCursor(event: KeyboardEvent): void {
+    const stride = STRIDES[event.key];
+    if (!stride || !plot.current) return;
+    event.preventDefault();
+    const last = data[0].length - 1;
+    const to = data[0][Math.max(0, Math.min(last, (hovered ?? last) + stride))] ?? 0;
+    plot.current.setCursor({ left: Math.max(0, plot.current.valToPos(to, "x")), top: 0 });
+  }
+
   const step = hovered === null ? undefined : data[0][hovered];
+  const pointed = data.slice(1).map((values) => (hovered === null ? undefined : values[hovered]));
+  const undone = pointed.slice(chart.lines.length).find((value) => value !== undefined);
   return (
     <figure data-metric={chart.metric} class={showSteps ? "with-steps" : undefined}>
-      <figcaption>
+      <figcaption aria-live={step === undefined ? "off" : "polite"}>
         <span class="title">{chart.title}</span>
         {step !== undefined && <span class="muted">step {step}</span>}
+        {undone !== undefined && <span class="muted">undone {reading(undone)}</span>}
         {chart.lines.map(({ optimizer, latest }, index) => (
           <span key={optimizer} class="value">
             {chart.lines.length > 1 && (
-              <span title="optimizer" style={{ color: `var(${lineColor(index)})` }}>
-                #{optimizer}{" "}
+              <span class="muted" data-tip={`Optimizer ${optimizer}`}>
+                <Stroke color={lineColor(index)} dash={lineDash(index)} /> #{optimizer}{" "}
               </span>
             )}
-            {reading(hovered === null ? latest : data[index + 1]?.[hovered])}
+            {reading(hovered === null ? latest : pointed[index])}
           </span>
         ))}
       </figcaption>
-      <div ref={box} class="plot" role="img" aria-label={`${chart.title} by step`} />
+      <div
+        ref={box}
+        class="plot"
+        role="application"
+        aria-label={`${chart.title} by step`}
+        aria-description="The arrows, Page Up, Page Down, Home and End read its values."
+        // biome-ignore lint/a11y/noNoninteractiveTabindex: it takes the keys that move its cursor
+        tabIndex={0}
+        onKeyDown={moveCursor}
+        onBlur={() => plot.current?.setCursor(NO_CURSOR)}
+      />
     </figure>
   );
 }

@@ -1,9 +1,12 @@
 import { counted } from "../../src/protocol/format";
 import type { Dashboard, ListedEvent, Mark, MarkKind } from "../../src/run/dashboard";
+import { Breakable } from "../shared/breakable";
 import type { Ask } from "../shared/run-page";
 import { MARK_KINDS, MARK_STYLES } from "./marks";
+import { UNDONE } from "./plot";
+import { Stroke } from "./stroke";
 
-export function Legend({ marks }: { marks: readonly Mark[] }) {
+export function Legend({ marks, hasUndone }: { marks: readonly Mark[]; hasUndone: boolean }) {
   const used = MARK_KINDS.filter((kind) => marks.some((mark) => mark.kind === kind));
   return (
     <p class="legend muted">
@@ -12,6 +15,11 @@ export function Legend({ marks }: { marks: readonly Mark[] }) {
           <Glyph kind={kind} /> {MARK_STYLES[kind].label}
         </span>
       ))}
+      {hasUndone && (
+        <span data-tip="Steps of an earlier attempt, which were made again after a restart">
+          <Stroke {...UNDONE} /> undone
+        </span>
+      )}
       <span class="unit">step</span>
     </p>
   );
@@ -24,8 +32,8 @@ export function EventList({ dashboard, ask }: { dashboard: Dashboard; ask: Ask }
       <h2>Events</h2>
       {events.length === 0 && <p class="muted">No skipped step, finding or checkpoint.</p>}
       <ol>
-        {events.map((event) => (
-          <EventRow key={`${event.first} ${event.text}`} event={event} ask={ask} />
+        {events.map((event, index) => (
+          <EventRow key={events.length - index} event={event} ask={ask} />
         ))}
       </ol>
       {unlisted > 0 && <p class="muted">And {counted(unlisted, "earlier event")}.</p>}
@@ -40,10 +48,12 @@ function EventRow({ event, ask }: { event: ListedEvent; ask: Ask }) {
       <span class="steps muted">{first === last ? first : `${first}–${last}`}</span>
       <Glyph kind={kind} />
       {path === undefined ? (
-        <span>{text}</span>
+        <span>
+          <Breakable text={text} />
+        </span>
       ) : (
         <button type="button" class="link" onClick={() => ask({ type: "openCheckpoint", path })}>
-          {text}
+          <Breakable text={text} />
         </button>
       )}
     </li>

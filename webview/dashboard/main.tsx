@@ -7,6 +7,7 @@ import { Tooltip } from "../shared/tooltip";
 import { ChartView } from "./chart";
 import { EventList, Legend } from "./events";
 import { HeadroomView } from "./headroom";
+import { undoneLines } from "./plot";
 import "../shared/run-page.css";
 import "./dashboard.css";
 
@@ -41,10 +42,11 @@ function DashboardView() {
         </h1>
         {charts.map((chart) => {
           const showSteps = chart === charts.at(-1);
-          const key = `${run.key} ${chart.metric} ${chart.lines.length} ${showSteps}`;
+          const counts = [chart.lines.length, undoneLines(chart).length];
+          const key = `${run.key} ${chart.metric} ${counts} ${showSteps}`;
           return <ChartView key={key} chart={chart} backdrop={backdrop} showSteps={showSteps} />;
         })}
-        <Legend marks={marks} />
+        <Legend marks={marks} hasUndone={charts.some((chart) => undoneLines(chart).length > 0)} />
       </section>
       <EventList dashboard={dashboard} ask={ask} />
       {headroom && <HeadroomView map={headroom} />}
@@ -54,8 +56,9 @@ function DashboardView() {
 }
 
 function stepRange({ charts, marks }: Dashboard): [number, number] {
+  const lines = charts.flatMap((chart) => [...chart.lines, ...undoneLines(chart)]);
   const ends = [
-    ...charts.flatMap(({ lines }) => lines.flatMap(({ steps }) => [steps[0], steps.at(-1)])),
+    ...lines.flatMap(({ steps }) => [steps[0], steps.at(-1)]),
     ...marks.flatMap(({ first, last }) => [first, last]),
   ].filter((step) => step !== undefined);
   const first = Math.min(...ends);

@@ -13,6 +13,7 @@ interface MarkStyle {
 export const MARK_STYLES: Record<MarkKind, MarkStyle> = {
   finding: { glyph: "▼", label: "finding", color: "--vscode-charts-red" },
   nonFinite: { glyph: "×", label: "NaN/Inf", color: "--vscode-charts-red" },
+  restart: { glyph: "◇", label: "restart", color: "--vscode-foreground" },
   skipped: { glyph: "▽", label: "skipped", color: "--vscode-charts-yellow" },
   checkpoint: { glyph: "◆", label: "checkpoint", color: "--vscode-charts-green" },
 };
@@ -21,7 +22,9 @@ export const MARK_KINDS = Object.keys(MARK_STYLES) as MarkKind[];
 
 /** The strip above the plot that holds the glyphs, in CSS pixels. */
 export const GLYPH_STRIP = 11;
-const GLYPH_WIDTH = 7;
+const GLYPH_WIDTH = 9;
+/** With less room than this for each mark of a kind, in CSS pixels, their bands would hide the curve. */
+const ROOM_FOR_BAND = 24;
 
 export function themeColor(variable: string): string {
   return getComputedStyle(document.body).getPropertyValue(variable);
@@ -39,14 +42,17 @@ export function drawMarks(plot: uPlot, marks: readonly Mark[]): void {
   for (const kind of MARK_KINDS) {
     const { glyph, color } = MARK_STYLES[kind];
     ctx.fillStyle = themeColor(color);
-    for (const { first, last } of marks.filter((mark) => mark.kind === kind)) {
+    const ofKind = marks.filter((mark) => mark.kind === kind);
+    const hasBands = ofKind.length * ROOM_FOR_BAND * pixel <= bbox.width;
+    for (const { first, last } of ofKind) {
       const left = plot.valToPos(first, "x", true);
       const width = plot.valToPos(last, "x", true) - left;
       const middle = left + width / 2;
       const isCrowded = glyphsAt.some((taken) => Math.abs(taken - middle) < GLYPH_WIDTH * pixel);
       // Strong lines side by side would hide the curve.
       ctx.globalAlpha = isCrowded || width > pixel ? 0.1 : kind === "finding" ? 0.9 : 0.25;
-      ctx.fillRect(left - pixel / 2, bbox.top, width + pixel, bbox.height);
+      if (hasBands || width > GLYPH_WIDTH * pixel)
+        ctx.fillRect(left - pixel / 2, bbox.top, width + pixel, bbox.height);
 
       if (isCrowded) continue;
       glyphsAt.push(middle);

@@ -2,10 +2,12 @@
 import uPlot from "uplot";
 import { formatNumber } from "../../src/protocol/format";
 import type { Chart, Mark } from "../../src/run/dashboard";
+import type { Line } from "../../src/run/series";
 import { drawMarks, GLYPH_STRIP, themeColor } from "./marks";
 
 const LINE_COLORS = ["blue", "purple", "green", "yellow"].map((hue) => `--vscode-charts-${hue}`);
-const LINE_DASHES = [[], [6, 3], [2, 2]];
+const LINE_DASHES = [[], [6, 3], [8, 2, 2, 2]];
+export const UNDONE = { color: "--vscode-descriptionForeground", dash: [1, 2] };
 const AXIS_FONT = "10px sans-serif";
 
 /** The charts share their marks and their range of steps. */
@@ -24,7 +26,18 @@ export function lineColor(index: number): string {
   return LINE_COLORS[index % LINE_COLORS.length] as string;
 }
 
-export function alignedData({ metric, lines }: Chart): uPlot.AlignedData {
+export function lineDash(index: number): number[] {
+  return LINE_DASHES[index % LINE_DASHES.length] as number[];
+}
+
+export function undoneLines({ lines }: Chart): Line[] {
+  return lines.flatMap(({ undone }) => undone);
+}
+
+/** The steps, then each optimizer's line, then the undone ones. */
+export function alignedData(chart: Chart): uPlot.AlignedData {
+  const { metric } = chart;
+  const lines = [...chart.lines, ...undoneLines(chart)];
   // A scale that has collapsed to 0 has no place on a log axis.
   const fits = (value: number | null) => metric !== "lossScale" || (value ?? 0) > 0;
   return uPlot.join(
@@ -42,10 +55,17 @@ export function plotOptions(chart: Chart, showSteps: boolean, hooks: PlotHooks):
     grid: { width: 1, stroke: "rgb(128 128 128 / 15%)" },
     gap: 4,
   };
+  const line = (color: string, dash: number[], width: number): uPlot.Series => ({
+    stroke: () => themeColor(color),
+    dash,
+    width,
+    points: { show: false, size: 4, filter: isolatedPoints },
+    ...(isScale && { paths: uPlot.paths.stepped?.({ align: 1 }) }),
+  });
   return {
     width: 0,
     height: 0,
-    padding: [GLYPH_STRIP, 12, showSteps ? 0 : 5, 0],
+    padding: [GLYPH_STRIP, 20, showSteps ? 0 : 5, 0],
     legend: { show: false },
     cursor: { y: false, drag: { x: false }, sync: { key: "steps" } },
     scales: {
@@ -64,13 +84,8 @@ export function plotOptions(chart: Chart, showSteps: boolean, hooks: PlotHooks):
     ],
     series: [
       {},
-      ...chart.lines.map((_line, index) => ({
-        stroke: () => themeColor(lineColor(index)),
-        dash: LINE_DASHES[index % LINE_DASHES.length],
-        width: 1.5,
-        points: { show: false, size: 4, filter: isolatedPoints },
-        ...(isScale && { paths: uPlot.paths.stepped?.({ align: 1 }) }),
-      })),
+      ...chart.lines.map((_line, index) => line(lineColor(index), lineDash(index), 1.5)),
+      ...undoneLines(chart).map(() => line(UNDONE.color, UNDONE.dash, 1)),
     ],
     hooks: {
       drawAxes: [(plot) => drawMarks(plot, hooks.backdrop().marks)],

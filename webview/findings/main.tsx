@@ -1,5 +1,7 @@
 import { render } from "preact";
+import { counted } from "../../src/protocol/format";
 import type { FindingCard, FindingsPage } from "../../src/run/pages";
+import { Breakable } from "../shared/breakable";
 import { Button } from "../shared/controls";
 import { ToneIcon } from "../shared/notice";
 import { type Ask, useRunPage } from "../shared/run-page";
@@ -20,13 +22,21 @@ function Findings() {
     );
   }
 
-  const { run, cards, caveats } = page;
+  const { run, cards, caveats, error, incidents } = page;
   const isWhole = caveats.length === 0;
   return (
     <main>
+      {error && (
+        <p class="entry">
+          <ToneIcon tone="error" label="error" />
+          <span>
+            {run.title} failed with {error}
+          </span>
+        </p>
+      )}
       {cards.length === 0 && (
         <p class="entry">
-          <ToneIcon tone={isWhole ? "ok" : "info"} />
+          <ToneIcon tone={isWhole && !error && incidents === 0 ? "ok" : "info"} />
           <span>
             No findings in {isWhole ? run.title : `what was recorded of ${run.title}`}
             {run.running && " so far"}.
@@ -36,6 +46,14 @@ function Findings() {
       {cards.map((card) => (
         <Card key={`${card.ref.process} ${card.ref.id}`} card={card} ask={ask} />
       ))}
+      {incidents > 0 && (
+        <p class="entry">
+          <ToneIcon tone="warning" label="warning" />
+          <button type="button" class="link" onClick={() => ask({ type: "openTimeline" })}>
+            {counted(incidents, "incident")} on the timeline
+          </button>
+        </p>
+      )}
       {caveats.map((caveat) => (
         <p key={caveat} class="entry muted">
           <span class="codicon codicon-eye-closed" role="img" aria-label="Not seen" />
@@ -55,7 +73,7 @@ function Card({ card, ask }: { card: FindingCard; ask: Ask }) {
       <div>
         <h2>
           <button type="button" disabled={!source} title={source} onClick={openSource}>
-            {title}
+            <Breakable text={title} />
           </button>
         </h2>
         <p class="muted">{origin}</p>

@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
 import { elementCount } from "../../src/numeric/tensor";
-import { formatShape } from "../../src/protocol/format";
+import { counted, formatShape } from "../../src/protocol/format";
 import type { LayerRow } from "../../src/quantize/model/rows";
 import {
   describeDecision,
@@ -9,20 +9,27 @@ import {
   needsCare,
   recipesIn,
 } from "../../src/quantize/model/table";
+import { Button } from "../shared/controls";
 import { ToneIcon } from "../shared/notice";
 
 const TONES = { keep: "warning", convert: "ok", unknown: "info" } as const;
+
+/** A large MoE has tens of thousands of layers, and a table of them all would freeze the page. */
+const ROWS_AT_ONCE = 300;
+
+const BY_NAME = new Intl.Collator("en", { numeric: true });
 
 type Order = (a: LayerRow, b: LayerRow) => number;
 
 /** The rows come worst first, which is the order of the Decision column. */
 export function LayerTable({ table, open }: { table: ModelTable; open(name: string): void }) {
   const [sorting, setSorting] = useState({ title: "Decision", isReversed: false });
+  const [listed, setListed] = useState(ROWS_AT_ONCE);
   const recipes = recipesIn(table);
   const sqnrOf = ({ results }: LayerRow, recipe: string) =>
     results.find((it) => it.recipe === recipe)?.sqnrDb ?? Infinity;
   const columns: [string, Order][] = [
-    ["Layer", (a, b) => a.name.localeCompare(b.name, "en", { numeric: true })],
+    ["Layer", (a, b) => BY_NAME.compare(a.name, b.name)],
     ["Decision", () => 0],
     ["Shape", (a, b) => elementCount(b.shape) - elementCount(a.shape)],
     ...recipes.map(({ recipe, label }): [string, Order] => [
@@ -67,7 +74,7 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
             })}
           </tr>
         </thead>
-        {rows.map((row) => (
+        {rows.slice(0, listed).map((row) => (
           <tbody key={row.name}>
             <tr>
               <th scope="row">
@@ -87,13 +94,21 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
             {row.reason && (
               <tr class="reason">
                 <td class="muted" colSpan={columns.length}>
-                  {row.reason}
+                  <p>{row.reason}</p>
                 </td>
               </tr>
             )}
           </tbody>
         ))}
       </table>
+      {rows.length > listed && (
+        <p class="more">
+          <Button appearance="secondary" onClick={() => setListed(listed + ROWS_AT_ONCE)}>
+            Show More
+          </Button>
+          <span class="muted">{counted(rows.length - listed, "layer")} not shown</span>
+        </p>
+      )}
     </section>
   );
 }

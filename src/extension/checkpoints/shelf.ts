@@ -1,5 +1,5 @@
 import { stat } from "node:fs/promises";
-import { basename, dirname } from "node:path";
+import { basename, dirname, join } from "node:path";
 import * as vscode from "vscode";
 import { inOrderOfSaving, isClean } from "../../checkpoint/audit/series";
 import { checkpointsAmong } from "../../checkpoint/saves";
@@ -27,6 +27,8 @@ export interface Series {
   folder?: string;
   /** Oldest first. */
   checkpoints: Tracker[];
+  /** How many more the run saved, which were deleted or are on another machine. */
+  missing: number;
 }
 
 /** The checkpoints that the window follows, and what is known of each. */
@@ -118,6 +120,7 @@ export class Shelf implements vscode.Disposable {
       // A run's saves are in order already.
       return {
         ...series,
+        missing: own.length - present.length,
         checkpoints: (series.folder ? inOrderOfSaving(present) : present).map((it) => it.tracker),
       };
     });
@@ -146,11 +149,20 @@ export class Shelf implements vscode.Disposable {
 }
 
 export const outline = (all: Series[]) =>
-  all.map(({ id, title, checkpoints }) => [id, title, ...checkpoints.map((it) => it.path)]).join();
+  all
+    .map(({ id, title, missing, checkpoints }) => [
+      id,
+      title,
+      missing,
+      ...checkpoints.map((it) => it.path),
+    ])
+    .join();
 
 /** Short, but not `model.safetensors` for every one of them. */
 export function labelOf({ path }: Tracker, { checkpoints }: Series): string {
   const name = basename(path);
-  const isShared = checkpoints.some((other) => other.path !== path && other.path.endsWith(name));
-  return isShared ? `${basename(dirname(path))}/${name}` : name;
+  const isShared = checkpoints.some(
+    (other) => other.path !== path && basename(other.path) === name,
+  );
+  return isShared ? join(basename(dirname(path)), name) : name;
 }

@@ -70,11 +70,16 @@ export class CheckpointsView implements vscode.TreeDataProvider<Row>, vscode.Dis
       this.drawn.set(row, JSON.stringify(item));
       return item;
     }
+    const { checkpoints, missing } = series;
+    const description = joinParts([
+      (checkpoints.length > 0 || missing === 0) && counted(checkpoints.length, "checkpoint"),
+      missing && `${missing} deleted or elsewhere`,
+    ]);
     return {
       id: series.id,
       label: series.title,
-      description: counted(series.checkpoints.length, "checkpoint"),
-      tooltip: series.folder,
+      description,
+      tooltip: series.folder ?? description,
       iconPath: icon(series.folder ? "eye" : "run"),
       contextValue: series.folder ? "series watched" : "series",
       collapsibleState: vscode.TreeItemCollapsibleState.Expanded,

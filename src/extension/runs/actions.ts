@@ -59,9 +59,14 @@ export function registerRunActions(
       await show(catalog.get(run.key) ?? catalog.add(run));
     },
     async showRun(row?: RunArgument) {
-      if (row?.run) return focus.pick(row.run);
-      const run = await pickRun(catalog.runs, "Run to show");
-      if (run) await show(run);
+      if (catalog.runs.length === 0) {
+        throw new Failure("no-run", "There is no run yet. Start one, or use Open Run Folder.");
+      }
+      const run = row?.run ?? (await pickRun(catalog.runs, "Run to show"));
+      const unreadable = run?.processes.length === 0 && run.problems[0];
+      if (unreadable) throw new Failure(unreadable.code, unreadable.message);
+      if (row?.run) focus.pick(row.run);
+      else if (run) await show(run);
     },
     followNewest: () => focus.pick(undefined),
     async refresh() {
@@ -97,7 +102,8 @@ async function pickRun(runs: RunSource[], placeHolder: string): Promise<RunSourc
     detail: iconFreeText(vscode.workspace.asRelativePath(run.key)),
     run,
   }));
-  return (await vscode.window.showQuickPick(items, { placeHolder }))?.run;
+  // Most are called train.py, and differ only in their folder.
+  return (await vscode.window.showQuickPick(items, { placeHolder, matchOnDetail: true }))?.run;
 }
 
 async function pickCheckpoint(run: RunSource | undefined): Promise<string | undefined> {

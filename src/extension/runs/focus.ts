@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import { type RunSource, statusOfRun } from "../../node/run/source";
 import { LayerTree } from "../../run/layers";
 import type { ProcessState } from "../../run/process";
-import { currentRanks, isRunning, leadingRank } from "../../run/run";
+import { currentRanks, gapsOf, isRunning, leadingRank } from "../../run/run";
 import { setContext } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { RunCatalog } from "./catalog";
@@ -13,6 +13,11 @@ export interface Shown {
   process: ProcessState;
   /** Whether the user chose that rank. Otherwise it is the worst, and may change. */
   isRankPicked?: boolean;
+}
+
+/** The probe turned itself off, so that the run's silence says nothing of its health. */
+export function isUnwatched({ processes }: RunSource): boolean {
+  return gapsOf(currentRanks(processes)).some(({ part }) => part === "everything");
 }
 
 /** Which run the views show: the user's pick, or else the one being debugged, or else the newest. */
@@ -83,6 +88,7 @@ export class Focus implements vscode.Disposable {
     setContext("manyRanks", ranks.length > 1);
     setContext("picked", picked !== undefined);
     setContext("status", run ? statusOfRun(run) : "none");
+    setContext("unwatched", Boolean(run && isUnwatched(run)));
     setContext("attached", Boolean(run && this.sessions.of(run)));
     this.changed.fire();
   }

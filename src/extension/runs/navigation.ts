@@ -1,8 +1,10 @@
 // Opens the files that a run names. It may have run on another machine, or long ago.
 import { existsSync } from "node:fs";
 import * as vscode from "vscode";
+import { SourceFiles } from "../../debug/source-files";
 import { Failure } from "../../failure";
 import type { Finding } from "../../protocol/finding";
+import { configuredMappings } from "./path-mappings";
 
 export async function openSource({
   file,
@@ -20,9 +22,12 @@ export async function openCheckpoint(path: string): Promise<void> {
 }
 
 function existing(path: string): vscode.Uri {
-  if (existsSync(path)) return vscode.Uri.file(path);
+  const files = new SourceFiles(() => {});
+  files.mappings = configuredMappings();
+  const found = [files.toLocal(path), path].find(existsSync);
+  if (found) return vscode.Uri.file(found);
   throw new Failure(
     "not-found",
-    `${path} is not here. It was moved or deleted, or the run was on another machine.`,
+    `${path} is not here. It was moved or deleted, or the run was on another machine: then set ulpscope.pathMappings.`,
   );
 }

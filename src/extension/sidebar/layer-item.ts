@@ -16,7 +16,7 @@ import { markdownText } from "../text";
 import { icon } from "./icon";
 
 /** The same for a layer whenever it is measured, so that it stays open and selected. */
-export function layerId({ model, module }: Layer): string {
+function layerId({ model, module }: Layer): string {
   return JSON.stringify([model, module]);
 }
 
@@ -89,10 +89,12 @@ export function layerTooltip(layer: Layer): vscode.MarkdownString {
     describeValues(tensor),
     describeHeadroom(tensor) ?? "",
   ]);
+  const headroom = rows.some((cells) => cells.at(-1)) ? "Headroom" : "";
   const table = [
-    `| Step ${step} | Dtype | Shape | Values | Headroom |`,
+    `| Step ${step} | Dtype | Shape | Values | ${headroom} |`,
     "|:--|:--|:--|:--|--:|",
-    ...rows.map((cells) => `| ${cells.map(markdownText).join(" | ")} |`),
+    // A hover's table has no space between its columns.
+    ...rows.map((cells) => `| ${cells.map(markdownText).join("&emsp;| ")} |`),
   ];
   const paragraphs = [
     `**${markdownText(layerTitle(layer))}** · ${markdownText(facts)}`,

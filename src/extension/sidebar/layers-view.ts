@@ -9,8 +9,15 @@ import type { Focus, Shown } from "../runs/focus";
 import { pickRank } from "../runs/pick-rank";
 import { layerItem, layerTooltip } from "./layer-item";
 
+/** VS Code keeps a row's hover until the row is redrawn, and a redraw closes the hover. */
+const HOVER_KEPT_MS = 15_000;
+
+/**
+ * A redraw takes away the hover and the buttons under the pointer. So VS Code keeps the layers of
+ * the tree that it was first given, and new measures redraw only the rows whose looks they change.
+ */
 export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Disposable {
-  private readonly changed = new vscode.EventEmitter<undefined>();
+  private readonly changed = new vscode.EventEmitter<Layer[] | undefined>();
   readonly onDidChangeTreeData = this.changed.event;
 
   private readonly view = vscode.window.createTreeView("ulpscope.layers", {
@@ -18,7 +25,14 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
     showCollapseAll: true,
   });
   private readonly subscriptions: vscode.Disposable[];
+  /** With the latest measures. */
   private tree?: LayerTree;
+  /** The tree whose layers VS Code holds, and the `model` events that it was made from. */
+  private outline: { tree?: LayerTree; models: object[] } = { models: [] };
+  private readonly looks = new Map<Layer, string>();
+  /** Each row that has a hover, with the layer that the hover describes. */
+  private readonly hovers = new Map<Layer, Layer>();
+  private hoveredAt = 0;
   /** A fault is revealed once, and again at each stop, so as not to fight the user over it. */
   private revealed?: { fault: string; stopStep?: number };
 
@@ -37,11 +51,16 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
 
   get selected(): Layer | undefined {
     const [layer] = this.view.selection;
-    return layer && this.tree?.named(layer);
+    return layer && this.latest(layer);
+  }
+
+  /** A row's layer, with its latest measures. */
+  latest(layer: Layer): Layer {
+    return this.tree?.named(layer) ?? layer;
   }
 
   getChildren(layer?: Layer): Layer[] {
-    return layer?.children ?? this.tree?.roots ?? [];
+    return layer?.children ?? this.outline.tree?.roots ?? [];
   }
 
   getParent({ parent }: Layer): Layer | undefined {
@@ -49,11 +68,17 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
   }
 
   getTreeItem(layer: Layer): vscode.TreeItem {
-    return layerItem(layer);
+    const item = layerItem(this.latest(layer));
+    this.looks.set(layer, JSON.stringify(item));
+    this.hovers.delete(layer);
+    return item;
   }
 
   resolveTreeItem(item: vscode.TreeItem, layer: Layer): vscode.TreeItem {
-    return { ...item, tooltip: layerTooltip(layer) };
+    const latest = this.latest(layer);
+    this.hovers.set(layer, latest);
+    this.hoveredAt = Date.now();
+    return { ...item, tooltip: layerTooltip(latest) };
   }
 
   dispose(): void {
@@ -63,12 +88,34 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
   private update(): void {
     const { shown } = this.focus;
     const tree = shown && this.focus.layersOf(shown.process);
-    if (tree !== this.tree) {
-      this.tree = tree;
+    const models = [...(shown?.process.models.values() ?? [])];
+    const drawn = this.outline.models;
+    const isRemeasured = tree !== this.tree;
+    this.tree = tree;
+    if (models.length !== drawn.length || models.some((model, at) => model !== drawn[at])) {
+      this.outline = { tree, models };
+      this.looks.clear();
+      this.hovers.clear();
       this.changed.fire(undefined);
+    } else if (shown) {
+      const stale = [...(isRemeasured ? this.staleRows() : []), ...this.staleHovers(shown)];
+      if (stale.length > 0) this.changed.fire(stale);
     }
     this.view.description = shown && describeSource(shown);
     if (shown) this.revealFault(shown);
+  }
+
+  private staleRows(): Layer[] {
+    return [...this.looks]
+      .filter(([layer, looks]) => JSON.stringify(layerItem(this.latest(layer))) !== looks)
+      .map(([layer]) => layer);
+  }
+
+  /** While the run goes on, a hover names its step and may lag. At a stop it must not. */
+  private staleHovers({ run, process }: Shown): Layer[] {
+    const mayBeOpen = Date.now() - this.hoveredAt < HOVER_KEPT_MS;
+    if (mayBeOpen && run.statusOf(process) === "live") return [];
+    return [...this.hovers].filter(([row, told]) => told !== this.latest(row)).map(([row]) => row);
   }
 
   /** At a stop of our own debugger, this also brings the view forward. */
@@ -80,7 +127,7 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
     const stop = stopFinding && process.stop;
     const latest = stop && stop.step !== finding?.step ? stop.frames[0] : undefined;
     const place = latest?.module === undefined ? finding : latest;
-    const layer = place && this.tree?.named(place);
+    const layer = place && this.outline.tree?.named(place);
     if (!finding || !layer) return;
 
     const fault = `${process.id} ${finding.id} ${finding.kind}`;
@@ -89,7 +136,7 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
     if (revealed?.fault === fault && (!atStop || revealed.stopStep === stop?.step)) return;
     if (!this.view.visible && !atStop) return;
     this.revealed = { fault, stopStep: atStop ? stop?.step : undefined };
-    // It fails if newer measures replace the tree meanwhile. The next update tries again.
+    // It fails if its row is redrawn meanwhile. The next update tries again.
     this.view.reveal(layer, { select: true }).then(undefined, () => {
       this.revealed = undefined;
     });

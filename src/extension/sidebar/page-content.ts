@@ -4,7 +4,7 @@ import { runProgress, runTitle } from "../../node/run/title";
 import { dashboardOf } from "../../run/dashboard";
 import { findingCard } from "../../run/finding-card";
 import type { DashboardPage, FindingsPage, RunHeading, TimelinePage } from "../../run/pages";
-import { gapsOf, gravestFirst, isRunning } from "../../run/run";
+import { currentRanks, gapsOf, gravestFirst, isRunning } from "../../run/run";
 import type { TimelineView } from "../../run/timeline/model";
 import { timelineOf } from "../../run/timeline/timeline";
 import type { Focus, Shown } from "../runs/focus";
@@ -17,6 +17,8 @@ export function findingsPage(shown: Shown, focus: Focus): FindingsPage {
   const { processes, problems } = shown.run;
   return {
     run: heading(shown),
+    error: currentRanks(processes).length === 1 ? shown.process.end?.error : undefined,
+    incidents: storyOfRun(shown.run).incidents.length,
     // A note never pushes an error out of sight.
     cards: gravestFirst(processes).map((it) =>
       findingCard(it, focus.layersOf(it.process).named(it.finding) !== undefined),

@@ -50,7 +50,8 @@ export function registerSidebar(parts: SidebarParts): vscode.Disposable[] {
     ...registerTimeline(extensionUri, focus, page.onRequest),
     showStatus(focus),
     ...registerCommands({
-      checkLayer: (layer?: Layer) => chooseAndCheck(layer, layers.selected, parts),
+      checkLayer: (layer?: Layer) =>
+        chooseAndCheck(layer && layers.latest(layer), layers.selected, parts),
       checkAllLayers: () => checkAllLayers(parts.tensorViews, focus),
       async goToFault() {
         const faults = gravestFirst(focus.shown?.run.processes ?? []).filter(isFault);
@@ -95,6 +96,7 @@ async function serve(request: PageRequest, { focus, tensorViews }: SidebarParts)
   switch (request.type) {
     case "launch":
     case "openRunFolder":
+    case "openTimeline":
     case "exportReport":
     case "exportTrace":
       return vscode.commands.executeCommand(`ulpscope.${request.type}`);

@@ -1,4 +1,5 @@
 import * as vscode from "vscode";
+import { RUNS_FOLDER } from "../../node/run/launch";
 import { type RunSource, statusOfRun, storyOfRun } from "../../node/run/source";
 import { runProgress, runTitle } from "../../node/run/title";
 import { counted } from "../../protocol/format";
@@ -6,7 +7,7 @@ import { fileName, joinParts } from "../../run/describe";
 import { currentRanks, findingsOf, isError, isFault, isRunning, type Status } from "../../run/run";
 import type { DebugSessions } from "../debugging/sessions";
 import { type RunCatalog, startedAt } from "../runs/catalog";
-import type { Focus } from "../runs/focus";
+import { type Focus, isUnwatched } from "../runs/focus";
 import { icon } from "./icon";
 
 /** A run, or a part of its record that could not be read. Commands get it as their argument. */
@@ -76,28 +77,33 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
     const ranks = currentRanks(run.processes);
     const { incidents } = storyOfRun(run);
     const hasNamesake =
-      !run.key.includes(".ulpscope") &&
+      !run.key.includes(RUNS_FOLDER) &&
       this.catalog.runs.some((it) => it !== run && runTitle(it) === runTitle(run));
     const children = problemItems(run);
     const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
     const collapsibleState = children.length === 0 ? None : isShown ? Expanded : Collapsed;
+    const description = joinParts([
+      hasNamesake && "runDir" in run.attachTo && fileName(run.attachTo.runDir),
+      isShown && amongOthers && "shown",
+      isUnwatched(run) && "not watched",
+      // The step is in the status bar. Here it would redraw the row all day.
+      status === "live" ? "live" : runProgress(run),
+      incidents.length > 0 && counted(incidents.length, "incident"),
+      isAttached && "attached",
+      "url" in run.attachTo && "by address",
+      ranks.length > 1 && counted(ranks.length, "rank"),
+      ranks.length > 0 && clockTime(startedAt(run)),
+    ]);
 
     const item: vscode.TreeItem = {
       // VS Code takes `collapsibleState` only from an item that it has not seen before.
       id: `${collapsibleState} ${run.key}`,
       label: runTitle(run),
-      description: joinParts([
-        hasNamesake && "runDir" in run.attachTo && fileName(run.attachTo.runDir),
-        isShown && amongOthers && "shown",
-        // The step is in the status bar. Here it would redraw the row all day.
-        status === "live" ? "live" : runProgress(run),
-        incidents.length > 0 && counted(incidents.length, "incident"),
-        isAttached && "attached",
-        "url" in run.attachTo && "by address",
-        ranks.length > 1 && counted(ranks.length, "rank"),
-        ranks.length > 0 && clockTime(startedAt(run)),
-      ]),
-      tooltip: [ranks[0]?.start?.script, ranks[0]?.end?.error, run.key].filter(Boolean).join("\n"),
+      description,
+      // A long name leaves no room for the description.
+      tooltip: [ranks[0]?.start?.script, description, ranks[0]?.end?.error, run.key]
+        .filter(Boolean)
+        .join("\n"),
       iconPath: statusIcon(run, status),
       contextValue: `run ${status} ${isAttached ? "attached" : "detached"}`,
       collapsibleState,
@@ -112,10 +118,12 @@ function hasError(run: RunSource): boolean {
 }
 
 function statusIcon(run: RunSource, status: Status): vscode.ThemeIcon {
+  if (run.processes.length === 0) return icon("warning", "list.warningForeground");
   if (status === "live" && hasError(run)) return icon("pulse", "list.errorForeground");
   const crashed = currentRanks(run.processes).some(({ end }) => end?.error || end?.exitCode);
   const endedBadly = status === "finished" && (crashed || hasError(run));
   if (endedBadly) return icon("error", "list.errorForeground");
+  if (isUnwatched(run)) return icon("eye-closed", "list.warningForeground");
   // A tick would say that all went well.
   const wasWarned = status === "finished" && findingsOf(run.processes).some(isFault);
   return wasWarned ? icon("warning", "list.warningForeground") : STATUS_ICONS[status];
