@@ -58,9 +58,15 @@ class Pulse:
 
     def remove(self) -> None:
         # The descriptors stay open, or a late beat could land in a file that took their number.
-        self._slots = None
+        descriptors, self._slots = (self._slots, self.descriptor), None
         with contextlib.suppress(OSError):
-            self._path.unlink()
+            try:
+                self._path.unlink()
+            except PermissionError:  # Windows removes no open file, so they are led elsewhere
+                with open(os.devnull, "wb") as nowhere:
+                    for descriptor in filter(None, descriptors):
+                        os.dup2(nowhere.fileno(), descriptor, inheritable=False)
+                self._path.unlink()
 
     def _write(self, slot: int, data: bytes) -> None:
         if self._speed.is_slow:
