@@ -239,3 +239,21 @@ test("another job in the same folder is not the restart", () => {
     ["exception", 0, 10, 4, true],
   ]);
 });
+
+test("a rank that is slow in backward is named, but not one that is as slow in forward", () => {
+  const paced = (rank: number, forward: number, computing: number) => {
+    const phases = { optimizer: 0.01, between: 0, forward, backward: 0.99 - forward };
+    const paces = [8, 16].map((step) => ({
+      ...{ type: "pace", after: step - 16, step, steps: 8, ...phases },
+      exchange: phases.backward - computing,
+    }));
+    return rankOf({ rank, steps: [0, 17], later: [...paces, finished(17)] });
+  };
+  const blamed = (...ranks: ReturnType<typeof paced>[]) =>
+    tell(ranks).incidents.map(({ kind, rank, phase }) => [kind, rank, phase]);
+  expect(blamed(paced(0, 0.1, 0.2), paced(1, 0.1, 0.85))).toEqual([["straggler", 1, "backward"]]);
+  // It has a third of a core.
+  expect(blamed(paced(0, 0.1, 0.22), paced(1, 0.3, 0.66))).toEqual([]);
+  // The network is slow for both.
+  expect(blamed(paced(0, 0.1, 0.2), paced(1, 0.1, 0.21))).toEqual([]);
+});
