@@ -176,5 +176,5 @@ class Snapshot(OneCall):
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    with unseen():
+    with unseen(tensor):
         return tensor.detach().clone()

@@ -86,7 +86,7 @@ class Target:
         if not tensor.is_leaf or tensor.grad is None:
             return None
         scale = optimizers.gradient_scale(tensor)
-        with unseen():
+        with unseen(tensor.grad):
             return tensor.grad if scale == 1 else tensor.grad.float() / scale
 
 

@@ -176,7 +176,7 @@ class _Recorder(OneCall, TorchDispatchMode):
 
     def _load(self, tensor: Tensor, label: str) -> str:
         if self._with_batch or _key(tensor) in self._stored:
-            with unseen():
+            with unseen(tensor):
                 self.saved[label] = tensor.detach().to("cpu", copy=True)
             loaded = f"saved[{label!r}]"
         else:

@@ -17,8 +17,9 @@ from .expressions import malformed
 
 def sliced(tensor: Tensor, node: Json) -> Tensor:
     """The values that this process holds of the tensor, cut down by the node's subscripts."""
+    is_mask = tensor.dtype == torch.bool and type(tensor) is Tensor
     with unseen():
-        values = tensor.detach() if tensor.dtype == torch.bool else values_of(tensor)
+        values = tensor.detach() if is_mask else values_of(tensor)
         if values is None:
             raise Refusal("no-values", f"{path_of(node)} has no values that can be read here.")
         try:

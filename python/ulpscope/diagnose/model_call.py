@@ -89,7 +89,7 @@ class ModelCall:
         if not isinstance(leaf, Tensor):
             return leaf
         earlier = self._find(leaf)
-        with unseen():
+        with unseen(leaf):
             self.bytes += leaf.numel() * leaf.element_size()
             kept = leaf.detach() if leaf.requires_grad else leaf
             return Argument(kept, leaf.requires_grad, earlier)
@@ -97,7 +97,7 @@ class ModelCall:
 
 def _gradient_keeper(reference: weakref.ref[ModelCall], index: int) -> Callable[[Any], None]:
     def keep(gradient: Tensor | None) -> None:
-        with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
+        with contextlib.suppress(Exception), unseen(gradient):  # it runs inside the user's backward
             if (call := reference()) and gradient is not None:
                 call.had_backward = True
                 if (size := gradient.numel() * gradient.element_size()) <= _MAX_GRADIENT_BYTES:

@@ -159,13 +159,18 @@ class _Guard(TorchDispatchMode):
 
     def _keep(self, tensor: Tensor) -> None:
         target, before = tensor.data, tensor.clone()
-        self._restorers.append(lambda: target.copy_(before))
+
+        def restore() -> None:
+            with unseen(target):
+                target.copy_(before)
+
+        self._restorers.append(restore)
 
     def _keep_generator(self, generator: torch.Generator) -> None:
         state = generator.get_state()
         self._restorers.append(lambda: generator.set_state(state))
 
     def undo(self) -> None:
-        with torch.no_grad(), unseen():
+        with torch.no_grad():
             for restore in reversed(self._restorers):
                 restore()

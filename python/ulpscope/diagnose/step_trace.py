@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..observe.measure import Reading, all_finite, resolve, unseen
+from ..observe.measure import Reading, all_finite, resolve, unseen, values_of
 from ..observe.nested import floats_in
 from ..observe.source import Stack, script_stack
 from ..observe.vitals import Clip
@@ -68,7 +68,8 @@ class StepTrace:
     def add_loss(self, loss: Tensor, divisor: int = 1) -> None:
         value = self.loss_code.value_of(loss)
         with unseen():
-            self.losses.append(Loss(loss.detach() / divisor, value, script_stack()))
+            if (number := values_of(loss)) is not None:
+                self.losses.append(Loss(number / divisor, value, script_stack()))
 
     def add_clip(self, norm: Tensor, *, scaled: bool) -> None:
         self.clips.append(Clip(norm, scaled))

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..observe.measure import Reading, dtype_name, resolve
+from ..gaps import Gaps
+from ..observe.measure import Reading, dtype_name, is_opaque, resolve
 from ..observe.models import Models
 from ..observe.optimizers import parameters_of
 from ..observe.source import Frame, Stack
@@ -29,8 +30,9 @@ class Update:
 
 
 class WeightCheck:
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: Models, gaps: Gaps) -> None:
         self._models = models
+        self._gaps = gaps
         self._update: Update | None = None
         self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # Those whose last checked update, with the state that they have now, came out finite.
@@ -48,6 +50,16 @@ class WeightCheck:
         if optimizer not in self._met:
             self._met.add(optimizer)
             self._newly_bad(optimizer)
+            self._own_up_to_opaque_tensors(optimizer)
+
+    def _own_up_to_opaque_tensors(self, optimizer: Optimizer) -> None:
+        tensors = (t for p in parameters_of(optimizer) for t in (p, p.grad) if t is not None)
+        if classes := {type(t).__name__ for t in tensors if is_opaque(t)}:
+            self._gaps.report(
+                "tensor subclasses",
+                f"Weights and gradients of class {', '.join(sorted(classes))} are not checked, nor "
+                "counted in the gradient norm: they keep their values in a form of their own.",
+            )
 
     def state_loaded(self, optimizer: Optimizer) -> None:
         self._proven.discard(optimizer)

@@ -57,7 +57,10 @@ class _Call:
         shape = None if source is output else output.shape
 
         def add_gradient(gradient: Tensor | None) -> None:
-            with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
+            with (
+                contextlib.suppress(Exception),
+                unseen(gradient),
+            ):  # it runs inside the user's backward
                 if gradient is not None:
                     self.add("output.grad", gradient.reshape(shape) if shape else gradient)
 

@@ -31,7 +31,7 @@ class GroupedProduct:
             if [it.ndim if isinstance(it, Tensor) else None for it in operands] != [2, 3, 1]:
                 return None
             tokens, weights, offsets = operands
-            if not isinstance(offsets, Tensor) or not 0 < len(offsets) <= _MAX_EXPERTS:
+            if type(offsets) is not Tensor or not 0 < len(offsets) <= _MAX_EXPERTS:
                 return None
             # A copy, since a router may reuse its buffer. It stays on its device: no sync.
             return GroupedProduct(tokens, weights, offsets.clone())

@@ -24,9 +24,15 @@ _SURVEY_CHUNK = 1 << 24  # values; bounds the temporaries of a survey
 
 
 @contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """Hides the probe's arithmetic from modes. Selective checkpointing, for one, counts ops."""
-    with without_function_modes(), without_dispatch_modes():
+def unseen(operand: Tensor | None = None) -> Iterator[None]:
+    """Hides the probe's arithmetic from modes. Selective checkpointing, for one, counts ops.
+
+    That also bypasses a subclass such as DTensor, and a kernel would then read a null pointer. So
+    compute only on what `values_of` gives, or else name the `operand`.
+    """
+    needs_dispatch = operand is not None and _dispatches_itself(operand)
+    hidden = contextlib.nullcontext if needs_dispatch else without_dispatch_modes
+    with without_function_modes(), hidden():
         yield
 
 
@@ -55,7 +61,11 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def is_opaque(tensor: Tensor) -> bool:
     """Its class keeps the values in a form that the probe does not know."""
-    cls = type(stored_values(local_shard(tensor)))
+    return _dispatches_itself(stored_values(local_shard(tensor)))
+
+
+def _dispatches_itself(tensor: Tensor) -> bool:
+    cls = type(tensor)
     return cls not in _PLAIN and cls.__torch_dispatch__ != Tensor.__torch_dispatch__
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 
@@ -10,6 +9,7 @@ def local_shard(tensor: Tensor) -> Tensor:
     """Any other tensor is returned as it is. Gathering the rest would be a collective."""
     if not hasattr(type(tensor), "to_local"):
         return tensor
-    with torch.no_grad():
-        local: Tensor = tensor.to_local()  # type: ignore[attr-defined]
+    # Not `to_local` itself, which may run an operation on a shard that is a subclass in turn.
+    names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+    local: Tensor = getattr(tensor, names[0])
     return local
