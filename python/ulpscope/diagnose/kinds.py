@@ -1,4 +1,7 @@
-"""Every kind of finding, explained once. docs/findings.md is generated from this file."""
+"""The kinds of finding, each explained once. docs/findings.md is generated from them.
+
+A kind that concerns only one check of `silent/` is described in that check's file.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,11 @@ class Kind:
     explanation: str
     fix: str
 
+    def __post_init__(self) -> None:
+        ALL.append(self)
+
+
+ALL: list[Kind] = []
 
 # A value is NaN or infinite.
 
@@ -133,55 +141,11 @@ HIDDEN_OVERFLOW = Kind(
     "train in bfloat16.",
 )
 
-
-def _so_far() -> list[Kind]:
-    return [value for value in globals().values() if isinstance(value, Kind)]
-
-
 # What the editor's NaN/Inf breakpoint stops for.
-NON_FINITE_KINDS = _so_far()
+NON_FINITE_KINDS = tuple(ALL)
 
 # Silent: everything stays finite.
 
-INTEGER_COLLISION = Kind(
-    "integer-collision",
-    "error",
-    "Positions or other integers were put into a 16-bit float, where a tenth or more of them "
-    "fall together. bfloat16 counts only to 256, and float16 to 2048.",
-    "Keep positions in an integer dtype or float32, compute angles from them with autocast "
-    "off, and cast only the result.",
-)
-POISONED_BUFFER = Kind(
-    "poisoned-buffer",
-    "warning",
-    "A buffer, such as a running variance, turned NaN or Inf while the loss stayed finite. A "
-    "skipped step spares the weights but not the buffers, and a running average never recovers.",
-    "Keep running statistics in float32 and compute them from x.float(), or update them only "
-    "when the new value is finite.",
-)
-LOST_UPDATE = Kind(
-    "lost-update",
-    "warning",
-    "Three quarters or more of a 16-bit parameter's values had gradients and did not move in 16 "
-    "steps, because each update is less than half the gap to the next value. Only the optimizers "
-    "of torch and transformers are judged, as others may carry the remainder, and not during a "
-    "warm-up or below half the peak learning rate.",
-    "Keep float32 master weights (float32 parameters under autocast do that), or use an "
-    "optimizer with stochastic rounding or Kahan summation.",
-)
-LOST_EMA_UPDATE = Kind(
-    "lost-ema-update",
-    "warning",
-    "A moving average of the weights is kept in 16 bits, where its decay rounds away.",
-    "Keep the averaged copy in float32.",
-)
-NARROW_ACCUMULATION = Kind(
-    "narrow-accumulation",
-    "warning",
-    "Adding micro-batches into a 16-bit `.grad` rounded off 1% or more of the gradient.",
-    "Accumulate in float32: keep the parameters in float32 under autocast, or add each "
-    "micro-batch's gradient to a float32 buffer.",
-)
 FLUSHED_EPS = Kind(
     "flushed-eps",
     "warning",
@@ -189,41 +153,12 @@ FLUSHED_EPS = Kind(
     "only `info` until the guarded value really is zero.",
     "Compute this part in float32, or use an epsilon that float16 can hold, such as 1e-4.",
 )
-CLIP_BEFORE_UNSCALE = Kind(
-    "clip-before-unscale",
-    "error",
-    "Gradients were clipped while they still held the loss scale, so the real limit is smaller "
-    "by that factor. A limit that was multiplied by the scale does not count.",
-    "Call scaler.unscale_(optimizer) before clipping.",
-)
-GRADIENT_UNDERFLOW = Kind(
-    "gradient-underflow",
-    "warning",
-    "On three audits running, the float16 gradients of a quarter or more of the layers were "
-    "within a few steps of zero.",
-    "Use a torch.amp.GradScaler, or let its scale grow. Or train in bfloat16.",
-)
 SCALER_FP16_PARAMETERS = Kind(
     "scaler-fp16-parameters",
     "error",
     "A trainable parameter is float16, and GradScaler refuses to unscale float16 gradients. The "
     "line is the cast, not the one that raises.",
     "Leave trainable parameters in float32, also after loading. Autocast makes the float16 copies.",
-)
-STALE_AUTOCAST_CACHE = Kind(
-    "stale-autocast-cache",
-    "error",
-    "Autocast keeps its casts of the weights until its outermost block ends. The optimizer "
-    "stepped inside that block, so forward goes on using the old weights.",
-    "Put only the forward pass and the loss inside `with torch.autocast(...)`, not the loop.",
-)
-FP8_RANGE = Kind(
-    "fp8-range",
-    "warning",
-    "A cast to fp8 flushed much of a tensor to zero (half its values, or a tenth that carry 1% "
-    "of its energy), or saturated it (1% past the limit, or 15% clamped to it).",
-    "Scale by the tensor's own largest value before the cast, with a scale per row or block if "
-    "it has outliers. Check Layer compares the recipes.",
 )
 LOW_HEADROOM = Kind(
     "low-headroom",
@@ -307,5 +242,3 @@ LOSSY_TRANSFER = Kind(
     "Send the state in its own dtype. Or round the weights in place on every replica at the same "
     "step, before sending them.",
 )
-
-ALL = _so_far()

@@ -9,10 +9,18 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
+from ..diagnose.kinds import Kind
 from ..observe.measure import dtype_name, on_gradient, to_host, unseen
 from .check import Check, Context, Update, evidence, is_narrow, percent, sample
+
+NARROW_ACCUMULATION = Kind(
+    "narrow-accumulation",
+    "warning",
+    "Adding micro-batches into a 16-bit `.grad` rounded off 1% or more of the gradient.",
+    "Accumulate in float32: keep the parameters in float32 under autocast, or add each "
+    "micro-batch's gradient to a float32 buffer.",
+)
 
 _PARAMETERS = 8
 _MIN_ERROR = 0.01
@@ -83,7 +91,7 @@ class NarrowAccumulation(Check):
             f"{dtype_name(parameter.dtype)} put an error of {percent(error)} into the gradient "
             f"of {label.name}."
         )
-        explanation = Explanation(kinds.NARROW_ACCUMULATION, message)
+        explanation = Explanation(NARROW_ACCUMULATION, message)
         finding = Finding(
             explanation, "backward", update.step, update.trace.losses[-1].stack, label
         )

@@ -7,10 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
+from ..diagnose.kinds import Kind
 from ..torch_internals import next_node_number
 from .check import Call, Check, Context, Finisher, Update, evidence
+
+STALE_AUTOCAST_CACHE = Kind(
+    "stale-autocast-cache",
+    "error",
+    "Autocast keeps its casts of the weights until its outermost block ends. The optimizer "
+    "stepped inside that block, so forward goes on using the old weights.",
+    "Put only the forward pass and the loss inside `with torch.autocast(...)`, not the loop.",
+)
 
 _MAX_DEPTH = 5  # nodes from a product to its weight's cast: views, a transpose, the cast
 
@@ -32,7 +40,7 @@ class StaleAutocastCache(Check):
                 "last update, because the optimizer steps inside the autocast block."
             )
             finding = Finding(
-                Explanation(kinds.STALE_AUTOCAST_CACHE, message), "forward", update.step, self._site
+                Explanation(STALE_AUTOCAST_CACHE, message), "forward", update.step, self._site
             )
             finding.subject, finding.evidence = label, evidence(weight=self._stale)
             self.context.report(finding)

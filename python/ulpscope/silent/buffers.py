@@ -6,9 +6,19 @@ from torch.nn import Parameter
 
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
+from ..diagnose.kinds import Kind
 from ..observe.measure import Reading, resolve
 from ..observe.source import Frame
 from .check import Check, Context, Update, evidence
+
+POISONED_BUFFER = Kind(
+    "poisoned-buffer",
+    "warning",
+    "A buffer, such as a running variance, turned NaN or Inf while the loss stayed finite. A "
+    "skipped step spares the weights but not the buffers, and a running average never recovers.",
+    "Keep running statistics in float32 and compute them from x.float(), or update them only "
+    "when the new value is finite.",
+)
 
 _MAX_VALUES = 1 << 16  # statistics, not masks or caches
 
@@ -53,7 +63,7 @@ class PoisonedBuffer(Check):
         )
         calls = (call for call in update.trace.calls if call.label.model == label.model)
         stack = next((call.stack for call in calls), update.stack)
-        explanation = Explanation(kinds.POISONED_BUFFER, message)
+        explanation = Explanation(POISONED_BUFFER, message)
         finding = Finding(explanation, "forward", update.step, stack, label)
         finding.evidence = evidence(buffer=reading)
         finding.other_modules = dict.fromkeys(other.name for other in others)

@@ -7,11 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
+from ..diagnose.kinds import Kind
 from ..observe.optimizers import has_unscaled_any
 from ..observe.source import Stack, script_stack
 from .check import Check, Context, Update
+
+CLIP_BEFORE_UNSCALE = Kind(
+    "clip-before-unscale",
+    "error",
+    "Gradients were clipped while they still held the loss scale, so the real limit is smaller "
+    "by that factor. A limit that was multiplied by the scale does not count.",
+    "Call scaler.unscale_(optimizer) before clipping.",
+)
 
 # A limit that was multiplied by the scale on purpose is either above the first, or leaves a real
 # limit above the second.
@@ -44,7 +52,7 @@ class ClipBeforeUnscale(Check):
                 f"Gradients are clipped to {clip.limit:g} before unscale, while they still hold "
                 f"the loss scale of {scale:g}. The real limit is {clip.limit / scale:.3g}."
             )
-            explanation = Explanation(kinds.CLIP_BEFORE_UNSCALE, message)
+            explanation = Explanation(CLIP_BEFORE_UNSCALE, message)
             finding = Finding(explanation, "optimizer", update.step, clip.stack, op=clip.function)
             if update.vitals.grad_norm and update.vitals.gradients_finite:
                 norm = update.vitals.grad_norm

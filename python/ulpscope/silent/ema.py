@@ -8,13 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
+from ..diagnose.kinds import Kind
 from ..diagnose.provenance import ByStorage, shares_memory
 from ..observe.measure import Reading, dtype_name
 from ..observe.optimizers import parameters_of
 from ..observe.source import Frame, Stack, script_stack
 from .check import Call, Check, Context, Finisher, evidence, is_narrow, percent, sample
+
+LOST_EMA_UPDATE = Kind(
+    "lost-ema-update",
+    "warning",
+    "A moving average of the weights is kept in 16 bits, where its decay rounds away.",
+    "Keep the averaged copy in float32.",
+)
 
 _MIN_SHARE = 0.75
 _MIN_VALUES = 16
@@ -44,7 +51,7 @@ class LostEmaUpdate(Check):
         """`average -= (1 - decay) * (average - weight)`, over its three operations."""
         first, second = call.args[0], call.argument(1, "other")
         if call.name == "mul":
-            if isinstance(second, Tensor) and second.dim() == 0 and second.is_cpu:
+            if type(second) is Tensor and second.dim() == 0 and second.is_cpu:
                 second = float(second)
             gap = self._gaps.get(first) if isinstance(first, Tensor) else None
             return self._noting(gap[0], gap[1] * second) if gap and type(second) is float else None
@@ -121,7 +128,7 @@ class LostEmaUpdate(Check):
                 f"An EMA update with decay {decay:.6g} is lost to rounding in {dtype_name(dtype)}: "
                 f"{percent(still / due)} of the values stay as they were."
             )
-            explanation = Explanation(kinds.LOST_EMA_UPDATE, message)
+            explanation = Explanation(LOST_EMA_UPDATE, message)
             finding = Finding(explanation, "optimizer", int(step), stack, label)
             finding.evidence = evidence(average=average)
             self.context.report(finding)

@@ -8,12 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
+from ..diagnose.kinds import Kind
 from ..observe.measure import Reading, dtype_name
 from ..observe.operations import CASTS
 from ..observe.source import Stack
 from .check import Call, Check, Finisher, evidence, percent, place_of, sample
+
+FP8_RANGE = Kind(
+    "fp8-range",
+    "warning",
+    "A cast to fp8 flushed much of a tensor to zero (half its values, or a tenth that carry 1% "
+    "of its energy), or saturated it (1% past the limit, or 15% clamped to it).",
+    "Scale by the tensor's own largest value before the cast, with a scale per row or block if "
+    "it has outliers. Check Layer compares the recipes.",
+)
 
 _MIN_VALUES = 64
 
@@ -54,9 +63,7 @@ class Fp8Range(Check):
         else:
             return
         message = f"The cast to {dtype_name(dtype)} in {place_of(stack)} {harm}."
-        finding = Finding(
-            Explanation(kinds.FP8_RANGE, message), "forward", self.context.step, stack
-        )
+        finding = Finding(Explanation(FP8_RANGE, message), "forward", self.context.step, stack)
         finding.op, finding.evidence = "to", evidence(source=source)
         self.context.report(finding)
 

@@ -8,13 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
+from ..diagnose.kinds import Kind
 from ..diagnose.provenance import ByStorage
 from ..observe.measure import Reading, dtype_name, values_of
 from ..observe.operations import CASTS
 from ..observe.source import Stack
 from .check import Call, Check, Context, Finisher, evidence, is_narrow, place_of
+
+INTEGER_COLLISION = Kind(
+    "integer-collision",
+    "error",
+    "Positions or other integers were put into a 16-bit float, where a tenth or more of them "
+    "fall together. bfloat16 counts only to 256, and float16 to 2048.",
+    "Keep positions in an integer dtype or float32, compute angles from them with autocast "
+    "off, and cast only the result.",
+)
 
 # These cast an operand themselves: by type promotion, or under autocast.
 _MIXING = {"mul", "div", "add", "sub", "outer", "einsum", "matmul", "mm", "bmm"}
@@ -77,7 +86,7 @@ class IntegerCollision(Check):
                 f"In {place_of(stack)}, {before:,.0f} different integers up to "
                 f"{source.numbers[1]:,.0f} collide into {after:,.0f} values in {dtype_name(dtype)}."
             )
-            explanation = Explanation(kinds.INTEGER_COLLISION, message)
+            explanation = Explanation(INTEGER_COLLISION, message)
             finding = Finding(explanation, "forward", self.context.step, stack, op=op)
             finding.evidence = evidence(integers=source)
             self.context.report(finding)

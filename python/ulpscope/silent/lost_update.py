@@ -6,10 +6,21 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding, listed
+from ..diagnose.kinds import Kind
 from ..observe.measure import dtype_name, to_host, unseen
 from .check import Check, Context, Update, evidence, is_narrow, percent, sample
+
+LOST_UPDATE = Kind(
+    "lost-update",
+    "warning",
+    "Three quarters or more of a 16-bit parameter's values had gradients and did not move in 16 "
+    "steps, because each update is less than half the gap to the next value. Only the optimizers "
+    "of torch and transformers are judged, as others may carry the remainder, and not during a "
+    "warm-up or below half the peak learning rate.",
+    "Keep float32 master weights (float32 parameters under autocast do that), or use an "
+    "optimizer with stochastic rounding or Kahan summation.",
+)
 
 _STEPS = 16
 _MIN_LOOKS = 4
@@ -99,7 +110,7 @@ class LostUpdate(Check):
             f"Updates are lost to rounding in {dtype_name(parameter.dtype)}: {percent(share)} of "
             f"{names[0]} did not move in {update.step - window.first_step} steps with gradients."
         )
-        explanation = Explanation(kinds.LOST_UPDATE, message)
+        explanation = Explanation(LOST_UPDATE, message)
         finding = Finding(explanation, "optimizer", window.first_step, update.stack)
         finding.subject = labels.get(id(parameter))
         finding.op = f"{type(update.optimizer).__name__}.step"

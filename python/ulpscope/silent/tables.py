@@ -10,13 +10,13 @@ import functools
 import torch
 from torch import Tensor
 
-from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
 from ..diagnose.provenance import ByStorage
 from ..observe.measure import Reading, dtype_name, values_of
 from ..observe.operations import CASTS
 from ..observe.source import Stack
 from .check import Call, Check, Context, evidence, place_of
+from .integers import INTEGER_COLLISION
 
 # The fewest positions of which a tenth collide.
 _MIN_POSITIONS = {torch.bfloat16: 320, torch.float16: 2560}
@@ -35,7 +35,7 @@ class RoundedTable(Check):
 
     def audit_begins(self) -> None:
         self._stored, self._seen = ByStorage(), set()
-        if self.context.findings.of_kind(kinds.INTEGER_COLLISION):
+        if self.context.findings.of_kind(INTEGER_COLLISION):
             return
         for _, model in self.context.models.items():
             for layer in model.modules():
@@ -71,13 +71,13 @@ class RoundedTable(Check):
         self, name: str, stack: Stack, table: Reading, dtype: torch.dtype, rows: int, *found: float
     ) -> None:
         matches, repeats = found
-        if matches and not self.context.findings.of_kind(kinds.INTEGER_COLLISION):
+        if matches and not self.context.findings.of_kind(INTEGER_COLLISION):
             message = (
                 f"In {place_of(stack)}, the table {name} went through {dtype_name(dtype)} before "
                 f"this step: its first {rows:,} positions collide into {rows - repeats:,.0f}."
             )
             fix = "Build the table in float32, and keep it out of model.to(dtype) and model.half()."
-            explanation = Explanation(kinds.INTEGER_COLLISION, message, fix)
+            explanation = Explanation(INTEGER_COLLISION, message, fix)
             finding = Finding(explanation, "forward", self.context.step, stack)
             finding.evidence = evidence(table=table)
             self.context.report(finding)

@@ -13,9 +13,18 @@ from torch.nn import Module
 
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
+from ..diagnose.kinds import Kind
 from ..observe.measure import Reading, on_gradient, unseen, values_of
 from ..observe.source import Frame
 from .check import Check, Context, Update, evidence
+
+GRADIENT_UNDERFLOW = Kind(
+    "gradient-underflow",
+    "warning",
+    "On three audits running, the float16 gradients of a quarter or more of the layers were "
+    "within a few steps of zero.",
+    "Use a torch.amp.GradScaler, or let its scale grow. Or train in bfloat16.",
+)
 
 _SMALLEST = 2.0**-24
 # Of the non-zero values. Rounding then adds 7% error or more, beside what it flushed.
@@ -84,7 +93,7 @@ class GradientUnderflow(Check):
         self._gradients = []
 
     def _report(self, update: Update, starved: list[_Gradient]) -> None:
-        if known := self.context.findings.of_kind(kinds.GRADIENT_UNDERFLOW):
+        if known := self.context.findings.of_kind(GRADIENT_UNDERFLOW):
             self.context.findings.recur(known, update.step)
             return
         first, scale = starved[0], update.vitals.loss_scale
@@ -95,7 +104,7 @@ class GradientUnderflow(Check):
             f"float16 value is {_SMALLEST:.1g}. {scaling}."
         )
         stack = update.trace.losses[-1].stack if update.trace.losses else update.stack
-        explanation = Explanation(kinds.GRADIENT_UNDERFLOW, message)
+        explanation = Explanation(GRADIENT_UNDERFLOW, message)
         finding = Finding(explanation, "backward", self._bad_steps[0], stack, first.layer)
         finding.evidence = evidence(gradient=first.reading)
         finding.other_modules = dict.fromkeys(
