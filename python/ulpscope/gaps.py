@@ -52,7 +52,7 @@ class Gaps:
             self.turn_off(
                 part, f"The probe turned off {part} after {_brief(error)}. Training goes on."
             )
-            if os.environ.get("ULPSCOPE_DEBUG"):
+            if os.environ.get("ULPSCOPE_DEBUG", "0") not in ("", "0"):
                 say(traceback.format_exc())
             return None
 

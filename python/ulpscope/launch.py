@@ -10,6 +10,8 @@ import sys
 import types
 from dataclasses import dataclass
 
+from .console import say
+
 
 @dataclass(frozen=True)
 class Target:
@@ -22,22 +24,31 @@ class Target:
         return os.path.abspath(self.name)
 
     def run(self) -> None:
-        # The program's own `__main__` has to outlive it, for pickling in threads and exit
-        # handlers. The public functions of runpy would take it away again.
         main = types.ModuleType("__main__")
         vars(main)["__builtins__"] = builtins
         sys.modules["__main__"] = main
         sys.argv = [self.name, *self.arguments]
         if self.is_module:
-            runpy._run_module_as_main(self.name)  # type: ignore[attr-defined]
+            _run_module(self.name, alter_argv=True)
         elif os.path.isdir(self.path):
             _search_first(self.path)
-            runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+            _run_module("__main__", alter_argv=False)
         else:
             _search_first(os.path.dirname(os.path.realpath(self.path)))
             loader = importlib.machinery.SourceFileLoader("__main__", self.path)
             vars(main).update(__file__=self.path, __loader__=loader, __cached__=None)
             exec(loader.source_to_code(loader.get_data(self.path), self.path), vars(main))
+
+
+def _run_module(name: str, *, alter_argv: bool) -> None:
+    # The program's own `__main__` has to outlive it, for pickling in threads and exit handlers.
+    # The public function takes it away again.
+    if as_python_does := getattr(runpy, "_run_module_as_main", None):
+        as_python_does(name, alter_argv)
+    else:
+        say("This Python lacks runpy._run_module_as_main, so exit handlers will not see __main__.")
+        del sys.modules["__main__"]  # or a folder's own would not be found
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def _search_first(folder: str) -> None:

@@ -207,7 +207,9 @@ class _RunsWhenUnpickled:
 def _around(module: str, owner: str | None, name: str, around: Callable[..., Any]) -> None:
     def replace(library: ModuleType) -> None:
         target = getattr(library, owner) if owner else library
-        original = getattr(target, name)
+        if (original := getattr(target, name, None)) is None:
+            say(f"Workers that this script starts are not watched: {module} lacks {name}.")
+            return
 
         @functools.wraps(original)
         def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -219,12 +221,13 @@ def _around(module: str, owner: str | None, name: str, around: Callable[..., Any
 
 
 def _index_of(process: Any) -> int:
-    if (
-        getattr(getattr(process, "_target", None), "__module__", "")
-        == "torch.multiprocessing.spawn"
-    ):
-        return int(process._args[1])
-    return int(process._identity[-1]) - 1 if process._identity else 0
+    try:
+        if getattr(process._target, "__module__", "") == "torch.multiprocessing.spawn":
+            return int(process._args[1])
+        return int(process._identity[-1]) - 1 if process._identity else 0
+    except AttributeError as error:
+        say(f"Outside a process group this worker counts as rank 0, after {describe(error)}.")
+        return 0
 
 
 def _under_probe(command: object, options: Options) -> list[str] | None:

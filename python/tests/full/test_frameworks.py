@@ -1,8 +1,11 @@
 """Lightning, DeepSpeed, and a real pretrained model under Trainer."""
 
+import textwrap
+
 import pytest
 
-from stacks import check_stack
+from renamed import probe_without, under
+from stacks import MODEL, check_stack
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -77,6 +80,30 @@ def test_deepspeed(train, stage, dtype):
     assert bool(skipped) == (dtype == "float16" and not never_scaled)
     norm = steps[-1]["gradNorm" if dtype == "float32" else "unclippedGradNorm"]
     assert 0.3 < norm * (2**22 if never_scaled else 1) < 3
+
+
+def test_zero_with_torchs_autocast_and_scaler(train):
+    precision = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
+    loop = DEEPSPEED.format(stage=1, precision=precision).replace(
+        "    for batch in",
+        "    engine.optimizer.torch_autocast_gradscaler._init_scale = 2.0**20\n    for batch in",
+    )
+    steps = check_stack(train, loop, "float16").events("step")
+    assert (steps[0]["lossScale"], steps[0]["skipped"]) == (2**20, True)
+    assert 0.3 < steps[-1]["unclippedGradNorm"] < 3
+
+
+@pytest.mark.parametrize("name", ["_take_model_step", "_global_grad_norm"])
+def test_deepspeed_without_a_private_name(start, train, tmp_path, name):
+    precision = {"fp16": {"enabled": True, "initial_scale_power": 22, "hysteresis": 1}}
+    loop = textwrap.dedent(DEEPSPEED.format(stage=2, precision=precision))
+    weights = "print([p.sum().item() for p in model.parameters()])"
+    plain = train(f"BROKEN, BAD_STEP = False, 0\n{MODEL}{loop}{weights}", None)
+    run = train(under(probe_without(name, tmp_path), plain.script), None)
+    assert run.stdout.splitlines()[-2:] == plain.stdout.splitlines()[-2:]
+    assert name in run.events("gap")[0]["message"]
+    assert run.findings == []
+    assert not any("unclippedGradNorm" in step for step in run.events("step"))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

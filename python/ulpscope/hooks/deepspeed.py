@@ -10,8 +10,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ..gaps import Gaps
 from ..imports import when_imported
 from ..observe.vitals import Vitals
+from ..private_names import Feature
 from ..training import Training
 from .gate import CALLS, STEPS, Call, Gate, argument, patch
 from .update import UpdateHooks
@@ -22,11 +24,16 @@ class DeepSpeedHooks:
         self._training = training
         self._gate = gate
         self._updates = updates
+        # Seen in pieces, its steps would be miscounted, and its routine skips taken for faults.
+        self._feature = Feature(STEPS, "Training under DeepSpeed is not watched.")
 
     def install(self) -> None:
         def patch_engine(module: ModuleType) -> None:
-            patch(module.DeepSpeedEngine, "backward", self._backward)
-            patch(module.DeepSpeedEngine, "_take_model_step", self._update)
+            engine = module.DeepSpeedEngine
+            patch(engine, "backward", self._backward)
+            self._feature.expect(engine, "_take_model_step")
+            if not self._feature.missing:
+                patch(engine, "_take_model_step", self._update)
 
         when_imported(
             "deepspeed.runtime.engine",
@@ -39,6 +46,7 @@ class DeepSpeedHooks:
             divisor = engine.gradient_accumulation_steps() if is_averaged else 1
             self._training.forward.declare_loss(argument(args, kwargs, 0, "loss"), divisor)
 
+        self._feature.check(self._gate.gaps)
         self._gate.run(CALLS, declare)
         return original(engine, *args, **kwargs)
 
@@ -46,7 +54,7 @@ class DeepSpeedHooks:
         inner = vars(engine.optimizer).get("optimizer")
         if not isinstance(inner, Optimizer) or not self._updates.claim(sys._getframe()):
             return original(engine, *args, **kwargs)  # a plain optimizer, which the hooks see
-        update = _EngineUpdate(self._training, engine, inner)
+        update = _EngineUpdate(self._training, self._gate.gaps, engine, inner)
         self._gate.run(STEPS, update.begin)
         self._updates.on_inner_step = lambda: self._gate.run(STEPS, update.before_first_piece)
         try:
@@ -58,26 +66,38 @@ class DeepSpeedHooks:
 
 
 class _EngineUpdate:
-    def __init__(self, training: Training, engine: Any, inner: Optimizer) -> None:
+    def __init__(self, training: Training, gaps: Gaps, engine: Any, inner: Optimizer) -> None:
         self._training = training
+        self._gaps = gaps
         self._engine = engine
         self._inner = inner
         self._scale: float | None = None
+        self._has_torchs_scaler = False
         self._is_checked = False
 
     def begin(self) -> None:
-        if self._engine.fp16_enabled():
-            wrapper = self._engine.optimizer
+        wrapper = self._engine.optimizer
+        # With `torch_autocast` in its config, ZeRO steps through a GradScaler of its own.
+        if scaler := getattr(wrapper, "torch_autocast_gradscaler", None):
+            self._scale, self._has_torchs_scaler = scaler.get_scale(), True
+        elif self._engine.fp16_enabled():
             self._scale = float(getattr(wrapper, "loss_scale_config", wrapper).cur_scale)
 
     def before_first_piece(self) -> None:
         """The gradients here are one group's shard, so only DeepSpeed knows the whole norm."""
         if not self._is_checked:
-            wrapper = self._engine.optimizer
-            whole = getattr(wrapper, "_global_grad_norm", None)
-            # This one alone keeps the norm from before it divides by the loss scale.
-            scale = self._scale if type(wrapper).__name__ == "FP16_UnfusedOptimizer" else None
-            self._check(None if whole is None else float(whole) / (scale or 1), skipped=False)
+            norm = self._norm()
+            # A fused optimizer is called on a skipped step too.
+            self._check(norm, skipped=self._has_torchs_scaler and not math.isfinite(norm or 0))
+
+    def _norm(self) -> float | None:
+        wrapper = self._engine.optimizer
+        norms = Feature("DeepSpeed's norm", "Gradients are checked only in part, and have no norm.")
+        norms.expect(wrapper, "_global_grad_norm")
+        if not norms.check(self._gaps) or wrapper._global_grad_norm is None:
+            return None
+        holds_scale = self._has_torchs_scaler or type(wrapper).__name__ == "FP16_UnfusedOptimizer"
+        return float(wrapper._global_grad_norm) / ((holds_scale and self._scale) or 1)
 
     def end(self) -> None:
         if self._is_checked:

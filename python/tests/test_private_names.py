@@ -1,0 +1,61 @@
+"""The installed libraries have each private name that the probe uses, and none goes unlisted.
+
+full/test_missing_names.py takes each away in turn.
+"""
+
+import ast
+import multiprocessing
+import runpy
+
+import torch
+
+from renamed import PROBE, declared_names
+from ulpscope.torch_internals import FEATURES
+
+# What the probe does without these is decided where they are used.
+OWNERS = {
+    "_args": multiprocessing.Process,
+    "_bootstrap": multiprocessing.Process,
+    "_identity": multiprocessing.Process,
+    "_target": multiprocessing.Process,
+    "_run_module_as_main": lambda: runpy,
+    "_update_default_pg": lambda: torch.distributed.distributed_c10d,
+    "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None, backend="eager"),
+}
+# Tests that run these libraries fail without them.
+OF_OTHER_LIBRARIES = {"_take_model_step", "_global_grad_norm", "_ForwardRedirection", "_hf_hook"}
+DOCUMENTED = {"_getframe"}
+# They have tests of their own.
+ELSEWHERE = ("ranks", "incidents", "link", "session.py", "state.py")
+
+
+def private_names(source):
+    tree = ast.parse(source)
+    used, own = set(), set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self"), attr=name) | ast.FunctionDef(name=name):
+                own.add(name)
+            case ast.AnnAssign(target=ast.Name(id=name)):
+                own.add(name)
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)) | ast.alias(name=name):
+                used.add(name)
+            case ast.ImportFrom(module=str(module), level=0):
+                used.update(module.split("."))
+    return {n for n in used - own if n.isidentifier() and n[0] == "_" and n[1:2].isalpha()}
+
+
+def test_torch_has_them_all():
+    assert [name for feature in FEATURES for name in feature.missing] == []
+    assert [name for name, owner in OWNERS.items() if not hasattr(owner(), name)] == []
+
+
+def test_each_is_listed():
+    listed = {*declared_names(), *OWNERS, *OF_OTHER_LIBRARIES, *DOCUMENTED}
+    unlisted = {
+        f"{file.name}: {name}"
+        for file in PROBE.rglob("*.py")
+        if set(file.relative_to(PROBE).parts).isdisjoint(ELSEWHERE)
+        for name in private_names(file.read_text(encoding="utf-8")) - listed
+    }
+    assert unlisted == set(), "Declare it in torch_internals.py."
