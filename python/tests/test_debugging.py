@@ -10,7 +10,7 @@ import torch
 from editor import Editor
 from trainer import FIXTURES, wait_for
 
-CASE = FIXTURES / "cases" / "case_01.py"
+CASE = FIXTURES / "cases" / "steady_overflow.py"
 
 ENDLESS = """
     import os

@@ -156,7 +156,7 @@ def test_a_script_that_never_steps_is_not_called_healthy(train):
 
 
 def test_from_a_fresh_interpreter(tmp_path):
-    script = FIXTURES / "cases" / "case_01.py"
+    script = FIXTURES / "cases" / "steady_overflow.py"
     command = [sys.executable, "-m", "ulpscope", "--on-fault", "exit", script]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 3
@@ -185,7 +185,7 @@ dist.destroy_process_group()
 
 
 def test_layers_have_the_lines_that_define_and_call_them(train):
-    run = train(FIXTURES / "cases" / "case_01.py")
+    run = train(FIXTURES / "cases" / "steady_overflow.py")
 
     def line_of_down(event):
         return next(

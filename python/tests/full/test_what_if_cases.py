@@ -29,7 +29,7 @@ def test_the_example_is_cured_by_promoting_the_layer_that_is_named(start):
 @pytest.mark.parametrize(
     ("case", "verdict", "layers"),
     [
-        ("case_01", "precision", ["blocks.2.down"]),
+        ("steady_overflow", "precision", ["blocks.2.down"]),
         ("case_02", "data-or-maths", []),
         ("case_03", "precision", ["norm"]),
         ("case_04", "precision", []),
@@ -42,13 +42,13 @@ def test_the_cases_are_judged_and_left_as_they_were(start, train, case, verdict,
     found = editor.ask("whatIf", dtype="float32")
     assert (found["verdict"], names(found)) == (verdict, layers), found
     finish(run, editor)
-    if case in ("case_01", "case_15"):
+    if case in ("steady_overflow", "case_15"):
         assert run.stdout == train(CASES / f"{case}.py", None).stdout
 
 
 @pytest.mark.parametrize(
     ("case", "failing"),
-    [("case_01", "output: torch.float16 [64, 32], 0 NaN, 1 Inf"), ("case_06", "gradient:")],
+    [("steady_overflow", "output: torch.float16 [64, 32], 0 NaN, 1 Inf"), ("case_06", "gradient:")],
 )
 def test_an_exported_script_fails_as_the_layer_did(start, tmp_path, case, failing):
     _, editor, _ = held(start, CASES / f"{case}.py")
