@@ -1,61 +1,8 @@
 """The origin of a NaN or Inf is the value that did the harm, on the line marked `# origin`."""
 
-import textwrap
-
 import pytest
 
-BAD_STEP = 5
-
-SCRIPT = """
-from torch.utils.checkpoint import checkpoint
-
-def when_bad(bad, good):
-    return bad if step == {bad_step} else good
-
-class Middle(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = nn.Linear(8, 8)
-
-    def forward(self, x):
-{middle}
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem, self.middle, self.head = nn.Linear(4, 8), Middle(), nn.Linear(8, 3)
-
-    def forward(self, x):
-        x = self.stem(x)
-        return self.head({call})
-
-model = Model()
-opt = torch.optim.AdamW(model.parameters(), lr=1e-3)
-{setup}
-for step in range(8):
-    x, y = torch.randn(16, 4), torch.randint(0, 3, (16,))
-    opt.zero_grad()
-{loop}
-"""
-
-
-def script(
-    middle="return self.fc(x)",
-    call="self.middle(x)",
-    loop="F.cross_entropy(model(x), y).backward()\nopt.step()",
-    setup="",
-):
-    return SCRIPT.format(
-        bad_step=BAD_STEP,
-        middle=textwrap.indent(textwrap.dedent(middle), " " * 8),
-        call=call,
-        setup=textwrap.dedent(setup),
-        loop=textwrap.indent(textwrap.dedent(loop), " " * 4),
-    )
-
-
-LOG_OF_ZERO = "return self.fc((x.abs() * when_bad(0, 1)).log())  # origin"
-SQRT_AT_ZERO = "return self.fc((x.abs() * when_bad(0, 1)).sqrt())  # origin"
+from origins import BAD_STEP, LOG_OF_ZERO, SQRT_AT_ZERO, script
 
 # name: (script, kind, phase, module)
 ORIGINS = {
@@ -360,52 +307,3 @@ def test_a_fault_that_no_replay_shows_is_placed_only_by_seeing_it_live(train, gl
 def test_weights_that_were_bad_from_the_start(train):
     (found,) = train(script(setup="model.head.bias.data[0] = torch.nan")).findings
     assert (found["kind"], found["module"], found["step"]) == ("non-finite-weight", "head.bias", 0)
-
-
-HARMLESS = {
-    "NaN marks missing inputs": script(
-        loop="""
-        x[0, 0] = torch.nan
-        F.cross_entropy(model(x), y).backward()
-        opt.step()
-    """
-    ).replace("self.stem(x)", "self.stem(x.nan_to_num())"),
-    "a parameter holds -inf on purpose": script(
-        "return (self.fc(x) + self.forbidden).softmax(-1)",
-        setup="""
-        model.middle.forbidden = nn.Parameter(torch.tensor([-torch.inf] + [0.0] * 7))
-        opt.add_param_group({"params": [model.middle.forbidden]})
-        """,
-    ),
-    "the script drops a bad batch": script(
-        LOG_OF_ZERO,
-        loop="""
-        loss = F.cross_entropy(model(x), y)
-        loss.backward()
-        if loss.isfinite():
-            opt.step()
-        """,
-    ),
-    "gradients whose squares overflow": script(
-        loop="""
-        (F.cross_entropy(model(x), y) * 1e25).backward()
-        opt.step()
-    """
-    ).replace("AdamW(model.parameters(), lr=1e-3)", "SGD(model.parameters(), lr=1e-30)"),
-    "a scaler that settles below 1": script(
-        setup="scaler = torch.amp.GradScaler('cpu', init_scale=0.5)",
-        loop="""
-        with torch.autocast("cpu", dtype=torch.float16):
-            loss = F.cross_entropy(model(x), y) * 5e6
-        scaler.scale(loss).backward()
-        scaler.step(opt)
-        scaler.update()
-        assert step or scaler.get_scale() < 0.5
-        """,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", HARMLESS)
-def test_no_false_alarm(train, name):
-    assert train(HARMLESS[name]).findings == []
