@@ -18,7 +18,7 @@ from ..link.events import Json
 _MODULE_CALL = torch.nn.Module.__call__.__code__
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
 
 
 class Owner(enum.IntEnum):
@@ -31,7 +31,8 @@ class Owner(enum.IntEnum):
 
 @functools.cache
 def owner_of(file: str) -> Owner:
-    if file.startswith((_TORCH, _PROBE, "<")):
+    file = os.path.normcase(file)  # Windows spells its library both Lib and lib
+    if file.startswith(("<", *map(os.path.normcase, (_TORCH, _PROBE)))):
         return Owner.PLUMBING
     if "site-packages" in file or "dist-packages" in file:
         return Owner.LIBRARY
