@@ -12,10 +12,16 @@ export interface StepRange {
   last: number;
 }
 
+/**
+ * A thinned record has fewer steps than this, but a socket sends every one for as long as the run
+ * lasts. Then the latest third stay, and the older ones make do with another third.
+ */
+export const MOST_STEPS_HELD = 300_000;
+
 export class Series {
   // Arrays of nothing but numbers are stored unboxed, at 8 bytes a value.
-  private readonly steps: number[] = [];
-  private readonly values: number[] = [];
+  private steps: number[] = [];
+  private values: number[] = [];
   // A run that rolls back to a checkpoint repeats steps, so these need not be the two ends.
   private lowestStep = Infinity;
   private highestStep = -Infinity;
@@ -27,6 +33,7 @@ export class Series {
     this.values.push(value);
     this.lowestStep = Math.min(this.lowestStep, step);
     this.highestStep = Math.max(this.highestStep, step);
+    if (this.steps.length > MOST_STEPS_HELD) this.forgetDetail();
   }
 
   /** For a step that is told late, and so must not become the latest. */
@@ -55,6 +62,14 @@ export class Series {
 
     const points = spans.flatMap((span) => (span ? pointsOf(span) : []));
     return { steps: points.map(({ step }) => step), values: points.map(({ value }) => value) };
+  }
+
+  private forgetDetail(): void {
+    const third = MOST_STEPS_HELD / 3;
+    const [steps, values] = [this.steps.splice(-third), this.values.splice(-third)];
+    const old = this.thinned(third / 2);
+    this.steps = old.steps.concat(steps);
+    this.values = old.values.map((value) => value ?? NaN).concat(values);
   }
 }
 

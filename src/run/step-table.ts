@@ -1,5 +1,9 @@
 // When each recorded step happened. A rollback repeats step numbers, so rows are in order of time.
 import type { EventOf } from "../protocol/events";
+import { MOST_STEPS_HELD } from "./series";
+
+/** Clocks are aligned by the first steps, and the first good one is among them. */
+const FIRST_STEPS = 64;
 
 export class StepTable {
   // Columns, since arrays of nothing but numbers are stored unboxed.
@@ -12,6 +16,8 @@ export class StepTable {
   /** The rows whose step was skipped, and those with a loss or a gradient that was not finite. */
   readonly skipped = new Set<number>();
   readonly nonFinite = new Set<number>();
+
+  private limit = MOST_STEPS_HELD;
 
   get length(): number {
     return this.steps.length;
@@ -27,6 +33,7 @@ export class StepTable {
     }
     if (event.skipped) this.skipped.add(this.length - 1);
     if (isNonFinite) this.nonFinite.add(this.length - 1);
+    if (this.length > this.limit) this.forgetDetail();
   }
 
   /** For a step that is told late. One that is there already gets no second row. */
@@ -75,6 +82,39 @@ export class StepTable {
     const [before = step, since = until] = [this.steps[row - 1], this.times[row - 1]];
     // The step itself may have been thinned out.
     return after === step ? until : until - ((until - since) * (after - step)) / (after - before);
+  }
+
+  /** Old rows stay at even distances, and where a rollback or a skip begins or ends. */
+  private forgetDetail(): void {
+    const { steps, skipped, nonFinite } = this;
+    const third = MOST_STEPS_HELD / 3;
+    const old = this.length - third;
+    const stepAt = (row: number) => steps[row] as number;
+    const trained = steps.reduce(
+      (sum, step, row) => sum + Math.max(0, step - stepAt(row && row - 1)),
+      0,
+    );
+    const spanOf = (row: number) => Math.floor(stepAt(row) / Math.ceil(trained / third));
+    const kept = [...steps.keys()].filter(
+      (row) =>
+        row < FIRST_STEPS ||
+        row >= old ||
+        spanOf(row) !== spanOf(row - 1) ||
+        stepAt(row) < stepAt(row - 1) ||
+        stepAt(row) > stepAt(row + 1) ||
+        skipped.has(row) !== skipped.has(row - 1) ||
+        nonFinite.has(row) !== nonFinite.has(row - 1),
+    );
+    for (const rows of [skipped, nonFinite]) {
+      const moved = [...kept.keys()].filter((to) => rows.has(kept[to] as number));
+      rows.clear();
+      for (const row of moved) rows.add(row);
+    }
+    for (const column of [steps, this.times, this.loss, this.lossScale]) {
+      for (const [to, from] of kept.entries()) column[to] = column[from] as number;
+      column.length = kept.length;
+    }
+    this.limit = Math.max(MOST_STEPS_HELD, 1.5 * kept.length);
   }
 }
 

@@ -1,7 +1,9 @@
 import fc from "fast-check";
 import { describe, expect, test } from "vitest";
+import { Metrics } from "../../src/run/metrics";
 import { ProcessState } from "../../src/run/process";
 import { RecordParser } from "../../src/run/record";
+import { MOST_STEPS_HELD } from "../../src/run/series";
 import { SAMPLE, SAMPLE_LINES, sampleWith } from "./sample";
 
 function read(...pieces: string[]) {
@@ -87,4 +89,29 @@ test("a long run's ranges are sampled, but not its latest or those that show a f
   const more = Array.from({ length: 28 }, (_, index) => ranges(60 + index));
   for (const event of parser.push(`${more.join("\n")}\n`)) process.apply(event);
   expect(process.measures.get("Net")?.step).toBe(87);
+});
+
+test("steps that keep coming take bounded memory, and the latest and a skip stay", () => {
+  const metrics = new Metrics();
+  for (let step = 0; step < 700_000; step++) {
+    const loss = step === 1234 ? 99 : 1;
+    metrics.add({
+      type: "step",
+      seq: step,
+      time: step,
+      step,
+      optimizer: 0,
+      loss,
+      skipped: step === 777,
+    });
+  }
+  const { table, optimizers } = metrics;
+  const line = optimizers.get(0)?.loss.thinned(Infinity);
+  expect(Math.max(table.length, line?.steps.length ?? Infinity)).toBeLessThanOrEqual(
+    MOST_STEPS_HELD,
+  );
+  expect(line?.steps[line.values.indexOf(99)]).toBe(1234);
+  expect([...table.skipped].map((row) => table.steps[row])).toEqual([777]);
+  expect(table.steps.at(-100_000)).toBe(600_000);
+  expect(table.beganAt(5001, Infinity)).toBeCloseTo(5001);
 });

@@ -1,6 +1,6 @@
 """A small file that is overwritten in place, and so tells where a killed process was.
 
-Its first line is the position. Then come slots for the latest steps that thinning kept out of the
+Its first line is the position. Then come slots for the latest steps that are not in the
 record, and then whatever `faulthandler` writes as the process dies. The slots are allocated at the
 start, so they can still be written when the disk is full.
 """

@@ -73,9 +73,8 @@ class Record:
         if is_put_off:
             return
         if is_metric and self._is_being_replaced:
-            self.pulse.jot(
-                line
-            )  # so that the trainer need not wait, and a kill still loses no step
+            # So that the trainer need not wait, and a kill still loses no step.
+            self.pulse.jot(line)
             return
         began = monotonic()
         self.flush()

@@ -123,7 +123,8 @@ class Thinner:
             return record.tell()
 
     def _catch_up(self, copied: int) -> int:
-        with open(self._path, "rb") as record, open(self._draft, "ab") as draft:
+        with open(self._path, "rb") as record, open(self._draft, "r+b") as draft:
+            draft.seek(0, os.SEEK_END)  # appending would make a new one, had someone deleted it
             record.seek(copied)
             shutil.copyfileobj(record, draft)
             return record.tell()
