@@ -217,7 +217,7 @@ test("a script is launched with the bundled probe, in the workspace's bare .venv
   await editor.page.locator(".tab.active", { hasText: "where.py" }).waitFor();
   await editor.runCommand("Ulpscope: Debug Training Script");
   await status("where.py: finished").waitFor();
-  const printed = editor.page.locator(".repl").getByText("__init__.py");
+  const printed = editor.page.locator(".repl .monaco-list-row", { hasText: "__init__.py" });
   expect(await printed.first().innerText()).toMatch(
     /fp16_overflow.\.venv .*extensions.*dist.probe.ulpscope/,
   );

@@ -87,15 +87,20 @@ function DiffTable({ rows: byName, query }: { rows: TensorDiff[]; query: string 
   }, [byName, sorted]);
   const { scroller, first, end } = useVisibleRows(rows.length);
   useLayoutEffect(() => scroller.current?.scrollTo(0, 0), [query, sorted]);
-  // Long names need the room more than shapes that are the same in both.
-  const hasNewShape = useMemo(
-    () => rows.some(({ a, b }) => `${a?.shape}` !== `${b?.shape}`),
-    [rows],
+  // The names get all the room that the other columns can spare.
+  const [hasNewShape, status, dtype] = useMemo(
+    () => [
+      byName.some(({ a, b }) => `${a?.shape}` !== `${b?.shape}`),
+      widthOf(DIFF_COLUMNS[1], byName),
+      widthOf(DIFF_COLUMNS[2], byName),
+    ],
+    [byName],
   );
   return (
     <div class="list" ref={scroller} style={{ "--row-height": `${ROW_HEIGHT}px` }}>
       <table
         class={hasNewShape ? "diff" : "diff same-shapes"}
+        style={{ "--status": status, "--dtype": dtype }}
         aria-label="Differences"
         aria-rowcount={rows.length + 1}
       >
@@ -136,4 +141,10 @@ function DiffTable({ rows: byName, query }: { rows: TensorDiff[]; query: string 
       </table>
     </div>
   );
+}
+
+/** Of a column's longest text, with its padding. */
+function widthOf(column: DiffColumn | undefined, rows: TensorDiff[]): string {
+  const longest = rows.reduce((most, row) => Math.max(most, column?.cell(row).length ?? 0), 6);
+  return `calc(${longest}ch + 16px)`;
 }

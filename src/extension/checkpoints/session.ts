@@ -36,7 +36,7 @@ export class Session {
   /** With `baseline`, the page opens on a comparison with it. */
   constructor(
     private readonly host: SessionHost,
-    panel: vscode.WebviewPanel,
+    private readonly panel: vscode.WebviewPanel,
     private readonly source: Source,
     private baseline?: Source,
   ) {
@@ -67,7 +67,7 @@ export class Session {
       case "cells":
         return location && this.showCells(location, message.tensor, message.index);
       case "compare":
-        return this.host.pickOther(this.source).then((other) => other && this.compare(other));
+        return this.askAndCompare();
       case "stopComparing":
         return this.tasks.get("diff")?.abort();
     }
@@ -153,6 +153,14 @@ export class Session {
     } catch (error) {
       post({ type: "picture", tensor, picture: failed(error) });
     }
+  }
+
+  private async askAndCompare(): Promise<void> {
+    const other = await this.host.pickOther(this.source);
+    if (!other) return;
+    // A picker does not always give the keys back to a page.
+    this.panel.reveal();
+    await this.compare(other);
   }
 
   private async compare(other: Source): Promise<void> {

@@ -91,7 +91,7 @@ export function layerTooltip(layer: Layer): vscode.MarkdownString {
   ]);
   const headroom = rows.some((cells) => cells.at(-1)) ? "Headroom" : "";
   const table = [
-    `| Step ${step} | Dtype | Shape | Values | ${headroom} |`,
+    `| Step ${step} | Dtype&emsp;| Shape | Values | ${headroom} |`,
     "|:--|:--|:--|:--|--:|",
     // A hover's table has no space between its columns.
     ...rows.map((cells) => `| ${cells.map(markdownText).join("&emsp;| ")} |`),

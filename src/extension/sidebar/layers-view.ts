@@ -96,6 +96,7 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
       this.outline = { tree, models };
       this.looks.clear();
       this.hovers.clear();
+      this.revealed = undefined;
       this.changed.fire(undefined);
     } else if (shown) {
       const stale = [...(isRemeasured ? this.staleRows() : []), ...this.staleHovers(shown)];

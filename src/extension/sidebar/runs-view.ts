@@ -88,6 +88,7 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
       isUnwatched(run) && "not watched",
       // The step is in the status bar. Here it would redraw the row all day.
       status === "live" ? "live" : runProgress(run),
+      status === "live" && hasError(run) && "fault",
       incidents.length > 0 && counted(incidents.length, "incident"),
       isAttached && "attached",
       "url" in run.attachTo && "by address",
