@@ -6,7 +6,7 @@ import subprocess
 import sys
 import textwrap
 
-from trainer import HANG_SECONDS, PRELUDE
+from trainer import HANG_SECONDS, PRELUDE, wait_for
 
 SETUP = """
 import contextlib, datetime, hashlib, os, time
@@ -110,7 +110,9 @@ class Record:
 
     @property
     def endpoint_file(self):
-        return self.path.with_name(self.path.name.replace(".ulpscope.jsonl", ".endpoint.json"))
+        path = self.path.with_name(self.path.name.replace(".ulpscope.jsonl", ".endpoint.json"))
+        wait_for(path.exists)  # it is published after the record has begun
+        return path
 
 
 def records_of(folder):

@@ -105,7 +105,7 @@ def test_only_metrics_go_and_none_that_belongs_to_a_finding(tmp_path):
     writer.thin()
     assert [it for it in writer.events()[1:] if it["type"] not in ("step", "layers")] == others
     assert writer.steps() == [*range(64), 777, *range(936, 1065), 3999]
-    assert writer.steps("layers") == [0, 1000, 3990]
+    assert writer.steps("layers") == [1000, 3990]
 
 
 @pytest.mark.parametrize("seed", range(2))

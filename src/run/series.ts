@@ -20,8 +20,8 @@ export const MOST_STEPS_HELD = 300_000;
 
 export class Series {
   // Arrays of nothing but numbers are stored unboxed, at 8 bytes a value.
-  private steps: number[] = [];
-  private values: number[] = [];
+  private readonly steps: number[] = [];
+  private readonly values: number[] = [];
   // A run that rolls back to a checkpoint repeats steps, so these need not be the two ends.
   private lowestStep = Infinity;
   private highestStep = -Infinity;
@@ -68,8 +68,12 @@ export class Series {
     const third = MOST_STEPS_HELD / 3;
     const [steps, values] = [this.steps.splice(-third), this.values.splice(-third)];
     const old = this.thinned(third / 2);
-    this.steps = old.steps.concat(steps);
-    this.values = old.values.map((value) => value ?? NaN).concat(values);
+    // In place, so that the numbers stay unboxed.
+    this.steps.length = this.values.length = 0;
+    for (const line of [old, { steps, values }]) {
+      for (const step of line.steps) this.steps.push(step);
+      for (const value of line.values) this.values.push(value ?? NaN);
+    }
   }
 }
 

@@ -89,33 +89,38 @@ export class StepTable {
     const { steps, skipped, nonFinite } = this;
     const third = MOST_STEPS_HELD / 3;
     const old = this.length - third;
-    const stepAt = (row: number) => steps[row] as number;
-    const trained = steps.reduce(
-      (sum, step, row) => sum + Math.max(0, step - stepAt(row && row - 1)),
-      0,
-    );
-    const spanOf = (row: number) => Math.floor(stepAt(row) / Math.ceil(trained / third));
-    const kept = [...steps.keys()].filter(
-      (row) =>
-        row < FIRST_STEPS ||
-        row >= old ||
-        spanOf(row) !== spanOf(row - 1) ||
-        stepAt(row) < stepAt(row - 1) ||
-        stepAt(row) > stepAt(row + 1) ||
-        skipped.has(row) !== skipped.has(row - 1) ||
-        nonFinite.has(row) !== nonFinite.has(row - 1),
-    );
+    let trained = 0;
+    for (let row = 1; row < old; row++) {
+      trained += Math.max(0, (steps[row] as number) - (steps[row - 1] as number));
+    }
+    const span = Math.ceil(trained / third);
+    const edges = new Set([skipped, nonFinite].flatMap((rows) => edgesOf(rows)));
+    const kept: number[] = [];
+    for (let row = 0; row < steps.length; row++) {
+      const [before, step] = [steps[row - 1] as number, steps[row] as number];
+      const isJump = step < before || step > (steps[row + 1] as number);
+      const opensSpan = Math.floor(step / span) !== Math.floor(before / span);
+      if (row < FIRST_STEPS || row >= old || opensSpan || isJump || edges.has(row)) kept.push(row);
+    }
     for (const rows of [skipped, nonFinite]) {
-      const moved = [...kept.keys()].filter((to) => rows.has(kept[to] as number));
+      const moved = [...rows].filter((row) => kept[firstFrom(kept, row)] === row);
       rows.clear();
-      for (const row of moved) rows.add(row);
+      for (const row of moved) rows.add(firstFrom(kept, row));
     }
     for (const column of [steps, this.times, this.loss, this.lossScale]) {
-      for (const [to, from] of kept.entries()) column[to] = column[from] as number;
+      for (let row = 0; row < kept.length; row++)
+        column[row] = column[kept[row] as number] as number;
       column.length = kept.length;
     }
     this.limit = Math.max(MOST_STEPS_HELD, 1.5 * kept.length);
   }
+}
+
+/** The first row of each run of `rows`, and the row after it. */
+function edgesOf(rows: Set<number>): number[] {
+  return [...rows].flatMap((row) =>
+    [row, row + 1].filter((it) => rows.has(it) !== rows.has(it - 1)),
+  );
 }
 
 /** The index of the first of the ascending `times` that is at or after `time`, or their number. */

@@ -19,7 +19,7 @@ const LAYER_BYTES_PER_SECOND = 20_000;
 /**
  * One rank is killed at 60% of the steps, and the job resumes from its save at 50%. Layer ranges
  * are written as often as the probe would if audits cost nothing. With `thinned`, each record is
- * as large as the probe lets it grow before it thins it again. Otherwise it has all that was written.
+ * as large as the probe lets it grow before it thins it again. Otherwise it keeps every step too.
  * @param {string} folder
  * @param {{ ranks: number, steps: number, thinned?: boolean }} size
  */
@@ -60,7 +60,7 @@ function writeProcess({
   const written = { step: 0, pace: 0, layers: 0 };
   /** @param {number} bytes */
   const strideAfter = (bytes) => (bytes < SHARE_IN_FULL * allowance ? 1 : stride);
-  const stays = thinned ? thinning(first, last, stride, allowance) : () => true;
+  const stays = thinning(first, last, stride, allowance);
   /** @type {{ time: number, step: number }[]} */
   let leftOut = [];
   let lastKept = first;
@@ -90,7 +90,8 @@ function writeProcess({
     const count = step - first + 1;
     if (step % strideAfter(written.step) === 0) {
       written.step += BYTES.step;
-      if (stays("step", step) || step === savedAt) emit("step", { step, ...metricsOf(step) });
+      if (!thinned || stays("step", step) || step === savedAt)
+        emit("step", { step, ...metricsOf(step) });
       lastKept = step;
     } else if (last - step <= 2 * RECENT_STEPS) {
       leftOut = [...leftOut.slice(1 - RECENT_STEPS), { time, step, ...metricsOf(step) }];
@@ -127,7 +128,7 @@ function writeProcess({
 }
 
 /**
- * Whether a metric stays: one of the first or latest, or of a whole allowance written since the
+ * Whether a metric stays: a first step, the latest of its type, or of a whole allowance written since the
  * record was last thinned, or of the older ones that fill their share of another.
  * @param {number} first @param {number} last @param {number} stride @param {number} allowance
  */
@@ -143,8 +144,8 @@ function thinning(first, last, stride, allowance) {
   const credit = { step: 0, pace: 0, layers: 0 };
   /** @param {keyof typeof SHARES} type @param {number} step */
   return (type, step) => {
-    const edge = type === "step" ? RECENT_STEPS : 1;
-    if (step < first + edge || step >= Math.min(thinnedAt, last - apart[type])) return true;
+    const isFirst = type === "step" && step < first + RECENT_STEPS;
+    if (isFirst || step >= Math.min(thinnedAt, last - apart[type])) return true;
     credit[type] += (SHARES[type] * allowance * apart[type]) / (thinnedAt - first);
     if (credit[type] < BYTES[type]) return false;
     credit[type] -= BYTES[type];

@@ -155,3 +155,28 @@ def test_ranks_that_the_script_launches_as_new_pythons_are_watched(train):
     """)
     records = records_of(run.run_dir)
     assert [(r.start["rank"], len(r.events("step"))) for r in records] == [(0, 1), (1, 1)]
+
+
+def test_eight_ranks_agree_on_where_a_nan_began(train):
+    body = f"""
+        model = DDP(model); {ADAM}
+        fit(model, opt, range(6), gain=lambda step: float((rank, step) != (6, 3)))
+    """
+    run = train(workers(body, 8))
+    findings = sorted(findings_of(run), key=lambda it: it["rank"])
+    assert [it.get("fromRank") for it in findings] == [6, 6, 6, 6, 6, 6, None, 6]
+    assert (findings[6]["step"], findings[6]["line"]) == (3, run.line_of("# origin"))
+
+
+@pytest.mark.parametrize("keeps_parameters", [False, True])
+def test_fsdp1_gives_the_rank_and_the_block(train, keeps_parameters):
+    body = f"""
+        from torch.distributed.fsdp import FullyShardedDataParallel, wrap
+        model = FullyShardedDataParallel(
+            model, auto_wrap_policy=wrap.ModuleWrapPolicy([Block]), device_id=torch.device("cpu"),
+            use_orig_params={keeps_parameters},
+        )
+        {ADAM}; fit(model, opt, range(6), gain=lambda step: float((rank, step) != (1, 3)))
+    """
+    (found,) = [it for it in findings_of(train(workers(body))) if "fromRank" not in it]
+    assert (found["rank"], found["step"], found["module"]) == (1, 3, "second")

@@ -24,6 +24,7 @@ SHARES = {"step": 0.5, "layers": 0.25, "pace": 0.25}
 _CHANGE_SECONDS = 0.05
 _CHANGE_SHARE = 1 / 5
 _PHASES = ("optimizer", "between", "forward", "backward")
+_TOP_LEVEL = 64
 _BLOCK = 8  # steps; the reader dates a change of pace by three blocks before it and two after
 
 _METRIC = re.compile(
@@ -56,10 +57,11 @@ class _Metrics:
 
     def add(self, line: int, step: int, size: int) -> None:
         if not self.steps:
-            self.needed.add(step)
-        # A step's lines, one for each optimizer or model, stay or go together.
-        is_same_step = self.steps and step == self.latest
-        self.levels.append(self.levels[-1] if is_same_step else (step ^ self.latest).bit_length())
+            self.levels.append(_TOP_LEVEL)
+        elif step == self.latest:  # one for each optimizer or model, which stay or go together
+            self.levels.append(self.levels[-1])
+        else:
+            self.levels.append((step ^ self.latest).bit_length())
         self.lines.append(line)
         self.steps.append(step)
         self.sizes.append(size)
