@@ -1,9 +1,10 @@
-// `npm test`; with --full, `npm run test:full`; and with --cuda, `npm run test:cuda`.
+// `npm test`; with --full, `npm run test:full`; and likewise --cuda and --oldest.
 import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { join } from "node:path";
+import { delimiter, join } from "node:path";
 import { findChromium } from "./chromium.mjs";
-import { findCodeServer } from "./code-server.mjs";
+import { findCodeServer, oldestCodeServerFolder } from "./code-server.mjs";
+import { oldestPython } from "./oldest-python.mjs";
 import { root, venvPython } from "./paths.mjs";
 import { setup } from "./setup.mjs";
 import { announce, run, tool } from "./shell.mjs";
@@ -30,6 +31,15 @@ if (process.argv.includes("--cuda")) {
   process.exit();
 }
 
+if (process.argv.includes("--oldest")) {
+  const python = oldestPython();
+  announce("Testing the probe on the oldest Python and torch");
+  // torch 2.6 cannot run FSDP2 on a CPU, and has no Muon for the example.
+  const supported = "not (fsdp2 or sharded_model or test_shards or test_example.py)";
+  run(python, [...pytest, "--ignore=tests/full", "--ignore=tests/cuda", "-k", supported], inPython);
+  process.exit();
+}
+
 findCodeServer();
 env.CHROMIUM = findChromium();
 
@@ -52,3 +62,11 @@ run(
 
 announce("Testing the core, the command line, the debugger and the editor");
 tool("vitest", ["run", ...(full ? [] : ["--exclude=test/full/**"])], { env });
+
+if (full) {
+  announce("Testing in the oldest VS Code");
+  const PATH = `${oldestCodeServerFolder()}${delimiter}${env.PATH}`;
+  tool("vitest", ["run", "test/editor/main-job", "test/editor/language"], {
+    env: { ...env, PATH },
+  });
+}
