@@ -26,7 +26,7 @@ OWNERS = {
 OF_OTHER_LIBRARIES = {"_take_model_step", "_global_grad_norm", "_ForwardRedirection", "_hf_hook"}
 DOCUMENTED = {"_getframe"}
 # They have tests of their own.
-ELSEWHERE = ("ranks", "incidents", "link", "session.py", "state.py")
+ELSEWHERE = ("ranks", "incidents", "link", "session.py", "state.py", "files.py")
 
 
 def private_names(source):

@@ -84,7 +84,13 @@ def test_deepspeed(train, stage, dtype):
 
 def test_zero_with_torchs_autocast_and_scaler(train):
     precision = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
+    # DeepSpeed 0.20.3 skips a step without telling this scaler, which so never backs off.
     loop = DEEPSPEED.format(stage=1, precision=precision).replace(
+        "        engine.step()",
+        """        engine.step()
+        if engine.skipped_steps: engine.optimizer.torch_autocast_gradscaler.update(256.0)""",
+    )
+    loop = loop.replace(
         "    for batch in",
         "    engine.optimizer.torch_autocast_gradscaler._init_scale = 2.0**20\n    for batch in",
     )
