@@ -6,6 +6,9 @@ import { Metrics } from "./metrics";
 import type { Dump, LastWords } from "./pulse";
 import { parseEvent } from "./record";
 
+/** More than a thinned record has. A socket sends every one, for as long as the run lasts. */
+const MOST_PACES = 80_000;
+
 /** One trainer process, as its events describe it. The socket and the record both feed this. */
 export class ProcessState {
   /** Absent only if the first line of the record was lost. */
@@ -182,7 +185,7 @@ export class ProcessState {
         this.stalls.push(event);
         break;
       case "pace":
-        this.paces.push(event);
+        this.addPace(event);
         break;
       case "restore":
         this.restores.push(event);
@@ -237,6 +240,15 @@ export class ProcessState {
       this.apply({ type: "gap", seq: 0, time, part: "record", message });
       this.apply({ type: "end", seq: 0, time, steps: step, exitCode });
     }
+  }
+
+  private addPace(event: EventOf<"pace">): void {
+    if (this.paces.push(event) <= MOST_PACES) return;
+    // Every rank keeps the same steps, since they are compared.
+    const old = this.paces.splice(0, MOST_PACES / 2);
+    const steps = old.reduce((most, { step }) => Math.max(most, step), 0) - (old[0]?.step ?? 0);
+    const stride = 2 ** Math.ceil(Math.log2(Math.max(1, steps / (MOST_PACES / 4))));
+    this.paces.unshift(...old.filter(({ step }) => step % stride === 0).slice(-MOST_PACES / 4));
   }
 
   private addMeasures(event: EventOf<"layers">): void {

@@ -12,11 +12,8 @@ export interface StepRange {
   last: number;
 }
 
-/**
- * A thinned record has fewer steps than this, but a socket sends every one for as long as the run
- * lasts. Then the latest third stay, and the older ones make do with another third.
- */
-export const MOST_STEPS_HELD = 300_000;
+/** A line is drawn in some hundreds of spans, so a long run's older points need not all be held. */
+export const MOST_POINTS = 12_000;
 
 export class Series {
   // Arrays of nothing but numbers are stored unboxed, at 8 bytes a value.
@@ -25,6 +22,7 @@ export class Series {
   // A run that rolls back to a checkpoint repeats steps, so these need not be the two ends.
   private lowestStep = Infinity;
   private highestStep = -Infinity;
+  private limit = MOST_POINTS;
 
   /** Undefined, a value that was not measured, is left out. */
   add(step: number, value: number | undefined): void {
@@ -33,7 +31,7 @@ export class Series {
     this.values.push(value);
     this.lowestStep = Math.min(this.lowestStep, step);
     this.highestStep = Math.max(this.highestStep, step);
-    if (this.steps.length > MOST_STEPS_HELD) this.forgetDetail();
+    if (this.steps.length > this.limit) this.forgetDetail();
   }
 
   /** For a step that is told late, and so must not become the latest. */
@@ -64,16 +62,23 @@ export class Series {
     return { steps: points.map(({ step }) => step), values: points.map(({ value }) => value) };
   }
 
+  /** Of old points, the extremes stay, and those on a stride, which every rank's shard then has. */
   private forgetDetail(): void {
-    const third = MOST_STEPS_HELD / 3;
-    const [steps, values] = [this.steps.splice(-third), this.values.splice(-third)];
-    const old = this.thinned(third / 2);
-    // In place, so that the numbers stay unboxed.
-    this.steps.length = this.values.length = 0;
-    for (const line of [old, { steps, values }]) {
-      for (const step of line.steps) this.steps.push(step);
-      for (const value of line.values) this.values.push(value ?? NaN);
+    const { steps, values } = this;
+    const old = steps.length - MOST_POINTS / 6;
+    const spans = MOST_POINTS / 10;
+    const stride = 2 ** Math.ceil(Math.log2((this.highestStep - this.lowestStep + 1) / spans));
+    const extremes = new Set(this.thinned(spans).steps);
+    let kept = 0;
+    for (let row = 0; row < steps.length; row++) {
+      const step = steps[row] as number;
+      if (row < old && step % stride !== 0 && !extremes.has(step)) continue;
+      steps[kept] = step;
+      values[kept++] = values[row] as number;
     }
+    steps.length = values.length = kept;
+    // Steps that were made many times over stay as often.
+    this.limit = Math.max(MOST_POINTS, 2 * kept);
   }
 }
 

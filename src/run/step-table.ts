@@ -1,7 +1,11 @@
 // When each recorded step happened. A rollback repeats step numbers, so rows are in order of time.
 import type { EventOf } from "../protocol/events";
-import { MOST_STEPS_HELD } from "./series";
 
+/**
+ * A thinned record has fewer steps than this, but a socket sends every one for as long as the run
+ * lasts. Then the latest third stay, and the older ones make do with another third.
+ */
+export const MOST_STEPS_HELD = 300_000;
 /** Clocks are aligned by the first steps, and the first good one is among them. */
 const FIRST_STEPS = 64;
 
@@ -112,7 +116,7 @@ export class StepTable {
         column[row] = column[kept[row] as number] as number;
       column.length = kept.length;
     }
-    this.limit = Math.max(MOST_STEPS_HELD, 1.5 * kept.length);
+    this.limit = Math.max(MOST_STEPS_HELD, 1.25 * kept.length);
   }
 }
 

@@ -3,7 +3,8 @@ import { describe, expect, test } from "vitest";
 import { Metrics } from "../../src/run/metrics";
 import { ProcessState } from "../../src/run/process";
 import { RecordParser } from "../../src/run/record";
-import { MOST_STEPS_HELD } from "../../src/run/series";
+import { MOST_POINTS } from "../../src/run/series";
+import { MOST_STEPS_HELD } from "../../src/run/step-table";
 import { SAMPLE, SAMPLE_LINES, sampleWith } from "./sample";
 
 function read(...pieces: string[]) {
@@ -93,7 +94,7 @@ test("a long run's ranges are sampled, but not its latest or those that show a f
 
 test("steps that keep coming take bounded memory, and the latest and a skip stay", () => {
   const metrics = new Metrics();
-  for (let step = 0; step < 700_000; step++) {
+  for (let step = 0; step < 400_000; step++) {
     const loss = step === 1234 ? 99 : 1;
     metrics.add({
       type: "step",
@@ -107,11 +108,21 @@ test("steps that keep coming take bounded memory, and the latest and a skip stay
   }
   const { table, optimizers } = metrics;
   const line = optimizers.get(0)?.loss.thinned(Infinity);
-  expect(Math.max(table.length, line?.steps.length ?? Infinity)).toBeLessThanOrEqual(
-    MOST_STEPS_HELD,
-  );
+  expect(table.length).toBeLessThanOrEqual(MOST_STEPS_HELD);
+  expect(line?.steps.length).toBeLessThanOrEqual(MOST_POINTS);
+  expect(line?.steps).toEqual(expect.arrayContaining([512, 1024, 399_872]));
   expect(line?.steps[line.values.indexOf(99)]).toBe(1234);
   expect([...table.skipped].map((row) => table.steps[row])).toEqual([777]);
-  expect(table.steps.at(-100_000)).toBe(600_000);
+  expect(table.steps.at(-100_000)).toBe(300_000);
   expect(table.beganAt(5001, Infinity)).toBeCloseTo(5001);
+});
+
+test("step timings that keep coming take bounded memory, and reach back to the start", () => {
+  const process = new ProcessState("p");
+  const phases = { steps: 8, optimizer: 0, between: 0, forward: 1, backward: 1 };
+  for (let step = 8; step < 2_000_000; step += 8) {
+    process.apply({ type: "pace", seq: step, time: step, step, ...phases });
+  }
+  expect(process.paces.length).toBeLessThanOrEqual(80_000);
+  expect(process.paces[0]?.step).toBeLessThan(1000);
 });
