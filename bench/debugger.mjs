@@ -3,7 +3,7 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync, readdirSync, rmSync } from "node:fs";
-import { tmpdir } from "node:os";
+import { availableParallelism, tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { setTimeout as delay } from "node:timers/promises";
@@ -12,6 +12,7 @@ import { root, venvPython } from "../scripts/paths.mjs";
 
 const ROUNDS = 12;
 const FAULTS = 5;
+const THREADS = [...new Set([1, availableParallelism()])];
 const TARGET_SECONDS = 1;
 const ONE = "model.layers.2.mlp.down_proj";
 /** In the order of the trainer's faults, each with the layer that it begins in. */
@@ -27,7 +28,12 @@ const BREAKPOINTS = [
 const turns = BREAKPOINTS.length;
 
 const runDir = mkdtempSync(join(tmpdir(), "ulpscope-bench-"));
-const script = [join(root, "bench", "debugger_trainer.py"), (ROUNDS + 1) * turns, FAULTS];
+const script = [
+  join(root, "bench", "debugger_trainer.py"),
+  (ROUNDS + 1) * turns,
+  FAULTS,
+  ...THREADS,
+];
 const flags = ["-m", "ulpscope", "--dir", runDir, "--wait", "--no-audits"];
 const trainer = spawn(venvPython, [...flags, ...script], { stdio: ["ignore", "pipe", "ignore"] });
 const printed = [];
@@ -37,13 +43,17 @@ const ended = once(trainer, "close");
 
 try {
   const editor = await attach();
-  const stops = [];
+  const series = [];
   for (const phase of Object.keys(ORIGINS)) {
-    for (let fault = 0; fault < FAULTS; fault++)
-      stops.push(await timeStop(editor, phase, fault === FAULTS - 1));
+    for (const threads of THREADS) {
+      const stops = [];
+      for (let fault = 0; fault < FAULTS; fault++)
+        stops.push(await timeStop(editor, phase, fault === FAULTS - 1));
+      series.push({ phase, threads, stops });
+    }
   }
   await ended;
-  report(stops);
+  report(series);
 } finally {
   for (const child of [trainer, adapter]) child.kill();
   await ended;
@@ -72,7 +82,7 @@ async function timeStop(editor, phase, withWhatIf) {
   const [top] = (await editor.stackTraceRequest({ threadId: 1 })).body.stackFrames;
   if (top.name !== ORIGINS[phase]) throw new Error(`It stopped in ${top.name}.`);
   const { failed, backwardEnded } = printed.at(-1);
-  const stop = { phase, sinceCheck: now - backwardEnded, sinceOperation: now - failed };
+  const stop = { script: backwardEnded - failed, probe: now - backwardEnded, total: now - failed };
   if (withWhatIf) {
     const { body } = await editor.customRequest("whatIf", {});
     stop.whatIf = `${(Date.now() / 1000 - now).toFixed(1)} s for ${body.replays} replays (${body.verdict})`;
@@ -87,7 +97,7 @@ function median(numbers) {
   return numbers.toSorted((a, b) => a - b)[numbers.length >> 1];
 }
 
-function report(stops) {
+function report(series) {
   const times = BREAKPOINTS.map((_, turn) =>
     printed.filter(({ step }) => step >= turns && step % turns === turn).map((it) => it.seconds),
   );
@@ -97,17 +107,16 @@ function report(stops) {
     "Median, relative": median(times[turn].map((it, round) => it / times[0][round])).toFixed(3),
   }));
   console.table(costs);
-  const cpu = printed.flatMap(({ probeSeconds }) => probeSeconds ?? []);
-  const rows = Object.keys(ORIGINS).map((phase, index) => {
-    const own = stops.filter((stop) => stop.phase === phase);
-    const seconds = (key) => median(own.map((stop) => stop[key])).toFixed(2);
+  const rows = series.map(({ phase, threads, stops }) => {
+    const seconds = (key) => median(stops.map((stop) => stop[key])).toFixed(2);
     return {
       "Fault in": phase,
-      "From the end of backward, s": seconds("sinceCheck"),
-      "The first time": own[0].sinceCheck.toFixed(2),
-      "From the operation, s": seconds("sinceOperation"),
-      "Least probe CPU, s": Math.min(...cpu.slice(index * FAULTS, (index + 1) * FAULTS)).toFixed(2),
-      "What-if": own.at(-1).whatIf,
+      Threads: threads,
+      "The rest of the script's step, s": seconds("script"),
+      "Then to the stop, s": seconds("probe"),
+      "The first time": stops[0].probe.toFixed(2),
+      "In all, s": seconds("total"),
+      "What-if": stops.at(-1).whatIf,
     };
   });
   console.table(rows);

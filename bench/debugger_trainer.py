@@ -7,7 +7,7 @@ import time
 import torch
 from reference_model import build
 
-SOUND_STEPS, FAULTS = map(int, sys.argv[1:])
+SOUND_STEPS, FAULTS, *THREADS = map(int, sys.argv[1:])
 
 model, optimizer, step = build()
 for number in range(SOUND_STEPS):
@@ -32,15 +32,15 @@ def root_of_positives(x: torch.Tensor) -> torch.Tensor:
 
 def update(step: object = optimizer.step) -> None:
     print(json.dumps({**marks, "backwardEnded": time.time()}), flush=True)
-    started = time.process_time()
-    step()  # skipped by the editor, so all of this is the probe's
-    print(json.dumps({"probeSeconds": time.process_time() - started}), flush=True)
+    step()
 
 
 def fail() -> None:
-    for _ in range(FAULTS):
-        marks.clear()
-        step()
+    for threads in THREADS:
+        torch.set_num_threads(threads)
+        for _ in range(FAULTS):
+            marks.clear()
+            step()
 
 
 optimizer.step = update
