@@ -61,7 +61,7 @@ export function dashboardOf(
   const all = [...restartEvents(attempts), ...attempts.flatMap(eventsOf)];
   const kinds = groupBy(all, ({ kind }) => kind);
   const lastStep = attempts.reduce((last, it) => Math.max(last, it.metrics.latestStep ?? 0), 0);
-  const listable = kinds.map(withSkipsSummed);
+  const listable = kinds.map((ofKind) => withSkipsSummed(ofKind, attempts));
   const events = listable.flatMap((ofKind) => ofKind.slice(-LISTED_PER_KIND));
   return {
     charts: chartsOf(process, attempts, processes),
@@ -116,7 +116,15 @@ function chartsOf(
 
 const at = (step: number) => ({ first: step, last: step });
 const lengthOf = ({ first, last }: StepRange) => last - first + 1;
-const describeSkips = (count: number) => `the scaler skipped ${counted(count, "step")}`;
+
+/** A thinned record may lack most steps of an old stretch. */
+function countSteps(count: number, processes: ProcessState[]): string {
+  const isThinned = processes.some(({ start }) => start?.thinned);
+  return `${isThinned ? "at least " : ""}${counted(count, "step")}`;
+}
+
+const describeSkips = (count: number, processes: ProcessState[]) =>
+  `the scaler skipped ${countSteps(count, processes)}`;
 
 function eventsOf(process: ProcessState): ListedEvent[] {
   const { metrics, findings } = process;
@@ -129,11 +137,15 @@ function eventsOf(process: ProcessState): ListedEvent[] {
       (range): ListedEvent => ({
         kind: "nonFinite",
         ...range,
-        text: `NaN or Inf on ${counted(lengthOf(range), "step")}`,
+        text: `NaN or Inf on ${countSteps(lengthOf(range), [process])}`,
       }),
     ),
     ...metrics.skipped.map(
-      (range): ListedEvent => ({ kind: "skipped", ...range, text: describeSkips(lengthOf(range)) }),
+      (range): ListedEvent => ({
+        kind: "skipped",
+        ...range,
+        text: describeSkips(lengthOf(range), [process]),
+      }),
     ),
     ...checkpointEvents(process),
   ];
@@ -147,10 +159,10 @@ function restartEvents(attempts: ProcessState[]): ListedEvent[] {
 }
 
 /** A scaler skips now and then for as long as it runs, which would bury the other events. */
-function withSkipsSummed(ofKind: ListedEvent[]): ListedEvent[] {
+function withSkipsSummed(ofKind: ListedEvent[], attempts: ProcessState[]): ListedEvent[] {
   if (ofKind[0]?.kind !== "skipped" || ofKind.length <= SKIPS_LISTED) return ofKind;
   const count = ofKind.reduce((sum, range) => sum + lengthOf(range), 0);
-  const text = describeSkips(count);
+  const text = describeSkips(count, attempts);
   return joinRanges(ofKind, Infinity).map((range) => ({ ...range, kind: "skipped", text }));
 }
 

@@ -1,5 +1,6 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
+import type { EventOf } from "../../src/protocol/events";
 import { dashboardOf } from "../../src/run/dashboard";
 import { ProcessState } from "../../src/run/process";
 import { Series } from "../../src/run/series";
@@ -139,4 +140,16 @@ test("many skips are one event, and each keeps its mark", () => {
   const { events, marks } = dashboardOf(processOf(steps));
   expect(events).toMatchObject([{ first: 5, last: 195, text: "the scaler skipped 20 steps" }]);
   expect(marks).toHaveLength(20);
+});
+
+test("the steps that thinning left are not given as all that there were", () => {
+  const steps = Array.from({ length: 20 }, (_, index) => {
+    return { type: "step", step: 64 * index, loss: index === 19 ? "NaN" : 1, skipped: true };
+  });
+  const process = processOf(steps);
+  process.start = { ...(sampleProcess().start as EventOf<"start">), thinned: 1 };
+  expect(dashboardOf(process).events.map(({ text }) => text)).toEqual([
+    "NaN or Inf on at least 1 step",
+    "the scaler skipped at least 20 steps",
+  ]);
 });
