@@ -55,6 +55,18 @@ test("downtime runs to the first good step, and goodput also pays for the steps 
   expect(story.goodput?.fraction).toBeCloseTo(19 / 43);
 });
 
+test.each([
+  [true, 10],
+  [false, 7],
+])("a killed rank whose last steps never arrived, sharded: %s", (sharded, step) => {
+  const before = [{ type: "layout", rank: 1, worldSize: 2, sharded }];
+  const story = tell([
+    rankOf({ rank: 0, later: [failed("peer", 10)] }),
+    rankOf({ rank: 1, steps: [0, 7], before }),
+  ]);
+  expect(gists(story)).toEqual([["killed", 1, step, 0, false]]);
+});
+
 test("clocks that are hours apart change nothing", () => {
   const skew = fc.integer({ min: 0, max: 18 }).map((it) => it * 1000);
   const check = (skews: number[]) => {

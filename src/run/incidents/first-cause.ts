@@ -42,7 +42,7 @@ export function failureOf(
   if (failed.length === 0) return undefined;
 
   const { onset, rank } = onsetOf(members, failed, clock);
-  const incident = incidentFrom(onset);
+  const incident = incidentFrom({ ...onset, step: stepOf(onset, members) });
   const others = failed.filter(({ process }) => process !== onset.process);
   const [noticed] = others.toSorted((a, b) => a.time - b.time);
   if (noticed) {
@@ -79,6 +79,20 @@ function onsetOf(
   return {
     onset: { kind: fate.kind as IncidentKind, process, step, phase, cause, time, file, line },
   };
+}
+
+/**
+ * A rank that is heard through the store or a socket has no pulse file, and a kill cuts off its
+ * latest steps. Ranks that share gradients cannot have finished a step without it.
+ */
+function stepOf({ kind, process, step }: Onset, members: Member[]): number {
+  const isExact = ({ pulse, failure, end }: ProcessState) => Boolean(pulse ?? failure ?? end);
+  const sharesGradients =
+    process.layout?.sharded || process.verifications.some(({ against }) => against === "replicas");
+  const witnesses = members.filter((it) => isExact(it.process));
+  if (kind !== "killed" || isExact(process) || !sharesGradients || !witnesses[0]) return step;
+  const reached = witnesses.reduce((least, it) => Math.min(least, it.step), Infinity);
+  return Math.max(step, reached);
 }
 
 function handicapped({ fate, time }: Failed): number {
