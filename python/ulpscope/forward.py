@@ -55,9 +55,10 @@ class Forward:
         self.trace = StepTrace(replayer)
         self.scaler: Any = None  # the one that scaled this step's loss
         self.compiled: weakref.WeakSet[Module] = weakref.WeakSet()
-        # Told when a model is called, and when backward begins.
+        # Told when a model is called, and when backward begins and returns.
         self.on_call: Callable[[], None] = lambda: None
         self.on_backward: Callable[[], None] = lambda: None
+        self.on_backward_end: Callable[[], None] = lambda: None
         self._auditing = auditing
         self._choose_observers = choose_observers
         self._observers: list[Observer] = []
@@ -150,6 +151,7 @@ class Forward:
                 self.trace.add_loss(tensor)
 
     def after_backward(self) -> None:
+        self.on_backward_end()
         modules = (call.module for call in reversed(self.trace.calls) if call.had_backward)
         if (module := next(modules, None)) is not None:
             reached = next((p for p in module.parameters() if p.grad is not None), None)
