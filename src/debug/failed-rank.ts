@@ -1,8 +1,12 @@
+import { readFile } from "node:fs/promises";
+import { basename, join } from "node:path";
 import { evaluateScalar } from "../expression/evaluate";
 import type { BreakpointSpec } from "../protocol/debug-wire";
+import { PULSE_SUFFIX } from "../protocol/incident-events";
 import { describeLane } from "../run/describe";
 import { fateOf, isConsequence } from "../run/incidents/fate";
 import type { ProcessState } from "../run/process";
+import { parseLastWords } from "../run/pulse";
 import { Stop } from "./stop/stop";
 import { variablesOf } from "./stop/variables";
 
@@ -22,6 +26,12 @@ export class FailureBreakpoint {
     const hits = ++this.hits;
     return !hitCondition || evaluateScalar(hitCondition, { ...variables, hits }) === true;
   }
+}
+
+/** A crash, a signal and the very last steps are told only to a file, never over the socket. */
+export async function hearLastWords(process: ProcessState, runDir: string): Promise<void> {
+  const file = join(runDir, basename(process.id) + PULSE_SUFFIX);
+  process.hearLastWords(parseLastWords(await readFile(file, "latin1").catch(() => "")));
 }
 
 /** A read-only stop on the last that is known of a process that is gone, if it failed. */

@@ -9,7 +9,7 @@ import { describeLane } from "../run/describe";
 import { RANK_FAILURE } from "./breakpoints/filters";
 import type { Debuggee, DebuggeeListener, Thread } from "./debuggee";
 import { Dialer, type Target } from "./dialer";
-import { FailureBreakpoint, failureStop } from "./failed-rank";
+import { FailureBreakpoint, failureStop, hearLastWords } from "./failed-rank";
 import { type Arming, Rank } from "./rank";
 import type { Landing } from "./stop/stop";
 
@@ -37,6 +37,7 @@ export class Job implements Debuggee {
   private reconnectSeconds = DEFAULT_RECONNECT_SECONDS;
   private trainer?: Promise<LaunchedTrainer>;
   private dialer?: Dialer;
+  private runDir?: string;
   private exit?: { code?: number };
   private restartBy = 0;
 
@@ -86,9 +87,9 @@ export class Job implements Debuggee {
       await trainer.terminate();
       throw failure ?? diedEarly(await trainer.exited, output);
     }
-    void trainer.exited.then((code) => {
+    void trainer.exited.then(async (code) => {
+      await Promise.all([...this.ranks.values()].map((rank) => this.drop(rank)));
       this.exit = { code };
-      for (const rank of this.ranks.values()) this.drop(rank);
       this.endIfOver();
     });
     this.awaitLateRanks();
@@ -141,6 +142,7 @@ export class Job implements Debuggee {
   }
 
   private dial(target: Target): Dialer {
+    if ("runDir" in target) this.runDir = target.runDir;
     this.dialer = new Dialer(target, (client, redial) => this.adopt(client, redial));
     return this.dialer;
   }
@@ -167,10 +169,11 @@ export class Job implements Debuggee {
     if (this.breakpoints) await whileOpen(rank, rank.arm(this.arming(this.breakpoints)));
   }
 
-  private drop(rank: Rank): void {
-    rank.feed.close();
-    if (!this.ranks.delete(rank.threadId) || this.attached.signal.aborted) return;
+  private async drop(rank: Rank): Promise<void> {
     const { threadId, process } = rank;
+    rank.feed.close();
+    if (this.runDir && !process.end) await hearLastWords(process, this.runDir);
+    if (!this.ranks.delete(rank.threadId) || this.attached.signal.aborted) return;
     if (!process.end) {
       const why = "it was killed, or the network failed";
       this.listener.say(`Lost ${describeLane(process)} before it ended: ${why}.`);

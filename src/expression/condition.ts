@@ -25,6 +25,10 @@ export function readsTensors(node: Scalar | undefined): boolean {
   return node !== undefined && has(node, ({ type }) => type === "statistic");
 }
 
+export function readsLayer(node: Scalar | undefined): boolean {
+  return node !== undefined && has(node, (it) => it.type === "variable" && it.name === "layer");
+}
+
 function parseTruth(source: string): Scalar {
   const tree = parseExpression(source);
   if (tree.type === "check" || tree.type === "tensor" || kindOf(tree) !== "truth") {

@@ -5,7 +5,7 @@ import { expect, test, vi } from "vitest";
 import { endpointFiles } from "../../src/node/run/endpoints";
 import { folderWith } from "../run/sample";
 import { Adapter } from "./adapter";
-import { PATIENCE, runTrainer } from "./trainer";
+import { endpointIn, PATIENCE, runTrainer } from "./trainer";
 
 // Each rank fails in its own way when the test leaves it a file. Two are spared importing torch.
 const SCRIPT = `
@@ -65,10 +65,23 @@ test("a failed rank stops when its condition and hit count hold, and the others 
   await vi.waitFor(async () => expect(await threads()).toEqual(["rank 0"]), PATIENCE);
 });
 
-test("its condition cannot read tensors", async () => {
+test("a crash is told from a kill, and has its step and line", async () => {
+  const script = SCRIPT.replace("time.sleep(0.02)", "if next(steps) == 49: ctypes.string_at(0)");
+  const runDir = folderWith({
+    "train.py": `import ctypes, itertools; steps = itertools.count()${script}`,
+  });
+  void runTrainer(["--dir", ".", "--wait", "--no-audits", "train.py"], runDir, { RANK: "0" });
+  await endpointIn(runDir);
+  const editor = await Adapter.begin("attach", { runDir }, (editor) =>
+    editor.tick({ rankFailure: 'kind == "crash" and grad_norm > 0' }),
+  );
+  expect(await editor.stop()).toBe("exception: Failed at step 50, line 12");
+});
+
+test.each(["nan(output) > 0", 'layer == "head"'])("%s cannot be its condition", async (text) => {
   const editor = new Adapter();
   await editor.initializeRequest();
-  expect(await editor.tick({ rankFailure: "nan(output) > 0" })).toMatchObject([
+  expect(await editor.tick({ rankFailure: text })).toMatchObject([
     { verified: false, message: expect.stringMatching(/^A rank that has failed has no tensors/) },
   ]);
 });

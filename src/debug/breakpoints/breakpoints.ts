@@ -1,5 +1,5 @@
 import type { DebugProtocol as Dap } from "@vscode/debugprotocol";
-import { parseConditions, readsTensors } from "../../expression/condition";
+import { parseConditions, readsLayer, readsTensors } from "../../expression/condition";
 import { asFailure, Failure } from "../../failure";
 import type { Binding, BreakpointSpec } from "../../protocol/debug-wire";
 import { LAYER_PREFIX } from "../configuration";
@@ -138,8 +138,10 @@ function parse(id: number, { condition, hitCondition, ...place }: Wish): Entry["
   }
   try {
     const conditions = parseConditions(condition, hitCondition);
-    if (place.on === RANK_FAILURE && readsTensors(conditions.condition)) {
-      const message = "A rank that has failed has no tensors. Use rank, step, kind, loss or hits.";
+    const trees = [conditions.condition, conditions.hitCondition];
+    if (place.on === RANK_FAILURE && trees.some((it) => readsTensors(it) || readsLayer(it))) {
+      const message =
+        "A rank that has failed has no tensors or layer. Use rank, step, kind, loss or hits.";
       return new Failure("bad-expression", message);
     }
     return { id, ...place, ...conditions };
