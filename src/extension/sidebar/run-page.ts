@@ -43,21 +43,25 @@ export class RunPage<Content> implements vscode.WebviewViewProvider {
 
     let sent: string | undefined;
     let view: TimelineView = {};
-    const update = () => {
-      // VS Code unloads a hidden page, which says "ready" again when it comes back.
-      if (!host.visible) return;
+    const send = () => {
       const content = focus.shown ? contentOf(focus.shown, view) : null;
       const encoded = encodeForPage(content);
       if (encoded !== sent) page.post(content);
       sent = encoded;
     };
+    // VS Code unloads a hidden page, which says "ready" again when it comes back. That may be heard
+    // before the page counts as visible, and one that is hidden only briefly is not unloaded.
+    const update = () => host.visible && send();
+    const onShown =
+      "onDidChangeVisibility" in host ? host.onDidChangeVisibility : host.onDidChangeViewState;
     const subscriptions = vscode.Disposable.from(
       focus.onDidChange(update),
+      onShown(update),
       page.onMessage((request) => {
         if (request.type === "view") view = request.view;
         else if (request.type === "ready") [sent, view] = [undefined, {}];
         else return showingFailure(() => onRequest(request));
-        return update();
+        return send();
       }),
     );
     host.onDidDispose(() => subscriptions.dispose());
