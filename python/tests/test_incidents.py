@@ -172,6 +172,19 @@ def test_a_rank_that_is_late_on_every_step_is_a_straggler(job, point):
     assert (gist(incident), incident["phase"]) == (("straggler", 1, 9, 0, True), point)
 
 
+def test_a_rank_that_is_late_after_backward_is_named_and_not_those_that_wait(job):
+    script = loop("""
+        model.register_buffer("seen", torch.zeros(1))  # rank 1 waits for its broadcast
+        take_step = scaler.step
+        def log_and_step(optimizer):
+            time.sleep(0.5 * (rank == 0 and step >= 9))
+            take_step(optimizer)
+        scaler.step = log_and_step
+    """)
+    job.run(script, ranks=2)
+    assert gist(job.incident()) == ("straggler", 0, 9, 0, True)
+
+
 def test_long_evaluations_saves_and_planned_waits_are_no_incidents(job):
     script = loop("""
         class SlowToSave:

@@ -43,6 +43,7 @@ class Progress:
         self._has_updated = False
         self._stride = Stride(log)
         self._paced_at = 0
+        self._exchanged_at = 0.0
 
     @property
     def position(self) -> Json:
@@ -70,7 +71,14 @@ class Progress:
     def exchange_began(self, time: float) -> None:
         """As a phase ends. If this rank had its own gradients within it, the rest was a wait."""
         if self.phase == "backward" and time >= self.since and not self.is_aside:
-            self._spent["exchange"] += now() - time
+            # What follows the exchange holds up the others' next step, as a slow loader does.
+            after = now() - self._exchanged_at if self._exchanged_at >= time else 0.0
+            self._spent["exchange"] += now() - time - after
+            self._spent["backward"] -= after
+            self._spent["between"] += after
+
+    def exchange_ended(self) -> None:
+        self._exchanged_at = now()
 
     def beat(self) -> None:
         self.pulse.beat(self.step, self.phase, self.since, self.exit_code)
