@@ -57,7 +57,11 @@ function CheckpointPage() {
           <p class="muted">{scan.message}</p>
         </Notice>
       )}
-      {!header && scan.phase === "running" && <Spinner />}
+      {!header && scan.phase === "running" && (
+        <div class="opening" role="status">
+          <Spinner /> Reading the list of tensors…
+        </div>
+      )}
       {header && scan.phase !== "writing" && <Contents header={header} />}
       <Tooltip />
     </main>

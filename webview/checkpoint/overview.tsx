@@ -12,14 +12,16 @@ const colour = (rank: number) => `var(--vscode-charts-${COLOURS[rank % COLOURS.l
 export function Overview({ header, dtypes: totals }: { header: Header; dtypes: DtypeTotal[] }) {
   const { name, format, size, count, step, metadata } = header;
   const [showsMetadata, setShowsMetadata] = useState(false);
-  const dtypes = totals.toSorted((a, b) => b.bytes - a.bytes);
+  // The tensors come in batches, and Cancel may stop them. A total of some would be wrong.
+  const isListed = totals.reduce((sum, total) => sum + total.tensors, 0) === count;
+  const dtypes = (isListed ? totals : []).toSorted((a, b) => b.bytes - a.bytes);
   const values = dtypes.reduce((sum, total) => sum + total.values, 0);
   const bytes = dtypes.reduce((sum, total) => sum + total.bytes, 0) || 1;
   const facts = [
     format,
     ...(step === undefined ? [] : [`step ${step}`]),
     counted(count, "tensor"),
-    counted(values, "value"),
+    ...(isListed ? [counted(values, "value")] : []),
     formatBytes(size),
   ];
   return (

@@ -86,14 +86,22 @@ export function TensorList({ state, rows, selected }: TensorListProps) {
           ))}
         </tbody>
       </table>
-      {rows.length === 0 && (
-        <p class="muted">
-          {state.header?.count === 0
-            ? "This file holds no tensors. See its metadata."
-            : "No tensor matches the search."}
-        </p>
-      )}
+      <ListNote state={state} isEmpty={rows.length === 0} />
     </div>
+  );
+}
+
+function ListNote({ state: { header, tree }, isEmpty }: { state: State; isEmpty: boolean }) {
+  const [listed, count] = [tree.leaves.length, header?.count ?? 0];
+  if (listed >= count && !isEmpty) return null;
+  return (
+    <p class="muted">
+      {listed < count
+        ? `${counted(count - listed, "tensor")} not listed yet.`
+        : count === 0
+          ? "This file holds no tensors. See its metadata."
+          : "No tensor matches the search."}
+    </p>
   );
 }
 
