@@ -72,6 +72,17 @@ async function focusedPage(selector: string): Promise<Frame> {
   return page;
 }
 
+/** What a chart says of its first cell, and of the one that `key` leads to. */
+async function readCells(page: Frame, name: string | RegExp, key: string): Promise<string[]> {
+  const reader = page.getByRole("application", { name });
+  await reach(reader);
+  const first = await reader.innerText();
+  await press(key);
+  await reader.filter({ hasNotText: first }).waitFor();
+  await editor.screenshot(`keyboard-${String(name).replace(/\W/g, "")}`);
+  return [first, await reader.innerText()];
+}
+
 const button = (page: Frame, name: string | RegExp) => page.getByRole("button", { name }).first();
 const control = (page: Frame, hasText: string) => page.locator("vscode-button", { hasText });
 
@@ -98,6 +109,8 @@ test("Runs, the Timeline and the Dashboard", async () => {
   await press("End");
   await caption.getByText("step 199").waitFor();
   expect(await dashboard.locator(".events").innerText()).toMatch(/100\s+◇\s+restart 1/);
+  const [, below] = await readCells(dashboard, "Headroom cells", "ArrowDown");
+  expect(below).toMatch(/^blocks\.1, steps? .*bits$/);
 });
 
 test("Findings, and a layer's hover", async () => {
@@ -128,6 +141,8 @@ test("Checkpoints, a tensor's values, and a comparison", async () => {
   await reach(button(page, "Show model.embed_tokens.weight"), "ArrowDown");
   await press("Enter");
 
+  expect((await readCells(page, "Bars", "End"))[1]).toMatch(/ to .*: \d+ values?$/);
+  expect((await readCells(page, "Regions", "ArrowDown"))[1]).toMatch(/^Region 2 of .*: up to/);
   await reach(page.locator(".values [aria-pressed=true]"));
   await press("ArrowDown");
   await expect.poll(() => page.getByLabel("Index").inputValue()).toBe("[1, 0]");
@@ -172,6 +187,7 @@ test("Layers, Check Layer and the table of all layers, on a live run", async () 
   await reach(check.getByRole("tab", { name: "weight", exact: true }), "ArrowRight");
   await activate(check.locator("[data-recipe] button", { hasText: "bf16" }));
   await check.getByText("Where bf16 errs").waitFor();
+  expect((await readCells(check, /^Cells: Heat map/, "ArrowRight"))[1]).toMatch(/RMS error: /);
 
   await editor.runCommand("Ulpscope: Check All Layers");
   const table = await focusedPage("text=Of 4 layers");

@@ -1,5 +1,6 @@
 import "./heat-grid.css";
 import { useEffect, useRef, useState } from "preact/hooks";
+import { CellReader } from "../shared/cell-reader";
 
 interface HeatGridProps {
   label: string;
@@ -51,6 +52,7 @@ export function HeatGrid({ label, values, columns, across, down, format, tipOf }
         data-tip={tipOf(Math.min(hovered, values.length - 1))}
         onPointerMove={follow}
       />
+      <CellReader label={`Cells: ${label}`} count={values.length} columns={columns} tipOf={tipOf} />
       <div class="ends across muted">
         <span>{across[0]}</span>
         <span>

@@ -2,6 +2,7 @@ import "./range-chart.css";
 import type { ExponentHistogram } from "../../src/numeric/histogram";
 import { counted, formatNumber, formatShare } from "../../src/protocol/format";
 import type { RecipeResult } from "../../src/quantize/check";
+import { CellReader } from "../shared/cell-reader";
 import { Axis, decades, reachOf } from "./axis";
 import type { Selection } from "./ranking";
 
@@ -67,6 +68,14 @@ function Histogram({ histogram: { minExponent, counts }, axis, selected }: Histo
   const tallest = Math.log10(Math.max(...counts));
   const height = (count: number) => `${(84 * (Math.log10(count) + 0.4)) / (tallest + 0.4)}%`;
   const compact = new Intl.NumberFormat("en-US", { notation: "compact" });
+  const bars = counts.flatMap((count, bin) => {
+    if (count === 0) return [];
+    const exponent = minExponent + bin;
+    const [low, high] = [2 ** exponent, 2 ** (exponent + 1)];
+    const tip = `${formatNumber(low)} to ${formatNumber(high)} (exponent ${exponent})
+${counted(count, "value")}, ${formatShare(count / total)} of the non-zero ones`;
+    return { count, low, high, tip };
+  });
   return (
     <div class="band">
       <span class="gutter y-title muted">Values per bar, log scale</span>
@@ -78,18 +87,12 @@ function Histogram({ histogram: { minExponent, counts }, axis, selected }: Histo
           </span>
         ))}
         <Limits result={selected} axis={axis} />
-        {counts.map((count, bin) => {
-          if (count === 0) return null;
-          const exponent = minExponent + bin;
-          const [low, high] = [2 ** exponent, 2 ** (exponent + 1)];
-          const tip = `${formatNumber(low)} to ${formatNumber(high)} (exponent ${exponent})
-${counted(count, "value")}, ${formatShare(count / total)} of the non-zero ones`;
-          return (
-            <span key={exponent} class="column" style={axis.span(low, high)} data-tip={tip}>
-              <span class="bar" style={{ height: height(count) }} />
-            </span>
-          );
-        })}
+        {bars.map(({ count, low, high, tip }) => (
+          <span key={low} class="column" style={axis.span(low, high)} data-tip={tip}>
+            <span class="bar" style={{ height: height(count) }} />
+          </span>
+        ))}
+        <CellReader label="Bars" count={bars.length} tipOf={(bar) => bars[bar]?.tip ?? ""} />
       </div>
     </div>
   );

@@ -2,13 +2,17 @@ import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { matrixOf, type Picture } from "../../src/checkpoint/picture";
 import { elementCount } from "../../src/numeric/tensor";
 import { counted, formatNumber } from "../../src/protocol/format";
+import { CellReader } from "../shared/cell-reader";
 
 /** On a log scale, so that one outlier among millions still shows. */
 export function Histogram({ min, max, counts }: Picture["histogram"]) {
   const tallest = Math.log1p(Math.max(...counts));
   const edge = (bin: number) => formatNumber(min + (bin / counts.length) * (max - min));
+  const tipOf = (bin: number) =>
+    `${edge(bin)} to ${edge(bin + 1)}: ${counted(counts[bin] ?? 0, "value")}`;
   return (
     <figure aria-label="Histogram">
+      <CellReader label="Bars" count={counts.length} tipOf={tipOf} />
       <figcaption class="muted">
         {counts.length > 0 ? "Values, counted on a log scale" : "No finite values"}
       </figcaption>
@@ -16,7 +20,7 @@ export function Histogram({ min, max, counts }: Picture["histogram"]) {
         {counts.map((count, bin) => (
           <span
             key={bin}
-            data-tip={`${edge(bin)} to ${edge(bin + 1)}: ${counted(count, "value")}`}
+            data-tip={tipOf(bin)}
             style={{ "--share": Math.log1p(count) / tallest }}
           />
         ))}
@@ -34,12 +38,13 @@ export function Histogram({ min, max, counts }: Picture["histogram"]) {
 /** They show on dark and on light, so the canvas needs no repainting when the theme changes. */
 const INK = { finite: "#3794ff", nan: "#e51400", inf: "#bf8803" };
 
-function describePeak(peak: number): string | undefined {
-  if (peak < 0) return undefined;
+function describeRegion({ cells, rows, columns }: Picture["heat"], cell: number): string {
+  const peak = cells[cell] ?? -1;
   const found = Number.isFinite(peak)
-    ? `Up to ${formatNumber(peak)}`
-    : `Holds ${Number.isNaN(peak) ? "NaN" : "Inf"}`;
-  return `${found} here. Click to see the values.`;
+    ? `up to ${formatNumber(peak)}`
+    : `holds ${Number.isNaN(peak) ? "NaN" : "Inf"}`;
+  const place = `${Math.floor(cell / columns) + 1} of ${rows} down, ${(cell % columns) + 1} of ${columns} across`;
+  return `Region ${place}: ${peak < 0 ? "no values" : found}`;
 }
 
 export function HeatMap({
@@ -79,11 +84,17 @@ export function HeatMap({
   return (
     <figure aria-label="Heat map">
       <figcaption class="muted">Largest |x| by region</figcaption>
+      <CellReader
+        label="Regions"
+        count={heat.cells.length}
+        columns={heat.columns}
+        tipOf={(cell) => describeRegion(heat, cell)}
+      />
       <canvas
         ref={canvas}
         width={heat.columns}
         height={heat.rows}
-        data-tip={describePeak(heat.cells[hovered] ?? -1)}
+        data-tip={`${describeRegion(heat, hovered)}. Click to see the values.`}
         onPointerMove={(event) => setHovered(cellAt(event, heat))}
         onClick={(event) =>
           onPick(Math.min(cellAt(event, matrixOf(shape)), elementCount(shape) - 1))

@@ -1,6 +1,7 @@
 import { counted } from "../../src/protocol/format";
 import type { HeadroomCell, HeadroomMap } from "../../src/run/headroom-history";
 import type { StepRange } from "../../src/run/series";
+import { CellReader } from "../shared/cell-reader";
 import "./headroom.css";
 
 /** With this many bits or more, a cell is as pale as it gets. */
@@ -10,8 +11,21 @@ const LEGEND_BITS = [12, 8, 4, 2, 0];
 export function HeadroomView({ map }: { map: HeadroomMap }) {
   const { columns, rows, roomier } = map;
   const ticks = new Set([0, 0.25, 0.5, 0.75].map((at) => Math.floor(at * columns.length)));
+  const tipOf = (row: number, column: number) => {
+    const [{ layer, cells }, range] = [
+      rows[row] as HeadroomMap["rows"][number],
+      columns[column] as StepRange,
+    ];
+    return `${layer}, ${steps(range)}: ${describeCell(cells[column] ?? null)}`;
+  };
   return (
     <section class="headroom">
+      <CellReader
+        label="Headroom cells"
+        count={rows.length * columns.length}
+        columns={columns.length}
+        tipOf={(cell) => tipOf(Math.floor(cell / columns.length), cell % columns.length)}
+      />
       <h2>
         Headroom{" "}
         <span class="muted">bits from each layer's largest output to its dtype's limit</span>
@@ -31,17 +45,13 @@ export function HeadroomView({ map }: { map: HeadroomMap }) {
           </tr>
         </thead>
         <tbody>
-          {rows.map(({ layer, cells }) => (
+          {rows.map(({ layer, cells }, row) => (
             <tr key={layer}>
               <th scope="row" data-tip={layer}>
                 <bdi>{layer}</bdi>
               </th>
               {columns.map((column, index) => (
-                <Cell
-                  key={column.first}
-                  cell={cells[index] ?? null}
-                  at={`${layer}, ${steps(column)}`}
-                />
+                <Cell key={column.first} cell={cells[index] ?? null} tip={tipOf(row, index)} />
               ))}
               <td class="least">{least(cells)}</td>
             </tr>
@@ -63,17 +73,22 @@ export function HeadroomView({ map }: { map: HeadroomMap }) {
   );
 }
 
-function Cell({ cell, at }: { cell: HeadroomCell; at: string }) {
-  if (cell === null) return <td data-tip={`${at}: no finite output measured`} />;
+function Cell({ cell, tip }: { cell: HeadroomCell; tip: string }) {
+  if (cell === null) return <td data-tip={tip} />;
   if (cell === "overflow") {
     return (
-      <td class="overflow" data-tip={`${at}: overflow`}>
+      <td class="overflow" data-tip={tip}>
         ×
       </td>
     );
   }
-  const text = `${cell.toFixed(1)} bits`;
-  return <td style={shade(cell)} aria-label={text} data-tip={`${at}: ${text}`} />;
+  return <td style={shade(cell)} aria-label={describeCell(cell)} data-tip={tip} />;
+}
+
+function describeCell(cell: HeadroomCell): string {
+  return typeof cell === "number"
+    ? `${cell.toFixed(1)} bits`
+    : (cell ?? "no finite output measured");
 }
 
 function shade(bits: number) {
