@@ -1,4 +1,5 @@
 // One rank's curve across the restarts of its job.
+import { isRestart } from "./incidents/recovery";
 import type { ProcessState } from "./process";
 import { startTime, trainers } from "./run";
 import { type Line, Series } from "./series";
@@ -11,7 +12,7 @@ interface Attempt {
   firstStep?: number;
 }
 
-/** `process` and those that held its rank before it, oldest first. */
+/** `process` and those of its rank that it is a restart of, oldest first. */
 export function attemptsUpTo(
   process: ProcessState,
   processes: readonly ProcessState[],
@@ -19,7 +20,11 @@ export function attemptsUpTo(
   const earlier = trainers(processes).filter(
     (it) => it.lane === process.lane && startTime(it) < startTime(process),
   );
-  return [...earlier.sort((a, b) => startTime(a) - startTime(b)), process];
+  const attempts = [process];
+  for (const before of earlier.sort((a, b) => startTime(b) - startTime(a))) {
+    if (isRestart({ processes: attempts.slice(0, 1) }, before)) attempts.unshift(before);
+  }
+  return attempts;
 }
 
 /**

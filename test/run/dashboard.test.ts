@@ -133,6 +133,16 @@ test("a restarted job is one curve, beside the steps that the restart undid", ()
   ]);
 });
 
+test("a job that only shares the folder is no earlier attempt", () => {
+  const alongside = rankOf({ rank: 0, at: 99, steps: [0, 20] });
+  const another = rankOf({ rank: 0, steps: [0, 20] });
+  another.start = { ...(another.start as EventOf<"start">), script: "pretrain.py" };
+  const process = rankOf({ rank: 0, at: 100, steps: [0, 3] });
+  const { charts, events } = dashboardOf(process, [another, alongside, process]);
+  expect(charts[0]?.lines).toMatchObject([{ steps: [0, 1, 2], undone: [] }]);
+  expect(events).toEqual([]);
+});
+
 test("many skips are one event, and each keeps its mark", () => {
   const steps = Array.from({ length: 200 }, (_, step) => {
     return { type: "step", step, loss: 1, skipped: step % 10 === 5 };

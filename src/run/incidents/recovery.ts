@@ -55,7 +55,7 @@ export function withRecovery(failure: Incident, aftermath: Aftermath, clock: Run
 }
 
 /** Unrelated jobs may share a folder: another script, or one that trained at the same time. */
-function isRestart({ processes }: Attempt, failed: ProcessState): boolean {
+export function isRestart({ processes }: Attempt, failed: ProcessState): boolean {
   const scriptOf = ({ start }: ProcessState) => fileName(start?.script ?? "");
   const lastStepAt = failed.metrics.table.times.at(-1) ?? -Infinity;
   const ranAlongside = ({ start, metrics }: ProcessState) =>
