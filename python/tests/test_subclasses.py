@@ -64,3 +64,61 @@ def test_a_step_made_of_dtensors(start, train, factor):
         *map(float, run.stdout.split()[:2])
     ]
     assert run.events("gap") == []
+
+
+# Each makes `x` of a class that keeps its values inside, and says how to get a plain tensor back.
+WRAPPED = {
+    "jagged": """
+        x = torch.nested.nested_tensor([torch.randn(3, 4), torch.randn(5, 4)], layout=torch.jagged)
+        plain = lambda it: it.values()
+    """,
+    "dtensor": """
+        from torch.distributed.tensor import DTensor, distribute_module
+        torch.distributed.init_process_group("gloo", "file:store", rank=0, world_size=1)
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+        x = DTensor.from_local(torch.randn(8, 4), mesh)
+        distribute_module(model, mesh, output_fn=lambda _, output, __: output.to_local())
+        plain = lambda it: it
+    """,
+}
+WRAPPED_STEP = """
+        class Model(nn.Linear):
+            def forward(self, x):
+                return FAULT
+
+        model = nn.Sequential(Model(4, 4), nn.Linear(4, 2))
+        SETUP
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        (plain(model(x)) - 1).square().mean().backward()
+        opt.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "fault", "kind"),
+    [
+        ("jagged", "(super().forward(x) * 1e4).exp()", "overflow"),
+        ("jagged", "(super().forward(x) * 0.0).sqrt()", "singular-gradient"),
+        ("dtensor", "(super().forward(x) * 1e4).exp()", "overflow"),
+    ],
+)
+def test_a_nan_is_followed_through_a_wrapper(start, wrapper, fault, kind):
+    run = start(WRAPPED_STEP.replace("FAULT", fault).replace("SETUP", WRAPPED[wrapper]), ["--wait"])
+    editor = Editor.attach(run)
+    editor.next_event("stopped", reason="fault")
+    assert editor.ask("whatIf", dtype="float32")["verdict"] == "data-or-maths"
+    assert "cannot hold a tensor of class" in editor.refusal("reproduction", at={}, withBatch=True)
+    editor.call("continue")
+    (finding,) = run.finish().findings
+    assert (finding["kind"], finding["module"], finding["line"]) == (kind, "0", run.line_of(fault))
+
+
+def test_a_scripted_layer_is_no_gap(train):
+    script = """
+        model = nn.Sequential(torch.jit.script(nn.Linear(4, 1)))
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.randn(8, 4)).sum().backward()
+        opt.step()
+    """
+    run = train(script)
+    assert (len(run.events("step")), run.events("gap")) == (1, [])

@@ -288,3 +288,16 @@ def test_the_search_finds_a_set_with_nothing_to_spare():
 
         assert set(smallest_cure("", generator.sample(leaves, 3), children, cures)) == needed
         assert len(trials) < len(leaves)
+
+
+def test_a_hook_that_replaces_the_output_does_not_count_twice_in_a_replay(start):
+    script = """
+        model = nn.Sequential(nn.Linear(4, 1))
+        model.register_forward_hook(lambda _, args, output: output * 3)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.ones(2, 4)).sum().backward()
+        model[0].bias.grad.fill_(torch.nan)  # only to be stopped
+        opt.step()
+    """
+    _, editor, _ = held(start, script)
+    assert editor.tensors("Sequential", "0")[0]["output.grad"].tolist() == [[3], [3]]

@@ -17,3 +17,21 @@ def test_a_sharded_float8_weight_is_read(train):
         print(Reading(model[0].weight).numbers == extremes, recipe_of(model[0]))
     """
     assert train(script, None).stdout == "True fp8 tensorwise\n"
+
+
+def test_a_float8_layer_is_not_blamed_for_the_infinity_that_it_gets(train):
+    script = """
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        class Exp(nn.Module):
+            def forward(self, x):
+                return (x * 1e4).exp()
+
+        model = nn.Sequential(nn.Linear(16, 16), Exp(), nn.Linear(16, 16))
+        convert_to_float8_training(model, config=Float8LinearConfig(emulate=True))
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.randn(16, 16)).sum().backward()
+        opt.step()
+    """
+    (finding,) = train(script).findings
+    assert (finding["kind"], finding["module"], finding["op"]) == ("overflow", "1", "exp")

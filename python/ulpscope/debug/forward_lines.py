@@ -9,6 +9,7 @@ import linecache
 import os
 from dataclasses import dataclass
 from types import CodeType
+from typing import Any
 
 from torch.nn import Module
 
@@ -16,7 +17,8 @@ _COMPUTING = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript, ast.UnaryOp)
 
 
 def forward_code(layer: Module) -> CodeType | None:
-    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+    forward: Any = getattr(type(layer), "forward", None)  # a ScriptModule's class has none
+    code = getattr(inspect.unwrap(forward), "__code__", None)
     return code if isinstance(code, CodeType) else None
 
 

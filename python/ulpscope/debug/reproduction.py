@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..diagnose.sandbox import CannotReplay
 from ..link.events import Json
 from ..link.refusal import Refusal
-from ..observe.measure import Reading, unseen
+from ..observe.measure import Reading, dispatches_itself, unseen
 from ..observe.nested import floats_in, numbered, tensors_in
 from ..observe.safetensors import safetensors_bytes
 from ..observe.source import calling_line
@@ -176,7 +177,7 @@ class _Recorder(OneCall, TorchDispatchMode):
 
     def _load(self, tensor: Tensor, label: str) -> str:
         if self._with_batch or _key(tensor) in self._stored:
-            with unseen(tensor):
+            with unseen():
                 self.saved[label] = tensor.detach().to("cpu", copy=True)
             loaded = f"saved[{label!r}]"
         else:
@@ -200,5 +201,7 @@ class _Recorder(OneCall, TorchDispatchMode):
 
 
 def _key(tensor: Tensor) -> object:
+    if dispatches_itself(tensor):  # it has no memory to be known by, and no file can hold it
+        raise CannotReplay(f"an export cannot hold a tensor of class {type(tensor).__name__}")
     with unseen():
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -15,7 +15,7 @@ from ..diagnose.findings import Finding, listed
 from ..diagnose.model_call import Argument, ModelCall
 from ..link.events import Json
 from ..link.refusal import Refusal
-from ..observe.measure import Reading, all_finite, dtype_name
+from ..observe.measure import Reading, all_finite, contents_of, dtype_name
 from ..observe.nested import floats_in
 from .inspection import UNKEPT_GRADIENT, Inspection
 from .names import callable_children, counterparts, reference, title
@@ -227,7 +227,7 @@ def _is_sound(reading: Reading) -> bool:
 
 def _inputs_of(call: ModelCall) -> list[Reading]:
     arguments = call.arguments(lambda leaf: leaf.tensor if isinstance(leaf, Argument) else None)
-    return [Reading(tensor) for tensor in floats_in(arguments)]
+    return [Reading(contents_of(tensor)) for tensor in floats_in(arguments)]
 
 
 def _weights_of(models: Iterable[Module | None]) -> list[Tensor]:

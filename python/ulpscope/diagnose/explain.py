@@ -80,7 +80,7 @@ def _from_outside(found: Blame, operation: Operation) -> Explanation:
     if value.role in ("parameter", "buffer") and value.label:
         return Explanation(
             kinds.NON_FINITE_WEIGHT,
-            f"The {value.role} {value.label.name} already held {holds} when this step began.",
+            f"The {value.role} {value.label.name} already held {holds} when the model was called.",
         )
     whose = f"An input of {value.label.name}" if value.label else "A tensor made elsewhere"
     return Explanation(

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..observe.measure import Reading
+from ..observe.measure import Reading, contents_of
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import script_stack
@@ -79,7 +79,7 @@ class LossCode:
         # Otherwise it is a part of what was read, whose NaN may lie elsewhere.
         if found and _size(found.reading) == tensor.numel():
             return found
-        return Value(Reading(tensor), same_as=lambda: found)
+        return Value(Reading(contents_of(tensor)), same_as=lambda: found)
 
     def operation(
         self, raw_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -115,7 +115,7 @@ class LossCode:
                     self.absorbed.append(Operation(name, operation.stack, [operand]))
             self._saved.append(list(operation.operands))
             for tensor in made:
-                value = self._values[tensor] = Value(Reading(tensor), operation)
+                value = self._values[tensor] = Value(Reading(contents_of(tensor)), operation)
                 if name not in POLES:  # at a pole, the derivative is the cause and not the value
                     self._saved[-1].append(value)
                 if tensor.dim() == 0 and tensor.requires_grad:
@@ -150,7 +150,8 @@ class LossCode:
     ) -> None:
         at = bisect.bisect_right(self._nodes_after, number)
         operands = self._arriving.pop(number, None) or [
-            Value(Reading(gradient), role="gradient") for gradient in floats_in(received)
+            Value(Reading(contents_of(gradient)), role="gradient")
+            for gradient in floats_in(received)
         ]
         if at < len(self._operations):
             forward = self._operations[at]
@@ -159,7 +160,7 @@ class LossCode:
             operation = Operation(node, (), operands, node=node)
         for gradient, receiver in zip(sent, receivers, strict=False):
             if gradient is not None:
-                value = Value(Reading(gradient), operation)
+                value = Value(Reading(contents_of(gradient)), operation)
                 (self.handed_on if receiver is None else self._arriving[receiver]).append(value)
 
 

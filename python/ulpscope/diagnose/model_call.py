@@ -36,6 +36,7 @@ class ModelCall:
         self, module: Module, label: Frame, args: tuple[Any, ...], find: Callable[[Tensor], Any]
     ) -> None:
         self._module = weakref.ref(unwrap(module))
+        self.is_wrapped = unwrap(module) is not module
         self._find = find
         self.label = label
         self.stack = script_stack()

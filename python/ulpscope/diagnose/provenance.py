@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..observe.measure import Reading, unseen, values_of
+from ..observe.measure import Reading, contents_of, unseen, values_of
+from ..observe.shards import local_shard
 from ..observe.source import Frame, Stack
 from ..torch_internals import has_storage, without_function_modes
 
@@ -126,7 +127,7 @@ def read_nearest_zero(name: str, args: Sequence[object]) -> Reading | None:
     with unseen():
         if isinstance(operand, int | float):
             operand = torch.tensor(float(operand), dtype=torch.float64, device="cpu")
-        values = values_of(operand) if isinstance(operand, Tensor) else None
+        values = values_of(contents_of(operand)) if isinstance(operand, Tensor) else None
         return None if values is None else Reading(values.abs().amin())
 
 
@@ -152,7 +153,10 @@ class ByStorage(Generic[T]):
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """A subclass shares it with the plain tensors that it is made from, or turned into."""
     with without_function_modes():
+        if type(tensor) is not Tensor:
+            tensor = local_shard(contents_of(tensor))
         return tensor.untyped_storage() if has_storage(tensor) else None
 
 

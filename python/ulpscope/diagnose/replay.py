@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from ..gaps import describe
 from ..observe.audit import Audit
-from ..observe.measure import Reading, resolve, unseen
+from ..observe.measure import Reading, contents_of, dispatches_itself, resolve, unseen
 from ..observe.models import Models, join
 from ..observe.nested import floats_in
 from ..observe.operations import OperationWatch
@@ -86,7 +86,7 @@ class Replayer:
                 outcome.outputs = [tracer.value_of(output) for output in outputs]
 
                 def check(gradient: Tensor) -> None:
-                    if not (outcome.bad_gradients or Reading(gradient).is_finite):
+                    if not (outcome.bad_gradients or Reading(contents_of(gradient)).is_finite):
                         outcome.bad_gradients.append(tracer.value_of(gradient))
                         # Another device's thread would run on, after the sandbox had gone.
                         if len({leaf.device for leaf in leaves}) == 1:
@@ -123,14 +123,18 @@ class Replayer:
         With `dtype`, weights and inputs are held in that, and so their gradients are too.
         """
         gradients: list[Reading] = []
+
+        def read(gradient: Tensor) -> None:
+            gradients.append(Reading(contents_of(gradient)))
+
         with _noting_failure(call), sandbox(call, dtype=dtype) as module:
             args, kwargs, leaves = _arguments(call, None, dtype)
             outputs = _forward(module, call, args, kwargs)
-            readings = [Reading(output) for output in outputs]
+            readings = [Reading(contents_of(output)) for output in outputs]
             if seeds is not None:
                 leaves += module.parameters()
                 seeds = seeds or _small_seeds(outputs)
-                _backward(call, outputs, seeds, leaves, lambda it: gradients.append(Reading(it)))
+                _backward(call, outputs, seeds, leaves, read)
             resolve([*readings, *gradients])
         return None if call.failure else (readings, gradients)
 
@@ -205,8 +209,15 @@ def _arguments(
 
 
 def _forward(module: Module, call: ModelCall, args: Any, kwargs: Any) -> list[Tensor]:
-    with torch.set_grad_enabled(call.grad_enabled), autocast_as(call.autocast):
-        outputs = floats_in(module(*args, **kwargs))
+    # The probe saw the output, and kept its gradient, before the model's own hooks replaced it.
+    unhooked: list[object] = []
+    with contextlib.ExitStack() as hooks:
+        if not (call.is_wrapped or isinstance(module, torch.jit.ScriptModule)):
+            keep = lambda _module, _args, output: unhooked.append(output)  # noqa: E731
+            hooks.enter_context(module.register_forward_hook(keep, prepend=True))
+        with torch.set_grad_enabled(call.grad_enabled), autocast_as(call.autocast):
+            returned = module(*args, **kwargs)
+    outputs = floats_in(unhooked[-1] if unhooked else returned)
     if call.unkept_gradients:
         # A model that returns its loss and its logits makes the logits' gradient again.
         behind = _nodes_behind([it for index, it in enumerate(outputs) if index in call.gradients])
@@ -246,6 +257,8 @@ def _backward(
         if gradient is None or gradient.is_sparse:
             return None
         check(gradient)
+        if dispatches_itself(gradient):  # autograd wants one of the same class
+            return None
         with unseen():
             return gradient.new_zeros(()).expand_as(gradient)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..observe.measure import Reading, all_finite, resolve, unseen, values_of
+from ..observe.measure import Reading, all_finite, contents_of, resolve, unseen, values_of
 from ..observe.nested import floats_in
 from ..observe.source import Stack, script_stack
 from ..observe.vitals import Clip
@@ -139,4 +139,4 @@ def _read_output(
         owner, source = trace(), call()
         return owner.replayed_output(source, index) if owner and source else None
 
-    return Value(Reading(tensor), same_as=replayed, role="output")
+    return Value(Reading(contents_of(tensor)), same_as=replayed, role="output")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..observe.measure import Reading
+from ..observe.measure import Reading, contents_of
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import Frame, Stack, module_stack, within
@@ -47,7 +47,7 @@ class Tracer(TorchDispatchMode):
         self.absorbed: list[Operation] = []
 
     def value_of(self, tensor: Tensor) -> Value:
-        reading = Reading(tensor, thorough=True)
+        reading = Reading(contents_of(tensor), thorough=True)
         if made := self._made.get(tensor):
             return Value(reading, same_as=lambda: made)
         return (self.outside.get(tensor) or Value)(reading)
@@ -77,7 +77,7 @@ class Tracer(TorchDispatchMode):
             return result
 
         fresh = [t for t in floats_in(result) if not shares_memory(t, tensors + written)]
-        readings = [(t, Reading(t, thorough=True)) for t in fresh + floats_in(written)]
+        readings = [(t, Reading(contents_of(t), thorough=True)) for t in fresh + floats_in(written)]
         guard = self._guards.follow(name, args, result, self._stack)
         if bad := [(tensor, reading) for tensor, reading in readings if not reading.is_finite]:
             stack = self._backward_stack(node) if node else self._stack()

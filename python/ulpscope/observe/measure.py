@@ -7,6 +7,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def unseen(operand: Tensor | None = None) -> Iterator[None]:
     That also bypasses a subclass such as DTensor, and a kernel would then read a null pointer. So
     compute only on what `values_of` gives, or else name the `operand`.
     """
-    needs_dispatch = operand is not None and _dispatches_itself(operand)
+    needs_dispatch = operand is not None and dispatches_itself(operand)
     hidden = contextlib.nullcontext if needs_dispatch else without_dispatch_modes
     with without_function_modes(), hidden():
         yield
@@ -61,10 +62,27 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def is_opaque(tensor: Tensor) -> bool:
     """Its class keeps the values in a form that the probe does not know."""
-    return _dispatches_itself(stored_values(local_shard(tensor)))
+    return dispatches_itself(stored_values(local_shard(tensor)))
 
 
-def _dispatches_itself(tensor: Tensor) -> bool:
+def contents_of(tensor: Tensor) -> Tensor:
+    """The floats inside an opaque tensor, such as a jagged batch, or fp8 codes without their scale.
+
+    They are not its values, but they are NaN where those are, so a NaN can be followed through.
+    """
+    if type(tensor) in _PLAIN or not is_opaque(tensor):
+        return tensor
+    wrapper: Any = stored_values(local_shard(tensor))
+    with unseen():
+        names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
+        parts = [part for name in names if isinstance(part := getattr(wrapper, name), Tensor)]
+        largest = max(parts, key=Tensor.numel, default=None)
+        return (
+            tensor if largest is None or not largest.is_floating_point() else contents_of(largest)
+        )
+
+
+def dispatches_itself(tensor: Tensor) -> bool:
     cls = type(tensor)
     return cls not in _PLAIN and cls.__torch_dispatch__ != Tensor.__torch_dispatch__
 
