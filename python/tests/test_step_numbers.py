@@ -180,3 +180,20 @@ def test_loads_that_are_no_resume_leave_the_numbers_alone(job):
     job.run(script + "model.load_state_dict(torch.load('best.pt')); model(torch.ones(4))")
     assert steps_of(job) == list(range(20))
     assert (job.events("restore"), job.report()["incidents"]) == ([], [])
+
+
+@pytest.mark.parametrize("mode", ["torch.device('meta')", "FakeTensorMode()"])
+def test_a_dry_run_on_tensors_without_values_is_no_step(job, mode):
+    script = loop(f"""
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        with {mode}:
+            sketch = nn.Linear(4, 1)
+            sketch_opt = torch.optim.Adam(sketch.parameters())
+            for _ in range(2):
+                sketch(torch.ones(8, 4)).sum().backward()
+                sketch_opt.step()
+    """)
+    job.run(script)
+    assert steps_of(job) == list(range(20))
+    assert all(event["loss"] > 0 for event in job.events("step"))
+    assert (job.events("gap"), job.events("finding")) == ([], [])

@@ -21,7 +21,7 @@ from .link.events import EventLog
 from .live_state import LiveState
 from .observe.checkpoints import Checkpoints
 from .observe.models import Models
-from .observe.optimizers import Optimizers, has_unscaled_any, innermost
+from .observe.optimizers import Optimizers, has_unscaled_any, innermost, is_dry_run
 from .observe.source import Stack, script_stack
 from .observe.vitals import Vitals, fetch, take_vitals
 from .options import Options
@@ -81,6 +81,10 @@ class Training:
     ) -> None:
         """`amend` is for a framework that knows the scale and the skips better than torch does."""
         self.forward.stop_following()
+        if is_dry_run(optimizer):
+            self.auditing.judge(None)
+            self.forward.end_step()
+            return
         trace, pending = self.forward.trace, self.faults.weights.pending
         losses = [loss.tensor for loss in trace.losses]
         vitals, weight_norms = take_vitals(optimizer, scaler, losses, trace.clips, pending)

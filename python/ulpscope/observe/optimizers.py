@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..torch_internals import SCALER
+from .shards import local_shard
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -25,6 +26,13 @@ def innermost(optimizer: Any) -> Optimizer:
     while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
         optimizer = inner
     return optimizer  # type: ignore[no-any-return]
+
+
+def is_dry_run(optimizer: Optimizer) -> bool:
+    """It steps over meta or fake tensors, which have no values, as memory estimators do."""
+    shards = map(local_shard, parameters_of(optimizer))
+    empty = (shard.is_meta or type(shard).__name__ == "FakeTensor" for shard in shards)
+    return next(empty, False) and all(empty)
 
 
 class Optimizers:
