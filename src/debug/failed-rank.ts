@@ -8,7 +8,7 @@ import { fateOf, isConsequence } from "../run/incidents/fate";
 import type { ProcessState } from "../run/process";
 import { parseLastWords } from "../run/pulse";
 import { Stop } from "./stop/stop";
-import { variablesOf } from "./stop/variables";
+import { variablesOfFailed } from "./stop/variables";
 
 /** The checkbox for failed ranks. The adapter judges it, since they cannot. */
 export class FailureBreakpoint {
@@ -19,10 +19,9 @@ export class FailureBreakpoint {
   /** Of a process that is gone. Counts a hit if it failed and the condition holds. */
   isHitBy(process: ProcessState): boolean {
     const { condition, hitCondition } = this.spec;
-    const kind = fateOf(process, true)?.kind;
-    const last = process.metrics.optimizers.get(0)?.latest;
-    const variables = { ...variablesOf(process, process.nextStep, last), kind };
-    if (!kind || (condition && evaluateScalar(condition, variables) !== true)) return false;
+    const variables = variablesOfFailed(process);
+    if (!variables.kind) return false;
+    if (condition && evaluateScalar(condition, variables) !== true) return false;
     const hits = ++this.hits;
     return !hitCondition || evaluateScalar(hitCondition, { ...variables, hits }) === true;
   }

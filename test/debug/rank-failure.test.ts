@@ -58,6 +58,7 @@ test("a failed rank stops when its condition and hit count hold, and the others 
   [editor.top] = await editor.frames(threadId);
   expect(editor.top?.line).toBe(16);
   expect(await editor.print("rank * 2 == 6 and step > 0")).toBe("true");
+  expect(await editor.print('kind == "exception" and grad_norm > 0')).toBe("true");
   expect(await editor.stop()).toMatch(/^pause: Paused .*at step \d+/);
   expect(await threads()).toEqual(["rank 0", "rank 3"]);
 

@@ -6,7 +6,7 @@ import type { TensorSummary } from "../../protocol/tensor-summary";
 import type { Result } from "../../protocol/wire";
 import { type Layer, layerTitle } from "../../run/layers";
 import type { Stop, StopFrame } from "../stop/stop";
-import { tensorsIn, variablesOf, vitalsOf } from "../stop/variables";
+import { tensorsIn, variablesAt } from "../stop/variables";
 
 const RECORDED: Record<string, (summary: TensorSummary) => number | undefined> = {
   min: ({ min }) => min,
@@ -28,10 +28,7 @@ export function evaluateRecorded(
     return lookUp(node, stop, frame);
   }
   const layer = stop.layers.named(frame);
-  const variables = {
-    ...variablesOf(stop.process, stop.event.step, vitalsOf(stop)[0]),
-    layer: layer && layerTitle(layer),
-  };
+  const variables = { ...variablesAt(stop), layer: layer && layerTitle(layer) };
   const value = evaluateScalar(node, variables, ({ name, of }) => {
     const read = RECORDED[name];
     if (!read) throw notRecorded();

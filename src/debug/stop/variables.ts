@@ -13,6 +13,7 @@ import {
   describeTensor,
   joinParts,
 } from "../../run/describe";
+import { fateOf } from "../../run/incidents/fate";
 import { type Layer, layerTitle, tensorsOf } from "../../run/layers";
 import type { ProcessState } from "../../run/process";
 import type { Stop, StopFrame } from "./stop";
@@ -172,13 +173,25 @@ function indexOf(flat: number, shape: readonly number[]): number[] {
 }
 
 /** The step's events, one for each optimizer. */
-export function vitalsOf({ event, process }: Stop): EventOf<"step">[] {
+function vitalsOf({ event, process }: Stop): EventOf<"step">[] {
   const latest = [...process.metrics.optimizers.values()].map((it) => it.latest);
   return latest.filter(({ step }) => step === event.step);
 }
 
 /** The values of an expression's variables, as they were recorded. */
-export function variablesOf(
+export function variablesAt(stop: Stop): Variables {
+  const { process, event, finding } = stop;
+  if (event.reason === "failure") return variablesOfFailed(process);
+  return { ...variablesOf(process, event.step, vitalsOf(stop)[0]), kind: finding?.kind };
+}
+
+/** It never finished the step that it failed in, so the numbers are the last that it recorded. */
+export function variablesOfFailed(process: ProcessState): Variables {
+  const last = process.metrics.optimizers.get(0)?.latest;
+  return { ...variablesOf(process, process.nextStep, last), kind: fateOf(process, true)?.kind };
+}
+
+function variablesOf(
   { rank }: ProcessState,
   step: number,
   vitals: EventOf<"step"> | undefined,
