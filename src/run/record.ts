@@ -8,6 +8,7 @@ import {
   type RunEvent,
 } from "../protocol/events";
 import { counted } from "../protocol/format";
+import { Repeats } from "./repeats";
 
 /** Part of a run that could not be read. The rest of the run is still good. */
 export interface Problem {
@@ -93,10 +94,12 @@ export class RecordParser {
   /**
    * `name` is what messages call the record. `onDeferred` gets `layers` events unparsed, as few of
    * them are ever looked at: all from the ranks above 0 of a large job, and most of a long run's.
+   * The records of one run share their `repeats`.
    */
   constructor(
     private readonly name: string,
     private readonly onDeferred?: (model: string, parse: () => RunEvent | string) => void,
+    private readonly repeats = new Repeats(),
   ) {}
 
   /** Returns the events of the lines that `text` completes. */
@@ -147,7 +150,7 @@ export class RecordParser {
     if (!this.defersMeasures && this.isSampled(model, line.length)) return false;
     // A copy, or the line would keep the whole piece that it was cut from in memory.
     const copy = ` ${line}`.trim();
-    this.onDeferred(` ${model}`.trim(), () => parseEvent(parseJson(copy)));
+    this.onDeferred(` ${model}`.trim(), () => parseText(copy));
     return true;
   }
 
@@ -164,13 +167,13 @@ export class RecordParser {
     const text = line.trim();
     if (text === "" || this.foreignFormat !== undefined) return undefined;
 
-    const json = parseJson(text);
-    if (this.lineCount === 1 && v.is(FormatSchema, json) && json.format !== RECORD_FORMAT) {
+    const first = this.lineCount === 1 && parseJson(text);
+    if (first && v.is(FormatSchema, first) && first.format !== RECORD_FORMAT) {
       // The same fields may mean something else there, so none of it is shown.
-      this.foreignFormat = json.format;
+      this.foreignFormat = first.format;
       return undefined;
     }
-    const event = parseEvent(json);
+    const event = this.repeats.parse(text, parseText);
     if (event === "damaged") {
       this.damage ??= { firstLine: this.lineCount, lines: 0 };
       this.damage.lines++;
@@ -184,6 +187,10 @@ export class RecordParser {
       ? { code: "record-too-new", message: `${clash} Update Ulpscope to read this newer record.` }
       : { code: "record-too-old", message: `${clash} Read it with the release that wrote it.` };
   }
+}
+
+function parseText(text: string): ReturnType<typeof parseEvent> {
+  return parseEvent(parseJson(text));
 }
 
 /** Undefined, which no JSON text means, when `text` is not JSON. */

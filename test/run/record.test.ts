@@ -3,6 +3,7 @@ import { describe, expect, test } from "vitest";
 import { Metrics } from "../../src/run/metrics";
 import { ProcessState } from "../../src/run/process";
 import { RecordParser } from "../../src/run/record";
+import { Repeats } from "../../src/run/repeats";
 import { MOST_POINTS } from "../../src/run/series";
 import { MOST_STEPS_HELD } from "../../src/run/step-table";
 import { SAMPLE, SAMPLE_LINES, sampleWith } from "./sample";
@@ -72,6 +73,26 @@ describe("a record", () => {
       { code: "record-too-new", message: expect.stringMatching(/format 2.*Update Ulpscope/) },
     ]);
   });
+});
+
+test("ranks that repeat each other share one model, and keep their own numbers and times", () => {
+  const repeats = new Repeats();
+  const model = (seq: number, time: unknown, count: unknown) => {
+    const layers = [{ module: "", class: "Net", parameterCount: count }];
+    const line = `${JSON.stringify({ type: "model", seq, time, model: "Net", layers })}\n`;
+    const [event] = new RecordParser("r.jsonl", undefined, repeats).push(line);
+    expect(event).toEqual(read(line).events[0]);
+    return event?.type === "model" ? event : undefined;
+  };
+  const first = model(1, 10, 4);
+  expect(first?.layers).toHaveLength(1);
+  expect(model(2, 11.5, 4)?.layers).toBe(first?.layers);
+  expect(model(3, 12, 5)?.layers).not.toEqual(first?.layers);
+  expect([model(4, "late", 4), model(5, 13, "many"), model(6, 14, "many")]).toEqual([
+    undefined,
+    undefined,
+    undefined,
+  ]);
 });
 
 test("a long run's ranges are sampled, but not its latest or those that show a fault", () => {

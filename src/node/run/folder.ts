@@ -4,6 +4,7 @@ import { Failure } from "../../failure";
 import { RECORD_SUFFIX } from "../../protocol/events";
 import type { ProcessState } from "../../run/process";
 import type { Problem } from "../../run/record";
+import { Repeats } from "../../run/repeats";
 import type { Status } from "../../run/run";
 import type { ProbeClient } from "./client";
 import { connectToEndpoint, readEndpoint } from "./endpoints";
@@ -18,6 +19,7 @@ export class RunFolder implements RunSource {
   readonly attachTo: { runDir: string };
   private records = new Map<string, RecordFile>();
   private byProcess = new Map<ProcessState, RecordFile>();
+  private readonly repeats = new Repeats();
   private refreshing?: Promise<boolean>;
 
   /** `key` is the folder's absolute path. With `onlyRecord`, the other records are ignored. */
@@ -80,14 +82,14 @@ export class RunFolder implements RunSource {
 
   private async catchUp(): Promise<boolean> {
     const records = (await this.recordPaths()).map(
-      (path) => this.records.get(path) ?? new RecordFile(path),
+      (path) => this.records.get(path) ?? new RecordFile(path, this.repeats),
     );
     let changed = records.length !== this.records.size;
-    for (let next = 0; next < records.length; next += FILES_AT_ONCE) {
-      const batch = records.slice(next, next + FILES_AT_ONCE);
-      if ((await Promise.all(batch.map((record) => record.refresh()))).includes(true))
-        changed = true;
-    }
+    const waiting = records.values();
+    const readInTurn = async () => {
+      for (const record of waiting) if (await record.refresh()) changed = true;
+    };
+    await Promise.all(Array.from({ length: FILES_AT_ONCE }, readInTurn));
     this.records = new Map(records.map((record) => [record.path, record]));
     this.byProcess = new Map(records.map((record) => [record.process, record]));
     return changed;

@@ -6,6 +6,7 @@ import { ENDPOINT_SUFFIX } from "../../protocol/wire";
 import { ProcessState } from "../../run/process";
 import { hasDump, parseLastWords, parsePulse } from "../../run/pulse";
 import { type Problem, RecordParser } from "../../run/record";
+import type { Repeats } from "../../run/repeats";
 import { isRunning, type Status } from "../../run/run";
 import { type Life, Liveness } from "./liveness";
 import { FileTail } from "./tail";
@@ -18,9 +19,14 @@ class Reading {
   constructor(
     path: string,
     public process: ProcessState,
+    repeats: Repeats,
   ) {
     this.tail = new FileTail(path);
-    this.parser = new RecordParser(basename(path), (...it) => this.process.deferMeasures(...it));
+    this.parser = new RecordParser(
+      basename(path),
+      (...it) => this.process.deferMeasures(...it),
+      repeats,
+    );
   }
 
   catchUp(): ReturnType<FileTail["read"]> {
@@ -44,9 +50,12 @@ export class RecordFile {
   private pulseText = "";
   private lastWordsText = "";
 
-  constructor(readonly path: string) {
+  constructor(
+    readonly path: string,
+    private readonly repeats: Repeats,
+  ) {
     this.process = new ProcessState(basename(path, RECORD_SUFFIX));
-    this.reading = new Reading(path, this.process);
+    this.reading = new Reading(path, this.process, repeats);
   }
 
   get endpointFile(): string {
@@ -104,7 +113,7 @@ export class RecordFile {
 
   /** From the start, so that a follower holds no more than the thinned record does. */
   private async readAgain(): Promise<void> {
-    const reading = new Reading(this.path, new ProcessState(this.process.id));
+    const reading = new Reading(this.path, new ProcessState(this.process.id), this.repeats);
     if ((await reading.catchUp()) === "replaced") return;
     this.process.become(reading.process);
     reading.process = this.process;
