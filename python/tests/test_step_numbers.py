@@ -188,7 +188,7 @@ def test_a_dry_run_on_tensors_without_values_is_no_step(job, mode):
         from torch._subclasses.fake_tensor import FakeTensorMode
         with {mode}:
             sketch = nn.Linear(4, 1)
-            sketch_opt = torch.optim.Adam(sketch.parameters())
+            sketch_opt = torch.optim.SGD(sketch.parameters())  # torch 2.6 has no Adam on meta
             for _ in range(2):
                 sketch(torch.ones(8, 4)).sum().backward()
                 sketch_opt.step()
