@@ -204,4 +204,5 @@ def _key(tensor: Tensor) -> object:
     if dispatches_itself(tensor):  # it has no memory to be known by, and no file can hold it
         raise CannotReplay(f"an export cannot hold a tensor of class {type(tensor).__name__}")
     with unseen():
-        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        signs = tensor.is_conj(), tensor.is_neg()
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, signs

@@ -53,7 +53,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
         type(tensor) in _PLAIN
         and tensor.dtype in _COMMON
         and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_nested)
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_neg())
         and not is_transformed(tensor)
         and tensor.numel() > 0
         and tensor.untyped_storage().nbytes() > 0  # FSDP frees it between uses
@@ -102,7 +102,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
         tensor = tensor.detach().coalesce().values()
     elif tensor.layout != torch.strided or tensor.untyped_storage().nbytes() == 0:
         return None
-    tensor = tensor.detach()
+    tensor = tensor.detach().resolve_neg()  # as in `z.conj().imag`, which some ops refuse
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
     if tensor.is_floating_point() and tensor.element_size() == 1:

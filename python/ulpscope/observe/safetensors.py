@@ -35,7 +35,8 @@ def safetensors_bytes(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
     offset = 0
     for name, tensor in tensors.items():
         with unseen():
-            dense = tensor.detach().cpu().contiguous()
+            # A lazily conjugated or negated view has other values than its memory.
+            dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         span = [offset, offset + dense.nbytes]
         dtype = SAFETENSORS_DTYPES[dense.dtype]
         header[name] = {"dtype": dtype, "shape": list(dense.shape), "data_offsets": span}
