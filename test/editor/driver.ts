@@ -141,6 +141,8 @@ export class Editor {
       await widget.locator("input[type=text]").fill(query, { timeout: 2000 });
       await row.first().click({ timeout: 3000 });
     });
+    // The row lay over the editor's tabs, and a tab's tooltip would replace any other hover.
+    await this.page.mouse.move(0, 0);
   }
 }
 
