@@ -1,23 +1,25 @@
 import { randomUUID } from "node:crypto";
 import * as vscode from "vscode";
-import { encodeForPage } from "../protocol/page";
+import { encodeForPage, FOCUSED } from "../protocol/page";
 
 /** A webview showing the bundle of `webview/<name>`, with a typed message each way. */
 export class Page<ToPage, FromPage> {
-  readonly onMessage: vscode.Event<FromPage>;
+  private readonly webview: vscode.Webview;
 
   constructor(
-    private readonly webview: vscode.Webview,
+    host: vscode.WebviewPanel | vscode.WebviewView,
     extensionUri: vscode.Uri,
     name: string,
   ) {
+    const { webview } = host;
     const bundles = vscode.Uri.joinPath(extensionUri, "dist", "webview");
     const asset = (file: string) => webview.asWebviewUri(vscode.Uri.joinPath(bundles, file));
     const nonce = randomUUID();
     // The toolkit's controls and uPlot set inline styles. Scripts need the nonce.
     const policy = `default-src 'none'; script-src 'nonce-${nonce}'; style-src ${webview.cspSource} 'unsafe-inline'; font-src ${webview.cspSource}`;
 
-    this.onMessage = webview.onDidReceiveMessage;
+    this.webview = webview;
+    if ("viewColumn" in host) refuseFocusWhileHidden(host);
     webview.options = { enableScripts: true, localResourceRoots: [bundles] };
     webview.html = `<!doctype html>
 <html lang="en">
@@ -31,7 +33,22 @@ export class Page<ToPage, FromPage> {
 </html>`;
   }
 
+  onMessage(listener: (message: FromPage) => unknown): vscode.Disposable {
+    return this.webview.onDidReceiveMessage((message) => message !== FOCUSED && listener(message));
+  }
+
   post(message: ToPage): void {
     void this.webview.postMessage(encodeForPage(message));
   }
+}
+
+/**
+ * When the palette closes, VS Code focuses the page in front, 50 ms late. If the command has opened
+ * another tab by then, the keys would go to a page that nobody sees.
+ */
+function refuseFocusWhileHidden(panel: vscode.WebviewPanel): void {
+  panel.webview.onDidReceiveMessage((message) => {
+    if (message !== FOCUSED || panel.visible) return;
+    void vscode.commands.executeCommand("workbench.action.focusActiveEditorGroup");
+  });
 }

@@ -10,3 +10,6 @@ export function encodeForPage(message: unknown): string {
 export function decodeInPage<Message>(text: string): Message {
   return JSON.parse(text, (_key, item) => (item?.$nonFinite ? Number(item.$nonFinite) : item));
 }
+
+/** What any page posts when it gains the focus. Its own messages are objects. */
+export const FOCUSED = "focused";

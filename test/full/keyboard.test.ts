@@ -191,6 +191,9 @@ test("Layers, Check Layer and the table of all layers, on a live run", async () 
 
   await editor.runCommand("Ulpscope: Check All Layers");
   const table = await focusedPage("text=Of 4 layers");
+  // As VS Code does now and then, to the page that was in front when the palette closed.
+  await check.evaluate("window.focus()");
+  await focusedPage("text=Of 4 layers");
   await activate(table.getByRole("button", { name: "Layer", exact: true }));
   await activate(button(table, "experts"));
   await editor.webview("h1:has-text('experts')");

@@ -1,4 +1,4 @@
-import { decodeInPage } from "../../src/protocol/page";
+import { decodeInPage, FOCUSED } from "../../src/protocol/page";
 
 export interface Host<ToPage, FromPage> {
   post(message: FromPage): void;
@@ -9,6 +9,7 @@ export interface Host<ToPage, FromPage> {
 /** The page's end of `Page` in the extension. VS Code allows one call per page. */
 export function connectToHost<ToPage, FromPage>(): Host<ToPage, FromPage> {
   const api = acquireVsCodeApi();
+  window.addEventListener("focus", () => api.postMessage(FOCUSED));
   return {
     post: (message) => api.postMessage(message),
     listen(onMessage) {

@@ -40,7 +40,7 @@ export class Session {
     private readonly source: Source,
     private baseline?: Source,
   ) {
-    this.page = new Page(panel.webview, host.extensionUri, "checkpoint");
+    this.page = new Page(panel, host.extensionUri, "checkpoint");
     this.page.onMessage((message) => this.receive(message));
     panel.onDidDispose(() => {
       for (const task of this.tasks.values()) task.abort();

@@ -39,7 +39,7 @@ export class RunPage<Content> implements vscode.WebviewViewProvider {
 
   private showIn(host: vscode.WebviewView | vscode.WebviewPanel): void {
     const { name, extensionUri, focus, contentOf, onRequest } = this.options;
-    const page = new Page<Content | null, PageRequest>(host.webview, extensionUri, name);
+    const page = new Page<Content | null, PageRequest>(host, extensionUri, name);
 
     let sent: string | undefined;
     let view: TimelineView = {};

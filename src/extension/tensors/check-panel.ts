@@ -50,7 +50,7 @@ export class CheckPanel implements vscode.Disposable {
       vscode.ViewColumn.Active,
       { retainContextWhenHidden: true },
     );
-    const page = new Page<ToCheckPage, FromCheckPage>(panel.webview, this.extensionUri, "check");
+    const page = new Page<ToCheckPage, FromCheckPage>(panel, this.extensionUri, "check");
     page.onMessage((message) => this.serve(message));
     panel.onDidDispose(() => {
       this.stop();

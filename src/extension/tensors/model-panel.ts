@@ -56,7 +56,7 @@ export class ModelPanel implements vscode.Disposable {
       vscode.ViewColumn.Active,
       { retainContextWhenHidden: true },
     );
-    const page = new Page<ToModelPage, FromModelPage>(panel.webview, this.extensionUri, "layers");
+    const page = new Page<ToModelPage, FromModelPage>(panel, this.extensionUri, "layers");
     page.onMessage((message) =>
       showingFailure(() => this.subject && this.serve(message, this.subject)),
     );
