@@ -79,7 +79,8 @@ test("attach, stop on the overflow, check that layer, and open the checkpoint", 
   await status(`stopped at step ${step}`).waitFor();
   await page.locator(".exception-widget", { hasText: "bfloat16" }).waitFor();
   const failing = page.getByRole("treeitem", { name: `${module} · `, selected: true });
-  expect(await failing.innerText()).toContain("overflow");
+  // The warning before it has already selected this row.
+  await failing.filter({ hasText: "overflow" }).waitFor();
   const findings = await editor.webview(".fix");
   expect(await findings.locator(".fix").first().innerText()).toContain("bfloat16");
   await editor.webview("figure[data-metric=lossScale] canvas");
