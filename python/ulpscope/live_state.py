@@ -93,7 +93,7 @@ def _describe(name: str, tensor: Tensor, home: Json) -> Json:
         entry["absent"] = f"its class, {type(local).__name__}, keeps them in a form of its own"
     elif local.numel() and not local.untyped_storage().nbytes():
         entry["absent"] = "its memory is freed between uses"
-    return {**entry, **home}
+    return {**entry, "storage": str(id(tensor)), **home}
 
 
 def _home_of(layer: Module, key: str) -> Json:

@@ -24,6 +24,8 @@ export interface StoredTensor extends Tensor {
   where?: string;
   /** For numbered optimizer state: the parameter that it belongs to, where that is certain. */
   parameter?: string;
+  /** Equal for tensors that start at one place in memory, as tied weights do. Where it is known. */
+  storage?: string;
   /** Torch's name for a sparse layout. The values are described densely. */
   layout?: string;
   /** The dtype under which an offload index will read the values back. */

@@ -95,6 +95,8 @@ const EVENTS = [
     action: v.picklist(["save", "load"]),
     path: v.string(),
     step: Count,
+    /** Of the saved file, or of a folder's `.metadata`. A rename leaves it as it is. */
+    identity: v.optional(v.object({ size: Count, modified: v.number(), inode: v.string() })),
     ...Location,
   }),
   event("gap", { part: v.string(), message: v.string() }),

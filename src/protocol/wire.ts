@@ -66,6 +66,8 @@ export const StateListingSchema = v.object({
       absent: v.optional(v.string()),
       where: v.optional(v.string()),
       offloadDtype: v.optional(v.string()),
+      /** Equal for the names of one tensor, as with tied weights. */
+      storage: v.optional(v.string()),
     }),
   ),
 });

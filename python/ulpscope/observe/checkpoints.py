@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..gaps import Gaps
-from ..link.events import EventLog
+from ..link.events import EventLog, Json
 from .source import script_stack
 
 _MAX_PER_STEP = 256
@@ -61,14 +61,26 @@ class Checkpoints:
             )
             return
         where = next(iter(script_stack()), None)
+        absolute = os.path.abspath(os.fsdecode(path))
         self._log.emit(
             "checkpoint",
             action=action,
-            path=os.path.abspath(os.fsdecode(path)),
+            path=absolute,
             step=step,
+            identity=_identity_of(absolute) if action == "save" else None,
             file=where and where.file,
             line=where and where.line,
         )
+
+
+def _identity_of(path: str) -> Json | None:
+    """Describes a saved file by what a rename keeps, so that a reader can find it again."""
+    try:
+        status = os.stat(os.path.join(path, ".metadata") if os.path.isdir(path) else path)
+    except (OSError, ValueError):
+        return None
+    # An inode number may have more digits than a JSON reader keeps.
+    return {"size": status.st_size, "modified": status.st_mtime, "inode": str(status.st_ino)}
 
 
 def is_in_dataset() -> bool:

@@ -59,8 +59,17 @@ export const nonFinite: Rule = (subject) => {
   });
 };
 
+/** How bad a tensor's NaN or Inf are. Undefined where infinities are meant. */
+export function nonFiniteSeverity(subject: Pick<Subject, "kernels">, tensor: Measured) {
+  const group = groupOf(subject, tensor);
+  return group && GROUPS[group].severity;
+}
+
 /** Undefined where infinities are meant. */
-function groupOf({ kernels }: Subject, tensor: Measured): keyof typeof GROUPS | undefined {
+function groupOf(
+  { kernels }: Pick<Subject, "kernels">,
+  tensor: Measured,
+): keyof typeof GROUPS | undefined {
   const { name, role, shape, statistics } = tensor;
   if (statistics.nan > 0) return role;
   // Running extremes, such as a quantization observer's, start at infinity.

@@ -90,7 +90,8 @@ function dense(archive: Archive, args: Args, asDtype?: Dtype, flags?: Pickled): 
   if (reach(view) > storage.bytes.size) {
     throw invalid(archive, "a tensor reaches past the end of its storage");
   }
-  const tensor = { name: "", dtype, shape };
+  const place = `${archive.name} ${itemsOf(reference.id)?.[2]} ${offset}`;
+  const tensor = { name: "", dtype, shape, storage: place };
   if (elementCount(shape) > Math.max(LIMITS.impliedValues, storage.bytes.size)) {
     return withoutValues(tensor, "it repeats a few values too many times to go through");
   }
