@@ -94,13 +94,13 @@ class Job:
         self.attempts = 0
         self.processes = []
 
-    def start(self, source=None, ranks=1, flags=()):
+    def start(self, source=None, ranks=1, flags=(), **more):
         if source:
             self.script.write_text(PRELUDE + textwrap.dedent(source))
         argv = ["--dir", str(self.run_dir), *flags, str(self.script)]
         self.processes = []
         for rank in range(ranks):
-            variables = {"RANK": rank, "WORLD_SIZE": ranks, "ATTEMPT": self.attempts}
+            variables = {"RANK": rank, "WORLD_SIZE": ranks, "ATTEMPT": self.attempts, **more}
             own = self.folder / f"attempt-{self.attempts}-{rank}"
             own.mkdir()
             arguments = (variables, own, self.script, argv)
@@ -121,8 +121,8 @@ class Job:
         assert "turned off" not in self.stderr, self.stderr
         return [process.exitcode for process in self.processes]
 
-    def run(self, source=None, ranks=1):
-        self.start(source, ranks)
+    def run(self, source=None, ranks=1, **variables):
+        self.start(source, ranks, **variables)
         return self.finish()
 
     def kill(self):
@@ -154,11 +154,12 @@ class Job:
         return next(number for number, line in enumerate(lines, 1) if marker in line)
 
 
-def report_of(run_dir):
-    command = ["node", CLI, "report", run_dir, "--json"]
+def report_of(run_dir, *flags):
+    command = ["node", CLI, "report", run_dir, "--json", *flags]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode in (0, 1), done.stdout
-    return json.loads(done.stdout)
+    report = json.loads(done.stdout)
+    assert "findings" in report, done.stdout
+    return report
 
 
 def gist(incident):

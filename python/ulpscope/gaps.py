@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 
 from .console import say
 from .link.events import EventLog
+from .redact import redact
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,5 +64,6 @@ def _brief(error: Exception) -> str:
 
 
 def describe(error: BaseException) -> str:
-    first_line = str(error).partition("\n")[0][:300]
+    # A secret that has been cut in half can no longer be recognised.
+    first_line = redact(str(error).partition("\n")[0][:4000])[:300]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -16,7 +16,7 @@ from .imports import when_imported
 from .incidents.dumps import Dumps
 from .incidents.endings import Endings
 from .incidents.monarch import MonarchHooks, actor_rank, is_controller
-from .incidents.placement import Placement, boot
+from .incidents.placement import Placement, boot, launch
 from .incidents.progress import Progress
 from .incidents.signals import Signals
 from .incidents.watchdog import Watchdog
@@ -71,6 +71,7 @@ class Session:
             boot=boot(),
             pid=self._pid,
             parent=options.parent,
+            launch=launch(script),
             script=script,
             cwd=os.getcwd(),
             versions={"ulpscope": __version__, "python": platform.python_version()},
@@ -78,7 +79,8 @@ class Session:
         self.placement = Placement(self._log, self._record.clock_offset)
         self._progress = Progress(self._log, self._record.pulse)
         self.endings = Endings(self._log, self._gaps, self._progress)
-        self._watchdog = Watchdog(self._log, self._gaps, self._progress, self._record)
+        is_first = self._rank == 0 and options.parent is None
+        self._watchdog = Watchdog(self._log, self._gaps, self._progress, self._record, is_first)
         self._server = self._gaps.attempt("the editor's socket", self._listen)
         atexit.register(self.close)
         self._watch_for_failures()

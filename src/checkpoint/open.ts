@@ -1,4 +1,5 @@
 import { Failure } from "../failure";
+import { redactSettings } from "../protocol/redact";
 import type { Checkpoint } from "./checkpoint";
 import { isObject, optionalJson, readJsonObject } from "./json";
 import { bundledFiles, readBundle } from "./layouts/bundle";
@@ -88,14 +89,6 @@ export function checkpointsIn(folder: Folder, depth = MAX_SEARCH_DEPTH): string[
   return [...sortedNames([...files, ...below]), ...(read ? ["."] : [])];
 }
 
-/** Trainer saves its arguments, a Hub token among them. `pad_token` and the like are no secret. */
-const SECRET = /(^|[._])((hub|hf|auth|access|api)_token|api_key|password|secret)$/i;
-
-function withoutSecrets(metadata: Checkpoint["metadata"]): Checkpoint["metadata"] {
-  const isSecret = (key: string, value: string) => SECRET.test(key) && value !== "None";
-  return new Map([...metadata].map(([key, it]) => [key, isSecret(key, it) ? "(hidden)" : it]));
-}
-
 function finished(checkpoint: Checkpoint, folder?: Folder): Checkpoint {
   const { metadata } = checkpoint;
   const isLightning = metadata.has("pytorch-lightning_version");
@@ -104,7 +97,7 @@ function finished(checkpoint: Checkpoint, folder?: Folder): Checkpoint {
   return {
     ...checkpoint,
     format: isLightning ? `Lightning, ${checkpoint.format}` : checkpoint.format,
-    metadata: withoutSecrets(metadata),
+    metadata: redactSettings(metadata),
     tensors: sortedByName(checkpoint.tensors, ({ name }) => name),
     quantization: isObject(quantization) ? quantization : undefined,
   };

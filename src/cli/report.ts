@@ -1,9 +1,10 @@
 import { join } from "node:path";
-import type { Command } from "commander";
+import { type Command, InvalidArgumentError } from "commander";
 import { exportReport, exportTrace } from "../node/run/export";
-import type { RunFolder } from "../node/run/folder";
-import { storyOfRun } from "../node/run/source";
+import { coverageOfRun, type RunSource, storyOfRun } from "../node/run/source";
+import { runProgress, runTitle } from "../node/run/title";
 import { counted } from "../protocol/format";
+import { type Coverage, describeCoverage, gapsOf } from "../run/coverage";
 import {
   describeFinding,
   describeLane,
@@ -23,17 +24,19 @@ import {
 } from "../run/incidents/describe";
 import type { Incident } from "../run/incidents/incident";
 import type { ProcessState } from "../run/process";
-import { findingsOf, gapsOf, isError, type RunFinding, startTime } from "../run/run";
+import { findingsOf, isError, type RunFinding, startTime } from "../run/run";
 import { recoveryVerdict } from "../run/verification";
 import { ExitCode, printable, printJson } from "./output";
 
 /** Beyond this many, the processes that fared alike share a line. */
 const LISTED_PROCESSES = 16;
+const LISTED_RUNS = 8;
 
 interface Flags {
   json?: boolean;
   html?: string;
   trace?: string;
+  run?: number;
 }
 
 export function addReport(program: Command): void {
@@ -41,21 +44,50 @@ export function addReport(program: Command): void {
     .command("report")
     .description("say what went wrong in a run, from its record")
     .argument("<run>", "a run's folder, or one record in it")
+    .option("--run <n>", "where several jobs used the folder, the nth and not the latest", parseRun)
     .option("--json", "print JSON")
     .option("--html <file>", "also write a self-contained HTML report with the timeline")
     .option("--trace <file>", "also write a trace for ui.perfetto.dev")
-    .action(async (path: string, { json, html, trace }: Flags) => {
+    .action(async (path: string, { json, html, trace, run: number }: Flags) => {
       const { RunFolder } = await import("../node/run/folder"); // on need, as it loads `ws`
-      const run = await RunFolder.read(path);
+      const folder = await RunFolder.read(path);
+      const run = folder.numbered(number);
+      const runs = [...folder.earlier, folder];
       if (html !== undefined) await exportReport(run, html, join(__dirname, "webview"));
       if (trace !== undefined) await exportTrace(run, trace);
-      if (json) printJson(asJson(run));
-      else process.stdout.write(asText(run));
-      process.exitCode = findingsOf(run.processes).some(isError) ? ExitCode.findings : ExitCode.ok;
+      const hasError = findingsOf(run.processes).some(isError);
+      const error = hasError ? undefined : whyUnjudged(coverageOfRun(run));
+      if (json)
+        printJson({ error, ...asJson(run), runs: runs.map((it) => runJson(it, runs, run)) });
+      else process.stdout.write(asText(run, runs));
+      if (error && !json) process.stderr.write(`ulpscope: ${printable(error.message)}\n`);
+      process.exitCode = hasError ? ExitCode.findings : error ? ExitCode.failed : ExitCode.ok;
     });
 }
 
-function asJson(run: RunFolder) {
+function parseRun(text: string): number {
+  if (/^[1-9]\d*$/.test(text)) return Number(text);
+  throw new InvalidArgumentError("It must be a whole number from 1.");
+}
+
+/** Exit code 0 would call a run healthy of which no step was checked. */
+function whyUnjudged(coverage: Coverage): { code: string; message: string } | undefined {
+  const { watched, reasons } = coverage;
+  if (watched === "all" || watched === "some") return undefined;
+  const message = `${describeCoverage(coverage)}, so this run's health is unknown. ${reasons.join(" ")}`;
+  return { code: watched === "none" ? "nothing-watched" : "no-step-yet", message };
+}
+
+function runJson(run: RunSource, runs: RunSource[], shown: RunSource) {
+  return {
+    run: runs.indexOf(run) + 1,
+    reported: run === shown,
+    processes: run.processes.map(({ id }) => id),
+    errors: findingsOf(run.processes).filter(isError).length,
+  };
+}
+
+function asJson(run: RunSource) {
   const { incidents, goodput } = storyOfRun(run);
   return {
     findings: findingsOf(run.processes).map(({ finding, process, ranks }) => ({
@@ -67,6 +99,7 @@ function asJson(run: RunFolder) {
     })),
     incidents: incidents.map(incidentJson),
     goodput: goodput ?? null,
+    watched: coverageOfRun(run).watched,
     gaps: gapsOf(run.processes),
     problems: run.problems,
     processes: inOrder(run).map((process) => ({
@@ -96,23 +129,56 @@ function incidentJson(incident: Incident) {
   };
 }
 
-function asText(run: RunFolder): string {
+function asText(run: RunSource, runs: RunSource[]): string {
   const { incidents, goodput } = storyOfRun(run);
   const findings = findingsOf(run.processes);
+  const coverage = coverageOfRun(run);
+  const heading = describeCoverage(coverage);
   const caveats = [
-    ...gapsOf(run.processes).map(({ message }) => `Not watched: ${message}`),
+    ...coverage.lesser.map((message) => `Not watched: ${message}`),
     ...run.problems.map(({ message }) => `Not read: ${message}`),
   ];
   const paragraphs = [
     processLines(run),
+    heading ? [`${heading}:`, ...coverage.reasons.map((reason) => `  ${reason}`)] : [],
     ...findings.map(findingLines),
     ...incidents.map(incidentLines),
     caveats,
-    goodput && incidents.length > 0 ? [`${describeGoodput(goodput)}.`] : [],
-    [`${tally(findings, incidents)}${caveats.length > 0 ? " in what was recorded" : ""}.`],
+    goodput && (incidents.length > 0 || goodput.fraction < 1)
+      ? [`${describeGoodput(goodput)}.`]
+      : [],
+    otherRunLines(run, runs),
+    [conclusion(findings, incidents, coverage, caveats.length > 0)],
   ];
   const texts = paragraphs.map((lines) => lines.map(printable).join("\n"));
   return `${texts.filter(Boolean).join("\n\n")}\n`;
+}
+
+function otherRunLines(shown: RunSource, runs: RunSource[]): string[] {
+  if (runs.length < 2) return [];
+  const lines = runs.flatMap((run, index) => {
+    if (run === shown) return [];
+    const errors = findingsOf(run.processes).filter(isError).length;
+    const state = joinParts([runProgress(run), errors && counted(errors, "error")]);
+    return `  --run ${index + 1}  ${runTitle(run)}: ${state}`;
+  });
+  const heading = `This is run ${runs.indexOf(shown) + 1} of ${runs.length} in this folder.`;
+  return [`${heading} To report another:`, ...lines.slice(-LISTED_RUNS)];
+}
+
+function conclusion(
+  findings: RunFinding[],
+  incidents: Incident[],
+  coverage: Coverage,
+  hasCaveats: boolean,
+): string {
+  const heading = describeCoverage(coverage);
+  if (!heading) return `${tally(findings, incidents)}${hasCaveats ? " in what was recorded" : ""}.`;
+  if (coverage.watched === "some") {
+    return `${heading}. In the others: ${tally(findings, incidents).toLowerCase()}.`;
+  }
+  if (findings.length > 0) return `${heading}. Outside the steps: ${tally(findings, incidents)}.`;
+  return `${heading}.${incidents.length > 0 ? ` ${counted(incidents.length, "incident")}.` : ""}`;
 }
 
 /** "1 error, 2 warnings", which tells why the exit code is what it is. */
@@ -126,8 +192,8 @@ function tally(findings: RunFinding[], incidents: Incident[]): string {
   return incidents.length > 0 ? `${found}, and ${counted(incidents.length, "incident")}` : found;
 }
 
-function inOrder({ processes }: RunFolder): ProcessState[] {
-  return processes.sort(
+function inOrder({ processes }: RunSource): ProcessState[] {
+  return processes.toSorted(
     (a, b) =>
       (a.replica ?? "").localeCompare(b.replica ?? "") ||
       a.rank - b.rank ||
@@ -135,7 +201,7 @@ function inOrder({ processes }: RunFolder): ProcessState[] {
   );
 }
 
-function processLines(run: RunFolder): string[] {
+function processLines(run: RunSource): string[] {
   const processes = inOrder(run);
   const { incidents, replicas } = storyOfRun(run);
   const ranks = new Set(replicas.flat().flatMap((attempt) => attempt.processes));

@@ -3,12 +3,13 @@ import { RunFolder } from "../node/run/folder";
 import { statusOfRun } from "../node/run/source";
 import type { AttachPlan } from "./configuration";
 import type { Job } from "./job";
+import type { RunRecord } from "./recorded-run";
 
 /** Attaches `job` to a live run. Where the run is over, resolves to its record instead. */
-export async function attachOrRead(job: Job, plan: AttachPlan): Promise<RunFolder | undefined> {
-  const { target, record, reconnectSeconds } = plan;
+export async function attachOrRead(job: Job, plan: AttachPlan): Promise<RunRecord | undefined> {
+  const { target, record, run, reconnectSeconds } = plan;
   if ("url" in target) return void (await job.attach(target, reconnectSeconds));
-  if (record) return RunFolder.read(target.runDir);
+  if (record || run !== undefined) return (await RunFolder.read(target.runDir)).numbered(run);
 
   let failure: unknown;
   try {

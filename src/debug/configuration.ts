@@ -23,6 +23,7 @@ const AttachSchema = v.object({
   token: Text,
   cwd: Text,
   record: v.optional(v.boolean("true or false"), false),
+  run: v.optional(v.number("a number")),
   reconnectSeconds: v.optional(v.pipe(v.number("a number"), v.minValue(0, "0 or more"))),
   pathMappings: v.optional(
     v.array(v.object({ localRoot: Root, remoteRoot: Root }, "a path"), "a list"),
@@ -36,6 +37,8 @@ export interface AttachPlan {
   cwd?: string;
   /** Opens the record even if the run is live. */
   record: boolean;
+  /** Which of the folder's runs to open as a record, from 1. */
+  run?: number;
   reconnectSeconds?: number;
   pathMappings: PathMapping[];
 }

@@ -63,7 +63,7 @@ export class Rank implements Thread {
     if (this.isArmed) return;
     this.isArmed = true;
     const { gaps, findings, sources } = this.process;
-    for (const gap of gaps) this.listener.missed(gap);
+    for (const gap of gaps.values()) this.listener.missed(gap);
     for (const { finding } of findings.values()) this.listener.found(finding);
     this.listener.hashed(this, [...sources.keys()]);
     void this.showStop();

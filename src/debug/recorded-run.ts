@@ -1,5 +1,5 @@
 import { join } from "node:path";
-import type { RunFolder } from "../node/run/folder";
+import type { RunSource } from "../node/run/source";
 import { FileTail } from "../node/run/tail";
 import { RECORD_SUFFIX } from "../protocol/events";
 import { counted } from "../protocol/format";
@@ -11,6 +11,9 @@ import type { Debuggee, DebuggeeListener, Thread } from "./debuggee";
 import { failureStop } from "./failed-rank";
 import { RecordedStops } from "./recorded-stops";
 import { Stop } from "./stop/stop";
+
+/** A run whose records are in `folder`. */
+export type RunRecord = RunSource & { folder: string };
 
 interface RecordedThread extends Thread {
   stop?: Stop;
@@ -24,24 +27,24 @@ export class RecordedRun implements Debuggee {
 
   private constructor(private readonly listener: DebuggeeListener) {}
 
-  static async open(folder: RunFolder, listener: DebuggeeListener): Promise<RecordedRun> {
+  static async open(record: RunRecord, listener: DebuggeeListener): Promise<RecordedRun> {
     const run = new RecordedRun(listener);
-    for (const process of folder.processes) {
-      run.add(process, await faultsOf(folder, process));
-      const isGone = folder.statusOf(process) === "killed" || process.end;
+    for (const process of record.processes) {
+      run.add(process, await faultsOf(record, process));
+      const isGone = record.statusOf(process) === "killed" || process.end;
       const failure = isGone && failureStop(process);
       if (failure && !failure.cause.isBystander) run.add(process, [failure]);
     }
     run.ahead.sort((a, b) => a.stop.event.time - b.stop.event.time);
     const faults = counted(run.ahead.length, "stop");
-    const [first] = currentRanks(folder.processes);
+    const [first] = currentRanks(record.processes);
     if (first && run.ahead.at(-1)?.stop.event.reason !== "failure") {
-      run.add(first, [endOf(first, folder)]);
+      run.add(first, [endOf(first, record)]);
     }
     listener.say(
-      `This is the record in ${folder.key}, so it is read-only. It has ${faults} for faults, and Continue goes to the next.`,
+      `This is the record in ${record.key}, so it is read-only. It has ${faults} for faults, and Continue goes to the next.`,
     );
-    for (const { message } of folder.problems) listener.say(message);
+    for (const { message } of record.problems) listener.say(message);
     return run;
   }
 
@@ -86,19 +89,19 @@ export class RecordedRun implements Debuggee {
 }
 
 /** The folder keeps only the latest ranges, so a record with faults is read a second time. */
-async function faultsOf(folder: RunFolder, process: ProcessState): Promise<Stop[]> {
+async function faultsOf(record: RunRecord, process: ProcessState): Promise<Stop[]> {
   if (process.findings.size === 0) return [];
   const name = process.id + RECORD_SUFFIX;
   const [parser, stops] = [new RecordParser(name), new RecordedStops(process.id)];
-  await new FileTail(join(folder.key, name)).read((text) => {
+  await new FileTail(join(record.folder, name)).read((text) => {
     for (const event of parser.push(text)) stops.add(event);
   });
   return stops.finish();
 }
 
-function endOf(process: ProcessState, folder: RunFolder): Stop {
+function endOf(process: ProcessState, record: RunRecord): Stop {
   const { metrics, latestTime: time, start } = process;
-  const status = folder.statusOf(process);
+  const status = record.statusOf(process);
   const frames = [{ name: "end of the record", file: start?.script, line: 1 }];
   const step = metrics.latestStep ?? 0;
   const stop = new Stop(process, { type: "stopped", seq: 0, time, reason: "end", step, frames });

@@ -70,6 +70,17 @@ const EVENTS = [
     pid: Count,
     /** The process that forked, spawned or launched this worker. */
     parent: v.optional(v.string()),
+    /** What tells a restart from a new job. Without it, a process belongs to the latest run. */
+    launch: v.optional(
+      v.object({
+        /** A hash of the command line and the script's text. */
+        command: v.string(),
+        /** The same for all the workers of one torchrun. */
+        agent: v.optional(v.string()),
+        slurmJob: v.optional(v.string()),
+        requeues: v.optional(Count),
+      }),
+    ),
     script: v.string(),
     cwd: v.string(),
     versions: v.record(v.string(), v.string()),
@@ -99,7 +110,15 @@ const EVENTS = [
     identity: v.optional(v.object({ size: Count, modified: v.number(), inode: v.string() })),
     ...Location,
   }),
-  event("gap", { part: v.string(), message: v.string() }),
+  event("gap", {
+    /** A later gap with the same part replaces the earlier one. */
+    part: v.string(),
+    message: v.string(),
+    /** The first step that it concerns. */
+    step: v.optional(Count),
+    /** Whole steps ran unchecked. Otherwise only a part of them, such as layer ranges, is missing. */
+    unwatched: v.optional(v.boolean()),
+  }),
   event("stopped", {
     /** "entry", "pause" or "fault". A reader treats any other like "pause". */
     reason: v.string(),

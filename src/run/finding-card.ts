@@ -1,5 +1,7 @@
 import { describeFinding, describeOrigin, describeRepeats, fileName } from "./describe";
-import type { FindingCard } from "./pages";
+import { describeIncident } from "./incidents/describe";
+import type { Incident } from "./incidents/incident";
+import type { FailureCard, FindingCard } from "./pages";
 import type { RunFinding } from "./run";
 
 export function findingCard({ finding, process }: RunFinding, hasLayer: boolean): FindingCard {
@@ -13,7 +15,19 @@ export function findingCard({ finding, process }: RunFinding, hasLayer: boolean)
     message,
     fix,
     notes: repeats ? [...consequences, repeats] : consequences,
-    source: file && fileName(file) + (line === undefined ? "" : `:${line}`),
+    source: file && sourceLabel(file, line),
     hasLayer,
   };
+}
+
+export function failureCard(incident: Incident): FailureCard {
+  const { cause, file, line } = incident;
+  const title = describeIncident(incident);
+  if (file === undefined) return { title, cause };
+  const target = { type: "openLine", file, line } as const;
+  return { title, cause, source: { label: sourceLabel(file, line), target } };
+}
+
+function sourceLabel(file: string, line: number | undefined): string {
+  return fileName(file) + (line === undefined ? "" : `:${line}`);
 }

@@ -19,6 +19,8 @@ export class Metrics {
   latestStep?: number;
   /** Whether the optimizers have had the same loss scale throughout, as under one scaler. */
   sharesScale = true;
+  /** Whether any step came with a loss or a gradient norm. */
+  hasMeasures = false;
   readonly table = new StepTable();
 
   /** Unix seconds. Undefined for a step that has not been recorded. */
@@ -44,6 +46,7 @@ export class Metrics {
     metrics.lossScale.add(step, event.lossScale);
 
     this.latestStep = step;
+    this.hasMeasures ||= loss !== undefined || gradNormOf(event) !== undefined;
     this.sharesScale &&= event.lossScale === this.optimizers.get(0)?.latest.lossScale;
     if (skipped) addStep(this.skipped, step);
     const isBad = isBadStep(event);

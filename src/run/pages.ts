@@ -1,6 +1,8 @@
 // The messages between the extension and the sidebar's pages: Findings, Dashboard and Timeline.
+
+import type { Coverage } from "./coverage";
 import type { Dashboard } from "./dashboard";
-import type { Target, Timeline, TimelineView } from "./timeline/model";
+import type { Link, Target, Timeline, TimelineView } from "./timeline/model";
 
 export interface RunHeading {
   /** Changes when the page turns to another run. */
@@ -32,18 +34,33 @@ export interface FindingCard {
   hasLayer: boolean;
 }
 
+export interface FailureCard {
+  /** "exception · rank 1 · step 14 · forward". */
+  title: string;
+  cause: string;
+  /** "train.py:19", and how to open it. */
+  source?: Link;
+}
+
+export interface Caveats {
+  /** Present if whole steps were not checked. */
+  unwatched?: { heading: string; reasons: string[]; watched: Coverage["watched"] };
+  /** What else was not watched, and what could not be read. */
+  caveats: string[];
+}
+
 /** Each is null while there is no run to show. */
 export type DashboardPage = { run: RunHeading; dashboard: Dashboard } | null;
 export type TimelinePage = { run: RunHeading; timeline: Timeline } | null;
-export type FindingsPage = {
-  run: RunHeading;
-  cards: FindingCard[];
-  /** The exception that ended a run of one rank. With several, only the timeline knows the cause. */
-  error?: string;
-  incidents: number;
-  /** What was not watched, and what could not be read. */
-  caveats: string[];
-} | null;
+export type FindingsPage =
+  | ({
+      run: RunHeading;
+      cards: FindingCard[];
+      /** The failures from which the run has not recovered. */
+      failures: FailureCard[];
+      incidents: number;
+    } & Caveats)
+  | null;
 
 export type PageRequest =
   | { type: "ready" }

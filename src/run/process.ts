@@ -32,7 +32,8 @@ export class ProcessState {
   /** The ids of the findings that the trainer has been held for. */
   readonly heldFor = new Set<number>();
   readonly checkpoints: EventOf<"checkpoint">[] = [];
-  readonly gaps: EventOf<"gap">[] = [];
+  /** The latest word on each part. */
+  readonly gaps = new Map<string, EventOf<"gap">>();
   readonly actions: EventOf<"action">[] = [];
   /** The hash of each source file, as the trainer read it. */
   readonly sources = new Map<string, string | undefined>();
@@ -145,7 +146,7 @@ export class ProcessState {
         this.checkpoints.push(event);
         break;
       case "gap":
-        this.gaps.push(event);
+        this.gaps.set(event.part, event);
         break;
       case "stopped":
         this.stop = event;

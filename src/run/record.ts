@@ -8,6 +8,7 @@ import {
   type RunEvent,
 } from "../protocol/events";
 import { counted } from "../protocol/format";
+import { redactFields } from "../protocol/redact";
 import { Repeats } from "./repeats";
 
 /** Part of a run that could not be read. The rest of the run is still good. */
@@ -34,8 +35,14 @@ export function parseEvent(json: unknown): RunEvent | "unknown" | "damaged" {
   const plain = plainStep(json) ?? plainPace(json);
   if (plain) return plain;
   const parsed = v.safeParse(EventSchema, json);
-  if (parsed.success) return parsed.output;
+  // An earlier probe may have recorded secrets, so they are also hidden as events are read.
+  if (parsed.success) return isBulky(parsed.output) ? parsed.output : redactFields(parsed.output);
   return v.is(EnvelopeSchema, json) && !KNOWN_EVENT_TYPES.has(json.type) ? "unknown" : "damaged";
+}
+
+/** These hold no free text, and copying them would slow the reading of a large record. */
+function isBulky({ type }: RunEvent): boolean {
+  return type === "step" || type === "layers" || type === "model" || type === "backfill";
 }
 
 /**

@@ -139,22 +139,3 @@ export function savedCheckpoints(processes: readonly ProcessState[]): EventOf<"c
     .sort(byTime);
   return [...new Map(saves.map((save) => [save.path, save])).values()].sort(byTime);
 }
-
-export interface Gap {
-  part: string;
-  message: string;
-  ranks: number[];
-}
-
-/** Each gap once, however many ranks report it. */
-export function gapsOf(processes: readonly ProcessState[]): Gap[] {
-  const gaps = new Map<string, Gap>();
-  for (const { rank, gaps: reported } of processes) {
-    for (const { part, message } of reported) {
-      const gap = gaps.get(message) ?? { part, message, ranks: [] };
-      if (!gap.ranks.includes(rank)) gap.ranks.push(rank);
-      gaps.set(message, gap);
-    }
-  }
-  return [...gaps.values()];
-}

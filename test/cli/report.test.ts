@@ -33,7 +33,50 @@ test("a run without errors exits 0", () => {
   const { code, text, json } = report(folderOf(SAMPLE.replaceAll('"error"', '"warning"')));
   expect([code, json.findings.length]).toEqual([0, 1]);
   expect(text).toMatch(/\n1 warning in what was recorded\.\n$/);
-  expect(report(folderOf(sampleWith({}, 9))).text).toMatch(/No findings\.\n$/);
+  expect(report(folderOf(sampleWith({}, 9))).text).toMatch(/\nNo findings\.\n$/);
+});
+
+const gap = (fields: object) =>
+  `${JSON.stringify({ type: "gap", seq: 90, time: 1, part: "graph", unwatched: true, ...fields })}\n`;
+
+test("unwatched steps are named, by the latest word on each part", () => {
+  const gaps = [{ message: "Step 1 ran in a graph." }, { message: "Steps 1 to 9 ran in a graph." }];
+  const record = sampleWith({}, 9) + gaps.map((it) => gap({ ...it, step: 1 })).join("");
+  const { code, text, json } = report(folderOf(record));
+  expect([code, json.watched]).toEqual([0, "some"]);
+  expect(json.gaps).toEqual([{ ...gaps[1], part: "graph", step: 1, unwatched: true, ranks: [0] }]);
+  expect(text).toContain("Some steps were not watched:\n  Steps 1 to 9 ran in a graph.\n");
+  expect(text).not.toContain("No findings");
+});
+
+test("a run in which nothing was watched exits 2 with the reason, unless it has an error", () => {
+  const off = gap({ part: "everything", step: 0, message: "The probe is off." });
+  const { code, text, json } = report(folderOf(sampleWith({}, 1) + off));
+  expect([code, json.error.code, json.findings]).toEqual([2, "nothing-watched", []]);
+  expect(json.error.message).toContain("The probe is off.");
+  expect(text).not.toMatch(/no findings/i);
+  expect(report(folderOf(SAMPLE + off))).toMatchObject({ code: 1, json: { watched: "none" } });
+});
+
+test("a job that failed before its first step exits 2, and its incident has no secret", () => {
+  const error = "OSError: no https://me:made-up@data.invalid";
+  const failure = { type: "failure", seq: 1, time: 1, kind: "exception", step: 0, phase: "start" };
+  const record = `${sampleWith({}, 1)}${JSON.stringify({ ...failure, error })}\n`;
+  const { code, text, json } = report(folderOf(record));
+  expect([code, json.incidents.length]).toEqual([2, 1]);
+  expect(text).toContain("raised OSError: no https://me:(hidden)@data.invalid");
+  expect(text).toContain("It ended before its first optimizer step.");
+});
+
+test("a live run that has not stepped exits 2, and a launcher needs no step of its own", () => {
+  const starting = sampleWith({ time: Date.now() / 1000 }, 1);
+  expect(report(folderOf(starting))).toMatchObject({
+    code: 2,
+    json: { error: { code: "no-step-yet" } },
+  });
+  const worker = sampleWith({ parent: "a" }, 9);
+  const files = { "a.ulpscope.jsonl": sampleWith({}, 1), "b.ulpscope.jsonl": worker };
+  expect(report(folderWith(files)).code).toBe(0);
 });
 
 test("a record cut mid-line says so, and keeps its findings", () => {

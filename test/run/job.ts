@@ -14,6 +14,8 @@ export interface Made {
   /** How far its clock is ahead. */
   skew?: number;
   replica?: string;
+  /** More fields of its `start` event. */
+  start?: object;
   /** Before the steps, and after them. `after` is in seconds since the last step. */
   before?: object[];
   later?: (object & { after?: number })[];
@@ -28,7 +30,16 @@ export function rankOf(options: Made): ProcessState {
   const place = { host: `node${rank}`, pid: 1, script: "train.py", cwd: "/", versions: {} };
   const id = `p${made++}`;
   const events = [
-    { type: "start", time: start, format: 1, process: id, rank, worldSize: ranks, ...place },
+    {
+      type: "start",
+      time: start,
+      format: 1,
+      process: id,
+      rank,
+      worldSize: ranks,
+      ...place,
+      ...options.start,
+    },
     { type: "placement", time: start, replica },
     ...(options.before ?? []).map((event) => ({
       time: start + 0.5,

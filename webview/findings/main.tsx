@@ -1,8 +1,9 @@
 import { render } from "preact";
 import { counted } from "../../src/protocol/format";
-import type { FindingCard, FindingsPage } from "../../src/run/pages";
+import type { Caveats, FailureCard, FindingCard, FindingsPage } from "../../src/run/pages";
 import { Breakable } from "../shared/breakable";
 import { Button } from "../shared/controls";
+import { describeNoFindings } from "../shared/no-findings";
 import { ToneIcon } from "../shared/notice";
 import { type Ask, useRunPage } from "../shared/run-page";
 import "../shared/run-page.css";
@@ -22,23 +23,20 @@ function Findings() {
     );
   }
 
-  const { run, cards, caveats, error, incidents } = page;
-  const isWhole = caveats.length === 0;
+  const { run, cards, unwatched, caveats, failures, incidents } = page;
+  const isWhole = !unwatched && caveats.length === 0 && incidents === 0;
+  const noFindings = cards.length + failures.length === 0 && describeNoFindings(page, run.title);
   return (
     <main>
-      {error && (
+      {failures.map((failure) => (
+        <Failure key={failure.title} failure={failure} ask={ask} />
+      ))}
+      {unwatched && <Unwatched {...unwatched} />}
+      {noFindings && (
         <p class="entry">
-          <ToneIcon tone="error" label="error" />
+          <ToneIcon tone={isWhole ? "ok" : "info"} />
           <span>
-            {run.title} failed with {error}
-          </span>
-        </p>
-      )}
-      {cards.length === 0 && (
-        <p class="entry">
-          <ToneIcon tone={isWhole && !error && incidents === 0 ? "ok" : "info"} />
-          <span>
-            No findings in {isWhole ? run.title : `what was recorded of ${run.title}`}
+            {noFindings}
             {run.running && " so far"}.
           </span>
         </p>
@@ -61,6 +59,37 @@ function Findings() {
         </p>
       ))}
     </main>
+  );
+}
+
+function Failure({ failure: { title, cause, source }, ask }: { failure: FailureCard; ask: Ask }) {
+  return (
+    <section class="entry" aria-label="Failure">
+      <ToneIcon tone="error" label="error" />
+      <div>
+        <h2>{cause}</h2>
+        <p class="muted">{title}</p>
+        {source && (
+          <button type="button" class="link" onClick={() => ask(source.target)}>
+            {source.label}
+          </button>
+        )}
+      </div>
+    </section>
+  );
+}
+
+function Unwatched({ heading, reasons, watched }: NonNullable<Caveats["unwatched"]>) {
+  return (
+    <section class="entry" aria-label="Not watched">
+      <ToneIcon tone={watched === "pending" ? "info" : "warning"} />
+      <div>
+        <h2>{heading}</h2>
+        {reasons.map((reason) => (
+          <p key={reason}>{reason}</p>
+        ))}
+      </div>
+    </section>
   );
 }
 

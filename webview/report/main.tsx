@@ -3,6 +3,7 @@ import { render } from "preact";
 import { decodeInPage } from "../../src/protocol/page";
 import type { FindingRef } from "../../src/run/pages";
 import type { ReportPage, Target } from "../../src/run/timeline/model";
+import { describeNoFindings } from "../shared/no-findings";
 import "./report.css";
 import { TimelinePlot } from "../timeline/timeline";
 
@@ -18,15 +19,24 @@ const opener = {
   },
 };
 
-function Report({ title, progress, timeline, findings, caveats }: ReportPage) {
+function Report({ title, progress, timeline, findings, unwatched, caveats }: ReportPage) {
+  const noFindings = describeNoFindings({ unwatched, caveats });
   return (
     <main>
       <h1>
         {title} <span class="muted">{progress}</span>
       </h1>
+      {unwatched && (
+        <section class="unwatched" aria-label="Not watched">
+          <h2>{unwatched.heading}</h2>
+          {unwatched.reasons.map((reason) => (
+            <p key={reason}>{reason}</p>
+          ))}
+        </section>
+      )}
       <TimelinePlot timeline={timeline} opener={opener} />
       <section class="findings" aria-label="Findings">
-        {findings.length === 0 && <p class="muted">No findings.</p>}
+        {findings.length === 0 && noFindings && <p class="muted">{noFindings}.</p>}
         {findings.map(({ ref, severity, title, origin, source, message, notes, fix }) => (
           <article key={anchorOf(ref)} id={anchorOf(ref)} tabIndex={-1}>
             <h2>

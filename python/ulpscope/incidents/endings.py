@@ -15,6 +15,7 @@ from typing import Any, Literal, NoReturn
 
 from ..gaps import Gaps, describe
 from ..link.events import EventLog, Json
+from ..redact import redact
 from .places import script_line
 from .progress import Progress
 
@@ -98,7 +99,7 @@ class Endings:
             return
         kind, telling = classify(error)
         if isinstance(telling, SystemExit):
-            words = f": {telling.code[:300]}" if isinstance(telling.code, str) else ""
+            words = f": {redact(telling.code)[:300]}" if isinstance(telling.code, str) else ""
             text = f"exit code {self.fields['exitCode']}{words}"
         else:
             text = describe(telling)

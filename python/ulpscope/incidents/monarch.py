@@ -18,6 +18,7 @@ from ..gaps import Gaps
 from ..imports import when_imported
 from ..link.events import EventLog
 from ..private_names import Feature
+from ..redact import redact
 
 _PART = "following Monarch"
 _ACTORS = "monarch._src.actor.actor_mesh"
@@ -72,7 +73,7 @@ class MonarchHooks:
 
     def _record(self, failure: Any) -> None:
         # One failure may be delivered several times, and to one owner after another.
-        report, half = failure.report(), _MAX_REPORT_CHARACTERS // 2
+        report, half = redact(failure.report()), _MAX_REPORT_CHARACTERS // 2
         if len(report) > 2 * half:  # it begins with the actor, and ends with the error
             report = f"{report[:half]}\n...\n{report[-half:]}"
         heard = (str(failure.mesh_name), report)

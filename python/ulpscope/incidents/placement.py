@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
+import sys
 import time
 from pathlib import Path
 
 from ..clock import now
 from ..link.events import EventLog, Json
+from ..link.folder import torchrun_agent
+from ..redact import redact
 
 # File systems round their times, and a write takes a while to reach a server.
 _LEAST_SKEW_SECONDS = 2.5
@@ -23,6 +27,21 @@ def boot() -> Json | None:
     return {
         "id": hashlib.sha256(identity).hexdigest()[:16],
         "time": round(now() - time.monotonic(), 3),
+    }
+
+
+def launch(script: str) -> Json:
+    """Describes how this process was started, so a reader can tell a restart from a new job."""
+    command = hashlib.sha256(ascii(redact(repr(sys.argv))).encode())
+    with contextlib.suppress(OSError):
+        if os.path.isfile(script):  # Reading a pipe would take the script away from Python.
+            command.update(Path(script).read_bytes())
+    requeues = os.environ.get("SLURM_RESTART_COUNT", "")
+    return {
+        "command": command.hexdigest()[:16],
+        "agent": torchrun_agent(),
+        "slurmJob": os.environ.get("SLURM_JOB_ID"),
+        "requeues": int(requeues) if requeues.isdecimal() else None,
     }
 
 

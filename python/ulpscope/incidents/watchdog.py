@@ -29,7 +29,12 @@ _NOT_THINNED = (
     "The record could not be thinned ({}). Until it can, routine steps and layer ranges are left "
     "out of it. Findings and failures are still recorded, with the steps around them."
 )
+_FOLDER_GONE = (
+    "The run's folder {} was deleted or moved, so the rest of this run is not recorded there. "
+    "Training goes on, and findings still appear in this log."
+)
 _BEAT_SECONDS = 0.5
+_BEATS_PER_FOLDER_CHECK = 10  # Every rank asks the file system, which may be shared.
 _USUAL_STEPS_IN_A_STALL = 5
 _STALLS_PER_DOUBLING = 200  # of the shortest that is recorded
 
@@ -43,7 +48,11 @@ _THREADING = (
 
 
 class Watchdog:
-    def __init__(self, log: EventLog, gaps: Gaps, progress: Progress, record: Record) -> None:
+    def __init__(
+        self, log: EventLog, gaps: Gaps, progress: Progress, record: Record, is_first: bool
+    ) -> None:
+        """`is_first` is true in the one process that reports what concerns the whole job."""
+        self._is_first = is_first
         self._log = log
         self._gaps = gaps
         self._progress = progress
@@ -62,13 +71,22 @@ class Watchdog:
 
     def stop(self) -> None:
         self._stopping.set()
+        self._check_folder()
+
+    def _check_folder(self) -> None:
+        if self._record.has_just_gone() and self._is_first:
+            self._gaps.report("run folder", _FOLDER_GONE.format(self._record.folder))
 
     def _run(self) -> None:
+        beats = 0
         while not self._stopping.wait(_BEAT_SECONDS):
             self._record.tick()
+            beats += 1
+            if beats % _BEATS_PER_FOLDER_CHECK == 0 or self._record.thinner.error:
+                self._check_folder()
             if self._record.speed.is_slow:
                 self._gaps.report("slow folder", _SLOW_FOLDER)
-            if self._log.is_full and (error := self._record.thinner.error):
+            if self._log.is_full and (error := self._record.thinning_error):
                 self._gaps.report("thinning", _NOT_THINNED.format(error))
             self._gaps.attempt(_PART, self._check)
 

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ..redact import redact
 from .breakpoints import Breakpoint, Editor
 from .company import Company
 from .events import EventLog, Json
@@ -238,7 +239,9 @@ class Debugger:
             except Refusal as refusal:
                 request.answer.set_exception(refusal)
             except Exception as error:
-                message = f"The state could not be read ({error!r:.200}). Open a checkpoint."
+                message = (
+                    f"The state could not be read ({redact(repr(error)):.200}). Open a checkpoint."
+                )
                 request.answer.set_exception(Refusal("capture-failed", message))
 
     def _release_state(self) -> None:

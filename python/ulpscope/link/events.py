@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..clock import now
+from ..redact import redact_fields
 from .pulse import RECENT_STEPS
-from .thinning import is_metric
+from .thinning import SHARES, is_metric
 
 if TYPE_CHECKING:
     from .record import Record
@@ -96,6 +97,8 @@ class EventLog:
             self._append("step", step)
 
     def _append(self, type: str, fields: Json) -> int:
+        if type not in SHARES:  # Metrics hold no free text, and a step must not pay for the search.
+            fields = redact_fields(fields)
         line = encode({"type": type, "seq": self.next, **fields})
         self.next += 1
         self._recent.append(line)

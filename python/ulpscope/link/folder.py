@@ -63,13 +63,19 @@ class RunFolder:
             self._endpoint.unlink()
 
 
-def _run_name(script: str) -> str:
-    stem = Path(script).name.removesuffix(".py")
-    # <log dir>/<run>/attempt_<n>/<local rank>/error.json: one torchrun's workers share <run>.
+def torchrun_agent() -> str | None:
+    """Returns an id that is the same for all the workers that one torchrun ever starts."""
+    # The path is <log dir>/<run>/attempt_<n>/<local rank>/error.json, with a random <run>.
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if error_file.name == "error.json" and len(error_file.parents) > 2:
-        job = hashlib.sha256(os.fsencode(error_file.parents[2])).hexdigest()[:8]
-        return f"torchrun-{stem}-{job}"
+        return hashlib.sha256(os.fsencode(error_file.parents[2])).hexdigest()[:8]
+    return None
+
+
+def _run_name(script: str) -> str:
+    stem = Path(script).name.removesuffix(".py")
+    if agent := torchrun_agent():
+        return f"torchrun-{stem}-{agent}"
     return _agreed(f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}-{secrets.token_hex(2)}")
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from time import monotonic
 from typing import BinaryIO
 
@@ -34,6 +35,7 @@ class Record:
         self.allowance = allowance or Allowance()
         self.thinner = Thinner(self._path, self.allowance, self._closed)
         self._exists = False
+        self._is_gone = False
         self._file: BinaryIO | None = None
         self._is_being_replaced = False
         self._backlog = bytearray()
@@ -56,6 +58,34 @@ class Record:
     @property
     def is_behind(self) -> bool:
         return bool(self._backlog)
+
+    @property
+    def folder(self) -> Path:
+        return self._path.parent
+
+    @property
+    def thinning_error(self) -> str:
+        """Why the record cannot be thinned. It is empty if it can, or if the record is gone."""
+        return "" if self._is_gone else self.thinner.error
+
+    def has_just_gone(self) -> bool:
+        """Looks for the record on disk. Returns True once, when it is first found missing.
+
+        It is not made again, because that could make the script's own `rmtree` fail.
+        """
+        if not self._exists or self._is_gone:
+            return False
+        try:
+            os.stat(self._path)
+        except (FileNotFoundError, NotADirectoryError):
+            self._is_gone = self._has_complained = True
+            self.thinner.stop()
+            # A record that was only moved is still written. A deleted one would fill the disk.
+            with self._lock, contextlib.suppress(OSError):
+                self._exists = bool(self._file and os.fstat(self._file.fileno()).st_nlink)
+        except OSError:
+            pass  # A network file system that stumbles has not lost the file.
+        return self._is_gone
 
     def append(self, line: str, *, is_metric: bool = False) -> None:
         if not self._exists:
@@ -118,7 +148,8 @@ class Record:
             if error.errno is None:  # a TimeoutError from the script's signal handler
                 raise
             self._retry_at = now() + _RETRY_SECONDS
-            self._complain(error)
+            if not isinstance(error, FileNotFoundError):  # The watchdog reports a deleted folder.
+                self._complain(error)
         finally:
             self._is_writing = False
 

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+from ..redact import redact, redact_fields
 from .breakpoints import specs_in
 from .debugger import Debugger
 from .events import EventLog, Json, encode
@@ -199,11 +200,13 @@ class Connection:
         await self._send(f'{{"jsonrpc":"2.0","method":"events","params":{{"events":[{events}]}}}}')
 
     async def _reply(self, request_id: int, **result: Any) -> None:
-        await self._send(encode({"jsonrpc": "2.0", "id": request_id, "result": result}))
+        await self._send(
+            encode({"jsonrpc": "2.0", "id": request_id, "result": redact_fields(result)})
+        )
 
     async def _refuse(self, request_id: int | None, refusal: Refusal) -> None:
         code = _RPC_CODES.get(refusal.code, _OTHER_RPC_CODE)
-        error = {"code": code, "message": str(refusal), "data": {"code": refusal.code}}
+        error = {"code": code, "message": redact(str(refusal)), "data": {"code": refusal.code}}
         await self._send(json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}))
 
 

@@ -6,7 +6,7 @@ import { LAUNCH_LOG } from "../../node/run/launch";
 import { type RunSource, statusOfRun } from "../../node/run/source";
 import { runTitle } from "../../node/run/title";
 import type { ProcessState } from "../../run/process";
-import { findingsOf, isError, isRunning, passedWithoutStop } from "../../run/run";
+import { findingsOf, isError, isRunning, passedWithoutStop, startTime } from "../../run/run";
 import { showingFailure, showSidebar } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import { linkFreeText } from "../text";
@@ -49,18 +49,21 @@ export function notifyOfFaults(
   sessions: DebugSessions,
   focus: Focus,
 ): vscode.Disposable {
-  const seenRunning = new WeakSet<RunSource>();
-  const debugged = new WeakSet<RunSource>();
-  const settled = new WeakSet<RunSource>();
+  // A folder may be used again, so a run is known here by its first process.
+  const seenRunning = new WeakSet<ProcessState>();
+  const debugged = new WeakSet<ProcessState>();
+  const settled = new WeakSet<ProcessState>();
   return catalog.onDidChange(() => {
     for (const run of catalog.runs) {
-      if (isRunning(statusOfRun(run))) seenRunning.add(run);
-      if (sessions.of(run)) debugged.add(run);
-      if (!seenRunning.has(run) || settled.has(run)) continue;
+      const [first] = run.processes.toSorted((a, b) => startTime(a) - startTime(b));
+      if (!first) continue;
+      if (isRunning(statusOfRun(run))) seenRunning.add(first);
+      if (sessions.of(run)) debugged.add(first);
+      if (!seenRunning.has(first) || settled.has(first)) continue;
       const errors = findingsOf(run.processes).filter(isError);
-      const fault = debugged.has(run) ? errors.find(passedWithoutStop) : errors[0];
+      const fault = debugged.has(first) ? errors.find(passedWithoutStop) : errors[0];
       if (!fault) continue;
-      settled.add(run);
+      settled.add(first);
       if (settings().get("notifyOnFault")) void notify(run, fault.finding.message, focus);
     }
   });

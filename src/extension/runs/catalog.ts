@@ -18,7 +18,7 @@ export class RunCatalog implements vscode.Disposable {
   /** Newest first. A folder with nothing to show yet is left out. */
   get runs(): RunSource[] {
     return [...this.followed.values()]
-      .map(({ run }) => run)
+      .flatMap(({ run }) => [run, ...(run.earlier ?? [])])
       .filter(({ processes, problems }) => processes.length > 0 || problems.length > 0)
       .sort((a, b) => startedAt(b) - startedAt(a));
   }

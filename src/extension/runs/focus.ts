@@ -1,8 +1,9 @@
 import * as vscode from "vscode";
-import { type RunSource, statusOfRun } from "../../node/run/source";
+import { coverageOfRun, type RunSource, statusOfRun, storyOfRun } from "../../node/run/source";
+import { openFailures } from "../../run/incidents/incident";
 import { LayerTree } from "../../run/layers";
 import type { ProcessState } from "../../run/process";
-import { currentRanks, gapsOf, isRunning, leadingRank } from "../../run/run";
+import { currentRanks, findingsOf, isError, isRunning, leadingRank } from "../../run/run";
 import { setContext } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { RunCatalog } from "./catalog";
@@ -13,11 +14,6 @@ export interface Shown {
   process: ProcessState;
   /** Whether the user chose that rank. Otherwise it is the worst, and may change. */
   isRankPicked?: boolean;
-}
-
-/** The probe turned itself off, so that the run's silence says nothing of its health. */
-export function isUnwatched({ processes }: RunSource): boolean {
-  return gapsOf(currentRanks(processes)).some(({ part }) => part === "everything");
 }
 
 /** Which run the views show: the user's pick, or else the one being debugged, or else the newest. */
@@ -82,14 +78,21 @@ export class Focus implements vscode.Disposable {
     const ranks = currentRanks(run?.processes ?? []);
     const lane = this.pickedRank?.run === run?.key ? this.pickedRank?.lane : undefined;
     const pickedRank = ranks.find((rank) => rank.lane === lane);
-    const process = pickedRank ?? leadingRank(ranks);
+    const process = pickedRank ?? (run && failedRank(run, ranks)) ?? leadingRank(ranks);
     this.shown = run && process && { run, process, isRankPicked: pickedRank !== undefined };
 
     setContext("manyRanks", ranks.length > 1);
     setContext("picked", picked !== undefined);
     setContext("status", run ? statusOfRun(run) : "none");
-    setContext("unwatched", Boolean(run && isUnwatched(run)));
+    setContext("unwatched", Boolean(run && coverageOfRun(run).watched === "none"));
     setContext("attached", Boolean(run && this.sessions.of(run)));
     this.changed.fire();
   }
+}
+
+/** The rank that brought the job down, unless an error in the numbers points to a better one. */
+function failedRank(run: RunSource, ranks: ProcessState[]): ProcessState | undefined {
+  if (findingsOf(ranks).some(isError)) return undefined;
+  const failures = openFailures(storyOfRun(run).incidents);
+  return failures.find(({ process }) => ranks.includes(process))?.process;
 }

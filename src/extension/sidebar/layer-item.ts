@@ -20,7 +20,12 @@ function layerId({ model, module }: Layer): string {
   return JSON.stringify([model, module]);
 }
 
-export function layerItem(layer: Layer): vscode.TreeItem {
+export interface LayerMarks {
+  /** The rank has failed, or steps went unchecked, so a clean measure does not vouch for it. */
+  isInDoubt: boolean;
+}
+
+export function layerItem(layer: Layer, { isInDoubt }: LayerMarks): vscode.TreeItem {
   const { name, measures, health, children, parent } = layer;
   const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
   const dtypes = measures && describeDtypes(measures);
@@ -35,7 +40,7 @@ export function layerItem(layer: Layer): vscode.TreeItem {
     id: layerId(layer),
     label: name,
     description,
-    iconPath: healthIcon(health),
+    iconPath: healthIcon(isInDoubt && health.kind === "clear" ? { kind: "unmeasured" } : health),
     contextValue: isCallable(layer) ? "layer" : "container",
     collapsibleState: children.length === 0 ? None : parent ? Collapsed : Expanded,
     accessibilityInformation: { label: spoken },

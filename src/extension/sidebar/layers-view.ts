@@ -1,8 +1,11 @@
 import * as vscode from "vscode";
+import { storyOfRun } from "../../node/run/source";
 import { runTitle } from "../../node/run/title";
+import { hasUnwatchedSteps } from "../../run/coverage";
 import { describeLane, joinParts } from "../../run/describe";
+import { openFailures } from "../../run/incidents/incident";
 import type { Layer, LayerTree } from "../../run/layers";
-import { currentRanks, gravestFirst, isFault } from "../../run/run";
+import { currentRanks, gravestFirst, isFault, startTime } from "../../run/run";
 import { registerCommands } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { Focus, Shown } from "../runs/focus";
@@ -33,6 +36,7 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
   /** Each row that has a hover, with the layer that the hover describes. */
   private readonly hovers = new Map<Layer, Layer>();
   private hoveredAt = 0;
+  private doubt?: string;
   /** A fault is revealed once, and again at each stop, so as not to fight the user over it. */
   private revealed?: { fault: string; stopStep?: number };
 
@@ -68,7 +72,7 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
   }
 
   getTreeItem(layer: Layer): vscode.TreeItem {
-    const item = layerItem(this.latest(layer));
+    const item = this.itemOf(layer);
     this.looks.set(layer, JSON.stringify(item));
     this.hovers.delete(layer);
     return item;
@@ -90,8 +94,12 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
     const tree = shown && this.focus.layersOf(shown.process);
     const models = [...(shown?.process.models.values() ?? [])];
     const drawn = this.outline.models;
-    const isRemeasured = tree !== this.tree;
+    const doubt = shown && describeDoubt(shown);
+    const isRemeasured = tree !== this.tree || doubt !== this.doubt;
     this.tree = tree;
+    this.doubt = doubt;
+    // A message would take the place of the empty view's own advice.
+    this.view.message = models.length > 0 ? doubt : undefined;
     if (models.length !== drawn.length || models.some((model, at) => model !== drawn[at])) {
       this.outline = { tree, models };
       this.looks.clear();
@@ -106,9 +114,13 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
     if (shown) this.revealFault(shown);
   }
 
+  private itemOf(layer: Layer): vscode.TreeItem {
+    return layerItem(this.latest(layer), { isInDoubt: this.doubt !== undefined });
+  }
+
   private staleRows(): Layer[] {
     return [...this.looks]
-      .filter(([layer, looks]) => JSON.stringify(layerItem(this.latest(layer))) !== looks)
+      .filter(([layer, looks]) => JSON.stringify(this.itemOf(layer)) !== looks)
       .map(([layer]) => layer);
   }
 
@@ -142,6 +154,15 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
       this.revealed = undefined;
     });
   }
+}
+
+/** Why the layers' latest measures may not show their health. */
+function describeDoubt({ run, process }: Shown): string | undefined {
+  const failure = openFailures(storyOfRun(run).incidents).findLast(
+    (it) => it.process.replica === process.replica && startTime(process) <= it.process.latestTime,
+  );
+  if (failure) return `Measured before rank ${failure.rank} failed on step ${failure.step}.`;
+  return hasUnwatchedSteps(process) ? "Some steps were not watched. See Findings." : undefined;
 }
 
 function describeSource({ run, process, isRankPicked }: Shown): string {

@@ -1,29 +1,34 @@
 // What the Findings, Dashboard and Timeline pages are sent.
-import { statusOfRun, storyOfRun } from "../../node/run/source";
+import { caveatsOfRun, statusOfRun, storyOfRun } from "../../node/run/source";
 import { runProgress, runTitle } from "../../node/run/title";
 import { dashboardOf } from "../../run/dashboard";
-import { findingCard } from "../../run/finding-card";
+import { failureCard, findingCard } from "../../run/finding-card";
+import { openFailures } from "../../run/incidents/incident";
 import type { DashboardPage, FindingsPage, RunHeading, TimelinePage } from "../../run/pages";
-import { currentRanks, gapsOf, gravestFirst, isRunning } from "../../run/run";
+import { gravestFirst, isRunning } from "../../run/run";
 import type { TimelineView } from "../../run/timeline/model";
 import { timelineOf } from "../../run/timeline/timeline";
 import type { Focus, Shown } from "../runs/focus";
+
+/** A job in a crash loop has hundreds, and the timeline lists them all. */
+const MOST_FAILURES = 3;
 
 export function dashboardPage(shown: Shown): DashboardPage {
   return { run: heading(shown), dashboard: dashboardOf(shown.process, shown.run.processes) };
 }
 
 export function findingsPage(shown: Shown, focus: Focus): FindingsPage {
-  const { processes, problems } = shown.run;
+  const { processes } = shown.run;
+  const { incidents } = storyOfRun(shown.run);
   return {
     run: heading(shown),
-    error: currentRanks(processes).length === 1 ? shown.process.end?.error : undefined,
-    incidents: storyOfRun(shown.run).incidents.length,
+    failures: openFailures(incidents).slice(-MOST_FAILURES).map(failureCard),
+    incidents: incidents.length,
     // A note never pushes an error out of sight.
     cards: gravestFirst(processes).map((it) =>
       findingCard(it, focus.layersOf(it.process).named(it.finding) !== undefined),
     ),
-    caveats: [...gapsOf(processes), ...problems].map(({ message }) => message),
+    ...caveatsOfRun(shown.run),
   };
 }
 

@@ -1,13 +1,13 @@
 import * as vscode from "vscode";
 import { RUNS_FOLDER } from "../../node/run/launch";
 import { type RunSource, statusOfRun, storyOfRun } from "../../node/run/source";
-import { runProgress, runTitle } from "../../node/run/title";
+import { runCoverage, runProgress, runTitle } from "../../node/run/title";
 import { counted } from "../../protocol/format";
 import { fileName, joinParts } from "../../run/describe";
 import { currentRanks, findingsOf, isError, isFault, isRunning, type Status } from "../../run/run";
 import type { DebugSessions } from "../debugging/sessions";
 import { type RunCatalog, startedAt } from "../runs/catalog";
-import { type Focus, isUnwatched } from "../runs/focus";
+import type { Focus } from "../runs/focus";
 import { icon } from "./icon";
 
 /** A run, or a part of its record that could not be read. Commands get it as their argument. */
@@ -83,9 +83,9 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
     const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
     const collapsibleState = children.length === 0 ? None : isShown ? Expanded : Collapsed;
     const description = joinParts([
-      hasNamesake && "runDir" in run.attachTo && fileName(run.attachTo.runDir),
+      hasNamesake && "runDir" in run.attachTo && fileName(run.key),
       isShown && amongOthers && "shown",
-      isUnwatched(run) && "not watched",
+      runCoverage(run),
       // The step is in the status bar. Here it would redraw the row all day.
       status === "live" ? "live" : runProgress(run),
       status === "live" && hasError(run) && "fault",
@@ -124,7 +124,7 @@ function statusIcon(run: RunSource, status: Status): vscode.ThemeIcon {
   const crashed = currentRanks(run.processes).some(({ end }) => end?.error || end?.exitCode);
   const endedBadly = status === "finished" && (crashed || hasError(run));
   if (endedBadly) return icon("error", "list.errorForeground");
-  if (isUnwatched(run)) return icon("eye-closed", "list.warningForeground");
+  if (runCoverage(run)) return icon("eye-closed", "list.warningForeground");
   // A tick would say that all went well.
   const wasWarned = status === "finished" && findingsOf(run.processes).some(isFault);
   return wasWarned ? icon("warning", "list.warningForeground") : STATUS_ICONS[status];

@@ -1,10 +1,10 @@
 import * as vscode from "vscode";
 import { statusOfRun, storyOfRun } from "../../node/run/source";
-import { runProgress, runTitle } from "../../node/run/title";
+import { runCoverage, runProgress, runTitle } from "../../node/run/title";
 import { counted } from "../../protocol/format";
 import { joinParts } from "../../run/describe";
 import { findingsOf, isFault, type Status } from "../../run/run";
-import { type Focus, isUnwatched } from "../runs/focus";
+import type { Focus } from "../runs/focus";
 import { iconFreeText } from "../text";
 
 const ICONS: Record<Status, string> = {
@@ -28,7 +28,8 @@ export function showStatus(focus: Focus): vscode.Disposable {
     const faults = findingsOf(run.processes).filter(isFault);
     const { incidents } = storyOfRun(run);
     const text = joinParts([
-      `${runTitle(run)}: ${isUnwatched(run) ? "not watched" : runProgress(run)}`,
+      `${runTitle(run)}: ${runProgress(run)}`,
+      runCoverage(run),
       faults.length && counted(faults.length, "finding"),
       incidents.length && counted(incidents.length, "incident"),
     ]);

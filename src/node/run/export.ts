@@ -3,11 +3,11 @@ import { readFile, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { Failure } from "../../failure";
 import { findingCard } from "../../run/finding-card";
-import { gapsOf, gravestFirst } from "../../run/run";
+import { gravestFirst } from "../../run/run";
 import { reportHtml } from "../../run/timeline/html";
 import { traceOf } from "../../run/timeline/perfetto";
 import { timelineOf } from "../../run/timeline/timeline";
-import { type RunSource, storyOfRun } from "./source";
+import { caveatsOfRun, type RunSource, storyOfRun } from "./source";
 import { runProgress, runTitle } from "./title";
 
 /** The file cannot ask for more as its reader zooms in, so it holds more than a page is sent. */
@@ -15,7 +15,7 @@ const REPORT_BUCKETS = 12_000;
 
 /** `bundles` is the folder of the pages' scripts. */
 export async function exportReport(run: RunSource, path: string, bundles: string): Promise<void> {
-  const { processes, problems } = run;
+  const { processes } = run;
   const script = await readFile(join(bundles, "report.js"), "utf8");
   const style = await readFile(join(bundles, "report.css"), "utf8");
   const page = {
@@ -23,7 +23,7 @@ export async function exportReport(run: RunSource, path: string, bundles: string
     progress: runProgress(run),
     timeline: timelineOf(storyOfRun(run), processes, {}, REPORT_BUCKETS),
     findings: gravestFirst(processes).map((it) => findingCard(it, false)),
-    caveats: [...gapsOf(processes), ...problems].map(({ message }) => message),
+    ...caveatsOfRun(run),
   };
   await write(path, reportHtml(page, { script, style }));
 }

@@ -2,11 +2,14 @@ import { readdir, stat } from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
 import { Failure } from "../../failure";
 import { RECORD_SUFFIX } from "../../protocol/events";
+import { counted } from "../../protocol/format";
 import type { ProcessState } from "../../run/process";
 import type { Problem } from "../../run/record";
 import { Repeats } from "../../run/repeats";
 import type { Status } from "../../run/run";
+import { separateRuns } from "../../run/separate-runs";
 import type { ProbeClient } from "./client";
+import { EarlierRun } from "./earlier-run";
 import { connectToEndpoint, readEndpoint } from "./endpoints";
 import { RecordFile } from "./record-file";
 import type { RunSource } from "./source";
@@ -14,11 +17,13 @@ import type { RunSource } from "./source";
 /** Well under any limit on open files, and enough to hide the latency of a network file system. */
 const FILES_AT_ONCE = 16;
 
-/** A run, followed through the records in its folder. */
+/** The latest run in a folder, followed through its records. */
 export class RunFolder implements RunSource {
   readonly attachTo: { runDir: string };
   private records = new Map<string, RecordFile>();
   private byProcess = new Map<ProcessState, RecordFile>();
+  private runs: ProcessState[][] = [];
+  private earlierRuns: EarlierRun[] = [];
   private readonly repeats = new Repeats();
   private refreshing?: Promise<boolean>;
 
@@ -54,11 +59,37 @@ export class RunFolder implements RunSource {
   }
 
   get processes(): ProcessState[] {
-    return [...this.byProcess.keys()].filter(({ revision }) => revision > 0);
+    return [...(this.runs.at(-1) ?? [])];
   }
 
+  /** A record that has no readable event may be this run's, so its problems count too. */
   get problems(): Problem[] {
-    return [...this.records.values()].flatMap(({ problems }) => problems);
+    const earlier = new Set(this.runs.slice(0, -1).flat());
+    return this.problemsOf([...this.byProcess.keys()].filter((it) => !earlier.has(it)));
+  }
+
+  get folder(): string {
+    return this.key;
+  }
+
+  /** The runs that used this folder before, oldest first. */
+  get earlier(): readonly EarlierRun[] {
+    return this.earlierRuns;
+  }
+
+  /** The run with this number, from 1. Without one, the latest. */
+  numbered(number: number | undefined): RunFolder | EarlierRun {
+    const run = number === undefined ? this : [...this.earlier, this][number - 1];
+    if (run) return run;
+    const held = counted(this.runs.length, "run");
+    throw new Failure(
+      "not-found",
+      `${this.key} holds ${held}, numbered from 1, and no run ${number}.`,
+    );
+  }
+
+  problemsOf(processes: readonly ProcessState[]): Problem[] {
+    return processes.flatMap((process) => this.byProcess.get(process)?.problems ?? []);
   }
 
   statusOf(process: ProcessState): Status {
@@ -92,7 +123,17 @@ export class RunFolder implements RunSource {
     await Promise.all(Array.from({ length: FILES_AT_ONCE }, readInTurn));
     this.records = new Map(records.map((record) => [record.path, record]));
     this.byProcess = new Map(records.map((record) => [record.process, record]));
+    if (changed) this.separate();
     return changed;
+  }
+
+  private separate(): void {
+    this.runs = separateRuns([...this.byProcess.keys()].filter(({ revision }) => revision > 0));
+    this.earlierRuns = this.runs.slice(0, -1).map((processes, index) => {
+      const run = this.earlierRuns[index] ?? new EarlierRun(this, index + 1);
+      run.processes = processes;
+      return run;
+    });
   }
 
   private async recordPaths(): Promise<string[]> {

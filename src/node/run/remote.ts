@@ -1,6 +1,7 @@
 import { ProcessState } from "../../run/process";
 import type { Problem } from "../../run/record";
 import type { Status } from "../../run/run";
+import { separateRuns } from "../../run/separate-runs";
 import { type Address, addressKey } from "./address";
 import { ProbeClient } from "./client";
 import { DEFAULT_RECONNECT_SECONDS, Feed } from "./feed";
@@ -22,6 +23,7 @@ export class RemoteRun implements RunSource {
   private readonly followed = new Map<ProcessState, Followed>();
   private readonly wanted = new AbortController();
   private seen = "";
+  private own = { revisions: 0, processes: [] as ProcessState[] };
 
   private constructor(readonly attachTo: Address) {
     this.key = addressKey(attachTo.url);
@@ -41,12 +43,20 @@ export class RemoteRun implements RunSource {
     }
   }
 
+  /** The probe lists every process in its folder, those of other runs included. */
   get processes(): ProcessState[] {
-    return [...this.followed.keys()].filter(({ revision }) => revision > 0);
+    const heard = [...this.followed.keys()].filter(({ revision }) => revision > 0);
+    const revisions = heard.reduce((sum, { revision }) => sum + revision, 0);
+    if (this.own.revisions !== revisions) {
+      const processes = separateRuns(heard).find((run) => run.some((it) => it === heard[0]));
+      this.own = { revisions, processes: processes ?? [] };
+    }
+    return [...this.own.processes];
   }
 
   get problems(): Problem[] {
-    const [, lost] = [...this.followed].find(([it]) => this.statusOf(it) === "silent") ?? [];
+    const silent = this.processes.find((it) => this.statusOf(it) === "silent");
+    const lost = silent && this.followed.get(silent);
     if (!lost) return [];
     const advice = lost.isOver
       ? "If the trainer is still running, attach again to see the rest."

@@ -1,6 +1,6 @@
 import { describeProgress, fileName } from "../../run/describe";
 import { currentRanks } from "../../run/run";
-import { type RunSource, statusOfRun } from "./source";
+import { coverageOfRun, type RunSource, statusOfRun } from "./source";
 
 /** The script's name. */
 export function runTitle(run: RunSource): string {
@@ -11,4 +11,10 @@ export function runProgress(run: RunSource): string {
   const status = statusOfRun(run);
   const telling = currentRanks(run.processes).find((process) => run.statusOf(process) === status);
   return telling ? describeProgress(telling, status) : "unreadable";
+}
+
+/** Two words for a run in which whole steps were not checked. */
+export function runCoverage(run: RunSource): string | undefined {
+  const { watched } = coverageOfRun(run);
+  return watched === "none" ? "not watched" : watched === "some" ? "partly watched" : undefined;
 }

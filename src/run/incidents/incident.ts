@@ -111,3 +111,10 @@ export function errorSince(
     .sort((a, b) => (a.finding.step ?? 0) - (b.finding.step ?? 0) || a.time - b.time);
   return first && { process: first.process, id: first.finding.id };
 }
+
+/** The incidents that ended or still hold up the job, oldest first. A straggler only slows it. */
+export function openFailures(incidents: readonly Incident[]): Incident[] {
+  return incidents.filter(
+    ({ kind, recovered }) => !recovered && kind !== "straggler" && kind !== "rollback",
+  );
+}

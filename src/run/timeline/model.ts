@@ -1,5 +1,5 @@
 // What the timeline draws. Times are seconds since the run's start.
-import type { FindingCard, FindingRef } from "../pages";
+import type { Caveats, FindingCard, FindingRef } from "../pages";
 
 export type Window = [from: number, to: number];
 
@@ -88,10 +88,9 @@ export interface Timeline {
 }
 
 /** All that an exported report holds. */
-export interface ReportPage {
+export interface ReportPage extends Caveats {
   title: string;
   progress: string;
   timeline: Timeline;
   findings: FindingCard[];
-  caveats: string[];
 }
