@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { DIFF_COLUMNS, isNotable } from "../checkpoint/diff/describe";
+import { DIFF_COLUMNS, isNotable, nonFiniteFirst } from "../checkpoint/diff/describe";
 import type { TensorDiff } from "../checkpoint/diff/diff";
 import { locate } from "../node/checkpoints/hub";
 import { runJob } from "../node/tensors/run-job";
@@ -26,10 +26,13 @@ async function diff(a: string, b: string, options: { json?: boolean }): Promise<
     printJson({ ...summary, tensors });
     return;
   }
-  const notable = tensors.filter(isNotable);
+  const notable = nonFiniteFirst(tensors.filter(isNotable));
   if (notable.length > 0) {
     printTable(DIFF_COLUMNS, notable);
     process.stdout.write("\n");
   }
-  process.stdout.write(`${summary.verdicts.map(printable).join("\n")}\n`);
+  const lines = summary.verdicts.map(
+    (verdict, index) => (summary.nonFinite[index]?.severity === "error" ? "✖ " : "") + verdict,
+  );
+  process.stdout.write(`${lines.map(printable).join("\n")}\n`);
 }

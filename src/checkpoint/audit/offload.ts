@@ -2,7 +2,8 @@
 import { elementCount, readElements } from "../../numeric/tensor";
 import { formatShape, shortDtype } from "../../protocol/format";
 import type { StoredTensor } from "../checkpoint";
-import { compareTensors, haveSameBytes } from "../diff/compare";
+import { haveSameBytes } from "../diff/bytes";
+import { compareTensors } from "../diff/compare";
 import { matchNames } from "../diff/match";
 import { findDtype } from "../dtype-names";
 import { OFFLOAD_AGAIN, OFFLOAD_FORMAT } from "../layouts/offload";

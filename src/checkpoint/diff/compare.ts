@@ -1,7 +1,8 @@
 import { DTYPES } from "../../numeric/dtypes";
 import type { Kernels } from "../../numeric/kernels";
-import { byteLength, elementCount, type Progress, type Tensor } from "../../numeric/tensor";
+import { elementCount, type Progress, type Tensor } from "../../numeric/tensor";
 import { asReal, pairedChunks } from "../../numeric/values";
+import { compareBytes } from "./bytes";
 import { Grid } from "./grid";
 
 /** The errors cover the places where both values are finite. */
@@ -25,24 +26,8 @@ export interface Comparison extends Errors {
   status: "same" | "dtype-changed" | "rounded" | "changed";
   /** With "rounded": B is exactly A rounded to this, ties to even. */
   roundedTo?: string;
-}
-
-const BLOCK_WORDS = 2 ** 16;
-
-export function haveSameBytes(a: Tensor, b: Tensor, progress: Progress = () => {}): boolean {
-  const total = byteLength(a);
-  if (total !== byteLength(b)) return false;
-  const words = Math.min(BLOCK_WORDS, Math.ceil(total / 4));
-  const [left, right] = [new Int32Array(words), new Int32Array(words)];
-  for (let at = 0; at < total; at += 4 * words) {
-    // What a short last block leaves over is from the block before, which was equal.
-    const length = Math.min(4 * words, total - at);
-    a.readInto(new Uint8Array(left.buffer, 0, length), at);
-    b.readInto(new Uint8Array(right.buffer, 0, length), at);
-    for (let i = 0; i < words; i++) if (left[i] !== right[i]) return false;
-    progress((at + length) / total);
-  }
-  return true;
+  /** Whether either holds NaN or Inf. Undefined if that was not looked at. */
+  nonFinite?: boolean;
 }
 
 /** For two tensors of one shape. */
@@ -58,7 +43,8 @@ export function compareTensors(
   const count = elementCount(a.shape);
   const tally = new Tally(grid, roundingTargets(a, b));
   const isSameDtype = before.dtype === after.dtype;
-  const isIdentical = isSameDtype && haveSameBytes(a, b, progress);
+  const bytes = isSameDtype ? compareBytes(a, b, progress) : undefined;
+  const isIdentical = bytes?.isSame;
   if (count !== elementCount(b.shape)) tally.changed = count;
   else if (!isIdentical)
     for (const [x, y] of pairedChunks(kernels, a, b, progress)) tally.add(x, y);
@@ -78,6 +64,8 @@ export function compareTensors(
           ? "same"
           : "dtype-changed",
     roundedTo,
+    nonFinite:
+      isIdentical || count !== elementCount(b.shape) ? bytes?.nonFinite : tally.skipped > 0,
     count,
     changed,
     newNonFinite,

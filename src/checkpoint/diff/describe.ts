@@ -1,5 +1,6 @@
 import { formatNumber, formatShape, formatShare, shortDtype } from "../../protocol/format";
-import type { TensorDiff } from "./diff";
+import type { TensorDiff } from "./rows";
+import { kindsOf } from "./verdicts";
 
 export interface DiffColumn {
   title: string;
@@ -30,9 +31,14 @@ export const DIFF_COLUMNS: DiffColumn[] = [
   ),
   figures("Max error", "The largest |B − A|.", (row) => row.maxAbsError),
   figures("Relative", "‖B − A‖ / ‖A‖.", (row) => row.relativeError),
-  figures("Max ULPs", "The largest change, in steps of the coarser dtype.", (row) => row.maxUlps),
-  figures("Mean ULPs", "The mean change, in steps of the coarser dtype.", (row) => row.meanUlps),
+  figures("Max ULPs", "The largest change, in steps of the coarser dtype.", ulps("maxUlps")),
+  figures("Mean ULPs", "The mean change, in steps of the coarser dtype.", ulps("meanUlps")),
 ];
+
+/** A quantized weight's real values are float32, whose steps say nothing of the quantizer's. */
+function ulps(key: "maxUlps" | "meanUlps") {
+  return (row: TensorDiff) => (row.scaled ? undefined : row[key]);
+}
 
 function figures(
   title: string,
@@ -49,13 +55,31 @@ function figures(
 
 const change = (a?: string, b?: string) => (a && b && a !== b ? `${a} → ${b}` : (a ?? b ?? ""));
 
-function describeStatus({ status, roundedTo, neverMoved, newNonFinite }: TensorDiff): string {
+function describeStatus(row: TensorDiff): string {
+  const { status, a, b, roundedTo, neverMoved } = row;
+  const sides = [a?.nonFinite && "A", b?.nonFinite && "B"].filter(Boolean).join(" and ");
+  const only = `only in ${a ? "A" : "B"}`;
+  if (sides) return a && b ? `${kindsOf([a, b])} in ${sides}` : `${kindsOf([a, b])}, ${only}`;
   if (roundedTo) return `rounded to ${shortDtype(roundedTo)}`;
-  if (newNonFinite) return "new NaN or Inf";
-  if (status === "removed" || status === "added")
-    return `only in ${status === "added" ? "B" : "A"}`;
+  if (status === "tied" || status === "constant") return `${status}, ${only}`;
+  if (status === "removed" || status === "added") return only;
   return neverMoved ? "never moved" : status.replace("-", " ");
 }
 
+/** How bad the NaN or Inf on either side are. Undefined if there are none. */
+export function severityOf({ a, b }: TensorDiff): "error" | "info" | undefined {
+  const severities = [a?.nonFinite?.severity, b?.nonFinite?.severity];
+  return severities.includes("error") ? "error" : severities.find(Boolean);
+}
+
 /** Whether there is anything to say about it. */
-export const isNotable = ({ status, neverMoved }: TensorDiff) => status !== "same" || neverMoved;
+export function isNotable(row: TensorDiff): boolean {
+  const isQuiet = ["same", "tied", "constant"].includes(row.status) && !row.neverMoved;
+  return !isQuiet || severityOf(row) !== undefined;
+}
+
+/** The rest keep their order. */
+export function nonFiniteFirst(rows: readonly TensorDiff[]): TensorDiff[] {
+  const rank = (row: TensorDiff) => ["error", "info", undefined].indexOf(severityOf(row));
+  return rows.toSorted((a, b) => rank(a) - rank(b));
+}
