@@ -61,7 +61,7 @@ test("the configurations run in torchao, and convert the layers that they name",
   const [small, experts] = [`fp8 ${advice[0]?.recipe}`, "fp8 MoE rowwise"];
   expect(JSON.parse(printed)).toEqual([
     { small },
-    { small: "fp8 rowwise" },
+    { small: "fp8 tensorwise", head: "fp8 tensorwise" },
     { experts },
     { small, experts },
   ]);

@@ -5,6 +5,7 @@ import sys
 
 from products_oracle import Experts
 from torch import nn
+from torchao.float8 import convert_to_float8_training
 
 from ulpscope.observe.float8 import recipe_of
 
@@ -12,7 +13,10 @@ from ulpscope.observe.float8 import recipe_of
 def recipes_after(code):
     layers = {"small": nn.Linear(160, 48), "odd": nn.Linear(41, 10), "head": nn.Linear(48, 10)}
     model = nn.ModuleDict({**layers, "experts": Experts()})
-    exec(code, {"model": model})
+    scope = {"model": model}
+    exec(code, scope)
+    if "may_convert" in scope:
+        convert_to_float8_training(model, module_filter_fn=scope["may_convert"])
     return {name: recipe for name, layer in model.items() if (recipe := recipe_of(layer))}
 
 

@@ -8,12 +8,8 @@ import { checkShare } from "../../quantize/check";
 import { dumpQuantized } from "../../quantize/dump";
 import { explain } from "../../quantize/explain";
 import { rankLayer } from "../../quantize/layer/rank";
-import {
-  isWeightMatrix,
-  type LayerRow,
-  rowOfWeight,
-  WEIGHT_RECIPES,
-} from "../../quantize/model/rows";
+import { type LayerRow, rowOfWeight, WEIGHT_RECIPES } from "../../quantize/model/rows";
+import { storedLayers } from "../../quantize/model/stored-layers";
 import type { RecipeOptions } from "../../quantize/recipe";
 import { inStepOrder, reportOn } from "../../quantize/report";
 import { withFileSink } from "./files";
@@ -99,7 +95,7 @@ export const checkJobs = {
   ) {
     const recipes = recipesNamed(input.recipes ?? WEIGHT_RECIPES, input.options);
     withCheckpoint(input.location, (checkpoint) => {
-      const weights = checkpoint.tensors.filter(isWeightMatrix);
+      const weights = storedLayers(checkpoint);
       if (weights.length === 0) {
         throw new Failure(
           "no-weights",
@@ -108,14 +104,14 @@ export const checkJobs = {
       }
       // Dealt out largest first, so that the shares come out about equal.
       const own = weights
-        .sort((a, b) => byteLength(b) - byteLength(a))
+        .sort((a, b) => byteLength(b.tensor) - byteLength(a.tensor))
         .filter((_, index) => index % input.share.of === input.share.index);
-      const total = own.reduce((sum, tensor) => sum + byteLength(tensor), 0) || 1;
+      const total = own.reduce((sum, { tensor }) => sum + byteLength(tensor), 0) || 1;
       let done = 0;
-      for (const tensor of own) {
+      for (const layer of own) {
         const from = done;
-        done += byteLength(tensor) / total;
-        emit(rowOfWeight(kernels, tensor, recipes, stage(progress, from, done)));
+        done += byteLength(layer.tensor) / total;
+        emit(rowOfWeight(kernels, layer, recipes, stage(progress, from, done)));
       }
     });
   },

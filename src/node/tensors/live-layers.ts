@@ -9,6 +9,8 @@ type Shaped = readonly { shape: readonly number[] }[];
 
 export interface LiveTensors {
   title: string;
+  /** The model's name, in a run that has several. */
+  model?: string;
   /** As last audited. Without them, the layer is taken to be large. */
   measures?: { parameters: Shaped; inputs: Shaped; outputs: Shaped };
   /** Resolves to safetensors bytes. May wait for the trainer's next step. */
@@ -32,7 +34,11 @@ export async function checkLiveLayers(
   let done = 0;
   try {
     for (const batch of batchesOf(layers)) {
-      const waiting = batch.map(({ title, load }) => ({ title, bytes: load(signal) }));
+      const waiting = batch.map(({ title, model, load }) => ({
+        title,
+        model,
+        bytes: load(signal),
+      }));
       // A load that fails is reported when its turn comes.
       for (const { bytes } of waiting) bytes.catch(() => {});
       const work = async () => {
@@ -40,7 +46,7 @@ export async function checkLiveLayers(
           const location = liveLocation(await next.bytes);
           const ranking = await runJob("rankLayer", { location }, { signal, dist });
           if (!ranking) throw probeTooOld();
-          options.onParts?.([{ ...rowOfLayer(ranking), name: next.title }]);
+          options.onParts?.([{ ...rowOfLayer(ranking), name: next.title, model: next.model }]);
           options.onProgress?.(++done / layers.length);
         }
       };

@@ -1,4 +1,5 @@
 // A layer's ranking as a decision in words, with the code that carries it out.
+import { conversionCode, exclusionCode } from "../offered-code";
 import { formatError, grouped, type Remark } from "../verdict";
 import { PRODUCT_LABELS, PRODUCTS } from "./plans";
 import type { LayerRanking, MapRanking, PlanResult } from "./rank";
@@ -116,43 +117,10 @@ function harmOf(result: PlanResult): string {
     : `${formatError(result)} error in its ${PRODUCT_LABELS[worst]}`;
 }
 
-/** A JSON string is also a Python string, whatever the name holds. */
-export const pythonString = (text: string) => JSON.stringify(text);
-
 const hasExperts = ({ maps }: LayerRanking) => maps.some(({ tokensPerExpert }) => tokensPerExpert);
 
-function conversion(layer: LayerRanking, recipe: string): string {
-  const test = `fqn == ${pythonString(layer.module)}`;
-  if (hasExperts(layer)) return expertConversion(test);
-  const warning = layer.isLinear
-    ? ""
-    : "# torchao converts only nn.Linear. First swap this layer for one, with the weight transposed.\n";
-  return warning + linearConversion(recipe, test);
-}
+const exclusion = (layer: LayerRanking) => exclusionCode(layer.module, hasExperts(layer));
 
-function exclusion(layer: LayerRanking): string {
-  const test = `fqn != ${pythonString(layer.module)}`;
-  if (hasExperts(layer)) return `# Add this to the filter_fn that you give to quantize_:\n${test}`;
-  // This converts layers that were not checked, and a GPU would refuse some of them.
-  const indent = " ".repeat(8);
-  const tests = [test, "module.in_features % 16 == 0", "module.out_features % 16 == 0"];
-  return linearConversion("rowwise", `(\n${indent}${tests.join(`\n${indent}and `)}\n    )`);
-}
-
-/** `test` is a Python expression in `fqn`, the layer's name. */
-export function linearConversion(recipe: string, test: string): string {
-  return `from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-convert_to_float8_training(
-    model,
-    config=Float8LinearConfig.from_recipe_name(${pythonString(recipe)}),
-    module_filter_fn=lambda module, fqn: ${test},
-)`;
-}
-
-export function expertConversion(test: string): string {
-  return `from torchao.prototype.moe_training.config import Float8TrainingOpConfig
-from torchao.quantization import quantize_
-
-quantize_(model, Float8TrainingOpConfig(), filter_fn=lambda module, fqn: ${test})`;
+function conversion({ module, isLinear }: LayerRanking, recipe: string): string {
+  return conversionCode([{ recipe, layers: [module], mayNeedSwap: !isLinear }]);
 }

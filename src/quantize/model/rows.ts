@@ -1,19 +1,24 @@
 // One row of "Check All Layers", from a stored weight or from a live layer.
 import { Failure } from "../../failure";
 import type { Kernels } from "../../numeric/kernels";
-import type { Progress, Tensor } from "../../numeric/tensor";
+import type { Progress } from "../../numeric/tensor";
 import { formatShare, shortDtype } from "../../protocol/format";
 import { checkTensor, type TensorCheck } from "../check";
 import { adviseOn, worstResults } from "../layer/advice";
 import type { LayerRanking } from "../layer/rank";
 import type { Recipe } from "../recipe";
 import { describeNonFinite, formatError } from "../verdict";
+import type { StoredLayer } from "./stored-layers";
 
 export interface LayerRow {
   /** The tensor's name in a file, or the module's in a run. */
   name: string;
-  /** The name that torchao's filter sees. */
+  /** The layer's name in its model, without wrappers. */
   module: string;
+  /** The model's name, in a run that has several. */
+  model?: string;
+  /** Whether it is an nn.Linear. A file does not say. */
+  isLinear?: boolean;
   shape: readonly number[];
   /** "unknown" if it could not be judged. */
   decision: "convert" | "keep" | "unknown";
@@ -42,27 +47,14 @@ export const WEIGHT_RECIPES = [
 /** A bell curve gets 2.7% of error from e4m3, and next to no underflow. */
 const WEIGHT_LIMITS = { sqnrDb: -20 * Math.log10(0.04), underflow: 0.05 };
 
-const OPTIMIZER_STATE =
-  /(^|[./])(exp_avg|exp_avg_sq|max_exp_avg_sq|momentum_buffer|square_avg|optimizer(_states?)?)([./]|$)/;
-const EMBEDDING = /(^|[./])(\w*embed\w*|wte|wpe|tok_emb|pos_emb)[./]weight$/;
-
-/** Matrices, and stacks of them as experts are. Convolutions and vectors have no fp8 recipe. */
-export function isWeightMatrix({ name, dtype, shape }: Tensor): boolean {
-  return (
-    dtype.kind === "float" &&
-    (shape.length === 2 || shape.length === 3) &&
-    !OPTIMIZER_STATE.test(name)
-  );
-}
-
 export function rowOfWeight(
   kernels: Kernels,
-  tensor: Tensor,
+  { tensor, module, objection }: StoredLayer,
   recipes: readonly Recipe[],
   progress: Progress,
 ): LayerRow {
   const { name, shape, dtype } = tensor;
-  const row = { name, module: name.replace(/\.weight$/, ""), shape, results: [] };
+  const row = { name, module, shape, results: [] };
   if (dtype.bits <= 8)
     return {
       ...row,
@@ -78,7 +70,10 @@ export function rowOfWeight(
       underflow,
       saturation,
     }));
-    const reason = reasonToKeep(check);
+    const nonFinite = describeNonFinite(check.statistics);
+    if (nonFinite) return { ...row, results, decision: "keep", reason: `It holds ${nonFinite}.` };
+    const reason = objection?.decision === "keep" ? objection.reason : reasonToKeep(check);
+    if (objection && !reason) return { ...row, results, ...objection };
     return { ...row, results, decision: reason ? "keep" : "convert", reason };
   } catch (error) {
     if (!(error instanceof Failure)) throw error;
@@ -90,11 +85,7 @@ export function rowOfWeight(
   }
 }
 
-function reasonToKeep({ name, shape, statistics, results }: TensorCheck): string | undefined {
-  const nonFinite = describeNonFinite(statistics);
-  if (nonFinite) return `It holds ${nonFinite}.`;
-  if (EMBEDDING.test(name))
-    return "By its name it is an embedding, which is looked up and not multiplied.";
+function reasonToKeep({ shape, results }: TensorCheck): string | undefined {
   if (shape.slice(-2).some((size) => size % 16 !== 0))
     return "The fp8 kernels need widths that are multiples of 16.";
   const judged = results.find(({ recipe }) => recipe === "rowwise:float8_e4m3fn") ?? results[0];
@@ -123,6 +114,7 @@ export function rowOfLayer(layer: LayerRanking): LayerRow {
   return {
     name: layer.module || layer.class,
     module: layer.module,
+    isLinear: layer.isLinear,
     shape: first ? [...experts, first.outputs, first.inputs] : [],
     decision: recipe ? "convert" : severity === "error" ? "keep" : "unknown",
     reason: reasons[severity],

@@ -1,7 +1,7 @@
 // The whole model's table: its order, its conclusion and its exports.
 import { counted, formatShape } from "../../protocol/format";
 import { toJson } from "../../protocol/json";
-import { expertConversion, linearConversion, pythonString } from "../layer/advice";
+import { type Conversion, conversionCode } from "../offered-code";
 import { formatError } from "../verdict";
 import type { LayerRow } from "./rows";
 
@@ -66,27 +66,17 @@ export function conclusionOf({ basis, rows }: ModelTable): string {
 
 /** Python that converts the layers that can take it, each with its own recipe. */
 export function configurationOf({ rows }: ModelTable): string | undefined {
-  const converted = rows.filter(({ decision }) => decision === "convert");
-  // A stored stack of matrices does not say which module multiplies by it.
-  const recipeOf = ({ recipe, shape }: LayerRow) =>
-    recipe ?? (shape.length === 2 ? "rowwise" : undefined);
-  const parts = [...new Set(converted.flatMap((row) => recipeOf(row) ?? []))]
-    .sort()
-    .map((recipe) => {
-      const names = converted.filter((row) => recipeOf(row) === recipe).map(({ module }) => module);
-      const lines = names
-        .sort((a, b) => a.localeCompare(b, "en", { numeric: true }))
-        .map((name) => `    ${pythonString(name)},\n`);
-      const test = `fqn in ${recipe.toUpperCase()}`;
-      const code = recipe === "moe" ? expertConversion(test) : linearConversion(recipe, test);
-      const [imports, call] = code.split("\n\n");
-      return { imports, body: `${recipe.toUpperCase()} = {\n${lines.join("")}}\n${call}` };
-    });
-  if (parts.length === 0) return undefined;
-  const imports = [...new Set(parts.map((part) => part.imports))].join("\n");
-  const reminder =
-    "# Of plain layers, torchao converts only nn.Linear: swap a transformers Conv1D for one first.";
-  return [imports, reminder, ...parts.map(({ body }) => body)].join("\n\n");
+  const conversions = new Map<string, Conversion & { layers: string[] }>();
+  for (const { decision, module, model, isLinear, recipe = "rowwise" } of rows) {
+    if (decision !== "convert") continue;
+    const key = `${model} ${recipe}`;
+    const conversion = conversions.get(key) ?? { recipe, model, layers: [], mayNeedSwap: false };
+    conversion.layers.push(module);
+    conversion.mayNeedSwap ||= !isLinear;
+    conversions.set(key, conversion);
+  }
+  const inOrder = [...conversions].sort(([a], [b]) => a.localeCompare(b, "en"));
+  return inOrder.length > 0 ? conversionCode(inOrder.map(([, it]) => it)) : undefined;
 }
 
 export function tableAsJson(table: ModelTable): string {
