@@ -16,7 +16,8 @@ export type CheckState =
   | { phase: "waiting" }
   | { phase: "checking"; fraction: number }
   | { phase: "cancelled" }
-  | { phase: "failed"; message: string }
+  /** "outdated": the checked file has changed or gone. */
+  | { phase: "failed" | "outdated"; message: string }
   | ({ phase: "done"; hasAllRecipes: boolean } & CheckedTensors);
 
 /** The answer to an `explain` request. */
@@ -41,7 +42,7 @@ export interface ToModelPage {
   progress:
     | { phase: "checking"; fraction: number }
     | { phase: "done" | "cancelled" }
-    | { phase: "failed"; message: string };
+    | { phase: "failed" | "outdated"; message: string };
 }
 
 export type FromModelPage =

@@ -14,9 +14,14 @@ export type Work<Result = object> =
 export type ScanState =
   | Work<{ findings: AuditFinding[]; note?: string; isLoneTensor?: boolean }>
   /** It cannot be read yet, and is read again when it changes. */
-  | { phase: "writing"; message: string };
+  | { phase: "writing"; message: string }
+  /** It was there, and is read again if it comes back. */
+  | { phase: "gone" };
 
-export type DiffState = Work<DiffSummary & { note?: string }>;
+export type DiffState =
+  | Work<DiffSummary & { note?: string }>
+  /** A or B has changed or gone, so the rows no longer hold. */
+  | { phase: "outdated"; message: string };
 
 /** Long lists come in batches, so that no message keeps either side busy. */
 export type ToCheckpointPage =
@@ -28,12 +33,12 @@ export type ToCheckpointPage =
   | { type: "scan"; scan: ScanState }
   | { type: "picture"; tensor: string; picture: Work<Picture> }
   | { type: "cells"; tensor: string; cells: Cells }
-  /** Starts a comparison, in which this checkpoint is B. */
+  /** Starts a comparison, or starts it again. */
   | { type: "comparing"; a: string; b: string }
   | { type: "diffRows"; rows: TensorDiff[] }
   | { type: "diff"; diff: DiffState };
 
 export type FromCheckpointPage =
-  | { type: "read" | "cancel" | "checkAll" | "compare" | "stopComparing" | "deselect" }
+  | { type: "read" | "cancel" | "checkAll" | "compare" | "swap" | "stopComparing" | "deselect" }
   | { type: "check" | "select"; tensor: string }
   | { type: "cells"; tensor: string; index: number };

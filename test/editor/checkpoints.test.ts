@@ -51,6 +51,9 @@ test("the first NaN is one click away, and quantized weights show real values", 
   await page.getByRole("button", { name: "First NaN" }).click();
   await page.getByRole("status", { name: "Bits" }).getByText("= NaN").waitFor();
   expect(await page.getByRole("textbox", { name: "Index" }).inputValue()).toBe("[70000]");
+  await page.getByRole("textbox", { name: "Index" }).fill("-2");
+  await editor.page.keyboard.press("Enter");
+  await page.locator('[aria-pressed=true][data-tip="[69999]"]').waitFor();
   await page.getByRole("button", { name: "Go to the first" }).click();
   await page.getByRole("heading", { name: "all_nan" }).waitFor();
 
@@ -102,7 +105,7 @@ test("a watched folder shows a save being written, then audits and compares it",
 
   await row("step-4").hover();
   await row("step-4").getByRole("button", { name: "Compare with Previous" }).click();
-  await editor.webview('text=B has new NaN or Inf in "model.norm.weight"');
+  await editor.webview('text=B holds 1 NaN, in "model.norm.weight"');
   await editor.screenshot("checkpoint-diff");
 
   await editor.runCommand("View: Close All Editors");
@@ -133,6 +136,7 @@ test("a running trainer's state opens, and compares with what it saved", async (
     await editor.page.locator(".quick-input-widget").getByText("saved.pt").click();
     await page.getByRole("list", { name: "Verdict" }).waitFor();
     await page.getByLabel("Show unchanged").check();
+    await page.getByText("A is saved.pt").waitFor();
     for (const name of ["conv.weight", "table"])
       await page.getByRole("row", { name: `model.${name} same` }).waitFor();
 

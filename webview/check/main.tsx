@@ -60,6 +60,12 @@ function Body({ state }: { state: ToCheckPage }) {
           <p>The check was cancelled.</p>
         </Notice>
       );
+    case "outdated":
+      return (
+        <Notice tone="warning" role="status" label="Out of date">
+          <p>{state.message}</p>
+        </Notice>
+      );
     case "failed":
       return (
         <Notice tone="error" role="alert" label="Failure">

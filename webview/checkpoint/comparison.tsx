@@ -1,10 +1,18 @@
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
-import { DIFF_COLUMNS, type DiffColumn, isNotable } from "../../src/checkpoint/diff/describe";
+import {
+  DIFF_COLUMNS,
+  type DiffColumn,
+  isNotable,
+  nonFiniteFirst,
+  severityOf,
+} from "../../src/checkpoint/diff/describe";
 import type { TensorDiff } from "../../src/checkpoint/diff/diff";
 import { Button, TextField } from "../shared/controls";
-import { Notice } from "../shared/notice";
+import { Notice, ToneIcon } from "../shared/notice";
 import type { Comparison } from "./state";
 import { ROW_HEIGHT, useVisibleRows } from "./visible-rows";
+
+const ICON_WIDTH = 20;
 
 const CLASSES = [
   "clipped",
@@ -20,9 +28,11 @@ const CLASSES = [
 
 export function ComparisonView({
   comparison,
+  onSwap,
   onClose,
 }: {
   comparison: Comparison;
+  onSwap(): void;
   onClose(): void;
 }) {
   const { a, b, rows, diff } = comparison;
@@ -31,7 +41,7 @@ export function ComparisonView({
   const shown = useMemo(() => {
     const words = query.toLowerCase().split(/\s+/).filter(Boolean);
     const textOf = (row: TensorDiff) => `${row.name} ${DIFF_COLUMNS[1]?.cell(row)}`.toLowerCase();
-    return rows.filter(
+    return nonFiniteFirst(rows).filter(
       (row) => (showsSame || isNotable(row)) && words.every((word) => textOf(row).includes(word)),
     );
   }, [rows, rows.length, query, showsSame]);
@@ -48,14 +58,29 @@ export function ComparisonView({
           <p>{diff.message}</p>
         </Notice>
       )}
+      {diff.phase === "outdated" && (
+        <Notice tone="warning" role="status" label="Out of date">
+          <p>{diff.message}</p>
+        </Notice>
+      )}
       {diff.phase === "running" && (
         <span role="status">Comparing… {Math.floor(diff.fraction * 100)}%</span>
       )}
       {diff.phase === "done" && (
         <ul class="verdicts" aria-label="Verdict">
-          {diff.verdicts.map((verdict, index) => (
-            <li key={verdict}>{index === 0 ? <strong>{verdict}</strong> : verdict}</li>
-          ))}
+          {diff.verdicts.map((verdict, index) => {
+            const tone = diff.nonFinite[index]?.severity;
+            const isMain =
+              diff.nonFinite[0]?.severity === "error"
+                ? tone === "error"
+                : index === diff.nonFinite.length;
+            return (
+              <li key={verdict}>
+                {tone && <ToneIcon tone={tone} label={tone} />}{" "}
+                {isMain ? <strong>{verdict}</strong> : verdict}
+              </li>
+            );
+          })}
           {diff.note && <li class="muted">{diff.note}</li>}
         </ul>
       )}
@@ -66,6 +91,9 @@ export function ComparisonView({
           Show unchanged
         </label>
         <span class="buttons">
+          <Button appearance="secondary" onClick={onSwap}>
+            Swap A and B
+          </Button>
           <Button appearance="secondary" onClick={onClose}>
             {diff.phase === "running" ? "Cancel" : "Back to Tensors"}
           </Button>
@@ -91,7 +119,7 @@ function DiffTable({ rows: byName, query }: { rows: TensorDiff[]; query: string 
   const [hasNewShape, status, dtype] = useMemo(
     () => [
       byName.some(({ a, b }) => `${a?.shape}` !== `${b?.shape}`),
-      widthOf(DIFF_COLUMNS[1], byName),
+      widthOf(DIFF_COLUMNS[1], byName, byName.some(severityOf) ? ICON_WIDTH : 0),
       widthOf(DIFF_COLUMNS[2], byName),
     ],
     [byName],
@@ -132,6 +160,7 @@ function DiffTable({ rows: byName, query }: { rows: TensorDiff[]; query: string 
             <tr key={first + offset} aria-rowindex={first + offset + 2}>
               {DIFF_COLUMNS.map(({ title, cell, align }, column) => (
                 <td key={title} class={CLASSES[column]} data-tip={align ? undefined : cell(row)}>
+                  {title === "Status" && <NonFiniteIcon row={row} />}
                   <bdi>{cell(row)}</bdi>
                 </td>
               ))}
@@ -143,8 +172,17 @@ function DiffTable({ rows: byName, query }: { rows: TensorDiff[]; query: string 
   );
 }
 
+function NonFiniteIcon({ row }: { row: TensorDiff }) {
+  const tone = severityOf(row);
+  return tone ? (
+    <>
+      <ToneIcon tone={tone} label={tone} />{" "}
+    </>
+  ) : null;
+}
+
 /** Of a column's longest text, with its padding. */
-function widthOf(column: DiffColumn | undefined, rows: TensorDiff[]): string {
+function widthOf(column: DiffColumn | undefined, rows: TensorDiff[], extra = 0): string {
   const longest = rows.reduce((most, row) => Math.max(most, column?.cell(row).length ?? 0), 6);
-  return `calc(${longest}ch + 16px)`;
+  return `calc(${longest}ch + ${16 + extra}px)`;
 }

@@ -14,7 +14,7 @@ export function Details({
   leaf: Leaf;
 }) {
   const { picture, cells, index } = selection;
-  const goTo = (to: number) => state.goTo(to);
+  const goTo = (to: number) => state.pick(to);
   const jump = (label: string, to: number) =>
     to >= 0 && (
       <button type="button" class="link" onClick={() => goTo(to)}>

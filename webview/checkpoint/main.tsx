@@ -36,7 +36,11 @@ function CheckpointPage() {
   if (comparison) {
     return (
       <main aria-busy={comparison.diff.phase === "running"}>
-        <ComparisonView comparison={comparison} onClose={() => state.stopComparing()} />
+        <ComparisonView
+          comparison={comparison}
+          onSwap={() => host.post({ type: "swap" })}
+          onClose={() => state.stopComparing()}
+        />
         <Tooltip />
       </main>
     );
@@ -57,12 +61,18 @@ function CheckpointPage() {
           <p class="muted">{scan.message}</p>
         </Notice>
       )}
+      {scan.phase === "gone" && (
+        <Notice tone="warning" role="status" label="Gone">
+          <h1>This checkpoint is gone</h1>
+          <p>It was deleted, or moved to where it was not found.</p>
+        </Notice>
+      )}
       {!header && scan.phase === "running" && (
         <div class="opening" role="status">
           <Spinner /> Reading the list of tensors…
         </div>
       )}
-      {header && scan.phase !== "writing" && <Contents header={header} />}
+      {header && scan.phase !== "writing" && scan.phase !== "gone" && <Contents header={header} />}
       <Tooltip />
     </main>
   );

@@ -101,6 +101,7 @@ export class State {
         break;
       case "diff":
         if (comparison) comparison.diff = message.diff;
+        if (comparison && message.diff.phase === "outdated") comparison.rows = [];
         break;
     }
     this.changed();
@@ -126,7 +127,13 @@ export class State {
     if (leaf) this.select(leaf.tensor.name, true);
   }
 
-  goTo(index: number): void {
+  /** The user's own choice, which the jump to the first NaN must not undo. */
+  pick(index: number): void {
+    if (this.selection) this.selection.seeksNonFinite = false;
+    this.goTo(index);
+  }
+
+  private goTo(index: number): void {
     const { selection } = this;
     if (!selection) return;
     selection.index = index;

@@ -3,6 +3,7 @@ import { type Cell, type Cells, GRID, matrixOf } from "../../src/checkpoint/pict
 import { rowMajorStrides } from "../../src/checkpoint/views/blocks";
 import { elementCount } from "../../src/numeric/tensor";
 import { formatNumber, formatShape } from "../../src/protocol/format";
+import { IndexBox } from "./index-box";
 
 interface ValueGridProps {
   cells: Cells;
@@ -55,16 +56,6 @@ export function ValueGrid({ cells, index, isScaled, onPick }: ValueGridProps) {
     move(...step);
   }
 
-  function goToTyped(text: string): void {
-    const typed = (text.match(/\d+/g) ?? []).map(Number);
-    onPick(
-      shape.reduce(
-        (at, size, axis) => at + Math.min(typed[axis] ?? 0, size - 1) * (strides[axis] as number),
-        0,
-      ),
-    );
-  }
-
   if (rows.length === 0) return <p class="muted">It has no values.</p>;
   const pager = (direction: string, down: number, right: number) => (
     <button
@@ -77,11 +68,7 @@ export function ValueGrid({ cells, index, isScaled, onPick }: ValueGridProps) {
   return (
     <figure class="values" aria-label="Values">
       <figcaption>
-        <input
-          aria-label="Index"
-          value={formatShape(positionOf(index))}
-          onChange={(event) => goToTyped(event.currentTarget.value)}
-        />
+        <IndexBox shape={shape} position={positionOf(index)} onPick={onPick} />
         {pager("up", -GRID.rows, 0)}
         {pager("down", GRID.rows, 0)}
         {pager("left", 0, -GRID.columns)}

@@ -88,6 +88,12 @@ function Status({ table, progress }: ToModelPage) {
           <p>Cancelled after {soFar}.</p>
         </Notice>
       );
+    case "outdated":
+      return (
+        <Notice tone="warning" role="status" label="Out of date">
+          <p>{progress.message}</p>
+        </Notice>
+      );
     case "failed":
       return (
         <Notice tone="error" role="alert" label="Failure">

@@ -124,9 +124,13 @@ async function findLastClean(shelf: Shelf, series: Series): Promise<string | und
     return shelf.findLastClean(series, { signal: work.signal });
   });
   if (!found && !work.signal.aborted) {
-    void vscode.window.showWarningMessage(
-      linkFreeText(`No checkpoint of ${series.title} is clean.`),
-    );
+    const { title, checkpoints, missing } = series;
+    const verdict =
+      checkpoints.length > 0
+        ? `No checkpoint of ${title} is clean.`
+        : `No checkpoint of ${title} was found.`;
+    const others = missing > 0 ? ` Not audited: ${missing} deleted or elsewhere.` : "";
+    void vscode.window.showWarningMessage(linkFreeText(verdict + others));
   }
   return found?.path;
 }

@@ -1,16 +1,19 @@
-import type * as vscode from "vscode";
+import * as vscode from "vscode";
 import { mayBeUnfinished } from "../../checkpoint/failures";
 import { asFailure } from "../../failure";
 import { auditScan } from "../../node/checkpoints/audit";
+import type { Followed } from "../../node/checkpoints/followed";
 import { scanCheckpoint } from "../../node/checkpoints/scan";
-import { isAbandoned, isSettled, type Stamp, stampOf } from "../../node/checkpoints/stamp";
+import { isAbandoned } from "../../node/checkpoints/stamp";
 import { poll } from "../../node/run/poll";
 import type { Location } from "../../node/tensors/location";
 import { runJob } from "../../node/tensors/run-job";
 import type { FromCheckpointPage, ToCheckpointPage } from "../../protocol/checkpoint-page";
 import { Page } from "../page";
 import type { TensorViews } from "../tensors/register";
-import { checkpointSettings, type Source } from "./sources";
+import { Comparison } from "./comparison";
+import { follow } from "./saves";
+import { checkpointSettings, onDisk, type Source } from "./sources";
 
 const POLL_MS = 1000;
 
@@ -21,7 +24,7 @@ export interface SessionHost {
   pickOther(source: Source): Promise<Source | undefined>;
 }
 
-type Task = "scan" | "picture" | "cells" | "diff" | "watch";
+type Task = "scan" | "picture" | "cells" | "watch";
 type Post = (message: ToCheckpointPage) => void;
 
 /** One open checkpoint: its page, and the background work that the page asks for. */
@@ -29,21 +32,23 @@ export class Session {
   private readonly page: Page<ToCheckpointPage, FromCheckpointPage>;
   private readonly tasks = new Map<Task, AbortController>();
   private location?: Location;
-  /** The files as they were when the last reading began. */
-  private stamp?: Stamp;
+  private readonly file?: Followed;
+  private comparison?: Comparison;
   private isWriting = false;
 
-  /** With `baseline`, the page opens on a comparison with it. */
+  /** With `baseline`, the page opens on a comparison in which that is A. */
   constructor(
     private readonly host: SessionHost,
     private readonly panel: vscode.WebviewPanel,
     private readonly source: Source,
     private baseline?: Source,
   ) {
+    this.file = source.path === undefined ? undefined : follow(source.path);
     this.page = new Page(panel, host.extensionUri, "checkpoint");
     this.page.onMessage((message) => this.receive(message));
     panel.onDidDispose(() => {
       for (const task of this.tasks.values()) task.abort();
+      this.comparison?.stop();
       source.dispose?.();
     });
   }
@@ -68,8 +73,10 @@ export class Session {
         return location && this.showCells(location, message.tensor, message.index);
       case "compare":
         return this.askAndCompare();
+      case "swap":
+        return this.comparison?.swap();
       case "stopComparing":
-        return this.tasks.get("diff")?.abort();
+        return this.comparison?.stop();
     }
   }
 
@@ -84,16 +91,18 @@ export class Session {
 
   private async read(): Promise<void> {
     const { signal, post } = this.begin("scan");
-    const { source, baseline } = this;
+    const { source, baseline, file } = this;
     this.baseline = undefined;
     this.isWriting = false;
     post({ type: "reset" });
-    this.stamp = source.path === undefined ? undefined : await stampOf(source.path);
-    if (source.path !== undefined && !signal.aborted) this.watch(source.path);
+    // Until the reading is marked, the watch would take it for another change.
+    this.tasks.get("watch")?.abort();
+    await file?.mark();
+    if (file && !signal.aborted) this.watch(file);
     try {
-      const location = await source.locate(signal);
+      const location = file ? { path: file.path } : await source.locate(signal);
       this.location = location;
-      if (baseline) void this.compare(baseline);
+      if (baseline) void this.compareWith(baseline).run();
       const scan = await scanCheckpoint(location, {
         stats: true,
         signal,
@@ -105,28 +114,34 @@ export class Session {
       const { isLoneTensor } = source;
       const policy = { dtype: checkpointSettings().dtype };
       const findings = isLoneTensor ? [] : await auditScan(location, scan, policy, { signal });
-      const note = source.note?.();
+      const note =
+        file && file.path !== file.original
+          ? `It has moved to ${vscode.workspace.asRelativePath(file.path)}.`
+          : source.note?.();
       post({ type: "scan", scan: { phase: "done", findings, note, isLoneTensor } });
     } catch (error) {
       if (signal.aborted) return;
       const { code, message } = asFailure(error);
-      this.isWriting =
-        mayBeUnfinished(code) && this.stamp !== undefined && !isAbandoned(this.stamp);
+      const stamp = file?.stamp;
+      this.isWriting = mayBeUnfinished(code) && stamp !== undefined && !isAbandoned(stamp);
       post({ type: "scan", scan: { phase: this.isWriting ? "writing" : "failed", message } });
     }
   }
 
   /** Polls, because network file systems send no events. */
-  private watch(path: string): void {
+  private watch(file: Followed): void {
     const { signal, post } = this.begin("watch");
+    // A path that never led anywhere has a failure of its own to show.
+    const wasThere = file.stamp !== undefined;
     void poll(POLL_MS, signal, async () => {
-      const stamp = await stampOf(path);
-      if (!stamp || signal.aborted) return;
-      const hasChanged = stamp.key !== this.stamp?.key;
-      if (hasChanged && !isSettled(stamp)) {
+      const change = await file.look();
+      if (signal.aborted || (change === "gone" && !wasThere)) return;
+      if (change === "gone" || change === "writing") {
         this.tasks.get("scan")?.abort();
-        post({ type: "scan", scan: { phase: "writing", message: "It has just changed." } });
-      } else if (hasChanged || (this.isWriting && isAbandoned(stamp))) void this.read();
+        const writing = { phase: "writing", message: "It has just changed." } as const;
+        post({ type: "scan", scan: change === "gone" ? { phase: "gone" } : writing });
+      } else if (change === "changed" || (this.isWriting && file.stamp && isAbandoned(file.stamp)))
+        void this.read();
     });
   }
 
@@ -156,36 +171,25 @@ export class Session {
   }
 
   private async askAndCompare(): Promise<void> {
-    const other = await this.host.pickOther(this.source);
+    const other = await this.host.pickOther(this.shown());
     if (!other) return;
     // A picker does not always give the keys back to a page.
     this.panel.reveal();
-    await this.compare(other);
+    await this.compareWith(other).run({ olderFirst: true });
   }
 
-  private async compare(other: Source): Promise<void> {
-    const { signal, post } = this.begin("diff");
-    const { source } = this;
-    post({ type: "comparing", a: other.title, b: source.title });
-    try {
-      const input = {
-        a: await other.locate(signal),
-        b: this.location ?? (await source.locate(signal)),
-      };
-      const summary = await runJob("diff", input, {
-        signal,
-        onParts: (rows) => post({ type: "diffRows", rows }),
-        onProgress: (fraction) => post({ type: "diff", diff: { phase: "running", fraction } }),
-      });
-      post({
-        type: "diff",
-        diff: { phase: "done", ...summary, note: source.note?.() ?? other.note?.() },
-      });
-    } catch (error) {
-      post({ type: "diff", diff: failed(error) });
-    } finally {
-      other.dispose?.();
-    }
+  private compareWith(other: Source): Comparison {
+    this.comparison?.stop();
+    this.comparison = new Comparison(other, this.shown(), (message) => this.page.post(message));
+    return this.comparison;
+  }
+
+  /** What the page shows now, as a source that its user need not dispose of. */
+  private shown(): Source {
+    const { source, file } = this;
+    if (file) return onDisk(file.path);
+    const locate = async (signal: AbortSignal) => this.location ?? source.locate(signal);
+    return { ...source, locate, dispose: undefined };
   }
 }
 

@@ -1,15 +1,18 @@
 import { stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
+import { setTimeout as delay } from "node:timers/promises";
 import * as vscode from "vscode";
 import { inOrderOfSaving, isClean } from "../../checkpoint/audit/series";
-import { checkpointsAmong } from "../../checkpoint/saves";
 import { findCheckpoints } from "../../node/checkpoints/audit";
+import { RunSaves, type Saved } from "../../node/checkpoints/run-saves";
 import type { WorkOptions } from "../../node/checkpoints/scan";
+import { isSettled, SETTLED_MS } from "../../node/checkpoints/stamp";
 import { Tracker } from "../../node/checkpoints/tracker";
 import { poll } from "../../node/run/poll";
+import type { RunSource } from "../../node/run/source";
 import { runTitle } from "../../node/run/title";
-import { savedCheckpoints } from "../../run/run";
 import type { Focus } from "../runs/focus";
+import { locateSaves, savesOf } from "./saves";
 import { checkpointSettings } from "./sources";
 
 const POLL_MS = 1000;
@@ -36,9 +39,17 @@ export class Shelf implements vscode.Disposable {
   private readonly changed = new vscode.EventEmitter<void>();
   readonly onDidChange = this.changed.event;
   series: Series[] = [];
-  /** Nothing is read while nobody can see the result. */
-  isActive = false;
 
+  /** Nothing is read while nobody can see the result. */
+  private isActive = false;
+  private shownRun?: {
+    run: RunSource;
+    saves: RunSaves;
+    count?: number;
+    saved?: Saved;
+    /** For a while after a save goes missing, each poll asks for it again. */
+    asksUntil?: number;
+  };
   private trackers = new Map<string, Tracker>();
   private readonly searches = new Map<string, { at: number; modified?: number; paths: string[] }>();
   private readonly following = new AbortController();
@@ -52,6 +63,12 @@ export class Shelf implements vscode.Disposable {
     // Two loops, so that a long audit does not keep a new save from showing.
     void poll(POLL_MS, signal, async () => this.isActive && this.look());
     void poll(POLL_MS / 2, signal, async () => this.isActive && this.judgeNewest({ signal }));
+  }
+
+  setActive(isActive: boolean): void {
+    this.isActive = isActive;
+    // Any checkpoint may have changed meanwhile, so the next poll looks at them all.
+    this.polls = 0;
   }
 
   get folders(): string[] {
@@ -68,6 +85,11 @@ export class Shelf implements vscode.Disposable {
   async findLastClean({ checkpoints }: Series, options: WorkOptions): Promise<Tracker | undefined> {
     for (const tracker of checkpoints.toReversed()) {
       await tracker.look();
+      // One that was saved a moment ago is not judged yet, and may well be the clean one.
+      if (tracker.stamp && !isSettled(tracker.stamp)) {
+        await delay(SETTLED_MS + 100);
+        await tracker.look();
+      }
       await tracker.judge({ dtype: checkpointSettings().dtype }, Infinity, options);
       this.changed.fire();
       if (options.signal?.aborted) return undefined;
@@ -82,31 +104,31 @@ export class Shelf implements vscode.Disposable {
   }
 
   async look(): Promise<void> {
-    const run = this.focus.shown?.run;
-    const saved = checkpointsAmong(savedCheckpoints(run?.processes ?? []).map(({ path }) => path));
-    const lists = [
-      ...(run && saved.length > 0
-        ? [{ id: run.key, title: runTitle(run), folder: undefined, paths: saved }]
-        : []),
-      ...(await Promise.all(
-        this.folders.map(async (folder) => ({
-          id: `folder ${folder}`,
-          title: basename(folder),
-          folder,
-          paths: await this.search(folder),
-        })),
-      )),
-    ];
-    const paths = new Set(lists.flatMap((list) => list.paths));
-    this.trackers = new Map(
-      [...paths].map((path) => [path, this.trackers.get(path) ?? new Tracker(path)]),
-    );
     const recent = new Set(this.series.flatMap(({ checkpoints }) => checkpoints.slice(-RECENT)));
     const looksAtAll = this.polls++ % IDLE_POLLS === 0;
     const due = [...this.trackers.values()].filter(
       (it) => looksAtAll || recent.has(it) || ["unknown", "writing"].includes(it.condition.state),
     );
     const changes = await Promise.all(due.map((tracker) => tracker.look()));
+
+    const mayHaveMoved = looksAtAll || changes.includes(true) || due.some((it) => !it.stamp);
+    const lists = [
+      ...(await this.savesOfShownRun(mayHaveMoved)),
+      ...(await Promise.all(
+        this.folders.map(async (folder) => ({
+          id: `folder ${folder}`,
+          title: basename(folder),
+          folder,
+          paths: await this.search(folder),
+          missing: 0,
+        })),
+      )),
+    ];
+    const known = this.trackers;
+    const paths = new Set(lists.flatMap((list) => list.paths));
+    this.trackers = new Map([...paths].map((path) => [path, known.get(path) ?? new Tracker(path)]));
+    const added = [...this.trackers.values()].filter(({ path }) => !known.has(path));
+    await Promise.all(added.map((tracker) => tracker.look()));
 
     const before = outline(this.series);
     this.series = lists.map(({ paths: own, ...series }) => {
@@ -120,11 +142,28 @@ export class Shelf implements vscode.Disposable {
       // A run's saves are in order already.
       return {
         ...series,
-        missing: own.length - present.length,
         checkpoints: (series.folder ? inOrderOfSaving(present) : present).map((it) => it.tracker),
       };
     });
     if (changes.includes(true) || outline(this.series) !== before) this.changed.fire();
+  }
+
+  private async savesOfShownRun(mayHaveMoved: boolean) {
+    const run = this.focus.shown?.run;
+    const count = run ? savesOf(run).length : 0;
+    if (!run || count === 0) return [];
+    if (this.shownRun?.run !== run) this.shownRun = { run, saves: new RunSaves() };
+    const shown = this.shownRun;
+    const isAsking = Date.now() < (shown.asksUntil ?? 0);
+    if (!shown.saved || mayHaveMoved || isAsking || count !== shown.count) {
+      const saved = await locateSaves(run, shown.saves, this.folders);
+      if (saved.missing > (shown.saved?.missing ?? 0)) shown.asksUntil = Date.now() + SEARCH_MS;
+      shown.saved = saved;
+      shown.count = count;
+    }
+    const { checkpoints, missing } = shown.saved;
+    const paths = checkpoints.map(({ path }) => path);
+    return [{ id: run.key, title: runTitle(run), folder: undefined, paths, missing }];
   }
 
   private async search(folder: string): Promise<string[]> {

@@ -11,6 +11,8 @@ export interface Source {
   title: string;
   /** On disk, where it can be watched. */
   path?: string;
+  /** A running trainer's memory. */
+  isLive?: boolean;
   /** One tensor of a stopped step, and no checkpoint to resume from. */
   isLoneTensor?: boolean;
   /** Called for each reading, so that a trainer is listed afresh. */
@@ -40,6 +42,7 @@ export function inTrainer({ run, process }: Shown): Source {
   let state: TrainerState | undefined;
   return {
     title,
+    isLive: true,
     async locate(signal) {
       state?.close();
       state = await openTrainerState(await run.connect(process), title, signal);

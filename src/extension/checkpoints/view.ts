@@ -28,13 +28,11 @@ export class CheckpointsView implements vscode.TreeDataProvider<Row>, vscode.Dis
     focus: Focus,
   ) {
     const view = vscode.window.createTreeView("ulpscope.checkpoints", { treeDataProvider: this });
-    shelf.isActive = view.visible;
+    shelf.setActive(view.visible);
     this.subscriptions = [
       view,
       this.changed,
-      view.onDidChangeVisibility(({ visible }) => {
-        shelf.isActive = visible;
-      }),
+      view.onDidChangeVisibility(({ visible }) => shelf.setActive(visible)),
       shelf.onDidChange(() => this.update()),
       focus.onDidChange(() => {
         const wasLive = this.isLive;

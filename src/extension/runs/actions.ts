@@ -9,8 +9,7 @@ import { RemoteRun } from "../../node/run/remote";
 import { type RunSource, statusOfRun } from "../../node/run/source";
 import { runProgress, runTitle } from "../../node/run/title";
 import { RECORD_SUFFIX } from "../../protocol/events";
-import { fileName } from "../../run/describe";
-import { savedCheckpoints } from "../../run/run";
+import { pickSave } from "../checkpoints/saves";
 import { registerCommands, showSidebar } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { Tokens } from "../debugging/tokens";
@@ -78,8 +77,8 @@ export function registerRunActions(
     continue: (row?: RunArgument) => sessionOf(row).customRequest("continue", { threadId: 1 }),
     detach: (row?: RunArgument) => sessionOf(row).customRequest(DETACH_REQUEST),
     async openCheckpoint(path?: string) {
-      const chosen = typeof path === "string" ? path : await pickCheckpoint(focus.shown?.run);
-      if (chosen) await openCheckpoint(chosen);
+      const chosen = typeof path === "string" ? path : await pickSave(focus.shown?.run);
+      if (chosen) await openCheckpoint(chosen, focus.shown?.run);
     },
   });
 }
@@ -104,17 +103,6 @@ async function pickRun(runs: RunSource[], placeHolder: string): Promise<RunSourc
   }));
   // Most are called train.py, and differ only in their folder.
   return (await vscode.window.showQuickPick(items, { placeHolder, matchOnDetail: true }))?.run;
-}
-
-async function pickCheckpoint(run: RunSource | undefined): Promise<string | undefined> {
-  const items = savedCheckpoints(run?.processes ?? []).map(({ path, step }) => ({
-    label: iconFreeText(fileName(path)),
-    description: `step ${step}`,
-    path,
-  }));
-  if (items.length === 0) throw new Failure("no-checkpoint", "This run has saved no checkpoint.");
-  const options = { placeHolder: "Checkpoint to open" };
-  return (await vscode.window.showQuickPick(items.reverse(), options))?.path;
 }
 
 async function askForFolder(): Promise<vscode.Uri | undefined> {

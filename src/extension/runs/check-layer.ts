@@ -1,7 +1,7 @@
 import * as vscode from "vscode";
 import { Failure } from "../../failure";
 import { runProgress, runTitle } from "../../node/run/title";
-import { describeDtypes, describeHealth, fileName, joinParts } from "../../run/describe";
+import { describeDtypes, describeHealth, joinParts } from "../../run/describe";
 import { type Layer, layerTitle } from "../../run/layers";
 import { isRunning, savedCheckpoints } from "../../run/run";
 import type { LiveTensors, TensorViews } from "../tensors/register";
@@ -37,6 +37,7 @@ export async function checkAllLayers(views: TensorViews, focus: Focus): Promise<
     runTitle(shown.run),
     layers.map((layer) => ({
       ...tensorsOf(shown, layer),
+      model: hasSeveralModels ? layer.model : undefined,
       title:
         hasSeveralModels && layer.module ? `${layer.model}: ${layer.module}` : layerTitle(layer),
     })),
@@ -81,10 +82,10 @@ export async function explainNoLiveTensors({ run }: Shown): Promise<void> {
   const advice = latest
     ? "Run it again, or check the weights in its last checkpoint."
     : "Run it again to check a layer.";
-  const actions = latest ? [`Open ${fileName(latest.path)}`] : [];
+  const actions = latest ? ["Open Last Checkpoint"] : [];
   const message = linkFreeText(`${cause} ${advice}`);
   if ((await vscode.window.showInformationMessage(message, ...actions)) && latest) {
-    await openCheckpoint(latest.path);
+    await openCheckpoint(latest.path, run);
   }
 }
 

@@ -3,7 +3,9 @@ import { existsSync } from "node:fs";
 import * as vscode from "vscode";
 import { SourceFiles } from "../../debug/source-files";
 import { Failure } from "../../failure";
+import type { RunSource } from "../../node/run/source";
 import type { Finding } from "../../protocol/finding";
+import { whereSaveIs } from "../checkpoints/saves";
 import { configuredMappings } from "./path-mappings";
 
 export async function openSource({
@@ -17,8 +19,10 @@ export async function openSource({
   });
 }
 
-export async function openCheckpoint(path: string): Promise<void> {
-  await vscode.commands.executeCommand("ulpscope.openAsCheckpoint", existing(path));
+/** With `run`, a save of that run is followed to where it was renamed. */
+export async function openCheckpoint(path: string, run?: RunSource): Promise<void> {
+  const now = run && !existsSync(path) ? await whereSaveIs(run, path) : path;
+  if (now) await vscode.commands.executeCommand("ulpscope.openAsCheckpoint", existing(now));
 }
 
 function existing(path: string): vscode.Uri {

@@ -101,7 +101,7 @@ async function serve(request: PageRequest, { focus, tensorViews }: SidebarParts)
     case "exportTrace":
       return vscode.commands.executeCommand(`ulpscope.${request.type}`);
     case "openCheckpoint":
-      return openCheckpoint(request.path);
+      return openCheckpoint(request.path, run);
     case "openLine":
       return openSource(request);
     case "openFinding": {

@@ -1,11 +1,13 @@
 import * as vscode from "vscode";
 import { asFailure } from "../../failure";
+import type { Followed } from "../../node/checkpoints/followed";
 import { checkCapture } from "../../node/tensors/check-threads";
 import type { Location } from "../../node/tensors/location";
 import { runJob } from "../../node/tensors/run-job";
 import type { CheckState, Explained, FromCheckPage, ToCheckPage } from "../../protocol/check-page";
 import { RECIPE_NAMES } from "../../quantize/catalog";
 import { Page } from "../page";
+import { whenOutdated } from "./outdated";
 
 /** Something to check, which can be checked again. */
 export interface Subject {
@@ -14,6 +16,8 @@ export interface Subject {
   tab: string;
   /** One tensor of a checkpoint. Without it, the location is a live layer's capture. */
   tensor?: string;
+  /** The checkpoint on disk that `locate` leads to. */
+  file?: Followed;
   /** May wait for the trainer. */
   locate(signal: AbortSignal): Promise<Location>;
 }
@@ -100,6 +104,10 @@ export class CheckPanel implements vscode.Disposable {
       const location = (which === "all" && this.location) || (await subject.locate(signal));
       if (signal.aborted) return;
       this.location = location;
+      whenOutdated(subject.file, signal, (message) => {
+        this.stop();
+        this.setState({ phase: "outdated", message });
+      });
       onProgress(0);
       const input = { location, tensor, recipes: which === "all" ? RECIPE_NAMES : undefined };
       const checked =

@@ -1,5 +1,6 @@
 import * as vscode from "vscode";
 import { asFailure } from "../../failure";
+import type { Followed } from "../../node/checkpoints/followed";
 import type { FromModelPage, ToModelPage } from "../../protocol/check-page";
 import type { LayerRow } from "../../quantize/model/rows";
 import {
@@ -10,10 +11,13 @@ import {
 } from "../../quantize/model/table";
 import { showingFailure } from "../commands";
 import { Page } from "../page";
+import { whenOutdated } from "./outdated";
 
 export interface ModelSubject {
   title: string;
   basis: ModelTable["basis"];
+  /** The checkpoint on disk that is checked. */
+  file?: Followed;
   run(options: {
     signal: AbortSignal;
     onProgress(fraction: number): void;
@@ -95,6 +99,12 @@ export class ModelPanel implements vscode.Disposable {
     this.rows = [];
     report({ phase: "checking", fraction: 0 });
     try {
+      await subject.file?.mark();
+      whenOutdated(subject.file, signal, (message) => {
+        this.work.abort();
+        this.rows = [];
+        this.update({ phase: "outdated", message });
+      });
       await subject.run({
         signal,
         onProgress: (fraction) => report({ phase: "checking", fraction }),

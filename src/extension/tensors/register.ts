@@ -2,6 +2,7 @@ import * as vscode from "vscode";
 import { checkWeights, liveLocation } from "../../node/tensors/check-threads";
 import { checkLiveLayers, type LiveTensors } from "../../node/tensors/live-layers";
 import type { Location } from "../../node/tensors/location";
+import { follow } from "../checkpoints/saves";
 import { CheckPanel } from "./check-panel";
 import { ModelPanel } from "./model-panel";
 
@@ -37,17 +38,36 @@ export function registerTensorViews(context: vscode.ExtensionContext): TensorVie
           if (layer) views.checkLive(layer);
         },
       }),
-    checkTensor: (location, tensor) =>
-      checks.show({ title: titleOf(location), tab: tensor, tensor, locate: async () => location }),
-    checkAll: (location) =>
+    checkTensor(location, tensor) {
+      const { file, current } = followed(location);
+      checks.show({
+        title: titleOf(location),
+        tab: tensor,
+        tensor,
+        file,
+        async locate() {
+          await file?.mark();
+          return current();
+        },
+      });
+    },
+    checkAll(location) {
+      const { file, current } = followed(location);
       models.show({
         title: titleOf(location),
         basis: "weights",
-        run: (options) => checkWeights({ location }, options),
-        open: (name) => views.checkTensor(location, name),
-      }),
+        file,
+        run: (options) => checkWeights({ location: current() }, options),
+        open: (name) => views.checkTensor(current(), name),
+      });
+    },
   };
   return views;
+}
+
+function followed(location: Location) {
+  const file = "path" in location ? follow(location.path) : undefined;
+  return { file, current: (): Location => (file ? { path: file.path } : location) };
 }
 
 function titleOf(location: Location): string {

@@ -9,12 +9,16 @@ export interface Stamp {
   bytes: number;
   /** Unix milliseconds. */
   modified: number;
+  /** The path of its largest file. */
+  largest?: string;
 }
+
+type File = Pick<Stats, "size" | "mtimeMs" | "ctimeMs"> & { path: string };
 
 /** A save that has been quiet this long is over, or was abandoned. */
 const ABANDONED_MS = 60_000;
 /** Some writers fill a file of full size, so one that reads well must still be left to settle. */
-const SETTLED_MS = 1500;
+export const SETTLED_MS = 1500;
 
 /** Logs, which may share a checkpoint's folder and go on growing. */
 const IGNORED =
@@ -28,12 +32,13 @@ export async function stampOf(path: string): Promise<Stamp | undefined> {
   const bytes = files.reduce((sum, { size }) => sum + size, 0);
   const modified = files.reduce((latest, { mtimeMs }) => Math.max(latest, mtimeMs), 0);
   const changed = files.reduce((sum, { ctimeMs }) => sum + ctimeMs, 0);
-  return { key: `${files.length} ${bytes} ${changed}`, bytes, modified };
+  const largest = files.toSorted((a, b) => b.size - a.size)[0]?.path;
+  return { key: `${files.length} ${bytes} ${changed}`, bytes, modified, largest };
 }
 
-async function filesAt(path: string, depth: number): Promise<Stats[] | undefined> {
+async function filesAt(path: string, depth: number): Promise<File[] | undefined> {
   const stats = await stat(path).catch(() => undefined);
-  if (!stats?.isDirectory()) return stats && [stats];
+  if (!stats?.isDirectory()) return stats && [{ ...stats, path }];
   const names = depth > 0 ? await readdir(path).catch(() => []) : [];
   const inside = names
     .filter((name) => !IGNORED.test(name))

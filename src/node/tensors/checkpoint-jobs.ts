@@ -147,6 +147,10 @@ export const checkpointJobs = {
     );
   },
 
+  step(input: { path: string }, _context: JobContext) {
+    return withCheckpoint(input, (checkpoint) => stepOf(checkpoint, input.path));
+  },
+
   picture(input: { location: Location; tensor: string }, { kernels, progress }: JobContext) {
     return withCheckpoint(input.location, (checkpoint) =>
       pictureOf(kernels, viewsOf(kernels, checkpoint, input.tensor).real, progress),
