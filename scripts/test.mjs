@@ -19,6 +19,8 @@ const env = {
   TMPDIR: scratch,
   // Tests run two at a time, and torch's idle threads would spin on the other one's core.
   OMP_NUM_THREADS: "1",
+  // Without cached bytecode, each of the hundreds of trainers would compile torch's source again.
+  PYTHONDONTWRITEBYTECODE: "",
 };
 const inPython = { cwd: join(root, "python"), env };
 

@@ -287,9 +287,9 @@ def test_skips_that_no_scale_cures(train):
     assert (found["kind"], found["line"]) == ("singular-gradient", run.line_of("# origin"))
 
 
-@pytest.mark.parametrize(("glitches", "module"), [("5", ""), ("5, 6", "middle")])
-def test_a_fault_that_no_replay_shows_is_placed_only_by_seeing_it_live(train, glitches, module):
-    middle = "return self.fc(x) * glitches.pop(step, 1.0)"
+@pytest.mark.parametrize("glitches", ["5", "5, 6"])
+def test_a_fault_that_no_replay_shows_is_placed_only_by_seeing_it_live(train, glitches):
+    middle = "return self.fc(x) * glitches.pop(step, 1.0)  # origin"
     setup = f"""
         glitches = dict.fromkeys([{glitches}], torch.nan)
         scaler = torch.amp.GradScaler("cpu")
@@ -299,9 +299,14 @@ def test_a_fault_that_no_replay_shows_is_placed_only_by_seeing_it_live(train, gl
         scaler.step(opt)
         scaler.update()
     """
-    (found,) = train(script(middle, loop=loop, setup=setup), ["--no-audits"]).findings
-    assert (found["kind"], found["module"], found["step"]) == ("non-finite", module, 5)
-    assert "came out finite" in found["message"]
+    run = train(script(middle, loop=loop, setup=setup), ["--no-audits"])
+    (found,) = run.findings
+    assert found["step"] == 5
+    if glitches == "5":
+        assert (found["kind"], found["module"]) == ("non-finite", "")
+        assert "has changed since the call: a variable" in found["fix"]
+    else:
+        assert (found["module"], found["line"]) == ("middle", run.line_of("# origin"))
 
 
 def test_weights_that_were_bad_from_the_start(train):

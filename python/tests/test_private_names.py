@@ -4,6 +4,7 @@ full/test_missing_names.py takes each away in turn.
 """
 
 import ast
+import logging
 import multiprocessing
 import runpy
 
@@ -18,15 +19,18 @@ OWNERS = {
     "_bootstrap": multiprocessing.Process,
     "_identity": multiprocessing.Process,
     "_target": multiprocessing.Process,
+    "_log": lambda: logging.Logger,
+    "_find_builtin": lambda: torch.jit._builtins,
+    "_register_builtin": lambda: torch.jit._builtins,
     "_run_module_as_main": lambda: runpy,
     "_update_default_pg": lambda: torch.distributed.distributed_c10d,
     "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None, backend="eager"),
 }
 # Tests that run these libraries fail without them.
 OF_OTHER_LIBRARIES = {"_take_model_step", "_global_grad_norm", "_ForwardRedirection", "_hf_hook"}
-DOCUMENTED = {"_getframe"}
-# They have tests of their own.
-ELSEWHERE = ("ranks", "incidents", "link", "session.py", "state.py", "files.py")
+DOCUMENTED = {"_getframe", "_current_frames", "_local"}
+# They have tests of their own, or only list what a replay allows.
+ELSEWHERE = ("ranks", "incidents", "link", "session.py", "state.py", "files.py", "native.py")
 
 
 def private_names(source):

@@ -160,24 +160,27 @@ def test_the_same_layer_of_other_blocks_is_tried_early(start):
     assert [layer["module"] for layer in found["alike"]] == [f"{i}.out" for i in (0, 1, 2, 3, 4, 7)]
 
 
-@pytest.mark.parametrize("has_own_loss", [False, True])
-def test_a_gradient_too_large_to_keep_is_made_again_or_owned_up_to(start, has_own_loss):
+@pytest.mark.parametrize("loss", ["own", "own + (logits * 1e30).sum()", "own + Sum.apply(logits)"])
+def test_a_gradient_too_large_to_keep_is_made_again_or_owned_up_to(start, loss):
     script = f"""
         class Model(nn.Sequential):
             def forward(self, x):
                 hidden = self[0](x) * 1e3
                 logits = hidden.expand(3000, 3000)
-                return logits, logits.sum() * 1e30 if {has_own_loss} else hidden.sum()
+                return logits, logits.sum() * 1e30 if {loss == "own"} else hidden.sum()
+        class Sum(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.sum())
+            backward = staticmethod(lambda ctx, gradient: torch.full((3000, 3000), 1e30))
         model = Model(nn.Linear(1, 1, bias=False))
         logits, own = model(torch.full((1, 1), 1e-20))
-        (own if {has_own_loss} else own + logits.sum() * 1e30).backward()
+        ({loss}).backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
     """
     _, editor, _ = held(start, script)
     verdict = editor.ask("whatIf", dtype="float32")["verdict"]
     grad = {"type": "tensor", "path": ["0", "grad"], "slices": []}
     reply = editor.call("evaluate", expression=grad, at={})
-    if has_own_loss:
+    if "Sum" not in loss:
         assert (verdict, reply["result"]["first"]) == ("data-or-maths", ["Infinity"])
     else:
         assert verdict == "undecided"
@@ -201,7 +204,7 @@ def test_a_fault_that_no_replay_shows_is_not_reproducible(start):
     _, editor, _ = held(start, script, step=2)
     verdict = editor.ask("whatIf", dtype="float32")
     assert verdict["verdict"] == "not-reproducible"
-    assert "hardware" in verdict["message"]
+    assert "state that the model's code changes" in verdict["message"]
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .diagnose import kinds
-from .diagnose.explain import finding_for, hits_zero
-from .diagnose.findings import Explanation, Finding, Findings, Phase, listed
-from .diagnose.provenance import Value
+from .diagnose.explain import finding_for
+from .diagnose.findings import Explanation, Finding, Findings, listed
+from .diagnose.live_tracing import LiveTracing
+from .diagnose.not_found import not_found
+from .diagnose.provenance import Blame
+from .diagnose.search import SEARCH_SECONDS, Search, is_scaled_overflow
 from .diagnose.step_trace import StepTrace
 from .diagnose.weights import WeightCheck
-from .gaps import Gaps
+from .gaps import NO_STEPS, Gaps
 from .observe.audit import Audit
-from .observe.measure import Reading, resolve
+from .observe.measure import Reading
 from .observe.models import Models, join
-from .observe.source import Frame, Stack, within
+from .observe.source import Frame, Stack
 from .observe.vitals import Vitals
 from .pacing import TimeBudget
 from .ranks.spread import Spread
@@ -38,7 +41,10 @@ class Fault:
 
 
 class Faults:
-    def __init__(self, findings: Findings, models: Models, gaps: Gaps) -> None:
+    def __init__(
+        self, findings: Findings, models: Models, gaps: Gaps, tracing: LiveTracing
+    ) -> None:
+        self._tracing = tracing
         self._findings = findings
         self._models = models
         self._gaps = gaps
@@ -49,8 +55,10 @@ class Faults:
         self.wants_live_ranges = False
         # Once the weights are ruined, every later step fails for that reason alone.
         self._ruined_by: Finding | None = None
+        self._unlocated: Finding | None = None  # whose origin a live trace may yet show
         self._bad_gradients_at: int | None = None
-        self._budget = TimeBudget(up_front=2.0, share=0.01)
+        self._last_skip, self._skips_in_a_row = -1, 0
+        self._budget = TimeBudget(up_front=SEARCH_SECONDS, share=0.01)
 
     @property
     def has_ruined_weights(self) -> bool:
@@ -93,8 +101,10 @@ class Faults:
         trace.had_bad_loss = not vitals.loss_finite
         if vitals.loss_finite and vitals.gradients_finite:
             return None
-        is_skip = vitals.loss_finite and vitals.skipped
-        known = self._ruined_by or (None if insist or self._budget.has_room else self.latest)
+        is_skip = vitals.skipped and (vitals.loss_finite or self._is_scaled_penalty(vitals, trace))
+        is_awaited = any(call.live for call in trace.calls) and self._unlocated is not None
+        may_search = insist or is_awaited or self._budget.has_room
+        known = self._ruined_by or (None if may_search else self.latest)
         if self.spread:
             is_routine = is_skip and (vitals.loss_scale or 0) >= _HOPELESS_SCALE
             self.spread.step_failed(is_routine=is_routine, wants_replay=not (known or is_routine))
@@ -108,27 +118,45 @@ class Faults:
             self.spread.diagnosed(fault.finding if fault else None, ruined=self.has_ruined_weights)
         return fault
 
+    def _is_scaled_penalty(self, vitals: Vitals, trace: StepTrace) -> bool:
+        """A penalty on scaled gradients takes their routine overflow into the loss."""
+        if not trace.has_scaled_penalty or (vitals.loss_scale or 0) < _HOPELESS_SCALE:
+            return False
+        found = self._timed(Search(trace).origin)
+        return not (found and found.operation) or is_scaled_overflow(found.operation)
+
     def _diagnose(
         self, vitals: Vitals, trace: StepTrace, ranges: Audit | None, step: int, stack: Stack
     ) -> Fault:
-        spread = self.spread
-        finding = self._timed(self._locate, trace, step)
-        if spread and not finding and not trace.losses:
-            finding = self._timed(_bad_output, trace, step)
-        layer, has_seen_it = None, True
-        if finding is None:
+        spread, search = self.spread, Search(trace)
+        found = self._timed(search.origin)
+        is_harmful = not (vitals.gradients_finite or vitals.skipped)
+        if not found and is_harmful and any(call.needs_force for call in trace.calls):
+            # The update is about to ruin the run, so a second run of its code can do no more harm.
+            trace.forget_replays()
+            with trace.replayer.forced(by_user=False):
+                found = self._timed((search := Search(trace)).origin)
+        if spread and not found and not trace.losses:
+            found = self._timed(search.origin_of_outputs)
+        layer = None
+        if found:
+            finding = finding_for(found, step)
+            has_seen_it = not (found.operation and found.operation.unseen == "collective")
+        else:
             layer = self._first_to_fail(ranges)
             unreduced = trace.reduction.first_bad() if vitals.loss_finite else None
             if unreduced and not layer:
                 layer = next((at for at, t in self._models.tensors() if t is unreduced()), None)
             has_seen_it = bool(layer or unreduced or not vitals.loss_finite)
-            finding = _unlocated(vitals.loss_finite, trace, layer, step, stack, bool(unreduced))
+            facts = {"loss_finite": vitals.loss_finite, "before_reduction": bool(unreduced)}
+            finding = not_found(search, trace, layer, step, stack, **facts)
         if spread and (echo := spread.echo(finding, vitals, stack, has_seen_it=has_seen_it)):
             return self._report(echo)
 
         vague = self._findings.of_kind(kinds.NON_FINITE)
         if finding.kind is kinds.NON_FINITE:
             self.wants_live_ranges = layer is None and vague is None
+            self._tracing.follow_up()
             if vague and (vague.place.module or not layer):
                 return self._recur(vague, step)
         finding.also_concerns = poisoned = self._poisoned_buffers(trace)
@@ -136,36 +164,49 @@ class Faults:
         if poisoned:
             stay = "which stay non-finite until they are restored"
             finding.consequences.append(f"It also reached the buffers {listed(poisoned)}, {stay}.")
-        if vague and finding.kind is kinds.NON_FINITE:
-            finding.step = vague.step
-            return self._report(finding, replacing=vague)
+        if finding.kind is kinds.NON_FINITE:
+            finding.step = vague.step if vague else step
+            self._unlocated = (fault := self._report(finding, replacing=vague)).finding
+            return fault
+        earlier = self._unlocated
+        # Only a step that, like that one, could not be placed by a replay stands for it.
+        if earlier and earlier.phase == finding.phase and trace.needed_live_trace:
+            self._unlocated, finding.step = None, earlier.step
+            self._tracing.end_follow_up()
+            finding.consequences.append(f"The origin is that of step {step}, when it failed again.")
+            return self._report(finding, replacing=earlier)
         return self._report(finding)
 
     def _check_skip(
         self, vitals: Vitals, trace: StepTrace, step: int, stack: Stack
     ) -> Fault | None:
         """A skip is routine, unless its gradients would be non-finite at any scale."""
-        scale = vitals.loss_scale
+        scale, search = vitals.loss_scale, Search(trace)
+        if not vitals.loss_finite:
+            return None
         if scale is None:  # DeepSpeed skips in bfloat16 too, where no overflow is routine
-            found = self._timed(self._locate, trace, step) if self._budget.has_room else None
-            return self._report(found) if found else None
+            found = self._timed(search.origin) if self._budget.has_room else None
+            return self._report(finding_for(found, step)) if found else None
         collapsed = scale < _HOPELESS_SCALE
         if collapsed and self.latest:  # the cause of the skips has been told
             return self._recur(self.latest, step)
-        finding = None
-        if collapsed or self._budget.has_room:
-            finding = self._timed(_incurable, trace, step)
-        if finding:
+        may_search = collapsed or self._budget.has_room or any(call.live for call in trace.calls)
+        if may_search and (found := self._timed(search.origin_at_any_scale)):
+            finding = finding_for(found, step)
             finding.consequences = [_outcome(vitals)]
-        elif collapsed:
-            message = f"The loss scale has collapsed to {scale:.3g}, and steps are still skipped."
-            explanation = Explanation(kinds.LOSS_SCALE_COLLAPSE, message)
-            finding = self._timed(self._locate, trace, step)
-            if finding:
-                finding.consequences = [finding.explanation.message]
-                finding.explanation = explanation
-            finding = finding or Finding(explanation, "backward", step, stack)
-        return self._report(finding) if finding else None
+            return self._report(finding)
+        if not collapsed:
+            self._skips_in_a_row = self._skips_in_a_row + 1 if step == self._last_skip + 1 else 1
+            self._last_skip = step
+            if self._skips_in_a_row > 1 and any(call.failure for call in trace.calls):
+                self._tracing.follow_up()
+            return None
+        message = f"The loss scale has collapsed to {scale:.3g}, and steps are still skipped."
+        finding = Finding(Explanation(kinds.LOSS_SCALE_COLLAPSE, message), "backward", step, stack)
+        if found := self._timed(search.origin):
+            explanation, finding = finding.explanation, finding_for(found, step)
+            finding.consequences, finding.explanation = [finding.explanation.message], explanation
+        return self._report(finding)
 
     def _recur(self, finding: Finding, step: int) -> Fault:
         self._findings.recur(finding, step)
@@ -176,27 +217,23 @@ class Faults:
             return ranges.first_to_fail()
         return self.spread.blocks.first_to_fail() if self.spread else None
 
-    def _timed(
-        self, search: Callable[[StepTrace, int], Finding | None], trace: StepTrace, step: int
-    ) -> Finding | None:
+    def _timed(self, search: Callable[[], Blame | None]) -> Blame | None:
         started = time.monotonic()
-        finding = self._gaps.attempt("diagnosis", search, trace, step)
+        found = self._gaps.attempt("diagnosis", search)
         self._budget.spend(time.monotonic() - started)
-        return finding
+        return found
 
     def check_unfinished_step(self, trace: StepTrace, step: int) -> None:
         """The script may have stopped at a NaN of its own accord, before any optimizer saw it."""
-        values = [*(loss.value for loss in trace.losses), trace.loss_code.last_scalar]
-        bad = _first_bad([value for value in values if value])
-        if bad and not self._ruined_by and (found := trace.blame_loss(bad)):
+        search = Search(trace)
+        bad = search.bad_loss(trace.loss_code.last_scalar)
+        if bad and not self._ruined_by and (found := search.origin_of(bad)):
+            # An update that was not watched may have written it, long after the true origin.
+            if found.value.role == "parameter" and self._gaps.has(NO_STEPS):
+                return
             finding = finding_for(found, step)
             finding.consequences = ["The script ended before this step finished."]
             self._report(finding)
-
-    def _locate(self, trace: StepTrace, step: int) -> Finding | None:
-        bad_loss = _first_bad([loss.value for loss in trace.losses])
-        found = trace.blame_loss(bad_loss) if bad_loss else trace.blame_gradients()
-        return finding_for(found, step) if found else None
 
     def _report(self, finding: Finding, replacing: Finding | None = None) -> Fault:
         self.latest = self._findings.report(finding, replacing=replacing)
@@ -218,24 +255,6 @@ class Faults:
         return list(names)
 
 
-def _bad_output(trace: StepTrace, step: int) -> Finding | None:
-    found = trace.blame_outputs()
-    return finding_for(found, step) if found else None
-
-
-def _incurable(trace: StepTrace, step: int) -> Finding | None:
-    for found in trace.blames_at_any_scale():
-        operation = found.operation
-        if operation and (operation.node is None or hits_zero(operation)):
-            return finding_for(found, step)
-    return None
-
-
-def _first_bad(values: list[Value]) -> Value | None:
-    resolve(value.reading for value in values)
-    return next((value for value in values if not value.reading.is_finite), None)
-
-
 def _outcome(vitals: Vitals) -> str:
     if vitals.loss_finite:
         what = "The loss stayed finite, but the gradients did not"
@@ -244,32 +263,3 @@ def _outcome(vitals: Vitals) -> str:
     if vitals.skipped and vitals.loss_scale is not None:
         return f"{what}. The scaler skipped the step, but a lower loss scale does not cure this."
     return f"{what}."
-
-
-def _unlocated(
-    loss_finite: bool,
-    trace: StepTrace,
-    layer: Frame | None,
-    step: int,
-    stack: Stack,
-    before_reduction: bool,
-) -> Finding:
-    call = trace.suspect
-    if call and call.failure:
-        why = f"The step could not be replayed, because {call.failure}."
-    elif trace.dropped_calls:
-        why = "It may lie in a micro-batch whose inputs were too large or too many to keep."
-    elif call:
-        why = "A replay of the step came out finite."
-    else:
-        why = "It lies in code that the probe cannot follow."
-    phase: Phase = "backward" if loss_finite else "forward"
-    what = "The gradients are" if loss_finite else "The loss is"
-    if call:
-        stack = within((layer or call.label,), call.stack)
-    where = f"{layer.name} is the first layer to fail" if layer else "the origin was not found"
-    if before_reduction:
-        inside = f", in {layer.name}" if layer else ""
-        where = f"on this rank they were so before the all-reduce{inside}"
-    explanation = Explanation(kinds.NON_FINITE, f"{what} not finite, and {where}. {why}")
-    return Finding(explanation, phase, step, stack)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +12,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from .auditing import LAYERS, Auditing, Finisher
+from .diagnose.live_tracing import LiveTracing
 from .diagnose.model_call import ModelCall
 from .diagnose.replay import Observer, Replayer
 from .diagnose.step_trace import StepTrace
 from .gaps import Gaps
-from .observe.models import Models, is_replicating_wrapper, unwrap
+from .observe.models import Models, is_compiled, is_replicating_wrapper, unwrap
 from .observe.nested import floats_in
 from .observe.operations import OperationWatch
 from .torch_internals import (
@@ -24,6 +26,7 @@ from .torch_internals import (
     next_node_number,
     without_function_modes,
 )
+from .unseen_updates import UnseenUpdates
 
 # In evaluation these take a fused path, with other rounding, unless a function mode is on.
 _MODE_SHY = (
@@ -37,6 +40,8 @@ _COMPILED = (
     "and a NaN is traced by running it again uncompiled."
 )
 
+_LOSS = "following the loss"
+_LIVE = "tracing steps as they run"
 _MAX_OPERATIONS_BETWEEN_STEPS = 20_000
 
 
@@ -47,6 +52,7 @@ class Forward:
         replayer: Replayer,
         gaps: Gaps,
         auditing: Auditing,
+        tracing: LiveTracing,
         choose_observers: Callable[[], list[Observer]],
     ) -> None:
         self._models = models
@@ -60,9 +66,11 @@ class Forward:
         self.on_backward: Callable[[], None] = lambda: None
         self.on_backward_end: Callable[[], None] = lambda: None
         self._auditing = auditing
+        self._tracing = tracing
+        self.keeps_inputs = False  # whatever their size, since an editor may stop on this step
         self._choose_observers = choose_observers
         self._observers: list[Observer] = []
-        self._looks_inside = False
+        self._looks_inside = self._is_audited = False  # of the call in progress
         self._operations_between_steps = 0
         self.is_between_steps = True
         self._open: list[Module] = []
@@ -75,7 +83,8 @@ class Forward:
         self._scaled: weakref.ref[Tensor] | None = None
         self._unscaled: Tensor | None = None
         self._declared: tuple[Tensor, int] | None = None
-        self._sentinel: weakref.ref[Tensor] | None = None
+        self._scalings: set[int] = set()  # since the last backward, by the node that each made
+        self._updates = UnseenUpdates(gaps)
         self._loss_watch = OperationWatch(self._loss_operation)
         self._audit_watch = OperationWatch(self._audit_operation)
         self._between_watch = OperationWatch(self._operation_between_steps)
@@ -119,6 +128,7 @@ class Forward:
     def scaled(self, loss: object, scaled: object, scaler: Any = None) -> None:
         """The loss is what went into the scaler, not what came out."""
         self.scaler = scaler
+        self._scalings.add(next_node_number())
         if isinstance(loss, Tensor) and isinstance(scaled, Tensor) and loss.numel() == 1:
             self._scaled = weakref.ref(scaled)
             self._unscaled = loss.detach()
@@ -131,16 +141,12 @@ class Forward:
         self.on_backward()
         self.stop_following()
         self._begin_step()
-        if (
-            self._sentinel
-            and (parameter := self._sentinel()) is not None
-            and parameter.grad is None
-        ):
-            # The script threw the last gradients away without a step, as after a bad batch.
+        if self._updates.backward_begins():  # as after a bad batch
             self.trace.losses.clear()
-        self._sentinel = None
         ends = floats_in(tensors)
-        self.trace.loss_code.follow_gradients(ends)
+        self.trace.has_scaled_penalty |= len(self._scalings) > len(ends)
+        self._scalings.clear()
+        self.trace.backward_begins(ends)
         declared, self._declared = self._declared, None
         for tensor in ends:
             if declared:
@@ -155,7 +161,8 @@ class Forward:
         modules = (call.module for call in reversed(self.trace.calls) if call.had_backward)
         if (module := next(modules, None)) is not None:
             reached = next((p for p in module.parameters() if p.grad is not None), None)
-            self._sentinel = None if reached is None else weakref.ref(reached)
+            self._updates.backward_ended(reached)
+        self._trim(keeps_newest=True)
 
     def stop_following(self) -> None:
         self._in_loss_code = False
@@ -178,7 +185,10 @@ class Forward:
         self.stop_following()
         self.is_between_steps = True
         self._open.clear()
-        self._call = self._shy_depth = self._sentinel = self.scaler = self.unheard = None
+        self._call = self._shy_depth = self.scaler = self.unheard = None
+        self._updates.step_seen()
+        self._scalings.clear()
+        self._gaps.step_ends()
         self._observers = []
         self.trace.losses.clear()
         self.trace.clips.clear()
@@ -191,7 +201,12 @@ class Forward:
             awaiting = [c for c in self.trace.calls if c.grad_enabled and not c.had_backward]
             self.trace = StepTrace(self._replayer)
             self.trace.calls.extend(awaiting[-1:])
+            self._tracing.step_begins()
             self._observers = self._choose_observers()
+
+    def _trim(self, *, keeps_newest: bool) -> None:
+        if not self.keeps_inputs:
+            self.trace.trim(keeps_newest=keeps_newest)
 
     def _enter_model(self, module: Module, args: tuple[Any, ...]) -> bool:
         if is_being_traced():
@@ -207,14 +222,21 @@ class Forward:
         self._loss_watch.stop()
         self._between_watch.stop()
         self._begin_step()
+        self._trim(keeps_newest=False)
+        if (gradient := self._updates.gradient) is not None:
+            self.trace.micro_batch_ended(gradient)
         self.trace.loss_code.follow_gradients(floats_in(args))
         self._call = ModelCall(module, label, args, self.trace.loss_code.find)
         self._first_node = next_node_number()
         is_audited = self._auditing.is_on or self._auditing.ranges is not None
-        self._looks_inside = is_audited and self._call.grad_enabled and not self.trace.dropped_calls
-        if is_audited and any(map(is_compiled_in_place, module.modules())):
+        self._is_audited = is_audited and self._call.grad_enabled and not self.trace.dropped_calls
+        is_traced = self._tracing.is_on and self._call.grad_enabled and not is_compiled(module)
+        if (is_audited or is_traced) and any(map(is_compiled_in_place, module.modules())):
             self._gaps.report("compiled", _COMPILED)
-            self._looks_inside = False
+            self._is_audited = is_traced = False
+        if is_traced:
+            self._gaps.attempt(_LIVE, self._tracing.begin, self._call, module)
+        self._looks_inside = self._is_audited or self._call.live is not None
         if self._looks_inside:
             self._audit_watch.start()
         elif not self._observers:
@@ -228,6 +250,9 @@ class Forward:
             return
         self.trace.loss_code.follow_gradients(floats_in(kwargs))
         call.finish(kwargs, output)
+        self._gaps.attempt(_LIVE, self._tracing.end, call, output)
+        if not self._gaps.is_running(_LIVE):
+            call.live = None  # it has holes, in which a later operation would take the blame
         self.trace.add_call(call, self._first_node, output)
         self._in_loss_code |= call.grad_enabled and any(t.requires_grad for t in floats_in(output))
         if self._in_loss_code and not self.trace.loss_code.is_full:
@@ -243,22 +268,22 @@ class Forward:
                 self._gaps.attempt(LAYERS, tell, observer)
 
     def _loss_operation(self, *call: Any) -> Finisher | None:
-        part = "following the loss"
-        follow = self._gaps.attempt(part, self.trace.loss_code.operation, *call)
+        function = self._loss_watch.function
+        attempt: Callable[..., Any] = self._gaps.attempt
+        follow = attempt(_LOSS, self.trace.loss_operation, function, *call)
         audit = self._audited(self._auditing.in_loss_code, call) if self._auditing.is_on else None
-        if not (follow or audit):
-            return None
-
-        def finish(result: object) -> None:
-            if follow:
-                self._gaps.attempt(part, follow, result)
-            if audit:
-                audit(result)
-
-        return finish
+        return _both(follow and functools.partial(attempt, _LOSS, follow), audit)
 
     def _audit_operation(self, *call: Any) -> Finisher | None:
-        return self._audited(self._auditing.in_model, call)
+        audit = self._audited(self._auditing.in_model, call) if self._is_audited else None
+        if not (self._call and self._call.live):
+            return audit
+        follow = self._traced(self._call.live.operation, *call)
+        return _both(follow and functools.partial(self._traced, follow), audit)
+
+    def _traced(self, work: Callable[..., Any], *args: Any) -> Any:
+        with self._tracing.charged():
+            return self._gaps.attempt(_LIVE, work, *args)
 
     def _operation_between_steps(self, *call: Any) -> Finisher | None:
         self._operations_between_steps += 1
@@ -280,8 +305,10 @@ class Forward:
         return finish if finishers else None
 
 
-def is_compiled(module: Module) -> bool:
-    return type(module).__name__ == "OptimizedModule"
+def _both(first: Finisher | None, second: Finisher | None) -> Finisher | None:
+    if not (first and second):
+        return first or second
+    return lambda result: (first(result), second(result))
 
 
 def _is_mode_shy(module: Module) -> bool:

@@ -42,7 +42,11 @@ class LayerTensors:
     def send_live(self, trace: StepTrace, step: int) -> None:
         live, self._live = self._live, []
         for request, capture in live:
-            _answer(request, lambda: self._pack(request, capture, trace, step, None))  # noqa: B023
+            with self._replayer.forced(by_user=True):
+                if capture.was_called or _call_holding(capture, trace) is None:
+                    _answer(request, functools.partial(self._pack, request, capture, trace, step))
+                else:  # inside compiled code, where no call is seen
+                    self.send_replayed([request], trace, step, backward=True)
 
     def send_replayed(
         self, requests: list[TensorRequest], trace: StepTrace, step: int, *, backward: bool
@@ -78,7 +82,7 @@ class LayerTensors:
         capture: Capture,
         trace: StepTrace,
         step: int,
-        note: str | None,
+        note: str | None = None,
     ) -> bytes:
         call = _call_holding(capture, trace)
         if call and capture.failing_arguments:

@@ -11,7 +11,7 @@ import sys
 from typing import TYPE_CHECKING, ClassVar
 
 from .console import say
-from .gaps import Gaps
+from .gaps import EVERYTHING, NO_STEPS, STEPS, Gaps
 from .imports import when_imported
 from .incidents.dumps import Dumps
 from .incidents.endings import Endings
@@ -84,7 +84,7 @@ class Session:
         self._server = self._gaps.attempt("the editor's socket", self._listen)
         atexit.register(self.close)
         self._watch_for_failures()
-        when_imported("torch", lambda _: self._gaps.attempt("everything", self._install))
+        when_imported("torch", lambda _: self._gaps.attempt(EVERYTHING, self._install))
 
         if options.parent is None:
             say(f"Recording this run in {self._folder.path}")
@@ -121,7 +121,7 @@ class Session:
         version = str(sys.modules["torch"].__version__)
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 6):
             message = f"Nothing is watched: this is torch {version}, and the probe needs 2.6."
-            self._gaps.report("everything", message)
+            self._gaps.turn_off(EVERYTHING, message)
             return
 
         from .hooks import Gate, install
@@ -187,13 +187,14 @@ class Session:
         if self._job:
             self._job.finish(failed=has_failed)
         has_stepped = self._training and self._training.optimizers.has_stepped
-        is_explained = has_failed or self._gaps.has("everything")
+        is_explained = has_failed or self._gaps.has(EVERYTHING) or self._gaps.is_off(STEPS)
         if not (has_stepped or is_explained or self.is_launcher or is_controller()):
             self._gaps.report(
-                "steps",
+                NO_STEPS,
                 "No optimizer step was seen, so no training was watched. If the script compiles "
                 "the optimizer's step, compile only the model. If a shell or a cluster starts its "
                 "workers, start each with python -m ulpscope.",
+                unwatched=True,
             )
         self._end_record()
         self._debugger.close()

@@ -104,6 +104,9 @@ else:
     TorchDispatchMode = REPLAYS.take(
         "torch.utils._python_dispatch:TorchDispatchMode", contextlib.nullcontext
     )
+without_scripts_dispatch_modes: Callable[[], contextlib.AbstractContextManager[object]] = (
+    REPLAYS.take("torch.utils._python_dispatch:_disable_current_modes")
+)
 REPLAYS.expect(torch.ops.aten.add.Tensor, "_schema")
 REPLAYS.expect(torch.nn.modules.module, "_global_forward_hooks_with_kwargs")
 PROMOTIONS.expect(torch.nn.modules.module, "_global_forward_hooks")
@@ -147,6 +150,16 @@ for _feature in (FUNCTION_MODES, REPLAYS):
 if not hasattr(torch.UntypedStorage, "_cdata"):  # by which two storages are known to be one
     has_storage = lambda _: False  # noqa: E731
 VIEWS.expect(Tensor, "_base")
+REPLAYS.expect(Tensor, "_base", "_backward_hooks", "_version")
+# In-place writes raise a tensor's version, and backward refuses one that has risen.
+preserving_version: Callable[[Tensor], contextlib.AbstractContextManager[object]] = REPLAYS.take(
+    "torch.autograd.grad_mode:_unsafe_preserve_version_counter"
+)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been written in place. A tensor from inference mode does not count."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
 def _norms_one_by_one(tensors: Sequence[Tensor], order: int, dtype: torch.dtype) -> list[Tensor]:

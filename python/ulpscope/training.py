@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from .auditing import LAYERS, Auditing
 from .diagnose.findings import Finding, Findings
+from .diagnose.live_tracing import LiveTracing
 from .diagnose.replay import Observer, Replayer
 from .faults import Fault, Faults
 from .forward import Forward
-from .gaps import Gaps
+from .gaps import STEPS, Gaps, is_out_of_memory
 from .layer_tensors import LayerTensors
 from .link.debugger import Debugger
 from .link.events import EventLog
@@ -23,7 +24,7 @@ from .observe.checkpoints import Checkpoints
 from .observe.models import Models
 from .observe.optimizers import Optimizers, has_unscaled_any, innermost, is_dry_run
 from .observe.source import Stack, script_stack
-from .observe.vitals import Vitals, fetch, take_vitals
+from .observe.vitals import UNMEASURED, Vitals, fetch, take_vitals
 from .options import Options
 from .pacing import StepPace
 from .silent.check import Context, Update
@@ -51,10 +52,16 @@ class Training:
         self.checkpoints = Checkpoints(log, gaps, lambda: self.steps_done)
         self.findings = Findings(log, rank)
         self._replayer = replayer = Replayer(self.models)
-        context = Context(self.models, self.optimizers, replayer, self.findings)
+        tracing = LiveTracing(self.models, at_start=options.audits)
+        context = Context(self.models, self.optimizers, replayer, tracing, self.findings)
+        self._pauses_on_fault = options.on_fault == "pause"
+        self._is_updating = False
+        gaps.step = lambda: self.steps_done - self._is_updating
         self.auditing = Auditing(context, log, gaps, enabled=options.audits)
-        self.forward = Forward(self.models, replayer, gaps, self.auditing, self._choose_observers)
-        self.faults = Faults(self.findings, self.models, gaps)
+        self.forward = Forward(
+            self.models, replayer, gaps, self.auditing, tracing, self._choose_observers
+        )
+        self.faults = Faults(self.findings, self.models, gaps, tracing)
         self._tensors = LayerTensors(self.models, self.optimizers, replayer)
         self._stops = Stops(
             debugger, options, log, gaps, context, self.forward, self._tensors, rank
@@ -87,7 +94,15 @@ class Training:
             return
         trace, pending = self.forward.trace, self.faults.weights.pending
         losses = [loss.tensor for loss in trace.losses]
-        vitals, weight_norms = take_vitals(optimizer, scaler, losses, trace.clips, pending)
+        try:
+            vitals, weight_norms = take_vitals(optimizer, scaler, losses, trace.clips, pending)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            # The step is still counted, so that later ones and other ranks keep their numbers.
+            self._gaps.ran_out_of_memory(STEPS)
+            self.faults.weights.lose_track(optimizer)
+            vitals, weight_norms = UNMEASURED, []
         # DeepSpeed and distributed checkpoints step with zero gradients, just to create the state.
         if self.forward.is_between_steps and not vitals.grad_norm and not amend:
             return
@@ -95,6 +110,7 @@ class Training:
         step, position = self.optimizers.count_step(optimizer)
         self._update_site = script_stack()
         self.optimizers.begin(scaler, vitals.loss_scale)
+        self._is_updating = True
         try:
             self._record_step(step, position, vitals)
             trace, site, audited = self.forward.trace, self._update_site, self.auditing.is_on
@@ -102,12 +118,15 @@ class Training:
             self.on_update(update)
             faults = self._judge(update, weight_norms)
             self.faults.weights.before_update(optimizer)
-            self._tensors.send_live(self.forward.trace, step)
+            self._tensors.send_live(trace, step)
             self._debugger.serve_state()
             self._stop_if_asked(update, faults, is_first=position == 0, is_torchs=amend is None)
         finally:
+            self._is_updating = False
             self.optimizers.end()
             self.forward.end_step()
+        if self.optimizers.steps_finished == self.steps_done:  # no other optimizer is to come
+            trace.release()
 
     def after_update(self, optimizer: Optimizer) -> None:
         self._stops.actions.after_update()
@@ -159,13 +178,16 @@ class Training:
     def optimizer_state_loaded(self, optimizer: Optimizer, saved: Any) -> None:
         if saved.get("state"):  # Accelerate loads an empty state, to move it
             self.auditing.resumed()
-            self.faults.weights.state_loaded(optimizer)
+            self.faults.weights.lose_track(optimizer)
             self.auditing.checks.resume.state_loaded(optimizer, saved)
             self.auditing.checks.saved_state.state_loaded(optimizer)
 
     def _choose_observers(self) -> list[Observer]:
         captures = self._tensors.capture_live(self._debugger.take_requests())
-        insist = self._debugger.pause_requested or self.faults.wants_live_ranges
+        debugger = self._debugger
+        is_debugged = debugger.breakpoints or debugger.pause_requested or self._pauses_on_fault
+        self.forward.keeps_inputs = bool(is_debugged or captures)
+        insist = debugger.pause_requested or self.faults.wants_live_ranges
         watches = self._stops.step_begins(self.steps_done)
         return [*captures, *watches, *self.auditing.begin(self.steps_done, insist=insist)]
 
@@ -218,5 +240,6 @@ class Training:
             self._tensors.remember(step, events or [])
         if stop:
             self.findings.flush()
-            self._stops.carry_out(stop, is_torchs=is_torchs)
+            with self._replayer.forced(by_user=True):
+                self._stops.carry_out(stop, is_torchs=is_torchs)
         self._stops.actions.before_update(update)

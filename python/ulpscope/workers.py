@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ from .gaps import describe
 from .imports import when_imported
 from .link.folder import PEERS
 from .options import FAULT_EXIT_CODE, Options
+from .patching import patch
 from .session import Session
 
 # A spawned child has not yet been given its parent's sys.path when this runs.
@@ -159,7 +159,6 @@ class Workers:
             say(f"Workers that this script starts may not be watched, after {describe(error)}.")
 
     def _listen_to_torch(self, torch: ModuleType) -> None:
-        from .hooks.gate import patch
         from .observe.source import script_stack
 
         def may_train() -> bool:
@@ -207,15 +206,10 @@ class _RunsWhenUnpickled:
 def _around(module: str, owner: str | None, name: str, around: Callable[..., Any]) -> None:
     def replace(library: ModuleType) -> None:
         target = getattr(library, owner) if owner else library
-        if (original := getattr(target, name, None)) is None:
+        if hasattr(target, name):
+            patch(target, name, around)
+        else:
             say(f"Workers that this script starts are not watched: {module} lacks {name}.")
-            return
-
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        setattr(target, name, replacement)
 
     when_imported(module, replace)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import itertools
 import os
 from collections.abc import Container
@@ -124,9 +125,9 @@ class Actions:
         """An error that the new dtypes cause must come here, and not end the job."""
         for call in {id(call.module): call for call in step.roots}.values():
             with self.promotions.trying(chosen):
-                attempt = step.replayer.attempt(call, {})
-            failure = call.failure
-            if attempt is None and step.replayer.attempt(call, {}) is not None:
+                attempt = step.replayer.attempt(call, "small")
+            failure = call.error or call.failure
+            if attempt is None and step.replayer.attempt(call, "small") is not None:
                 message = f"The model cannot run like that: {failure}."
                 raise Refusal("cannot-promote", f"{message} Try the layer around it.")
 
@@ -199,7 +200,7 @@ def _write(state: Json, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path, "xb") as file:
             is_ours = True
-            torch.serialization.save(state, file)
+            inspect.unwrap(torch.save)(state, file)  # the probe's own save is no checkpoint event
     except Exception as error:
         if is_ours:
             with contextlib.suppress(OSError):

@@ -146,11 +146,12 @@ class Snapshot(OneCall):
         self.tensors: dict[str, Tensor] = {}
         self.locals: dict[str, Tensor] = {}
         self._code = forward_code(layer)
+        self._barrier: Any = None  # the replay's own profiling hook, which must go on hearing
 
     def began(self, args: tuple[Any, ...]) -> None:
         self._keep("input", args)
-        if sys.getprofile() is None:  # the user's own profiler could not be put back
-            sys.setprofile(self._profile)
+        self._barrier = sys.getprofile()
+        sys.setprofile(self._profile)
 
     def ended(self, kwargs: dict[str, Any], output: object) -> None:
         self.close()
@@ -162,13 +163,14 @@ class Snapshot(OneCall):
 
     def close(self) -> None:
         if sys.getprofile() == self._profile:
-            sys.setprofile(None)
+            sys.setprofile(self._barrier)
 
     def _keep(self, stem: str, value: object, first: int = 0) -> None:
         for index, tensor in enumerate(list(tensors_in(value))[:_MAX_TENSORS], first):
             self.tensors[numbered(stem, index)] = _copy(tensor)
 
-    def _profile(self, frame: FrameType, event: str, _result: object) -> None:
+    def _profile(self, frame: FrameType, event: str, argument: object) -> None:
+        self._barrier(frame, event, argument)
         # Of nested calls of one class, the outermost returns last.
         if event == "return" and frame.f_code is self._code:
             found = frame.f_locals.items()

@@ -26,8 +26,8 @@ _PREVIEWED_VALUES = 64
 _MAX_SENT_BYTES = 256 << 20
 _KEPT_SNAPSHOTS = 3
 UNKEPT_GRADIENT = (
-    "The gradient of the model's output was too large to keep. It is not needed if the model "
-    "returns its own loss."
+    "The gradient of the model's output was too large to keep, and the loss code cannot be run "
+    "again to make it: it is compiled, or calls a custom function or another model."
 )
 
 
@@ -170,7 +170,11 @@ class Inspection:
             return target.stored(self.optimizers)
         call, at = self._nearest_call(target.layer, at)
         tensor = self._snapshot(call, at).tensors.get(target.name)
-        if tensor is None and target.name == "output.grad" and self.locate(at)[0].unkept_gradients:
+        if (
+            tensor is None
+            and target.name == "output.grad"
+            and not self.locate(at)[0].has_own_gradients
+        ):
             raise Refusal("cannot-replay", UNKEPT_GRADIENT)
         return tensor
 
@@ -234,4 +238,7 @@ class Inspection:
 
 
 def cannot_replay(root: ModelCall) -> Refusal:
-    return Refusal("cannot-replay", f"The step could not be replayed, because {root.failure}.")
+    detail = f" It raised {root.error}" if root.error else ""
+    return Refusal(
+        "cannot-replay", f"The step could not be replayed, because {root.failure}.{detail}"
+    )

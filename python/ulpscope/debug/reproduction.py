@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..diagnose.sandbox import CannotReplay
+from ..isolation.barrier import Refused
 from ..link.events import Json
 from ..link.refusal import Refusal
 from ..observe.measure import Reading, dispatches_itself, unseen
@@ -202,7 +202,7 @@ class _Recorder(OneCall, TorchDispatchMode):
 
 def _key(tensor: Tensor) -> object:
     if dispatches_itself(tensor):  # it has no memory to be known by, and no file can hold it
-        raise CannotReplay(f"an export cannot hold a tensor of class {type(tensor).__name__}")
+        raise Refused(f"an export cannot hold a tensor of class {type(tensor).__name__}")
     with unseen():
         signs = tensor.is_conj(), tensor.is_neg()
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, signs

@@ -12,7 +12,11 @@ from torch.nn import Module
 
 from ..diagnose import kinds
 from ..diagnose.findings import Finding, listed
-from ..diagnose.model_call import Argument, ModelCall
+from ..diagnose.kept_inputs import Argument
+from ..diagnose.model_call import ModelCall
+from ..diagnose.not_found import suspects
+from ..diagnose.passes import Seeds
+from ..diagnose.search import has_a_sound_gradient
 from ..link.events import Json
 from ..link.refusal import Refusal
 from ..observe.measure import Reading, all_finite, contents_of, dtype_name
@@ -95,19 +99,21 @@ class WhatIf:
         if not self._failing:
             return self._unreproduced(failure)
         if self._cures({}):
-            return verdict("not-reproducible", f"It fails on some replays only. {_SUSPECTS}")
+            message = "It fails on some replays only. Suspect a race or the hardware."
+            return verdict("not-reproducible", message)
         return None
 
     def _is_victim(self, call: ModelCall) -> bool:
         """It was handed its NaN: by an earlier model, or in backward by a later one."""
         if self._vitals.loss_finite and not self._is_hidden:
-            return not (call.had_backward and all_finite(self._seeds(call).values()))
+            is_fed = self._seeds == "small" or has_a_sound_gradient(call)
+            return not (call.had_backward and is_fed)
         return bool(self._failing) and not all(map(_is_sound, _inputs_of(call)))
 
-    def _seeds(self, call: ModelCall) -> dict[int, Tensor]:
-        """With none, small random ones are sent, as for a skip that no loss scale cures."""
-        is_at_any_scale = self._finding is not None and self._vitals.skipped
-        return {} if is_at_any_scale else call.gradients
+    @property
+    def _seeds(self) -> Seeds:
+        """Small ones for a skip that no loss scale cures."""
+        return "small" if self._finding is not None and self._vitals.skipped else "own"
 
     def _is_finite(self, call: ModelCall, stored_as: torch.dtype | None = None) -> bool | None:
         """None if the replay could not be made."""
@@ -117,7 +123,7 @@ class WhatIf:
         if self._is_hidden:
             outcome = self._step.replayer.trace(call)
             return None if outcome is None else not outcome.absorbed
-        seeds = self._seeds(call) if self._vitals.loss_finite else None
+        seeds = self._seeds if self._vitals.loss_finite else None
         attempt = self._step.replayer.attempt(call, seeds, stored_as)
         if attempt is None:
             return None
@@ -141,7 +147,7 @@ class WhatIf:
     ) -> bool:
         with self._promotions.trying(chosen):
             failed = next((c for c in self._failing if not self._is_finite(c, stored_as)), None)
-        self._error = failed.failure if failed else None
+        self._error = (failed.error or failed.failure) if failed else None
         return failed is None
 
     def _search(self, tops: list[Module], dtype: torch.dtype) -> list[Module] | None:
@@ -160,11 +166,11 @@ class WhatIf:
 
         place = self._finding.place if self._finding else None
         suspect = self._step.layer_at(place.to_json()) if place else None
-        suspects: list[Module | None] = []
+        likely: list[Module | None] = []
         if suspect is not None:
-            suspects = [suspect, *counterparts(suspect, self._step.models)]
+            likely = [suspect, *counterparts(suspect, self._step.models)]
         # None stands for all of the models together.
-        found = smallest_cure(None, suspects, children, cures)
+        found = smallest_cure(None, likely, children, cures)
         return None if found is None else [layer for layer in found if layer is not None]
 
     def _cured_by(self, layers: list[Module], dtype: torch.dtype, caveat: str) -> Json:
@@ -194,22 +200,24 @@ class WhatIf:
             why = "The scaled gradient overflowed before it reached a layer. That is routine."
         elif trace.dropped_calls or not self._step.roots:
             why = "The fault may lie in a model call that the probe could not keep."
-        elif self._vitals.loss_finite and any(c.unkept_gradients for c in self._step.roots):
+        elif self._vitals.loss_finite and not all(c.has_own_gradients for c in self._step.roots):
             why = f"Backward could not be replayed as it was. {UNKEPT_GRADIENT}"
         elif self._vitals.loss_finite and _adds_up_in_float16(self._step.roots):
             why = "Each micro-batch is finite alone. Their sum may have overflowed float16."
         elif self._vitals.loss_finite and _has_peers():
             why = "This rank's replay is finite. Its gradients may hold another rank's NaN."
         else:
-            same = "With the same batch, weights and random state, the replay is finite."
-            return verdict("not-reproducible", f"{same} {_SUSPECTS}")
+            left = suspects(
+                trace.suspect or self._step.roots[-1], in_backward=self._vitals.loss_finite
+            )
+            message = f"A replay does not reproduce it, so something differs. Suspect {left}."
+            return verdict("not-reproducible", message)
         return verdict("undecided", why)
 
     def _named(self, layers: list[Module]) -> str:
         return listed([title(layer, self._step.models) for layer in layers])
 
 
-_SUSPECTS = "Suspect the hardware, a race, a compiled kernel, or code that writes in place."
 _OUT_OF_TIME = " Time ran out, so fewer may do."
 _STORED_TOO_NARROW = (
     "An output or a gradient does not fit the dtype that it is kept in. Keep the model in float32 "
@@ -226,7 +234,7 @@ def _is_sound(reading: Reading) -> bool:
 
 
 def _inputs_of(call: ModelCall) -> list[Reading]:
-    arguments = call.arguments(lambda leaf: leaf.tensor if isinstance(leaf, Argument) else None)
+    arguments = call.arguments(lambda leaf: leaf.value if isinstance(leaf, Argument) else None)
     return [Reading(contents_of(tensor)) for tensor in floats_in(arguments)]
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from ..link.events import Json
 from ..observe.measure import Reading, dtype_name
 from . import kinds
 from .findings import Explanation, Finding
-from .provenance import POLES, Blame, Operation, Value
+from .provenance import NORMALISING, POLES, Blame, Operation, Value, hits_zero, is_singular
 
 _DOMAINS = {
     "sqrt": "a negative number",
@@ -24,8 +26,6 @@ _DOMAINS = {
     "atanh": "a number outside (-1, 1)",
     "acosh": "a number below 1",
 }
-# Their derivatives blow up too, and not just where the input is zero.
-_STEEP = {"acos", "asin", "acosh", "atanh", "logit", "log1p", "std", "atan2", "xlogy"}
 _MAY_DIVIDE_BY_COUNT = ("mean", "var", "std", "nll_loss", "cross_entropy")
 # The names that people know these kernels by.
 _SPOKEN = dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "matmul", "linear"), "matrix product") | {
@@ -61,6 +61,8 @@ def _explain(found: Blame, operation: Operation) -> Explanation:
     result = found.value.reading
     if found.came_from_outside:
         return _from_outside(found, operation)
+    if operation.unseen:
+        return _unseen(operation, result)
     if any(not operand.reading.is_finite for operand in operation.operands):
         return _from_mask(operation, result)
     if operation.has_infinite_literal:
@@ -68,10 +70,10 @@ def _explain(found: Blame, operation: Operation) -> Explanation:
             kinds.NON_FINITE_CONSTANT,
             f"{_subject(operation)} writes {_kind(result)} on purpose, and nothing removes it.",
         )
-    if operation.node and _is_singular(operation):
+    if operation.node and is_singular(operation):
         return _singular_gradient(operation, result)
     invalid = None if operation.node else _invalid(operation, result)
-    return invalid or _overflow(operation, result)
+    return invalid or _overflow(operation, result, found.used_by)
 
 
 def _from_outside(found: Blame, operation: Operation) -> Explanation:
@@ -89,6 +91,25 @@ def _from_outside(found: Blame, operation: Operation) -> Explanation:
     )
 
 
+def _unseen(operation: Operation, result: Reading) -> Explanation:
+    holds, dtype, where = _kind(result), dtype_name(result.dtype), _where(operation)
+    if operation.unseen == "collective":
+        message = f"The {operation.name} in {where} gave {holds}, although this rank sent none."
+        return Explanation(kinds.NON_FINITE, message, "Look at the other ranks' findings and logs.")
+    if not operation.operands:
+        return Explanation(
+            kinds.OPAQUE_KERNEL,
+            f"A tensor that {where} allocated with torch.empty holds {holds}. Either a kernel that "
+            "torch cannot see wrote that, or part of it was never written.",
+        )
+    limit = f" Its limit is {_max(result):.5g}." if result.dtype == torch.float16 else ""
+    return Explanation(
+        kinds.OPAQUE_KERNEL,
+        f"A kernel in {where}, which torch cannot see into, was given finite values and wrote "
+        f"{holds} in {dtype}.{limit}",
+    )
+
+
 def _from_mask(operation: Operation, result: Reading) -> Explanation:
     subject = _subject(operation)
     if result.has_nan and any(word in operation.name for word in ("softmax", "attention")):
@@ -103,14 +124,6 @@ def _from_mask(operation: Operation, result: Reading) -> Explanation:
         kinds.MASK_ARITHMETIC,
         f"{subject} turned a mask's infinity into {_kind(result)}{how if result.has_nan else ''}.",
     )
-
-
-def hits_zero(operation: Operation) -> bool:
-    return operation.nearest_zero is not None and operation.nearest_zero.numbers[:1] == [0]
-
-
-def _is_singular(operation: Operation) -> bool:
-    return operation.name in _STEEP or hits_zero(operation)
 
 
 def _singular_gradient(operation: Operation, result: Reading) -> Explanation:
@@ -144,7 +157,7 @@ def _invalid(operation: Operation, result: Reading) -> Explanation | None:
     )
 
 
-def _overflow(operation: Operation, result: Reading) -> Explanation:
+def _overflow(operation: Operation, result: Reading, used_by: tuple[str, ...]) -> Explanation:
     subject, dtype = _subject(operation), dtype_name(result.dtype)
     counts = result.summary()
     # A NaN with no infinity beside it may have another cause, inside a kernel that we cannot see.
@@ -158,12 +171,12 @@ def _overflow(operation: Operation, result: Reading) -> Explanation:
     bad = counts.get("inf", 0) + counts.get("nan", 0)
     share = f"{bad:,} of {total:,} values" if bad else "a value"
     message = f"{subject} overflowed {dtype}: {share} passed its limit of {_max(result):.5g}."
-    return Explanation(kinds.OVERFLOW, message, _overflow_fix(operation, result.dtype))
+    return Explanation(kinds.OVERFLOW, message, _overflow_fix(operation, result.dtype, used_by))
 
 
-def _overflow_fix(operation: Operation, dtype: torch.dtype) -> str | None:
-    if operation.name in ("exp", "expm1", "cosh", "sinh"):
-        return "Subtract the maximum first, or use logsumexp, softplus or log_softmax."
+def _overflow_fix(operation: Operation, dtype: torch.dtype, used_by: tuple[str, ...]) -> str | None:
+    if operation.name in ("exp", "expm1", "cosh", "sinh") and not operation.node:
+        return _exponential_fix(operation.name, dtype, [it for it in used_by if it != "to"])
     if dtype.itemsize == 1:
         return "Clamp to the format's limit before the cast, or use a smaller scale."
     if dtype != torch.float16:
@@ -174,17 +187,35 @@ def _overflow_fix(operation: Operation, dtype: torch.dtype) -> str | None:
     return None
 
 
+def _exponential_fix(name: str, dtype: torch.dtype, used_by: list[str]) -> str:
+    """The usual cure depends on the formula, which the operations after it tell."""
+    if used_by[:1] == ["log1p"] or used_by[:2] == ["add", "log"]:
+        return "Use F.softplus(x) for log(1 + exp(x)), or torch.logaddexp for two exponentials."
+    if NORMALISING in used_by[:2] or used_by[:2] in (["sum", "log"], ["mean", "log"]):
+        return "Use softmax, log_softmax, logsumexp or sigmoid, which cannot overflow."
+    wider = ", or compute this term in float32" if dtype == torch.float16 else ""
+    return (
+        f"In {dtype_name(dtype)}, {name} overflows once its argument passes about "
+        f"{math.log(torch.finfo(dtype).max):.0f}. Clamp the argument below that{wider}. If it "
+        "keeps growing, as a log-variance or a log-ratio can, find out why."
+    )
+
+
 def _subject(operation: Operation, *, capital: bool = True) -> str:
     """For instance: The matrix product in blocks.2.down."""
     if operation.node:
         # torch's own nodes are numbered, as SqrtBackward0 is. A custom function's is not.
         forward, _, number = operation.node.rpartition("::")[2].partition("Backward")
-        what = f"gradient of {forward.lower() if number else forward}"
+        name = "a cast" if forward == "ToCopy" else forward.lower() if number else forward
+        what = f"gradient of {name}"
     else:
         what = _SPOKEN.get(operation.name, f"{operation.name} operation")
+    return f"{'The' if capital else 'the'} {what} in {_where(operation)}"
+
+
+def _where(operation: Operation) -> str:
     top = operation.stack[0] if operation.stack else None
-    where = top.name if top and top.model else "the loss code"
-    return f"{'The' if capital else 'the'} {what} in {where}"
+    return top.name if top and top.model else "the loss code"
 
 
 def _kind(reading: Reading) -> str:

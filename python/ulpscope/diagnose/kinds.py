@@ -93,6 +93,14 @@ SINGULAR_GRADIENT = Kind(
     "Keep the input away from that point before the operation, with clamp or a small epsilon. "
     "Masking the result with torch.where does not protect the gradient.",
 )
+OPAQUE_KERNEL = Kind(
+    "opaque-kernel",
+    "error",
+    "Code that torch cannot see into, such as a Triton or C++ kernel, turned finite values into "
+    "NaN or Inf. Memory from torch.empty that nothing wrote looks the same.",
+    "Check the kernel against plain torch on this step's inputs: the dtype that it computes and "
+    "stores in, and that it writes every element of its output.",
+)
 OPTIMIZER_EPS = Kind(
     "optimizer-eps",
     "error",
@@ -118,10 +126,10 @@ LOSS_SCALE_COLLAPSE = Kind(
 NON_FINITE = Kind(
     "non-finite",
     "error",
-    "The loss or the gradients are not finite, and no replay showed where that began. The next "
-    "step is measured live. If it fails too, the finding names the first layer that did.",
-    "Look at the layers' ranges on this step. If a replay came out finite, suspect another rank, "
-    "code that changes the batch or the gradients in place, a compiled kernel, or the hardware.",
+    "The loss or the gradients are not finite, and the origin was not found. The finding says why, "
+    "and names the suspects that are left. The next steps are traced as they run, so if the fault "
+    "comes again, its origin takes this finding's place.",
+    "Look at the layers' ranges on this step, and at the suspects that the finding names.",
 )
 FROM_ANOTHER_RANK = Kind(
     "from-another-rank",

@@ -1,59 +1,70 @@
+"""One call of a model by the script, with what it takes to make the same call again."""
+
 from __future__ import annotations
 
 import contextlib
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..observe.measure import on_gradient, unseen
-from ..observe.models import unwrap
+from ..observe.measure import Reading, contents_of, on_gradient, unseen
+from ..observe.models import is_compiled, unwrap
 from ..observe.nested import floats_in
 from ..observe.source import Frame, script_stack
-from ..torch_internals import tree_flatten, tree_unflatten
-from .ambient import RandomState, autocast_state
-from .provenance import Value
+from .ambient import CPU, RandomState, accelerators, autocast_state
+from .kept_inputs import Argument, Held, KeptInputs, may_keep
+from .live_trace import LiveTrace
+from .loss_tape import LossTape
+from .provenance import Value, storage_of
 
 _MAX_BUFFER_BYTES = 64 << 10  # running statistics and amax histories, not masks or position tables
-_MAX_GRADIENT_BYTES = 32 << 20  # of one output; the logits of a large model are far past it
-
-
-@dataclass
-class Argument:
-    tensor: Tensor  # detached, so as not to keep the graph behind it alive
-    requires_grad: bool
-    earlier: Value | None  # where it came from, if that was followed
 
 
 class ModelCall:
-    """One call of a model by the script, with what it takes to make the same call again."""
-
     def __init__(
-        self, module: Module, label: Frame, args: tuple[Any, ...], find: Callable[[Tensor], Any]
+        self,
+        module: Module,
+        label: Frame,
+        args: tuple[Any, ...],
+        find: Callable[[Tensor], Value | None],
     ) -> None:
         self._module = weakref.ref(unwrap(module))
         self.is_wrapped = unwrap(module) is not module
+        self.is_compiled = is_compiled(module)
         self._find = find
         self.label = label
         self.stack = script_stack()
-        self.bytes = 0
-        # Flat, since a container may check its contents, as a PackedSequence does.
-        self._args = self._flatten(args)
-        self._kwargs = self._flatten({})
+        self._args = KeptInputs(args, find)
+        self._kwargs = KeptInputs({}, find)
+
+        # Of its outputs, by their position among the floating-point ones.
         self.gradients: dict[int, Tensor] = {}
-        self.unkept_gradients: set[int] = set()  # of outputs, for their size
+        self.unkept_gradients: set[int] = set()  # for their size
+        self.tape: LossTape | None = None  # with which a replay can make those again
+        self.frozen_outputs: list[Reading] = []  # only of a call that gets no gradient
         self.had_backward = False
-        self.failure: str | None = None  # why it cannot be replayed
+        self.gradient_after: Reading | None = None  # of one weight, once its backward had run
+        self.live: LiveTrace | None = None  # if its operations were followed as it ran
+
+        # What the last replay came to.
+        self.failure: str | None = None  # why it could not be made
+        self.error: str | None = None  # what the model raised, if that was why
+        self.needs_force = False  # it could be made, but would leave a trace
+        self.changes_state = False  # so the step may have run with other state than the replay
+        self.changes_inputs = False
+        self.can_spill = True
 
         first = next(module.parameters(), None)
-        self.device = torch.device("cpu") if first is None else first.device
+        self.device = CPU if first is None else first.device
+        inputs = [held.value.device for held in self._args.held if isinstance(held, Argument)]
+        self.devices = accelerators([self.device, *inputs])
         self.grad_enabled = torch.is_grad_enabled()
-        self.autocast = autocast_state(self.device)
-        self.random = RandomState(self.device)
+        self.autocast = autocast_state(self.devices)
+        self.random = RandomState(self.devices)
         layers = _layers(module)
         self.training = {id(layer): layer.training for layer in layers}
         self.buffers = _small_buffers(layers)
@@ -62,38 +73,51 @@ class ModelCall:
     def module(self) -> Module | None:
         return self._module()
 
-    def finish(self, kwargs: dict[str, Any], output: object) -> None:
-        # torch shows keyword arguments to a global hook only after the call.
-        self._kwargs = self._flatten(kwargs)
-        for index, tensor in enumerate(floats_in(output)):
-            if tensor.grad_fn is not None:
-                on_gradient(tensor, _gradient_keeper(weakref.ref(self), index))
+    @property
+    def held(self) -> list[Held]:
+        return self._args.held + self._kwargs.held
 
     @property
-    def has_only_plain_arguments(self) -> bool:
-        plain = (Argument, int, float, str, type(None), torch.dtype, torch.device)
-        return all(isinstance(leaf, plain) for leaf in (*self._args[0], *self._kwargs[0]))
+    def has_own_gradients(self) -> bool:
+        """Whether a replay's backward can start from the same gradients as the step did."""
+        return not self.unkept_gradients or bool(self.tape and self.tape.is_complete)
 
-    def arguments(self, rebuild: Callable[[object], object]) -> tuple[Any, Any]:
-        """The positional and keyword arguments, with `rebuild` applied to each leaf."""
-        args, kwargs = (
-            tree_unflatten(map(rebuild, leaves), shape)
-            for leaves, shape in (self._args, self._kwargs)
-        )
-        return args, kwargs
+    @property
+    def bytes(self) -> int:
+        return sum(held.bytes for held in self.held) + sum(map(_bytes, self.gradients.values()))
 
-    def _flatten(self, arguments: object) -> tuple[list[object], object]:
-        leaves, shape = tree_flatten(arguments)
-        return [self._keep(leaf) for leaf in leaves], shape
+    def finish(self, kwargs: dict[str, Any], output: object) -> None:
+        # torch shows keyword arguments to a global hook only after the call.
+        self._kwargs = KeptInputs(kwargs, self._find)
+        outputs = floats_in(output)
+        trained = {index: t for index, t in enumerate(outputs) if t.grad_fn is not None}
+        for index, tensor in trained.items():
+            on_gradient(tensor, _gradient_keeper(weakref.ref(self), index))
+        size = sum(tensor.numel() * tensor.element_size() for tensor in trained.values())
+        if not may_keep(size, self.device):
+            self.tape = LossTape(trained)
+        if not trained:
+            self.frozen_outputs = [Reading(contents_of(tensor)) for tensor in outputs[:4]]
 
-    def _keep(self, leaf: object) -> object:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        earlier = self._find(leaf)
-        with unseen(leaf):
-            self.bytes += leaf.numel() * leaf.element_size()
-            kept = leaf.detach() if leaf.requires_grad else leaf
-            return Argument(kept, leaf.requires_grad, earlier)
+    def arguments(self, rebuild: Callable[[Held], object]) -> tuple[Any, Any]:
+        """The positional and keyword arguments, with `rebuild` applied to tensors and objects."""
+        return self._args.rebuilt(rebuild), self._kwargs.rebuilt(rebuild)
+
+    def release(self, *, only_objects: bool = False) -> None:
+        """Gives up what is large. The call can still be replayed while the script holds it."""
+        for held in self.held:
+            if not (only_objects and isinstance(held, Argument)):
+                held.release()
+        for index, gradient in list(self.gradients.items()):
+            if _bytes(gradient) > _MAX_BUFFER_BYTES:
+                del self.gradients[index]
+                self.unkept_gradients.add(index)
+
+
+def _bytes(tensor: Tensor) -> int:
+    """The gradient of a sum is one value, expanded."""
+    storage, size = storage_of(tensor), tensor.numel() * tensor.element_size()
+    return size if storage is None else min(size, storage.nbytes())
 
 
 def _gradient_keeper(reference: weakref.ref[ModelCall], index: int) -> Callable[[Any], None]:
@@ -101,9 +125,9 @@ def _gradient_keeper(reference: weakref.ref[ModelCall], index: int) -> Callable[
         with contextlib.suppress(Exception), unseen(gradient):  # it runs inside the user's backward
             if (call := reference()) and gradient is not None:
                 call.had_backward = True
-                if (size := gradient.numel() * gradient.element_size()) <= _MAX_GRADIENT_BYTES:
+                others = sum(_bytes(kept) for at, kept in call.gradients.items() if at != index)
+                if may_keep(others + _bytes(gradient), gradient.device):
                     call.gradients[index] = gradient.detach()
-                    call.bytes += size
                 else:
                     call.unkept_gradients.add(index)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..observe.measure import Reading, contents_of, unseen, values_of
+from ..observe.measure import Reading, contents_of, nearest_zero, unseen, values_of
 from ..observe.shards import local_shard
 from ..observe.source import Frame, Stack
 from ..torch_internals import has_storage, without_function_modes
@@ -26,6 +26,12 @@ T = TypeVar("T")
 POLES = {"div": 1} | dict.fromkeys(
     ["reciprocal", "sqrt", "rsqrt", "pow", "log", "log2", "log10"], 0
 )
+
+# In `Blame.used_by`: a division whose two sides are both non-finite, as in a softmax by hand.
+NORMALISING = "normalising div"
+
+# Their derivatives blow up too, and not just where the input is zero.
+_STEEP = {"acos", "asin", "acosh", "atanh", "logit", "log1p", "std", "atan2", "xlogy"}
 
 # Operations that can make an infinity finite, and how to find the argument that would hold it.
 ABSORBERS: dict[str, Callable[[Sequence[object]], object]] = {
@@ -42,7 +48,8 @@ class Value:
     # The same tensor as another trace saw it. Asking may cost a replay.
     same_as: Callable[[], Value | None] | None = None
     # For a value that was there before the trace began.
-    role: Literal["input", "output", "gradient", "parameter", "buffer"] | None = None
+    # One that is "unfollowed" was computed during the step, by code that the trace could not see.
+    role: Literal["input", "output", "gradient", "parameter", "buffer", "unfollowed"] | None = None
     label: Frame | None = None
 
 
@@ -57,8 +64,11 @@ class Operation:
     nearest_zero: Reading | None = None
     # In backward: the autograd node that this is part of.
     node: str | None = None
+    is_in_backward: bool = False  # also one that records a graph, which is forward code in a way
     # For one of POLES: the epsilon that should have kept that operand from zero.
     flushed_eps: FlushedGuard | None = None
+    # For one whose inside cannot be seen.
+    unseen: Literal["kernel", "collective", "compiled"] | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,7 @@ class Blame:
     value: Value
     operation: Operation | None
     deliberate: bool = False
+    used_by: tuple[str, ...] = ()  # the first few operations on its way to the harm
 
     @property
     def came_from_outside(self) -> bool:
@@ -106,13 +117,26 @@ def _judge(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
     if real := [(cause, found) for cause, found in causes if not found.deliberate]:
         # Of several, -inf is the likeliest to be harmless, and next a NaN that marks missing data.
         _, found = min(real, key=lambda c: (c[0].reading.looks_like_mask, c[1].came_from_outside))
-        return Blame(found.value, found.operation or operation)
+        is_onward = found.operation and operation and len(found.used_by) < 3
+        onward = (operation.name,) if is_onward and operation else ()
+        if onward == ("div",) and len(real) > 1:
+            onward = (NORMALISING,)
+        return Blame(found.value, found.operation or operation, used_by=found.used_by + onward)
     if operation is None:
         if causes:
             return causes[0][1]
         return Blame(value, None, deliberate=value.reading.looks_like_mask)
     is_mask = bool(causes) or operation.has_infinite_literal
+    is_mask |= operation.unseen is not None and value.reading.looks_like_mask
     return Blame(value, operation, deliberate=is_mask and not value.reading.has_nan)
+
+
+def hits_zero(operation: Operation) -> bool:
+    return operation.nearest_zero is not None and operation.nearest_zero.numbers[:1] == [0]
+
+
+def is_singular(operation: Operation) -> bool:
+    return operation.name in _STEEP or hits_zero(operation)
 
 
 def new_operation(name: str, stack: Stack, arguments: tuple[object, ...]) -> Operation:
@@ -128,7 +152,7 @@ def read_nearest_zero(name: str, args: Sequence[object]) -> Reading | None:
         if isinstance(operand, int | float):
             operand = torch.tensor(float(operand), dtype=torch.float64, device="cpu")
         values = values_of(contents_of(operand)) if isinstance(operand, Tensor) else None
-        return None if values is None else Reading(values.abs().amin())
+        return None if values is None else Reading(nearest_zero(values))
 
 
 def _is_exponent_below(bound: float, args: Sequence[object]) -> bool:

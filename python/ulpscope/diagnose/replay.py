@@ -7,28 +7,29 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from ..gaps import describe
+from ..gaps import describe, is_out_of_memory
+from ..isolation.barrier import Refused
 from ..observe.audit import Audit
-from ..observe.measure import Reading, contents_of, dispatches_itself, resolve, unseen
-from ..observe.models import Models, join
-from ..observe.nested import floats_in
+from ..observe.measure import Reading, contents_of, resolve
+from ..observe.models import Models
 from ..observe.operations import OperationWatch
-from ..observe.source import Frame
 from ..torch_internals import TorchDispatchMode, tree_map_only
 from .ambient import autocast_as
-from .model_call import Argument, ModelCall
+from .memory_limit import NO_ROOM
+from .model_call import ModelCall
+from .passes import Passes, Seeds
 from .provenance import Operation, Value
-from .sandbox import CannotReplay, sandbox
-from .scratch import Scratch
+from .sandbox import Sandbox
 from .tracer import Tracer
+
+T = TypeVar("T")
 
 
 class Observer(Protocol):
@@ -49,9 +50,27 @@ class _Found(Exception):
 
 
 class Replayer:
+    """By default a replay ends before it would leave a trace, or raise the peak of memory."""
+
     def __init__(self, models: Models) -> None:
         self._models = models
         self._audits: dict[tuple[ModelCall | None, bool], Audit] | None = None
+        self._is_forced = False
+        self._limits_memory = True
+
+    @contextlib.contextmanager
+    def forced(self, *, by_user: bool) -> Iterator[None]:
+        """Meanwhile replays also run code whose effects cannot be undone.
+
+        That is for a NaN that is about to reach the weights, and for what the user asks for. Only
+        the user's replays may take any amount of memory.
+        """
+        before = self._is_forced, self._limits_memory
+        self._is_forced, self._limits_memory = True, not by_user
+        try:
+            yield
+        finally:
+            self._is_forced, self._limits_memory = before
 
     @contextlib.contextmanager
     def auditing(self, is_wanted: bool) -> Iterator[dict[tuple[ModelCall | None, bool], Audit]]:
@@ -66,40 +85,46 @@ class Replayer:
         finally:
             self._audits = None
 
-    def trace(self, call: ModelCall, seeds: dict[int, Tensor] | None = None) -> Outcome | None:
-        """Follows every operation. None if it cannot, with the reason in `call.failure`.
+    def trace(self, call: ModelCall, seeds: Seeds | None = None) -> Outcome | None:
+        """Follows every operation, and with `seeds` goes on through backward.
 
-        With `seeds`, the gradients of the outputs, it goes on through backward. If there are none
-        it sends small random ones, which meet the same singularities but do not overflow.
+        None if it cannot, with the reason in `call.failure`.
         """
-        outcome = Outcome()
-        is_as_it_was = seeds is None or (seeds is call.gradients and bool(seeds))
-        audit = Audit(self._models) if self._audits is not None and is_as_it_was else None
-        innocent = _with_finite_gradients(call.module) if seeds is call.gradients else set()
-        with _noting_failure(call), sandbox(call) as module:
+        innocent = _with_finite_gradients(call.module) if seeds == "own" else set()
+
+        def work(sandbox: Sandbox, module: Module) -> Outcome:
+            outcome = Outcome()
+            audit = Audit(self._models) if self._audits is not None and seeds != "small" else None
             tracer = Tracer(sys._getframe(), call.stack, self._models.label)
-            self._name_stored_tensors(module, tracer)
-            args, kwargs, leaves = _arguments(call, tracer)
+            sandbox.on_exposure = tracer.unseen.exposed
+            sandbox.limit.tag_of, sandbox.limit.retag = tracer.made.get, tracer.made.__setitem__
+            for label, tensor, role in self._models.stored_in(module):
+                tracer.came_from(tensor, functools.partial(Value, role=role, label=label))
+            passes = Passes(call, module, tracer)
+
+            def check(gradient: Tensor) -> None:
+                if not Reading(contents_of(gradient)).is_finite:
+                    outcome.bad_gradients.append(tracer.value_of(gradient))
+                    raise _Found
+
             with tracer:
                 with _observed_by(audit) if audit else contextlib.nullcontext():
-                    outputs = _forward(module, call, args, kwargs)
-                outcome.outputs = [tracer.value_of(output) for output in outputs]
-
-                def check(gradient: Tensor) -> None:
-                    if not (outcome.bad_gradients or Reading(contents_of(gradient)).is_finite):
-                        outcome.bad_gradients.append(tracer.value_of(gradient))
-                        # Another device's thread would run on, after the sandbox had gone.
-                        if len({leaf.device for leaf in leaves}) == 1:
-                            raise _Found
-
-                if seeds is not None:
-                    leaves += (p for name, p in module.named_parameters() if name not in innocent)
+                    passes.forward()
+                outcome.outputs = [tracer.value_of(output) for output in passes.outputs.values()]
+                if seeds:
                     with contextlib.suppress(_Found):
-                        _backward(call, outputs, seeds or _small_seeds(outputs), leaves, check)
+                        passes.backward(seeds, check, without=innocent)
             outcome.absorbed = tracer.absorbed
             if audit and self._audits is not None:
                 self._audits[call, seeds is not None] = audit
-        return None if call.failure else outcome
+            return outcome
+
+        outcome = self._replay(call, work, backward=seeds is not None)
+        if call.error and call.can_spill and self._limits_memory:
+            # Some code does not allow hooks on saved tensors, as torch.func does not.
+            call.can_spill = False
+            outcome = self._replay(call, work, backward=seeds is not None)
+        return outcome
 
     def observe(self, call: ModelCall, observer: Observer, *, backward: bool) -> None:
         """An observer that is a dispatch mode also hears each operation.
@@ -107,68 +132,78 @@ class Replayer:
         There is no backward if that would give only a share of the true gradients.
         """
         mode = observer if isinstance(observer, TorchDispatchMode) else contextlib.nullcontext()
-        with _noting_failure(call), sandbox(call) as module, mode:
-            args, kwargs, leaves = _arguments(call, None)
-            with _observed_by(observer):
-                outputs = _forward(module, call, args, kwargs)
-            if backward and not call.unkept_gradients:
-                leaves += module.parameters()
-                _backward(call, outputs, call.gradients, leaves, lambda _: None)
+
+        def work(_: Sandbox, module: Module) -> None:
+            passes = Passes(call, module)
+            with mode:
+                with _observed_by(observer):
+                    passes.forward()
+                if backward and call.has_own_gradients:
+                    passes.backward("own", lambda _: None)
+
+        self._replay(call, work, backward=backward)
 
     def attempt(
-        self, call: ModelCall, seeds: dict[int, Tensor] | None, dtype: torch.dtype | None = None
+        self, call: ModelCall, seeds: Seeds | None, dtype: torch.dtype | None = None
     ) -> tuple[list[Reading], list[Reading]] | None:
         """Only the outputs and the gradients, which is far quicker than `trace`.
 
         With `dtype`, weights and inputs are held in that, and so their gradients are too.
         """
-        gradients: list[Reading] = []
 
-        def read(gradient: Tensor) -> None:
-            gradients.append(Reading(contents_of(gradient)))
+        def work(_: Sandbox, module: Module) -> tuple[list[Reading], list[Reading]]:
+            passes = Passes(call, module, dtype=dtype)
+            passes.forward()
+            outputs = [Reading(contents_of(output)) for output in passes.outputs.values()]
+            gradients: list[Reading] = []
+            if seeds:
+                passes.backward(seeds, lambda it: gradients.append(Reading(contents_of(it))))
+            resolve([*outputs, *gradients])
+            return outputs, gradients
 
-        with _noting_failure(call), sandbox(call, dtype=dtype) as module:
-            args, kwargs, leaves = _arguments(call, None, dtype)
-            outputs = _forward(module, call, args, kwargs)
-            readings = [Reading(contents_of(output)) for output in outputs]
-            if seeds is not None:
-                leaves += module.parameters()
-                seeds = seeds or _small_seeds(outputs)
-                _backward(call, outputs, seeds, leaves, read)
-            resolve([*readings, *gradients])
-        return None if call.failure else (readings, gradients)
+        return self._replay(call, work, backward=seeds is not None, dtype=dtype)
 
     def in_float32(
         self, call: ModelCall, layer: Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
     ) -> object:
         """What one layer gives for these arguments in float32, or None if it cannot say."""
-        with contextlib.suppress(Exception), sandbox(call, layer, torch.float32):
+
+        def work(_: Module) -> object:
             args, kwargs = tree_map_only(Tensor, _widened, arguments)
             with torch.no_grad(), autocast_as(dict.fromkeys(call.autocast)):
                 return layer(*args, **kwargs)
+
+        with contextlib.suppress(Exception, Refused):
+            return self._sandbox(call, torch.float32).run(work, layer)
         return None
 
-    def _name_stored_tensors(self, module: Module, tracer: Tracer) -> None:
-        for layer in module.modules():
-            if not (owner := self._models.label(layer)):
-                continue
-            for role, tensors in (("parameter", layer._parameters), ("buffer", layer._buffers)):
-                for name, tensor in tensors.items():
-                    if tensor is not None:
-                        path = join(owner.module or "", name)
-                        label = Frame(path, model=owner.model, module=path)
-                        tracer.outside[tensor] = functools.partial(Value, role=role, label=label)  # type: ignore[arg-type]
+    def _sandbox(self, call: ModelCall, dtype: torch.dtype | None) -> Sandbox:
+        return Sandbox(call, dtype, force=self._is_forced, limits_memory=self._limits_memory)
 
-
-@contextlib.contextmanager
-def _noting_failure(call: ModelCall) -> Iterator[None]:
-    call.failure = None
-    try:
-        yield
-    except CannotReplay as reason:
-        call.failure = str(reason)
-    except Exception as error:  # the model's own, or out of memory
-        call.failure = f"it raised {describe(error)}"
+    def _replay(
+        self,
+        call: ModelCall,
+        work: Callable[[Sandbox, Module], T],
+        *,
+        backward: bool,
+        dtype: torch.dtype | None = None,
+    ) -> T | None:
+        call.failure = call.error = None
+        sandbox = self._sandbox(call, dtype)
+        sandbox.limit.keeps_spilled = backward
+        try:
+            return sandbox.run(functools.partial(work, sandbox))
+        except Refused as reason:
+            call.failure = str(reason)
+        except Exception as error:
+            # A refusal that passes through autograd's engine may come out as another error.
+            call.failure = sandbox.barrier.refusal or (NO_ROOM if is_out_of_memory(error) else None)
+            if call.failure is None:
+                call.failure, call.error = "the call failed when it was made again", describe(error)
+        finally:
+            call.needs_force = sandbox.barrier.needs_force
+            call.changes_state |= sandbox.barrier.journal.has_undone
+        return None
 
 
 def _with_finite_gradients(model: Module | None) -> set[str]:
@@ -177,99 +212,6 @@ def _with_finite_gradients(model: Module | None) -> set[str]:
     readings = {name: Reading(p.grad) for name, p in parameters if type(p.grad) is Tensor}
     resolve(readings.values())
     return {name for name, reading in readings.items() if reading.is_finite}
-
-
-def _arguments(
-    call: ModelCall, tracer: Tracer | None, dtype: torch.dtype | None = None
-) -> tuple[Any, Any, list[Tensor]]:
-    leaves: list[Tensor] = []
-    copies: dict[int, Tensor] = {}  # attention takes another path when `query is key`
-    scratch = Scratch()
-
-    def rebuild(leaf: object) -> object:
-        if not isinstance(leaf, Argument):
-            return scratch.copy(leaf)
-        if id(leaf.tensor) not in copies:
-            tensor = leaf.tensor.detach()
-            if dtype and tensor.is_floating_point():
-                tensor = tensor.to(dtype)
-            if leaf.requires_grad:
-                leaves.append(tensor.requires_grad_())
-            with torch.enable_grad():
-                copies[id(leaf.tensor)] = copy = tensor.clone()
-            if tracer:
-                earlier = leaf.earlier
-                tracer.outside[copy] = functools.partial(
-                    Value, role="input", label=call.label, same_as=lambda: earlier
-                )
-        return copies[id(leaf.tensor)]
-
-    args, kwargs = call.arguments(rebuild)
-    return args, kwargs, leaves
-
-
-def _forward(module: Module, call: ModelCall, args: Any, kwargs: Any) -> list[Tensor]:
-    # The probe saw the output, and kept its gradient, before the model's own hooks replaced it.
-    unhooked: list[object] = []
-    with contextlib.ExitStack() as hooks:
-        if not (call.is_wrapped or isinstance(module, torch.jit.ScriptModule)):
-            keep = lambda _module, _args, output: unhooked.append(output)  # noqa: E731
-            hooks.enter_context(module.register_forward_hook(keep, prepend=True))
-        with torch.set_grad_enabled(call.grad_enabled), autocast_as(call.autocast):
-            returned = module(*args, **kwargs)
-    outputs = floats_in(unhooked[-1] if unhooked else returned)
-    if call.unkept_gradients:
-        # A model that returns its loss and its logits makes the logits' gradient again.
-        behind = _nodes_behind([it for index, it in enumerate(outputs) if index in call.gradients])
-        call.unkept_gradients -= {index for index, it in enumerate(outputs) if it.grad_fn in behind}
-    return outputs
-
-
-def _nodes_behind(tensors: list[Tensor]) -> set[Node]:
-    found: set[Node] = set()
-    waiting = [tensor.grad_fn for tensor in tensors]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting += (earlier for earlier, _ in node.next_functions)
-    return found
-
-
-def _small_seeds(outputs: list[Tensor]) -> dict[int, Tensor]:
-    return {index: torch.randn_like(output) / 1024 for index, output in enumerate(outputs)}
-
-
-def _backward(
-    call: ModelCall,
-    outputs: list[Tensor],
-    seeds: dict[int, Tensor],
-    leaves: list[Tensor],
-    check: Callable[[Tensor], None],
-) -> None:
-    # A promoted layer's output is wider than the gradient that was kept for it.
-    pairs = [(o, seeds[i].to(o.dtype)) for i, o in enumerate(outputs) if i in seeds and o.grad_fn]
-    leaves = [leaf for leaf in leaves if leaf.requires_grad]
-    if not pairs or not leaves:
-        return
-
-    def discard(gradient: Tensor | None) -> Tensor | None:
-        """Swaps each gradient for one that takes no memory."""
-        if gradient is None or gradient.is_sparse:
-            return None
-        check(gradient)
-        if dispatches_itself(gradient):  # autograd wants one of the same class
-            return None
-        with unseen():
-            return gradient.new_zeros(()).expand_as(gradient)
-
-    with contextlib.ExitStack() as hooks, autocast_as(dict.fromkeys(call.autocast)):
-        for leaf in leaves:
-            hooks.callback(leaf.register_hook(discard).remove)
-        for output, seed in pairs:
-            # A kept gradient is the total: the logits' already has the share from the model's loss.
-            output.register_hook(lambda _, seed=seed: seed.clone())
-        ends, gradients = zip(*pairs, strict=True)
-        torch.autograd.grad(ends, leaves, gradients, allow_unused=True)
 
 
 def _widened(tensor: Tensor) -> Tensor:

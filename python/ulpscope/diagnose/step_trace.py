@@ -1,29 +1,30 @@
-"""What is kept of the step in progress, in case it fails, and the search through it if it does."""
+"""What is kept of the step in progress, in case it fails."""
 
 from __future__ import annotations
 
 import functools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from ..observe.measure import Reading, all_finite, contents_of, resolve, unseen, values_of
+from ..observe.measure import Reading, all_finite, contents_of, unseen, values_of
 from ..observe.nested import floats_in
 from ..observe.source import Stack, script_stack
 from ..observe.vitals import Clip
-from .loss_code import LossCode
+from .kept_inputs import may_keep
+from .live_trace import LiveTrace
+from .loss_tape import LossTape
 from .model_call import ModelCall
-from .provenance import Blame, Value, blame
+from .provenance import Value
 from .reduction import Reduction
 from .replay import Outcome, Replayer
 
 _MAX_CALLS = 64
-_MAX_CALLS_WITHOUT_GRAD = 4  # a teacher's matter; an evaluation loop's do not
-_MAX_BYTES = 256 << 20  # of inputs and output gradients, beside the newest call's
-_MAX_CALLS_ON_A_SKIP = 4
+_MAX_CALLS_WITHOUT_GRAD = 12  # a teacher's and an encoder's matter; an evaluation loop's do not
 _MAX_LOSSES = 4096
 _MAX_FOLLOWED_CALLS = 4096
 
@@ -37,15 +38,20 @@ class Loss:
 
 class StepTrace:
     def __init__(self, replayer: Replayer) -> None:
-        self._replayer = replayer
-        self.loss_code = LossCode()
+        self.replayer = replayer
+        self.loss_code = LiveTrace()
         self.calls: deque[ModelCall] = deque()
         self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)
         self.clips: deque[Clip] = deque(maxlen=2)
         self.reduction = Reduction()
         self.dropped_calls = False
         self.had_bad_loss = False
+        # A scaled value went to `autograd.grad`, so the loss itself depends on scaled gradients.
+        self.has_scaled_penalty = False
         self._calls_seen = 0
+        self._tapes: deque[LossTape] = deque(maxlen=4)  # of calls that await their backward
+        # The calls of the first micro-batch that was seen to fail. They are never given up.
+        self._failed: list[ModelCall] = []
         # The call that the search looked into last, which holds the origin if any does.
         self.suspect: ModelCall | None = None
         self._outcomes: dict[ModelCall, Outcome | None] = {}
@@ -54,16 +60,47 @@ class StepTrace:
         self._calls_seen += 1
         self.reduction.model_ran(call, output)
         if self._calls_seen % _MAX_FOLLOWED_CALLS == 0:  # a long evaluation, with no step to end it
-            self.loss_code = LossCode()
-        # An object among the arguments of generation may be a whole KV cache.
-        if call.grad_enabled or call.has_only_plain_arguments:
-            self.calls.append(call)
-            self._trim()
-        reads = {
-            tensor: functools.partial(_read_output, weakref.ref(self), weakref.ref(call), index)
-            for index, tensor in enumerate(floats_in(output))
-        }
-        self.loss_code.model_ran(first_node, reads)  # type: ignore[arg-type]
+            self.loss_code = LiveTrace()
+        self.calls.append(call)
+        self._tapes.extend(filter(None, [call.tape]))
+        if not call.grad_enabled:  # an object among the arguments of generation may be a KV cache
+            call.release(only_objects=True)
+            idle = [other for other in self.calls if not other.grad_enabled]
+            if len(idle) > _MAX_CALLS_WITHOUT_GRAD:
+                self.calls.remove(idle[0])
+        if len(self.calls) > _MAX_CALLS:
+            oldest = next((it for it in self.calls if it not in self._failed), self.calls[0])
+            self.dropped_calls |= oldest.grad_enabled
+            self.calls.remove(oldest)
+
+        # Weak references, so that a finished step is freed at once and not by the collector.
+        outputs = functools.partial(_outputs_of, weakref.ref(self), weakref.ref(call))
+        self.loss_code.model_ran(first_node, outputs)
+        for index, tensor in enumerate(floats_in(output)):
+            self.loss_code.came_from(tensor, functools.partial(_read_output, outputs, index))
+            if tensor.dim() == 0:
+                self.loss_code.last_scalar = self.loss_code.value_of(tensor)
+
+    def loss_operation(
+        self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any], None] | None:
+        """Returns what to call with its result, if anything."""
+        follow = self.loss_code.operation(name, args, kwargs)
+        if not self._tapes:
+            return follow
+
+        def finish(result: object) -> None:
+            if follow:
+                follow(result)
+            for tape in self._tapes:
+                tape.record(function, args, kwargs, result)
+
+        return finish
+
+    def backward_begins(self, ends: list[Tensor]) -> None:
+        self.loss_code.follow_gradients(ends)
+        while self._tapes:
+            self._tapes.pop().backward_begins(ends)
 
     def add_loss(self, loss: Tensor, divisor: int = 1) -> None:
         value = self.loss_code.value_of(loss)
@@ -74,69 +111,81 @@ class StepTrace:
     def add_clip(self, norm: Tensor, *, scaled: bool) -> None:
         self.clips.append(Clip(norm, scaled))
 
-    def _trim(self) -> None:
-        idle = [call for call in self.calls if not call.grad_enabled]
-        if len(idle) > _MAX_CALLS_WITHOUT_GRAD:
-            self.calls.remove(idle[0])
-        while (
-            len(self.calls) > _MAX_CALLS
-            or sum(call.bytes for call in self.calls) - self.calls[-1].bytes > _MAX_BYTES
-        ):
-            self.dropped_calls |= self.calls.popleft().grad_enabled
-
-    def blame_loss(self, value: Value) -> Blame | None:
-        """None if the trail ends at a model whose replay came out finite, or could not be made."""
-        found = blame(value)
-        return None if found.value.role == "output" or not found.operation else found
-
-    def blame_gradients(self) -> Blame | None:
-        # Given a bad gradient, a model is a victim of one that comes after it.
-        calls = [c for c in self.calls if all_finite(c.gradients.values())]
-        return next(self._gradient_blames(calls, lambda call: call.gradients), None)
-
-    def blame_outputs(self) -> Blame | None:
-        """For a pipeline stage, whose loss is on another rank."""
+    def micro_batch_ended(self, gradient: Tensor) -> None:
+        """`gradient` is that of an early layer's weight, which nearly every NaN reaches."""
+        reading = Reading(contents_of(gradient))
         for call in self.calls:
-            value = self.replayed_output(call, 0) if call.had_backward else None
-            if value and not (value.reading.is_finite or value.reading.looks_like_mask):
-                return self.blame_loss(value)
-        return None
+            if call.had_backward and call.gradient_after is None:
+                call.gradient_after = reading
 
-    def blames_at_any_scale(self) -> Iterator[Blame]:
-        """For a skipped step, whose own gradients overflow by design: replays with small ones."""
-        return self._gradient_blames(list(self.calls)[-_MAX_CALLS_ON_A_SKIP:], lambda _: {})
+    def trim(self, *, keeps_newest: bool) -> None:
+        """Gives up the oldest calls' large inputs and gradients, until the rest may be kept.
 
-    def _gradient_blames(
-        self, calls: list[ModelCall], seeds: Callable[[ModelCall], dict[int, Tensor]]
-    ) -> Iterator[Blame]:
-        resolve(gradient.reading for gradient in self.loss_code.handed_on)
-        for gradient in self.loss_code.handed_on:
-            if not gradient.reading.is_finite:
-                found = blame(gradient)
-                if found.value.role not in ("gradient", "output"):
-                    yield found
-        for call in reversed(calls):
-            if call.had_backward:
-                self.suspect = call
-                outcome = self._replayer.trace(call, seeds(call))
-                for gradient in outcome.bad_gradients[:1] if outcome else []:
-                    if (found := blame(gradient)).operation:
-                        yield found
+        On the host, where looking costs no sync, a micro-batch is kept only if it has failed. On
+        a device, `keeps_newest` keeps the last one until the step has been checked.
+        """
+        calls = [call for call in self.calls if call not in self._failed]
+        sizes = [call.bytes for call in calls]
+        total, is_checked = sum(sizes), False
+        for call, size in zip(calls, sizes, strict=True):
+            is_on_host = call.device.type == "cpu"
+            is_needed = keeps_newest and call is self.calls[-1] and not is_on_host
+            if is_needed or may_keep(total, call.device):
+                return
+            if is_on_host and not (self._failed or is_checked):
+                is_checked = True
+                if self._has_failed():
+                    self._failed = [it for it in calls if it.gradient_after is None] or calls[-1:]
+            if call not in self._failed and (call.had_backward or not call.grad_enabled):
+                call.release()
+            total -= size
 
-    def replayed_output(self, call: ModelCall, index: int) -> Value | None:
+    def release(self) -> None:
+        """After the update, so that a large batch is not still held while the next is loaded."""
+        for call in self.calls:
+            if call.had_backward and not may_keep(call.bytes, call.device):
+                call.release()
+
+    def _has_failed(self) -> bool:
+        models = {id(call.module): call.module for call in self.calls if call.had_backward}
+        weights = (p for model in models.values() if model is not None for p in model.parameters())
+        frozen = (reading for call in self.calls for reading in call.frozen_outputs)
+        return any(reading.is_harmful for reading in frozen) or not all_finite(
+            [
+                *(loss.tensor for loss in self.losses),
+                *(p.grad for p in weights if p.grad is not None),
+            ]
+        )
+
+    def outputs_of(self, call: ModelCall) -> list[Value]:
+        """With their origins: from a replay, or from the live trace if that shows no fault."""
         if call not in self._outcomes:
             self.suspect = call
-            self._outcomes[call] = self._replayer.trace(call)
-        outcome = self._outcomes[call]
-        return outcome.outputs[index] if outcome and index < len(outcome.outputs) else None
+            self._outcomes[call] = self.replayer.trace(call)
+        replayed = outcome.outputs if (outcome := self._outcomes[call]) else []
+        if not call.live or len(replayed) != len(call.live.outputs) or call.changes_inputs:
+            return call.live.outputs if call.live else replayed
+        pairs = zip(replayed, call.live.outputs, strict=True)
+        return [live if again.reading.is_finite else again for again, live in pairs]
+
+    @property
+    def needed_live_trace(self) -> bool:
+        """Whether the search went into a live trace, because the replay did not show the fault."""
+        outcome = self._outcomes.get(self.suspect) if self.suspect else None
+        is_shown = outcome and any(not value.reading.is_finite for value in outcome.outputs)
+        return bool(self.suspect and self.suspect.live and not is_shown)
+
+    def forget_replays(self) -> None:
+        self._outcomes.clear()
 
 
-def _read_output(
-    trace: weakref.ref[StepTrace], call: weakref.ref[ModelCall], index: int, tensor: Tensor
-) -> Value:
-    # Weak references, so that a finished step is freed at once and not by the garbage collector.
+def _outputs_of(trace: weakref.ref[StepTrace], call: weakref.ref[ModelCall]) -> list[Value]:
+    owner, source = trace(), call()
+    return owner.outputs_of(source) if owner and source else []
+
+
+def _read_output(outputs: functools.partial[list[Value]], index: int, tensor: Tensor) -> Value:
     def replayed() -> Value | None:
-        owner, source = trace(), call()
-        return owner.replayed_output(source, index) if owner and source else None
+        return next(iter(outputs()[index:]), None)
 
     return Value(Reading(contents_of(tensor)), same_as=replayed, role="output")

@@ -25,13 +25,16 @@ from .provenance import (
     read_nearest_zero,
     shares_memory,
 )
-from .sandbox import written_by
+from .unseen_writes import UnseenWrites
+from .write_guard import is_operator, written_by
 
 # They replace what their first argument held, so that is no operand.
 _OVERWRITERS = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
 
 
 class Tracer(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(
         self, boundary: FrameType, caller: Stack, label: Callable[[Module], Frame | None]
     ) -> None:
@@ -39,24 +42,31 @@ class Tracer(TorchDispatchMode):
         self._boundary = boundary
         self._caller = caller
         self._label = label
-        self._made: ByStorage[Value] = ByStorage()
-        self.outside: ByStorage[Callable[[Reading], Value]] = ByStorage()
+        self.made: ByStorage[Value | None] = ByStorage()  # only what is not finite
+        self.unseen = UnseenWrites(self.value_of, self._stack_here)
+        self._outside: ByStorage[Callable[[Reading], Value]] = ByStorage()
         self._guards = FlushedGuards()
         self._forward_of_node: dict[int, Stack] = {}
         # Each with the one operand whose infinity it made finite.
         self.absorbed: list[Operation] = []
 
+    def came_from(self, tensor: Tensor, read: Callable[[Reading], Value]) -> None:
+        """It was there before the call, even if the replay has just copied it."""
+        self._outside[tensor], self.made[tensor] = read, None
+
     def value_of(self, tensor: Tensor) -> Value:
+        if unseen := self.unseen.value_of(tensor, thorough=True):
+            return unseen
         reading = Reading(contents_of(tensor), thorough=True)
-        if made := self._made.get(tensor):
+        if made := self.made.get(tensor):
             return Value(reading, same_as=lambda: made)
-        return (self.outside.get(tensor) or Value)(reading)
+        return (self._outside.get(tensor) or Value)(reading)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = plain_name(func.overloadpacket.__name__)
+        name = plain_name((func.overloadpacket if is_operator(func) else func).__name__)
         node = current_autograd_node()
         # Autograd has just made this operation's node, if it needs one.
         if node is None and next_node_number() - 1 not in self._forward_of_node:
@@ -73,24 +83,30 @@ class Tracer(TorchDispatchMode):
         hidden = ABSORBERS[name](args) if name in ABSORBERS and node is None else None
         absorbed = self.value_of(hidden) if isinstance(hidden, Tensor) else None
         result = func(*args, **kwargs)
-        if "empty" in name:  # uninitialised memory may hold anything
+        if "empty" in name or name == "lift_fresh":
+            for tensor in floats_in(result):
+                (self.unseen.allocated if "empty" in name else self.unseen.imported)(tensor)
             return result
 
         fresh = [t for t in floats_in(result) if not shares_memory(t, tensors + written)]
         readings = [(t, Reading(contents_of(t), thorough=True)) for t in fresh + floats_in(written)]
         guard = self._guards.follow(name, args, result, self._stack)
         if bad := [(tensor, reading) for tensor, reading in readings if not reading.is_finite]:
-            stack = self._backward_stack(node) if node else self._stack()
-            operation = new_operation(name, stack, (*args, *kwargs.values()))
+            operation = new_operation(name, self._stack_here(), (*args, *kwargs.values()))
             operation.operands, operation.nearest_zero = before or read_operands()
-            operation.flushed_eps = guard
+            operation.flushed_eps, operation.is_in_backward = guard, node is not None
             # A block that is computed again for checkpointing is still forward code.
             operation.node = node.name() if node and not torch.is_grad_enabled() else None
             for tensor, reading in bad:
-                self._made[tensor] = Value(reading, operation)
+                self.made[tensor] = Value(reading, operation)
+                self.unseen.overwritten(tensor)
         elif absorbed and not absorbed.reading.is_finite and _is_wrong(name, readings[0][1]):
             self.absorbed.append(Operation(name, self._stack(), [absorbed]))
         return result
+
+    def _stack_here(self) -> Stack:
+        node = current_autograd_node()
+        return self._backward_stack(node) if node else self._stack()
 
     def _stack(self) -> Stack:
         return within(module_stack(self._boundary, self._label), self._caller)

@@ -61,7 +61,8 @@ class WeightCheck:
                 "counted in the gradient norm: they keep their values in a form of their own.",
             )
 
-    def state_loaded(self, optimizer: Optimizer) -> None:
+    def lose_track(self, optimizer: Optimizer) -> None:
+        """After a load, or a step that could not be checked, its next update is checked in full."""
         self._proven.discard(optimizer)
 
     def after_update(
@@ -75,7 +76,7 @@ class WeightCheck:
         """Given the values of `pending`: the last update and the weights that it broke, if any."""
         update, self._update = self._update, None
         optimizer = update and update.optimizer()
-        if not update or not optimizer:
+        if not update or not optimizer or not values:
             return None
         counts = (sum(map(math.isnan, values)), sum(map(math.isinf, values)))
         if counts == (0, 0):

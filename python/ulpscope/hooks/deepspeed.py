@@ -10,12 +10,13 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ..gaps import Gaps
+from ..gaps import STEPS, Gaps
 from ..imports import when_imported
 from ..observe.vitals import Vitals
+from ..patching import Call, argument, patch
 from ..private_names import Feature
 from ..training import Training
-from .gate import CALLS, STEPS, Call, Gate, argument, patch
+from .gate import CALLS, Gate
 from .update import UpdateHooks
 
 

@@ -17,9 +17,10 @@ from ..imports import when_imported
 from ..incidents.progress import PHASES, Progress
 from ..incidents.restores import RESTORES, Restores
 from ..observe.checkpoints import FOLDER_AND_STREAM_SAVES, saved_path
+from ..patching import Call, argument, patch
 from ..ranks.restored import RESUMES, Restored
 from ..training import Training
-from .gate import STATE, Call, Gate, argument, patch
+from .gate import STATE, Gate
 
 _EVENTS = "checkpoint events"
 _DCP = "torch.distributed.checkpoint"
@@ -49,12 +50,10 @@ class FileHooks:
         patch(torch, "save", self._save)
         patch(torch, "load", self._load)
         for library, owner, name, around in (
-            # What `save_file` and `load_file` call, since the script may have imported those.
-            ("safetensors.torch", "", "serialize_file", self._save),
-            ("safetensors.torch", "", "safe_open", self._open_safetensors),
+            ("safetensors.torch", "", "save_file", self._save),
+            ("safetensors.torch", "", "load_file", self._load_safetensors),
             (f"{_DCP}.state_dict_saver", "", "_save_state_dict", self._save_distributed),
             (f"{_DCP}.state_dict_saver", "", "async_save", self._save_in_background),
-            (_DCP, "", "async_save", self._save_in_background),
             (f"{_DCP}.state_dict_loader", "", "_load_state_dict", self._load_distributed),
             *((*method, self._save_by_method) for method in FOLDER_AND_STREAM_SAVES),
         ):
@@ -86,8 +85,6 @@ class FileHooks:
         return result
 
     def _save_in_background(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        if self._progress.phase == "checkpoint":  # the package's name for it calls the module's
-            return original(*args, **kwargs)
         self._saves_in_flight.append(self._step_to_save())
         with self._busy():
             # Now, since training goes on while the files are written.
@@ -126,11 +123,12 @@ class FileHooks:
             self._gate.run(RESUMES, self._restored.file_loaded, content)
         return content
 
-    def _open_safetensors(self, original: Call, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        opened = original(filename, *args, **kwargs)
-        self._gate.run_on_any_thread(_EVENTS, self._events.loaded, filename)
-        self._gate.run(RESTORES, lambda: self._restores.file_loaded(filename, opened.metadata()))
-        return opened
+    def _load_safetensors(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        tensors = original(*args, **kwargs)
+        file = argument(args, kwargs, 0, "filename")
+        self._gate.run_on_any_thread(_EVENTS, self._events.loaded, file)
+        self._gate.run(RESTORES, lambda: self._restores.file_loaded(file, _metadata_of(file)))
+        return tensors
 
     def _load_distributed(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         with self._busy():
@@ -147,6 +145,11 @@ class FileHooks:
         self._gate.run(PHASES, self._progress.enter, "checkpoint")
         yield
         self._gate.run(PHASES, self._progress.enter, before)
+
+
+def _metadata_of(file: object) -> Any:
+    with sys.modules["safetensors"].safe_open(file, framework="pt") as opened:
+        return opened.metadata()
 
 
 def _is_called_by_torch() -> bool:

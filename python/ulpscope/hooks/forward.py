@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import warnings
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.nn.modules import module as modules
 
-from ..forward import is_compiled
+from ..imports import when_imported
+from ..observe.models import is_compiled
+from ..patching import Call, patch
 from ..torch_internals import get_eval_frame_callback
 from ..training import Training
-from .gate import CALLS, Call, Gate, patch
+from .gate import CALLS, Gate
 
 
 class ForwardHooks:
@@ -22,11 +25,31 @@ class ForwardHooks:
         self._gate = gate
 
     def install(self) -> None:
-        modules.register_module_forward_pre_hook(self._enter)
-        modules.register_module_forward_hook(self._leave, with_kwargs=True, always_call=True)
+        self._handles: list[Any] = [
+            modules.register_module_forward_pre_hook(self._enter),
+            modules.register_module_forward_hook(self._leave, with_kwargs=True, always_call=True),
+        ]
         modules.register_module_module_registration_hook(self._register_child)
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
         patch(torch.autograd, "backward", self._backward)
+        when_imported("torch._dynamo.convert_frame", self._patch_export)
+
+    def _patch_export(self, library: ModuleType) -> None:
+        if hasattr(library, "get_traced_fn"):
+            patch(library, "get_traced_fn", self._without_hooks, in_compiler=True)
+
+    def _without_hooks(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        """A strict export starts from `__call__` if there is any global hook, and then fails."""
+        tables = [(handle.hooks_dict_ref(), handle.id) for handle in self._handles]
+        # If the script has such hooks too, the probe's make no difference.
+        own = [(table, key, table[key]) for table, key in tables if list(table or ()) == [key]]
+        for table, key, _ in own:
+            del table[key]
+        try:
+            return original(*args, **kwargs)
+        finally:
+            for table, key, hook in own:
+                table[key] = hook
 
     # Inside a compiled region these two must be empty, or they would break its graph.
 

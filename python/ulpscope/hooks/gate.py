@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -11,16 +10,20 @@ from typing import Any
 
 import torch
 
-from ..gaps import Gaps
-from ..observe.operations import is_being_recorded
+from ..gaps import STEPS, Gaps
+from ..observe.operations import is_being_recorded, is_capturing_graph
+from ..patching import Call
 from ..torch_internals import COMPILER, set_eval_frame
 
-Call = Callable[..., Any]
-
-# Parts of the probe that an error turns off. Without the first, the others have no use.
-STEPS = "the checks on each step"
+# Parts of the probe that an error turns off.
 CALLS = "following the model"
 STATE = "watching saves and resumes"
+
+_CAPTURED_CALL = (
+    "A model's call is being captured in a CUDA graph. On steps that replay it, the loss and the "
+    "layers are not watched and no origin can be found. Gradients are checked at each update "
+    "outside the graph."
+)
 
 
 class Gate:
@@ -40,6 +43,8 @@ class Gate:
     def run(self, part: str, work: Call, *args: Any, **kwargs: Any) -> None:
         """Runs the probe's code: uncompiled, unheard by its own hooks, and never raising."""
         if not self.is_open:
+            if part == CALLS and is_capturing_graph():
+                self.gaps.report("CUDA graphs", _CAPTURED_CALL)
             return
         compiler = set_eval_frame(None)
         self.is_deaf = True  # a replay calls modules
@@ -48,6 +53,15 @@ class Gate:
         finally:
             self.is_deaf = False
             set_eval_frame(compiler)
+
+    def update_begins(self) -> None:
+        self._thread = threading.get_ident()
+        if is_capturing_graph():
+            message = (
+                f"Step {self.gaps.step()} is being captured in a CUDA graph, with its update. No "
+                "step that replays the graph is watched or counted."
+            )
+            self.gaps.report("steps in a CUDA graph", message, unwatched=True)
 
     def run_on_any_thread(self, part: str, work: Call, *args: Any) -> None:
         if not self._forked:
@@ -61,9 +75,6 @@ class Gate:
         finally:
             self.is_deaf = False
 
-    def follow_this_thread(self) -> None:
-        self._thread = threading.get_ident()
-
     def on_fork(self, detach: Callable[[], None]) -> None:
         """A forked child, such as a data loader's worker, is not watched."""
 
@@ -73,20 +84,3 @@ class Gate:
 
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=in_child)
-
-
-def patch(owner: object, name: str, around: Call) -> None:
-    """Replaces a function by `around(original, ...)`, except while torch.compile traces it."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original, updated=())
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return original(*args, **kwargs)
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, patched)
-
-
-def argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, *names: str) -> Any:
-    return args[index] if index < len(args) else next(filter(None, map(kwargs.get, names)), None)

@@ -8,8 +8,10 @@ from typing import Any
 
 from torch.amp import GradScaler
 
+from ..gaps import STEPS
+from ..patching import Call, patch
 from ..training import Training
-from .gate import CALLS, STEPS, Call, Gate, patch
+from .gate import CALLS, Gate
 from .update import UpdateHooks
 
 

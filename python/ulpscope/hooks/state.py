@@ -9,9 +9,10 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from ..incidents.restores import RESTORES, Restores
+from ..patching import Call, patch
 from ..ranks.restored import RESUMES, Restored
 from ..training import Training
-from .gate import STATE, Call, Gate, patch
+from .gate import STATE, Gate
 
 
 class StateHooks:

@@ -11,8 +11,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
+from ..gaps import STEPS
+from ..patching import Call, argument, patch
 from ..training import Training
-from .gate import STEPS, Call, Gate, argument, patch
+from .gate import Gate
 
 
 class UpdateHooks:
@@ -27,9 +29,8 @@ class UpdateHooks:
         optimizers.register_optimizer_step_pre_hook(self._before_step)
         optimizers.register_optimizer_step_post_hook(self._after_step)
         patch(Optimizer, "__init__", self._build)
-        for module in (torch.nn.utils, torch.nn.utils.clip_grad):
-            patch(module, "clip_grad_norm_", self._clip)
-            patch(module, "clip_grad_value_", self._clip)
+        patch(torch.nn.utils, "clip_grad_norm_", self._clip)
+        patch(torch.nn.utils, "clip_grad_value_", self._clip)
 
     def claim(self, caller: FrameType) -> bool:
         """Starts an update. False inside another, as when one optimizer wraps a second.
@@ -42,7 +43,7 @@ class UpdateHooks:
         if frame or self._gate.is_deaf:
             return False
         self._update_frame = caller
-        self._gate.follow_this_thread()
+        self._gate.update_begins()
         return True
 
     def release(self) -> None:

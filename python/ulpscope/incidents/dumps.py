@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import functools
 import os
 import signal
 from collections.abc import Iterator
 from typing import Any
+
+from ..patching import Call, patch
 
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 
@@ -52,20 +53,15 @@ class Dumps:
             self._sigterm_handler = _native_handler(signal.SIGTERM)
 
     def _take_crashes(self, descriptor: int) -> None:
-        enable, is_enabled = faulthandler.enable, faulthandler.is_enabled
-        enable(descriptor, all_threads=False)
+        faulthandler.enable(descriptor, all_threads=False)
         self._has_crashes = True
 
-        @functools.wraps(enable)
-        def enable_for_script(*args: Any, **kwargs: Any) -> None:
-            enable(*args, **kwargs)
+        def enable(original: Call, *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
             self._has_crashes = False
 
-        @functools.wraps(is_enabled)
-        def is_enabled_for_script() -> bool:
-            return is_enabled() and not self._has_crashes
-
-        faulthandler.enable, faulthandler.is_enabled = enable_for_script, is_enabled_for_script
+        patch(faulthandler, "enable", enable)
+        patch(faulthandler, "is_enabled", lambda original: original() and not self._has_crashes)
 
     def _stop(self) -> None:
         # Unregistering puts back the default, even over a handler that has since replaced ours.

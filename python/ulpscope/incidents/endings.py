@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import functools
 import os
 import re
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 from ..gaps import Gaps, describe
 from ..link.events import EventLog, Json
+from ..patching import Call, patch
 from ..redact import redact
 from .places import script_line
 from .progress import Progress
@@ -60,33 +60,33 @@ class Endings:
         return bool(self.fields.get("exitCode"))
 
     def install(self, before_sudden_exit: Callable[[], None]) -> None:
-        print_exception, exit_at_once = sys.excepthook, os._exit
+        print_exception = sys.excepthook
 
         def on_exception(kind: type[BaseException], error: BaseException, trace: Any) -> None:
             if not hasattr(sys, "ps1"):  # a prompt outlives its exceptions
                 self.script_ended(error)
             print_exception(kind, error, trace)
 
-        def exit_later(status: int) -> None:
+        def exit_later(exit_at_once: Call, status: int) -> None:
             time.sleep(_EXIT_PATIENCE_SECONDS)
             exit_at_once(status)
 
-        @functools.wraps(exit_at_once, assigned=("__name__", "__qualname__", "__doc__"))
-        def on_exit(status: int) -> NoReturn:  # it runs no exit handlers, and looks like a kill
+        def on_exit(exit_at_once: Call, status: int) -> None:
+            """`os._exit` runs no exit handlers, and would look like a kill."""
             try:
                 if os.getpid() == self._pid and isinstance(status, int):
                     leaving = SystemExit(status)
                     leaving.__context__ = sys.exc_info()[1]
                     # A script's own watchdog ends it this way, perhaps because the disk hangs.
                     with contextlib.suppress(RuntimeError):
-                        _thread.start_new_thread(exit_later, (status,))
+                        _thread.start_new_thread(exit_later, (exit_at_once, status))
                     self.script_ended(leaving)
                     self._gaps.attempt(_PART, before_sudden_exit)
             finally:
                 exit_at_once(status)
 
-        on_exit.__module__ = "os"  # where pickle looks for it
-        sys.excepthook, os._exit = on_exception, on_exit
+        sys.excepthook = on_exception
+        patch(os, "_exit", on_exit)
 
     def script_ended(self, error: BaseException | None) -> None:
         """Written at once, as the launcher may kill the process before its exit handlers run."""

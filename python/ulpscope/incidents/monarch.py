@@ -7,7 +7,6 @@ it, and it never hears a failure that an actor's `__supervise__` handles.
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from typing import Any
 from ..gaps import Gaps
 from ..imports import when_imported
 from ..link.events import EventLog
+from ..patching import Call, patch
 from ..private_names import Feature
 from ..redact import redact
 
@@ -59,14 +59,11 @@ class MonarchHooks:
 
     def _patch(self, module: ModuleType) -> None:
         def hear(name: str, failure_in: Callable[..., Any]) -> None:
-            dispatch = getattr(module._Actor, name)
-
-            @functools.wraps(dispatch)
-            def heard(*args: Any, **kwargs: Any) -> Any:
+            def heard(dispatch: Call, *args: Any, **kwargs: Any) -> Any:
                 self._gaps.attempt(_PART, lambda: self._record(failure_in(*args, **kwargs)))
                 return dispatch(*args, **kwargs)
 
-            setattr(module._Actor, name, heard)
+            patch(module._Actor, name, heard)
 
         hear("__supervise__", lambda _actor, _context, failure: failure)
         hear("_run_supervise", lambda _actor, item: item.failure)

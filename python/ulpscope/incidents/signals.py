@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import signal
 import threading
@@ -14,6 +13,7 @@ from typing import Any
 
 from ..gaps import Gaps
 from ..link.events import EventLog
+from ..patching import Call, patch
 from .dumps import Dumps
 from .places import script_line
 from .progress import Progress
@@ -48,28 +48,22 @@ class Signals:
         self._events = 0
 
     def install(self) -> None:
-        set_handler, get_handler = signal.signal, signal.getsignal
-
-        @functools.wraps(set_handler)
-        def set_noting(signalnum: int, handler: Any) -> Any:
-            # Elsewhere than on the main thread, the call raises and changes nothing.
-            is_main = threading.current_thread() is threading.main_thread()
-            if signalnum not in _WRAPPED or os.getpid() != self._pid or not is_main:
-                return _unwrapped(set_handler(signalnum, handler))
-            noting = _Noting(_unwrapped(handler), self._handle) if callable(handler) else handler
-            is_sigterm = signalnum == signal.SIGTERM
-            with self._dumps.making_way() if is_sigterm else contextlib.nullcontext():
-                return _unwrapped(set_handler(signalnum, noting))
-
-        @functools.wraps(get_handler)
-        def get_own(signalnum: int) -> Any:
-            return _unwrapped(get_handler(signalnum))
-
-        signal.signal, signal.getsignal = set_noting, get_own
+        patch(signal, "signal", self._set_handler)
+        patch(signal, "getsignal", lambda original, signalnum: _unwrapped(original(signalnum)))
         for number in _WRAPPED:
             if callable(handler := signal.getsignal(number)):
                 with contextlib.suppress(ValueError):  # not on the main thread
-                    set_noting(number, handler)
+                    signal.signal(number, handler)
+
+    def _set_handler(self, original: Call, signalnum: int, handler: Any) -> Any:
+        # Elsewhere than on the main thread, the call raises and changes nothing.
+        is_main = threading.current_thread() is threading.main_thread()
+        if signalnum not in _WRAPPED or os.getpid() != self._pid or not is_main:
+            return _unwrapped(original(signalnum, handler))
+        noting = _Noting(_unwrapped(handler), self._handle) if callable(handler) else handler
+        is_sigterm = signalnum == signal.SIGTERM
+        with self._dumps.making_way() if is_sigterm else contextlib.nullcontext():
+            return _unwrapped(original(signalnum, noting))
 
     def _handle(self, handler: Callable[..., Any], number: int, frame: FrameType | None) -> Any:
         if number in _NOTED and os.getpid() == self._pid and self._events < _MAX_EVENTS:

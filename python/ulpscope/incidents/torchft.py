@@ -10,9 +10,10 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from ..gaps import describe
-from ..hooks.gate import Call, Gate, patch
+from ..hooks.gate import Gate
 from ..imports import when_imported
 from ..link.events import EventLog
+from ..patching import Call, patch
 from ..private_names import Feature
 from .placement import Placement
 from .restores import Restores

@@ -88,6 +88,10 @@ class Capture:
             self._has_experts = any(p.ndim == 3 for p in layer.parameters(recurse=False))
 
     @property
+    def was_called(self) -> bool:
+        return self._calls > 0
+
+    @property
     def failing_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         return self._kept.failing_arguments if self._kept else None
 

@@ -21,7 +21,8 @@ from .shards import local_shard
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _COMMON = {torch.float32, torch.bfloat16, torch.float16}
-_SURVEY_CHUNK = 1 << 24  # values; bounds the temporaries of a survey
+# In values. They bound the temporaries of a measurement, and on a GPU each piece costs launches.
+_HOST_PIECE, _DEVICE_PIECE = 1 << 18, 1 << 22
 
 
 @contextlib.contextmanager
@@ -87,8 +88,11 @@ def dispatches_itself(tensor: Tensor) -> bool:
     return cls not in _PLAIN and cls.__torch_dispatch__ != Tensor.__torch_dispatch__
 
 
-def values_of(tensor: Tensor) -> Tensor | None:
-    """The real numbers that this process holds for the tensor, or None if it has none to read."""
+def values_of(tensor: Tensor, *, widens: bool = True) -> Tensor | None:
+    """The real numbers that this process holds for the tensor, or None if it has none to read.
+
+    Few operations take float8, so that comes as a float32 copy unless `widens` is false.
+    """
     if _is_ordinary(tensor):
         return tensor.detach() if tensor.requires_grad else tensor
     if is_opaque(tensor):
@@ -106,7 +110,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
     if tensor.is_floating_point() and tensor.element_size() == 1:
-        return tensor.float() if "float8" in str(tensor.dtype) else None
+        return (tensor.float() if widens else tensor) if "float8" in str(tensor.dtype) else None
     readable = tensor.is_floating_point() or tensor.dtype in _INTEGERS
     return tensor if readable and tensor.numel() else None
 
@@ -128,10 +132,10 @@ class Reading:
         with unseen():
             self.dtype = tensor.dtype
             self.shape = [] if tensor.is_nested else list(tensor.shape)
-            values = values_of(tensor)
+            values = values_of(tensor, widens=False)
             if values is None:
                 return
-            self._pending = tuple(torch.aminmax(values))
+            self._pending = _extremes(values)
             # Looking costs no sync on a CPU, and spares nearly every survey.
             if thorough and values.is_floating_point() and not (values.is_cpu and self.is_finite):
                 self._pending = [*self._pending, *_survey(values)]
@@ -159,6 +163,11 @@ class Reading:
     def looks_like_mask(self) -> bool:
         """Its only non-finite values are -inf."""
         return not self.is_finite and self.numbers[1] < math.inf
+
+    @property
+    def is_harmful(self) -> bool:
+        """It holds NaN or +inf, which no mask does."""
+        return not (self.is_finite or self.looks_like_mask)
 
     def summary(self, divisor: float = 1.0) -> Json:
         summary: Json = {"dtype": dtype_name(self.dtype), "shape": self.shape}
@@ -201,9 +210,50 @@ def to_host(scalars: Sequence[Tensor]) -> list[float]:
     return numbers
 
 
+def pieces_of(values: Tensor, like: Tensor | None = None) -> Iterator[Tensor]:
+    """Views that cover a tensor, each small enough for temporaries of its size not to matter.
+
+    With `like`, they are cut as that tensor's are, though it be on another device.
+    """
+    most = _HOST_PIECE if (values if like is None else like).is_cpu else _DEVICE_PIECE
+    if values.numel() <= most:
+        yield values
+        return
+    axis = next(axis for axis, length in enumerate(values.shape) if length > 1)
+    rows = most * values.shape[axis] // values.numel()
+    for part in values.split(max(rows, 1), axis):
+        yield from pieces_of(part, like)
+
+
+def count_nonzero(values: Tensor) -> Tensor:
+    """In pieces, since on CUDA torch's own takes nine bytes for each value."""
+    return torch.stack([part.count_nonzero() for part in pieces_of(values)]).sum()
+
+
+def nearest_zero(values: Tensor) -> Tensor:
+    """The smallest magnitude."""
+    return torch.stack([part.abs().amin() for part in pieces_of(values)]).amin()
+
+
+def _extremes(values: Tensor) -> tuple[Tensor, ...]:
+    """`aminmax` takes one pass, but first copies a tensor that is not contiguous."""
+    if values.element_size() == 1 and values.is_floating_point():
+        ends = torch.stack([end for part in pieces_of(values) for end in part.float().aminmax()])
+        return tuple(ends.aminmax())
+    if not values.is_contiguous():
+        # In the order of memory, and without the dimensions that only repeat, most tensors are.
+        layout = zip(values.stride(), values.shape, strict=True)
+        dimensions = sorted(((step, n) for step, n in layout if step), reverse=True)
+        values = values.as_strided([n for _, n in dimensions], [step for step, _ in dimensions])
+    if values.is_contiguous() or values.numel() <= _HOST_PIECE:
+        return tuple(torch.aminmax(values))
+    return values.amin(), values.amax()
+
+
 def _survey(values: Tensor) -> list[Tensor]:
     rows = []
-    for part in values.reshape(-1).split(_SURVEY_CHUNK):
+    for piece in pieces_of(values):
+        part = piece.float() if piece.element_size() == 1 else piece
         nans = part.isnan().count_nonzero()
         if part.is_cpu and nans == part.numel():  # as most tensors are, after a fault
             rows.append((part.new_tensor(math.inf), part.new_tensor(-math.inf), nans, nans * 0))

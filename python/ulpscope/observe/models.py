@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Iterator
+from typing import Any, Literal
 
 import torch
 from torch.nn import Module
@@ -13,6 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..link.events import EventLog, Json
 from .source import Frame, calling_line
+
+Role = Literal["parameter", "buffer"]
 
 # Each has the user's module as its first child.
 _WRAPPERS = {
@@ -34,6 +37,11 @@ def unwrap(module: Module) -> Module:
 
 def is_fsdp2(module: Module) -> bool:
     return any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)
+
+
+def is_compiled(module: Module) -> bool:
+    """Whether it is torch.compile's wrapper, also once FSDP2 has given that a class of its own."""
+    return type(module).__name__.endswith("OptimizedModule")
 
 
 def class_name(module: Module) -> str:
@@ -93,7 +101,7 @@ class Models:
 
     def find(self, module: Module) -> Frame | None:
         """The label of a module that the script called. None if it is no part of any model."""
-        if type(module).__name__ == "OptimizedModule":
+        if is_compiled(module):
             self.compiled.update(module.children())
         module = unwrap(module)
         if label := self.label(module):
@@ -140,6 +148,17 @@ class Models:
                 for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
                     if tensor is not None and not is_lazy(tensor):
                         yield Frame(join(path, key), model=name, module=join(path, key)), tensor
+
+    def stored_in(self, model: Module) -> Iterator[tuple[Frame, torch.Tensor, Role]]:
+        """The parameters and buffers of a model or of a part of one, as `tensors` labels them."""
+        for layer in model.modules():
+            owner = self.label(layer)
+            tables: dict[Role, Any] = {"parameter": layer._parameters, "buffer": layer._buffers}
+            for role, table in tables.items() if owner else ():
+                for name, tensor in table.items():
+                    if owner and tensor is not None and not is_lazy(tensor):
+                        path = join(owner.module or "", name)
+                        yield Frame(path, model=owner.model, module=path), tensor, role
 
     def _parent_of(self, child: Module) -> Module | None:
         reference = self._parents.get(child)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -18,6 +20,17 @@ def tensors_in(value: object, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
     elif depth:
         for item in _children(value):
             yield from tensors_in(item, depth - 1)
+
+
+def held_tensors(value: object, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
+    """As `tensors_in`, but inside objects of any class too, such as a batch or a KV cache."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not (callable(value) or isinstance(value, str | ModuleType)):
+        # The garbage collector knows an object's attributes and slots, and runs none of its code.
+        parts = gc.get_referents(value)
+        for part in parts[:_MAX_ITEMS]:
+            yield from held_tensors(part, depth - (type(part) is not dict or type(value) is dict))
 
 
 def floats_in(value: object) -> list[Tensor]:

@@ -27,6 +27,7 @@ Listener = Callable[[str, tuple[Any, ...], dict[str, Any]], Callable[[Any], obje
 class OperationWatch(TorchFunctionMode):
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
+        self.function: Any = None  # the one of which the listener is being told
         self.is_on = False
 
     def __torch_function__(
@@ -38,6 +39,7 @@ class OperationWatch(TorchFunctionMode):
         if is_being_recorded():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        self.function = func
         finish = None if name in ("__get__", "__set__") else self._listener(name, args, kwargs)
         result = func(*args, **kwargs)
         if finish:
@@ -67,9 +69,11 @@ class OperationWatch(TorchFunctionMode):
 def is_being_recorded() -> bool:
     """A trace or a CUDA graph would take in the probe's work, and a sync would end the capture."""
     jit: Any = torch.jit  # its types leave this function out
-    return jit.is_tracing() or (
-        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    )
+    return jit.is_tracing() or is_capturing_graph()
+
+
+def is_capturing_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _is_harmless(mode: object) -> bool:

@@ -109,7 +109,12 @@ class Optimizers:
         # `state` is a defaultdict, so only `get` leaves it as it was. ZeroRedundancyOptimizer
         # puts None there for what another rank holds.
         state = (owner and owner.state.get(parameter)) or {}
-        return {str(key): value for key, value in state.items() if isinstance(value, Tensor)}
+        # bitsandbytes' paged state is in unified memory, which a read would pull to the host.
+        return {
+            str(key): value
+            for key, value in state.items()
+            if isinstance(value, Tensor) and not getattr(value, "is_paged", False)
+        }
 
     def _owner_of(self, parameter: Tensor) -> Optimizer | None:
         if self._owners is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..torch_internals import SCALER, foreach_norm
-from .measure import all_finite, unseen, values_of
+from .measure import all_finite, pieces_of, unseen, values_of
 from .optimizers import found_inf_flags, parameters_of, scale_of
 
 
@@ -31,6 +31,9 @@ class Vitals:
         return self.loss is None or math.isfinite(self.loss)
 
 
+UNMEASURED = Vitals(None, None, None, None, gradients_finite=True, skipped=False)
+
+
 @dataclass(frozen=True)
 class Clip:
     norm: Tensor  # before clipping
@@ -38,12 +41,14 @@ class Clip:
 
 
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """The L2 norm of each tensor, in one vector for each device and dtype, still on the device."""
-    groups = defaultdict(list)
+    """L2 norms of the tensors, or of their pieces, in one vector for each device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     with unseen():
         for tensor in tensors:
             if (values := values_of(tensor.coalesce() if tensor.is_sparse else tensor)) is not None:
-                groups[values.device, values.dtype].append(values)
+                # On the host, a wider norm begins with a wider copy of the whole tensor.
+                is_copied = values.is_cpu and values.element_size() < 4
+                groups[values.device, values.dtype] += pieces_of(values) if is_copied else [values]
         return [
             torch.stack(foreach_norm(group, 2, torch.promote_types(dtype, torch.float32)))
             for (_, dtype), group in groups.items()
@@ -112,4 +117,5 @@ def take_vitals(
 def _wide_norm(tensor: Tensor) -> float:
     with unseen():
         values = values_of(tensor)
-        return 0.0 if values is None else float(values.cpu().double().norm())
+        pieces = () if values is None else pieces_of(values)
+        return math.hypot(*(float(piece.cpu().double().norm()) for piece in pieces))

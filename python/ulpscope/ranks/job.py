@@ -14,12 +14,13 @@ from torch.optim import Optimizer
 
 from ..diagnose.findings import Finding
 from ..diagnose.reduction import spans_job
-from ..hooks.gate import Call, Gate, patch
+from ..hooks.gate import Gate
 from ..link.company import Company
 from ..link.debugger import Debugger
 from ..link.events import EventLog
 from ..link.folder import RunFolder
 from ..options import Options
+from ..patching import Call, patch
 from ..silent.check import Update
 from ..training import Training
 from .behind import Behind

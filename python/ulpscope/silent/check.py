@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from ..diagnose.findings import Finding, Findings
+from ..diagnose.live_tracing import LiveTracing
 from ..diagnose.replay import Replayer
 from ..diagnose.step_trace import StepTrace
 from ..observe.measure import Reading, values_of
@@ -54,6 +56,7 @@ class Context:
     models: Models
     optimizers: Optimizers
     replayer: Replayer
+    tracing: LiveTracing
     findings: Findings
     # The step that is being judged. Forward code does not know its number yet.
     step: int = 0
@@ -110,7 +113,10 @@ def sample(tensor: Tensor) -> Tensor | None:
     if values is None:
         return None
     # An odd stride, so that it does not stay in one column.
-    return values.reshape(-1)[:: values.numel() // _SAMPLE | 1].clone()
+    stride = values.numel() // _SAMPLE | 1
+    if values.is_contiguous():
+        return values.view(-1)[::stride].clone()
+    return values.take(torch.arange(0, values.numel(), stride, device=values.device))
 
 
 def is_narrow(tensor: object) -> bool:

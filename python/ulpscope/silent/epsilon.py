@@ -11,7 +11,7 @@ from torch import Tensor
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
 from ..diagnose.guards import is_zero_in_float16
-from ..observe.measure import Reading, values_of
+from ..observe.measure import Reading, nearest_zero, values_of
 from ..observe.source import Stack
 from .check import Call, Check, Finisher, Update, evidence, place_of
 
@@ -26,7 +26,7 @@ class FlushedEps(Check):
     def _finish(self, op: str, eps: float, result: Any) -> None:
         if result.dtype == torch.float16 and (values := values_of(result)) is not None:
             report = functools.partial(self._report, op, eps, self.context.here(), Reading(result))
-            self.context.later([values.abs().amin()], report)
+            self.context.later([nearest_zero(values)], report)
 
     def _report(self, op: str, eps: float, stack: Stack, result: Reading, smallest: float) -> None:
         harm = "and the value that it guards is zero" if smallest == 0 else "so it guards nothing"

@@ -12,6 +12,7 @@ from ..diagnose import kinds
 from ..diagnose.explain import finding_for
 from ..diagnose.findings import Explanation
 from ..diagnose.provenance import ABSORBERS, Operation, blame
+from ..diagnose.search import Search
 from ..observe.measure import Reading, resolve
 from ..observe.source import Stack
 from .check import Call, Check, Context, Update, place_of
@@ -43,21 +44,27 @@ class HiddenOverflow(Check):
         }
         known = self.context.findings.of_kind(kinds.HIDDEN_OVERFLOW)
         if lines - self._examined:
-            self._examined |= lines
-            self._examine(update)
+            if self._examine(update):
+                self._examined |= lines
         elif lines and known:
             self.context.findings.recur(known, update.step)
 
     def step_ends(self) -> None:
         self._suspects.clear()
 
-    def _examine(self, update: Update) -> None:
-        absorbed = list(update.trace.loss_code.absorbed)
-        for call in list(update.trace.calls):
-            if call.grad_enabled and (outcome := self.context.replayer.trace(call)):
-                absorbed += outcome.absorbed
+    def _examine(self, update: Update) -> bool:
+        """False if a call could not be looked into. Later steps are then traced as they run."""
+        absorbed, is_complete = list(update.trace.loss_code.absorbed), True
+        calls = [call for call in update.trace.calls if call.grad_enabled]
+        for call in Search(update.trace).in_time(calls):
+            outcome = self.context.replayer.trace(call) or call.live
+            absorbed += outcome.absorbed if outcome else []
+            is_complete &= bool(outcome) or not call.needs_force
         for hider in absorbed:
             self._judge(hider, update.step)
+        if not is_complete:
+            self.context.tracing.follow_up()
+        return is_complete
 
     def _judge(self, hider: Operation, step: int) -> None:
         (operand,) = hider.operands

@@ -65,7 +65,8 @@ class IntegerCollision(Check):
         values = values_of(source)
         if values is None:
             return
-        values = values.reshape(-1)[:_MAX_VALUES]
+        first = torch.arange(min(values.numel(), _MAX_VALUES), device=values.device)
+        values = values.take(first)  # since `reshape` would copy all of an expanded mask
         ordered = values.sort().values
         # Positions run 0, 1, 2. Ids that a model casts need not, but the loss code's are targets.
         stack = self.context.here()

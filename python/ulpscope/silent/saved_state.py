@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding, listed
 from ..diagnose.provenance import ByStorage
-from ..observe.measure import Reading, dtype_name, to_host, unseen, values_of
+from ..observe.measure import Reading, dtype_name, pieces_of, to_host, unseen, values_of
 from ..observe.operations import CASTS
 from ..observe.source import Frame, Stack, script_stack
 from .check import Call, Check, Context, Finisher, Update, evidence, is_narrow, percent
@@ -119,5 +120,8 @@ def _flushed(narrowed: Tensor, witness: Tensor) -> list[Tensor]:
         if now is None or before is None or now.shape != before.shape:
             return []
         # Below this, the square of a gradient is zero in float32 too.
-        live = before.abs().to(now.device) > 1e-18
-        return [(live & (now == 0)).count_nonzero(), live.count_nonzero()]
+        counts = torch.zeros(2, dtype=torch.int64, device=now.device)
+        for old, new in zip(pieces_of(before, like=now), pieces_of(now), strict=True):
+            live = old.abs().to(now.device) > 1e-18
+            counts += torch.stack([(live & (new == 0)).count_nonzero(), live.count_nonzero()])
+        return list(counts)

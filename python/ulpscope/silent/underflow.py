@@ -14,8 +14,9 @@ from torch.nn import Module
 from ..diagnose import kinds
 from ..diagnose.findings import Explanation, Finding
 from ..diagnose.kinds import Kind
-from ..observe.measure import Reading, on_gradient, unseen, values_of
+from ..observe.measure import Reading, count_nonzero, on_gradient, unseen, values_of
 from ..observe.source import Frame
+from ..observe.vitals import norms
 from .check import Check, Context, Update, evidence
 
 GRADIENT_UNDERFLOW = Kind(
@@ -55,9 +56,9 @@ class GradientUnderflow(Check):
     def _measure(self, layer: Frame, gradient: Tensor | None) -> None:
         with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
             if gradient is not None and (values := values_of(gradient)) is not None:
-                norm = torch.linalg.vector_norm(values, dtype=torch.float32)
+                norm = torch.linalg.vector_norm(norms([values])[0])
                 note = functools.partial(self._note, layer, Reading(values))
-                self.context.later([norm, values.count_nonzero()], note)
+                self.context.later([norm, count_nonzero(values)], note)
 
     def _note(self, layer: Frame, reading: Reading, norm: float, nonzero: float) -> None:
         self._gradients.append(_Gradient(layer, reading, norm / math.sqrt(nonzero or 1)))

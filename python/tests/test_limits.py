@@ -1,0 +1,116 @@
+"""The probe keeps little, keeps to its time, and says which steps it could not watch."""
+
+from origins import BAD_STEP, LOG_OF_ZERO, script
+from ranks import ranks_of, workers
+
+MICRO_BATCHES = """
+    import dataclasses, weakref
+    @dataclasses.dataclass
+    class Batch:
+        x: torch.Tensor
+
+    class Model(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch.x[:4])
+
+    alive = weakref.WeakValueDictionary()
+    model = Model(4, 1)
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+    for index in range(32):
+        batch = Batch(torch.zeros(1 << 20, 4))
+        alive[index] = batch.x
+        model(batch).sum().backward()
+        assert len(alive) <= 3, len(alive)
+    opt.step()
+"""
+
+
+def test_large_batches_inside_objects_are_not_kept(train):
+    assert train(MICRO_BATCHES).findings == []
+
+
+def test_replays_of_many_micro_batches_end_on_time(train):
+    setup = """
+        import time
+        from ulpscope.diagnose.replay import Replayer
+        now, trace, replays = [time.monotonic()], Replayer.trace, []
+        time.monotonic = lambda: now[0]
+        def slow_trace(*args):
+            replays.append(now.__setitem__(0, now[0] + 0.6))
+            return trace(*args)
+        Replayer.trace = slow_trace
+    """
+    loop = """
+        for _ in range(32):
+            F.cross_entropy(model(x), y).backward()
+        model.head.bias.grad *= when_bad(torch.nan, 1)
+        opt.step()
+        if step == 5:
+            print(len(replays))
+            break
+    """
+    run = train(script(loop=loop, setup=setup), ["--no-audits"])
+    assert run.stdout == "3\n"
+    assert "2 seconds for replays ran out" in run.findings[0]["message"]
+
+
+def test_running_out_of_memory_costs_one_step(train):
+    setup = """
+        import ulpscope.training
+        take_vitals = ulpscope.training.take_vitals
+        ulpscope.training.take_vitals = lambda *args: (
+            torch.empty(1 << 50) if step == 2 else take_vitals(*args)
+        )
+    """
+    run = train(script(LOG_OF_ZERO, setup=setup))
+    (gap,) = run.events("gap")
+    assert (gap["part"], gap["step"], gap["unwatched"]) == ("memory", 2, True)
+    assert [(it["step"], it["line"]) for it in run.findings] == [
+        (BAD_STEP, run.line_of("# origin"))
+    ]
+
+
+def test_a_compiled_update_is_said_to_be_unwatched_while_it_runs(train):
+    setup = "update = torch.compile(lambda: opt.step(), backend='eager')"
+    loop = """
+        F.cross_entropy(model(x), y).backward()
+        update()
+        print("step", step, file=__import__("sys").stderr)
+    """
+    run = train(script(loop=loop, setup=setup))
+    assert [gap.get("unwatched") for gap in run.events("gap")] == [True]
+    assert run.stderr.index("No optimizer step was seen") < run.stderr.index("step 7")
+
+
+def test_weights_that_an_unwatched_update_spoiled_are_not_blamed(train):
+    loop = """
+        F.cross_entropy(model(x), y).backward()
+        with torch.no_grad():
+            for p in model.parameters():
+                p -= 0.01 * p.grad
+    """
+    run = train(script(LOG_OF_ZERO, loop=loop))
+    assert "non-finite-weight" not in [found["kind"] for found in run.findings]
+    assert [gap.get("unwatched") for gap in run.events("gap")] == [True]
+
+
+def test_compiled_blocks_of_a_sharded_model_are_said_to_be_unmeasured(train):
+    body = """
+        model.first.compile(backend="eager")
+        model.second = torch.compile(model.second, backend="eager")
+        fit(shard(model), torch.optim.SGD(model.parameters(), lr=0.1), range(3))
+    """
+    for record in ranks_of(train(workers(body))):
+        assert "compiled" in [gap["part"] for gap in record.events("gap")]
+
+
+def test_a_step_in_a_cuda_graph_is_said_to_be_unwatched(train):
+    setup = """
+        import ulpscope.hooks.gate, ulpscope.observe.operations
+        is_capturing = lambda: step == 3
+        ulpscope.hooks.gate.is_capturing_graph = is_capturing
+        ulpscope.observe.operations.is_capturing_graph = is_capturing
+    """
+    gaps = {gap["part"]: gap for gap in train(script(setup=setup)).events("gap")}
+    assert gaps["steps in a CUDA graph"]["step"] == 3
+    assert gaps["steps in a CUDA graph"]["unwatched"]

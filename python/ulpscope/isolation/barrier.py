@@ -1,0 +1,214 @@
+"""Looks at each function of a replay just before it runs, through Python's profiling hook."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import contextvars
+import cProfile
+import enum
+import inspect
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, Protocol, TypeVar
+
+from . import native
+from .bytecode import Access, access_of
+from .journal import Journal
+from .reach import Host, Reach
+from .threads import shared_objects
+
+T = TypeVar("T")
+
+
+class Refused(BaseException):
+    """Ends a replay. The message completes "The step could not be replayed, because ...".
+
+    It is no `Exception`, so that the model's own `except Exception` lets it through.
+    """
+
+
+class Trust(enum.Enum):
+    USER = enum.auto()  # looked at
+    LIBRARY = enum.auto()  # looked at
+    HELPER = enum.auto()  # looked at unless the framework itself called it
+    FRAMEWORK = enum.auto()  # not looked at, though what it calls may be
+    RANDOM = enum.auto()  # the framework's, and reads or seeds its generator on the host
+    KERNEL = enum.auto()  # launches a kernel, which writes only to tensors
+    REFUSED = enum.auto()  # the framework's own way to write a file
+
+
+class Framework(Host, Protocol):
+    def trust_in(self, code: CodeType, module_name: object) -> Trust: ...
+
+    def uses_host_generator(self) -> None: ...
+
+    def native_call(self, function: Any, frame: FrameType) -> None:
+        """Hears of the built-in functions and methods that the user's code calls."""
+
+    def kernel_call(self, frame: FrameType) -> None:
+        """That function is about to run code which may write to any tensor that it holds."""
+
+
+class Barrier:
+    """Undoes what a replay changes in Python, and ends it before anything that cannot be undone.
+
+    With `force` the replay goes on regardless, and all else is still undone.
+    """
+
+    def __init__(self, framework: Framework, *, force: bool) -> None:
+        self._framework = framework
+        self._force = force
+        self.journal = Journal()
+        self.reach = Reach(self.journal, framework, self.refuse)
+        self.refusal: str | None = None
+        self.needs_force = False  # whether `force` would have let it go on
+        self.is_paused = False  # while the framework's kernels run
+        self._checked: dict[int, Access] = {}  # the running frames that were looked at, by id
+        self._opaque: FrameType | None = None  # nothing is looked at until it returns
+        self._trust: dict[int, tuple[CodeType, Trust]] = {}
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Raises `Refused` if the work was ended, even where the model caught that."""
+        self.reach.shared = shared_objects(self._is_users)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.journal.undo)
+            undo.enter_context(_muted())
+            undo.enter_context(_profiling(self._event))
+            result = contextvars.copy_context().run(work)
+        self.check()
+        return result
+
+    def refuse(self, what: str) -> None:
+        if not self._force:
+            self.needs_force = True
+            self.refusal = self.refusal or f"its code {what}"
+            self.check()
+
+    def check(self) -> None:
+        if self.refusal:
+            raise Refused(self.refusal)
+
+    def _event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self.is_paused:
+            return
+        if self._opaque:
+            if event == "return" and frame is self._opaque:
+                self._opaque = None
+            return
+        try:
+            if event == "c_call":
+                if id(frame) in self._checked:
+                    self._native_call(argument, frame)
+            elif event == "call":
+                self._call(frame)
+            elif event == "return":
+                self._checked.pop(id(frame), None)
+                if access := self._checked.get(id(frame.f_back)):
+                    self.reach.returned(argument, access)
+        except Refused:
+            self._keep_listening(frame)
+            raise
+        except Exception as error:
+            self.refusal = self.refusal or "its code holds an object that the probe cannot examine"
+            self._keep_listening(frame)
+            raise Refused(self.refusal) from error
+
+    def _call(self, frame: FrameType) -> None:
+        code, caller = frame.f_code, frame.f_back
+        trust = self._trust_in(code, frame.f_globals)
+        if trust is Trust.FRAMEWORK:
+            return
+        if trust is Trust.RANDOM:
+            self._framework.uses_host_generator()
+        elif trust is Trust.HELPER and id(caller) not in self._checked:
+            if code.co_filename.startswith("<frozen importlib"):  # a lazy import of torch's
+                self._opaque = frame
+        elif trust is Trust.KERNEL:
+            self._framework.kernel_call(caller or frame)
+            self._opaque = frame
+        elif trust is Trust.REFUSED:
+            self.refuse(f"calls {code.co_name} in {frame.f_globals.get('__name__')}")
+            self._opaque = frame
+        else:
+            # A generator is called again for each item. This flag of its frame is otherwise
+            # unused, and unlike a set of frames it keeps no variables alive.
+            if frame.f_trace_lines:
+                self.reach.enter(frame)
+                frame.f_trace_lines = not code.co_flags & inspect.CO_GENERATOR
+            self._checked[id(frame)] = access_of(code)
+
+    def _native_call(self, function: Any, frame: FrameType) -> None:
+        if not native.is_allowed(function):
+            self.refuse(f"calls {native.name_of(function)}, which cannot be undone")
+        self._framework.native_call(function, frame)
+
+    def _trust_in(self, code: CodeType, names: dict[str, Any]) -> Trust:
+        # By id, since two dataclasses with the same fields have methods with equal code.
+        if (known := self._trust.get(id(code))) is None:
+            known = code, self._framework.trust_in(code, names.get("__name__"))
+            self._trust[id(code)] = known
+        return known[1]
+
+    def _is_users(self, code: CodeType) -> bool:
+        return self._framework.trust_in(code, "") is Trust.USER
+
+    def _keep_listening(self, frame: FrameType) -> None:
+        """Python drops a profiling hook that raises, and `finally` blocks would then run unseen.
+
+        So a tracing hook, which hears of the exception first, puts it back.
+        """
+        tracer = sys.gettrace()
+        frames = [(it, it.f_trace) for it in (frame, frame.f_back) if it]
+
+        def put_back(*_: object) -> None:
+            sys.settrace(tracer)
+            for it, own in frames:
+                it.f_trace = own
+            frames.clear()
+            sys.setprofile(self._event)
+
+        for it, _ in frames:
+            it.f_trace = put_back
+        sys.settrace(put_back)
+
+
+@contextlib.contextmanager
+def _profiling(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    earlier = sys.getprofile()
+    is_cprofile = isinstance(earlier, cProfile.Profile)
+    if not (earlier is None or is_cprofile or inspect.isroutine(earlier)):
+        raise Refused("a profiler is running, which the probe could not start again")
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        if isinstance(earlier, cProfile.Profile):
+            earlier.enable()
+        else:
+            sys.setprofile(earlier)
+
+
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    """Drops what this thread prints, logs or warns. The live call has said it already."""
+    thread = threading.get_ident()
+
+    def on_other_threads(original: Callable[..., Any]) -> Callable[..., Any]:
+        def muted(*args: Any, **kwargs: Any) -> Any:
+            return None if threading.get_ident() == thread else original(*args, **kwargs)
+
+        return muted
+
+    with contextlib.ExitStack() as undo:
+        for owner, name in ((builtins, "print"), (logging.Logger, "_log"), (warnings, "warn")):
+            original = getattr(owner, name)
+            undo.callback(setattr, owner, name, original)
+            setattr(owner, name, on_other_threads(original))
+        undo.enter_context(warnings.catch_warnings())  # for those that torch gives from C++
+        warnings.simplefilter("ignore")
+        yield

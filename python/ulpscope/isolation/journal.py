@@ -1,0 +1,200 @@
+"""Saves Python objects before a replay may change them, and puts them back afterwards."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import CellType, MemberDescriptorType
+from typing import Any
+
+from .native import native_base
+
+_ABSENT = object()
+_MAX_COPIED_BYTES = 4 << 20  # of one array
+
+# It is given the object and what was saved of it.
+Restorer = Callable[[Any, Any], object]
+
+
+@dataclass
+class Entry:
+    """What is known of one object. Nothing here but `target` may refer to it: see `prune`."""
+
+    target: Any
+    saved: dict[object, tuple[Restorer, Any]] = field(default_factory=dict)  # by the part saved
+    walked_for: set[object] = field(default_factory=set)
+    # The ids of its attributes when it was first met. Any others were set during the replay.
+    first_attributes: frozenset[int] | None = None
+    is_new: bool = False  # the replay built it, so there is nothing to put back
+
+
+class Journal:
+    """Each part of an object is saved once, at its first mention, and restored in place."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, Entry] = {}
+        self.has_undone = False  # whether the replay changed anything
+
+    def entry(self, target: object) -> Entry:
+        if id(target) not in self._entries:
+            self._entries[id(target)] = Entry(target)
+        return self._entries[id(target)]
+
+    def save(self, target: Any, part: object, read: Callable[[Any], Any], put: Restorer) -> None:
+        """`put` returns whether it had anything to undo."""
+        saved = self.entry(target).saved
+        if part not in saved:
+            saved[part] = (put, read(target))
+
+    def save_items(self, container: Any) -> None:
+        self.save(container, "items", items_of, _put_items)
+
+    def save_keys(self, table: dict[str, Any], keys: Iterable[str]) -> None:
+        """Only those, since another thread may be setting others."""
+        for key in keys:
+            self.save(table, ("key", key), lambda t: (key, t.get(key, _ABSENT)), _put_key)  # noqa: B023
+
+    def save_class_attributes(self, cls: type, names: Iterable[str]) -> None:
+        for name in names:
+            self.save(cls, name, lambda c: (name, vars(c).get(name, _ABSENT)), _put_in_class)  # noqa: B023
+
+    def save_slot(self, owner: object, slot: MemberDescriptorType) -> None:
+        self.save(owner, slot, lambda it: (slot, slot_value(it, slot)), _put_in_slot)
+
+    def save_cell(self, cell: CellType) -> None:
+        self.save(cell, "cell", _contents, _put_in_cell)
+
+    def save_array(self, array: Any) -> None:
+        """A large one is made read-only in place of a copy, so that a write ends the replay."""
+        if not array.flags.writeable:
+            return
+        if array.nbytes <= _MAX_COPIED_BYTES:
+            self.save(array, "values", lambda it: it.copy(), _put_in_array)
+        else:
+            self.save(array, "values", _lock, lambda it, _: it.setflags(write=True))
+
+    def prune(self) -> None:
+        """Lets go of objects that nothing else holds, which would keep their tensors alive."""
+        unheld = _references(Entry(object()))
+        for key in list(self._entries):
+            if _references(self._entries[key]) <= unheld:
+                del self._entries[key]
+
+    def undo(self) -> None:
+        """Latest first, so that where two records overlap, the older one stands."""
+        self.prune()
+        with contextlib.ExitStack() as restorers:  # one that raises must not stop the others
+            for entry in self._entries.values():
+                for put, state in entry.saved.values():
+                    restorers.callback(self._put, put, entry.target, state)
+        self._entries.clear()
+
+    def _put(self, put: Restorer, target: object, state: object) -> None:
+        self.has_undone |= bool(put(target, state))
+
+
+def _references(entry: Entry) -> int:
+    return sys.getrefcount(entry.target)
+
+
+def items_of(container: Any) -> list[Any]:
+    """For a dict, keys and values in turn. No method of a subclass is called."""
+    base: Any = native_base(type(container))
+    if issubclass(base, dict):
+        return [part for pair in list(base.items(container)) for part in pair]
+    return list(base.__iter__(container))
+
+
+def _put_items(container: Any, items: list[Any]) -> bool:
+    now = items_of(container)
+    if len(now) == len(items) and all(map(operator.is_, now, items)):
+        return False
+    base: Any = native_base(type(container))
+    if issubclass(base, dict):
+        _put_pairs(base, container, dict(zip(items[::2], items[1::2], strict=True)))
+    else:
+        base.clear(container)
+        (base.update if base is set else base.extend)(container, items)
+    return True
+
+
+def _put_pairs(base: Any, table: Any, pairs: Mapping[Any, Any]) -> None:
+    """Never empties the table unless its order has changed: it may be a module's globals."""
+    for key in [key for key in base.keys(table) if key not in pairs]:
+        base.__delitem__(table, key)
+    if not all(map(operator.is_, base.keys(table), pairs)):
+        base.clear(table)
+    for key, value in pairs.items():
+        (base if base is collections.OrderedDict else dict).__setitem__(table, key, value)
+
+
+def _put_key(table: dict[str, Any], saved: tuple[str, object]) -> bool:
+    key, value = saved
+    if table.get(key, _ABSENT) is value:
+        return False
+    if value is _ABSENT:
+        del table[key]
+    else:
+        table[key] = value
+    return True
+
+
+def _put_in_class(cls: type, saved: tuple[str, object]) -> bool:
+    name, value = saved
+    if vars(cls).get(name, _ABSENT) is value:
+        return False
+    if value is _ABSENT:
+        type.__delattr__(cls, name)
+    else:
+        type.__setattr__(cls, name, value)
+    return True
+
+
+def slot_value(owner: object, slot: MemberDescriptorType) -> object:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return _ABSENT
+
+
+def _put_in_slot(owner: object, saved: tuple[MemberDescriptorType, object]) -> bool:
+    slot, value = saved
+    if slot_value(owner, slot) is value:
+        return False
+    if value is _ABSENT:
+        slot.__delete__(owner)
+    else:
+        slot.__set__(owner, value)
+    return True
+
+
+def _contents(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _put_in_cell(cell: CellType, value: object) -> bool:
+    if _contents(cell) is value:
+        return False
+    if value is _ABSENT:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value
+    return True
+
+
+def _put_in_array(array: Any, values: Any) -> bool:
+    if array.tobytes() == values.tobytes():
+        return False
+    array[...] = values
+    return True
+
+
+def _lock(array: Any) -> None:
+    array.setflags(write=False)

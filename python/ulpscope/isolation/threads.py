@@ -1,0 +1,64 @@
+"""What the script's other threads can get at, and would see a replay change."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from . import native
+from .bytecode import access_of
+from .journal import items_of
+
+_MAX_OBJECTS = 100_000
+_MAX_ITEMS = 64  # of one container
+
+
+def shared_objects(is_users: Callable[[CodeType], bool]) -> set[int]:
+    """The ids of what the user's functions on other threads use, or call others that use."""
+    stacks = sys._current_frames()
+    del stacks[threading.get_ident()]
+    frames = [frame for top in stacks.values() for frame, _ in traceback.walk_stack(top)]
+    return _reached_by([frame for frame in frames if is_users(frame.f_code)], is_users)
+
+
+def _reached_by(frames: Iterable[FrameType], is_followed: Callable[[CodeType], bool]) -> set[int]:
+    found: set[int] = set()
+    waiting: list[tuple[object, CodeType]] = []
+    seen: set[tuple[int, CodeType]] = set()
+
+    def start(code: CodeType, names: dict[str, Any], variables: Iterable[object]) -> None:
+        used = (names[name] for name in access_of(code).globals_read & names.keys())
+        waiting.extend((value, code) for value in (*used, *variables))
+
+    for frame in frames:
+        is_function = frame.f_locals is not frame.f_globals
+        start(frame.f_code, frame.f_globals, list(frame.f_locals.values()) if is_function else ())
+    while waiting and len(seen) < _MAX_OBJECTS:
+        value, code = waiting.pop()
+        if type(value) in native.IMMUTABLE or (id(value), code) in seen:
+            continue
+        seen.add((id(value), code))
+        found.add(id(value))
+        if type(value) is FunctionType:
+            if is_followed(value.__code__):
+                start(value.__code__, value.__globals__, value.__closure__ or ())
+        elif native.is_holder(value):
+            parts = gc.get_referents(value)
+            # A method's `self` is read with the names of that method.
+            own = next((it.__code__ for it in parts if type(it) is FunctionType), code)
+            waiting += [(part, own) for part in parts]
+        elif issubclass(type(value), (*native.CONTAINERS, tuple)):
+            waiting += [(item, code) for item in items_of(value)[:_MAX_ITEMS]]
+        elif type(value).__dictoffset__ and not isinstance(value, type):
+            table, names = native.attributes_of(value), access_of(code).names
+            waiting += [(table[name], code) for name in names & table.keys()]
+            methods = (vars(cls).get(name) for cls in type(value).__mro__ for name in names)
+            for method in methods:
+                if type(method) is FunctionType and is_followed(method.__code__):
+                    start(method.__code__, method.__globals__, [value])
+    return found

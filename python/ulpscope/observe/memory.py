@@ -1,0 +1,48 @@
+"""How much memory this process uses on a device, and the most that it has used."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Usage:
+    now: int  # bytes
+    peak: int
+
+
+def usage(device: torch.device) -> Usage | None:
+    """By torch's allocator, or resident memory for the host. None where the system won't say."""
+    if device.type == "cpu":
+        return _resident()
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "max_memory_allocated"):
+        return None
+    return Usage(backend.memory_allocated(device), backend.max_memory_allocated(device))
+
+
+def _resident() -> Usage | None:
+    try:
+        with open("/proc/self/status", "rb", buffering=0) as file:
+            found = re.search(rb"VmHWM:\s*(\d+) kB\s+VmRSS:\s*(\d+)", file.read(4096))
+    except OSError:
+        return None
+    return Usage(int(found[2]) << 10, int(found[1]) << 10) if found else None
+
+
+def release_host_memory() -> None:
+    """Hands freed memory back to the system. glibc keeps it, and it then counts as resident."""
+    with contextlib.suppress(ImportError, OSError, AttributeError, TypeError):
+        _libc().malloc_trim(0)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _libc() -> object:
+    import ctypes  # here, as Python can be built without it
+
+    return ctypes.CDLL(None)
