@@ -42,9 +42,12 @@ class _Operation:
 
 class LossTape:
     def __init__(self, outputs: dict[int, Tensor]) -> None:
-        self._slots: dict[int, tuple[weakref.ref[Tensor], _Slot]] = {}  # by the tensor's id
+        # By the tensor's id, with whether it had a gradient when it was made.
+        self._slots: dict[int, tuple[weakref.ref[Tensor], _Slot, bool]] = {}
         for index, tensor in outputs.items():
-            self._slots[id(tensor)] = weakref.ref(tensor), _Slot(index)
+            self._assign(tensor, _Slot(index))
+        self._output_nodes = {_number(tensor.grad_fn) for tensor in outputs.values()}
+        self._has_hole = False
         self._next = max(outputs) + 1
         self._operations: list[_Operation] = []
         self._kept_bytes = 0
@@ -53,12 +56,12 @@ class LossTape:
     @property
     def is_complete(self) -> bool:
         """False if the loss came through compiled code, a custom function or another model."""
-        return self._loss is not None
+        return self._loss is not None and not self._has_hole
 
     def record(self, function: Any, args: Any, kwargs: Any, result: object) -> None:
         """`result` is the tensor that was written, for an operation in place."""
         results = list(tensors_in(result))
-        if self.is_complete or len(self._operations) >= _MAX_OPERATIONS or not results:
+        if self._loss is not None or len(self._operations) >= _MAX_OPERATIONS or not results:
             return
         leaves, shape = tree_flatten((args, kwargs))
         # A function among the arguments would be the user's Python.
@@ -67,9 +70,8 @@ class LossTape:
         leaves = [self._slot_of(leaf) or self._keep(leaf) for leaf in leaves]
         slots = [_Slot(self._next + index) for index in range(len(results))]
         self._next += len(slots)
-        self._slots.update(
-            {id(t): (weakref.ref(t), s) for t, s in zip(results, slots, strict=True)}
-        )
+        for tensor, slot in zip(results, slots, strict=True):
+            self._assign(tensor, slot)
         state = torch.is_grad_enabled(), autocast_state([results[0].device])
         self._operations.append(_Operation(function, leaves, shape, slots, *state))
 
@@ -94,18 +96,42 @@ class LossTape:
         return values[self._loss]
 
     def _slot_of(self, leaf: object) -> _Slot | None:
-        reference, slot = self._slots.get(id(leaf), (None, None))
-        return slot if reference and reference() is leaf else None
+        """A custom autograd function gives its result a gradient that the tape did not record."""
+        reference, slot, had_gradient = self._slots.get(id(leaf), (None, None, False))
+        if reference is None or (tensor := reference()) is not leaf or tensor is None:
+            return None
+        return slot if had_gradient == tensor.requires_grad else None
+
+    def _assign(self, tensor: Tensor, slot: _Slot) -> None:
+        self._slots[id(tensor)] = weakref.ref(tensor), slot, tensor.requires_grad
+
+    def _depends_on_outputs(self, tensor: Tensor) -> bool:
+        """Walks back through the autograd nodes that were made after the model's outputs."""
+        first = min(self._output_nodes)
+        waiting: list[Any] = [tensor.grad_fn]
+        seen = set()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen and _number(node) >= first:
+                if _number(node) in self._output_nodes:
+                    return True
+                seen.add(node)
+                waiting += (earlier for earlier, _ in node.next_functions)
+        return False
 
     def _keep(self, leaf: object) -> object:
         if not isinstance(leaf, Tensor):
             return leaf
         with unseen(leaf):
+            self._has_hole |= torch.is_grad_enabled() and self._depends_on_outputs(leaf)
             held = Held(leaf, leaf.detach(), leaf.numel() * leaf.element_size())
         if not may_keep(self._kept_bytes + held.bytes, leaf.device):
             held.release()
         self._kept_bytes += held.bytes
         return held
+
+
+def _number(node: Any) -> int:
+    return int(node._sequence_nr())
 
 
 def _run(operation: _Operation, values: dict[_Slot, Tensor]) -> dict[_Slot, Tensor]:

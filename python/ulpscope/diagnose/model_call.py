@@ -15,6 +15,7 @@ from ..observe.measure import Reading, contents_of, on_gradient, unseen
 from ..observe.models import is_compiled, unwrap
 from ..observe.nested import floats_in
 from ..observe.source import Frame, script_stack
+from ..torch_internals import REPLAYS
 from .ambient import CPU, RandomState, accelerators, autocast_state
 from .kept_inputs import Argument, Held, KeptInputs, may_keep
 from .live_trace import LiveTrace
@@ -94,7 +95,7 @@ class ModelCall:
         for index, tensor in trained.items():
             on_gradient(tensor, _gradient_keeper(weakref.ref(self), index))
         size = sum(tensor.numel() * tensor.element_size() for tensor in trained.values())
-        if not may_keep(size, self.device):
+        if not (may_keep(size, self.device) or REPLAYS.missing):
             self.tape = LossTape(trained)
         if not trained:
             self.frozen_outputs = [Reading(contents_of(tensor)) for tensor in outputs[:4]]
