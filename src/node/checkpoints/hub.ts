@@ -5,12 +5,14 @@ import { SAFETENSORS_DTYPES } from "../../checkpoint/safetensors";
 import { asFailure, Failure } from "../../failure";
 import { byteLength } from "../../numeric/tensor";
 import type { Location } from "../tensors/location";
+import { HubClient } from "./hub-client";
 import type * as Hub from "./hub-library";
 
-const ADDRESS = /^hf:\/\/([\w.-]+(?:\/[\w.-]+)?)(?:@([^/]+))?(?:\/(.+))?$/;
+/** As in huggingface_hub, only the Hub's own refs may have a bare slash. A branch writes it as %2F. */
+const ADDRESS =
+  /^hf:\/\/([\w.-]+(?:\/[\w.-]+)?)(?:@(refs\/(?:pr\/\d+|convert\/[\w.-]+)|[^/]+))?(?:\/(.+))?$/;
 /** Asked for by name, which saves a request and works on mirrors that serve only downloads. */
 const USUAL_FILES = ["model.safetensors", "model.safetensors.index.json"];
-const TIMEOUT_MS = 30_000;
 
 /** A path as it is. Only an `hf://` address goes to the network. */
 export async function locate(address: string, signal?: AbortSignal): Promise<Location> {
@@ -24,9 +26,11 @@ async function listHubModel(address: string, signal?: AbortSignal): Promise<Loca
   const [, repo, revision, path] = ADDRESS.exec(address) ?? [];
   if (!repo)
     throw new Failure("usage", `${address} is not of the form hf://org/model[@revision][/file].`);
-  const parsed = await fetchHeaders(repo, revision, path ? [path] : USUAL_FILES, signal).catch(
+  const client = new HubClient(signal);
+  const model = { repo, revision: revision?.replace(/%2F/gi, "/") };
+  const parsed = await fetchHeaders(client, model, path ? [path] : USUAL_FILES).catch(
     (error: unknown) => {
-      throw explain(address, error);
+      throw explain(client, address, error);
     },
   );
 
@@ -54,35 +58,22 @@ async function listHubModel(address: string, signal?: AbortSignal): Promise<Loca
 
 /** From the first of `paths` that exists. */
 async function fetchHeaders(
-  repo: string,
-  revision: string | undefined,
+  client: HubClient,
+  model: { repo: string; revision?: string },
   [path, ...others]: string[],
-  signal?: AbortSignal,
 ): Promise<SafetensorsParseFromRepo> {
   const { parseSafetensorsMetadata }: typeof Hub = createRequire(__filename)("./hub.js");
-  const deadline = () =>
-    AbortSignal.any([AbortSignal.timeout(TIMEOUT_MS), ...(signal ? [signal] : [])]);
   try {
     return await parseSafetensorsMetadata({
-      repo,
-      revision,
+      ...model,
       path,
-      hubUrl: process.env.HF_ENDPOINT?.replace(/\/$/, "") || undefined,
-      accessToken: process.env.HF_TOKEN || undefined,
-      fetch: async (url, init) => withEtag(await fetch(url, { ...init, signal: deadline() })),
+      hubUrl: client.url,
+      fetch: client.fetch,
     });
   } catch (error) {
     if (others.length === 0 || !isMissing(error)) throw error;
-    return fetchHeaders(repo, revision, others, signal);
+    return fetchHeaders(client, model, others);
   }
-}
-
-/** The library insists on an ETag, which listing has no use for and which some mirrors drop. */
-function withEtag(response: Response): Response {
-  if (!response.ok || response.headers.has("etag")) return response;
-  const headers = new Headers(response.headers);
-  headers.set("etag", '""');
-  return new Response(response.body, { status: response.status, headers });
 }
 
 /** The Hub answers for a private model as for one that does not exist. */
@@ -96,16 +87,24 @@ function isMissing(error: unknown): boolean {
   );
 }
 
-function explain(address: string, error: unknown): Failure {
+function explain(client: HubClient, address: string, error: unknown): Failure {
+  if (client.rateLimit) return client.rateLimit;
   const { message } = asFailure(error);
   if (isMissing(error)) {
     return new Failure(
       "not-found",
-      `The Hub shows no safetensors weights at ${address}. Check the name, and for a private or gated model set HF_TOKEN.`,
+      `The Hub shows no safetensors weights at ${address}. Check the address. ${accessAdvice(client)}`,
     );
   }
   return new Failure(
     "hub-unavailable",
     `Cannot list ${address}: ${message}. Check the network and HF_ENDPOINT, or download the model and open its folder.`,
   );
+}
+
+function accessAdvice({ token, isTokenRefused }: HubClient): string {
+  if (!token) return "For a private or gated model, run `hf auth login` or set HF_TOKEN.";
+  return isTokenRefused
+    ? `The Hub refused the token in ${token.source}: for a private or gated model, renew it with \`hf auth login\`.`
+    : `If the model is private or gated, the token in ${token.source} has no access to it.`;
 }
