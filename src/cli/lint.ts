@@ -45,13 +45,14 @@ function addRules(listed: string, earlier: string[]): string[] {
 
 function asText({ findings, files, skipped }: Linter.LintResult): string {
   const verdict = findings.length > 0 ? counted(findings.length, "finding") : "No findings";
+  const rest = skipped.length > 0 ? `, and ${skipped.length} not checked` : "";
   const lines = [
     ...findings.flatMap(({ file, line, column, severity, kind, message, fix }) => [
       `${file}:${line}:${column}: ${severity}: ${message} [${kind}]`,
       `  Fix: ${fix}`,
     ]),
     ...skipped.map(({ file, reason }) => `Not checked: ${file}: ${reason}`),
-    `${verdict} in ${counted(files, "file")}.`,
+    `${verdict} in ${counted(files, "file")}${rest}.`,
   ];
   return `${lines.map(printable).join("\n")}\n`;
 }

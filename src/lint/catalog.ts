@@ -4,6 +4,7 @@ import { acceleratePrecision } from "./rules/accelerate-precision";
 import { autocastScope } from "./rules/autocast-scope";
 import { checkpointOmitsScaler } from "./rules/checkpoint-omits-scaler";
 import { clipBeforeUnscale } from "./rules/clip-before-unscale";
+import { configSyntax } from "./rules/config-syntax";
 import { deepspeedBothPrecisions } from "./rules/deepspeed-both-precisions";
 import { deepspeedDtypes } from "./rules/deepspeed-dtypes";
 import { deepspeedLossScale } from "./rules/deepspeed-loss-scale";
@@ -26,6 +27,7 @@ export const RULES: readonly AnyRule[] = [
   maskOverflow,
   positionsIn16Bits,
   fp8Dimensions,
+  configSyntax,
   deepspeedBothPrecisions,
   deepspeedLossScale,
   deepspeedDtypes,

@@ -1,6 +1,6 @@
 import { Failure } from "../failure";
 import { RULES } from "./catalog";
-import { isDeepSpeedConfig } from "./config/deepspeed";
+import { isDeepSpeedConfig, looksLikeDeepSpeedConfig } from "./config/deepspeed";
 import { parseJson, parseYaml } from "./config/parse";
 import { PythonSyntax } from "./python/parse";
 import { traceModule } from "./python/trace-module";
@@ -46,12 +46,14 @@ export class FileLinter {
   private hazardsIn(text: string): Hazard[] {
     const syntax = this.python(text);
     if (syntax) return apply("python", traceModule(syntax.module(), unwrap));
-    if (this.language === "yaml") {
-      const root = parseYaml(text);
-      return root ? apply("accelerate", root) : [];
-    }
-    const root = parseJson(text);
-    return root && isDeepSpeedConfig(root) ? apply("deepspeed", root) : [];
+    const isYaml = this.language === "yaml";
+    const { root, fault } = isYaml ? parseYaml(text) : parseJson(text);
+    const isConfig = isYaml || (root && isDeepSpeedConfig(root));
+    const isBroken = fault && (isConfig || looksLikeDeepSpeedConfig(text));
+    return [
+      ...(isBroken ? apply("syntax", { text, fault }) : []),
+      ...(root && isConfig ? apply(isYaml ? "accelerate" : "deepspeed", root) : []),
+    ];
   }
 }
 

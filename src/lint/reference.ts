@@ -5,6 +5,7 @@ const FILES: Record<keyof Subjects, { title: string; fence: string }> = {
   python: { title: "Python", fence: "python" },
   deepspeed: { title: "DeepSpeed JSON", fence: "json" },
   accelerate: { title: "Accelerate YAML", fence: "yaml" },
+  syntax: { title: "DeepSpeed JSON, Accelerate YAML", fence: "yaml" },
 };
 
 /** The text of docs/rules.md. */

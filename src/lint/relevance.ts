@@ -8,8 +8,9 @@ const TRAINING_IMPORT =
 
 const SIGNS: Record<Language, RegExp> = {
   python: TRAINING_IMPORT,
-  json: /"(?:zero_optimization|train_batch_size|train_micro_batch_size_per_gpu)"|"(?:fp16|bf16|bfloat16)"\s*:\s*\{/,
-  yaml: /^\uFEFF?distributed_type[ \t]*:[ \t]*["']?[A-Z_]+\b/m,
+  json: /\b(?:zero_optimization|train_batch_size|train_micro_batch_size_per_gpu)["':]|"(?:fp16|bf16|bfloat16)"\s*:\s*\{/,
+  // Either key will do, since a mistake may hide the other. Indented ones are inside another tool's file.
+  yaml: /^\uFEFF?\t*(?:distributed_type|compute_environment)[ \t]*:[ \t]*["']?[A-Z_]+\b/m,
 };
 
 /** Whether any rule could have something to say about this text. */

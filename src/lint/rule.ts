@@ -1,3 +1,4 @@
+import type { SyntaxFault } from "./config/syntax";
 import type { ConfigNode } from "./config/tree";
 import type { Trace } from "./python/trace";
 
@@ -34,6 +35,8 @@ export interface Subjects {
   python: Trace;
   deepspeed: ConfigNode;
   accelerate: ConfigNode;
+  /** Either kind of config, if it cannot be parsed. */
+  syntax: { text: string; fault: SyntaxFault };
 }
 
 export interface Rule<Subject extends keyof Subjects> {

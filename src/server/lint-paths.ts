@@ -100,6 +100,12 @@ function lintFile(file: string): LintFinding[] {
   }
   // The decoder drops a byte order mark, which editors do not count as a column.
   const text = new TextDecoder().decode(readFileSync(file));
+  if (text.includes("\0")) {
+    throw new Failure(
+      "not-utf8",
+      "It has zero bytes, as UTF-16 does, and Python cannot read it so. Save it as UTF-8.",
+    );
+  }
   const document = TextDocument.create(file, language, 0, text);
   return new FileLinter(language).lint(text).map(({ rule, severity, message, fix, at }) => {
     const { line, character } = document.positionAt(at.from);

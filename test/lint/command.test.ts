@@ -35,6 +35,20 @@ test("exits with 1 on an error, and on a warning only when strict", () => {
   });
 });
 
+test("a config that cannot be parsed does not pass", () => {
+  const yaml = "distributed_type: FSDP\nfsdp_config:\n  fsdp_version: 2\n";
+  const folder = folderWith({
+    "tab.yaml": yaml.replace("  ", "\t"),
+    "wide.yaml": Buffer.from(`\uFEFF${yaml}`, "utf16le"),
+  });
+  const { status, stdout } = run(folder);
+  expect(status).toBe(1);
+  expect(stdout).toMatch(/tab\.yaml:3:1: error: Accelerate cannot parse .* there is a tab here/);
+  expect(stdout).toMatch(/Not checked: .*wide\.yaml: .*UTF-16/);
+  expect(stdout).toContain("1 finding in 1 file, and 1 not checked.");
+  expect(run(join(folder, "wide.yaml")).status).toBe(2);
+});
+
 test("says what it could not check", () => {
   const deep = `import torch\n${"x = x.T\n".repeat(20_000)}x + 1e-8\n`;
   const folder = folderWith({

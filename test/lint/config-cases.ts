@@ -6,7 +6,24 @@ const zero = (stage: number | string, settings: object) => ({
   zero_optimization: { stage, ...settings },
 });
 
-export const DEEPSPEED: [config: object, reports: string[]][] = [
+const ZERO = '"zero_optimization": {"stage": 2}';
+
+/** A string is the file's text. */
+export const DEEPSPEED: [config: object | string, reports: string[]][] = [
+  [`{\n"fp16": {"enabled": false,\n${ZERO}\n}`, ["error config-syntax"]],
+  [`{\n"optimizer": {"params": {}\n,\n${ZERO}\n}`, ["error config-syntax"]],
+  ['{\n"fp16": {\n"ena', ["error config-syntax"]],
+  [`{\n"steps_per_print": 5},\n${ZERO}\n}`, ["error config-syntax"]],
+  [`{\n${ZERO},\n"name": "run\n}`, ["error config-syntax"]],
+  [`{\n${ZERO},\n"betas": [0.9, 0.95\n}`, ["error config-syntax"]],
+  [`{\n"steps_per_print": 5\n${ZERO}\n}`, ["warning config-syntax"]],
+  ["{\nzero_optimization: {\nstage: 2\n}\n}", ["warning config-syntax"]],
+  [`{\n// A comment\n${ZERO},\n}`, []],
+  [{ fp16: { enabled: "True" }, bf16: { enabled: "YES" } }, ["error deepspeed-both-precisions"]],
+  [fp16({ fp16_master_weights_and_grads: "True" }), ["error deepspeed-dtypes"]],
+  [fp16({ loss_scale: 128, consecutive_hysteresis: "False" }), []],
+  [zero(3, { offload_param: { device: "CPU" } }), ["error deepspeed-offload"]],
+  [{ ...bf16(), data_types: { param_dtype: "BF16" } }, ["error deepspeed-dtypes"]],
   [{ ...fp16({}), ...bf16() }, ["error deepspeed-both-precisions"]],
   [{ ...fp16({}), bfloat16: { enabled: true } }, ["error deepspeed-both-precisions"]],
   [{ fp16: { enabled: "auto" }, ...bf16() }, []],
@@ -49,6 +66,25 @@ const deepspeed = (settings: string, rest = "") =>
   `distributed_type: DEEPSPEED\nnum_processes: 1\ndeepspeed_config: {${settings}}\n${rest}\n`;
 
 export const ACCELERATE: [config: string, reports: string[]][] = [
+  [local("dynamo_config:\n\tdynamo_backend: EAGER"), ["error config-syntax"]],
+  [local("mixed_precision:\tbf16"), ["error config-syntax"]],
+  [local("mixed_precision: bf16\t# note"), ["error config-syntax"]],
+  [local("main_training_function: a\tb"), ["error config-syntax"]],
+  [`\t${local("")}`, ["error config-syntax"]],
+  [`compute_environment: LOCAL_MACHINE\n  ${local("")}`, ["error config-syntax"]],
+  [local("main_training_function: 'main"), ["error config-syntax"]],
+  [local("use_cpu:true"), ["error config-syntax"]],
+  [local("---\nuse_cpu: true"), ["error config-syntax"]],
+  [
+    `compute_environment: LOCAL_MACHINE\n${deepspeed("zero_stage: 2").toLowerCase()}`,
+    ["error accelerate-deepspeed"],
+  ],
+  ["distributed_type:FSDP\n", ["error config-syntax"]],
+  [local("#\tnote\nmain_training_function: 'a\tb'"), []],
+  [local("main_training_function: |\n  a\tb\nuse_cpu: true\nuse_cpu: false"), []],
+  [local("mixed_precision: FP8\nfp8_config: {backend: te, fp8_format: hybrid}"), []],
+  [deepspeed("zero_stage: 3, offload_param_device: CPU, offload_optimizer_device: None"), []],
+  [deepspeed("zero_stage: 2, offload_param_device: Cpu"), ["warning accelerate-deepspeed"]],
   [local("mixed_precision: no"), ["error accelerate-precision"]],
   [local("mixed_precision: bfloat16"), ["error accelerate-precision"]],
   [local("bf16: true"), ["error accelerate-precision"]],

@@ -10,12 +10,15 @@ from typing import Any
 from unittest import mock
 
 
-def start_deepspeed(config: dict[str, Any]) -> None:
+def start_deepspeed(config: dict[str, Any] | str) -> None:
     """Everything that `deepspeed.initialize` checks before it builds kernels."""
+    import hjson
     import torch
     from deepspeed.runtime.config import DeepSpeedConfig
     from deepspeed.runtime.engine import DeepSpeedEngine
 
+    if isinstance(config, str):
+        config = hjson.loads(config)  # as DeepSpeedConfig reads a file
     engine = DeepSpeedEngine.__new__(DeepSpeedEngine)
     torch.nn.Module.__init__(engine)
     engine._config = DeepSpeedConfig({"train_batch_size": 1, **config})

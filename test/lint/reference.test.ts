@@ -6,7 +6,12 @@ import { referencePage } from "../../src/lint/reference";
 import { root } from "../paths";
 import { lint } from "./check";
 
-const LANGUAGES = { python: "python", deepspeed: "json", accelerate: "yaml" } as const;
+const LANGUAGES = {
+  python: "python",
+  deepspeed: "json",
+  accelerate: "yaml",
+  syntax: "yaml",
+} as const;
 
 test("the reference page is up to date", async () => {
   await expect(referencePage()).toMatchFileSnapshot(join(root, "docs", "rules.md"));

@@ -34,7 +34,12 @@ test.for(
 });
 
 test("every prefix of every example is checked without a crash", () => {
-  const languages = { python: "python", deepspeed: "json", accelerate: "yaml" } as const;
+  const languages = {
+    python: "python",
+    deepspeed: "json",
+    accelerate: "yaml",
+    syntax: "yaml",
+  } as const;
   for (const { subject, example } of RULES) {
     const linter = new FileLinter(languages[subject]);
     for (let end = 0; end <= example.wrong.length; end++) {

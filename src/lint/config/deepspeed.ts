@@ -9,15 +9,27 @@ export function isDeepSpeedConfig(root: ConfigNode): boolean {
   );
 }
 
+const TELLING_KEY =
+  /^[ \t{]*["']?((zero_optimization|train_micro_batch_size_per_gpu)["']?\s*:|(fp16|bf16)["']?\s*:\s*\{)/m;
+
+/** For text with a syntax fault, which may have put the telling keys out of the tree's top level. */
+export function looksLikeDeepSpeedConfig(text: string): boolean {
+  return TELLING_KEY.test(text);
+}
+
 export function bf16Section(root: ConfigNode): ConfigNode | undefined {
   return setting(root, "bf16") ?? setting(root, "bfloat16");
 }
 
-/** Undefined for "auto". */
+/** As pydantic reads a switch, in any letter case. False if it is absent, and undefined for "auto". */
+export function isOn(node: ConfigNode | undefined): boolean | undefined {
+  const value = String(node?.value ?? false);
+  if (/^(true|t|yes|y|on|1)$/i.test(value)) return true;
+  return /^(false|f|no|n|off|0)$/i.test(value) ? false : undefined;
+}
+
 export function isEnabled(section: ConfigNode | undefined): boolean | undefined {
-  const value = String(setting(section, "enabled")?.value ?? false).toLowerCase();
-  if (value === "true" || value === "1") return true;
-  return value === "false" || value === "0" ? false : undefined;
+  return isOn(setting(section, "enabled"));
 }
 
 export function modelDtype(root: ConfigNode): "fp16" | "bf16" | "fp32" | undefined {

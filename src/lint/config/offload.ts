@@ -17,7 +17,7 @@ export function* checkOffload({ what, device, nvmePath, stage }: Offload): Itera
     yield {
       at,
       message: `DeepSpeed cannot offload to "${value}".`,
-      fix: "Use cpu, nvme or none.",
+      fix: `Use cpu, nvme or none${value === value.toLowerCase() ? "" : ", in lower case"}.`,
     };
   } else if (stage !== undefined && stage < neededStage) {
     yield {

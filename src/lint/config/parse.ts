@@ -1,10 +1,20 @@
-import { type Node as JsonNode, parseTree } from "jsonc-parser";
+import { type Node as JsonNode, type ParseError, parseTree } from "jsonc-parser";
 import { isMap, isNode, isScalar, parseDocument } from "yaml";
 import type { Span } from "../rule";
+import { jsonFault, type SyntaxFault, yamlFault } from "./syntax";
 import type { ConfigNode } from "./tree";
 
+/** With a fault, `root` is what could be made out in spite of it. */
+export interface ParsedConfig {
+  root?: ConfigNode;
+  fault?: SyntaxFault;
+}
+
+/** Python reads and writes these as numbers. */
+const NON_FINITE = /(?:NaN|-?Infinity)(?=\s*[,}\]])/g;
+
 /** DeepSpeed reads Hjson, so comments and trailing commas are allowed. */
-export function parseJson(text: string): ConfigNode | undefined {
+export function parseJson(text: string): ParsedConfig {
   const convert = (node: JsonNode, path: string[], key?: JsonNode): ConfigNode => {
     const properties = node.type === "object" ? (node.children ?? []) : [];
     const entries = properties.flatMap(({ children: [name, value] = [] }): Entry[] =>
@@ -13,12 +23,15 @@ export function parseJson(text: string): ConfigNode | undefined {
     const spanOf = ({ offset, length }: JsonNode) => ({ from: offset, to: offset + length });
     return configNode(spanOf(node), spanOf(key ?? node), path, node.value, entries);
   };
-  const root = parseTree(text.replace(/^\uFEFF/, " "), [], { allowTrailingComma: true });
-  return root && convert(root, []);
+  // An empty list takes their place: it has no value for a rule to judge, and keeps the offsets.
+  const json = text.replace(/^\uFEFF/, " ").replace(NON_FINITE, (it) => "[]".padEnd(it.length));
+  const errors: ParseError[] = [];
+  const root = parseTree(json, errors, { allowTrailingComma: true });
+  return { root: root && convert(root, []), fault: jsonFault(json, errors) };
 }
 
 /** As YAML 1.1, which is what PyYAML reads: a bare `no` is false. */
-export function parseYaml(text: string): ConfigNode | undefined {
+export function parseYaml(text: string): ParsedConfig {
   const spanOf = (node: unknown) => {
     const [from = 0, to = 0] = (isNode(node) && node.range) || [];
     return { from, to };
@@ -32,11 +45,11 @@ export function parseYaml(text: string): ConfigNode | undefined {
     return configNode(spanOf(node ?? key), spanOf(key), path, value, entries);
   };
   // PyYAML takes a lone CR for a line break.
-  const { contents } = parseDocument(text.replace(/\r(?!\n)/g, "\n"), {
-    version: "1.1",
-    uniqueKeys: false,
-  });
-  return isMap(contents) ? convert(contents, [], contents) : undefined;
+  const yaml = text.replace(/\r(?!\n)/g, "\n");
+  const document = parseDocument(yaml, { version: "1.1", uniqueKeys: false, prettyErrors: false });
+  const { contents } = document;
+  const root = isMap(contents) ? convert(contents, [], contents) : undefined;
+  return { root, fault: yamlFault(yaml, document) };
 }
 
 type Entry = [string, ConfigNode];

@@ -1,5 +1,5 @@
 import { checkOffload } from "../config/offload";
-import { numberIn, setting } from "../config/tree";
+import { numberIn, replaceValue, setting } from "../config/tree";
 import type { Rule } from "../rule";
 
 const OWNED_BY_THE_FILE = [
@@ -17,7 +17,7 @@ export const accelerateDeepspeed: Rule<"accelerate"> = {
   id: "accelerate-deepspeed",
   subject: "accelerate",
   severity: "error",
-  explanation: `With a \`deepspeed_config_file\`, Accelerate refuses \`mixed_precision\` and the ZeRO, offload, clipping and accumulation settings in its own config: they belong in that file. Without one, the offload settings are checked as in \`deepspeed-offload\`.`,
+  explanation: `With a \`deepspeed_config_file\`, Accelerate refuses \`mixed_precision\` and the ZeRO, offload, clipping and accumulation settings in its own config: they belong in that file. Without one, the offload settings are checked as in \`deepspeed-offload\`, but in any letter case. \`DEEPSPEED\` itself must be in upper case.`,
   example: {
     wrong: `distributed_type: DEEPSPEED
 mixed_precision: bf16
@@ -29,7 +29,16 @@ deepspeed_config:
   },
 
   *check(root) {
-    if (setting(root, "distributed_type")?.value !== "DEEPSPEED") return;
+    const type = setting(root, "distributed_type");
+    if (!type || String(type.value).toUpperCase() !== "DEEPSPEED") return;
+    if (type.value !== "DEEPSPEED") {
+      yield {
+        at: type.at,
+        message: "Accelerate takes distributed_type only in upper case.",
+        fix: "Write DEEPSPEED.",
+        quickFix: replaceValue(type, "DEEPSPEED"),
+      };
+    }
     const section = setting(root, "deepspeed_config");
     const file = setting(section, "deepspeed_config_file")?.value;
     if (file && file !== "none") {
@@ -50,7 +59,10 @@ deepspeed_config:
       ["parameters", "offload_param"],
       ["optimizer", "offload_optimizer"],
     ] as const) {
-      const device = setting(section, `${prefix}_device`);
+      const given = setting(section, `${prefix}_device`);
+      // Accelerate lowers the case on the way to DeepSpeed, which itself takes no other.
+      const device =
+        typeof given?.value === "string" ? { ...given, value: given.value.toLowerCase() } : given;
       const nvmePath = setting(section, `${prefix}_nvme_path`);
       yield* checkOffload({ what, device, nvmePath, stage });
     }

@@ -1,4 +1,4 @@
-import { bf16Section, modelDtype, zeroStage } from "../config/deepspeed";
+import { bf16Section, isOn, modelDtype, zeroStage } from "../config/deepspeed";
 import { type ConfigNode, replaceValue, setting } from "../config/tree";
 import type { Report, Rule } from "../rule";
 
@@ -71,14 +71,14 @@ function* masterWeights(root: ConfigNode): Iterable<Report> {
   const bf16Master = setting(bf16Section(root), "bf16_master_weights_and_grads");
   const states = setting(bf16Section(root), "bf16_optimizer_states");
   for (const node of [setting(root, "fp16", "fp16_master_weights_and_grads"), bf16Master, states]) {
-    if (node?.value !== true || zeroStage(root) !== 0) continue;
+    if (!node || !isOn(node) || zeroStage(root) !== 0) continue;
     yield {
       at: node.at,
       message: `DeepSpeed refuses ${node.path} without ZeRO.`,
       fix: "Set zero_optimization.stage to 1, 2 or 3, or remove it.",
     };
   }
-  if (states?.value === true && !bf16Master?.value) {
+  if (states && isOn(states) && isOn(bf16Master) === false) {
     yield {
       at: states.at,
       message: "DeepSpeed refuses bf16 optimizer states with fp32 master weights.",

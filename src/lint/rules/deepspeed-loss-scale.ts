@@ -1,4 +1,4 @@
-import { bf16Section, isEnabled } from "../config/deepspeed";
+import { bf16Section, isEnabled, isOn } from "../config/deepspeed";
 import { type ConfigNode, numberIn, setting } from "../config/tree";
 import type { Report, Rule } from "../rule";
 
@@ -65,7 +65,8 @@ function* whenFixed(root: ConfigNode, fp16: ConfigNode, scale: ConfigNode): Iter
   }
   for (const [key, fallback] of DYNAMIC_DEFAULTS) {
     const node = setting(fp16, key);
-    if (!node || (numberIn(node) ?? node.value) === fallback || node.value === "auto") continue;
+    const value = typeof fallback === "boolean" ? isOn(node) : numberIn(node);
+    if (!node || value === fallback || node.value === "auto") continue;
     yield {
       at: node.at,
       severity: "warning",
