@@ -1,6 +1,7 @@
 import { Failure } from "../failure";
 import { byteLength, type Tensor } from "../numeric/tensor";
 import type { AuditFinding } from "./audit/finding";
+import type { ByteSource } from "./source";
 
 /** What every reader gives. Opening one reads no tensor's values. */
 export interface Checkpoint {
@@ -11,6 +12,12 @@ export interface Checkpoint {
   /** What is saved beside the tensors, as text under dotted names: `scaler.scale`. */
   metadata: Map<string, string>;
   tensors: StoredTensor[];
+  /** Audited, but not listed: what a module's `state_dict` leaves out, and the like. */
+  unlisted?: StoredTensor[];
+  /** Other copies of the weights in its folder, such as an fp16 variant. Only an audit opens them. */
+  copies?: { name: string; open(): Checkpoint }[];
+  /** Files that end with values, and hold chunks of the listed tensors. Only an audit asks for them. */
+  chunkFiles?: [file: ByteSource, chunks: () => StoredTensor[]][];
   /** What the reader found wrong, but could read past. */
   defects?: AuditFinding[];
   /** The `quantization_config` of the config.json beside it. */
@@ -32,6 +39,11 @@ export interface StoredTensor extends Tensor {
   offloadDtype?: string;
   /** The scales that one of torch's quantized tensors carries inside it. */
   affine?: { scale: Tensor; zeroPoint: Tensor };
+  /** Where its values begin, in a format that has nothing after them to show that all were written. */
+  file?: ByteSource;
+  begin?: number;
+  /** It is a Python number, or a list of them, and no tensor. */
+  isPythonNumbers?: boolean;
 }
 
 /** A checkpoint as plain data, which can go to another thread or to a page. */
@@ -43,7 +55,11 @@ export interface Listing extends Pick<Checkpoint, "name" | "format" | "size"> {
 /** What is known before the entries, of which `count` will follow. */
 export type Header = Omit<Listing, "tensors"> & { count: number; step?: number };
 
-export interface TensorEntry extends Omit<StoredTensor, "dtype" | "readInto" | "affine"> {
+export interface TensorEntry
+  extends Omit<
+    StoredTensor,
+    "dtype" | "readInto" | "affine" | "file" | "begin" | "isPythonNumbers"
+  > {
   dtype: string;
   bytes: number;
   /** How a quantized weight gives real values: "× weight_scale". */
@@ -78,15 +94,28 @@ export function withoutValues(tensor: Omit<StoredTensor, "readInto">, why: strin
 /** Adds a part's tensors and metadata to `whole`, under `prefix`. */
 export function include(
   whole: Checkpoint,
-  part: Pick<Checkpoint, "tensors" | "metadata" | "size" | "defects">,
+  part: Omit<Checkpoint, "name" | "format" | "quantization">,
   prefix = "",
 ): void {
-  for (const tensor of part.tensors) {
-    whole.tensors.push(prefix ? { ...tensor, name: dotted(prefix, tensor.name) } : tensor);
+  const renamed = (it: StoredTensor) => (prefix ? { ...it, name: dotted(prefix, it.name) } : it);
+  for (const tensor of part.tensors) whole.tensors.push(renamed(tensor));
+  for (const tensor of part.unlisted ?? []) {
+    whole.unlisted ??= [];
+    whole.unlisted.push(renamed(tensor));
   }
+  for (const copy of part.copies ?? []) {
+    whole.copies ??= [];
+    whole.copies.push({ ...copy, name: prefix ? `${prefix}/${copy.name}` : copy.name });
+  }
+  if (part.chunkFiles) whole.chunkFiles = [...(whole.chunkFiles ?? []), ...part.chunkFiles];
   for (const [key, value] of part.metadata) whole.metadata.set(dotted(prefix, key), value);
   whole.size += part.size;
-  if (part.defects) whole.defects = [...(whole.defects ?? []), ...part.defects];
+  if (part.defects) addDefects(whole, part.defects);
+}
+
+export function addDefects(checkpoint: Checkpoint, defects: AuditFinding[]): Checkpoint {
+  checkpoint.defects = [...(checkpoint.defects ?? []), ...defects];
+  return checkpoint;
 }
 
 export function emptyCheckpoint(name: string, format: string): Checkpoint {

@@ -7,12 +7,18 @@ export function isObject(value: unknown): value is Record<string, unknown> {
   return typeof value === "object" && value !== null && !Array.isArray(value);
 }
 
-/** Reads a JSON object as Python and Windows save it: with a BOM, in UTF-16, or with bare NaNs. */
+/** Reads a JSON object in UTF-8. Python may have written bare NaNs into it. */
 export function readJsonObject(source: ByteSource): Record<string, unknown> {
   if (source.size > LIMITS.jsonBytes) throw overLimit(source.name, LIMITS.jsonBytes, "bytes");
   const bytes = readBytes(source, 0, source.size);
-  const isUtf16 = bytes[0] === 0xff && bytes[1] === 0xfe;
-  const text = new TextDecoder(isUtf16 ? "utf-16le" : "utf-8").decode(bytes);
+  const text = new TextDecoder().decode(bytes);
+  // In UTF-16 and UTF-32, half or more of the bytes of any JSON are zero.
+  if (/^[\ufffd\0]{0,7}[\s{]\0[\0\s"}]{2}/.test(text)) {
+    throw new Failure(
+      "invalid-index",
+      `${source.name} is in UTF-16 or UTF-32, and Python's libraries read it only as UTF-8. Save it again as UTF-8.`,
+    );
+  }
   const { json, isClosed } = quoteNonFinite(text);
   if (!isClosed) throw truncated(source, "the rest of its JSON");
   let parsed: unknown;

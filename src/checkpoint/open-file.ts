@@ -8,7 +8,8 @@ import { contentsOf } from "./torch/contents";
 
 // A safetensors header of 640 bytes starts like a pickle, but goes on with a zero.
 const PICKLE = /^\x80[\x02-\x05][^\0]/;
-const JSON_OBJECT = /^((\xef\xbb\xbf)?\s*\{\s*["}]|\xff\xfe[\s\0]*\{)/;
+const JSON_OBJECT =
+  /^((\xef\xbb\xbf)?\s*\{\s*["}]|(\xff\xfe|\xfe\xff)[\s\0]*\{|\0?\{\0([^\0]\0){3})/;
 
 /** By how a file begins, because extensions lie. */
 const READERS: [signature: RegExp, read: (source: ByteSource) => Checkpoint][] = [

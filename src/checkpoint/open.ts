@@ -1,23 +1,33 @@
 import { Failure } from "../failure";
 import { redactSettings } from "../protocol/redact";
-import type { Checkpoint } from "./checkpoint";
+import { addDefects, type Checkpoint } from "./checkpoint";
+import { unfinished } from "./failures";
 import { isObject, optionalJson, readJsonObject } from "./json";
-import { bundledFiles, readBundle } from "./layouts/bundle";
-import { isDeepSpeedPart, latestTag, readDeepSpeed } from "./layouts/deepspeed";
+import { partsIn, readBundle } from "./layouts/bundle";
+import { isDeepSpeedPart, latestTag, readDeepSpeed, readDeepSpeedTag } from "./layouts/deepspeed";
 import { isDistributedPart, readDistributed } from "./layouts/distributed";
+import {
+  isDistributedSafetensors,
+  readDistributedSafetensors,
+} from "./layouts/distributed-safetensors";
+import { bundledFiles, isSave, SAVE_FOLDER } from "./layouts/file-names";
 import { isOffloadFolder, isOffloadIndex, readOffload, readOffloadFolder } from "./layouts/offload";
+import { componentsIn, isPipeline, readPipeline } from "./layouts/pipeline";
 import { readShards } from "./layouts/sharded";
 import { isJson, readFile } from "./open-file";
 import { sortedByName, sortedNames } from "./order";
 import type { ByteSource, Folder } from "./source";
+import { isLightnings, missingFromLightning } from "./trainers/lightning";
 
 type FolderReader = (folder: Folder) => Checkpoint;
 
 /** Folders that are one checkpoint. The first that fits reads it. */
 const LAYOUTS: [holds: (files: string[], folder: Folder) => boolean, read: FolderReader][] = [
   [(files) => files.some(isDistributedPart), readDistributed],
-  [(files) => files.some(isDeepSpeedPart), readDeepSpeed],
-  [(files) => bundledFiles(files).length > 0, readBundle],
+  [(files) => files.some(isDeepSpeedPart), readDeepSpeedTag],
+  [isDistributedSafetensors, readDistributedSafetensors],
+  [isPipeline, readPipeline],
+  [(files, folder) => bundledFiles(files).length > 0 || isSave(folder), readBundle],
   [isOffloadFolder, readOffloadFolder],
 ];
 
@@ -44,6 +54,9 @@ export function openFolder(folder: Folder): Checkpoint {
 
   const inside = checkpointsIn(folder);
   const [only] = inside;
+  if (only === ".") {
+    throw unfinished("no-checkpoint", folder.name, "it is named like a save, but has no weights");
+  }
   if (only === undefined) {
     throw new Failure(
       "no-checkpoint",
@@ -74,24 +87,31 @@ const NOT_SEARCHED = /^(\.|node_modules$|site-packages$|__pycache__$)/;
 /** The checkpoints in and under a folder, as relative paths. "." is the folder itself. */
 export function checkpointsIn(folder: Folder, depth = MAX_SEARCH_DEPTH): string[] {
   const read = readerFor(folder);
-  if (read && read !== readBundle) return ["."];
+  if (read && read !== readBundle && read !== readPipeline) return ["."];
   // A Trainer's output folder holds the final model, and its checkpoints beside it.
+  const parts = new Set(read === readPipeline ? componentsIn(folder) : read ? partsIn(folder) : []);
   const bundled = new Set(bundledFiles(folder.files()));
-  if (read && [...bundled].some((file) => /^(rng_state|random_states_)/.test(file))) return ["."];
-  const files = folder.files().filter((file) => CHECKPOINT_FILE.test(file) && !bundled.has(file));
+  const files = (read && isSave(folder) ? [] : folder.files()).filter(
+    (file) => CHECKPOINT_FILE.test(file) && !bundled.has(file),
+  );
   const below = (depth > 0 ? folder.folders() : [])
-    .filter((name) => !NOT_SEARCHED.test(name))
+    .filter((name) => !NOT_SEARCHED.test(name) && !parts.has(name))
     .flatMap((name) =>
       checkpointsIn(folder.folder(name), depth - 1).map((it) =>
         it === "." ? name : `${name}/${it}`,
       ),
     );
-  return [...sortedNames([...files, ...below]), ...(read ? ["."] : [])];
+  const found = sortedNames([...files, ...below]);
+  // A trainer that resumes from its newest folder fails on one that was cut short before any weights.
+  const isBegun = found.length === 0 && SAVE_FOLDER.test(folder.name);
+  return read || isBegun ? [...found, "."] : found;
 }
 
 function finished(checkpoint: Checkpoint, folder?: Folder): Checkpoint {
   const { metadata } = checkpoint;
-  const isLightning = metadata.has("pytorch-lightning_version");
+  const isLightning = isLightnings(checkpoint);
+  if (isLightning && !checkpoint.defects?.length)
+    addDefects(checkpoint, missingFromLightning(checkpoint));
   const hasScales = checkpoint.tensors.some(({ name }) => name.includes("scale"));
   const quantization = hasScales && optionalJson(folder?.file("config.json")).quantization_config;
   return {

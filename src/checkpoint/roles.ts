@@ -4,14 +4,13 @@ import { elementCount, type Tensor } from "../numeric/tensor";
 export type Role = "weight" | "master" | "optimizer" | "buffer" | "scale" | "bookkeeping";
 
 const RULES: [Role, RegExp][] = [
+  // First, because a scheduler object or a callback may be what holds the optimizer.
+  ["optimizer", /(^|\.)((max_)?exp_avg\w*|momentum_buffer|square_avg)$/],
   [
     "bookkeeping",
-    /^(deepspeed\.)?(callbacks|loops|history|metrics?|logs?|rngs?|rng_states?(_\d+)?|random_states_\d+|(lr_)?schedulers?|hyper_parameters)(\.|$)/,
+    /^(deepspeed\.)?(callbacks|loops|history|metrics?|results|message_hub|logs?|rngs?|rng_states?(_\d+)?|random_states_\d+|(lr_)?schedulers?|hyper_parameters|training_args|sampler(_\d+)?|dl_state_dict(_\d+)?)(\.|$)/,
   ],
-  [
-    "optimizer",
-    /(^|\.)(optim(izer)?s?|opt)(_\w+)?\.|(^|\.)state\.\d+\.|(^|\.)((max_)?exp_avg\w*|momentum_buffer|square_avg)$/,
-  ],
+  ["optimizer", /(^|\.)(optim(izer)?s?|opt)(_\w+)?\.|(^|\.)(state|param_groups)\.\d+\./],
   ["master", /^(deepspeed\.)?(mp_rank_\d+\.)?master(_\w+)?\./],
   ["scale", /(_scale(s|_inv|_2)?|zero_point|\.scales|amax\w*|\.scale_weight)$/],
   [
@@ -27,6 +26,8 @@ const MAX_FIGURE_VALUES = 1;
 /** The same figures, kept for every step or epoch. */
 const HISTORY =
   /(^|[._])(losses|accuracies|(loss|acc|accuracy|metric|ppl|lr|norm)s?_(history|curve|log))$/;
+/** Scores for each class, which are NaN for a class that did not occur. */
+const SCORES = /(^|[._])(m?iou|f1|auc|auroc|ap|recall|dice|acc|accuracy)s?$/;
 
 export function roleOf({ name, shape }: Pick<Tensor, "name" | "shape">): Role {
   const lower = name.toLowerCase();
@@ -37,7 +38,8 @@ export function roleOf({ name, shape }: Pick<Tensor, "name" | "shape">): Role {
   if (role) return role;
   const isFigure =
     elementCount(shape) <= MAX_FIGURE_VALUES && FIGURE.test(lower) && !isParameterName(name);
-  return isFigure || HISTORY.test(lower) ? "bookkeeping" : "weight";
+  const isScores = shape.length === 1 && SCORES.test(lower);
+  return isFigure || isScores || HISTORY.test(lower) ? "bookkeeping" : "weight";
 }
 
 /** Whether the name is surely a learned parameter's. The role "weight" is only a default. */

@@ -66,6 +66,8 @@ export function readSafetensors(source: ByteSource): Checkpoint {
       name,
       dtype,
       shape,
+      file: source,
+      begin,
       readInto: (target, offset) => source.readInto(target, dataStart + begin + offset),
     })),
   };

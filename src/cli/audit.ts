@@ -1,6 +1,6 @@
 import { type Command, InvalidArgumentError } from "commander";
-import { verdictOn } from "../checkpoint/audit/finding";
 import { type Audited, isClean, lastClean } from "../checkpoint/audit/series";
+import { verdictOn } from "../checkpoint/audit/verdict";
 import { findDtype } from "../checkpoint/dtype-names";
 import { Failure } from "../failure";
 import { auditCheckpoint, auditSeries, findCheckpoints } from "../node/checkpoints/audit";
@@ -67,16 +67,22 @@ async function audit(given: string[], { dtype, step, model, json }: Options): Pr
   if (json) {
     printJson({
       findings: series.flatMap(({ findings }) => findings),
-      checkpoints: series.map((it) => ({ path: it.path, step: it.step, clean: isClean(it) })),
+      checkpoints: series.map((it) => ({
+        path: it.path,
+        step: it.step,
+        clean: isClean(it),
+        verdict: verdictOn(it.findings).words,
+      })),
       lastClean: lastClean(series)?.path ?? null,
     });
   } else printSeries(series);
-  if (!series.every(isClean)) process.exitCode = ExitCode.findings;
+  const hasError = series.some(({ findings }) => findings.some((it) => it.severity === "error"));
+  if (hasError) process.exitCode = ExitCode.findings;
 }
 
 function printSeries(series: Audited[]): void {
   const lines = series.flatMap(({ path, step, findings }) => [
-    `${path}${step === undefined ? "" : ` (step ${step})`}: ${verdictOn(findings)}`,
+    `${path}${step === undefined ? "" : ` (step ${step})`}: ${verdictOn(findings).words}`,
     ...findings.flatMap(({ severity, kind, message, fix }) => [
       `  ${severity} ${kind}: ${message}`,
       `    ${fix}`,
@@ -85,6 +91,10 @@ function printSeries(series: Audited[]): void {
   if (series.length > 1) {
     const last = lastClean(series);
     lines.push("", last ? `The last clean checkpoint is ${last.path}` : "None of them is clean.");
+    const sound = series.findLast(({ findings }) =>
+      isClean({ findings: findings.filter(({ kind }) => kind !== "weights-only") }),
+    );
+    if (sound && sound !== last) lines.push(`The last with sound weights is ${sound.path}`);
   }
   process.stdout.write(`${lines.map(printable).join("\n")}\n`);
 }

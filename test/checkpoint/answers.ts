@@ -1,12 +1,21 @@
 import { execFile, spawnSync } from "node:child_process";
 import { readFileSync } from "node:fs";
-import { join } from "node:path";
+import { join, relative } from "node:path";
 import { promisify } from "node:util";
 import { afterEach, expect } from "vitest";
 import { cli, root, scratch, venvPython } from "../paths";
 
 // The commands below block, and vitest gives up on a worker that never gets to answer it.
 afterEach(() => new Promise((resolve) => setTimeout(resolve)));
+
+/** Python's arguments for running a script under torchrun. */
+export const TWO_RANKS = [
+  "-m",
+  "torch.distributed.run",
+  "--standalone",
+  "--local-addr=127.0.0.1",
+  "--nproc-per-node=2",
+];
 
 /** Runs a Python script of test/, which may import answers.py, in a new folder. */
 export async function written(script: string, ...pythonArgs: string[]): Promise<string> {
@@ -15,6 +24,7 @@ export async function written(script: string, ...pythonArgs: string[]): Promise<
   await promisify(execFile)(venvPython, [...pythonArgs, join(root, "test", script)], {
     cwd: folder,
     env,
+    maxBuffer: 2 ** 30,
   });
   return folder;
 }
@@ -56,4 +66,21 @@ export function findingsOf(...args: string[]): string[] {
   const { findings, error } = ulpscope("audit", ...args);
   expect(error).toBeUndefined();
   return findings.map(({ severity, kind }: Record<string, string>) => `${severity} ${kind}`);
+}
+
+/** One audit of the checkpoints in a folder, or of those named. They come by their paths in it. */
+export function verdictsIn(folder: string, ...names: string[]) {
+  const paths = names.length > 0 ? names.map((name) => join(folder, name)) : [folder];
+  const audited = ulpscope("audit", ...paths);
+  expect(audited.error).toBeUndefined();
+  const checkpoints: { path: string; clean: boolean; verdict: string }[] = audited.checkpoints;
+  const all: Record<string, string>[] = audited.findings;
+  return new Map(
+    checkpoints.map(({ path, clean, verdict }) => {
+      const findings = all
+        .filter(({ file }) => file === path)
+        .map(({ severity, kind }) => `${severity} ${kind}`);
+      return [relative(folder, path).replaceAll("\\", "/"), { findings, clean, verdict }];
+    }),
+  );
 }

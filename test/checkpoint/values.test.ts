@@ -129,4 +129,10 @@ test("a run's saved files are grouped into checkpoints", () => {
     "C:\\ds\\mp_rank_00_model_states.pt",
   ];
   expect(checkpointsAmong(saved)).toEqual(["/o/checkpoint-2", "/o/step-3.pt", "C:\\ds"]);
+  const cutShort = [
+    "/o/checkpoint-4/model.safetensors",
+    "/o/checkpoint-6/model.safetensors",
+    "/o/checkpoint-6/global_step6/mp_rank_00_model_states.pt",
+  ];
+  expect(checkpointsAmong(cutShort)).toEqual(["/o/checkpoint-4", "/o/checkpoint-6"]);
 });

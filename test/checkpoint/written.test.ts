@@ -36,10 +36,9 @@ describe("inspect", () => {
     expectTensors(at("accelerate"));
   });
 
-  test.each<[string, (json: string) => string | Buffer]>([
+  test.each<[string, (json: string) => string]>([
     ["a BOM and CRLF", (json) => `\ufeff${json.replaceAll("\n", "\r\n")}`],
     ["bare NaN and Infinity", (json) => json.replace("{", '{"loss": NaN, "\\"NaN": -Infinity,')],
-    ["UTF-16", (json) => Buffer.from(`\ufeff${json}`, "utf16le")],
   ])("indexes survive %s", (way, resave) => {
     const indexes = {
       sharded: "model.safetensors.index.json",
@@ -52,6 +51,18 @@ describe("inspect", () => {
       writeFileSync(join(copy, index), resave(readFileSync(join(copy, index), "utf8")));
       expect(ulpscope("inspect", copy).tensors).toEqual(ulpscope("inspect", at(name)).tensors);
     }
+  });
+
+  test.each<[string, (json: string) => Buffer]>([
+    ["with a BOM", (json) => Buffer.from(`\ufeff${json}`, "utf16le")],
+    ["big-endian", (json) => Buffer.from(`\ufeff${json}`, "utf16le").swap16()],
+    ["with no BOM", (json) => Buffer.from(json, "utf16le")],
+  ])("an index in UTF-16, %s, is refused as that", (way, resave) => {
+    const index = at(`${way}/model.safetensors.index.json`);
+    cpSync(at("sharded"), at(way), { recursive: true });
+    writeFileSync(index, resave(readFileSync(index, "utf8")));
+    for (const path of [at(way), index])
+      expect(ulpscope("inspect", path).error.message).toContain("is in UTF-16");
   });
 
   test("a malformed index is refused with its line", () => {

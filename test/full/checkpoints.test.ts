@@ -1,19 +1,12 @@
 import { readdirSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
-import { expectTensors, findingsOf, ulpscope, written } from "../checkpoint/answers";
+import { expectTensors, findingsOf, TWO_RANKS, ulpscope, written } from "../checkpoint/answers";
 
 describe("DeepSpeed on two ranks", () => {
   let folder: string;
   beforeAll(async () => {
-    const torchrun = [
-      "-m",
-      "torch.distributed.run",
-      "--standalone",
-      "--local-addr=127.0.0.1",
-      "--nproc-per-node=2",
-    ];
-    folder = await written("full/write_deepspeed.py", ...torchrun);
+    folder = await written("full/write_deepspeed.py", ...TWO_RANKS);
   }, 600_000);
 
   test.each([1, 2, 3])("stage %i has its masters and moments named", (stage) => {

@@ -11,10 +11,10 @@ os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["
 import deepspeed
 import torch
 from answers import answer
-from deepspeed.comm import torch as backend
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-backend.build_shm_op = lambda: None  # it would compile a C++ extension, which gloo can do without
+# It would compile a C++ extension, which gloo can do without.
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 deepspeed.init_distributed("gloo")
 
 

@@ -1,4 +1,5 @@
-import { type AuditFinding, verdictOn } from "../../src/checkpoint/audit/finding";
+import type { AuditFinding } from "../../src/checkpoint/audit/finding";
+import { verdictOn } from "../../src/checkpoint/audit/verdict";
 import { ToneIcon } from "../shared/notice";
 
 interface AuditProps {
@@ -9,12 +10,12 @@ interface AuditProps {
 }
 
 export function Audit({ findings, note, hasValues, onSelect }: AuditProps) {
-  const worst = findings[0]?.severity;
-  const isBad = worst === "error" || worst === "warning";
-  const verdict = hasValues || isBad ? verdictOn(findings) : "no values to audit";
+  const { tone, words } = verdictOn(findings);
+  const isBad = tone === "error" || tone === "warning";
+  const verdict = hasValues || isBad ? words : "no values to audit";
   return (
     <section class="audit" aria-label="Audit">
-      <ToneIcon tone={isBad ? worst : hasValues ? "ok" : "info"} />{" "}
+      <ToneIcon tone={hasValues || isBad ? tone : "info"} />{" "}
       <strong>{verdict.replace(/^./, (first) => first.toUpperCase())}</strong>{" "}
       <span class="muted">{note}</span>
       <ul>

@@ -1,6 +1,7 @@
+import { Failure } from "../../failure";
 import type { Kernels } from "../../numeric/kernels";
-import type { Statistics } from "../../numeric/statistics";
-import type { Checkpoint } from "../checkpoint";
+import { statistics as measure, type Statistics } from "../../numeric/statistics";
+import type { Checkpoint, StoredTensor } from "../checkpoint";
 import { OFFLOAD_FORMAT } from "../layouts/offload";
 import { roleOf } from "../roles";
 import { pairScales } from "../scales";
@@ -8,15 +9,19 @@ import { ON_META } from "../torch/tensors";
 import { dtypePolicy } from "./dtype-policy";
 import { type AuditFinding, finding, naming } from "./finding";
 import { flushedMoments } from "./flushed-moments";
+import { unreadPart } from "./gaps";
 import { lostPrecision } from "./lost-precision";
 import { nonFinite } from "./non-finite";
 import { offload } from "./offload";
 import { badScales, missingScales } from "./quantized";
 import { collapsedScale, missingScaler } from "./scaler";
-import type { Rule, Subject } from "./subject";
+import type { Measured, Rule, Subject } from "./subject";
+import { noWeights, ungathered } from "./weights";
+import { unwrittenValues } from "./zeros";
 
 /** What was not read is never passed as clean. */
-const unread: Rule = ({ checkpoint: { tensors, format } }) => {
+const unread: Rule = ({ checkpoint: { tensors: listed, unlisted = [], format } }) => {
+  const tensors = [...listed, ...unlisted];
   const meta = tensors.filter(({ absent }) => absent === ON_META);
   // An offload folder's reader has reported its missing files already.
   const others =
@@ -50,6 +55,9 @@ const unread: Rule = ({ checkpoint: { tensors, format } }) => {
 const RULES = [
   nonFinite,
   unread,
+  noWeights,
+  ungathered,
+  unwrittenValues,
   flushedMoments,
   collapsedScale,
   missingScaler,
@@ -69,12 +77,49 @@ export function audit(
   statistics: readonly (Statistics | undefined)[],
   settings: Pick<Subject, "step" | "dtype" | "model">,
 ): AuditFinding[] {
-  const tensors = checkpoint.tensors.flatMap((tensor, index) => {
+  const subject = {
+    ...settings,
+    kernels,
+    checkpoint,
+    tensors: withStatistics(checkpoint.tensors, statistics),
+    unlisted: withStatistics(checkpoint.unlisted ?? [], measureAll(kernels, checkpoint.unlisted)),
+    scaled: pairScales(checkpoint),
+  };
+  return [
+    ...(checkpoint.defects ?? []),
+    ...RULES.flatMap((rule) => rule(subject)),
+    ...(checkpoint.copies ?? []).flatMap((copy) => auditCopy(kernels, copy, settings.step)),
+  ].sort((a, b) => SEVERITIES.indexOf(a.severity) - SEVERITIES.indexOf(b.severity));
+}
+
+function withStatistics(
+  tensors: StoredTensor[],
+  statistics: readonly (Statistics | undefined)[],
+): Measured[] {
+  return tensors.flatMap((tensor, index) => {
     const measured = statistics[index];
     return measured ? { role: roleOf(tensor), statistics: measured, ...tensor } : [];
   });
-  const subject = { ...settings, kernels, checkpoint, tensors, scaled: pairScales(checkpoint) };
-  return [...(checkpoint.defects ?? []), ...RULES.flatMap((rule) => rule(subject))].sort(
-    (a, b) => SEVERITIES.indexOf(a.severity) - SEVERITIES.indexOf(b.severity),
-  );
+}
+
+function measureAll(kernels: Kernels, tensors: StoredTensor[] = []) {
+  return tensors.map((it) => (it.absent ? undefined : measure(kernels, it, () => {})));
+}
+
+/** A variant is there to have another dtype, so the configured one does not apply to it. */
+function auditCopy(
+  kernels: Kernels,
+  { name, open }: NonNullable<Checkpoint["copies"]>[number],
+  step?: number,
+): AuditFinding[] {
+  try {
+    const copy = open();
+    // The tensors that these findings name are not the listed ones.
+    return audit(kernels, copy, measureAll(kernels, copy.tensors), { step }).map(
+      ({ module, tensors, count, ...rest }) => ({ ...rest, message: `${name}: ${rest.message}` }),
+    );
+  } catch (error) {
+    if (error instanceof Failure) return [unreadPart(error, name)];
+    throw error;
+  }
 }

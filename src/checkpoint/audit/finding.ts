@@ -34,12 +34,3 @@ export function naming(tensors: readonly { name: string; parameter?: string }[])
   const others = tensors.length > 1 ? ` and ${counted(tensors.length - 1, "other tensor")}` : "";
   return `"${tensors[0]?.name}"${owner}${others}`;
 }
-
-/** What some findings come to, in a few words. */
-export function verdictOn(findings: readonly AuditFinding[]): string {
-  const count = (severity: string) => findings.filter((it) => it.severity === severity).length;
-  if (count("error") > 0) return `not safe to resume, ${counted(count("error"), "error")}`;
-  if (count("warning") > 0) return `can be resumed, with ${counted(count("warning"), "warning")}`;
-  const isPartial = findings.some(({ kind }) => kind === "not-checked");
-  return isPartial ? "nothing wrong in what could be read" : "safe to resume";
-}

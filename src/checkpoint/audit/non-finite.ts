@@ -43,7 +43,7 @@ const GROUPS = {
 >;
 
 export const nonFinite: Rule = (subject) => {
-  const affected = subject.tensors
+  const affected = [...subject.tensors, ...subject.unlisted]
     .filter(({ statistics }) => statistics.nan + statistics.inf > 0)
     .map((tensor) => ({ tensor, group: groupOf(subject, tensor) }));
   return Object.entries(GROUPS).flatMap(([name, { what, ...fields }]) => {
@@ -65,12 +65,27 @@ export function nonFiniteSeverity(subject: Pick<Subject, "kernels">, tensor: Mea
   return group && GROUPS[group].severity;
 }
 
+/** What is named like one of the run's records, and yet goes back into training. */
+function loadedAs({ name, statistics, isPythonNumbers }: Measured): Role | undefined {
+  if (/scheduler.*lrs?$/i.test(name)) return "optimizer";
+  // A Python number there is an object's own note, and not in the state dict.
+  if (/^(model|module|(model_)?state_dict)\./.test(name) && !isPythonNumbers) return "buffer";
+  const isAverage = /(^|[._])(ema|shadow|average_model|weights|params)([._]|$)/i.test(name);
+  return isAverage && statistics.count > 1 && !/loss/i.test(name) ? "weight" : undefined;
+}
+
 /** Undefined where infinities are meant. */
 function groupOf(
   { kernels }: Pick<Subject, "kernels">,
   tensor: Measured,
 ): keyof typeof GROUPS | undefined {
   const { name, role, shape, statistics } = tensor;
+  if (role === "bookkeeping" && statistics.nan > 0) return loadedAs(tensor) ?? role;
+  // A NaN among settings and results, such as a loss, is not loaded into the model.
+  if (tensor.isPythonNumbers && role !== "optimizer") {
+    const isWeight = role === "weight" && shape[0] !== 1 && !name.includes("loss");
+    return isWeight && isParameterName(name.replace(/(\.\d+)+$/, "")) ? role : "bookkeeping";
+  }
   if (statistics.nan > 0) return role;
   // Running extremes, such as a quantization observer's, start at infinity.
   if (role === "bookkeeping" || /(^|[._])(min|max)(_val(ue)?s?)?$/.test(name)) return undefined;

@@ -1,6 +1,6 @@
 import { FORMATS } from "../../numeric/formats";
 import { chunksOf, pairedChunks } from "../../numeric/values";
-import { SHARD } from "../layouts/bundle";
+import { SHARD } from "../layouts/file-names";
 import { isParameterName } from "../roles";
 import { dequantized, fits, type Scaled } from "../scales";
 import { finding, naming } from "./finding";

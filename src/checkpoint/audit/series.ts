@@ -1,4 +1,5 @@
 import type { AuditFinding } from "./finding";
+import { verdictOn } from "./verdict";
 
 export interface Audited {
   path: string;
@@ -7,7 +8,7 @@ export interface Audited {
 }
 
 export function isClean({ findings }: Pick<Audited, "findings">): boolean {
-  return findings.every(({ severity }) => severity !== "error");
+  return verdictOn(findings).isClean;
 }
 
 /**

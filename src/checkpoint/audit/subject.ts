@@ -16,6 +16,8 @@ export interface Subject {
   checkpoint: Checkpoint;
   /** Those that have values. */
   tensors: Measured[];
+  /** The checkpoint's `unlisted` that have values. */
+  unlisted: Measured[];
   scaled: Map<string, Scaled>;
   step?: number;
   /** The dtype that the run is configured for. */

@@ -1,7 +1,7 @@
 // DeepSpeed keeps fp32 masters and optimizer moments as nameless flat vectors, cut across ranks.
 // The names and shapes are in the model's file.
 import { byteLength, elementCount, type Tensor } from "../../numeric/tensor";
-import { type Checkpoint, dotted, emptyCheckpoint, include } from "../checkpoint";
+import { addDefects, type Checkpoint, dotted, emptyCheckpoint, include } from "../checkpoint";
 import { damaged, unfinished } from "../failures";
 import { isSize } from "../limits";
 import { readArchive, readFile } from "../open-file";
@@ -11,6 +11,7 @@ import type { Archive } from "../torch/archive";
 import { contentsOf } from "../torch/contents";
 import { dig, entriesOf, itemsOf, type Pickled } from "../torch/pickled";
 import { shapeOf, tensorOf } from "../torch/tensors";
+import { missingFromDeepSpeed, missingLatest } from "../trainers/deepspeed";
 import { concatenated, partOf } from "../views/joined";
 
 const MODEL = /^(?:zero_pp_rank_\d+_)?(mp_rank_\d+)_model_states\.pt$/;
@@ -19,13 +20,24 @@ const MAX_TAG_BYTES = 1024;
 
 export const isDeepSpeedPart = (file: string) => /_(model|optim)_states\.pt$/.test(file);
 
-/** The folder that the file `latest` names, if there is such a file. */
-export function latestTag(folder: Folder): string | undefined {
+function readLatest(folder: Folder): string | undefined {
   const latest = folder.file("latest");
   if (!latest || latest.size > MAX_TAG_BYTES) return undefined;
-  const tag = new TextDecoder().decode(readBytes(latest, 0, latest.size)).trim();
+  return new TextDecoder().decode(readBytes(latest, 0, latest.size)).trim();
+}
+
+/** The folder that the file `latest` names, if there is such a file. */
+export function latestTag(folder: Folder): string | undefined {
+  const tag = readLatest(folder) ?? "";
   const isTag = folder.folders().includes(tag) && folder.folder(tag).files().some(isDeepSpeedPart);
   return isTag ? tag : undefined;
+}
+
+/** A tag's folder that is opened by itself, and not as a part of another trainer's save. */
+export function readDeepSpeedTag(folder: Folder): Checkpoint {
+  const whole = readDeepSpeed(folder);
+  if (whole.defects?.some(({ severity }) => severity === "error")) return whole;
+  return addDefects(whole, missingLatest(whole, folder.name, readLatest(folder.folder(".."))));
 }
 
 export function readDeepSpeed(folder: Folder): Checkpoint {
@@ -37,13 +49,16 @@ export function readDeepSpeed(folder: Folder): Checkpoint {
   if (orphan)
     throw unfinished("missing-shard", folder.name, `no model_states.pt goes with ${orphan}`);
 
+  const firsts: Archive[] = [];
   for (const rank of modelRanks) {
     const open = (pattern: RegExp) =>
       files
         .filter((it) => rankOf(pattern, it) === rank)
         .map((it) => readArchive(listedFile(folder, it)));
+    const models = open(MODEL);
+    firsts.push(models[0] as Archive);
     // With tensor parallelism the same names come once for each rank.
-    include(whole, readModelRank(folder, open(MODEL), open(ZERO)), modelRanks.size > 1 ? rank : "");
+    include(whole, readModelRank(folder, models, open(ZERO)), modelRanks.size > 1 ? rank : "");
   }
   // Pipeline stages and experts have files of their own.
   for (const file of files.filter((it) => !MODEL.test(it) && !ZERO.test(it))) {
@@ -53,7 +68,7 @@ export function readDeepSpeed(folder: Folder): Checkpoint {
       file.replace(/[-_]model_states\.pt$|\.pt$/, ""),
     );
   }
-  return whole;
+  return addDefects(whole, missingFromDeepSpeed(folder, firsts));
 }
 
 interface Parameter {
@@ -82,6 +97,10 @@ function readModelRank(folder: Folder, models: Archive[], zeros: Archive[]): Che
     throw unfinished("missing-shard", folder.name, defect);
   }
 
+  if (isStage3 && models.length < ranks) {
+    throw unfinished("missing-shard", folder.name, "a rank's model_states.pt is missing");
+  }
+
   const paddings = itemsOf(state(zeros[0], "param_alignment_paddings"));
   const groups = (itemsOf(dig(model.root, "param_shapes")) ?? []).map((group, index) =>
     parametersOf(model, group, itemsOf(paddings?.[index])),
@@ -89,21 +108,26 @@ function readModelRank(folder: Folder, models: Archive[], zeros: Archive[]): Che
   const rest = [...(entriesOf(model.root) ?? [])].filter(([key]) => !LAYOUT_KEYS.test(String(key)));
   const whole = contentsOf(model, new Map(rest));
   whole.size = [...models, ...zeros].reduce((sum, { size }) => sum + size, 0);
-  const weights = contentsOf(model, dig(model.root, "module") ?? new Map()).tensors;
+  const { tensors: weights, unlisted = [] } = moduleOf(model);
+  whole.unlisted = [...(whole.unlisted ?? []), ...unlisted];
+  // Each rank has buffers of its own.
+  for (const other of models.slice(1)) includeUnlisted(whole, moduleOf(other), other);
   // Under stage 3 a partitioned parameter leaves an empty placeholder.
   whole.tensors = whole.tensors.concat(
     weights.filter(({ shape }) => !isStage3 || elementCount(shape) > 0),
   );
   if (isStage3)
-    whole.tensors = whole.tensors.concat(frozenParameters(folder, models, ranks, whole.tensors));
+    whole.tensors = whole.tensors.concat(frozenParameters(folder, models, whole.tensors));
   if (zeros.length === 0) return whole;
 
+  const cutVectors = new Set<Pickled>();
   /** `vectorsOf` gives a rank's flat vectors, one for each group. */
   const addNamed = (
     name: (parameter: string) => string,
     vectorsOf: (zero: Archive) => (Pickled | undefined)[],
   ) => {
     const flat = zeros.map((zero) => vectorsOf(zero).flatMap((it) => tensorOf(zero, it) ?? []));
+    for (const vector of zeros.flatMap(vectorsOf)) cutVectors.add(vector ?? null);
     const cut = isStage3
       ? cutEachParameter(folder, groups.flat(), flat)
       : groups.flatMap((group, index) =>
@@ -142,11 +166,23 @@ function readModelRank(folder: Folder, models: Archive[], zeros: Archive[]): Che
       );
     }
   }
-  const { metadata } = contentsOf(zeros[0] as Archive, state(zeros[0]) ?? null);
-  for (const [key, value] of metadata) {
+  const rests = zeros.map((zero) => contentsOf(zero, state(zero) ?? null, cutVectors));
+  rests.forEach((part, rank) => {
+    includeUnlisted(whole, part, zeros[rank] as Archive, "optimizer");
+  });
+  for (const [key, value] of rests[0]?.metadata ?? []) {
     if (!/^param_(slice|alignment)/.test(key)) whole.metadata.set(dotted("optimizer", key), value);
   }
   return whole;
+}
+
+const moduleOf = (model: Archive) => contentsOf(model, dig(model.root, "module") ?? new Map());
+
+/** What one rank's file holds beside the tensors that are listed by name. */
+function includeUnlisted(whole: Checkpoint, part: Checkpoint, file: Archive, prefix = ""): void {
+  const rank = /rank_\d+/.exec(file.name)?.[0] ?? "";
+  const unlisted = [...part.tensors, ...(part.unlisted ?? [])];
+  include(whole, { ...emptyCheckpoint("", ""), unlisted }, dotted(prefix, rank));
 }
 
 function parametersOf(
@@ -199,20 +235,12 @@ function cutEachParameter(folder: Folder, parameters: Parameter[], ranks: Tensor
 }
 
 /** They have no master. Under stage 3 each rank's model file holds a share of them. */
-function frozenParameters(
-  folder: Folder,
-  models: Archive[],
-  ranks: number,
-  known: Tensor[],
-): Tensor[] {
+function frozenParameters(folder: Folder, models: Archive[], known: Tensor[]): Tensor[] {
   const model = models[0] as Archive;
   const names = new Set(known.map(({ name }) => name));
   const frozen = parametersOf(model, dig(model.root, "frozen_param_shapes")).filter(
     (it) => !names.has(it.name),
   );
-  if (frozen.length > 0 && models.length < ranks) {
-    throw unfinished("missing-shard", folder.name, "a rank's model_states.pt is missing");
-  }
   return frozen.flatMap((parameter) => {
     const shares = models.map((it) =>
       [tensorOf(it, dig(it.root, "frozen_param_fragments", parameter.name)) ?? []].flat(),

@@ -1,8 +1,16 @@
 // torch.distributed.checkpoint: a pickled `.metadata`, and `.distcp` files that each hold many
-// torch.save archives end to end, one for each chunk of a tensor.
+// torch.save archives end to end, one for each chunk of a tensor. With SerializationFormat.SAFETENSORS
+// a file's chunks are one safetensors file at its end instead.
 import { Failure } from "../../failure";
 import { byteLength, elementCount, type Tensor } from "../../numeric/tensor";
-import { type Checkpoint, emptyCheckpoint, include } from "../checkpoint";
+import { unfinishedSave } from "../audit/gaps";
+import {
+  addDefects,
+  type Checkpoint,
+  emptyCheckpoint,
+  include,
+  type StoredTensor,
+} from "../checkpoint";
 import { unpaired } from "../dtype-names";
 import { damaged, truncated, unfinished } from "../failures";
 import { isSize } from "../limits";
@@ -11,13 +19,12 @@ import { type ByteSource, type Folder, indexedFile, listedFile, slice } from "..
 import { contentsOf } from "../torch/contents";
 import { dig, entriesOf, Instance, itemsOf, type Pickled } from "../torch/pickled";
 import { dtypeOf, shapeOf, tensorOf } from "../torch/tensors";
+import { LIGHTNING_REST, missingLightningRest } from "../trainers/lightning";
 import { assembled, type Chunk } from "../views/joined";
 
 /** Ranks that save without collectives each write a metadata file of their own. */
 const METADATA = /^(__\d+)?\.metadata$/;
 const DATA = /\.distcp$/;
-/** Where Lightning keeps all that is not sharded. */
-const LIGHTNING_REST = "meta.pt";
 
 export const isDistributedPart = (file: string) => METADATA.test(file) || DATA.test(file);
 
@@ -26,8 +33,19 @@ interface Item {
   tensor?: Omit<Tensor, "readInto">;
   /** By their offsets, so that a chunk that several ranks hold counts once. */
   chunks: Map<string, { start: number[]; size: number[] }>;
-  stored: Map<string, ByteSource>;
+  stored: Map<string, Range>;
 }
+
+interface Range {
+  file: ByteSource;
+  offset: number;
+  length: number;
+}
+
+/** The tensors of the safetensors that a file ends with, by name. They are read when first asked for. */
+type Tails = Map<ByteSource, () => Map<string, StoredTensor>>;
+
+const bytesAt = ({ file, offset, length }: Range) => slice(file, offset, length);
 
 export function readDistributed(folder: Folder): Checkpoint {
   const files = folder.files();
@@ -39,21 +57,34 @@ export function readDistributed(folder: Folder): Checkpoint {
       "it has .distcp files but not the hidden .metadata, which is written last and which a copy with * leaves behind";
     throw unfinished("missing-metadata", folder.name, defect);
   }
+  const unlisted = files.find((file) => {
+    const rank = /^(__\d+)_\d+\.distcp$/.exec(file)?.[1];
+    return rank && !names.includes(".metadata") && !names.includes(`${rank}.metadata`);
+  });
+  if (unlisted) {
+    const defect = `the rank that wrote ${unlisted} has not written its metadata`;
+    throw unfinished("missing-metadata", folder.name, defect);
+  }
   const items = new Map<string, Item>();
+  const tails: Tails = new Map();
   for (const name of names) collect(folder, readArchive(listedFile(folder, name)).root, items);
 
   const whole = emptyCheckpoint(folder.name, "torch.distributed.checkpoint");
   for (const [name, item] of items) {
-    if (item.tensor) whole.tensors.push(unpaired(joined(folder, item.tensor, item)));
+    if (item.tensor) whole.tensors.push(unpaired(joined(folder, item.tensor, item, tails)));
     else
-      for (const source of item.stored.values())
-        include(whole, contentsOf(readArchive(source)), name);
+      for (const range of item.stored.values())
+        include(whole, contentsOf(readArchive(bytesAt(range))), name);
   }
+  whole.chunkFiles = [...tails].map(([file, tail]) => [file, () => [...tail().values()]]);
   whole.size = files
     .filter(isDistributedPart)
     .reduce((sum, it) => sum + listedFile(folder, it).size, 0);
   if (files.includes(LIGHTNING_REST)) include(whole, readFile(listedFile(folder, LIGHTNING_REST)));
-  return whole;
+  else addDefects(whole, missingLightningRest(whole));
+  // A save over an older one keeps the old metadata until the new takes its place.
+  const isReplacing = files.includes(".metadata.tmp");
+  return isReplacing ? addDefects(whole, [unfinishedSave("torch", "The new .metadata")]) : whole;
 }
 
 const invalid = ({ name }: Folder, defect: string) => damaged("invalid-metadata", name, defect);
@@ -86,7 +117,7 @@ function collect(folder: Folder, metadata: Pickled, items: Map<string, Item>): v
   }
 }
 
-function storedRange(folder: Folder, place: Pickled): ByteSource {
+function storedRange(folder: Folder, place: Pickled): Range {
   const [file, offset, length] = ["relative_path", "offset", "length"].map((it) => dig(place, it));
   if (typeof file !== "string" || !isSize(offset) || !isSize(length)) {
     throw invalid(folder, "its .metadata does not say where a chunk is");
@@ -101,26 +132,49 @@ function storedRange(folder: Folder, place: Pickled): ByteSource {
   if (!source) throw unfinished("missing-shard", folder.name, `its shard ${file} is missing`);
   const end = offset + length;
   if (end > source.size) throw truncated(source, `at least ${end.toLocaleString("en-US")}`);
-  return slice(source, offset, length);
+  return { file: source, offset, length };
 }
 
-function joined(folder: Folder, tensor: Omit<Tensor, "readInto">, item: Item): Tensor {
+function archivedAt(range: Range): Tensor | undefined {
+  const archive = readArchive(bytesAt(range));
+  return tensorOf(archive, archive.root);
+}
+
+function tailFrom({ file, offset }: Range, tails: Tails) {
+  let byName: Map<string, StoredTensor> | undefined;
+  const read = () => {
+    byName ??= new Map(
+      readFile(slice(file, offset, file.size - offset)).tensors.map((it) => [it.name, it]),
+    );
+    return byName;
+  };
+  if (!tails.has(file)) tails.set(file, read);
+  return tails.get(file);
+}
+
+function joined(
+  folder: Folder,
+  tensor: Omit<Tensor, "readInto">,
+  item: Item,
+  tails: Tails,
+): Tensor {
   const { name, dtype, shape } = tensor;
   const chunks = [...item.chunks].map(([key, { start, size }]): Chunk => {
-    const source = item.stored.get(key);
+    const range = item.stored.get(key);
     const fits =
       start.length === shape.length &&
       size.length === shape.length &&
       size.every((length, axis) => (start[axis] as number) + length <= (shape[axis] as number));
-    if (!source || !fits) throw invalid(folder, `its .metadata misplaces a chunk of "${name}"`);
+    if (!range || !fits) throw invalid(folder, `its .metadata misplaces a chunk of "${name}"`);
+    const bytes = byteLength({ dtype, shape: size });
+    // A range with no room for an archive's headers gives the start of the file's safetensors.
+    const tail = range.length === bytes && tailFrom(range, tails);
     // Opened at the first read, so that listing touches no .distcp file's contents.
     let opened: Tensor | undefined;
     const open = () => {
-      const archive = readArchive(source);
-      opened = tensorOf(archive, archive.root);
+      opened = tail ? tail().get(name) : archivedAt(range);
       const sameDtype = opened?.dtype === unpaired({ ...tensor, readInto() {} }).dtype;
-      if (opened && sameDtype && byteLength(opened) === byteLength({ dtype, shape: size }))
-        return opened;
+      if (opened && sameDtype && byteLength(opened) === bytes) return opened;
       opened = undefined;
       throw invalid(
         folder,

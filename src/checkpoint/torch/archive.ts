@@ -1,10 +1,12 @@
 // The two containers of torch.save. Each holds one pickled object, and the storages it refers to.
 import { Failure } from "../../failure";
 import type { Dtype } from "../../numeric/dtypes";
+import type { StoredTensor } from "../checkpoint";
 import { dtypeNamed } from "../dtype-names";
 import { damaged, truncated } from "../failures";
 import { isSize } from "../limits";
 import { type ByteSource, readBytes, slice } from "../source";
+import type { Bytes } from "./bytes";
 import { Cursor } from "./cursor";
 import { Global, type Persistent, type Pickled } from "./pickled";
 import { unpickle } from "./unpickle";
@@ -16,7 +18,30 @@ export interface Archive {
   size: number;
   root: Pickled;
   isBigEndian: boolean;
-  storage(reference: Persistent): { dtype: Dtype; bytes: ByteSource };
+  storage(reference: Persistent): Storage;
+  /** The second pickle of TorchScript, which holds the weights of a frozen module. */
+  constants?: Archive;
+  /** How many archives it lies inside. */
+  level?: number;
+}
+
+export interface Storage {
+  dtype: Dtype;
+  bytes: ByteSource;
+  /** Only in the legacy format, whose files end with values. */
+  position?: Pick<StoredTensor, "file" | "begin">;
+}
+
+const MAX_LEVELS = 3;
+
+/** The pickle or torch.save that some bytes of `outer` are. Undefined if they start like neither. */
+export function nestedArchive(outer: Archive, { storedSize, source }: Bytes): Archive | undefined {
+  const level = (outer.level ?? 0) + 1;
+  if (storedSize < 8 || level > MAX_LEVELS) return undefined;
+  const [first, second = 0] = readBytes(source, 0, 2);
+  if (first === 0x50 && second === 0x4b) return { ...readZipArchive(source), level };
+  const isPickle = first === 0x80 && second >= 2 && second <= 5;
+  return isPickle ? { ...readPickleArchive(source), level } : undefined;
 }
 
 export function readZipArchive(source: ByteSource): Archive {
@@ -26,19 +51,23 @@ export function readZipArchive(source: ByteSource): Archive {
   const pickleName = [...entries.keys()].find((entry) => /^[^/]*\/data\.pkl$/.test(entry));
   if (pickleName === undefined) throw withoutPickle(name, [...entries.keys()]);
   const top = pickleName.slice(0, -"data.pkl".length);
-  return {
+  const read = (stem: string): Archive => ({
     name,
     format: "torch.save",
     size,
-    root: unpickle(new Cursor(entries.get(pickleName) as ByteSource)),
+    root: unpickle(new Cursor(entries.get(`${top}${stem}.pkl`) as ByteSource)),
     isBigEndian: entries.get(`${top}byteorder`)?.size === "big".length,
     storage(reference) {
       const { dtype, key } = parseReference(name, reference);
-      const bytes = entries.get(`${top}data/${key}`);
+      const bytes = entries.get(`${top}${stem}/${key}`);
       if (bytes) return { dtype, bytes };
       throw damaged("missing-storage", name, `the values of its storage ${key} are not in it`);
     },
-  };
+  });
+  const constants = entries.has(`${top}constants.pkl`)
+    ? { ...read("constants"), level: 1 }
+    : undefined;
+  return { ...read("data"), constants };
 }
 
 function withoutPickle(name: string, entries: string[]): Failure {
@@ -60,7 +89,7 @@ const LEGACY_MAGIC = 0x1950a86a20f9469cfc6cn;
 export function readPickleArchive(source: ByteSource): Archive {
   const { name, size } = source;
   const cursor = new Cursor(source);
-  const storages = new Map<Pickled, ByteSource>();
+  const storages = new Map<Pickled, { begin: number; whole: ByteSource }>();
   let root = unpickle(cursor);
   const isLegacy = root === LEGACY_MAGIC;
   if (isLegacy) {
@@ -82,7 +111,7 @@ export function readPickleArchive(source: ByteSource): Archive {
       if (at + 8 > size) throw truncated(source, "the rest of its storages");
       const count = new DataView(readBytes(source, at, 8).buffer).getBigUint64(0, true);
       const length = (Number(count) * dtype.bits) / 8;
-      storages.set(key, slice(source, at + 8, length));
+      storages.set(key, { begin: at + 8, whole: slice(source, at + 8, length) });
       at += 8 + length;
       if (at > size) throw truncated(source, `at least ${at.toLocaleString("en-US")}`);
     }
@@ -95,9 +124,12 @@ export function readPickleArchive(source: ByteSource): Archive {
     isBigEndian: false,
     storage(reference) {
       const { dtype, key, firstItem } = parseReference(name, reference);
-      const whole = storages.get(key);
+      const { whole, begin } = storages.get(key) ?? {};
       const skipped = (firstItem * dtype.bits) / 8;
-      if (whole) return { dtype, bytes: slice(whole, skipped, whole.size - skipped) };
+      if (whole) {
+        const bytes = slice(whole, skipped, whole.size - skipped);
+        return { dtype, bytes, position: { file: source, begin } };
+      }
       throw damaged("missing-storage", name, `the values of its storage ${key} are not in it`);
     },
   };

@@ -1,156 +1,257 @@
-// Names the tensors in a pickled object, and turns the rest of it into metadata.
-import { type Checkpoint, dotted, emptyCheckpoint, type StoredTensor } from "../checkpoint";
+// Finds and names every tensor in a pickled object, and turns the rest of it into metadata.
+import { Failure } from "../../failure";
+import { DTYPES } from "../../numeric/dtypes";
+import { elementCount } from "../../numeric/tensor";
+import {
+  type Checkpoint,
+  dotted,
+  emptyCheckpoint,
+  type StoredTensor,
+  withoutValues,
+} from "../checkpoint";
 import { overLimit } from "../failures";
 import { LIMITS } from "../limits";
 import { nameBySavedNames, nameByShape } from "../optimizer-names";
-import type { Archive } from "./archive";
+import { memorySource } from "../source";
+import { type Archive, nestedArchive } from "./archive";
+import { type Bytes, bytesOf } from "./bytes";
 import {
-  attributesOf,
-  entriesOf,
-  Global,
-  Instance,
-  itemsOf,
-  type Pickled,
-  Unread,
-} from "./pickled";
+  asOptimizerStateDict,
+  isOtherObject,
+  type Member,
+  membersOf,
+  stateOf,
+  WRAPPER,
+} from "./members";
+import { dig, entriesOf, Global, type Instance, itemsOf, type Pickled } from "./pickled";
 import { empty, tensorOf, unwrapped } from "./tensors";
+import { asText, numbersWithNan } from "./text";
 
 // Metadata is for people to read. Rules need only its top levels, which are always kept.
-const MAX_METADATA = 5000;
+export const MAX_METADATA = 5000;
 const ALWAYS_KEPT_DEPTH = 2;
 const MAX_PER_CONTAINER = 500;
-const MAX_TEXT = 500;
-const MAX_SHOWN_ITEMS = 8;
+/** Fewer bytes than this are taken for a hash, an id or the like, and not for values. */
+const MIN_OPAQUE_BYTES = 1024;
+/** Objects can refer to each other in chains of any length. Their names keep this much. */
+const MAX_OBJECT_NAME = 1000;
 
-type Child = [key: Pickled, value: Pickled];
+/** Where the walk is, and what it does with what it finds there. */
+interface Place {
+  archive: Archive;
+  path: string;
+  depth: number;
+  /** Otherwise tensors go to `unlisted`. */
+  listsTensors: boolean;
+  notesText: boolean;
+  /** Inside a tensor subclass, whose objects describe it and are no state of their own. */
+  isInTensor?: boolean;
+}
 
-export function contentsOf(archive: Archive, root = archive.root): Checkpoint {
-  const checkpoint = { ...emptyCheckpoint(archive.name, archive.format), size: archive.size };
-  const { tensors, metadata } = checkpoint;
-  const ancestors = new Set<Pickled>();
-  const described = new Set<Pickled>();
-  const visited = new Set<Pickled>();
-  const names = new Set<string>();
-  let repeats = 0;
-  let children = 0;
+/** `known` are tensors that the caller lists in some other form, and so are left out. */
+export function contentsOf(
+  archive: Archive,
+  root = archive.root,
+  known: Iterable<Pickled> = [],
+): Checkpoint {
+  const walk = new Walk(archive, new Set(known));
+  const top = { archive, path: "", depth: 0, listsTensors: true, notesText: true };
+  walk.visitMembers([["", root]], top);
+  const constants = root === archive.root && archive.constants;
+  if (constants && itemsOf(constants.root)?.length)
+    walk.visitMembers([["constants", constants.root]], { ...top, archive: constants });
+  walk.finish();
+  nameByShape(walk.checkpoint.tensors);
+  return walk.checkpoint;
+}
 
-  function add(tensor: StoredTensor, path: string): void {
-    // {"a.b": x, "a": {"b": y}} would give two tensors one name.
-    tensor.name = names.has(path) ? `${path}#${tensors.length}` : path;
-    names.add(path);
-    if (tensors.push(tensor) > LIMITS.tensors) {
-      throw overLimit(archive.name, LIMITS.tensors, "tensors");
+/**
+ * Dicts, lists and modules come first, then other objects, and then what is not listed. So a
+ * weight has its model's name, though an optimizer object refers to it too.
+ */
+class Walk {
+  readonly checkpoint: Checkpoint & { unlisted: StoredTensor[] };
+  private readonly objects: [Pickled, Place][] = [];
+  private readonly leftovers: [Member[], Place][] = [];
+  private readonly ancestors = new Set<Pickled>();
+  private readonly visited = new Set<Pickled>();
+  private readonly names = new Set<string>();
+  /** The tensors of the current object. Tied weights within it keep each of their names. */
+  private found: Pickled[] = [];
+  /** After the first round, nothing is gone into twice. */
+  private isFirstRound = true;
+  private repeats = 0;
+  private items = 0;
+
+  constructor(
+    { name, format, size }: Archive,
+    private readonly known: Set<Pickled>,
+  ) {
+    this.checkpoint = { ...emptyCheckpoint(name, format), size, unlisted: [] };
+  }
+
+  finish(): void {
+    this.isFirstRound = false;
+    for (let [object, leftover] = [0, 0]; ; ) {
+      for (const tensor of this.found) this.known.add(tensor);
+      this.found = [];
+      const [nextObject, nextLeftover] = [this.objects[object], this.leftovers[leftover]];
+      if (nextObject) {
+        object++;
+        this.enter(...nextObject);
+      } else if (nextLeftover) {
+        leftover++;
+        this.visitMembers(...nextLeftover);
+      } else return;
     }
   }
 
-  function note(path: string, text: string): void {
-    const limit = ancestors.size <= ALWAYS_KEPT_DEPTH ? 4 * MAX_METADATA : MAX_METADATA;
-    if (metadata.size < limit) metadata.set(path, text);
+  visitMembers(members: Member[], parent: Place): void {
+    let notes = 0;
+    members.forEach(([key, value], index) => {
+      // Counted too, since one long list can be referred to many times.
+      this.items += 1 + (itemsOf(value)?.length ?? 0);
+      if (this.items > LIMITS.pickleInstructions) this.refuse(LIMITS.pickleInstructions, "items");
+      const path = dotted(parent.path, typeof key === "string" ? key : (asText(key) ?? `${index}`));
+      if (path.length > LIMITS.nameLength) this.refuse(LIMITS.nameLength, "characters in a name");
+      const place = { ...parent, path };
+      const text = asText(value);
+      const isEmptyRoot = path === "" && text === "{}";
+      if (text !== undefined && !isEmptyRoot && notes++ < MAX_PER_CONTAINER) this.note(text, place);
+
+      const bytes = bytesOf(parent.archive.name, value);
+      if (bytes) this.visitBytes(value, bytes, place);
+      else if (text === undefined) this.visit(value, place);
+      else {
+        this.visitNumbers(value, place);
+        // An empty dict may be of a class that has attributes too.
+        if (entriesOf(value)) this.leave(stateOf(value), place);
+      }
+    });
   }
 
-  /** `lists` is false among an unknown object's attributes, whose tensors are not state. */
-  function visit(value: Pickled, path: string, lists: boolean): void {
-    const tensor = lists ? tensorOf(archive, value) : undefined;
+  private visit(value: Pickled, place: Place): void {
+    if (this.known.has(value)) return;
+    const tensor = tensorOf(place.archive, value);
     if (tensor) {
-      add(tensor, path);
+      this.add(tensor, place);
+      this.found.push(value);
+      // A tensor may have attributes. An array's state is its values.
+      const call = unwrapped(value);
+      if (call?.kind.startsWith("_rebuild_")) this.leave(stateOf(call), place);
       return;
     }
-    const inside = ancestors.has(value) || described.has(value) ? undefined : childrenOf(value);
-    if (!inside) return;
-    if (!lists) described.add(value);
-    children += inside.children.length;
-    if (visited.has(value) && ++repeats > LIMITS.repeats) {
-      throw overLimit(archive.name, LIMITS.repeats, "repeated references to dicts and lists");
+    if (this.ancestors.has(value)) return;
+    const isPutOff =
+      (place.depth > 0 && isOtherObject(value)) ||
+      (!this.isFirstRound && this.ancestors.size >= LIMITS.nesting);
+    if (this.visited.has(value)) {
+      if (!this.isFirstRound || isPutOff) return;
+      if (++this.repeats > LIMITS.repeats) {
+        this.refuse(LIMITS.repeats, "repeated references to dicts and lists");
+      }
     }
-    visited.add(value);
-    if (ancestors.size >= LIMITS.nesting) {
-      if (!lists) return;
-      throw overLimit(archive.name, LIMITS.nesting, "levels of nesting");
-    }
+    this.visited.add(value);
+    if (isPutOff) {
+      const listsTensors = place.listsTensors && !place.isInTensor;
+      this.objects.push([value, { ...shortened(place), listsTensors }]);
+    } else this.enter(value, place);
+  }
 
-    ancestors.add(value);
+  private enter(value: Pickled, place: Place): void {
+    const optimizer = asOptimizerStateDict(value);
+    const members = membersOf(optimizer ?? value);
+    if (!members) return;
+    if (this.ancestors.size >= LIMITS.nesting) this.refuse(LIMITS.nesting, "levels of nesting");
+    const { tensors } = this.checkpoint;
     const before = tensors.length;
-    let notes = 0;
-    for (const [key, child] of inside.children) {
-      // Counted too, since one long list can be referred to many times.
-      children += itemsOf(child)?.length ?? 0;
-      if (children > LIMITS.pickleInstructions) {
-        throw overLimit(archive.name, LIMITS.pickleInstructions, "items");
-      }
-      const text = asText(child);
-      if (text !== undefined && ++notes > MAX_PER_CONTAINER) continue;
-      const name = dotted(path, typeof key === "string" ? key : (asText(key) ?? "?"));
-      if (name.length > LIMITS.nameLength) {
-        throw overLimit(archive.name, LIMITS.nameLength, "characters in a name");
-      }
-      if (text === undefined) visit(child, name, lists && inside.isState);
-      else note(name, text);
-    }
-    ancestors.delete(value);
-    nameBySavedNames(value, tensors, before);
+    const call = unwrapped(value);
+    const wrapper = call?.kind === WRAPPER ? call : undefined;
+    const inside = { ...place, depth: place.depth + 1, isInTensor: place.isInTensor || !!wrapper };
 
-    const wrapper = lists && tensors.length === before ? unwrapped(value) : undefined;
-    if (wrapper?.kind === WRAPPER) {
-      add(empty(archive, wrapper.args.slice(1), "its class keeps them in a form of its own"), path);
+    this.ancestors.add(value);
+    this.visitMembers(members.named, inside);
+    if (members.unnamed) this.visitMembers(members.unnamed, { ...inside, notesText: false });
+    this.ancestors.delete(value);
+    this.leave(members.unlisted ?? [], inside);
+    if (optimizer) this.leave([["param_groups", dig(value, "param_groups") ?? null]], inside);
+    nameBySavedNames(optimizer ?? value, tensors, before);
+    if (wrapper && place.listsTensors) this.checkWrapper(wrapper, tensors.slice(before), place);
+  }
+
+  /** A subclass whose tensors are not all of its values is never passed as read. */
+  private checkWrapper(wrapper: Instance, parts: StoredTensor[], place: Place): void {
+    const [type, ...fields] = wrapper.args;
+    const unread = (why: string) => empty(place.archive, fields, why);
+    if (parts.length === 0) {
+      this.add(unread("its class keeps them in a form of its own"), place);
+    } else if (type instanceof Global && type.name === "DTensor") {
+      const whole = unread("the file holds only one rank's shard");
+      const isShard = parts.every(({ shape }) => elementCount(shape) < elementCount(whole.shape));
+      if (isShard) this.add(whole, { ...place, listsTensors: false });
     }
   }
 
-  const text = asText(root);
-  if (text === undefined) visit(root, "", true);
-  else if (text !== "{}") note("", text);
-  nameByShape(tensors);
-  return checkpoint;
-}
+  /** Bytes may be a save of their own, as Transformer Engine's `_extra_state` is. */
+  private visitBytes(value: Pickled, bytes: Bytes, place: Place): void {
+    if (this.visited.has(value)) return;
+    this.visited.add(value);
+    try {
+      const archive = nestedArchive(place.archive, bytes);
+      if (archive) {
+        this.visitMembers([["", archive.root]], { ...place, archive, notesText: false });
+        return;
+      }
+    } catch (error) {
+      if (!(error instanceof Failure) || error.code === "limit-exceeded") throw error;
+    }
+    if (bytes.storedSize < MIN_OPAQUE_BYTES) return;
+    const tensor = { name: "", dtype: DTYPES.uint8, shape: [bytes.storedSize] };
+    const why = "it is bytes in a form that Ulpscope does not know";
+    this.add(withoutValues(tensor, why), { ...place, listsTensors: false });
+  }
 
-/** A tensor subclass with no storage, such as a DTensor. Its real tensors are attributes. */
-const WRAPPER = "_rebuild_wrapper_subclass";
+  /** A NaN among Python's own numbers, such as a learning rate, is for the audit to judge. */
+  private visitNumbers(value: Pickled, place: Place): void {
+    const numbers = numbersWithNan(value);
+    if (!numbers) return;
+    const { readInto } = memorySource("", new Uint8Array(Float64Array.from(numbers).buffer));
+    const tensor = { name: "", dtype: DTYPES.float64, shape: [numbers.length], readInto };
+    this.add({ ...tensor, isPythonNumbers: true }, { ...place, listsTensors: false });
+  }
 
-function childrenOf(value: Pickled): { children: Child[]; isState: boolean } | undefined {
-  const state = (children: Iterable<Child> = []) => ({ children: [...children], isState: true });
-  if (Array.isArray(value)) return state(value.entries());
-  const entries = entriesOf(value);
-  if (entries) return state(entries);
-  if (!(value instanceof Instance)) return undefined;
-
-  const inner = unwrapped(value);
-  if (inner?.kind === WRAPPER) return state(attributesOf(inner));
-  const attributes = attributesOf(value);
-  if (attributes?.has("_parameters") && attributes.has("_modules")) {
-    const transient = attributes.get("_non_persistent_buffers_set");
-    const skipped = itemsOf(transient instanceof Instance ? transient.args[0] : transient) ?? [];
-    const members = ["_parameters", "_buffers", "_modules"].flatMap((group) => [
-      ...(entriesOf(attributes.get(group)) ?? []),
+  private leave(members: Member[], place: Place): void {
+    if (members.length === 0) return;
+    const depth = place.depth + 1;
+    this.leftovers.push([
+      members,
+      { ...shortened(place), depth, listsTensors: false, notesText: false },
     ]);
-    const left = new Set(skipped);
-    return state(members.filter(([key, member]) => member !== null && !left.has(key)));
   }
-  const isScripted = value.callee instanceof Global && value.callee.module.startsWith("__torch__");
-  if (isScripted) return state(attributes);
-  if (value.items) return state(value.items.entries());
-  if (attributes) return { children: [...attributes], isState: false };
-  return value.isNew ? state(value.args.entries()) : undefined;
+
+  private add(tensor: StoredTensor, { path, listsTensors }: Place): void {
+    const { tensors, unlisted } = this.checkpoint;
+    // {"a.b": x, "a": {"b": y}} would give two tensors one name.
+    tensor.name = this.names.has(path) ? `${path}#${tensors.length + unlisted.length}` : path;
+    this.names.add(path);
+    (listsTensors ? tensors : unlisted).push(tensor);
+    if (tensor.affine) unlisted.push({ ...tensor.affine.scale, name: `${tensor.name}_scale` });
+    if (tensors.length + unlisted.length > LIMITS.tensors) this.refuse(LIMITS.tensors, "tensors");
+  }
+
+  private note(text: string, { path, depth, notesText }: Place): void {
+    const { metadata } = this.checkpoint;
+    const limit = depth <= ALWAYS_KEPT_DEPTH ? 4 * MAX_METADATA : MAX_METADATA;
+    if (notesText && metadata.size < limit) metadata.set(path, text);
+  }
+
+  private refuse(limit: number, what: string): never {
+    throw overLimit(this.checkpoint.name, limit, what);
+  }
 }
 
-/** Undefined for anything that may hold a tensor, or is worth going into. */
-function asText(value: Pickled): string | undefined {
-  const items = itemsOf(value);
-  if (items) {
-    const isPlain = (item: Pickled) => item === null || typeof item !== "object";
-    if (!items.every(isPlain)) return undefined;
-    const shown = items.slice(0, MAX_SHOWN_ITEMS).map(asText).join(", ");
-    return items.length > MAX_SHOWN_ITEMS ? `[${shown}, … ${items.length} items]` : `[${shown}]`;
-  }
-  if (value === null) return "None";
-  if (typeof value === "string")
-    return value.length > MAX_TEXT ? `${value.slice(0, MAX_TEXT)}…` : value;
-  if (typeof value !== "object") return String(value);
-  if (value instanceof Global) return `${value.module}.${value.name}`;
-  if (value instanceof Unread) return `(${value.length} bytes)`;
-  if (entriesOf(value)?.size === 0) return "{}";
-  if (!(value instanceof Instance) || value.state || value.items || value.entries) return undefined;
-  // An enum, a path or a device.
-  const isSimple =
-    value.args.length <= MAX_SHOWN_ITEMS && value.args.every((arg) => typeof arg !== "object");
-  if (value.kind === "encode") return "(bytes)";
-  return isSimple ? `${value.kind}(${value.args.map(asText).join(", ")})` : undefined;
+function shortened(place: Place): Place {
+  const { path } = place;
+  if (path.length <= MAX_OBJECT_NAME) return place;
+  return { ...place, path: `${path.slice(0, 100)}…${path.slice(-100)}` };
 }

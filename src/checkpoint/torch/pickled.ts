@@ -1,5 +1,7 @@
 // What a pickle describes, as inert data. No name is looked up, and nothing is called.
 
+import type { ByteSource } from "../source";
+
 export type Pickled =
   | null
   | boolean
@@ -50,7 +52,10 @@ export class Persistent {
 
 /** Bytes, or a very long string or integer, which stay in the file. */
 export class Unread {
-  constructor(readonly length: number) {}
+  constructor(
+    readonly bytes: ByteSource,
+    readonly isText = false,
+  ) {}
 }
 
 /** A dict's entries, or those of a subclass such as OrderedDict. */

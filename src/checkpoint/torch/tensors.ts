@@ -1,5 +1,4 @@
 // Torch pickles a tensor as a call to one of the `_rebuild_*` functions of torch/_utils.py.
-import { Failure } from "../../failure";
 import { DTYPES, type Dtype } from "../../numeric/dtypes";
 import { elementCount, type Tensor } from "../../numeric/tensor";
 import { type StoredTensor, withoutValues } from "../checkpoint";
@@ -7,10 +6,12 @@ import { dtypeNamed, unpaired } from "../dtype-names";
 import { damaged } from "../failures";
 import { isShape, isSize, LIMITS } from "../limits";
 import { memorySource } from "../source";
-import type { ReadInto } from "../views/blocks";
 import { reach, readView } from "../views/strided";
-import type { Archive } from "./archive";
-import { dig, Global, Instance, itemsOf, Persistent, type Pickled } from "./pickled";
+import { type Archive, nestedArchive, type Storage } from "./archive";
+import { bytesOf } from "./bytes";
+import { adjusted } from "./encoding";
+import { arrayOf } from "./numpy";
+import { Global, Instance, itemsOf, Persistent, type Pickled } from "./pickled";
 import { densely } from "./sparse";
 
 type Args = (Pickled | undefined)[];
@@ -19,9 +20,9 @@ export const ON_META = "it was on the meta device when it was saved";
 
 /** The tensor that `value` describes, with no name yet. Undefined if it describes none. */
 export function tensorOf(archive: Archive, value: Pickled | undefined): StoredTensor | undefined {
+  if (value instanceof Persistent) return wholeStorage(archive, value);
   const call = unwrapped(value);
-  const rebuild = call && REBUILDERS.get(call.kind);
-  return rebuild?.(archive, call?.args ?? []);
+  return call && (REBUILDERS.get(call.kind)?.(archive, call.args) ?? arrayOf(archive.name, call));
 }
 
 /** Strips parameters and subclasses down to the call that builds their data. */
@@ -29,8 +30,9 @@ export function unwrapped(value: Pickled | undefined): Instance | undefined {
   // Counted, because a damaged pickle may wrap something in itself.
   for (let depth = 0; value instanceof Instance && depth < LIMITS.nesting; depth++) {
     const [inner, , innerArgs, state]: Args = value.args;
-    if (/^_rebuild_(parameter|device_tensor_from_cpu_tensor)/.test(value.kind)) {
-      value = inner;
+    if (/^_rebuild_(parameter|device_tensor_from_(cpu_tensor|numpy))/.test(value.kind)) {
+      const hasState = value.kind.endsWith("with_state") && inner instanceof Instance;
+      value = hasState ? Object.assign(new Instance(inner.callee, inner.args), { state }) : inner;
     } else if (value.kind.startsWith("_rebuild_from_type") && Array.isArray(innerArgs)) {
       value = Object.assign(new Instance(inner, innerArgs), { state });
     } else return value;
@@ -73,13 +75,7 @@ export function empty(archive: Archive, [dtype, size]: Args, why: string): Store
 
 function dense(archive: Archive, args: Args, asDtype?: Dtype, flags?: Pickled): StoredTensor {
   const [reference, offset, size, stride] = args;
-  if (!(reference instanceof Persistent)) {
-    throw new Failure(
-      "unsupported",
-      `${archive.name} holds tensors that were pickled without torch.save. Load it in Python, and save it with torch.save.`,
-    );
-  }
-  const storage = archive.storage(reference);
+  const storage = storageOf(archive, reference);
   const dtype = asDtype ?? storage.dtype;
   const shape = shapeOf(archive, size);
   const strides = itemsOf(stride);
@@ -90,35 +86,41 @@ function dense(archive: Archive, args: Args, asDtype?: Dtype, flags?: Pickled): 
   if (reach(view) > storage.bytes.size) {
     throw invalid(archive, "a tensor reaches past the end of its storage");
   }
-  const place = `${archive.name} ${itemsOf(reference.id)?.[2]} ${offset}`;
-  const tensor = { name: "", dtype, shape, storage: place };
+  // An archive inside another numbers its storages afresh.
+  const key = reference instanceof Persistent && !archive.level && itemsOf(reference.id)?.[2];
+  const place = key === false ? undefined : `${archive.name} ${key} ${offset}`;
+  const tensor = { name: "", dtype, shape, storage: place, ...storage.position };
   if (elementCount(shape) > Math.max(LIMITS.impliedValues, storage.bytes.size)) {
     return withoutValues(tensor, "it repeats a few values too many times to go through");
   }
   const readInto = readView(storage.bytes, view);
   const isPlain = !archive.isBigEndian && !flags;
-  return { ...tensor, readInto: isPlain ? readInto : adjusted(readInto, archive, dtype, flags) };
+  return {
+    ...tensor,
+    readInto: isPlain ? readInto : adjusted(readInto, archive.isBigEndian, dtype, flags),
+  };
 }
 
-/** Applies the byte order, and the negation and conjugation that torch leaves pending. */
-function adjusted(
-  read: ReadInto,
-  { isBigEndian }: Archive,
-  dtype: Dtype,
-  flags?: Pickled,
-): ReadInto {
-  const width = dtype.bits / (dtype.kind === "complex" ? 16 : 8);
-  const negates = dtype.kind !== "integer" && dig(flags, "neg") === true;
-  const conjugates = dtype.kind === "complex" && dig(flags, "conj") === true;
-  return (target, offset) => {
-    read(target, offset);
-    for (let at = 0; at < target.length; at += width) {
-      if (isBigEndian) target.subarray(at, at + width).reverse();
-      const isImaginary = (offset + at) % (2 * width) !== 0;
-      const sign = at + width - 1;
-      if (negates !== (conjugates && isImaginary)) target[sign] = (target[sign] as number) ^ 0x80;
-    }
-  };
+/** Plain `pickle.dump` writes each storage as the bytes of a torch.save of its own. */
+function storageOf(archive: Archive, reference: Pickled | undefined): Storage {
+  if (reference instanceof Persistent) return archive.storage(reference);
+  const bytes = reference instanceof Instance && bytesOf(archive.name, reference.args[0]);
+  const nested = bytes ? nestedArchive(archive, bytes) : undefined;
+  if (nested?.root instanceof Persistent) return nested.storage(nested.root);
+  throw invalid(archive, "a tensor has no storage");
+}
+
+/** A storage that was saved by itself, or that a function unknown here would build a tensor on. */
+function wholeStorage(archive: Archive, reference: Persistent): StoredTensor | undefined {
+  const [tag, type] = itemsOf(reference.id) ?? [];
+  if (tag !== "storage") return undefined;
+  const { dtype, bytes } = archive.storage(reference);
+  const tensor = { name: "", dtype, shape: [Math.floor((8 * bytes.size) / dtype.bits)] };
+  // Torch saves an untyped storage as one of bytes.
+  const isTyped = type instanceof Global && !/^(Untyped|Byte)/.test(type.name);
+  return isTyped && !archive.isBigEndian
+    ? { ...tensor, readInto: bytes.readInto }
+    : withoutValues(tensor, "it is a bare storage, which does not say what its bytes mean");
 }
 
 /** A plain tensor inside another's description. */

@@ -1,6 +1,7 @@
 // Pickle's stack machine, protocols 2 to 5, with every call left as a description of itself.
 import { damaged, overLimit } from "../failures";
 import { LIMITS } from "../limits";
+import { slice } from "../source";
 import type { Cursor } from "./cursor";
 import { type Dict, Global, Instance, Persistent, type Pickled, Unread } from "./pickled";
 
@@ -102,9 +103,9 @@ class Machine {
     fill(dict, pairs);
   }
 
-  call([callee, args]: Pickled[], isNew = false): Instance {
+  call([callee, args, keywords]: Pickled[], isNew = false): Instance {
     if (!Array.isArray(args)) throw this.invalid("arguments that are no tuple");
-    return new Instance(callee, args, isNew);
+    return new Instance(callee, keywords ? [...args, keywords] : args, isNew);
   }
 
   build(): undefined {
@@ -130,13 +131,15 @@ function fill(dict: Dict, pairs: Pickled[]): Dict {
   return dict;
 }
 
-function unread(cursor: Cursor, length: number): Unread {
+function unread(cursor: Cursor, length: number, isText = false): Unread {
+  const start = cursor.position;
   cursor.skip(length);
-  return new Unread(length);
+  return new Unread(slice(cursor.source, start, length), isText);
 }
 
 function text(cursor: Cursor, length: number): string | Unread {
-  return length > MAX_TEXT_BYTES ? unread(cursor, length) : decoder.decode(cursor.take(length));
+  if (length > MAX_TEXT_BYTES) return unread(cursor, length, true);
+  return decoder.decode(cursor.take(length));
 }
 
 function integer(cursor: Cursor, length: number): number | bigint | Unread {
@@ -146,6 +149,7 @@ function integer(cursor: Cursor, length: number): number | bigint | Unread {
   return Number.isSafeInteger(Number(value)) ? Number(value) : value;
 }
 
+const instance = ([callee, ...args]: Pickled[]) => new Instance(callee, args);
 const line = (cursor: Cursor) => cursor.line(LIMITS.nameLength);
 
 /** What an instruction returns is pushed. The names are those of Python's `pickletools`. */
@@ -209,7 +213,7 @@ const INSTRUCTIONS: Record<number, Instruction> = {
   82: (m) => m.call(m.popSome(2)), // REDUCE
   129: (m) => m.call(m.popSome(2), true), // NEWOBJ
   146: (m) => m.call(m.popSome(3), true), // NEWOBJ_EX
-  111: (m) => new Instance(m.popToMark()[0], []), // OBJ
+  111: (m) => instance(m.popToMark()), // OBJ
   98: (m) => m.build(), // BUILD
   81: (m) => m.persistent(), // BINPERSID
 };

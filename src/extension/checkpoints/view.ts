@@ -1,6 +1,6 @@
 import * as vscode from "vscode";
-import { verdictOn } from "../../checkpoint/audit/finding";
 import { isClean } from "../../checkpoint/audit/series";
+import { verdictOn } from "../../checkpoint/audit/verdict";
 import type { Condition, Tracker } from "../../node/checkpoints/tracker";
 import { formatBytes } from "../../protocol/bytes";
 import { counted } from "../../protocol/format";
@@ -146,16 +146,15 @@ function appearanceOf(condition: Condition) {
         iconPath: icon("error", "errorForeground"),
       };
     case "audited": {
-      const details = [
-        verdictOn(condition.findings),
-        ...condition.findings.map(({ message }) => message),
-      ];
-      const worst = condition.findings[0]?.severity;
-      if (worst === "error")
-        return { words: "not safe", details, iconPath: icon("error", "errorForeground") };
-      if (worst === "warning")
-        return { words: "warning", details, iconPath: icon("warning", "editorWarning.foreground") };
-      return { words: "clean", details, iconPath: icon("pass", "testing.iconPassed") };
+      const { tone, label, words } = verdictOn(condition.findings);
+      const details = [words, ...condition.findings.map(({ message }) => message)];
+      const iconPath = {
+        error: icon("error", "errorForeground"),
+        warning: icon("warning", "editorWarning.foreground"),
+        info: icon("info"),
+        ok: icon("pass", "testing.iconPassed"),
+      }[tone];
+      return { words: label, details, iconPath };
     }
     default:
       return { words: "not audited", details: [], iconPath: icon("save") };
