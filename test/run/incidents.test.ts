@@ -269,3 +269,22 @@ test("a rank that is slow in backward is named, but not one that is as slow in f
   // The network is slow for both.
   expect(blamed(paced(0, 0.1, 0.2), paced(1, 0.1, 0.21))).toEqual([]);
 });
+
+test("steps on NaN weights are not goodput, and those that a scaler skipped and got past are", () => {
+  const goodputWith = (fields: object, good: number) => {
+    const steps = Array.from({ length: 25 }, (_, index) => ({
+      type: "step",
+      step: 20 + index,
+      after: 1 + index,
+      ...(index < 25 - good ? { loss: "NaN", ...fields } : { loss: 1 }),
+    }));
+    return tell([rankOf({ rank: 0, ranks: 1, steps: [0, 20], later: steps })], "live").goodput;
+  };
+  expect(goodputWith({}, 0)).toMatchObject({
+    seconds: 44,
+    nonFiniteSeconds: 25,
+    fraction: 1 - 25 / 44,
+  });
+  expect(goodputWith({ skipped: true }, 0)?.nonFiniteSeconds).toBe(25);
+  expect(goodputWith({ skipped: true }, 20)?.fraction).toBe(1);
+});

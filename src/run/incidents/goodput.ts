@@ -11,10 +11,12 @@ export interface Goodput {
   downSeconds: number;
   redoneSeconds: number;
   waitingSeconds: number;
+  /** Steps that wrote NaN or Inf into the weights, or ran on such weights. */
+  nonFiniteSeconds: number;
 }
 
 /** Where losses overlap, the time counts once, for the first of these. */
-const REASONS = ["down", "redone", "waiting"] as const;
+const REASONS = ["down", "redone", "nonFinite", "waiting"] as const;
 
 /** Undefined until there are two steps to measure between. */
 export function goodputOf(
@@ -22,7 +24,10 @@ export function goodputOf(
   incidents: Incident[],
   clock: RunClock,
 ): Goodput | undefined {
-  const losses = incidents.flatMap((incident) => incident.losses);
+  const losses = [
+    ...incidents.flatMap((incident) => incident.losses),
+    ...replicas.flat().flatMap((attempt) => nonFiniteLosses(attempt, clock)),
+  ];
   let [start, end] = [Infinity, losses.reduce((latest, { to }) => Math.max(latest, to), -Infinity)];
   const trained = replicas.map((attempts) => attempts.flatMap(({ processes }) => processes));
   for (const process of trained.flat()) {
@@ -34,18 +39,45 @@ export function goodputOf(
   if (!(end > start)) return undefined;
 
   const count = trained.filter((it) => it.some(({ metrics }) => metrics.table.length > 0)).length;
-  const lost = { down: 0, redone: 0, waiting: 0 };
+  const lost = { down: 0, redone: 0, nonFinite: 0, waiting: 0 };
   for (const ofReplica of groupBy(losses, ({ process }) => process.replica)) {
     for (const [reason, seconds] of secondsLost(ofReplica, start)) lost[reason] += seconds / count;
   }
   const seconds = end - start;
   return {
-    fraction: Math.max(0, 1 - (lost.down + lost.redone + lost.waiting) / seconds),
+    fraction: Math.max(0, 1 - (lost.down + lost.redone + lost.nonFinite + lost.waiting) / seconds),
     seconds,
     downSeconds: lost.down,
     redoneSeconds: lost.redone,
     waitingSeconds: lost.waiting,
+    nonFiniteSeconds: lost.nonFinite,
   };
+}
+
+/**
+ * The stretches of steps that were not finite. One that a loss scaler skipped and came out of left
+ * the weights sound, and is not lost.
+ */
+function nonFiniteLosses({ processes }: Attempt, clock: RunClock): Loss[] {
+  // Ranks share their weights, so one of them tells.
+  const process = processes.find(({ metrics }) => metrics.table.nonFinite.size > 0);
+  if (!process) return [];
+  const { nonFinite, skipped, times } = process.metrics.table;
+  return [...nonFinite].flatMap((first) => {
+    if (nonFinite.has(first - 1)) return [];
+    let [end, wasWritten] = [first, false];
+    for (; nonFinite.has(end); end++) wasWritten ||= !skipped.has(end);
+    const neverEnds = end === times.length && end - first > 1;
+    if (!wasWritten && !neverEnds) return [];
+    // A row's time is that of its update, so its step began at the row before.
+    const [from, to] = [times[Math.max(0, first - 1)], times[end - 1]] as [number, number];
+    return {
+      process,
+      reason: "nonFinite",
+      from: clock.at(process, from),
+      to: clock.at(process, to),
+    };
+  });
 }
 
 /** A sweep over the ends of the losses, which gives each stretch between two to one reason. */
