@@ -8,6 +8,7 @@ import os
 import sys
 from typing import get_args
 
+from .console import say
 from .launch import Target
 from .options import DEFAULT_PAUSE_TIMEOUT, FAULT_EXIT_CODE, OnFault, Options
 from .session import Session
@@ -90,6 +91,8 @@ def main() -> None:
         with workers.minded_by(session):
             target.run()
     except BaseException as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+            say(f"{sys.executable} has no torch. Use the interpreter that you train with.")
         session.script_ended(error)
         raise
     session.script_ended(None)

@@ -112,6 +112,7 @@ function asJson(run: RunSource) {
       finishedSteps: process.nextStep,
       exitCode: process.end?.exitCode,
       error: process.end?.error,
+      cancelled: process.isCancelled || undefined,
     })),
   };
 }
@@ -216,7 +217,7 @@ function processLines(run: RunSource): string[] {
     const heading = `${process.start?.script ?? process.id}${lane}${more}: ${progressOf(process)}`;
     const verdict = recoveryVerdict(process.verifications)?.message;
     const details = [
-      ...(process.end?.error?.split("\n") ?? []),
+      ...((process.hasEndedBadly && process.end?.error?.split("\n")) || []),
       ...(verdict && !isToldLater ? [verdict] : []),
     ];
     return [heading, ...details.map((line) => `  ${line}`)];

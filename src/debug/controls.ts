@@ -15,6 +15,8 @@ import type { Stop, StopFrame } from "./stop/stop";
 export interface Place {
   threadId?: number;
   frameId?: number;
+  /** The id of the stop that the user was looking at. */
+  stop?: string;
 }
 
 export type Action = Params<"act">;
@@ -58,6 +60,14 @@ export class Controls {
   }
 
   held(place: Place) {
+    const threads = [...this.debuggee().threads.values()];
+    if (place.stop !== undefined && !threads.some(({ stop }) => stop?.id === place.stop)) {
+      const advice = "Ask again at the stop that you want it for.";
+      throw new Failure(
+        "stop-over",
+        `That was for a stop that is over, so nothing was done. ${advice}`,
+      );
+    }
     const found = this.find(place);
     if (!found) throw new Failure("not-stopped", "The run is not stopped. Pause it first.");
     return found;
@@ -71,8 +81,8 @@ export class Controls {
   }
 
   /** On every rank, or their weights would part ways. One rank is enough to save. */
-  async act(action: Action): Promise<string> {
-    const chosen = this.held({}).stop;
+  async act(action: Action, { stop }: Place = {}): Promise<string> {
+    const chosen = this.held({ stop }).stop;
     const stops = action.action === "save" ? [chosen] : this.everyRank(chosen);
     const outcomes = await Promise.allSettled(
       stops.map(async (stop) => stop.client.request("act", action)),

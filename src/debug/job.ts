@@ -1,4 +1,5 @@
 import { randomUUID } from "node:crypto";
+import { hostname } from "node:os";
 import { Failure } from "../failure";
 import type { ProbeClient } from "../node/run/client";
 import { DEFAULT_RECONNECT_SECONDS } from "../node/run/feed";
@@ -10,6 +11,7 @@ import { RANK_FAILURE } from "./breakpoints/filters";
 import type { Debuggee, DebuggeeListener, Thread } from "./debuggee";
 import { Dialer, type Target } from "./dialer";
 import { FailureBreakpoint, failureStop, hearLastWords } from "./failed-rank";
+import type { Launched } from "./host";
 import { type Arming, Rank } from "./rank";
 import type { Landing } from "./stop/stop";
 
@@ -18,6 +20,8 @@ const ENDPOINT_POLL_MS = 200;
 const QUOTED_OUTPUT = 1500;
 /** How long a stop outlasts a broken tunnel. */
 const TUNNEL_GRACE_SECONDS = 15;
+/** How long a stop outlasts a window that may be reloading. */
+const RELOAD_GRACE_SECONDS = 45;
 /** How long torchrun has to start its workers again, before a job that lost them all is over. */
 const RESTART_MS = 30_000;
 
@@ -28,6 +32,8 @@ export class Job implements Debuggee {
   private readonly failed = new Map<number, Thread>();
 
   private readonly attached = new AbortController();
+  /** Later than `attached` during a Stop, which still waits for the trainer to exit. */
+  private readonly left = new AbortController();
   private readonly session = randomUUID();
   private nextThreadId = 1;
   /** Unset until the editor has sent its configuration. */
@@ -61,8 +67,8 @@ export class Job implements Debuggee {
     return true;
   }
 
-  /** Resolves once the trainer's first rank is connected. */
-  async launch(plan: LaunchPlan): Promise<void> {
+  /** Resolves to the id of the trainer's process once it is connected, unless the editor left. */
+  async launch(plan: LaunchPlan): Promise<string | undefined> {
     const dialer = this.dial({ runDir: plan.runDir });
     await dialer.ignoreExisting();
     if (this.attached.signal.aborted) return;
@@ -87,12 +93,23 @@ export class Job implements Debuggee {
       await trainer.terminate();
       throw failure ?? diedEarly(await trainer.exited, output);
     }
-    void trainer.exited.then(async (code) => {
-      await Promise.all([...this.ranks.values()].map((rank) => this.drop(rank)));
-      this.exit = { code };
-      this.endIfOver();
-    });
+    this.endWith(trainer);
     this.awaitLateRanks();
+    return [...this.ranks.values()][0]?.process.id;
+  }
+
+  /** Attaches to a trainer that the editor launched before a reload, and makes it ours to end. */
+  async takeOver({ runDir, process: id }: Launched): Promise<string> {
+    await this.attach({ runDir });
+    const start = [...this.ranks.values()].find(({ process }) => process.id === id)?.process.start;
+    if (start?.host !== hostname()) {
+      const advice = "Its run is in the Ulpscope sidebar.";
+      throw new Failure("trainer-gone", `The trainer has ended, or cannot be reached. ${advice}`);
+    }
+    const onOutput = (text: string) => this.listener.output(text);
+    this.trainer = LaunchedTrainer.adopt({ pid: start.pid, runDir }, this.left.signal, onOutput);
+    this.endWith(await this.trainer);
+    return id;
   }
 
   setBreakpoints(breakpoints: BreakpointSpec[]): Promise<void> {
@@ -119,7 +136,16 @@ export class Job implements Debuggee {
   /** The probe ends a stop when its last debugger goes. */
   async detach(): Promise<void> {
     this.attached.abort();
+    this.left.abort();
     await Promise.all([...this.ranks.values()].map((rank) => rank.leave()));
+  }
+
+  /** Leaves as a broken link would, so that a stop waits a while for the editor to come back. */
+  async suspend(): Promise<void> {
+    if (this.attached.signal.aborted) return;
+    this.attached.abort();
+    this.left.abort();
+    await Promise.all([...this.ranks.values()].map((rank) => rank.suspend(RELOAD_GRACE_SECONDS)));
   }
 
   async terminate(): Promise<void> {
@@ -127,8 +153,18 @@ export class Job implements Debuggee {
     if (this.attached.signal.aborted) return;
     this.attached.abort();
     // Before detaching, or a held trainer would first write the faulty step.
-    await (await this.trainer?.catch(() => undefined))?.terminate();
+    await (await this.trainer?.catch(() => undefined))?.terminate((interrupt) =>
+      Promise.allSettled([...this.ranks.values()].map((rank) => rank.cancel(interrupt))),
+    );
     await this.detach();
+  }
+
+  private endWith(trainer: LaunchedTrainer): void {
+    void trainer.exited.then(async (code) => {
+      await Promise.all([...this.ranks.values()].map((rank) => this.drop(rank)));
+      this.exit = { code };
+      this.endIfOver();
+    });
   }
 
   private arming(breakpoints: BreakpointSpec[]): Arming {
@@ -218,7 +254,7 @@ function whileOpen(rank: Rank, request: Promise<void>): Promise<void> {
   });
 }
 
-function diedEarly(exitCode: number, output: string): Failure {
+function diedEarly(exitCode: number | undefined, output: string): Failure {
   const said = output.trim() ? `Its last output:\n\n${output.trim()}` : "It printed nothing.";
   return new Failure(
     "trainer-exited",

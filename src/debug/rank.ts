@@ -85,9 +85,23 @@ export class Rank implements Thread {
   }
 
   /** Says so first, or the probe would take it for a broken link and keep its stop a while. */
-  async leave(): Promise<void> {
-    const goodbye = this.client.request("leave", {}).catch(() => {});
-    await Promise.race([goodbye, delay(LEAVE_MS, undefined, { ref: false })]);
+  leave(): Promise<void> {
+    return this.closeAfter(this.client.request("leave", {}));
+  }
+
+  /** Goes without a goodbye, and has a stop wait this long for the next editor. */
+  suspend(graceSeconds: number): Promise<void> {
+    const arming = { breakpoints: [], ...this.arming, graceSeconds };
+    return this.closeAfter(this.client.request("setBreakpoints", arming));
+  }
+
+  /** Records that the user is ending the job. */
+  async cancel(interrupt: boolean): Promise<void> {
+    await this.client.request("cancel", { interrupt });
+  }
+
+  private async closeAfter(request: Promise<unknown>): Promise<void> {
+    await Promise.race([request.catch(() => {}), delay(LEAVE_MS, undefined, { ref: false })]);
     this.feed.close();
   }
 

@@ -3,7 +3,12 @@ import * as v from "valibot";
 import { Failure } from "../failure";
 import { QUERIES } from "../protocol/debug-wire";
 
-const Place = { threadId: v.optional(v.number()), frameId: v.optional(v.number()) };
+const Place = {
+  threadId: v.optional(v.number()),
+  frameId: v.optional(v.number()),
+  /** From `heldStop`. Once that stop is over, the request is refused. `act` takes it too. */
+  stop: v.optional(v.string()),
+};
 
 const CUSTOM = {
   whatIf: v.object({ ...Place, ...v.partial(QUERIES.whatIf.params).entries }),
@@ -14,6 +19,9 @@ const CUSTOM = {
     withBatch: v.optional(v.boolean()),
   }),
   nextStep: v.object(Place),
+  heldStop: v.object(Place),
+  /** Ends the stop, past any breakpoints that are left in its step. */
+  resume: v.object(Place),
   /** What a variable stands for. */
   subject: v.object({ variablesReference: v.number() }),
 };

@@ -7,32 +7,19 @@ import { isLauncher } from "../run/run";
 import { Announcer } from "./announcer";
 import { attachOrRead } from "./attach";
 import { Breakpoints } from "./breakpoints/breakpoints";
-import { FILTERS } from "./breakpoints/filters";
+import { CAPABILITIES } from "./capabilities";
 import { attachPlan, DETACH_REQUEST, launchPlan } from "./configuration";
 import { isCommand, runCommand } from "./console/commands";
 import { complete } from "./console/completion";
 import { evaluate } from "./console/evaluate";
 import { Controls, describeVerdict } from "./controls";
 import type { Debuggee } from "./debuggee";
+import type { SessionHost } from "./host";
 import { exceptionInfo, Inspector } from "./inspector";
 import { Job } from "./job";
 import { RecordedRun } from "./recorded-run";
 import { argumentsOf } from "./requests";
 import type { Motion } from "./stop/walk";
-
-const CAPABILITIES: Dap.Capabilities = {
-  supportsConfigurationDoneRequest: true,
-  supportsExceptionInfoRequest: true,
-  supportsExceptionFilterOptions: true,
-  supportsFunctionBreakpoints: true,
-  supportsConditionalBreakpoints: true,
-  supportsHitConditionalBreakpoints: true,
-  supportsEvaluateForHovers: true,
-  supportsCompletionsRequest: true,
-  completionTriggerCharacters: [".", ":"],
-  supportsStepBack: true,
-  exceptionBreakpointFilters: FILTERS,
-};
 
 /** A response waits this long for the trainer to find a breakpoint's layers. An event may follow. */
 const BINDING_MS = 500;
@@ -45,7 +32,7 @@ type Handler = (args: never, then: (work: () => unknown) => void) => unknown;
 export class UlpscopeSession extends DebugSession {
   private readonly breakpoints = new Breakpoints();
   private readonly announcer = new Announcer(
-    (event) => this.sendEvent(event),
+    (event) => this.announce(event),
     (bindings) => this.redraw(this.breakpoints.bind(bindings)),
   );
   private readonly job = new Job(this.announcer);
@@ -54,6 +41,7 @@ export class UlpscopeSession extends DebugSession {
   private readonly controls = new Controls(() => this.debuggee, this.inspector);
   private configured = false;
   private noDebug = false;
+  private isLaunched = false;
 
   private readonly handlers: Record<string, Handler> = {
     attach: (args: unknown, then) => this.attach(args, then),
@@ -64,11 +52,11 @@ export class UlpscopeSession extends DebugSession {
     },
     disconnect: (args: Dap.DisconnectArguments | undefined, then) => {
       then(() => this.shutdown());
-      return args?.terminateDebuggee === false ? this.debuggee.detach() : this.debuggee.terminate();
+      return this.disconnect(args?.terminateDebuggee);
     },
     [DETACH_REQUEST]: (_args, then) => {
       then(() => this.announcer.ended());
-      return this.debuggee.detach();
+      return this.disconnect(false);
     },
 
     setExceptionBreakpoints: (args: Dap.SetExceptionBreakpointsArguments) =>
@@ -115,13 +103,23 @@ export class UlpscopeSession extends DebugSession {
       then(() => this.controls.nextStep(place));
     },
 
+    heldStop: (args: unknown) => ({
+      stop: this.controls.held(argumentsOf("heldStop", args)).stop.id,
+    }),
+    resume: (args: unknown, then) => {
+      this.controls.held(argumentsOf("resume", args));
+      this.inspector.forget();
+      then(() => this.debuggee.resume());
+    },
+
     whatIf: async (args: unknown) => {
       const verdict = await this.controls.whatIf(argumentsOf("whatIf", args));
       this.announcer.say(`What if: ${describeVerdict(verdict)}`);
       return verdict;
     },
     act: async (args: unknown) => {
-      const message = await this.controls.act(argumentsOf("act", args));
+      const place = argumentsOf("heldStop", args);
+      const message = await this.controls.act(argumentsOf("act", args), place);
       this.announcer.say(message);
       return { message };
     },
@@ -132,7 +130,10 @@ export class UlpscopeSession extends DebugSession {
   };
 
   /** `probePath` is the folder that holds the bundled `ulpscope` Python package. */
-  constructor(private readonly probePath: string) {
+  constructor(
+    private readonly probePath: string,
+    private readonly host?: SessionHost,
+  ) {
     super();
     this.setDebuggerLinesStartAt1(true);
     this.setDebuggerColumnsStartAt1(true);
@@ -140,7 +141,7 @@ export class UlpscopeSession extends DebugSession {
 
   /** An editor that goes without a `disconnect` leaves even a launched trainer running. */
   override dispose(): void {
-    void this.debuggee.detach();
+    void (this.host && this.isLaunched ? this.job.suspend() : this.debuggee.detach());
   }
 
   protected override initializeRequest(response: Dap.InitializeResponse): void {
@@ -180,6 +181,21 @@ export class UlpscopeSession extends DebugSession {
     }
   }
 
+  private announce(event: Dap.Event): void {
+    if (["continued", "terminated"].includes(event.event)) this.host?.stopEnded();
+    if (event.event === "exited" && event.body.exitCode) this.host?.failed();
+    this.sendEvent(event);
+  }
+
+  /** By the protocol, a launched trainer ends unless the editor says otherwise. */
+  private disconnect(terminate: boolean | undefined): Promise<void> {
+    this.host?.stopEnded();
+    // VS Code always says which it wants, except when its window is closing or reloading.
+    if (this.host && this.isLaunched && terminate === undefined) return this.job.suspend();
+    this.host?.released();
+    return terminate === false ? this.debuggee.detach() : this.debuggee.terminate();
+  }
+
   private async attach(args: unknown, then: (work: () => unknown) => void): Promise<void> {
     const plan = attachPlan(args);
     this.announcer.files.mappings = plan.pathMappings;
@@ -193,16 +209,21 @@ export class UlpscopeSession extends DebugSession {
     then(() => this.applyBreakpoints());
   }
 
-  private launch(args: Dap.LaunchRequestArguments): Promise<void> {
+  private async launch(args: Dap.LaunchRequestArguments): Promise<void> {
     const plan = launchPlan(args, this.probePath);
     this.controls.cwd = plan.cwd;
     // "Run Without Debugging" records, and never stops. No configuration need follow it.
     if (args.noDebug) void this.job.setBreakpoints([]);
     this.noDebug = Boolean(args.noDebug);
+    this.isLaunched = true;
     // Gives the Stop button its Disconnect alternative. An attached job is never ours to end.
     this.sendEvent(new CapabilitiesEvent({ supportTerminateDebuggee: true }));
-    this.announcer.launching(plan.runDir);
-    return this.job.launch(plan);
+    const earlier = this.host?.reattachTo;
+    const { runDir } = earlier ?? plan;
+    this.announcer.launching(runDir);
+    this.host?.launching(runDir);
+    const process = await (earlier ? this.job.takeOver(earlier) : this.job.launch(plan));
+    if (process) this.host?.launched({ runDir, process });
   }
 
   private async applyBreakpoints(): Promise<void> {

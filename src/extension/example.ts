@@ -3,15 +3,13 @@ import { existsSync } from "node:fs";
 import { copyFile, mkdir } from "node:fs/promises";
 import { join } from "node:path";
 import * as vscode from "vscode";
-import { Failure } from "../failure";
 import { registerCommands } from "./commands";
+import { needTrust } from "./debugging/python";
 
 export function registerExample(context: vscode.ExtensionContext): vscode.Disposable[] {
   return registerCommands({
     async runExample() {
-      if (!vscode.workspace.isTrusted) {
-        throw new Failure("untrusted", "Ulpscope runs no Python until you trust this workspace.");
-      }
+      needTrust();
       const script = vscode.Uri.file(await copyOfExample(context));
       await vscode.window.showTextDocument(script, { preview: false });
       await vscode.commands.executeCommand("ulpscope.launch", script);

@@ -1,8 +1,11 @@
 import type * as vscode from "vscode";
 import { registerCheckpoints } from "./checkpoints/register";
+import { showingFailure } from "./commands";
 import { registerDebugCommands } from "./debugging/commands";
+import { LaunchedRuns } from "./debugging/launched-runs";
 import { registerDebugging } from "./debugging/register";
 import { DebugSessions } from "./debugging/sessions";
+import { Verdicts } from "./debugging/verdicts";
 import { registerExample } from "./example";
 import { registerLanguage } from "./language/register";
 import { registerRunActions } from "./runs/actions";
@@ -17,23 +20,27 @@ export function activate(context: vscode.ExtensionContext): void {
   const { extensionUri } = context;
   const tensorViews = registerTensorViews(context);
   const catalog = new RunCatalog();
-  const sessions = new DebugSessions(context.secrets);
+  const launchedRuns = new LaunchedRuns(context.workspaceState, context.secrets);
+  const sessions = new DebugSessions(context.secrets, launchedRuns);
+  const verdicts = new Verdicts(sessions);
   const focus = new Focus(catalog, sessions);
-  const discovery = new RunDiscovery(catalog);
+  const discovery = new RunDiscovery(catalog, context.workspaceState);
 
   context.subscriptions.push(
     discovery,
     focus,
+    verdicts,
     sessions,
     catalog,
-    ...registerDebugging(extensionUri, catalog, sessions),
-    ...registerDebugCommands({ extensionUri, catalog, sessions, focus, tensorViews }),
+    ...registerDebugging(context, catalog, sessions),
+    ...registerDebugCommands({ extensionUri, catalog, sessions, focus, tensorViews, verdicts }),
     ...registerRunActions(catalog, discovery, sessions, focus),
-    ...registerSidebar({ extensionUri, catalog, sessions, focus, tensorViews }),
+    ...registerSidebar({ extensionUri, catalog, sessions, focus, tensorViews, verdicts }),
     ...registerCheckpoints(context, focus, tensorViews),
     ...registerLanguage(context.asAbsolutePath("dist"), focus),
     ...registerExample(context),
     attachToWaitingRuns(catalog, sessions),
-    notifyOfFaults(catalog, sessions, focus),
+    notifyOfFaults(catalog, sessions, launchedRuns, focus),
   );
+  void showingFailure(() => launchedRuns.reattach(catalog));
 }

@@ -16,6 +16,8 @@ export const DEBUG_EVENTS = [
     lossScale: v.optional(v.number()),
     path: v.optional(v.string()),
   }),
+  /** The user is ending the job from the editor, so what follows is no failure. */
+  event("cancel", {}),
   event("sources", {
     /**
      * Adds to the earlier ones. The hash is of the file's bytes with CRLF read as LF. It is absent

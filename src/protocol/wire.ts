@@ -44,6 +44,7 @@ export const METHODS = {
   continue: { params: Nothing, result: Nothing },
   step: { params: Nothing, result: Nothing },
   leave: { params: Nothing, result: Nothing },
+  cancel: { params: v.object({ interrupt: v.boolean() }), result: Nothing },
   ...QUERIES,
   tensors: {
     params: v.object({ model: v.string(), module: v.string() }),

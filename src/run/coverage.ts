@@ -61,8 +61,8 @@ export function coverageOf(
   if (processes.some((it) => isRunning(statusOf(it)))) {
     return { watched: "pending", reasons: ["It has not taken an optimizer step yet."], lesser };
   }
-  const hasFailed = processes.some((it) => it.failure || statusOf(it) === "killed");
-  const reason = hasFailed
+  const wasCutShort = processes.some((it) => it.failure || statusOf(it) === "killed");
+  const reason = wasCutShort
     ? "It ended before its first optimizer step."
     : "Its record has no optimizer step.";
   return { watched: "none", reasons: [reason], lesser };

@@ -46,6 +46,8 @@ export function describeHealth(health: Health): string {
     case "affected":
     case "tolerated":
       return health.inside ? "NaN inside" : `NaN in ${health.where}`;
+    case "promoted":
+      return `kept in ${shortDtype(health.dtype)}`;
     case "clear":
       return "no fault found";
     case "unmeasured":
@@ -83,9 +85,11 @@ export function describeRepeats({ count, lastStep }: Finding): string | undefine
 /** "live, step 120", "stopped at step 28", "finished, 80 steps". */
 export function describeProgress(process: ProcessState, status: Status): string {
   const { metrics, stop, end, nextStep } = process;
+  if (process.isCancelled && !isRunning(status)) {
+    return `ended by Stop, ${counted(nextStep, "step")}`;
+  }
   if (end && status === "finished") {
-    const failed = end.error !== undefined || Boolean(end.exitCode);
-    return `${failed ? "failed" : "finished"}, ${counted(end.steps, "step")}`;
+    return `${process.hasEndedBadly ? "failed" : "finished"}, ${counted(end.steps, "step")}`;
   }
   if (stop && status === "stopped") {
     return stop.reason === "entry" ? "waiting for an editor" : `stopped at step ${stop.step}`;

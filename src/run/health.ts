@@ -13,6 +13,8 @@ export type Health =
   | { kind: "affected"; where: NanPlace; inside?: true }
   /** It held NaN, and no finding covers that step. */
   | { kind: "tolerated"; where: NanPlace; inside?: true }
+  /** It is kept in higher precision, and no fault has named it since. */
+  | { kind: "promoted"; dtype: string }
   | { kind: "clear" }
   | { kind: "unmeasured" };
 
@@ -25,10 +27,20 @@ export interface HealthEvidence {
   children: readonly Health[];
   /** Whether an error was seen on the step of `measures`. */
   onFaultStep: boolean;
+  promotion?: Promotion;
 }
 
-export function judge({ measures, findings, children, onFaultStep }: HealthEvidence): Health {
-  const own = gravest(findings);
+export interface Promotion {
+  dtype: string;
+  /** The step that was held. The layer is wider from the next. */
+  step: number;
+  /** Whether `measures` are from before that. */
+  isUnmeasured: boolean;
+}
+
+export function judge(evidence: HealthEvidence): Health {
+  const { measures, findings, children, onFaultStep, promotion } = evidence;
+  const own = gravest(findings.filter((finding) => !(promotion && addresses(promotion, finding))));
   const below = gravest(children.flatMap((child) => ("finding" in child ? child.finding : [])));
   if (own && (own.severity === "error" || below?.severity !== "error")) {
     return { kind: "faulty", finding: own };
@@ -36,6 +48,9 @@ export function judge({ measures, findings, children, onFaultStep }: HealthEvide
   if (below) return { kind: "contains", finding: below };
 
   const where = measures && placeOfNan(measures);
+  if (promotion && (promotion.isUnmeasured || !where)) {
+    return { kind: "promoted", dtype: promotion.dtype };
+  }
   if (where) return { kind: onFaultStep ? "affected" : "tolerated", where };
   const holders = children.filter((child) => "where" in child);
   const holder = holders.find((child) => child.where !== "gradient") ?? holders[0];
@@ -44,7 +59,7 @@ export function judge({ measures, findings, children, onFaultStep }: HealthEvide
   // Weights alone, as inside a compiled region, say nothing of what the layer computes.
   if (measures?.outputs.some(isMeasured)) return { kind: "clear" };
   // A container that is never called, such as a ModuleList, is as its children are.
-  const allClear = children.length > 0 && children.every(({ kind }) => kind === "clear");
+  const allClear = children.length > 0 && children.every(({ kind }) => kind !== "unmeasured");
   return { kind: allClear ? "clear" : "unmeasured" };
 }
 
@@ -53,6 +68,12 @@ export function isFaultStep(step: number, findings: readonly Finding[]): boolean
     ({ severity, step: first, lastStep = first }) =>
       severity === "error" && first !== undefined && first <= step && step <= (lastStep ?? first),
   );
+}
+
+/** A promotion widens a layer's arithmetic, and does nothing for its weights or their updates. */
+function addresses({ step }: Promotion, finding: Finding): boolean {
+  const isArithmetic = finding.phase === "forward" || finding.phase === "backward";
+  return isArithmetic && (finding.lastStep ?? finding.step ?? Infinity) <= step;
 }
 
 function gravest(findings: readonly Finding[]): Finding | undefined {

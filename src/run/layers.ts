@@ -1,7 +1,7 @@
 import type { EventOf, LayerMeasures } from "../protocol/events";
 import type { Finding } from "../protocol/finding";
 import type { NamedTensor } from "../protocol/tensor-summary";
-import { type Health, isFaultStep, judge } from "./health";
+import { type Health, isFaultStep, judge, type Promotion } from "./health";
 import type { ProcessState } from "./process";
 
 export interface Layer {
@@ -39,12 +39,26 @@ export class LayerTree {
         named.set(layer, [...(named.get(layer) ?? []), finding]);
       }
     }
+    const promoted = new Map<Layer | undefined, EventOf<"action">>();
+    for (const event of process.actions) {
+      for (const layer of event.layers?.map((it) => this.named(it)) ?? []) {
+        if (event.action === "promote") promoted.set(layer, event);
+        if (event.action === "demote") promoted.delete(layer);
+      }
+    }
+    const promotionOf = (layer: Layer): Promotion | undefined => {
+      let wider: Layer | undefined = layer;
+      while (wider && !promoted.has(wider)) wider = wider.parent;
+      const { dtype, step = 0 } = (wider && promoted.get(wider)) ?? {};
+      return dtype ? { dtype, step, isUnmeasured: (layer.step ?? -1) <= step } : undefined;
+    };
     const settle = (layer: Layer): Health => {
       layer.health = judge({
         measures: layer.measures,
         findings: named.get(layer) ?? [],
         children: layer.children.map(settle),
         onFaultStep: layer.step !== undefined && isFaultStep(layer.step, findings),
+        promotion: promotionOf(layer),
       });
       for (const child of layer.children) layer.parameterCount += child.parameterCount;
       return layer.health;
@@ -116,4 +130,20 @@ function parentPath(path: string): string {
 function nearestAncestor(layers: Map<string, Layer>, path: string): Layer | undefined {
   if (path === "") return undefined;
   return layers.get(parentPath(path)) ?? nearestAncestor(layers, parentPath(path));
+}
+
+/** Whether a layer breakpoint's glob means this layer: by its path, `Model:path` or its class. */
+export function matchesGlob(layer: Layer, glob: string): boolean {
+  // The syntax is that of Python's fnmatch, with which the probe matches.
+  const source = glob.replace(/\[(!?)(\]?[^\]]*)\]|[^\w]/g, (piece, not, set?: string) => {
+    if (set) return `[${not && "^"}${set.replace(/[\\[\]^]/g, "\\$&")}]`;
+    return piece === "*" ? ".*" : piece === "?" ? "." : piece.replace(/[^\w]/g, "\\$&");
+  });
+  try {
+    const pattern = new RegExp(`^${source}$`, "s");
+    const names = [layerTitle(layer), `${layer.model}:${layer.module}`, layer.class];
+    return names.some((name) => pattern.test(name));
+  } catch {
+    return false; // A backward range, such as [9-0], matches nothing.
+  }
 }

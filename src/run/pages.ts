@@ -56,6 +56,8 @@ export type FindingsPage =
   | ({
       run: RunHeading;
       cards: FindingCard[];
+      /** The latest What If, for as long as its stop lasts. */
+      verdict?: { message: string; offers: string[] };
       /** The failures from which the run has not recovered. */
       failures: FailureCard[];
       incidents: number;
@@ -67,5 +69,6 @@ export type PageRequest =
   | { type: "launch" | "openRunFolder" | "openTimeline" | "exportReport" | "exportTrace" }
   | { type: "openSource"; finding: FindingRef }
   | { type: "checkLayer"; finding: FindingRef }
+  | { type: "takeOffer"; message: string; offer: string }
   | { type: "view"; view: TimelineView }
   | Target;

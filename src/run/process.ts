@@ -19,6 +19,8 @@ export class ProcessState {
   placement?: EventOf<"placement">;
   layout?: EventOf<"layout">;
   failure?: EventOf<"failure">;
+  /** The user ended it from the editor, before it had failed or finished. */
+  isCancelled = false;
   /** From the pulse file, and so absent over a socket and after a clean exit. */
   pulse?: Pulse;
   dump?: Dump;
@@ -99,6 +101,11 @@ export class ProcessState {
     return latestStep === undefined ? (this.restores.at(-1)?.step ?? 0) : latestStep + 1;
   }
 
+  /** Whether it exited with an exception or an error code that the user did not ask for. */
+  get hasEndedBadly(): boolean {
+    return !this.isCancelled && (this.end?.error !== undefined || Boolean(this.end?.exitCode));
+  }
+
   /** The finding that the trainer is held for. */
   get stopFinding(): Finding | undefined {
     const id = this.stop?.finding;
@@ -162,6 +169,10 @@ export class ProcessState {
         break;
       case "action":
         this.actions.push(event);
+        this.layerRevision++;
+        break;
+      case "cancel":
+        this.isCancelled ||= !this.failure && !this.end;
         break;
       case "sources":
         for (const { file, sha256 } of event.files) this.sources.set(file, sha256);

@@ -127,7 +127,7 @@ function runsBesideIt([first]: Processes, run: Processes, clock: RunClock): bool
 /** Signs of a restart that do not say of which run. */
 function continuesLatest(attempt: Processes, latest: Run, clock: RunClock): boolean {
   const before = latest.at(-1) ?? [];
-  const hasFailed = before.some(({ end }) => !end || end.exitCode || end.error);
+  const hasFailed = before.some((it) => it.hasEndedBadly || !(it.end || it.isCancelled));
   const loadedBefore = new Set(before.flatMap((it) => resumeOf(it)?.path ?? []));
   const isRestart = (process: ProcessState) => {
     const resume = resumeOf(process);
@@ -150,7 +150,7 @@ function isRetry(attempt: Processes, latest: Run, clock: RunClock): boolean {
   const run = latest.flat();
   const wasKilled = (it: ProcessState) =>
     first !== undefined &&
-    !(it.end ?? it.failure) &&
+    !(it.end || it.failure || it.isCancelled) &&
     it.start?.launch?.command === first.start?.launch?.command &&
     clock.lastHeard(it) <= clock.startOf(first) &&
     clock.startOf(first) - clock.lastHeard(it) < RETRY_SECONDS;

@@ -254,3 +254,15 @@ for _ in range(3):
   expect(await editor.print("1.output")).toMatch(/^fp32 \[2, 1\]/);
   expect(await editor.print(":promote 0")).toMatch(/^error: 0 runs compiled/);
 });
+
+test("the next training step lands before a later breakpoint, and ends the old stop's actions", async () => {
+  const editor = await attach(STEPPING, (editor) => editor.breakOn({ name: "layer:head" }));
+  await editor.stop();
+  const inBlock = (step: number) => `step: Paused in blocks.1 at step ${step}, line ${BLOCK}`;
+  expect(await editor.press("stepBack")).toBe(inBlock(0));
+  const { body: old } = await editor.send("heldStop", {});
+  expect(await editor.press("nextStep")).toBe(inBlock(1));
+  await expect(editor.send("act", { action: "skip", ...old })).rejects.toThrow("is over");
+  await expect(editor.send("resume", old)).rejects.toThrow("is over");
+  expect(await editor.press("continue")).toContain("Paused in head at step 1");
+});

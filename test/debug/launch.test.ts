@@ -1,8 +1,13 @@
 import { execFileSync, spawnSync } from "node:child_process";
 import { readdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
 import { dirname, join, relative } from "node:path";
-import { expect, onTestFinished, test } from "vitest";
+import { expect, onTestFinished, test, vi } from "vitest";
+import { splitArguments } from "../../src/debug/arguments";
+import { ProbeClient } from "../../src/node/run/client";
 import { RunFolder } from "../../src/node/run/folder";
+import { LaunchedTrainer } from "../../src/node/run/launch";
+import { storyOfRun } from "../../src/node/run/source";
+import { runProgress } from "../../src/node/run/title";
 import { root, scratch, venvPython } from "../paths";
 import { folderWith } from "../run/sample";
 import { Adapter } from "./adapter";
@@ -57,14 +62,45 @@ test("the bundled probe needs no install, and its trainer outlives a killed edit
   expect(readFileSync(join(runDir, "launch.log"), "utf8")).toContain("step 75 loss");
 });
 
-test("Stop ends a launched trainer, even a held one", async () => {
+test("Stop ends a launched trainer, even a held one, and is no failure", async () => {
   const args = [join(scratch(), "never")];
   const { editor, runDir, pid } = await launch({ program: UNTIL_TOLD, args });
   await editor.pauseRequest({ threadId: 1 });
   await editor.take("stopped");
   await editor.disconnectRequest();
   expect(isAlive(pid)).toBe(false);
-  expect((await RunFolder.read(runDir)).processes[0]?.end?.error).toContain("KeyboardInterrupt");
+  const run = await RunFolder.read(runDir);
+  expect(run.processes[0]?.end?.error).toContain("KeyboardInterrupt");
+  expect(runProgress(run)).toMatch(/^ended by Stop/);
+  expect(storyOfRun(run).incidents).toEqual([]);
+});
+
+test.each(["running", "held"])("on Windows, the probe interrupts a %s trainer", async (state) => {
+  const runDir = scratch();
+  const cwd = folderWith({ "wait.py": IDLE });
+  const entry = { program: join(cwd, "wait.py") };
+  const plan = { entry, args: [], cwd, env: {}, python: venvPython, runDir };
+  const probePath = join(root, "dist", "probe");
+  const trainer = await LaunchedTrainer.start({ ...plan, probePath }, () => {});
+  const client = await ProbeClient.connect(await endpointIn(runDir));
+  await recorded(runDir, ({ stop }) => stop !== undefined);
+  if (state === "running") {
+    await client.request("ready", {});
+    await recorded(runDir, ({ stop }) => stop === undefined);
+  }
+  const platform = vi.spyOn(process, "platform", "get").mockReturnValue("win32");
+  const terminated = trainer.terminate((interrupt) => client.request("cancel", { interrupt }));
+  platform.mockRestore();
+  await terminated;
+  const [ended] = (await RunFolder.read(runDir)).processes;
+  expect([ended?.isCancelled, ended?.end?.exitCode]).toEqual([true, 130]);
+});
+
+test("typed arguments are split at spaces outside quotes, and nothing is expanded", () => {
+  expect(splitArguments(String.raw` --name="a b" '' C:\data "say \"hi\"" '$HOME;*' `)).toEqual([
+    ...["--name=a b", "", String.raw`C:\data`, 'say "hi"', "$HOME;*"],
+  ]);
+  expect(() => splitArguments("--name 'a")).toThrow("A ' is not closed");
 });
 
 test.each(["disconnect", "detach"])("%s can leave a launched trainer running", async (request) => {

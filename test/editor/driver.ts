@@ -21,6 +21,7 @@ const QUIET_SETTINGS = {
   "workbench.colorTheme": "Dark Modern",
   "chat.disableAIFeatures": true,
   "git.enabled": false,
+  "remote.autoForwardPorts": false,
   "security.workspace.trust.startupPrompt": "never",
   "workbench.welcomePage.walkthroughs.openOnInstall": false,
 };
@@ -40,6 +41,8 @@ export interface EditorOptions {
   settings?: Record<string, unknown>;
   /** False opens the folder in Restricted Mode. */
   trusted?: boolean;
+  /** Of the window, in pixels. */
+  height?: number;
 }
 
 export class Editor {
@@ -49,7 +52,8 @@ export class Editor {
     private readonly server: ChildProcess,
   ) {}
 
-  static async open({ folder, vsix, settings, trusted = true }: EditorOptions): Promise<Editor> {
+  static async open(options: EditorOptions): Promise<Editor> {
+    const { folder, vsix, settings, trusted = true, height = 1000 } = options;
     const profile = scratch();
     // A server takes the settings of a machine, such as `ulpscope.python`, only from the second.
     const { "ulpscope.python": python, ...others } = settings ?? {};
@@ -67,7 +71,7 @@ export class Editor {
     try {
       const address = await addressOf(server);
       browser = await chromium.launch({ executablePath: findChromium() });
-      const page = await browser.newPage({ viewport: { width: 1440, height: 1000 } });
+      const page = await browser.newPage({ viewport: { width: 1440, height } });
       page.setDefaultTimeout(PATIENCE_MS);
       await page.goto(`${address}?folder=${pathToFileURL(folder).pathname}`);
       await page.locator(".explorer-folders-view").waitFor({ state: "attached" });
@@ -107,6 +111,13 @@ export class Editor {
     const widget = this.page.locator(".quick-input-widget", { hasText: prompt });
     await widget.locator(".quick-input-box input").fill(text);
     await this.page.keyboard.press("Enter");
+  }
+
+  async reload(): Promise<void> {
+    const loaded = this.page.waitForEvent("load");
+    await this.runCommand("Developer: Reload Window");
+    await loaded;
+    await this.page.locator(".statusbar").waitFor();
   }
 
   async setTheme(theme: keyof typeof THEMES): Promise<void> {

@@ -1,7 +1,8 @@
 import { describe, expect, test } from "vitest";
+import type { Finding } from "../../src/protocol/finding";
 import { describeDtypes, describeHealth, describeTensor } from "../../src/run/describe";
 import { headroomBits } from "../../src/run/headroom";
-import { LayerTree } from "../../src/run/layers";
+import { type Layer, LayerTree, matchesGlob } from "../../src/run/layers";
 import { processOf, sampleProcess } from "./sample";
 
 const FINE = { dtype: "float16", shape: [4], min: -1, max: 2, nan: 0, inf: 0 };
@@ -117,4 +118,46 @@ test("a summary says what is known, and no more", () => {
     "fp16 [4] · 1,200 NaN · 1 Inf · -1 to 2",
   );
   expect(describeTensor({ dtype: "float32", shape: [2] })).toBe("fp32 [2] · not measured");
+});
+
+test("a promoted layer stops showing its old fault, until that comes back or it is demoted", () => {
+  const process = sampleProcess(14);
+  const finding = process.stopFinding as Finding;
+  const kinds = () => {
+    const layer = new LayerTree(process).named(finding);
+    return [layer?.health.kind, layer?.parent?.health.kind === "contains"];
+  };
+  const layers = [{ model: finding.model ?? "", module: finding.module ?? "" }];
+  const act = (action: string) =>
+    process.apply({
+      type: "action",
+      seq: 0,
+      time: 0,
+      step: 2,
+      message: "",
+      action,
+      layers,
+      dtype: "float32",
+    });
+  act("promote");
+  expect(kinds()).toEqual(["promoted", false]);
+  act("demote");
+  expect(kinds()).toEqual(["faulty", true]);
+  act("promote");
+  process.apply({ type: "finding", seq: 0, time: 0, finding: { ...finding, lastStep: 3 } });
+  expect(kinds()).toEqual(["faulty", true]);
+});
+
+test("a breakpoint's glob matches as the probe's does", () => {
+  const layer = new LayerTree(sampleProcess()).named({ module: "blocks.0.down" }) as Layer;
+  const matching = ["blocks.*", "*:blocks.?.down", "blocks.[0-3].down", "blocks.[!1].*", "Linear"];
+  const others = [
+    "blocks",
+    "blocks.[!0].*",
+    "blocks.[*].down",
+    "blocks.[9-0].*",
+    "(",
+    "blocks_0_down",
+  ];
+  expect([...matching, ...others].filter((glob) => matchesGlob(layer, glob))).toEqual(matching);
 });

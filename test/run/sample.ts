@@ -1,6 +1,6 @@
 // The sample record that both languages' tests read, and ways to vary it.
-import { readFileSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
+import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
 import * as v from "valibot";
 import { EventSchema } from "../../src/protocol/events";
 import { ProcessState } from "../../src/run/process";
@@ -19,7 +19,10 @@ export function sampleWith(start: object, lines = SAMPLE_LINES.length): string {
 /** A new folder with these files in it. */
 export function folderWith(files: Record<string, string | Uint8Array>): string {
   const folder = scratch();
-  for (const [name, content] of Object.entries(files)) writeFileSync(join(folder, name), content);
+  for (const [name, content] of Object.entries(files)) {
+    mkdirSync(dirname(join(folder, name)), { recursive: true });
+    writeFileSync(join(folder, name), content);
+  }
   return folder;
 }
 

@@ -23,11 +23,12 @@ function Findings() {
     );
   }
 
-  const { run, cards, unwatched, caveats, failures, incidents } = page;
+  const { run, verdict, cards, unwatched, caveats, failures, incidents } = page;
   const isWhole = !unwatched && caveats.length === 0 && incidents === 0;
   const noFindings = cards.length + failures.length === 0 && describeNoFindings(page, run.title);
   return (
     <main>
+      {verdict && <Verdict {...verdict} ask={ask} />}
       {failures.map((failure) => (
         <Failure key={failure.title} failure={failure} ask={ask} />
       ))}
@@ -59,6 +60,29 @@ function Findings() {
         </p>
       ))}
     </main>
+  );
+}
+
+function Verdict({ message, offers, ask }: { message: string; offers: string[]; ask: Ask }) {
+  return (
+    <section class="entry" aria-label="What If">
+      <span class="codicon codicon-lightbulb" aria-hidden="true" />
+      <div>
+        <p>{message}</p>
+        <p class="actions">
+          {offers.map((offer) => (
+            <button
+              key={offer}
+              type="button"
+              class="link"
+              onClick={() => ask({ type: "takeOffer", message, offer })}
+            >
+              {offer}
+            </button>
+          ))}
+        </p>
+      </div>
+    </section>
   );
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import signal
 import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
@@ -44,6 +45,7 @@ _PARAMETERS: dict[str, dict[str, type]] = {
     "continue": {},
     "step": {},
     "leave": {},
+    "cancel": {"interrupt": bool},
     "tensors": {"model": str, "module": str},
     "state": {},
     "stateBytes": {"tensor": str, "offset": int, "length": int},
@@ -127,6 +129,10 @@ class Connection:
             self._debugger.step(self)
         elif method == "leave":
             self._debugger.disconnect(self)
+        elif method == "cancel":
+            self._log.emit("cancel")
+            if params["interrupt"]:  # On Windows, no other process can send this one a Ctrl+C.
+                signal.raise_signal(signal.SIGINT)
         elif method == "pause":
             self._debugger.pause(self)
         elif method == "ready":

@@ -56,6 +56,11 @@ export class Stop {
     this.cause = { reason: "pause", description: `Paused at step ${event.step}` };
   }
 
+  /** Unlike the step, which a rollback brings again, this names one stop. */
+  get id(): string {
+    return `${this.process.id} ${this.event.seq}`;
+  }
+
   get finding(): Finding | undefined {
     return this.process.findings.get(this.event.finding ?? -1)?.finding;
   }
@@ -96,9 +101,10 @@ export class Stop {
       };
       return this;
     }
-    const hit = this.facts.hits.length > 0 && (await this.walker().move("continue", this.hits));
-    if (hit) this.show(hit);
-    else if (landing) await this.land(landing);
+    const arrival = landing
+      ? await this.walker().runTo(landing, this.hits)
+      : this.facts.hits.length > 0 && (await this.walker().move("continue", this.hits));
+    if (arrival) this.show(arrival);
     else this.cause.isBystander = event.reason === "peer";
     return this;
   }
@@ -210,12 +216,6 @@ export class Stop {
       return isCallingLine ? { ...found, line: undefined } : found;
     }
     return undefined;
-  }
-
-  private async land(landing: Landing): Promise<void> {
-    const position = await this.walker().locate(landing);
-    this.walker().jump(position);
-    this.show({ position, breakpoints: [] });
   }
 
   private show({ position, breakpoints }: Arrival): void {

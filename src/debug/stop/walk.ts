@@ -48,6 +48,13 @@ export class Walk {
     this.reached = momentOf(position);
   }
 
+  /** Goes to `at`, or to a breakpoint on the way there. Those after it are still ahead. */
+  async runTo(at: At, hits: readonly LayerHit[]): Promise<Arrival> {
+    const goal = await this.locate(at);
+    const hit = await this.firstHit(hits, momentOf(goal));
+    return this.arrive(hit ? hit.position : goal, hit?.breakpoints);
+  }
+
   /** Undefined if the motion leaves this training step. */
   async move(motion: Motion, hits: readonly LayerHit[]): Promise<Arrival | undefined> {
     const { position } = this;

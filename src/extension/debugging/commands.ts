@@ -12,6 +12,7 @@ import { HeldRun, layerIn } from "./held-run";
 import { breakOnLayer } from "./layer-breakpoints";
 import type { DebugSessions } from "./sessions";
 import { type VariableRow, VariableViews } from "./variable-views";
+import type { Verdicts } from "./verdicts";
 import { whatIf } from "./what-if";
 
 interface Parts {
@@ -20,27 +21,31 @@ interface Parts {
   sessions: DebugSessions;
   focus: Focus;
   tensorViews: TensorViews;
+  verdicts: Verdicts;
 }
 
 export function registerDebugCommands(parts: Parts): vscode.Disposable[] {
-  const { extensionUri, catalog, sessions, focus, tensorViews } = parts;
+  const { extensionUri, catalog, sessions, focus, tensorViews, verdicts } = parts;
   const views = new VariableViews(extensionUri, catalog, tensorViews);
-  const run = () => new HeldRun(sessions, focus);
+  const atStop =
+    <Given>(command: (run: HeldRun, given?: Given) => unknown) =>
+    async (given?: Given) =>
+      command(await HeldRun.now(sessions, focus), given);
   return registerCommands({
     breakOnLayer: (given?: unknown) =>
       breakOnLayer(
         Array.isArray(given) ? given.flatMap((it) => layerIn(it) ?? []) : layerIn(given),
       ),
-    nextStep: () => run().request("nextStep", run().place),
-    whatIf: (given?: unknown) => whatIf(run(), layerIn(given)),
-    promoteLayer: (given?: unknown) => promote(run(), layerIn(given)),
-    demoteLayers: () => act(run(), { action: "demote", layers: ["*"] }),
-    skipUpdate: () => act(run(), { action: "skip" }),
-    setLossScale: () => setLossScale(run()),
-    saveCheckpoint: () => act(run(), { action: "save" }),
-    exportReproduction: () => exportReproduction(run()),
-    viewTensor: (row?: VariableRow) => views.view(run(), row),
-    checkVariable: (row?: VariableRow) => views.check(run(), row),
+    nextStep: atStop((run) => run.request("nextStep", run.place)),
+    whatIf: atStop((run, given) => whatIf(run, layerIn(given), verdicts)),
+    promoteLayer: atStop((run, given) => promote(run, layerIn(given))),
+    demoteLayers: atStop((run) => act(run, { action: "demote", layers: ["*"] })),
+    skipUpdate: atStop((run) => act(run, { action: "skip" })),
+    setLossScale: atStop(setLossScale),
+    saveCheckpoint: atStop((run) => act(run, { action: "save" })),
+    exportReproduction: atStop(exportReproduction),
+    viewTensor: atStop<VariableRow>((run, row) => views.view(run, row)),
+    checkVariable: atStop<VariableRow>((run, row) => views.check(run, row)),
     debugRecord: (row?: { run?: RunSource }) => debugRecord(row?.run ?? focus.shown?.run),
   });
 }

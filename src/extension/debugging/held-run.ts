@@ -10,19 +10,21 @@ import type { Focus } from "../runs/focus";
 import { iconFreeText } from "../text";
 import type { DebugSessions } from "./sessions";
 
-/** The debug session that a command is meant for. A Python debugger's may be the active one. */
+/** The stop that a command is meant for. Its requests are refused once that stop is over. */
 export class HeldRun {
-  private readonly session: vscode.DebugSession;
-
-  constructor(
-    sessions: DebugSessions,
+  private constructor(
+    readonly session: vscode.DebugSession,
     private readonly focus: Focus,
-  ) {
+    private readonly stop: string,
+  ) {}
+
+  static async now(sessions: DebugSessions, focus: Focus): Promise<HeldRun> {
+    // A Python debugger's session may be the active one.
     const { activeDebugSession: active } = vscode.debug;
     const session =
       active?.type === DEBUG_TYPE ? active : focus.shown && sessions.of(focus.shown.run);
     if (!session) throw new Failure("not-attached", "Attach to the run first, and pause it.");
-    this.session = session;
+    return new HeldRun(session, focus, (await session.customRequest("heldStop", {})).stop);
   }
 
   /** The frame that is selected in the Call Stack view. */
@@ -33,7 +35,7 @@ export class HeldRun {
   }
 
   async request<Name extends CustomRequest>(name: Name, args: ArgumentsOf<Name>) {
-    return this.session.customRequest(name, args);
+    return this.session.customRequest(name, { ...args, stop: this.stop });
   }
 
   async act(action: Action): Promise<string> {
@@ -41,7 +43,7 @@ export class HeldRun {
   }
 
   async resume(): Promise<void> {
-    await this.session.customRequest("continue", this.place);
+    await this.request("resume", {});
   }
 
   /** As globs. Undefined if the user backs out. */

@@ -23,6 +23,14 @@ export async function breakOnLayer(given?: LayerName | LayerName[]): Promise<voi
     vscode.window.setStatusBarMessage(`$(debug-breakpoint) ${what} ${done}`, 4000);
 }
 
+/** The globs of the layer breakpoints that are turned on. */
+export function layerBreakpoints(): string[] {
+  return vscode.debug.breakpoints
+    .filter((it) => it instanceof vscode.FunctionBreakpoint)
+    .filter(({ enabled, functionName }) => enabled && functionName.startsWith(LAYER_PREFIX))
+    .map(({ functionName }) => functionName.slice(LAYER_PREFIX.length).trim());
+}
+
 /** People read and edit these names, so the model's is there only for the model itself. */
 function shortGlob(layer: LayerName): string {
   return layer.module ? exactGlob(layer.module) : globOf(layer);

@@ -1,7 +1,9 @@
 import { existsSync } from "node:fs";
+import { readdir } from "node:fs/promises";
 import { delimiter, join } from "node:path";
 import * as vscode from "vscode";
 import { DEFAULT_PYTHON } from "../../debug/configuration";
+import { Failure } from "../../failure";
 
 const isWindows = process.platform === "win32";
 
@@ -15,9 +17,29 @@ interface PythonApi {
   };
 }
 
+export function needTrust(): void {
+  if (vscode.workspace.isTrusted) return;
+  throw new Failure("untrusted", "Ulpscope runs no Python until you trust this workspace.");
+}
+
 /** The interpreter for a launch configuration that names none. */
 export async function workspacePython(folder: vscode.Uri | undefined): Promise<string> {
-  return fromSetting(folder) ?? (await fromPythonExtension(folder)) ?? fromVenv(folder) ?? onPath();
+  return (
+    fromSetting(folder) ??
+    (await fromPythonExtension(folder)) ??
+    inVenvs(folder, [".venv"])[0] ??
+    onPath()[0] ??
+    DEFAULT_PYTHON
+  );
+}
+
+/** The interpreters that can be found without running any, the workspace's own first. */
+export async function knownPythons(folder: vscode.Uri | undefined): Promise<string[]> {
+  const names = folder ? await readdir(folder.fsPath).catch(() => []) : [];
+  const found = [await workspacePython(folder), await fromPythonExtension(folder)];
+  return [...new Set([...found, ...inVenvs(folder, names), ...onPath()])].filter(
+    (it) => it !== undefined,
+  );
 }
 
 function fromSetting(folder: vscode.Uri | undefined): string | undefined {
@@ -42,17 +64,15 @@ async function fromPythonExtension(folder: vscode.Uri | undefined): Promise<stri
   }
 }
 
-function fromVenv(folder: vscode.Uri | undefined): string | undefined {
+function inVenvs(folder: vscode.Uri | undefined, names: string[]): string[] {
   const inVenv = isWindows ? join("Scripts", "python.exe") : join("bin", "python");
-  const python = folder && join(folder.fsPath, ".venv", inVenv);
-  return python && existsSync(python) ? python : undefined;
+  return folder ? names.map((name) => join(folder.fsPath, name, inVenv)).filter(existsSync) : [];
 }
 
-function onPath(): string {
+function onPath(): string[] {
   const names = isWindows ? ["python.exe"] : ["python3", "python"];
-  const candidates = (process.env.PATH ?? "")
+  return (process.env.PATH ?? "")
     .split(delimiter)
     .filter(Boolean)
-    .flatMap((folder) => names.map((name) => join(folder, name)));
-  return candidates.find((path) => existsSync(path)) ?? DEFAULT_PYTHON;
+    .flatMap((folder) => names.map((name) => join(folder, name)).find(existsSync) ?? []);
 }

@@ -1,33 +1,38 @@
-import { basename, dirname, resolve } from "node:path";
+import { readFile } from "node:fs/promises";
+import { dirname, resolve } from "node:path";
 import * as vscode from "vscode";
 import { DEBUG_TYPE, launchPlan } from "../../debug/configuration";
-import { Failure } from "../../failure";
 import { addressKey } from "../../node/run/address";
 import { RemoteRun } from "../../node/run/remote";
 import { statusOfRun } from "../../node/run/source";
 import { isRunning } from "../../run/run";
 import { checkpointSettings } from "../checkpoints/sources";
-import { registerCommands, showingFailure, showSidebar } from "../commands";
+import { registerCommands, showingFailure } from "../commands";
 import type { RunCatalog } from "../runs/catalog";
 import { configuredMappings } from "../runs/path-mappings";
-import { iconFreeText } from "../text";
-import { workspacePython } from "./python";
-import { type DebugSessions, startFromSidebar } from "./sessions";
+import { checkForTorch } from "./interpreters";
+import { chooseScript, Launcher } from "./launch";
+import { chooseAndInstall, offerProbeInTerminals } from "./probe-install";
+import { needTrust, workspacePython } from "./python";
+import type { DebugSessions } from "./sessions";
 import type { Tokens } from "./tokens";
 
-const MOST_SCRIPTS_OFFERED = 2000;
-
 export function registerDebugging(
-  extensionUri: vscode.Uri,
+  context: vscode.ExtensionContext,
   catalog: RunCatalog,
   sessions: DebugSessions,
 ): vscode.Disposable[] {
-  const probePath = vscode.Uri.joinPath(extensionUri, "dist", "probe").fsPath;
+  const probePath = vscode.Uri.joinPath(context.extensionUri, "dist", "probe").fsPath;
+  const launcher = new Launcher(sessions, context.workspaceState);
   return [
     vscode.debug.registerDebugAdapterDescriptorFactory(DEBUG_TYPE, {
-      async createDebugAdapterDescriptor() {
+      async createDebugAdapterDescriptor(session) {
         const { UlpscopeSession } = await import("../../debug/session");
-        return new vscode.DebugAdapterInlineImplementation(new UlpscopeSession(probePath));
+        const { workspaceFolder, configuration } = session;
+        // A script may need torch only through a library, which shows when it fails.
+        const failed = () => void checkForTorch(workspaceFolder, configuration, probePath);
+        const host = { ...sessions.hostFor(session), failed };
+        return new vscode.DebugAdapterInlineImplementation(new UlpscopeSession(probePath, host));
       },
     }),
     vscode.debug.registerDebugConfigurationProvider(DEBUG_TYPE, {
@@ -35,48 +40,46 @@ export function registerDebugging(
       async resolveDebugConfiguration(_folder, configuration) {
         if (configuration.request) return configuration;
         const script = await chooseScript();
-        return script && { ...configuration, type: DEBUG_TYPE, ...launchOf(script) };
+        return (
+          script && { ...configuration, type: DEBUG_TYPE, ...launcher.configurationOf(script) }
+        );
       },
       resolveDebugConfigurationWithSubstitutedVariables: (folder, configuration) =>
         configuration.request === "launch"
-          ? completeLaunch(folder?.uri, configuration, probePath)
+          ? completeLaunch(folder, configuration, probePath)
           : completeAttach(folder?.uri, configuration, sessions.tokens),
     }),
-    sessions.onDidStart((session) => showingFailure(() => follow(catalog, session.configuration))),
+    sessions.onDidStart((configuration) => showingFailure(() => follow(catalog, configuration))),
+    offerProbeInTerminals(context, probePath),
     ...registerCommands({
-      async launch(uri?: vscode.Uri) {
-        const script = uri instanceof vscode.Uri ? uri : await chooseScript();
-        if (!script) return;
-        await showSidebar();
-        await startFromSidebar(launchOf(script), vscode.workspace.getWorkspaceFolder(script));
-      },
+      launch: (uri?: unknown) => launcher.launch(uri),
+      launchWithArguments: (uri?: unknown) => launcher.launchWithArguments(uri),
+      installProbe: () => chooseAndInstall(probePath, context.extension.packageJSON.version),
     }),
   ];
 }
 
-function launchOf({ fsPath }: vscode.Uri) {
-  return { request: "launch", name: basename(fsPath), program: fsPath };
-}
-
-/** Settles the run folder here, and not in the adapter, so that the sidebar knows it too. */
+/** Undefined if the launch cannot go ahead, and the user has been told why. */
 async function completeLaunch(
-  folder: vscode.Uri | undefined,
+  folder: vscode.WorkspaceFolder | undefined,
   configuration: vscode.DebugConfiguration,
   probePath: string,
-): Promise<vscode.DebugConfiguration> {
-  if (!vscode.workspace.isTrusted) {
-    throw new Failure("untrusted", "Ulpscope runs no Python until you trust this workspace.");
-  }
-  const base = folder?.fsPath ?? dirname(configuration.program ?? "");
+): Promise<vscode.DebugConfiguration | undefined> {
+  needTrust();
+  const base = folder?.uri.fsPath ?? dirname(configuration.program ?? "");
   // A script outside the workspace, such as a library's example, still runs in its environment.
-  const workspace = folder ?? vscode.workspace.workspaceFolders?.[0]?.uri;
+  const workspace = (folder ?? vscode.workspace.workspaceFolders?.[0])?.uri;
   const completed = {
     ...configuration,
     cwd: resolve(base, configuration.cwd ?? ""),
     checkpointDtype: configuration.checkpointDtype ?? checkpointSettings().dtype,
     python: configuration.python || (await workspacePython(workspace)),
   };
-  return { ...completed, runDir: launchPlan(completed, probePath).runDir };
+  const { entry } = launchPlan(completed, probePath);
+  const source = "program" in entry ? await readFile(entry.program, "utf8").catch(() => "") : "";
+  const importsTorch = /^(import|from) +torch\b/m.test(source);
+  if (importsTorch && !(await checkForTorch(folder, completed, probePath))) return undefined;
+  return completed;
 }
 
 async function completeAttach(
@@ -101,20 +104,4 @@ async function follow(catalog: RunCatalog, { runDir, url, token }: vscode.DebugC
   const known = catalog.get(addressKey(url));
   if (known && isRunning(statusOfRun(known))) return;
   catalog.add(await RemoteRun.connect({ url, token }));
-}
-
-/** The Python file that is being edited, or else one that the user picks. */
-async function chooseScript(): Promise<vscode.Uri | undefined> {
-  const active = vscode.window.activeTextEditor?.document;
-  if (active?.languageId === "python" && !active.isUntitled) return active.uri;
-
-  const notScripts = "**/{.*,node_modules,site-packages}/**";
-  const scripts = await vscode.workspace.findFiles("**/*.py", notScripts, MOST_SCRIPTS_OFFERED);
-  if (scripts.length === 0) {
-    throw new Failure("no-script", "Open the Python script that trains your model, and try again.");
-  }
-  const items = scripts
-    .map((uri) => ({ label: iconFreeText(vscode.workspace.asRelativePath(uri)), uri }))
-    .sort((a, b) => a.label.localeCompare(b.label));
-  return (await vscode.window.showQuickPick(items, { placeHolder: "Training script to run" }))?.uri;
 }

@@ -2,8 +2,8 @@ import * as vscode from "vscode";
 import { describeVerdict, type Verdict } from "../../debug/controls";
 import { globOf, type LayerName, type WideDtype } from "../../protocol/debug-wire";
 import { shortDtype } from "../../protocol/format";
-import { linkFreeText } from "../text";
 import { type HeldRun, pickDtype } from "./held-run";
+import type { Offer, Verdicts } from "./verdicts";
 
 interface Trial {
   /** Absent for a search. */
@@ -14,7 +14,11 @@ interface Trial {
 const TITLE = "What If";
 
 /** Replays the held step, gives the verdict, and offers to make a cure last. */
-export async function whatIf(run: HeldRun, layer: LayerName | undefined): Promise<void> {
+export async function whatIf(
+  run: HeldRun,
+  layer: LayerName | undefined,
+  verdicts: Verdicts,
+): Promise<void> {
   const trial = layer ? await withDtype([globOf(layer)]) : await chooseTrial(run);
   if (!trial) return;
   const title = trial.layers ? "Replaying the step" : "Searching layers, for up to 2 minutes";
@@ -23,24 +27,36 @@ export async function whatIf(run: HeldRun, layer: LayerName | undefined): Promis
     run.request("whatIf", { ...run.place, ...trial }),
   );
 
-  const keep = `Keep in ${shortDtype(verdict.dtype)}`;
-  const skip = "Skip Update and Continue";
-  const { layers, alike = [], dtype } = verdict;
-  const cures = layers.length > 0;
-  const keepAlike = `Keep All ${layers.length + alike.length} Alike and Continue`;
+  // The user may have continued during the replays.
+  await run.request("heldStop", {});
+  const message = describeVerdict(verdict);
+  const skipsToo = verdict.layers.length > 0 && verdict.harmful;
+  await verdicts.show({
+    session: run.session,
+    message: skipsToo ? `${message} Keeping it also skips this spoiled update.` : message,
+    offers: offersFor(verdict, run),
+  });
+}
+
+function offersFor({ layers, alike = [], dtype, harmful }: Verdict, run: HeldRun): Offer[] {
+  const offer = (label: string, kept: LayerName[], goesOn: boolean): Offer => ({
+    label,
+    async take() {
+      if (kept.length > 0) await run.act({ action: "promote", layers: kept.map(globOf), dtype });
+      if (harmful) await run.act({ action: "skip" });
+      if (goesOn) await run.resume();
+    },
+  });
+  if (layers.length === 0) return harmful ? [offer("Skip Update and Continue", [], true)] : [];
+  const keep = `Keep in ${shortDtype(dtype)}`;
+  const all = [...layers, ...alike];
   // A notification has room for the words of two buttons.
-  const keeps = [`${keep} and Continue`, alike.length > 0 ? keepAlike : keep];
-  const offers = cures ? keeps : verdict.harmful ? [skip] : [];
-  const message = linkFreeText(describeVerdict(verdict));
-  const choice = await vscode.window.showInformationMessage(
-    cures && verdict.harmful ? `${message} Keeping it also skips this spoiled update.` : message,
-    ...offers,
-  );
-  if (!choice) return;
-  const kept = choice === keepAlike ? [...layers, ...alike] : layers;
-  if (cures) await run.act({ action: "promote", layers: kept.map(globOf), dtype });
-  if (verdict.harmful) await run.act({ action: "skip" });
-  if (choice !== keep) await run.resume();
+  return [
+    offer(`${keep} and Continue`, layers, true),
+    alike.length > 0
+      ? offer(`Keep All ${all.length} Alike and Continue`, all, true)
+      : offer(keep, layers, false),
+  ];
 }
 
 function withClock<Result>(title: string, work: Promise<Result>): Thenable<Result> {

@@ -55,6 +55,7 @@ export function registerRunActions(
       const path = (uri instanceof vscode.Uri ? uri : await askForFolder())?.fsPath;
       if (!path) return;
       const run = await RunFolder.read(path.endsWith(RECORD_SUFFIX) ? dirname(path) : path);
+      await discovery.remember(run.key);
       await show(catalog.get(run.key) ?? catalog.add(run));
     },
     async showRun(row?: RunArgument) {

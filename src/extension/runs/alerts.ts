@@ -1,4 +1,4 @@
-// The two things that Ulpscope does without being asked.
+// The things that Ulpscope does without being asked.
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import * as vscode from "vscode";
@@ -8,6 +8,7 @@ import { runTitle } from "../../node/run/title";
 import type { ProcessState } from "../../run/process";
 import { findingsOf, isError, isRunning, passedWithoutStop, startTime } from "../../run/run";
 import { showingFailure, showSidebar } from "../commands";
+import type { LaunchedRuns } from "../debugging/launched-runs";
 import type { DebugSessions } from "../debugging/sessions";
 import { linkFreeText } from "../text";
 import type { RunCatalog } from "./catalog";
@@ -47,6 +48,7 @@ export function attachToWaitingRuns(
 export function notifyOfFaults(
   catalog: RunCatalog,
   sessions: DebugSessions,
+  launchedRuns: LaunchedRuns,
   focus: Focus,
 ): vscode.Disposable {
   // A folder may be used again, so a run is known here by its first process.
@@ -58,7 +60,7 @@ export function notifyOfFaults(
       const [first] = run.processes.toSorted((a, b) => startTime(a) - startTime(b));
       if (!first) continue;
       if (isRunning(statusOfRun(run))) seenRunning.add(first);
-      if (sessions.of(run)) debugged.add(first);
+      if (sessions.of(run) || launchedRuns.earlier.has(first.id)) debugged.add(first);
       if (!seenRunning.has(first) || settled.has(first)) continue;
       const errors = findingsOf(run.processes).filter(isError);
       const fault = debugged.has(first) ? errors.find(passedWithoutStop) : errors[0];

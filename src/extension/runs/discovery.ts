@@ -15,6 +15,8 @@ const POLL_MS = 1000;
 const SEARCH_INTERVAL_MS = 30_000;
 /** The share of the time that searching may take, which holds it back in a very large workspace. */
 const SEARCH_BUDGET = 0.1;
+const OPENED = "openedRunFolders";
+const MOST_OPENED = 20;
 
 /** Finds the workspace's run folders, those that git ignores and those that appear later too. */
 export class RunDiscovery implements vscode.Disposable {
@@ -25,7 +27,11 @@ export class RunDiscovery implements vscode.Disposable {
   private somethingAppeared = true;
   private lastSearch = { endedAt: 0, tookMs: 0 };
 
-  constructor(private readonly catalog: RunCatalog) {
+  constructor(
+    private readonly catalog: RunCatalog,
+    private readonly state: vscode.Memento,
+  ) {
+    for (const folder of this.opened) catalog.addFolder(folder);
     // Of a record in a folder that was made with it, a watcher may report only the folder.
     const watcher = vscode.workspace.createFileSystemWatcher("**", false, true, true);
     this.subscriptions = [
@@ -38,6 +44,16 @@ export class RunDiscovery implements vscode.Disposable {
     ];
     void poll(POLL_MS, this.polling.signal, () => this.listDefaultFolders());
     void poll(POLL_MS, this.polling.signal, () => this.searchIfDue());
+  }
+
+  /** Keeps a folder that the user opened in the list, also after a reload. */
+  async remember(folder: string): Promise<void> {
+    const others = this.opened.filter((it) => it !== folder);
+    await this.state.update(OPENED, [...others, folder].slice(-MOST_OPENED));
+  }
+
+  private get opened(): string[] {
+    return this.state.get<string[]>(OPENED) ?? [];
   }
 
   async search(): Promise<void> {

@@ -78,7 +78,7 @@ export class Focus implements vscode.Disposable {
     const ranks = currentRanks(run?.processes ?? []);
     const lane = this.pickedRank?.run === run?.key ? this.pickedRank?.lane : undefined;
     const pickedRank = ranks.find((rank) => rank.lane === lane);
-    const process = pickedRank ?? (run && failedRank(run, ranks)) ?? leadingRank(ranks);
+    const process = pickedRank ?? (run && worstRank(run));
     this.shown = run && process && { run, process, isRankPicked: pickedRank !== undefined };
 
     setContext("manyRanks", ranks.length > 1);
@@ -91,8 +91,8 @@ export class Focus implements vscode.Disposable {
 }
 
 /** The rank that brought the job down, unless an error in the numbers points to a better one. */
-function failedRank(run: RunSource, ranks: ProcessState[]): ProcessState | undefined {
-  if (findingsOf(ranks).some(isError)) return undefined;
-  const failures = openFailures(storyOfRun(run).incidents);
-  return failures.find(({ process }) => ranks.includes(process))?.process;
+export function worstRank(run: RunSource): ProcessState | undefined {
+  const ranks = currentRanks(run.processes);
+  const failures = findingsOf(ranks).some(isError) ? [] : openFailures(storyOfRun(run).incidents);
+  return failures.find(({ process }) => ranks.includes(process))?.process ?? leadingRank(ranks);
 }

@@ -2,9 +2,9 @@ import * as vscode from "vscode";
 import { Failure } from "../../failure";
 import { describeFinding, describeLane, describeProgress, joinParts } from "../../run/describe";
 import type { ProcessState } from "../../run/process";
-import { currentRanks, leadingRank, ownFault } from "../../run/run";
+import { currentRanks, ownFault } from "../../run/run";
 import { iconFreeText } from "../text";
-import type { Focus } from "./focus";
+import { type Focus, worstRank } from "./focus";
 
 interface RankItem extends vscode.QuickPickItem {
   process?: ProcessState;
@@ -13,7 +13,7 @@ interface RankItem extends vscode.QuickPickItem {
 /** Lets the user choose whose layers and metrics are shown. */
 export async function pickRank(focus: Focus): Promise<void> {
   const run = focus.shown?.run;
-  const worst = run && leadingRank(run.processes);
+  const worst = run && worstRank(run);
   if (!run || !worst) throw new Failure("no-run", "There is no run yet to pick a rank of.");
 
   const ranks = currentRanks(run.processes).map((process): RankItem => {

@@ -23,16 +23,18 @@ function layerId({ model, module }: Layer): string {
 export interface LayerMarks {
   /** The rank has failed, or steps went unchecked, so a clean measure does not vouch for it. */
   isInDoubt: boolean;
+  hasBreakpoint: boolean;
 }
 
-export function layerItem(layer: Layer, { isInDoubt }: LayerMarks): vscode.TreeItem {
+export function layerItem(layer: Layer, { isInDoubt, hasBreakpoint }: LayerMarks): vscode.TreeItem {
   const { name, measures, health, children, parent } = layer;
   const { None, Expanded, Collapsed } = vscode.TreeItemCollapsibleState;
   const dtypes = measures && describeDtypes(measures);
   const state = health.kind === "clear" ? tightHeadroom(layer) : describeHealth(health);
   const description = joinParts([
     // A narrow sidebar cuts off the end.
-    ...(health.kind === "faulty" ? [state, dtypes] : [dtypes, state]),
+    hasBreakpoint && "◆ breakpoint",
+    ...(health.kind === "faulty" || health.kind === "promoted" ? [state, dtypes] : [dtypes, state]),
     layer.class !== name && layer.class,
   ]);
   const spoken = joinParts([layerTitle(layer), description]);
@@ -72,6 +74,8 @@ function healthIcon(health: Health): vscode.ThemeIcon {
         : icon("circle-filled", "list.warningForeground");
     case "tolerated":
       return icon("circle-outline");
+    case "promoted":
+      return icon("arrow-circle-up", "charts.blue");
     case "clear":
       return icon("check", "charts.green");
     case "unmeasured":
@@ -118,6 +122,8 @@ function explain(health: Health): string[] {
       return ["It holds NaN on a step where a fault began elsewhere."];
     case "tolerated":
       return ["It holds NaN, and no fault was found on that step. A skipped step can do that."];
+    case "promoted":
+      return [`It is kept in ${health.dtype} until this process ends. The script is unchanged.`];
     case "clear":
       return [];
     case "unmeasured":

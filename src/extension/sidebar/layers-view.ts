@@ -4,9 +4,10 @@ import { runTitle } from "../../node/run/title";
 import { hasUnwatchedSteps } from "../../run/coverage";
 import { describeLane, joinParts } from "../../run/describe";
 import { openFailures } from "../../run/incidents/incident";
-import type { Layer, LayerTree } from "../../run/layers";
+import { type Layer, type LayerTree, matchesGlob } from "../../run/layers";
 import { currentRanks, gravestFirst, isFault, startTime } from "../../run/run";
 import { registerCommands } from "../commands";
+import { layerBreakpoints } from "../debugging/layer-breakpoints";
 import type { DebugSessions } from "../debugging/sessions";
 import type { Focus, Shown } from "../runs/focus";
 import { pickRank } from "../runs/pick-rank";
@@ -49,6 +50,10 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
       this.view,
       focus.onDidChange(() => this.update()),
       this.view.onDidChangeVisibility(() => this.update()),
+      vscode.debug.onDidChangeBreakpoints(() => {
+        const stale = this.staleRows();
+        if (stale.length > 0) this.changed.fire(stale);
+      }),
       ...registerCommands({ pickRank: () => pickRank(focus) }),
     ];
   }
@@ -115,7 +120,8 @@ export class LayersView implements vscode.TreeDataProvider<Layer>, vscode.Dispos
   }
 
   private itemOf(layer: Layer): vscode.TreeItem {
-    return layerItem(this.latest(layer), { isInDoubt: this.doubt !== undefined });
+    const hasBreakpoint = layerBreakpoints().some((glob) => matchesGlob(layer, glob));
+    return layerItem(this.latest(layer), { isInDoubt: this.doubt !== undefined, hasBreakpoint });
   }
 
   private staleRows(): Layer[] {

@@ -8,6 +8,7 @@ import type { DashboardPage, FindingsPage, RunHeading, TimelinePage } from "../.
 import { gravestFirst, isRunning } from "../../run/run";
 import type { TimelineView } from "../../run/timeline/model";
 import { timelineOf } from "../../run/timeline/timeline";
+import type { ShownVerdict } from "../debugging/verdicts";
 import type { Focus, Shown } from "../runs/focus";
 
 /** A job in a crash loop has hundreds, and the timeline lists them all. */
@@ -17,11 +18,12 @@ export function dashboardPage(shown: Shown): DashboardPage {
   return { run: heading(shown), dashboard: dashboardOf(shown.process, shown.run.processes) };
 }
 
-export function findingsPage(shown: Shown, focus: Focus): FindingsPage {
+export function findingsPage(shown: Shown, focus: Focus, verdict?: ShownVerdict): FindingsPage {
   const { processes } = shown.run;
   const { incidents } = storyOfRun(shown.run);
   return {
     run: heading(shown),
+    verdict: verdict && { message: verdict.message, offers: verdict.offers.map((it) => it.label) },
     failures: openFailures(incidents).slice(-MOST_FAILURES).map(failureCard),
     incidents: incidents.length,
     // A note never pushes an error out of sight.

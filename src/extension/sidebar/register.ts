@@ -5,6 +5,7 @@ import type { FindingRef, PageRequest } from "../../run/pages";
 import { gravestFirst, isFault, type RunFinding } from "../../run/run";
 import { registerCommands } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
+import type { Verdicts } from "../debugging/verdicts";
 import type { RunCatalog } from "../runs/catalog";
 import {
   checkAllLayers,
@@ -29,17 +30,22 @@ interface SidebarParts {
   sessions: DebugSessions;
   focus: Focus;
   tensorViews: TensorViews;
+  verdicts: Verdicts;
 }
 
 export function registerSidebar(parts: SidebarParts): vscode.Disposable[] {
-  const { extensionUri, catalog, sessions, focus } = parts;
+  const { extensionUri, catalog, sessions, focus, verdicts } = parts;
   const layers = new LayersView(sessions, focus);
   const page = { extensionUri, focus, onRequest: (request: PageRequest) => serve(request, parts) };
   const dashboard = new RunPage({ ...page, name: "dashboard", contentOf: dashboardPage });
   const findings = new RunPage({
     ...page,
     name: "findings",
-    contentOf: (shown) => findingsPage(shown, focus),
+    onDidChange: verdicts.onDidChange,
+    contentOf: (shown) => {
+      const isOfRun = verdicts.current?.session === sessions.of(shown.run);
+      return findingsPage(shown, focus, isOfRun ? verdicts.current : undefined);
+    },
   });
 
   return [
@@ -85,7 +91,8 @@ async function chooseAndCheck(
   if (layer) await checkLayer(tensorViews, shown, layer);
 }
 
-async function serve(request: PageRequest, { focus, tensorViews }: SidebarParts): Promise<unknown> {
+async function serve(request: PageRequest, parts: SidebarParts): Promise<unknown> {
+  const { focus, tensorViews, verdicts } = parts;
   const run = focus.shown?.run;
   const find = (ref: FindingRef): RunFinding | undefined => {
     const process = run?.processes.find(({ id }) => id === ref.process);
@@ -100,6 +107,11 @@ async function serve(request: PageRequest, { focus, tensorViews }: SidebarParts)
     case "exportReport":
     case "exportTrace":
       return vscode.commands.executeCommand(`ulpscope.${request.type}`);
+    case "takeOffer": {
+      const { message, offers = [] } = verdicts.current ?? {};
+      const offer = offers.find(({ label }) => label === request.offer);
+      return message === request.message && offer?.take();
+    }
     case "openCheckpoint":
       return openCheckpoint(request.path, run);
     case "openLine":

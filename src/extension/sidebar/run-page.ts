@@ -11,6 +11,8 @@ export interface RunPageOptions<Content> {
   name: string;
   extensionUri: vscode.Uri;
   focus: Focus;
+  /** Fires when the content changes, although the run does not. */
+  onDidChange?: vscode.Event<void>;
   /** `view` is what that page last asked to see. */
   contentOf(shown: Shown, view: TimelineView): Content;
   onRequest(request: PageRequest): unknown;
@@ -38,7 +40,7 @@ export class RunPage<Content> implements vscode.WebviewViewProvider {
   }
 
   private showIn(host: vscode.WebviewView | vscode.WebviewPanel): void {
-    const { name, extensionUri, focus, contentOf, onRequest } = this.options;
+    const { name, extensionUri, focus, onDidChange, contentOf, onRequest } = this.options;
     const page = new Page<Content | null, PageRequest>(host, extensionUri, name);
 
     let sent: string | undefined;
@@ -56,6 +58,7 @@ export class RunPage<Content> implements vscode.WebviewViewProvider {
       "onDidChangeVisibility" in host ? host.onDidChangeVisibility : host.onDidChangeViewState;
     const subscriptions = vscode.Disposable.from(
       focus.onDidChange(update),
+      ...(onDidChange ? [onDidChange(update)] : []),
       onShown(update),
       page.onMessage((request) => {
         if (request.type === "view") view = request.view;

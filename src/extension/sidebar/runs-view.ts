@@ -102,7 +102,12 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
       label: runTitle(run),
       description,
       // A long name leaves no room for the description.
-      tooltip: [ranks[0]?.start?.script, description, ranks[0]?.end?.error, run.key]
+      tooltip: [
+        ranks[0]?.start?.script,
+        description,
+        ranks[0]?.hasEndedBadly && ranks[0].end?.error,
+        run.key,
+      ]
         .filter(Boolean)
         .join("\n"),
       iconPath: statusIcon(run, status),
@@ -121,10 +126,13 @@ function hasError(run: RunSource): boolean {
 function statusIcon(run: RunSource, status: Status): vscode.ThemeIcon {
   if (run.processes.length === 0) return icon("warning", "list.warningForeground");
   if (status === "live" && hasError(run)) return icon("pulse", "list.errorForeground");
-  const crashed = currentRanks(run.processes).some(({ end }) => end?.error || end?.exitCode);
+  const crashed = currentRanks(run.processes).some(({ hasEndedBadly }) => hasEndedBadly);
   const endedBadly = status === "finished" && (crashed || hasError(run));
   if (endedBadly) return icon("error", "list.errorForeground");
   if (runCoverage(run)) return icon("eye-closed", "list.warningForeground");
+  if (!isRunning(status) && currentRanks(run.processes).some(({ isCancelled }) => isCancelled)) {
+    return icon("debug-stop");
+  }
   // A tick would say that all went well.
   const wasWarned = status === "finished" && findingsOf(run.processes).some(isFault);
   return wasWarned ? icon("warning", "list.warningForeground") : STATUS_ICONS[status];

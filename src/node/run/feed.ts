@@ -3,6 +3,7 @@ import { setTimeout as delay } from "node:timers/promises";
 import { asFailure } from "../../failure";
 import type { EventOf, RunEvent } from "../../protocol/events";
 import type { ProbeClient } from "./client";
+import { pidExists } from "./pid";
 import { poll } from "./poll";
 
 export const DEFAULT_RECONNECT_SECONDS = 300;
@@ -96,7 +97,7 @@ export class Feed {
   }
 
   private mayReturn(): boolean {
-    const isDead = this.localPid !== undefined && !isAlive(this.localPid);
+    const isDead = this.localPid !== undefined && !pidExists(this.localPid);
     return !(this.hasEnded || isDead || this.wanted.signal.aborted);
   }
 
@@ -107,13 +108,5 @@ export class Feed {
 
 /** A container may have this machine's name, and process ids of its own. */
 function pidIfHere({ host, pid }: EventOf<"start">): number | undefined {
-  return host === hostname() && isAlive(pid) ? pid : undefined;
-}
-
-function isAlive(pid: number): boolean {
-  try {
-    return pid > 0 && process.kill(pid, 0);
-  } catch (error) {
-    return (error as NodeJS.ErrnoException).code === "EPERM";
-  }
+  return host === hostname() && pidExists(pid) ? pid : undefined;
 }

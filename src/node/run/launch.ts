@@ -1,12 +1,14 @@
 // Starts a trainer under the probe, in such a way that it outlives whoever started it.
-import { type ChildProcess, spawn } from "node:child_process";
+import { spawn } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import { once } from "node:events";
 import { existsSync } from "node:fs";
-import { type FileHandle, mkdir, open, writeFile } from "node:fs/promises";
+import { type FileHandle, mkdir, open, stat, writeFile } from "node:fs/promises";
 import { constants } from "node:os";
 import { delimiter, dirname, join, parse, resolve } from "node:path";
+import { setTimeout as delay } from "node:timers/promises";
 import { Failure } from "../../failure";
+import { pidExists } from "./pid";
 import { poll } from "./poll";
 import { FileTail } from "./tail";
 
@@ -44,24 +46,43 @@ export function defaultRunDir(cwd: string, entry: Entry, now = new Date()): stri
 
 export class LaunchedTrainer {
   /** The exit code, once all output has been passed on. A signal gives 128 plus its number. */
-  readonly exited: Promise<number>;
+  readonly exited: Promise<number | undefined>;
+  private hasExited = false;
 
   private constructor(
-    private readonly child: ChildProcess,
+    private readonly pid: number,
+    exit: Promise<number | undefined>,
     log: FileTail,
     onOutput: (text: string) => void,
   ) {
     const running = new AbortController();
     const read = () => log.read(onOutput).catch(() => {});
     const following = poll(OUTPUT_POLL_MS, running.signal, read);
-    this.exited = new Promise((resolve) => {
-      child.on("exit", async (code, signal) => {
-        running.abort();
-        await following;
-        await read();
-        resolve(code ?? 128 + (signal ? constants.signals[signal] : 0));
-      });
+    this.exited = exit.then(async (code) => {
+      this.hasExited = true;
+      running.abort();
+      await following;
+      await read();
+      return code;
     });
+  }
+
+  /**
+   * Takes over a trainer that an earlier editor launched. It is not our child, so `exited` has no
+   * code. `until` ends the watch, as if the trainer had exited.
+   */
+  static async adopt(
+    { pid, runDir }: { pid: number; runDir: string },
+    until: AbortSignal,
+    onOutput: (text: string) => void,
+  ): Promise<LaunchedTrainer> {
+    const path = join(runDir, LAUNCH_LOG);
+    const { size } = await stat(path).catch(() => ({ size: 0 }));
+    const exit = async () => {
+      while (pidExists(pid) && !until.aborted) await delay(OUTPUT_POLL_MS);
+      return undefined;
+    };
+    return new LaunchedTrainer(pid, exit(), new FileTail(path, size), onOutput);
   }
 
   static async start(plan: LaunchPlan, onOutput: (text: string) => void): Promise<LaunchedTrainer> {
@@ -94,8 +115,13 @@ export class LaunchedTrainer {
         detached: true,
         windowsHide: true,
       });
+      const exit = new Promise<number>((resolve) => {
+        child.on("exit", (code, signal) =>
+          resolve(code ?? 128 + (signal ? constants.signals[signal] : 0)),
+        );
+      });
       await once(child, "spawn");
-      return new LaunchedTrainer(child, tail, onOutput);
+      return new LaunchedTrainer(child.pid as number, exit, tail, onOutput);
     } catch (error) {
       throw new Failure(
         "python-not-found",
@@ -106,20 +132,26 @@ export class LaunchedTrainer {
     }
   }
 
-  /** Interrupts the trainer as Ctrl+C would, and kills it if it lingers. */
-  async terminate(): Promise<void> {
-    this.signal("SIGINT");
+  /**
+   * Interrupts the trainer as Ctrl+C would, and kills it if it lingers. `cancel` tells its probes
+   * that this is no failure. Windows has no signal that a process can catch, so there they also
+   * interrupt themselves.
+   */
+  async terminate(cancel?: (interrupt: boolean) => Promise<unknown>): Promise<void> {
+    const isWindows = process.platform === "win32";
     const kill = setTimeout(() => this.signal("SIGKILL"), GRACE_MS);
+    // A frozen trainer does not answer.
+    await Promise.race([cancel?.(isWindows), delay(GRACE_MS / 5, undefined, { ref: false })]);
+    if (!isWindows) this.signal("SIGINT");
     await this.exited;
     clearTimeout(kill);
   }
 
   private signal(signal: NodeJS.Signals): void {
-    const { pid, exitCode, signalCode } = this.child;
-    if (pid === undefined || exitCode !== null || signalCode !== null) return;
+    if (this.hasExited) return;
     try {
       // The group takes in data loaders and ranks. Windows has no groups.
-      process.kill(process.platform === "win32" ? pid : -pid, signal);
+      process.kill(process.platform === "win32" ? this.pid : -this.pid, signal);
     } catch {
       // It exited just now.
     }
@@ -141,7 +173,7 @@ async function openLog({ cwd, runDir }: LaunchPlan): Promise<FileHandle> {
   }
 }
 
-function environment({ env, probePath }: LaunchPlan): NodeJS.ProcessEnv {
+export function environment({ env, probePath }: LaunchPlan): NodeJS.ProcessEnv {
   // Python buffers what it writes to a file, and on Windows would not write it as UTF-8.
   const merged = { PYTHONUNBUFFERED: "1", PYTHONIOENCODING: "utf-8", ...process.env, ...env };
   const variables: NodeJS.ProcessEnv = Object.fromEntries(

@@ -2,6 +2,7 @@ import { hostname } from "node:os";
 import { asFailure } from "../../failure";
 import type { ProcessState } from "../../run/process";
 import { connectToEndpoint, readEndpoint } from "./endpoints";
+import { pidExists } from "./pid";
 
 /** How long a process that we cannot ask may write nothing and still count as alive. */
 const SILENCE_MS = 120_000;
@@ -55,14 +56,5 @@ async function knock(endpointFile: string): Promise<Life> {
     // Either the port is closed, or something else has it now.
     if (["unreachable", "wrong-token", "not-a-probe"].includes(code)) return "dead";
     return code.startsWith("protocol-") ? "alive" : "unknown";
-  }
-}
-
-function pidExists(pid: number): boolean {
-  try {
-    // Signal 0 only asks. Pid 0 would mean our own process group.
-    return pid > 0 && process.kill(pid, 0);
-  } catch (error) {
-    return (error as NodeJS.ErrnoException).code === "EPERM";
   }
 }

@@ -19,8 +19,9 @@ const STEPS_OF_GRACE = 2;
 /** NCCL aborts a rank whose collective has timed out. */
 const WAIT_BEFORE_ABORT_SECONDS = 10;
 
-/** Undefined for a process that finished in good order, or that is not gone and has not failed. */
+/** Undefined for a process that finished, that the user ended, or that is there and has not failed. */
 export function fateOf(process: ProcessState, isGone: boolean): Fate | undefined {
+  if (process.isCancelled) return undefined;
   const { failure, end, dump, pulse, latestTime: time } = process;
   const signal = process.signals.findLast(({ step }) => process.nextStep - step <= STEPS_OF_GRACE);
   if (failure) return failedBy(failure, signal);

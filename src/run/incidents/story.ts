@@ -35,6 +35,12 @@ export function storyOf(processes: readonly ProcessState[], statusOf: StatusOf):
   const end = processes.reduce((latest, it) => Math.max(latest, clock.lastHeard(it)), -Infinity);
 
   const dismissed = dismissedBy(controllers, ranks, clock);
+  // A worker that the editor had not reached yet is interrupted along with its launcher.
+  const cancelled = new Set(processes.filter((it) => it.isCancelled).map(({ id }) => id));
+  for (const it of ranks) {
+    const isYoung = it.metrics.table.length === 0;
+    if (isYoung && cancelled.has(it.start?.parent ?? "")) dismissed.add(it);
+  }
   const chains = chained(replicas, clock);
   const failures = chains.flatMap((chain) => failuresOf(chain, end, clock, statusOf, dismissed));
   for (const failure of failures) addOtherReplicas(failure, attempts, clock);
@@ -97,7 +103,7 @@ function failuresOf(
   const onsets = chain.map((attempt, index) => {
     const successor = chain[index + 1]?.processes[0];
     return failureOf(attempt, clock, (process) => {
-      if (dismissed.has(process)) return undefined;
+      if (dismissed.has(process) || process.isCancelled) return undefined;
       const status = statusOf(process);
       // On another host, only a successor or a pulse that has stopped shows that it is gone.
       const isReplaced = successor && clock.lastHeard(process) < clock.lastHeard(successor) - 2;
