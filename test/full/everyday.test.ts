@@ -153,11 +153,15 @@ test("when rank 1 raises, Findings says so with a link, and Layers shows it with
     "        loss = model(",
     "        if rank == 1 and optimizer.state:\n            raise ValueError('bad shard')\n$&",
   );
-  const { editor, page, folder, pane } = await openWith({ "notes.txt": "", "train.py": raising });
+  const { editor, page, folder, status, pane } = await openWith({
+    "notes.txt": "",
+    "train.py": raising,
+  });
   expect(await runTrainer(["train.py"], folder)).toBe(1);
   await page.getByRole("tab", { name: "Ulpscope" }).click();
   const findings = await editor.webview("text=rank 1 raised ValueError: bad shard");
   expect(await findings.locator("main").innerText()).not.toContain("No findings");
+  await status("train.py: failed").waitFor();
   await pane("Layers")
     .locator(".description", { hasText: "rank 1" })
     .waitFor({ state: "attached" });
@@ -177,9 +181,7 @@ test("steps on NaN weights lower the goodput, and a reused folder lists both run
   for (const script of Object.keys(files)) await runTrainer(["--dir", "run", script], folder);
   await page.getByRole("tab", { name: "Ulpscope" }).click();
   await editor.webview("text=No findings in clean.py");
-  await pane("Runs")
-    .getByRole("treeitem", { name: /^train\.py/ })
-    .click();
+  await pane("Runs").getByRole("treeitem").filter({ hasText: "train.py" }).click();
   await editor.webview(".fix");
   await editor.runCommand("Ulpscope: Open Timeline");
   await editor.webview("text=/Goodput.*on steps with NaN or Inf/");
@@ -190,15 +192,12 @@ test("a run from Open Run Folder is there after a reload", async () => {
   const { editor, page, status } = await openWith({ "train.py": "" });
   const outside = folderWith({ "p.ulpscope.jsonl": SAMPLE });
   await editor.runCommand("Ulpscope: Open Run Folder…");
-  const input = page
-    .locator(".quick-input-widget", { hasText: "Open Run Folder" })
-    .locator("input[type=text]");
+  const dialog = page.locator(".quick-input-widget", { hasText: "Open Run Folder" });
+  await dialog.locator(".monaco-list-row").first().waitFor();
+  await dialog.locator("input[type=text]").fill(`${outside}/`);
+  // OK does nothing until the dialog has listed the typed folder.
   await eventually(async () => {
-    await input.fill(`${outside}/`, { timeout: 2000 });
-    await page
-      .locator(".quick-input-widget")
-      .getByRole("button", { name: "OK" })
-      .click({ timeout: 2000 });
+    if (await dialog.isVisible()) await dialog.getByRole("button", { name: "OK" }).click();
     await status("train.py: finished").waitFor({ timeout: 5000 });
   });
   await editor.reload();

@@ -127,7 +127,7 @@ function statusIcon(run: RunSource, status: Status): vscode.ThemeIcon {
   if (run.processes.length === 0) return icon("warning", "list.warningForeground");
   if (status === "live" && hasError(run)) return icon("pulse", "list.errorForeground");
   const crashed = currentRanks(run.processes).some(({ hasEndedBadly }) => hasEndedBadly);
-  const endedBadly = status === "finished" && (crashed || hasError(run));
+  const endedBadly = crashed ? !isRunning(status) : status === "finished" && hasError(run);
   if (endedBadly) return icon("error", "list.errorForeground");
   if (runCoverage(run)) return icon("eye-closed", "list.warningForeground");
   if (!isRunning(status) && currentRanks(run.processes).some(({ isCancelled }) => isCancelled)) {

@@ -1,6 +1,7 @@
 import { describeProgress, fileName } from "../../run/describe";
+import { openFailures } from "../../run/incidents/incident";
 import { currentRanks } from "../../run/run";
-import { coverageOfRun, type RunSource, statusOfRun } from "./source";
+import { coverageOfRun, type RunSource, statusOfRun, storyOfRun } from "./source";
 
 /** The script's name. */
 export function runTitle(run: RunSource): string {
@@ -9,8 +10,13 @@ export function runTitle(run: RunSource): string {
 
 export function runProgress(run: RunSource): string {
   const status = statusOfRun(run);
-  const telling = currentRanks(run.processes).find((process) => run.statusOf(process) === status);
-  return telling ? describeProgress(telling, status) : "unreadable";
+  const ranks = currentRanks(run.processes);
+  // A launcher kills the other ranks when one raises, and it is that one which tells what happened.
+  const failures = status === "killed" ? openFailures(storyOfRun(run).incidents) : [];
+  const telling =
+    failures.find(({ process }) => process.failure && ranks.includes(process))?.process ??
+    ranks.find((process) => run.statusOf(process) === status);
+  return telling ? describeProgress(telling, run.statusOf(telling)) : "unreadable";
 }
 
 /** Two words for a run in which whole steps were not checked. */
