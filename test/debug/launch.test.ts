@@ -46,6 +46,9 @@ function isAlive(pid: number): boolean {
 }
 
 test("the bundled probe needs no install, and its trainer outlives a killed editor", async () => {
+  // A probe on the path of whoever runs the tests would hide a missing one.
+  vi.stubEnv("PYTHONPATH", undefined);
+  onTestFinished(() => void vi.unstubAllEnvs());
   const python = pythonWithoutProbe();
   for (const name of ["ulpscope", "websockets"]) {
     expect(String(spawnSync(python, ["-c", `import ${name}`]).stderr)).toContain("No module named");

@@ -58,7 +58,8 @@ test("an editor attaches over TLS, and the token goes to no other certificate", 
   expect(await finish()).toBe(0);
   expect(heard).toEqual([]);
   const exports = ["--html", join(runDir, "report.html"), "--trace", join(runDir, "trace.json")];
-  execFileSync(process.execPath, [cli, "report", runDir, ...exports], { stdio: "pipe" });
+  // The script took no step, for which the exit code is 2. The exports are written all the same.
+  expect(spawnSync(process.execPath, [cli, "report", runDir, ...exports]).status).toBe(2);
   const files = readdirSync(runDir, { withFileTypes: true }).filter((entry) => entry.isFile());
   expect(files).toHaveLength(3);
   for (const { name } of files) {
