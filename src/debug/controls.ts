@@ -26,15 +26,20 @@ export type Verdict = Result<"whatIf"> & {
 };
 
 const VERDICTS: Record<string, string> = {
-  precision: "Precision.",
-  "data-or-maths": "Data or maths, not precision.",
-  "not-reproducible": "Not reproducible.",
-  undecided: "Undecided.",
+  precision: "Precision",
+  "data-or-maths": "Data or maths, not precision",
+  "not-reproducible": "Not reproducible",
+  undecided: "Undecided",
 };
 
-export function describeVerdict({ verdict, message, replays }: Result<"whatIf">): string {
-  const cost = replays > 0 ? ` (${counted(replays, "replay")})` : "";
-  return `${VERDICTS[verdict] ?? ""} ${message}${cost}`.trim();
+/** A verdict in a few words. One from a newer probe goes by its id. */
+export function nameVerdict({ verdict }: Result<"whatIf">): string {
+  return VERDICTS[verdict] ?? verdict;
+}
+
+export function describeVerdict(result: Result<"whatIf">): string {
+  const cost = result.replays > 0 ? ` (${counted(result.replays, "replay")})` : "";
+  return `${nameVerdict(result)}. ${result.message}${cost}`;
 }
 
 export class Controls {

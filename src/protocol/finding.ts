@@ -19,6 +19,8 @@ export const FindingSchema = v.object({
   otherModules: v.optional(v.array(v.string())),
   /** The rank where it began, if this process only received the bad values. */
   fromRank: v.optional(Count),
+  /** The finding there, which a rank alone does not identify among replicas. */
+  fromFinding: v.optional(v.object({ process: v.string(), id: Count })),
   op: v.optional(v.string()),
   file: v.optional(v.string()),
   line: v.optional(Count),

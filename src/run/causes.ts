@@ -37,9 +37,12 @@ export function causesOf(sightings: readonly Sighting[]): Cause[] {
     explained.add(group);
   }
 
+  const origins = errors.flatMap((group) =>
+    [...group.own.values()].map((it) => ({ ...it, group })),
+  );
   const orphans = sightings.filter((echo) => {
     if (echo.finding.fromRank === undefined) return false;
-    const origin = originOf(echo, errors);
+    const origin = originOf(echo, origins);
     origin?.reached.push(echo.process);
     return !origin;
   });
@@ -64,7 +67,7 @@ function groupAlike(sightings: readonly Sighting[]): Group[] {
     }
     group.own.set(sighting.process.lane, sighting);
     // By step and rank, since the ranks' clocks may be skewed.
-    const stepsEarlier = (group.first.finding.step ?? 0) - (sighting.finding.step ?? 0);
+    const stepsEarlier = stepOf(group.first) - stepOf(sighting);
     if ((stepsEarlier || group.first.process.rank - sighting.process.rank) > 0) {
       group.first = sighting;
     }
@@ -80,16 +83,39 @@ function isUnexplained({ kind, phase, module }: Finding): boolean {
   return kind === "non-finite" && phase === "backward" && !module;
 }
 
-/** An echo quotes its origin, unless the origin has been put in other words since. */
-function originOf({ finding: echo, process }: Sighting, groups: Group[]): Group | undefined {
-  const isEarlier = ({ first }: Group) => (first.finding.step ?? 0) <= (echo.step ?? 0);
-  const earlier = groups.filter(isEarlier);
-  const isOnThatRank = (other: ProcessState) => other !== process && other.rank === echo.fromRank;
-  const onThatRank = ({ own }: Group) => [...own.values()].some((it) => isOnThatRank(it.process));
-  return (
-    earlier.findLast(({ first }) => echo.message.endsWith(first.finding.message)) ??
-    earlier.findLast(onThatRank)
+/**
+ * The cause whose values reached `echo`. A record that does not name it by id is matched by rank
+ * and step. Undefined where that leaves a choice, as between replicas that failed on one step.
+ */
+function originOf(
+  { finding: echo, process }: Sighting,
+  candidates: (Sighting & { group: Group })[],
+): Group | undefined {
+  const { fromFinding, fromRank, step = 0 } = echo;
+  const named = candidates.find(
+    (it) => it.process.id === fromFinding?.process && it.finding.id === fromFinding.id,
   );
+  if (named) return named.group;
+
+  const earlier = candidates.filter(
+    (it) => it.process !== process && it.process.rank === fromRank && stepOf(it) <= step,
+  );
+  const ongoing = earlier.filter(({ finding }) => (finding.lastStep ?? finding.step ?? 0) >= step);
+  const likely = ongoing.length > 0 ? ongoing : earlier;
+  const latestStep = likely.reduce((latest, it) => Math.max(latest, stepOf(it)), 0);
+  const latest = likely.filter((it) => stepOf(it) === latestStep);
+  // A restarted rank may fail on the same step again. The echo is of the attempt that it ran beside.
+  const lag = (it: Sighting) =>
+    Math.abs((it.process.start?.time ?? 0) - (process.start?.time ?? 0));
+  const [nearest] = latest.toSorted((a, b) => lag(a) - lag(b));
+  const hasRival = latest.some(
+    (it) => it.group !== nearest?.group && it.process.lane !== nearest?.process.lane,
+  );
+  return hasRival ? undefined : nearest?.group;
+}
+
+function stepOf({ finding }: Sighting): number {
+  return finding.step ?? 0;
 }
 
 function summarize({ first, own, reached }: Group): Cause {

@@ -10,7 +10,12 @@ import { isRunning, type Status } from "./run";
 
 /** "fp16 [64, 32] · 1 Inf · -61024 to 64992". The counts come first, as a narrow view cuts the end. */
 export function describeTensor(tensor: TensorSummary): string {
-  return `${shortDtype(tensor.dtype)} ${formatShape(tensor.shape)} · ${describeValues(tensor)}`;
+  return `${describeType(tensor)} · ${describeValues(tensor)}`;
+}
+
+/** "fp16 [64, 32]". */
+export function describeType({ dtype, shape }: TensorSummary): string {
+  return `${shortDtype(dtype)} ${formatShape(shape)}`;
 }
 
 export function describeValues({ min, max, nan, inf, shape }: TensorSummary): string {

@@ -57,7 +57,7 @@ export type FindingsPage =
       run: RunHeading;
       cards: FindingCard[];
       /** The latest What If, for as long as its stop lasts. */
-      verdict?: { message: string; offers: string[] };
+      verdict?: { id: string; message: string; offers: string[] };
       /** The failures from which the run has not recovered. */
       failures: FailureCard[];
       incidents: number;
@@ -69,6 +69,6 @@ export type PageRequest =
   | { type: "launch" | "openRunFolder" | "openTimeline" | "exportReport" | "exportTrace" }
   | { type: "openSource"; finding: FindingRef }
   | { type: "checkLayer"; finding: FindingRef }
-  | { type: "takeOffer"; message: string; offer: string }
+  | { type: "takeOffer"; verdict: string; offer: number }
   | { type: "view"; view: TimelineView }
   | Target;

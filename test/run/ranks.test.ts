@@ -51,6 +51,43 @@ test("without the record of its origin, an echo is shown once", () => {
   expect(told([rank(0, [echo]), rank(1, [echo])])).toEqual([[0, "The same happens on rank 1."]]);
 });
 
+const SPREAD = "From there it spread to rank 0.";
+const second = (fields: object) => found({ id: 1, line: 4, ...fields });
+const echoOf = (fields: object) => found({ ...echo.finding, ...fields });
+
+test.each([
+  ["that began on its step", [found({ step: 2, lastStep: 9 }), second({})], [[2], [2, SPREAD]]],
+  ["that went on", [found({ step: 2, lastStep: 9 }), second({ step: 3 })], [[2, SPREAD], [2]]],
+  ["that was last before it", [found({ step: 2 }), second({ step: 6 })], [[2, SPREAD], [2]]],
+])("an echo belongs to its rank's fault %s, whatever it says", (_which, faults, expected) => {
+  const misleading = echoOf({ message: "It began. It overflowed." });
+  expect(told([rank(0, [misleading]), rank(2, faults)])).toEqual(expected);
+});
+
+test("between replicas that failed on one step, only an id places an echo", () => {
+  const replica = (name: string, event: object) =>
+    rank(0, [{ type: "placement", replica: name }, event], { host: name });
+  const [a, b] = [replica("a", found()), replica("b", found({ line: 4 }))];
+  const withEcho = (fields: object) =>
+    told([a, b, replica("c", echoOf({ fromRank: 0, ...fields }))]);
+  expect(withEcho({})).toEqual([[0], [0], [0]]);
+  expect(withEcho({ fromFinding: { process: a.id, id: 0 } })).toEqual([
+    [0, "From there it spread to replica c."],
+    [0],
+  ]);
+});
+
+test("after a restart, each attempt's echo goes to that attempt's fault", () => {
+  const attempt = (time: number, line: number) => [
+    rank(0, [echo], { time }),
+    rank(2, [found({ line })], { time }),
+  ];
+  expect(told([...attempt(0, 3), ...attempt(50, 4)])).toEqual([
+    [2, SPREAD],
+    [2, SPREAD],
+  ]);
+});
+
 test("one cause on many ranks belongs to the earliest step, whatever the clocks say", () => {
   const late = rank(3, [{ ...found({ step: 4 }), time: 9999 }]);
   const [only, ...rest] = findingsOf([rank(0, [found()]), rank(1, [found()]), late]);

@@ -63,19 +63,29 @@ function Findings() {
   );
 }
 
-function Verdict({ message, offers, ask }: { message: string; offers: string[]; ask: Ask }) {
+function Verdict({
+  id,
+  message,
+  offers,
+  ask,
+}: {
+  id: string;
+  message: string;
+  offers: string[];
+  ask: Ask;
+}) {
   return (
     <section class="entry" aria-label="What If">
       <span class="codicon codicon-lightbulb" aria-hidden="true" />
       <div>
         <p>{message}</p>
         <p class="actions">
-          {offers.map((offer) => (
+          {offers.map((offer, index) => (
             <button
               key={offer}
               type="button"
               class="link"
-              onClick={() => ask({ type: "takeOffer", message, offer })}
+              onClick={() => ask({ type: "takeOffer", verdict: id, offer: index })}
             >
               {offer}
             </button>

@@ -10,7 +10,7 @@ import type { Result } from "../../protocol/wire";
 import { defaultRecipes, RECIPE_NAMES } from "../../quantize/catalog";
 import type { RecipeResult } from "../../quantize/check";
 import { formatSqnr, verdict } from "../../quantize/verdict";
-import { describeTensor, joinParts } from "../../run/describe";
+import { describeType, joinParts } from "../../run/describe";
 import type { Stop, StopFrame } from "../stop/stop";
 import { formatValue, layerVariable, tensorVariable, type Variable } from "../stop/variables";
 import { evaluateRecorded } from "./recorded-values";
@@ -51,7 +51,7 @@ function present(
     if (!first || first.length === 0 || first.length > INLINE_VALUES) return variable;
     const values = first.map(formatValue).join(", ");
     if (tensor.shape.length === 0) return { name, value: values };
-    return { ...variable, value: `${describeTensor(tensor).split(" · ")[0]} · [${values}]` };
+    return { ...variable, value: `${describeType(tensor)} · [${values}]` };
   }
   if (typeof value !== "number") {
     return { name, value: text ?? String(value ?? "not known on this step") };

@@ -9,7 +9,10 @@ export interface Offer {
 }
 
 export interface ShownVerdict {
+  id: string;
   session: vscode.DebugSession;
+  /** A few words, for the status bar. */
+  name: string;
   message: string;
   offers: Offer[];
 }
@@ -42,6 +45,11 @@ export class Verdicts implements vscode.Disposable {
     return notify(verdict);
   }
 
+  /** Takes the verdict's offer at `index`, unless another verdict has replaced it. */
+  async take(id: string, index: number): Promise<void> {
+    if (this.current?.id === id) await this.current.offers[index]?.take();
+  }
+
   dispose(): void {
     vscode.Disposable.from(...this.subscriptions).dispose();
   }
@@ -49,8 +57,7 @@ export class Verdicts implements vscode.Disposable {
   private set(verdict: ShownVerdict | undefined): void {
     this.current = verdict;
     if (verdict) {
-      // The first sentence is the verdict's name. The rest would not fit.
-      this.item.text = `$(lightbulb) What If: ${iconFreeText(verdict.message.split(". ")[0] ?? "")}`;
+      this.item.text = `$(lightbulb) What If: ${iconFreeText(verdict.name)}`;
       this.item.tooltip = verdict.message;
       this.item.show();
     } else {
@@ -62,7 +69,6 @@ export class Verdicts implements vscode.Disposable {
 
 /** It cannot be taken back, so its buttons may be pressed after the stop. They then refuse. */
 async function notify({ message, offers }: ShownVerdict): Promise<void> {
-  const labels = offers.map(({ label }) => label);
-  const choice = await vscode.window.showInformationMessage(linkFreeText(message), ...labels);
-  await offers.find(({ label }) => label === choice)?.take();
+  const items = offers.map(({ label, take }) => ({ title: label, take }));
+  await (await vscode.window.showInformationMessage(linkFreeText(message), ...items))?.take();
 }

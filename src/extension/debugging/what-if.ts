@@ -1,5 +1,6 @@
+import { randomUUID } from "node:crypto";
 import * as vscode from "vscode";
-import { describeVerdict, type Verdict } from "../../debug/controls";
+import { describeVerdict, nameVerdict, type Verdict } from "../../debug/controls";
 import { globOf, type LayerName, type WideDtype } from "../../protocol/debug-wire";
 import { shortDtype } from "../../protocol/format";
 import { type HeldRun, pickDtype } from "./held-run";
@@ -32,7 +33,9 @@ export async function whatIf(
   const message = describeVerdict(verdict);
   const skipsToo = verdict.layers.length > 0 && verdict.harmful;
   await verdicts.show({
+    id: randomUUID(),
     session: run.session,
+    name: nameVerdict(verdict),
     message: skipsToo ? `${message} Keeping it also skips this spoiled update.` : message,
     offers: offersFor(verdict, run),
   });

@@ -23,7 +23,11 @@ export function findingsPage(shown: Shown, focus: Focus, verdict?: ShownVerdict)
   const { incidents } = storyOfRun(shown.run);
   return {
     run: heading(shown),
-    verdict: verdict && { message: verdict.message, offers: verdict.offers.map((it) => it.label) },
+    verdict: verdict && {
+      id: verdict.id,
+      message: verdict.message,
+      offers: verdict.offers.map((it) => it.label),
+    },
     failures: openFailures(incidents).slice(-MOST_FAILURES).map(failureCard),
     incidents: incidents.length,
     // A note never pushes an error out of sight.

@@ -107,11 +107,8 @@ async function serve(request: PageRequest, parts: SidebarParts): Promise<unknown
     case "exportReport":
     case "exportTrace":
       return vscode.commands.executeCommand(`ulpscope.${request.type}`);
-    case "takeOffer": {
-      const { message, offers = [] } = verdicts.current ?? {};
-      const offer = offers.find(({ label }) => label === request.offer);
-      return message === request.message && offer?.take();
-    }
+    case "takeOffer":
+      return verdicts.take(request.verdict, request.offer);
     case "openCheckpoint":
       return openCheckpoint(request.path, run);
     case "openLine":

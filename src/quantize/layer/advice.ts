@@ -19,6 +19,8 @@ export interface Advice {
   /** The recipe to use. Absent if the layer should stay as it is, or could not be judged. */
   recipe?: string;
   sentence: string;
+  /** The sentence without the decision, for a table that gives that in a column of its own. */
+  reason?: string;
   /** Python. */
   configuration?: string;
 }
@@ -58,6 +60,7 @@ export function adviseOn(layer: LayerRanking): Advice {
     return {
       severity: "error",
       sentence: `${already}Keep this layer in high precision. ${blocker.message}`,
+      reason: already + blocker.message,
       configuration: exclusion(layer),
     };
   }

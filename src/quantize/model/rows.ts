@@ -99,7 +99,7 @@ function reasonToKeep({ shape, results }: TensorCheck): string | undefined {
 }
 
 export function rowOfLayer(layer: LayerRanking): LayerRow {
-  const { severity, recipe, sentence } = adviseOn(layer);
+  const { severity, recipe, sentence, reason } = adviseOn(layer);
   const [first] = layer.maps;
   const experts = first?.tokensPerExpert ? [first.tokensPerExpert.length] : [];
   const results = worstResults(layer.maps)
@@ -108,7 +108,7 @@ export function rowOfLayer(layer: LayerRanking): LayerRow {
   const reasons = {
     ok: undefined,
     warning: sentence,
-    error: sentence.replace("Keep this layer in high precision. ", ""),
+    error: reason ?? sentence,
     info: first?.notes.at(-1) ?? "It made no linear or grouped product on this step.",
   };
   return {

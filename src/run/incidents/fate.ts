@@ -75,10 +75,15 @@ function failedBy(failure: EventOf<"failure">, signal: EventOf<"signal"> | undef
   if (signal && (kind === "exit" || signal.step === failure.step)) {
     return signalled(signal, `and ${text}`);
   }
-  if (error.startsWith("KeyboardInterrupt")) {
+  if (exceptionClass(error) === "KeyboardInterrupt") {
     return { kind: "signal", text: "was interrupted by SIGINT", signal: "SIGINT", ...where };
   }
   return { kind: kind === "exit" ? "exit" : "exception", text, ...where };
+}
+
+/** The protocol gives an error as Python prints it: its class, then a colon and any message. */
+function exceptionClass(error: string): string | undefined {
+  return error.split(":", 1)[0];
 }
 
 /** Without the line of gloo's source that raised it, or its advice to look at the other ranks. */
