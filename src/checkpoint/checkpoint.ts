@@ -44,6 +44,8 @@ export interface StoredTensor extends Tensor {
   begin?: number;
   /** It is a Python number, or a list of them, and no tensor. */
   isPythonNumbers?: boolean;
+  /** It is loaded into a model with the tensors beside it, whatever its name suggests. */
+  isInStateDict?: boolean;
 }
 
 /** A checkpoint as plain data, which can go to another thread or to a page. */
@@ -58,7 +60,7 @@ export type Header = Omit<Listing, "tensors"> & { count: number; step?: number }
 export interface TensorEntry
   extends Omit<
     StoredTensor,
-    "dtype" | "readInto" | "affine" | "file" | "begin" | "isPythonNumbers"
+    "dtype" | "readInto" | "affine" | "file" | "begin" | "isPythonNumbers" | "isInStateDict"
   > {
   dtype: string;
   bytes: number;

@@ -68,6 +68,7 @@ export function readSafetensors(source: ByteSource): Checkpoint {
       shape,
       file: source,
       begin,
+      isInStateDict: true,
       readInto: (target, offset) => source.readInto(target, dataStart + begin + offset),
     })),
   };

@@ -12,7 +12,7 @@ beforeAll(async () => {
 
 test("a NaN is found wherever a pickle holds it", () => {
   const [hidden, sound] = [verdictsIn(at("hidden")), verdictsIn(at("sound"))];
-  expect(hidden.size).toBe(35);
+  expect(hidden.size).toBe(40);
   for (const [name, { findings, clean }] of hidden) {
     expect.soft(findings.join(), name).toMatch(/^error non-finite/);
     expect.soft(clean, name).toBe(false);
@@ -58,6 +58,13 @@ describe("audit", () => {
     ["export.ckpt", ["info weights-only"], false],
     ["chunks", ["error zero-tail"], false],
     ["adam.pt", ["info one-part"], false],
+    ["stripped.pt", ["info weights-only"], false],
+    ["fresh_Adam_500.pt", ["warning missing-part"], false],
+    ["fresh_Adam_0.pt", [], true],
+    ["fresh_SGD_500.pt", [], true],
+    ["infinite_lr.pt", ["error non-finite-optimizer-state"], false],
+    ["infinite_max_grad_norm.pt", [], true],
+    ["infinite_list.pt", ["error non-finite-weights"], false],
     ["empty.safetensors", ["error no-weights"], false],
     ["ungathered.safetensors", ["error ungathered-weights"], false],
     ["flat.safetensors", ["error ungathered-weights"], false],

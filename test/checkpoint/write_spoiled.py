@@ -146,6 +146,14 @@ def named_like_records(values):
     }
 
 
+def in_a_model(value):
+    """A learned value that is named like a record, with no key such as "model" above it."""
+    model = torch.nn.Linear(4, 4)
+    model.loss = torch.nn.ParameterDict({"log_sigma": torch.nn.Parameter(torch.tensor(value))})
+    state = model.state_dict()
+    return {"module": model, "state dict": state, "plain dict": dict(state), "net": {"net": state}}
+
+
 def hidden():
     for folder, value in {"hidden": NAN, "sound": 0.5}.items():
         Path(folder).mkdir()
@@ -154,6 +162,9 @@ def hidden():
         for place, state in named_like_records(torch.full((2, 2), value)).items():
             torch.save({"head.weight": torch.randn(4, 4)} | state, f"{folder}/{place}.pt")
         torch.save(TrainState(7, {"weight": torch.full((2,), value)}), f"{folder}/root.pt")
+        for place, state in in_a_model(value).items():
+            torch.save(state, f"{folder}/{place}.pt")
+        save_file(in_a_model(value)["plain dict"], f"{folder}/bare.safetensors")
         model = torch.nn.Linear(4, 4).eval()
         model.weight.data[0, 0] = value
         torch.jit.freeze(torch.jit.script(model)).save(f"{folder}/frozen script.pt")
@@ -204,7 +215,8 @@ def incomplete():
     optimizer = stepped(1.0)[1].state_dict()
     scaler = {"scale": np.float32(0), "growth_factor": 2.0, "backoff_factor": 0.5}
     torch.save(weights | {"scaler": scaler}, "numpy_scale.pt")
-    torch.save(weights | {"loss": NAN, "args": {"clip": float("inf")}}, "nan_loss.pt")
+    limits = {"clip": float("inf"), "weight_range": [0.0, float("inf")]}
+    torch.save(weights | {"loss": NAN, "args": limits}, "nan_loss.pt")
     torch.save(weights | {"blob": np.ones(1000).tobytes()}, "bytes.pt")
     torch.save(weights | {"table": np.zeros(2, "f4,f4")}, "records.pt")
     torch.save({"model": {}, "optimizer": optimizer}, "empty_model.pt")
@@ -213,6 +225,14 @@ def incomplete():
     torch.save({"optimizer": optimizer, "theta": torch.ones(4)}, "unnamed_model.pt")
     torch.save(weights | {"class_iou": np.array([0.5, NAN])}, "nan_score.pt")
     torch.save(optimizer, "adam.pt")
+    torch.save(weights | {"optimizer": None}, "stripped.pt")
+    for kind, step in (("Adam", 0), ("Adam", 500), ("SGD", 500)):
+        fresh = getattr(torch.optim, kind)([torch.ones(1)]).state_dict()
+        torch.save(weights | {"optimizer": fresh, "step": step}, f"fresh_{kind}_{step}.pt")
+    for setting in ("lr", "max_grad_norm"):
+        groups = {"param_groups": [optimizer["param_groups"][0] | {setting: float("inf")}]}
+        torch.save(weights | {"optimizer": optimizer | groups}, f"infinite_{setting}.pt")
+    torch.save(weights | {"ema": {"weight": [[1.0, float("inf")]]}}, "infinite_list.pt")
     save_file({}, "empty.safetensors", {"format": "pt"})
     save_file({"q.lora_A.weight": torch.empty(0)}, "ungathered.safetensors")
     save_file({"q.lora_A.weight": torch.randn(32)}, "flat.safetensors")

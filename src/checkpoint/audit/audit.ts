@@ -7,6 +7,7 @@ import { roleOf } from "../roles";
 import { pairScales } from "../scales";
 import { ON_META } from "../torch/tensors";
 import { dtypePolicy } from "./dtype-policy";
+import { emptyOptimizer } from "./empty-optimizer";
 import { type AuditFinding, finding, naming } from "./finding";
 import { flushedMoments } from "./flushed-moments";
 import { unreadPart } from "./gaps";
@@ -57,6 +58,7 @@ const RULES = [
   unread,
   noWeights,
   ungathered,
+  emptyOptimizer,
   unwrittenValues,
   flushedMoments,
   collapsedScale,

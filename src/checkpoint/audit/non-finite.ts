@@ -66,7 +66,9 @@ export function nonFiniteSeverity(subject: Pick<Subject, "kernels">, tensor: Mea
 }
 
 /** What is named like one of the run's records, and yet goes back into training. */
-function loadedAs({ name, statistics, isPythonNumbers }: Measured): Role | undefined {
+function loadedAs(tensor: Measured): Role | undefined {
+  const { name, statistics, isPythonNumbers, isInStateDict } = tensor;
+  if (isInStateDict) return "buffer";
   if (/scheduler.*lrs?$/i.test(name)) return "optimizer";
   // A Python number there is an object's own note, and not in the state dict.
   if (/^(model|module|(model_)?state_dict)\./.test(name) && !isPythonNumbers) return "buffer";
@@ -81,11 +83,7 @@ function groupOf(
 ): keyof typeof GROUPS | undefined {
   const { name, role, shape, statistics } = tensor;
   if (role === "bookkeeping" && statistics.nan > 0) return loadedAs(tensor) ?? role;
-  // A NaN among settings and results, such as a loss, is not loaded into the model.
-  if (tensor.isPythonNumbers && role !== "optimizer") {
-    const isWeight = role === "weight" && shape[0] !== 1 && !name.includes("loss");
-    return isWeight && isParameterName(name.replace(/(\.\d+)+$/, "")) ? role : "bookkeeping";
-  }
+  if (tensor.isPythonNumbers) return groupOfNumbers(tensor);
   if (statistics.nan > 0) return role;
   // Running extremes, such as a quantization observer's, start at infinity.
   if (role === "bookkeeping" || /(^|[._])(min|max)(_val(ue)?s?)?$/.test(name)) return undefined;
@@ -96,4 +94,15 @@ function groupOf(
   const isZeroElsewhere =
     statistics.zeros > 0 && statistics.zeros + statistics.inf === statistics.count;
   return role === "buffer" || isZeroElsewhere ? undefined : "unsure";
+}
+
+/** Settings and results are not loaded into the model, and Inf in a setting means "no limit". */
+function groupOfNumbers({ name, role, shape, statistics }: Measured): Role | undefined {
+  const owner = name.replace(/(\.\d+)+$/, "");
+  const isList = role === "weight" && shape[0] !== 1 && !name.includes("loss");
+  if (statistics.nan > 0) {
+    return role === "optimizer" || (isList && isParameterName(owner)) ? role : "bookkeeping";
+  }
+  if (isList && /(^|\.)(weight|kernel)$/.test(owner)) return role;
+  return /param_groups\.\d+\.lr$/.test(name) ? "optimizer" : undefined;
 }

@@ -18,6 +18,7 @@ import { type Bytes, bytesOf } from "./bytes";
 import {
   asOptimizerStateDict,
   isOtherObject,
+  isStateDict,
   type Member,
   membersOf,
   stateOf,
@@ -25,7 +26,7 @@ import {
 } from "./members";
 import { dig, entriesOf, Global, type Instance, itemsOf, type Pickled } from "./pickled";
 import { empty, tensorOf, unwrapped } from "./tensors";
-import { asText, numbersWithNan } from "./text";
+import { asText, numbersIfNonFinite } from "./text";
 
 // Metadata is for people to read. Rules need only its top levels, which are always kept.
 export const MAX_METADATA = 5000;
@@ -46,6 +47,7 @@ interface Place {
   notesText: boolean;
   /** Inside a tensor subclass, whose objects describe it and are no state of their own. */
   isInTensor?: boolean;
+  isInStateDict?: boolean;
 }
 
 /** `known` are tensors that the caller lists in some other form, and so are left out. */
@@ -167,7 +169,13 @@ class Walk {
     const before = tensors.length;
     const call = unwrapped(value);
     const wrapper = call?.kind === WRAPPER ? call : undefined;
-    const inside = { ...place, depth: place.depth + 1, isInTensor: place.isInTensor || !!wrapper };
+    const inside = {
+      ...place,
+      depth: place.depth + 1,
+      isInTensor: place.isInTensor || !!wrapper,
+      isInStateDict:
+        place.isInTensor || wrapper ? place.isInStateDict : isStateDict(value, members),
+    };
 
     this.ancestors.add(value);
     this.visitMembers(members.named, inside);
@@ -211,9 +219,9 @@ class Walk {
     this.add(withoutValues(tensor, why), { ...place, listsTensors: false });
   }
 
-  /** A NaN among Python's own numbers, such as a learning rate, is for the audit to judge. */
+  /** NaN or Inf among Python's own numbers, such as a learning rate, is for the audit to judge. */
   private visitNumbers(value: Pickled, place: Place): void {
-    const numbers = numbersWithNan(value);
+    const numbers = numbersIfNonFinite(value);
     if (!numbers) return;
     const { readInto } = memorySource("", new Uint8Array(Float64Array.from(numbers).buffer));
     const tensor = { name: "", dtype: DTYPES.float64, shape: [numbers.length], readInto };
@@ -229,11 +237,12 @@ class Walk {
     ]);
   }
 
-  private add(tensor: StoredTensor, { path, listsTensors }: Place): void {
+  private add(tensor: StoredTensor, { path, listsTensors, isInStateDict }: Place): void {
     const { tensors, unlisted } = this.checkpoint;
     // {"a.b": x, "a": {"b": y}} would give two tensors one name.
     tensor.name = this.names.has(path) ? `${path}#${tensors.length + unlisted.length}` : path;
     this.names.add(path);
+    if (isInStateDict && listsTensors) tensor.isInStateDict = true;
     (listsTensors ? tensors : unlisted).push(tensor);
     if (tensor.affine) unlisted.push({ ...tensor.affine.scale, name: `${tensor.name}_scale` });
     if (tensors.length + unlisted.length > LIMITS.tensors) this.refuse(LIMITS.tensors, "tensors");

@@ -1,5 +1,6 @@
 // What is inside each kind of pickled value. Every part of a value is in one of the three groups,
 // so a walk of them all misses no tensor.
+import { isParameterName } from "../roles";
 import { attributesOf, dig, entriesOf, Global, Instance, itemsOf, type Pickled } from "./pickled";
 import { unwrapped } from "./tensors";
 
@@ -57,6 +58,16 @@ export function isOtherObject(value: Pickled): boolean {
   if (!(value instanceof Instance) || value.state === undefined) return false;
   const isScripted = value.callee instanceof Global && value.callee.module.startsWith("__torch__");
   return !(isScripted || value.items || entriesOf(value) || isModule(value));
+}
+
+/** Whether it is a module, what a module's `state_dict` returned, or a plain dict of the same. */
+export function isStateDict(value: Pickled, { named }: Members): boolean {
+  if (value instanceof Instance && isModule(value)) return true;
+  if (stateOf(value).some(([key]) => key === "_metadata")) return true;
+  return (
+    named.some(([key]) => typeof key === "string" && isParameterName(key)) &&
+    named.every(([, member]) => unwrapped(member)?.kind.startsWith("_rebuild_"))
+  );
 }
 
 /** An object's attributes and slots, or whatever else its `__getstate__` gave. */

@@ -37,9 +37,10 @@ function isPlain(item: Pickled): boolean {
   return item === null || typeof item !== "object" || scalarOf(item) !== undefined;
 }
 
-/** The numbers in a value that `asText` describes, if one of them is NaN. */
-export function numbersWithNan(value: Pickled): number[] | undefined {
+/** The numbers in a value that `asText` describes, if one of them is NaN or Inf. */
+export function numbersIfNonFinite(value: Pickled): number[] | undefined {
   const items = itemsOf(value) ?? [value];
-  if (!items.some((item) => Number.isNaN(scalarOf(item) ?? item))) return undefined;
+  const isNonFinite = (it: unknown) => typeof it === "number" && !Number.isFinite(it);
+  if (!items.some((item) => isNonFinite(scalarOf(item) ?? item))) return undefined;
   return items.map((item) => scalarOf(item) ?? item).filter((it) => typeof it === "number");
 }
