@@ -1,5 +1,5 @@
 // Builds everything that ships into dist/.
-import { copyFileSync, readdirSync } from "node:fs";
+import { copyFileSync, existsSync, readdirSync } from "node:fs";
 import { build } from "esbuild";
 import { buildKernels } from "./build-kernels.mjs";
 import { loadedOnNeed, vscodeByName } from "./build-plugins.mjs";
@@ -18,9 +18,10 @@ const common = {
   logLevel: "warning",
 };
 
-const pages = readdirSync(`${root}/webview`, { withFileTypes: true })
-  .filter((entry) => entry.isDirectory() && entry.name !== "shared")
-  .map((entry) => [entry.name, `webview/${entry.name}/main.tsx`]);
+// The folders without a main.tsx hold components.
+const pages = readdirSync(`${root}/webview`)
+  .map((name) => [name, `webview/${name}/main.tsx`])
+  .filter(([, path]) => existsSync(`${root}/${path}`));
 
 await buildKernels();
 bundleProbe();

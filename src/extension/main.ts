@@ -1,5 +1,6 @@
 import type * as vscode from "vscode";
 import { registerCheckpoints } from "./checkpoints/register";
+import { Shelf } from "./checkpoints/shelf";
 import { showingFailure } from "./commands";
 import { registerDebugCommands } from "./debugging/commands";
 import { LaunchedRuns } from "./debugging/launched-runs";
@@ -8,6 +9,7 @@ import { DebugSessions } from "./debugging/sessions";
 import { Verdicts } from "./debugging/verdicts";
 import { registerExample } from "./example";
 import { registerLanguage } from "./language/register";
+import { registerPages } from "./pages/register";
 import { registerRunActions } from "./runs/actions";
 import { attachToWaitingRuns, notifyOfFaults } from "./runs/alerts";
 import { RunCatalog } from "./runs/catalog";
@@ -25,8 +27,10 @@ export function activate(context: vscode.ExtensionContext): void {
   const verdicts = new Verdicts(sessions);
   const focus = new Focus(catalog, sessions);
   const discovery = new RunDiscovery(catalog, context.workspaceState);
+  const shelf = new Shelf(focus, context.workspaceState);
 
   context.subscriptions.push(
+    shelf,
     discovery,
     focus,
     verdicts,
@@ -35,7 +39,8 @@ export function activate(context: vscode.ExtensionContext): void {
     ...registerDebugging(context, catalog, sessions),
     ...registerDebugCommands({ extensionUri, catalog, sessions, focus, tensorViews, verdicts }),
     ...registerRunActions(catalog, discovery, sessions, focus),
-    ...registerSidebar({ extensionUri, catalog, sessions, focus, tensorViews, verdicts }),
+    ...registerSidebar({ catalog, sessions, focus, tensorViews }),
+    ...registerPages({ extensionUri, catalog, sessions, focus, tensorViews, verdicts, shelf }),
     ...registerCheckpoints(context, focus, tensorViews),
     ...registerLanguage(context.asAbsolutePath("dist"), focus),
     ...registerExample(context),

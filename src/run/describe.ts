@@ -112,6 +112,16 @@ export function describeLane({ rank, replica, worldSize }: ProcessState): string
   return `replica ${replica}${worldSize > 1 ? `, rank ${rank}` : ""}`;
 }
 
+/** "rank 1 of 8", or "replica b". Undefined for a process that trains alone. */
+export function describeLaneAmong(
+  process: ProcessState,
+  ranks: readonly ProcessState[],
+): string | undefined {
+  if (ranks.length < 2) return undefined;
+  const size = Math.max(process.worldSize, ranks.length);
+  return describeLane(process) + (process.replica === undefined ? ` of ${size}` : "");
+}
+
 /** The last part of a path, which may come from another operating system. */
 export function fileName(path: string): string {
   return path.replace(/.*[\\/]/s, "");

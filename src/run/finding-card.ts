@@ -1,4 +1,5 @@
 import { describeFinding, describeOrigin, describeRepeats, fileName } from "./describe";
+import { ADVICE } from "./incidents/advice";
 import { describeIncident } from "./incidents/describe";
 import type { Incident } from "./incidents/incident";
 import type { FailureCard, FindingCard } from "./pages";
@@ -23,9 +24,10 @@ export function findingCard({ finding, process }: RunFinding, hasLayer: boolean)
 export function failureCard(incident: Incident): FailureCard {
   const { cause, file, line } = incident;
   const title = describeIncident(incident);
-  if (file === undefined) return { title, cause };
+  const card = { title, cause, advice: ADVICE[incident.kind] };
+  if (file === undefined) return card;
   const target = { type: "openLine", file, line } as const;
-  return { title, cause, source: { label: sourceLabel(file, line), target } };
+  return { ...card, source: { label: sourceLabel(file, line), target } };
 }
 
 function sourceLabel(file: string, line: number | undefined): string {

@@ -38,9 +38,7 @@ afterEach(async ({ task }) => {
 afterAll(() => editor?.close());
 
 function row(text: string | RegExp): Locator {
-  const pane = editor.page.locator(".pane", {
-    has: editor.page.locator(".pane-header .title", { hasText: "Checkpoints" }),
-  });
+  const pane = editor.pane("Checkpoints");
   return pane.getByRole("treeitem").filter({ hasText: text }).first();
 }
 

@@ -135,7 +135,7 @@ test("the finished run has its actions on the timeline, and opens read-only", as
   await editor.runCommand("Ulpscope: Show Run…");
   await pick("first");
   await editor.runCommand("Ulpscope: Open Timeline");
-  const timeline = await editor.webview("main > header");
+  const timeline = await editor.webview(".timeline");
   await timeline.locator(".mark.action").last().hover();
   await timeline.getByRole("tooltip").getByText(`Keeping ${LAYER} in float32`).waitFor();
   await editor.screenshot("debugger-timeline-light");

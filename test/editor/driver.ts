@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { pathToFileURL } from "node:url";
 import { promisify } from "node:util";
-import { type Browser, chromium, type Frame, type Page } from "playwright-core";
+import { type Browser, chromium, type Frame, type Locator, type Page } from "playwright-core";
 import { findChromium } from "../../scripts/chromium.mjs";
 import { codeServerEnvironment, findCodeServer } from "../../scripts/code-server.mjs";
 import { root, scratch } from "../paths";
@@ -104,6 +104,20 @@ export class Editor {
       }
       throw new Error(`No visible webview contains ${selector}`);
     });
+  }
+
+  /** The view of the sidebar that has this title. */
+  pane(hasText: string): Locator {
+    const has = this.page.locator(".pane-header .title", { hasText });
+    return this.page.locator(".pane", { has });
+  }
+
+  /** Shows Ulpscope's sidebar, and unfolds these views of it. */
+  async showSidebar(...titles: string[]): Promise<void> {
+    for (const title of ["Overview", ...titles]) {
+      await this.runCommand(`Ulpscope: Focus on ${title} View`);
+      await this.pane(title).locator(".pane-header[aria-expanded=true]").waitFor();
+    }
   }
 
   /** Types into the input box whose prompt has `prompt` in it, and accepts. */

@@ -25,17 +25,15 @@ beforeAll(async () => {
   writeFileSync(join(folder, ".gitignore"), "runs/\n");
   mkdirSync(dirname(workspaceSettings));
   writeFileSync(workspaceSettings, '{"ulpscope.attachWhenWaiting": false}');
-  editor = await Editor.open({ folder });
+  editor = await Editor.open({ folder, height: 900 });
 });
 afterEach(async ({ task }) => {
   if (task.result?.state === "fail") await editor.screenshot(`failed-${task.id}`);
 });
 afterAll(() => editor?.close());
 
-function row(view: "Runs" | "Layers" | "Checkpoints", text: string | RegExp): Locator {
-  const pane = editor.page.locator(".pane", {
-    has: editor.page.locator(".pane-header .title", { hasText: view }),
-  });
+function row(view: "Runs" | "Layers", text: string | RegExp): Locator {
+  const pane = editor.pane(view);
   return pane.getByRole("treeitem").filter({ hasText: text }).first();
 }
 
@@ -56,10 +54,14 @@ async function rankedRecipes(heading: string): Promise<string> {
 
 test("the empty sidebar says what to do", async () => {
   await editor.page.getByRole("tab", { name: "Ulpscope" }).click();
-  await editor.page.getByRole("button", { name: "Debug Training Script" }).last().waitFor();
-  const findings = await editor.webview("text=its origin and a fix");
-  expect(await findings.locator("vscode-button").innerText()).toBe("Debug Training Script");
-  await editor.webview("text=Open Run Folder");
+  const overview = await editor.webview("text=its origin and a fix");
+  expect(await overview.locator("vscode-button").innerText()).toBe("Debug Training Script");
+  const titles = (state: boolean) =>
+    editor.page.locator(`.sidebar .pane-header[aria-expanded=${state}] .title`).allTextContents();
+  expect([await titles(true), await titles(false)]).toEqual([
+    ["Overview", "Layers"],
+    ["Runs", "Checkpoints"],
+  ]);
   await editor.screenshot("sidebar-empty");
 });
 
@@ -68,9 +70,11 @@ test("attach, stop on the overflow, check that layer, and open the checkpoint", 
   const runDir = join(folder, "runs", "first");
   const exit = runTrainer(["--dir", runDir, "--wait", "train.py"], folder);
 
-  await pressInRow(row("Runs", "waiting for an editor"), "Attach to Run");
+  await editor.showSidebar();
+  const overview = await editor.webview("h1:has-text('waiting for an editor')");
+  await overview.getByRole("button", { name: "Attach" }).click();
   await recorded(runDir, ({ models }) => models.size); // importing torch may take long
-  await row("Layers", /head.*fp32 → fp16/).waitFor();
+  await row("Layers", /blocks/).waitFor();
   await editor.screenshot("sidebar-live");
 
   const { stopFinding } = await recorded(runDir, (process) => process.stopFinding);
@@ -81,40 +85,51 @@ test("attach, stop on the overflow, check that layer, and open the checkpoint", 
   const failing = page.getByRole("treeitem", { name: `${module} · `, selected: true });
   // The warning before it has already selected this row.
   await failing.filter({ hasText: "overflow" }).waitFor();
-  const findings = await editor.webview(".fix");
-  expect(await findings.locator(".fix").first().innerText()).toContain("bfloat16");
-  await editor.webview("figure[data-metric=lossScale] canvas");
+  expect(await failing.innerText()).toContain("fp32 → fp16");
+  expect(await overview.locator(".fix").innerText()).toContain("bfloat16");
+  const saved = readdirSync(join(folder, "checkpoints"));
+  const latest = saved.sort((a, b) => a.localeCompare(b, "en", { numeric: true })).at(-1) ?? "";
+  const lastSave = overview.locator(".checkpoint").getByRole("button", { name: latest });
+  await lastSave.waitFor();
   await editor.screenshot("sidebar-stopped");
+  // Nothing of the answer is a scroll away, nor is the failing layer.
+  const hidden = "document.documentElement.scrollHeight - innerHeight";
+  expect(await overview.evaluate(hidden)).toBe(0);
+  await overview.locator("figure[data-metric=loss] canvas").waitFor();
+  const [rowBox, paneBox] = [
+    await failing.boundingBox(),
+    await editor.pane("Layers").boundingBox(),
+  ];
+  const bottom = (box: typeof rowBox) => (box ? box.y + box.height : NaN);
+  expect(bottom(rowBox)).toBeLessThanOrEqual(bottom(paneBox));
 
   await pressInRow(failing, "Check Layer");
   const recipes = await rankedRecipes(module);
   for (const name of [/bf16/, /fp16/, /tensorwise/, /rowwise/]) expect(recipes).toMatch(name);
   await editor.screenshot("main-job-check-layer");
 
-  const saved = readdirSync(join(folder, "checkpoints"));
-  const latest = saved.sort((a, b) => a.localeCompare(b, "en", { numeric: true })).at(-1) ?? "";
-  await row("Checkpoints", latest).click();
+  await lastSave.click();
   const tensor = "blocks.0.mlp.down.weight";
   const checkpoint = await editor.webview('table[aria-label="Tensors"]');
   await editor.screenshot("main-job-checkpoint");
   await checkpoint.getByRole("button", { name: `Check ${tensor}` }).click();
   expect(await rankedRecipes(latest)).toMatch(/rowwise/);
 
-  await editor.runCommand("Ulpscope: Continue Training");
+  await overview.getByRole("button", { name: "Continue" }).click();
   expect(await exit).toBe(0);
-  await row("Runs", /finished, \d+ steps/).waitFor();
+  await overview.getByRole("heading", { name: /finished, \d+ steps/ }).waitFor();
   expect(await toasts().count()).toBe(0);
 });
 
 test("a finished run still explains itself", async () => {
   const { page } = editor;
   await editor.runCommand("View: Close All Editors");
-  const findings = await editor.webview(".fix");
-  await findings.locator("h2 button").first().click();
+  const overview = await editor.webview(".fix");
+  await overview.getByRole("button", { name: /^train\.py:\d+$/ }).click();
   await page.locator(".tab.active", { hasText: "train.py" }).waitFor();
 
   await editor.runCommand("Ulpscope: Open Dashboard");
-  const dashboard = await editor.webview("h1:has-text('finished')");
+  const dashboard = await editor.webview(".events");
   expect(await dashboard.locator(".events").innerText()).toMatch(
     /overflow in blocks.*saved step-10/s,
   );
@@ -125,6 +140,12 @@ test("a finished run still explains itself", async () => {
   await toasts("train.py is over").waitFor();
   await editor.screenshot("dashboard-light");
   await editor.runCommand("Notifications: Clear All Notifications");
+  await overview.getByRole("button", { name: "Findings" }).click();
+  await dashboard.getByRole("tabpanel", { name: "Findings" }).locator(".fix").first().waitFor();
+  await editor.screenshot("findings-light");
+  await dashboard.getByRole("tab", { name: "Timeline" }).click();
+  await dashboard.locator(".lane").waitFor();
+  await editor.screenshot("timeline-light");
 });
 
 test("a live run is checked without a debugger, and attached to by address", async () => {
@@ -174,6 +195,8 @@ test("a run that waits is attached to, the sidebar comes forward, and its name s
   await editor.runCommand("View: Show Explorer");
   writeFileSync(join(folder, "$(bug) waits.py"), "");
   expect(await runTrainer(["--wait", "$(bug) waits.py"], folder)).toBe(0);
+  await editor.webview("h1:has-text('$(bug) waits.py')");
+  await editor.showSidebar("Runs");
   await row("Runs", "$(bug) waits.py").waitFor();
   await status("$(bug) waits.py: finished").waitFor();
 });
@@ -191,7 +214,7 @@ test("a run that nobody debugs raises one notification, however many its faults"
   await status("train.py: live, step 2").waitFor();
   for (const id of [0, 1, 2]) {
     appendFileSync(record, fault(id));
-    await status(`${id + 1} finding`).waitFor();
+    await status(`${id + 1} error`).waitFor();
   }
   await toasts("[op 0]").waitFor();
   expect(await toasts("overflowed").count()).toBe(1);

@@ -16,7 +16,7 @@ let editor: Editor;
 
 beforeAll(async () => {
   copyFileSync(join(fixtures, "ranks", "train.py"), join(folder, "train.py"));
-  editor = await Editor.open({ folder });
+  editor = await Editor.open({ folder, height: 900 });
 });
 afterAll(() => editor?.close());
 
@@ -29,10 +29,11 @@ test("the views follow the rank where a NaN began, or the one that the user pick
   const { page } = editor;
   const source = (text: string) => page.locator(".pane-header .description", { hasText: text });
   await page.getByRole("tab", { name: "Ulpscope" }).click();
-  await source("rank 0 (worst of 2)").waitFor({ state: "attached" });
+  await source("rank 0 of 2").waitFor({ state: "attached" });
 
   writeFileSync(join(folder, "fail"), "");
-  await source("rank 1 (worst of 2)").waitFor({ state: "attached" });
+  await source("rank 1 of 2").waitFor({ state: "attached" });
+  await editor.runCommand("Ulpscope: Open Findings");
   const findings = await editor.webview("text=From there it spread to rank 0.");
   expect(await findings.locator("article").count()).toBe(1);
   await page.getByRole("treeitem", { name: /^second.*invalid/i }).waitFor();
@@ -44,7 +45,7 @@ test("the views follow the rank where a NaN began, or the one that the user pick
   await choice.waitFor();
   await editor.screenshot("ranks-picker");
   await choice.click();
-  await source("rank 0 · its shard").waitFor({ state: "attached" });
+  await source("rank 0 of 2 · its shard").waitFor({ state: "attached" });
   await page.getByRole("treeitem", { name: /^second.*NaN inside/ }).waitFor();
   await editor.screenshot("ranks-picked");
 

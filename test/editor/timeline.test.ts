@@ -21,23 +21,22 @@ beforeAll(async () => {
       .replace('"kind":"peer"', `"file":${JSON.stringify(script)},"line":3,$&`);
     writeFileSync(path, record);
   }
-  editor = await Editor.open({ folder });
+  editor = await Editor.open({ folder, height: 900 });
 });
 afterAll(() => editor?.close());
 
 test("a job's incident is drawn, zoomed, followed to its line and checkpoint, and exported", async () => {
   const { page } = editor;
   await page.getByRole("tab", { name: "Ulpscope" }).click();
-  await page.getByRole("treeitem").filter({ hasText: "1 incident · 64 ranks" }).waitFor();
-  const sidebar = await editor.webview('[data-lane="rank 44"]');
-  expect(await sidebar.locator(".lane .name").allInnerTexts()).toEqual([
+  const overview = await editor.webview("h1");
+  await overview.getByRole("button", { name: "1 job failure, and training went on" }).click();
+  const full = await editor.webview('[data-lane="rank 44"]');
+  expect(await full.locator(".lane .name").allInnerTexts()).toEqual([
     "rank 0",
     "rank 44",
     "62 other ranks",
   ]);
 
-  await editor.runCommand("Ulpscope: Open Timeline");
-  const full = await editor.webview("main > header");
   expect(await full.getByRole("region", { name: "Incidents" }).innerText()).toMatch(
     /rank 44 · step 5400.*900 steps lost.*detection.*restart.*state transfer.*first good step/s,
   );
@@ -64,7 +63,8 @@ test("a job's incident is drawn, zoomed, followed to its line and checkpoint, an
 
   await full.locator('[data-lane="rank 0"] .mark.consequence').click();
   await page.getByText("Ln 3, Col 1").waitFor();
-  await sidebar.locator(".mark.save").click();
+  await editor.runCommand("Ulpscope: Open Timeline");
+  await (await editor.webview(".lane")).locator(".mark.save").click();
   await page.getByRole("tab", { name: "latest.pt" }).waitFor();
 
   await editor.runCommand("Ulpscope: Export HTML Report…");

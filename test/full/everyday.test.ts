@@ -65,15 +65,14 @@ test("a reload keeps a launched trainer and its stop, attaches again, and can st
 
 test("after a fix, Restart is a new run, and the old one ended by Stop with no incident", async () => {
   const files = { "train.py": trainer("step == 3") };
-  const { editor, folder, runs, launch, status, toolbar, pane } = await openWith(files);
+  const { editor, folder, runs, launch, status, toolbar } = await openWith(files);
   await launch();
   await status("stopped at step 3").waitFor();
   writeFileSync(join(folder, "train.py"), trainer("False"));
   await toolbar(/^Restart/).click();
-  await pane("Runs")
-    .getByRole("treeitem", { name: /live.*attached/ })
-    .waitFor();
-  await editor.webview("text=No findings in train.py so far");
+  const overview = await editor.webview("text=No numerical errors or warnings so far");
+  await overview.getByRole("button", { name: "1 other run" }).waitFor();
+  await overview.getByRole("button", { name: "Detach" }).waitFor();
   await toolbar(/^Stop/).click();
   await status(/train\.py: ended by Stop, \d+ steps?\s*$/).waitFor();
   await editor.screenshot("everyday-restarted");
@@ -82,11 +81,12 @@ test("after a fix, Restart is a new run, and the old one ended by Stop with no i
 });
 
 test("a double click starts one trainer", async () => {
-  const { page, runs, launch, status, toast, pane } = await openWith({
+  const { editor, page, runs, launch, status, toast } = await openWith({
     "train.py": trainer("False"),
   });
   await page.getByRole("tab", { name: "Ulpscope" }).click();
-  await pane("Runs").locator(".monaco-button", { hasText: "Debug Training Script" }).dblclick();
+  const overview = await editor.webview("text=its origin and a fix");
+  await overview.getByRole("button", { name: "Debug Training Script" }).dblclick();
   await status("live, step").waitFor();
   await launch();
   await toast("train.py is already running").waitFor();
@@ -102,7 +102,7 @@ test("a verdict lasts as long as its stop, and its old button changes no later s
   await pick("Find the fewest layers");
   await toast("Precision.").waitFor();
   await editor.runCommand("Notifications: Clear All Notifications");
-  const findings = await editor.webview("[aria-label='What If']");
+  const overview = await editor.webview("[aria-label='What If']");
   await editor.screenshot("everyday-verdict");
 
   await editor.runCommand("Ulpscope: Skip This Update");
@@ -111,7 +111,7 @@ test("a verdict lasts as long as its stop, and its old button changes no later s
   await toolbar("Step to Next Training Step").click();
   await status("stopped at step 4").waitFor();
   await status("What If").waitFor({ state: "hidden" });
-  await findings.getByLabel("What If").waitFor({ state: "detached" });
+  await overview.getByLabel("What If").waitFor({ state: "detached" });
   await editor.runCommand("Notifications: Show Notifications");
   await page.getByRole("button", { name: "Keep in fp32 and Continue" }).click();
   await page.getByText("a stop that is over").first().waitFor();
@@ -131,8 +131,8 @@ test("a layer shows its breakpoint and its promotion, and the next step lands wh
   await page.locator(".exception-widget").waitFor();
   await toolbar("What If").click();
   await pick("Find the fewest layers");
-  const findings = await editor.webview("[aria-label='What If']");
-  await findings.getByRole("button", { name: "Keep in fp32", exact: true }).click();
+  const overview = await editor.webview("[aria-label='What If']");
+  await overview.getByRole("button", { name: "Keep in fp32", exact: true }).click();
   await layer(/^second · kept in fp32/).waitFor();
 
   await editor.runCommand("Ulpscope: Break on Layer…");
@@ -148,7 +148,7 @@ test("a layer shows its breakpoint and its promotion, and the next step lands wh
   await page.locator(".call-stack-state-message", { hasText: "in first at step 4" }).waitFor();
 });
 
-test("when rank 1 raises, Findings says so with a link, and Layers shows it without ticks", async () => {
+test("when rank 1 raises, the overview says so with a link, and Layers shows it without ticks", async () => {
   const raising = readFileSync(join(fixtures, "ranks", "train.py"), "utf8").replace(
     "        loss = model(",
     "        if rank == 1 and optimizer.state:\n            raise ValueError('bad shard')\n$&",
@@ -159,8 +159,8 @@ test("when rank 1 raises, Findings says so with a link, and Layers shows it with
   });
   expect(await runTrainer(["train.py"], folder)).toBe(1);
   await page.getByRole("tab", { name: "Ulpscope" }).click();
-  const findings = await editor.webview("text=rank 1 raised ValueError: bad shard");
-  expect(await findings.locator("main").innerText()).not.toContain("No findings");
+  const overview = await editor.webview("text=rank 1 raised ValueError: bad shard");
+  expect(await overview.locator("main").innerText()).not.toContain("No numerical");
   await status("train.py: failed").waitFor();
   await pane("Layers")
     .locator(".description", { hasText: "rank 1" })
@@ -170,21 +170,22 @@ test("when rank 1 raises, Findings says so with a link, and Layers shows it with
     .waitFor();
   expect(await pane("Layers").locator(".codicon-check").count()).toBe(0);
   const line = raising.split("\n").findIndex((it) => it.includes("bad shard")) + 1;
-  await findings.getByRole("button", { name: `train.py:${line}` }).click();
+  await overview.getByRole("button", { name: `train.py:${line}` }).click();
   await page.locator(".statusbar-item", { hasText: `Ln ${line},` }).waitFor();
   await editor.screenshot("everyday-rank-raised");
 });
 
 test("steps on NaN weights lower the goodput, and a reused folder lists both runs", async () => {
   const files = { "train.py": trainer("step == 20", 45), "clean.py": trainer("False", 3) };
-  const { editor, page, folder, pane } = await openWith(files);
+  const { editor, folder, pane } = await openWith(files);
   for (const script of Object.keys(files)) await runTrainer(["--dir", "run", script], folder);
-  await page.getByRole("tab", { name: "Ulpscope" }).click();
-  await editor.webview("text=No findings in clean.py");
+  await editor.showSidebar("Runs");
+  await editor.webview("main:has(h1:has-text('clean.py')) >> text=No numerical errors");
   await pane("Runs").getByRole("treeitem").filter({ hasText: "train.py" }).click();
   await editor.webview(".fix");
   await editor.runCommand("Ulpscope: Open Timeline");
-  await editor.webview("text=/Goodput.*on steps with NaN or Inf/");
+  const timeline = await editor.webview("text=/Goodput.*on steps with NaN or Inf/");
+  await timeline.locator(".span.nonFinite").waitFor();
   await editor.screenshot("everyday-goodput");
 });
 

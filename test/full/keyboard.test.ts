@@ -53,9 +53,7 @@ async function activate(target: Locator): Promise<void> {
 }
 
 async function goToRow(view: string, text: string | RegExp): Promise<void> {
-  const pane = editor.page.locator(".pane", {
-    has: editor.page.locator(".pane-header .title", { hasText: view }),
-  });
+  const pane = editor.pane(view);
   await editor.runCommand(`Ulpscope: Focus on ${view} View`);
   const row = pane.getByRole("treeitem").filter({ hasText: text }).first();
   await row.waitFor();
@@ -86,20 +84,21 @@ async function readCells(page: Frame, name: string | RegExp, key: string): Promi
 const button = (page: Frame, name: string | RegExp) => page.getByRole("button", { name }).first();
 const control = (page: Frame, hasText: string) => page.locator("vscode-button", { hasText });
 
-test("Runs, the Timeline and the Dashboard", async () => {
-  await goToRow("Runs", "1 incident");
+test("Runs, and the run page", async () => {
+  await goToRow("Runs", "1 job failure");
   await press("Enter");
 
   await editor.runCommand("Ulpscope: Open Timeline");
-  const timeline = await focusedPage("main > header");
+  const timeline = await focusedPage(".timeline");
   await reach(timeline.getByRole("application"));
   await press("ArrowDown");
   await timeline.locator(".focused", { hasText: "latest.pt" }).waitFor();
   await activate(button(timeline, /^killed/i));
   await button(timeline, "Zoom out").and(timeline.locator(":enabled")).waitFor();
 
-  await editor.runCommand("Ulpscope: Open Dashboard");
-  const dashboard = await focusedPage("h1:has-text('finished'):has(+ figure)");
+  await reach(timeline.getByRole("tab", { selected: true }), "Shift+Tab");
+  await press("ArrowLeft", "ArrowLeft");
+  const dashboard = await focusedPage(".curves");
   await reach(dashboard.getByRole("application", { name: "Loss by step" }));
   const caption = dashboard.locator("[data-metric=loss] figcaption");
   await press("Home");
@@ -113,10 +112,10 @@ test("Runs, the Timeline and the Dashboard", async () => {
   expect(below).toMatch(/^blocks\.1, steps? .*bits$/);
 });
 
-test("Findings, and a layer's hover", async () => {
+test("the overview, and a layer's hover", async () => {
   await goToRow("Runs", "faulty.py");
   await press("Enter");
-  await editor.runCommand("Ulpscope: Focus on Findings View");
+  await editor.runCommand("Ulpscope: Focus on Overview View");
   await activate(button(await focusedPage(".fix"), "faulty.py:19"));
   await editor.page.getByText("Ln 19, Col 1").waitFor();
 

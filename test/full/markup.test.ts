@@ -19,8 +19,7 @@ let editor: Editor;
 afterAll(() => editor?.close());
 
 function row(view: string, hasText: string | RegExp): Locator {
-  const has = editor.page.locator(".pane-header .title", { hasText: view });
-  return editor.page.locator(".pane", { has }).getByRole("treeitem").filter({ hasText }).last();
+  return editor.pane(view).getByRole("treeitem").filter({ hasText }).last();
 }
 
 async function expectText(shown: Locator): Promise<void> {
@@ -63,7 +62,7 @@ test("a script, a model, a layer and a checkpoint with markup in their names", a
   void runTrainer(["--dir", "run", script, NAME], folder, { OMP_NUM_THREADS: "1" });
   editor = await Editor.open({ folder });
   const { page } = editor;
-  await page.getByRole("tab", { name: "Ulpscope" }).click();
+  await editor.showSidebar("Runs", "Checkpoints");
   const { start } = await recorded(
     join(folder, "run"),
     ({ checkpoints }) => checkpoints.length === 2,

@@ -60,7 +60,6 @@ export async function openWith(files: Record<string, string>, python = venvPytho
       page.locator(".debug-toolbar").getByRole("button", { name }).first(),
     pick: (hasText: string) =>
       page.locator(".quick-input-widget .monaco-list-row", { hasText }).first().click(),
-    pane: (hasText: string) =>
-      page.locator(".pane", { has: page.locator(".pane-header .title", { hasText }) }),
+    pane: (title: string) => editor.pane(title),
   };
 }

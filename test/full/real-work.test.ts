@@ -16,7 +16,7 @@ let editor: Editor;
 beforeAll(async () => {
   copyFileSync(join(root, "test", "full", "fine_tune_t5.py"), join(folder, "train.py"));
   editor = await Editor.open({ folder });
-  await editor.page.getByRole("tab", { name: "Ulpscope" }).click();
+  await editor.showSidebar();
 });
 afterEach(async ({ task }) => {
   if (task.result?.state === "fail") await editor.screenshot(`failed-${task.id}`);
@@ -29,8 +29,7 @@ function train(precision: string, steps: number, ...flags: string[]) {
 }
 
 function row(view: string, hasText: string | RegExp): Locator {
-  const has = editor.page.locator(".pane-header .title", { hasText: view });
-  return editor.page.locator(".pane", { has }).getByRole("treeitem").filter({ hasText }).first();
+  return editor.pane(view).getByRole("treeitem").filter({ hasText }).first();
 }
 
 const json = (program: string, ...args: string[]) =>
@@ -58,7 +57,7 @@ test("in fp16 it stops on the overflow, and What If cures the next step", async 
 
 test("in bf16 it is ranked for fp8, killed, resumed, and its checkpoints compared", async () => {
   const killed = train("bf16", 1000);
-  await row("Layers", /lm_head.*fp32 → bf16/).waitFor(patiently);
+  await row("Layers", /fp32 → bf16/).waitFor(patiently);
   await editor.runCommand("Ulpscope: Check All Layers");
   const table = await editor.webview("h1:has-text('All layers')");
   await table.getByText(/Of 145 layers, .*convert \d+ to fp8/).waitFor({
@@ -75,6 +74,7 @@ test("in bf16 it is ranked for fp8, killed, resumed, and its checkpoints compare
   const saved = first.metrics.latestStep ?? 0;
   process.kill(first.start?.pid as number, "SIGKILL");
   await killed;
+  await editor.showSidebar("Runs", "Checkpoints");
   await row("Runs", "killed").waitFor();
   expect(await train("bf16", saved + 3)).toBe(0);
 
@@ -86,8 +86,9 @@ test("in bf16 it is ranked for fp8, killed, resumed, and its checkpoints compare
   const logged = readFileSync(join(folder, "steps-bf16.jsonl"), "utf8").trim().split("\n");
   const { step, loss, grad_norm } = JSON.parse(logged.at(-1) ?? "");
   const resumed = await eventually(() => row("Runs", "finished").innerText());
-  expect([Number(step), resumed]).toEqual([saved + 2, expect.stringContaining("1 incident")]);
-  const dashboard = await editor.webview("figure[data-metric=loss]");
+  expect([Number(step), resumed]).toEqual([saved + 2, expect.stringContaining("1 job failure")]);
+  await editor.runCommand("Ulpscope: Open Dashboard");
+  const dashboard = await editor.webview("figure[data-metric=gradNorm]");
   for (const [metric, value] of Object.entries({ loss, gradNorm: grad_norm })) {
     const figure = dashboard.locator(`figure[data-metric=${metric}]`);
     await figure.getByText(formatNumber(Number(value)), { exact: true }).waitFor();

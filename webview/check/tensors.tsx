@@ -5,10 +5,9 @@ import { adviseOn } from "../../src/quantize/layer/advice";
 import { mostTroubled, type TensorReport } from "../../src/quantize/report";
 import { verdict } from "../../src/quantize/verdict";
 import { Notice, type Tone, ToneIcon } from "../shared/notice";
+import { TabList } from "../shared/tabs";
 import { Products } from "./products";
 import { type Extras, TensorView } from "./tensor-view";
-
-const ARROW_STEPS: Record<string, number> = { ArrowLeft: -1, ArrowRight: 1 };
 
 interface Tab {
   name: string;
@@ -58,31 +57,15 @@ export function Tensors({
     );
   }
 
-  const moveWithArrows = ({ key, currentTarget }: KeyboardEvent) => {
-    const step = ARROW_STEPS[key];
-    if (!step) return;
-    const next = (index + step + tabs.length) % tabs.length;
-    setIndex(next);
-    (currentTarget as Element).querySelectorAll("button")[next]?.focus();
-  };
   return (
     <>
       {note && <p class="muted">{note}</p>}
-      <div class="tabs" role="tablist" aria-label="Tensors" onKeyDown={moveWithArrows}>
-        {tabs.map((tab, place) => (
-          <button
-            key={tab.name}
-            type="button"
-            role="tab"
-            aria-selected={tab === shown}
-            tabIndex={tab === shown ? 0 : -1}
-            onClick={() => setIndex(place)}
-          >
-            <ToneIcon tone={tab.tone} />
-            {tab.name}
-          </button>
-        ))}
-      </div>
+      <TabList
+        label="Tensors"
+        tabs={tabs.map(({ name, tone }) => [<ToneIcon key="icon" tone={tone} />, name])}
+        selected={index}
+        select={setIndex}
+      />
       <div class="stack" role="tabpanel" aria-label={shown.name}>
         {shown.content}
       </div>

@@ -1,10 +1,12 @@
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
 import { formatNumber } from "../../src/protocol/format";
-import type { Chart } from "../../src/run/dashboard";
-import { alignedData, type Backdrop, lineColor, lineDash, plotOptions } from "./plot";
+import type { Chart, Mark } from "../../src/run/dashboard";
+import type { RunHeading } from "../../src/run/pages";
+import { alignedData, type Backdrop, lineColor, lineDash, plotOptions, undoneLines } from "./plot";
 import { Stroke } from "./stroke";
 import "uplot/dist/uPlot.min.css";
+import "./chart.css";
 
 /** In points of the chart. */
 const STRIDES: Record<string, number> = {
@@ -24,7 +26,22 @@ interface ChartProps {
   showSteps: boolean;
 }
 
-/** Its series and axes are set once: give it a new key when they change. */
+/** Changes whenever a chart has to be made again, since its series and axes are set once. */
+export function chartKey(run: RunHeading, chart: Chart): string {
+  return [run.key, chart.metric, chart.lines.length, undoneLines(chart).length].join(" ");
+}
+
+/** The steps that the charts and their marks span. */
+export function stepRange(charts: Chart[], marks: Mark[]): [number, number] {
+  const lines = charts.flatMap((chart) => [...chart.lines, ...undoneLines(chart)]);
+  const ends = [
+    ...lines.flatMap(({ steps }) => [steps[0], steps.at(-1)]),
+    ...marks.flatMap(({ first, last }) => [first, last]),
+  ].filter((step) => step !== undefined);
+  const first = Math.min(...ends);
+  return [first, Math.max(first + 1, ...ends)];
+}
+
 export function ChartView({ chart, backdrop, showSteps }: ChartProps) {
   const box = useRef<HTMLDivElement>(null);
   const plot = useRef<uPlot>(null);
@@ -67,19 +84,24 @@ export function ChartView({ chart, backdrop, showSteps }: ChartProps) {
   const pointed = data.slice(1).map((values) => (hovered === null ? undefined : values[hovered]));
   const undone = pointed.slice(chart.lines.length).find((value) => value !== undefined);
   return (
-    <figure data-metric={chart.metric} class={showSteps ? "with-steps" : undefined}>
+    <figure data-metric={chart.metric} class={showSteps ? "chart with-steps" : "chart"}>
       <figcaption aria-live={step === undefined ? "off" : "polite"}>
         <span class="title">{chart.title}</span>
         {step !== undefined && <span class="muted">step {step}</span>}
-        {undone !== undefined && <span class="muted">undone {reading(undone)}</span>}
+        {undone !== undefined && (
+          <span class="muted">
+            before the restart <Reading value={undone} />
+          </span>
+        )}
         {chart.lines.map(({ optimizer, latest }, index) => (
           <span key={optimizer} class="value">
             {chart.lines.length > 1 && (
-              <span class="muted" data-tip={`Optimizer ${optimizer}`}>
-                <Stroke color={lineColor(index)} dash={lineDash(index)} /> #{optimizer}{" "}
+              <span class="muted" data-tip="Optimizers are counted in the order that they step">
+                <Stroke color={lineColor(index)} dash={lineDash(index)} /> optimizer {optimizer + 1}
+                :{" "}
               </span>
             )}
-            {reading(hovered === null ? latest : pointed[index])}
+            <Reading value={hovered === null ? latest : pointed[index]} />
           </span>
         ))}
       </figcaption>
@@ -99,7 +121,8 @@ export function ChartView({ chart, backdrop, showSteps }: ChartProps) {
 }
 
 /** Null is a break in the line, and undefined a step on which this line has no point. */
-function reading(value: number | null | undefined): string {
-  if (value === undefined) return "–";
-  return value === null ? "not finite" : formatNumber(value);
+function Reading({ value }: { value: number | null | undefined }) {
+  if (value === undefined) return <span>–</span>;
+  const text = value === null ? "NaN or Inf" : formatNumber(value);
+  return <span class={Number.isFinite(value) ? undefined : "not-finite"}>{text}</span>;
 }

@@ -17,7 +17,7 @@ export function Legend({ marks, hasUndone }: { marks: readonly Mark[]; hasUndone
       ))}
       {hasUndone && (
         <span data-tip="Steps of an earlier attempt, which were made again after a restart">
-          <Stroke {...UNDONE} /> undone
+          <Stroke {...UNDONE} /> redone after a restart
         </span>
       )}
       <span class="unit">step</span>
@@ -29,8 +29,8 @@ export function EventList({ dashboard, ask }: { dashboard: Dashboard; ask: Ask }
   const { events, unlisted } = dashboard;
   return (
     <section class="events" aria-label="Events">
-      <h2>Events</h2>
-      {events.length === 0 && <p class="muted">No skipped step, finding or checkpoint.</p>}
+      <h2>Events by step</h2>
+      {events.length === 0 && <p class="muted">No skipped step, error, warning or checkpoint.</p>}
       <ol>
         {events.map((event, index) => (
           <EventRow key={events.length - index} event={event} ask={ask} />

@@ -28,7 +28,9 @@ export function HeadroomView({ map }: { map: HeadroomMap }) {
       />
       <h2>
         Headroom{" "}
-        <span class="muted">bits from each layer's largest output to its dtype's limit</span>
+        <span class="muted">
+          how many times each layer's largest output can double before it overflows
+        </span>
       </h2>
       <table aria-label="Headroom by layer and step" style={{ "--columns": columns.length }}>
         <thead>
@@ -67,7 +69,9 @@ export function HeadroomView({ map }: { map: HeadroomMap }) {
         <span>
           <span class="swatch overflow">×</span> overflow
         </span>
-        {roomier > 0 && <span class="unit">{counted(roomier, "roomier layer")} not shown</span>}
+        {roomier > 0 && (
+          <span class="unit">{counted(roomier, "layer")} with more headroom not shown</span>
+        )}
       </p>
     </section>
   );

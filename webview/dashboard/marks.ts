@@ -11,11 +11,12 @@ interface MarkStyle {
 
 /** Gravest first: where two glyphs would overlap, only the first is drawn. */
 export const MARK_STYLES: Record<MarkKind, MarkStyle> = {
-  finding: { glyph: "▼", label: "finding", color: "--vscode-charts-red" },
-  nonFinite: { glyph: "×", label: "NaN/Inf", color: "--vscode-charts-red" },
+  finding: { glyph: "▼", label: "error or warning", color: "--vscode-charts-red" },
+  nonFinite: { glyph: "×", label: "NaN or Inf", color: "--vscode-charts-red" },
   restart: { glyph: "◇", label: "restart", color: "--vscode-foreground" },
-  skipped: { glyph: "▽", label: "skipped", color: "--vscode-charts-yellow" },
-  checkpoint: { glyph: "◆", label: "checkpoint", color: "--vscode-charts-green" },
+  skipped: { glyph: "▽", label: "skipped step", color: "--vscode-charts-yellow" },
+  // Not green: the save may hold NaN.
+  checkpoint: { glyph: "◆", label: "checkpoint", color: "--vscode-descriptionForeground" },
 };
 
 export const MARK_KINDS = Object.keys(MARK_STYLES) as MarkKind[];

@@ -22,10 +22,13 @@ export function IncidentList({ incidents, opener, zoomTo }: IncidentsProps) {
   };
   return (
     <section class="incidents" aria-label="Incidents">
-      {incidents.length === 0 && <p class="muted">No incident.</p>}
+      <h2>
+        Incidents <span class="muted">crashes, kills, hangs, rollbacks and slow ranks</span>
+      </h2>
+      {incidents.length === 0 && <p class="muted">There was none.</p>}
       {incidents.map(({ title, outcome, isGrave, window, stages, notes }, index) => (
         <article key={index} class={isGrave ? "grave" : undefined}>
-          <h2>
+          <h3>
             <button
               type="button"
               class="zoom-to"
@@ -34,7 +37,7 @@ export function IncidentList({ incidents, opener, zoomTo }: IncidentsProps) {
             >
               {title}
             </button>
-          </h2>
+          </h3>
           <p class="outcome">{outcome}</p>
           <dl>
             {stages.map(({ name, after, text, link }) => (

@@ -10,21 +10,22 @@ export interface Opener {
 const SPANS: Record<SpanKind, string> = {
   training: "training",
   startUp: "start-up",
-  redone: "lost steps",
+  redone: "steps lost and redone",
+  nonFinite: "NaN or Inf",
   down: "down",
   stalled: "stalled",
   held: "paused",
 };
 const MARKS: Record<MarkKind, { glyph: string; label: string }> = {
-  incident: { glyph: "✖", label: "incident" },
-  finding: { glyph: "▼", label: "finding" },
-  consequence: { glyph: "×", label: "consequence" },
+  incident: { glyph: "✖", label: "job failure or slow rank" },
+  finding: { glyph: "▼", label: "numerical error or warning" },
+  consequence: { glyph: "×", label: "effect of a failure" },
   action: { glyph: "★", label: "your action" },
-  restore: { glyph: "◇", label: "load or heal" },
-  save: { glyph: "◆", label: "save" },
+  restore: { glyph: "◇", label: "weights restored" },
+  save: { glyph: "◆", label: "checkpoint saved" },
   signal: { glyph: "!", label: "signal" },
-  quorum: { glyph: "○", label: "quorum" },
-  skipped: { glyph: "▽", label: "skipped" },
+  quorum: { glyph: "○", label: "replicas regrouped" },
+  skipped: { glyph: "▽", label: "skipped step" },
 };
 
 interface LaneProps {

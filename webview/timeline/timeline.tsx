@@ -55,10 +55,17 @@ export function TimelinePlot({ timeline, opener, onView }: TimelineProps) {
     timeStyle: "medium",
   });
   return (
-    <>
+    <div class="timeline">
       <div class="toolbar">
-        <p class="goodput" data-tip={goodput}>
-          {goodput ?? "Goodput needs two steps."}
+        <p class="goodput">
+          {goodput ? (
+            <>
+              {goodput}.{" "}
+              <span class="muted">Goodput is the share of time spent on useful steps.</span>
+            </>
+          ) : (
+            "Too few steps were recorded to tell how much time was lost."
+          )}
         </p>
         <button
           type="button"
@@ -151,7 +158,7 @@ export function TimelinePlot({ timeline, opener, onView }: TimelineProps) {
         zoomTo={(span) => show(withMargin(span))}
       />
       <Tooltip />
-    </>
+    </div>
   );
 }
 

@@ -4,6 +4,7 @@ import { Failure } from "../../failure";
 import type { RunSource } from "../../node/run/source";
 import { runTitle } from "../../node/run/title";
 import { registerCommands } from "../commands";
+import type { RunArgument } from "../runs/actions";
 import type { RunCatalog } from "../runs/catalog";
 import type { Focus } from "../runs/focus";
 import type { TensorViews } from "../tensors/register";
@@ -30,7 +31,7 @@ export function registerDebugCommands(parts: Parts): vscode.Disposable[] {
   const atStop =
     <Given>(command: (run: HeldRun, given?: Given) => unknown) =>
     async (given?: Given) =>
-      command(await HeldRun.now(sessions, focus), given);
+      command(await HeldRun.now(sessions, focus, (given as RunArgument | undefined)?.run), given);
   return registerCommands({
     breakOnLayer: (given?: unknown) =>
       breakOnLayer(
@@ -46,7 +47,7 @@ export function registerDebugCommands(parts: Parts): vscode.Disposable[] {
     exportReproduction: atStop(exportReproduction),
     viewTensor: atStop<VariableRow>((run, row) => views.view(run, row)),
     checkVariable: atStop<VariableRow>((run, row) => views.check(run, row)),
-    debugRecord: (row?: { run?: RunSource }) => debugRecord(row?.run ?? focus.shown?.run),
+    debugRecord: (row?: RunArgument) => debugRecord(row?.run ?? focus.shown?.run),
   });
 }
 

@@ -3,6 +3,7 @@ import { DEBUG_TYPE } from "../../debug/configuration";
 import type { Action, Place } from "../../debug/controls";
 import type { ArgumentsOf, CustomRequest } from "../../debug/requests";
 import { Failure } from "../../failure";
+import type { RunSource } from "../../node/run/source";
 import { globOf, type LayerName, type WideDtype } from "../../protocol/debug-wire";
 import { describeDtypes, joinParts } from "../../run/describe";
 import { type Layer, layerTitle } from "../../run/layers";
@@ -18,11 +19,12 @@ export class HeldRun {
     private readonly stop: string,
   ) {}
 
-  static async now(sessions: DebugSessions, focus: Focus): Promise<HeldRun> {
+  /** The stop of `run`, or else of the active session, or else of the run that is shown. */
+  static async now(sessions: DebugSessions, focus: Focus, run?: RunSource): Promise<HeldRun> {
     // A Python debugger's session may be the active one.
     const { activeDebugSession: active } = vscode.debug;
-    const session =
-      active?.type === DEBUG_TYPE ? active : focus.shown && sessions.of(focus.shown.run);
+    const meant = run ?? focus.shown?.run;
+    const session = !run && active?.type === DEBUG_TYPE ? active : meant && sessions.of(meant);
     if (!session) throw new Failure("not-attached", "Attach to the run first, and pause it.");
     return new HeldRun(session, focus, (await session.customRequest("heldStop", {})).stop);
   }

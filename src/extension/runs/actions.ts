@@ -19,8 +19,8 @@ import type { RunDiscovery } from "./discovery";
 import type { Focus } from "./focus";
 import { openCheckpoint } from "./navigation";
 
-/** What a row of the Runs view passes. From the palette there is none. */
-interface RunArgument {
+/** What the overview and a row of the Runs view pass. From the palette there is none. */
+export interface RunArgument {
   run?: RunSource;
 }
 
@@ -122,7 +122,7 @@ async function askForAddress(tokens: Tokens): Promise<RemoteRun | undefined> {
   if (!url) return undefined;
   const address = await tokens.complete(url);
   if (!address) return undefined;
-  return vscode.window.withProgress({ location: { viewId: "ulpscope.runs" } }, () =>
+  return vscode.window.withProgress({ location: { viewId: "ulpscope.overview" } }, () =>
     RemoteRun.connect(address),
   );
 }

@@ -73,10 +73,10 @@ export function notifyOfFaults(
 
 async function notify(run: RunSource, message: string, focus: Focus): Promise<void> {
   const text = linkFreeText(`${runTitle(run)}: ${message}`);
-  const choice = await vscode.window.showWarningMessage(text, "Show Finding", "Don't Show Again");
-  if (choice === "Show Finding") {
+  const choice = await vscode.window.showWarningMessage(text, "Show Run", "Don't Show Again");
+  if (choice === "Show Run") {
     focus.pick(run);
-    await vscode.commands.executeCommand("ulpscope.findings.focus");
+    await vscode.commands.executeCommand("ulpscope.overview.focus");
   } else if (choice === "Don't Show Again") {
     await settings().update("notifyOnFault", false, vscode.ConfigurationTarget.Global);
   }

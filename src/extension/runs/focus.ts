@@ -3,7 +3,14 @@ import { coverageOfRun, type RunSource, statusOfRun, storyOfRun } from "../../no
 import { openFailures } from "../../run/incidents/incident";
 import { LayerTree } from "../../run/layers";
 import type { ProcessState } from "../../run/process";
-import { currentRanks, findingsOf, isError, isRunning, leadingRank } from "../../run/run";
+import {
+  currentRanks,
+  findingsOf,
+  isError,
+  isRunning,
+  leadingRank,
+  type RunFinding,
+} from "../../run/run";
 import { setContext } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { RunCatalog } from "./catalog";
@@ -12,8 +19,6 @@ export interface Shown {
   run: RunSource;
   /** The rank whose layers and metrics are shown. */
   process: ProcessState;
-  /** Whether the user chose that rank. Otherwise it is the worst, and may change. */
-  isRankPicked?: boolean;
 }
 
 /** Which run the views show: the user's pick, or else the one being debugged, or else the newest. */
@@ -63,6 +68,12 @@ export class Focus implements vscode.Disposable {
     return tree;
   }
 
+  /** Whether the finding names a layer whose tensors the trainer can still send. */
+  canCheckLayerOf({ finding, process }: RunFinding): boolean {
+    const isThere = this.shown !== undefined && isRunning(this.shown.run.statusOf(process));
+    return isThere && this.layersOf(process).named(finding) !== undefined;
+  }
+
   dispose(): void {
     vscode.Disposable.from(...this.subscriptions).dispose();
   }
@@ -79,7 +90,7 @@ export class Focus implements vscode.Disposable {
     const lane = this.pickedRank?.run === run?.key ? this.pickedRank?.lane : undefined;
     const pickedRank = ranks.find((rank) => rank.lane === lane);
     const process = pickedRank ?? (run && worstRank(run));
-    this.shown = run && process && { run, process, isRankPicked: pickedRank !== undefined };
+    this.shown = run && process && { run, process };
 
     setContext("manyRanks", ranks.length > 1);
     setContext("picked", picked !== undefined);

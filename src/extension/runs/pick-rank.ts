@@ -28,7 +28,12 @@ export async function pickRank(focus: Focus): Promise<void> {
     };
   });
   const items: RankItem[] = [
-    { label: "$(pulse) The worst rank", description: iconFreeText(`now ${describeLane(worst)}`) },
+    {
+      label: "$(pulse) Follow the trouble",
+      description: iconFreeText(
+        `the rank that failed first, or is nearest to overflow: now ${describeLane(worst)}`,
+      ),
+    },
     { label: "", kind: vscode.QuickPickItemKind.Separator },
     ...ranks,
   ];

@@ -2,7 +2,7 @@ import * as vscode from "vscode";
 import { storyOfRun } from "../../node/run/source";
 import { runTitle } from "../../node/run/title";
 import { hasUnwatchedSteps } from "../../run/coverage";
-import { describeLane, joinParts } from "../../run/describe";
+import { describeLaneAmong, joinParts } from "../../run/describe";
 import { openFailures } from "../../run/incidents/incident";
 import { type Layer, type LayerTree, matchesGlob } from "../../run/layers";
 import { currentRanks, gravestFirst, isFault, startTime } from "../../run/run";
@@ -168,15 +168,16 @@ function describeDoubt({ run, process }: Shown): string | undefined {
     (it) => it.process.replica === process.replica && startTime(process) <= it.process.latestTime,
   );
   if (failure) return `Measured before rank ${failure.rank} failed on step ${failure.step}.`;
-  return hasUnwatchedSteps(process) ? "Some steps were not watched. See Findings." : undefined;
+  return hasUnwatchedSteps(process)
+    ? "Some steps were not watched. The overview says why."
+    : undefined;
 }
 
-function describeSource({ run, process, isRankPicked }: Shown): string {
+function describeSource({ run, process }: Shown): string {
   const steps = [...process.measures.values()].map(({ step }) => step);
-  const count = currentRanks(run.processes).length;
   // A narrow sidebar cuts off the end.
   return joinParts([
-    count > 1 && `${describeLane(process)}${isRankPicked ? "" : ` (worst of ${count})`}`,
+    describeLaneAmong(process, currentRanks(run.processes)),
     process.layout?.sharded && "its shard",
     runTitle(run),
     steps.length > 0 && `step ${Math.max(...steps)}`,

@@ -5,6 +5,7 @@ import { runCoverage, runProgress, runTitle } from "../../node/run/title";
 import { counted } from "../../protocol/format";
 import { fileName, joinParts } from "../../run/describe";
 import { currentRanks, findingsOf, isError, isFault, isRunning, type Status } from "../../run/run";
+import { tallyIncidents } from "../../run/tally";
 import type { DebugSessions } from "../debugging/sessions";
 import { type RunCatalog, startedAt } from "../runs/catalog";
 import type { Focus } from "../runs/focus";
@@ -89,7 +90,7 @@ export class RunsView implements vscode.TreeDataProvider<Row>, vscode.Disposable
       // The step is in the status bar. Here it would redraw the row all day.
       status === "live" ? "live" : runProgress(run),
       status === "live" && hasError(run) && "fault",
-      incidents.length > 0 && counted(incidents.length, "incident"),
+      tallyIncidents(incidents),
       isAttached && "attached",
       "url" in run.attachTo && "by address",
       ranks.length > 1 && counted(ranks.length, "rank"),

@@ -1,9 +1,9 @@
 import * as vscode from "vscode";
 import { statusOfRun, storyOfRun } from "../../node/run/source";
 import { runCoverage, runProgress, runTitle } from "../../node/run/title";
-import { counted } from "../../protocol/format";
 import { joinParts } from "../../run/describe";
 import { findingsOf, isFault, type Status } from "../../run/run";
+import { tallyFindings, tallyIncidents } from "../../run/tally";
 import type { Focus } from "../runs/focus";
 import { iconFreeText } from "../text";
 
@@ -30,8 +30,8 @@ export function showStatus(focus: Focus): vscode.Disposable {
     const text = joinParts([
       `${runTitle(run)}: ${runProgress(run)}`,
       runCoverage(run),
-      faults.length && counted(faults.length, "finding"),
-      incidents.length && counted(incidents.length, "incident"),
+      tallyFindings(faults),
+      tallyIncidents(incidents),
     ]);
     item.text = `$(${ICONS[statusOfRun(run)]}) ${iconFreeText(text)}`;
     return item.show();

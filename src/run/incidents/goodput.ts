@@ -1,4 +1,5 @@
 // The share of a run's time that went into steps that were kept.
+import type { ProcessState } from "../process";
 import { type Attempt, groupBy, type RunClock } from "./attempts";
 import type { Incident, Loss } from "./incident";
 
@@ -26,7 +27,11 @@ export function goodputOf(
 ): Goodput | undefined {
   const losses = [
     ...incidents.flatMap((incident) => incident.losses),
-    ...replicas.flat().flatMap((attempt) => nonFiniteLosses(attempt, clock)),
+    ...replicas.flat().flatMap(({ processes }) => {
+      // Ranks share their weights, so one of them tells.
+      const process = processes.find(({ metrics }) => metrics.table.nonFinite.size > 0);
+      return process ? nonFiniteLosses(process, clock) : [];
+    }),
   ];
   let [start, end] = [Infinity, losses.reduce((latest, { to }) => Math.max(latest, to), -Infinity)];
   const trained = replicas.map((attempts) => attempts.flatMap(({ processes }) => processes));
@@ -58,10 +63,7 @@ export function goodputOf(
  * The stretches of steps that were not finite. One that a loss scaler skipped and came out of left
  * the weights sound, and is not lost.
  */
-function nonFiniteLosses({ processes }: Attempt, clock: RunClock): Loss[] {
-  // Ranks share their weights, so one of them tells.
-  const process = processes.find(({ metrics }) => metrics.table.nonFinite.size > 0);
-  if (!process) return [];
+export function nonFiniteLosses(process: ProcessState, clock: RunClock): Loss[] {
   const { nonFinite, skipped, times } = process.metrics.table;
   return [...nonFinite].flatMap((first) => {
     if (nonFinite.has(first - 1)) return [];

@@ -5,13 +5,18 @@ import { formatDuration } from "../duration";
 import { groupBy, type RunClock } from "../incidents/attempts";
 import { describeIncident, describePhase } from "../incidents/describe";
 import { fateOf, openStallOf } from "../incidents/fate";
+import { nonFiniteLosses } from "../incidents/goodput";
 import type { Incident, Loss, Place } from "../incidents/incident";
 import type { Story } from "../incidents/story";
 import { describeSupervision } from "../incidents/supervision";
 import type { ProcessState } from "../process";
 import type { Lane, Mark, Span, Target } from "./model";
 
-const LOSS_TEXTS = { down: "down", redone: "steps that had to be done again" };
+const LOSS_TEXTS = {
+  down: "down",
+  redone: "steps that had to be done again",
+  nonFinite: "steps with NaN or Inf",
+};
 
 /** The processes of each lane, oldest first. A controller that only supervises comes last. */
 export function lanesOf({ replicas, controllers }: Story): ProcessState[][] {
@@ -37,6 +42,9 @@ export function laneOf(processes: ProcessState[], { incidents, controllers, cloc
     spans: [
       ...lost("down").map((loss) => lossSpan(loss, "down")),
       ...processes.flatMap((process) => lifeSpans(process, clock)),
+      ...processes
+        .flatMap((it) => nonFiniteLosses(it, clock))
+        .map((it) => lossSpan(it, "nonFinite")),
       ...lost("redone").map((loss) => lossSpan(loss, "redone")),
       ...own.flatMap(lagSpan),
       ...processes.flatMap((process) => waitSpans(process, clock)),
@@ -145,7 +153,7 @@ function eventMarks(process: ProcessState): Mark[] {
     ...marksOf("restore", restores, ({ source, step, path, peer }) => {
       if (source === "peer")
         return [
-          `${step ? "healed" : "took its first weights"} from replica ${peer}, at step ${step}`,
+          `${step ? "copied its state" : "took its first weights"} from replica ${peer}, at step ${step}`,
         ];
       const from = step === undefined ? "" : `, and went on from step ${step}`;
       return [`loaded ${path === undefined ? "a state" : fileName(path)}${from}`, checkpoint(path)];

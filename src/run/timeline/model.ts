@@ -17,7 +17,8 @@ export type Target =
   | { type: "openLine"; file: string; line?: number }
   | { type: "openCheckpoint"; path: string };
 
-export type SpanKind = "startUp" | "training" | "redone" | "down" | "stalled" | "held";
+export type SpanKind =
+  "startUp" | "training" | "redone" | "nonFinite" | "down" | "stalled" | "held";
 
 export interface Span {
   kind: SpanKind;

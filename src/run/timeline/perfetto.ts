@@ -28,6 +28,7 @@ const SPANS: Record<SpanKind, { track: string; name: string }> = {
   startUp: { track: "process", name: "start-up" },
   training: { track: "process", name: "training" },
   redone: { track: "lost", name: "done again later" },
+  nonFinite: { track: "not finite", name: "NaN or Inf" },
   down: { track: "lost", name: "down" },
   stalled: { track: "waits", name: "stalled" },
   held: { track: "waits", name: "paused" },

@@ -1,0 +1,16 @@
+import { statusOfRun } from "../../node/run/source";
+import { runProgress, runTitle } from "../../node/run/title";
+import { describeLaneAmong } from "../../run/describe";
+import type { RunHeading } from "../../run/pages";
+import { currentRanks, isRunning } from "../../run/run";
+import type { Shown } from "../runs/focus";
+
+export function headingOf({ run, process }: Shown): RunHeading {
+  return {
+    key: run.key,
+    title: runTitle(run),
+    progress: runProgress(run),
+    rank: describeLaneAmong(process, currentRanks(run.processes)),
+    running: isRunning(statusOfRun(run)),
+  };
+}

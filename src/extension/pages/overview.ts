@@ -1,0 +1,88 @@
+// The Overview view, at the top of the sidebar.
+import type * as vscode from "vscode";
+import { caveatsOfRun, type RunSource, statusOfRun, storyOfRun } from "../../node/run/source";
+import { dashboardOf } from "../../run/dashboard";
+import { failureCard, findingCard } from "../../run/finding-card";
+import { nextSteps, troublesOf } from "../../run/overview";
+import type { CheckpointLine, Overview, OverviewPage, PageRequest } from "../../run/pages";
+import { currentRanks, findingsOf, isError } from "../../run/run";
+import { savesOf } from "../checkpoints/saves";
+import type { Shelf } from "../checkpoints/shelf";
+import type { DebugSessions } from "../debugging/sessions";
+import type { Verdicts } from "../debugging/verdicts";
+import type { RunCatalog } from "../runs/catalog";
+import type { Focus, Shown } from "../runs/focus";
+import { follow } from "./follow";
+import { headingOf } from "./heading";
+import { lastCheckpoint } from "./last-checkpoint";
+
+export interface OverviewParts {
+  extensionUri: vscode.Uri;
+  catalog: RunCatalog;
+  sessions: DebugSessions;
+  focus: Focus;
+  verdicts: Verdicts;
+  shelf: Shelf;
+}
+
+export function overviewView(
+  parts: OverviewParts,
+  onRequest: (request: PageRequest) => unknown,
+): vscode.WebviewViewProvider {
+  const { extensionUri, catalog, focus, verdicts, shelf } = parts;
+  const content = (): OverviewPage => {
+    if (focus.shown) return overviewOf(focus.shown, parts);
+    return { unreadable: catalog.runs.flatMap(({ problems }) => problems[0]?.message ?? []) };
+  };
+  return {
+    resolveWebviewView(view) {
+      const changes = [focus.onDidChange, verdicts.onDidChange, shelf.onDidChange];
+      follow(view, { name: "overview", extensionUri, changes, content, onRequest });
+      shelf.setActive(view.visible);
+      view.onDidChangeVisibility(() => shelf.setActive(view.visible));
+      view.onDidDispose(() => shelf.setActive(false));
+    },
+  };
+}
+
+function overviewOf(shown: Shown, parts: OverviewParts): Overview {
+  const { run, process } = shown;
+  const { catalog, sessions, focus, verdicts, shelf } = parts;
+  const { cause, others } = troublesOf(run.processes, storyOfRun(run), (it) => run.statusOf(it));
+  const session = sessions.of(run);
+  const verdict = verdicts.current?.session === session ? verdicts.current : undefined;
+  const reasons = currentRanks(run.processes).flatMap(({ stop }) => stop?.reason ?? []);
+  const { charts, marks } = dashboardOf(process, run.processes);
+  const chart = charts.find(({ metric }) => metric === "loss");
+  return {
+    run: headingOf(shown),
+    otherRuns: catalog.runs.length - 1,
+    cause:
+      cause &&
+      ("stages" in cause
+        ? { failure: failureCard(cause) }
+        : { finding: findingCard(cause, focus.canCheckLayerOf(cause)) }),
+    others,
+    verdict: verdict && {
+      id: verdict.id,
+      message: verdict.message,
+      offers: verdict.offers.map(({ label }) => label),
+    },
+    next: nextSteps({
+      status: statusOfRun(run),
+      isAttached: session !== undefined,
+      isAtFault: reasons.includes("fault"),
+      hasCause: cause !== undefined,
+    }),
+    checkpoint: checkpointOf(run, shelf),
+    loss: chart && { chart, marks },
+    ...caveatsOfRun(run),
+  };
+}
+
+function checkpointOf(run: RunSource, shelf: Shelf): CheckpointLine | undefined {
+  const series = shelf.series.find(({ id }) => id === run.key);
+  if (!series && savesOf(run).length > 0) return undefined;
+  const errorStep = findingsOf(run.processes).find(isError)?.finding.step;
+  return lastCheckpoint(series?.checkpoints ?? [], series?.missing ?? 0, errorStep);
+}

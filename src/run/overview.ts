@@ -1,0 +1,95 @@
+// The answer to "how is my run?": its first cause, what else went wrong, and what to do next.
+import { type Incident, openFailures } from "./incidents/incident";
+import type { Story } from "./incidents/story";
+import type { NextSteps, Overview } from "./pages";
+import type { ProcessState } from "./process";
+import { gravestFirst, isError, isFault, type RunFinding, type Status } from "./run";
+import { tallyFindings, tallyIncidents } from "./tally";
+
+export interface Troubles {
+  cause?: RunFinding | Incident;
+  others: Overview["others"];
+}
+
+/**
+ * The cause is the finding that the run is paused for. Otherwise it is the first error or the
+ * failure that ended the job, whichever came first, or else the first warning.
+ */
+export function troublesOf(
+  processes: readonly ProcessState[],
+  { incidents, clock }: Story,
+  statusOf: (process: ProcessState) => Status,
+): Troubles {
+  const findings = gravestFirst(processes);
+  const held = findings.find(
+    ({ finding, process }) =>
+      process.stopFinding?.id === finding.id && statusOf(process) === "stopped",
+  );
+  const error = findings.find(isError);
+  const failures = openFailures(incidents);
+  // A job that was restarted and failed again is down because of its latest failure.
+  const failure = failures.at(-1);
+  const foundAt = ({ finding, process }: RunFinding) =>
+    clock.at(process, process.findings.get(finding.id)?.time ?? process.latestTime);
+  const isFailureFirst = failure && (!error || (!failure.finding && failure.time < foundAt(error)));
+  const cause = held ?? (isFailureFirst ? failure : findings.find(isFault));
+
+  const others: Overview["others"] = [];
+  if (failure && failure !== cause) {
+    others.push({ severity: "error", text: `The job failed: ${failure.cause}`, tab: "timeline" });
+  }
+  const rest = findings.filter((it) => it !== cause);
+  if (rest[0]) {
+    const text = `${cause ? "Also " : ""}${tallyFindings(rest)}`;
+    others.push({ severity: rest[0].finding.severity, text, tab: "findings" });
+  }
+  const earlier = incidents.filter((it) => it !== failure);
+  if (earlier.length > 0) {
+    const hasRecovered = !failure && earlier.every(({ recovered }) => recovered);
+    const outcome = failure ? " before that" : hasRecovered ? ", and training went on" : "";
+    const text = tallyIncidents(earlier) + outcome;
+    others.push({ severity: "warning", text, tab: "timeline" });
+  }
+  return { cause, others };
+}
+
+export interface Situation {
+  status: Status;
+  isAttached: boolean;
+  /** It is paused for a fault, and not at a breakpoint or on request. */
+  isAtFault: boolean;
+  hasCause: boolean;
+}
+
+export function nextSteps({ status, isAttached, isAtFault, hasCause }: Situation): NextSteps {
+  const attach = { label: "Attach", command: "attach" } as const;
+  const goOn = { label: "Continue", command: "continue" } as const;
+  switch (status) {
+    case "stopped":
+      if (!isAttached) return { hint: "The trainer is waiting for a debugger.", actions: [attach] };
+      if (!isAtFault) {
+        return { actions: [goOn, { label: "Next Training Step", command: "nextStep" }] };
+      }
+      return {
+        hint: "What If replays this step in higher precision.",
+        actions: [{ label: "What If…", command: "whatIf" }, goOn],
+      };
+    case "live":
+      if (!isAttached) return { hint: "Attach to stop at the next fault.", actions: [attach] };
+      return {
+        actions: [
+          { label: "Pause", command: "pause" },
+          { label: "Detach", command: "detach" },
+        ],
+      };
+    case "silent":
+      return { hint: "It has gone quiet. Check that the job is still running.", actions: [attach] };
+    case "finished":
+    case "killed":
+      if (!hasCause) return { actions: [] };
+      return {
+        hint: "Its record holds the values that led here.",
+        actions: [{ label: "Debug Record", command: "debugRecord" }],
+      };
+  }
+}
