@@ -83,7 +83,7 @@ export function printLayer(layer: LayerRanking): void {
   );
   for (const map of layer.maps) {
     printLine(
-      `\nProducts of ${map.name}: ${counted(map.tokens, "token")}, ${map.inputs} to ${map.outputs} wide`,
+      `\nMatrix multiplications with ${map.name}: ${counted(map.tokens, "token")}, ${map.inputs} to ${map.outputs} wide`,
     );
     if (map.tokensPerExpert) printLine(`Tokens per expert: ${map.tokensPerExpert.join(", ")}`);
     if (map.results.length > 0)

@@ -3,6 +3,7 @@ import type { LayerMeasures } from "../protocol/events";
 import type { Finding } from "../protocol/finding";
 import { counted, formatNumber, formatShape, shortDtype } from "../protocol/format";
 import type { TensorSummary } from "../protocol/tensor-summary";
+import { describeRecordedRecipe } from "../quantize/layer/plans";
 import { headroomBits } from "./headroom";
 import type { Health } from "./health";
 import type { ProcessState } from "./process";
@@ -39,7 +40,7 @@ export function describeDtypes({ parameters, compute, outputs, recipe }: LayerMe
     .filter((dtype, index, chain) => dtype !== chain[index - 1])
     .map(shortDtype)
     .join(" → ");
-  return recipe ? `${recipe} (${chain})` : chain;
+  return recipe ? `${describeRecordedRecipe(recipe)} · ${chain}` : chain;
 }
 
 export function describeHealth(health: Health): string {
@@ -69,14 +70,35 @@ export function describeFinding(finding: Finding): string {
   return describeKind(finding) + (finding.module ? ` in ${finding.module}` : "");
 }
 
-/** "step 28 · forward · mm". The rank is named only in a run that has several. */
+const OPERATIONS: [aten: RegExp, words: string][] = [
+  [
+    /^(mm|addmm|bmm|baddbmm|addbmm|matmul|linear|mv|addmv|_scaled_mm|_grouped_mm)$/,
+    "matrix multiplication",
+  ],
+  [/^_?scaled_dot_product/, "attention"],
+  [/^convolution/, "convolution"],
+  [/^(_to_copy|to)$/, "dtype conversion"],
+  [/^mul_?$/, "multiplication"],
+  [/^div_?$/, "division"],
+  [/^add_?$/, "addition"],
+  [/^sub_?$/, "subtraction"],
+  [/^pow_?$/, "power"],
+];
+
+/** Words for one of torch's operations. The others are shown as calls: "log_softmax()". */
+export function describeOperation(op: string): string {
+  const [, words] = OPERATIONS.find(([aten]) => aten.test(op)) ?? [];
+  return words ?? (/^\w+$/.test(op) ? `${op.replace(/^_+/, "")}()` : op);
+}
+
+/** "step 28 · forward · matrix multiplication". The rank is named only in a run that has several. */
 export function describeOrigin(finding: Finding, process: ProcessState): string {
   const { step, phase, op } = finding;
   return joinParts([
     step !== undefined && `step ${step}`,
     process.worldSize > 1 && `rank ${finding.rank ?? process.rank}`,
     phase,
-    op,
+    op && describeOperation(op),
   ]);
 }
 

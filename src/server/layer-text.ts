@@ -28,11 +28,11 @@ export function worstFirst(layers: readonly Layer[]): Layer[] {
   );
 }
 
-/** "fp32 weights, bf16 compute · worst of 12". Empty if no dtype was recorded. */
+/** "fp32 weights, bf16 compute · 12 layers". Empty if no dtype was recorded. */
 export function hintFor(layer: Layer, instances: number): string {
   const dtypes = dtypesOf(layer);
   const hint = joinParts([dtypes, troubleOf(layer)]);
-  const withCount = joinParts([hint, instances > 1 && `worst of ${instances}`]);
+  const withCount = joinParts([hint, instances > 1 && `${instances} layers`]);
   return dtypes && (withCount.length > LONGEST_HINT ? hint : withCount);
 }
 
@@ -66,7 +66,7 @@ function row(cells: string[]): string {
 function describeOthers(others: readonly Layer[]): string {
   const names = others.slice(0, MOST_OTHERS).map(layerTitle).join(", ");
   const more = others.length > MOST_OTHERS ? ` and ${others.length - MOST_OTHERS} more` : "";
-  return `The worst of ${others.length + 1} layers on this line. Also here: ${names}${more}.`;
+  return `Of the ${others.length + 1} layers on this line, this one is in most trouble, or nearest to overflow. The others: ${names}${more}.`;
 }
 
 function dtypesOf({ measures }: Layer): string {

@@ -23,7 +23,9 @@ test("a fault is reported with its origin and its fix, and exits 1", () => {
     gaps: [{ part: "compiled", ranks: [0] }],
     problems: [],
   });
-  expect(text).toContain("error: overflow in blocks.0.down · step 2 · forward · mm");
+  expect(text).toContain(
+    "error: overflow in blocks.0.down · step 2 · forward · matrix multiplication",
+  );
   expect(text).toContain("/home/user/train.py:19");
   expect(text).toContain("Fix: Use bfloat16");
   expect(text).toContain("Not watched: Layers inside a compiled region");

@@ -9,7 +9,7 @@ const folder = scratch();
 let editor: Editor;
 
 beforeAll(async () => {
-  editor = await Editor.open({ folder });
+  editor = await Editor.open({ folder, height: 900 });
 });
 afterAll(() => editor?.close());
 
@@ -39,7 +39,7 @@ test("a live float8 MoE is ranked layer by layer and expert by expert", async ()
   await model.getByRole("button", { name: "experts" }).click();
   const check = await editor.webview('figure[aria-label="Tokens per expert over time"]');
   expect(await check.locator("main").innerText()).toMatch(
-    /already runs fp8 MoE rowwise.*products of up.*backward fails.*products of down/s,
+    /already runs fp8 MoE rowwise.*multiplications of up.*backward fails.*multiplications of down/s,
   );
   await editor.screenshot("check-experts");
 

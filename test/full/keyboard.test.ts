@@ -185,7 +185,7 @@ test("Layers, Check Layer and the table of all layers, on a live run", async () 
   await reach(check.getByRole("tab", { selected: true }));
   await reach(check.getByRole("tab", { name: "weight", exact: true }), "ArrowRight");
   await activate(check.locator("[data-recipe] button", { hasText: "bf16" }));
-  await check.getByText("Where bf16 errs").waitFor();
+  await check.getByText("Where the error of bf16 is").waitFor();
   expect((await readCells(check, /^Cells: Heat map/, "ArrowRight"))[1]).toMatch(/RMS error: /);
 
   await editor.runCommand("Ulpscope: Check All Layers");

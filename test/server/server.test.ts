@@ -78,7 +78,7 @@ test("shows the newest run, and its marks follow edits or go away", async () => 
   expect(await server.hints(script)).toEqual([`1:23 ${HINT}`, `2:13 ${HINT}`]);
   const hover = await server.hover(script, 2, 7);
   expect(hover).toContain("**b\\.\\[x\\]\\(y\\)**");
-  expect(hover).toContain("The worst of 2 layers");
+  expect(hover).toContain("Of the 2 layers on this line");
   expect(hover?.replaceAll("&nbsp;", "")).toContain(
     "| output | fp16 | \\-1 to 32752 | 1\\.0 bits |",
   );

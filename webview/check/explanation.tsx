@@ -43,7 +43,7 @@ export function Explanation({ tensor, result, explained }: ExplanationProps) {
     <>
       <section aria-label="Where the error is" aria-busy={!outcome}>
         <h2>
-          Where {label} errs <span class="muted">select a recipe above</span>
+          Where the error of {label} is <span class="muted">select a recipe above</span>
         </h2>
         {found ? (
           <Where found={found} result={result} />

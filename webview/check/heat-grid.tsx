@@ -16,16 +16,20 @@ interface HeatGridProps {
 
 /** One colour whose opacity shows the value, so it needs no repainting when the theme changes. */
 const RGB = [232, 113, 10];
+/** For Inf and NaN, which have no place on that scale. Blank would read as no error. */
+const NOT_FINITE = [229, 20, 0];
 
 export function HeatGrid({ label, values, columns, across, down, format, tipOf }: HeatGridProps) {
   const canvas = useRef<HTMLCanvasElement>(null);
   const [hovered, setHovered] = useState(0);
   const rows = values.length / columns;
-  const top = values.reduce((most, value) => Math.max(most, value), 0);
+  const top = values.filter(Number.isFinite).reduce((most, value) => Math.max(most, value), 0);
+  const allFinite = values.every(Number.isFinite);
   useEffect(() => {
     const image = new ImageData(columns, rows);
     values.forEach((value, cell) => {
-      image.data.set([...RGB, value > 0 ? 20 + (235 * value) / top : 0], cell * 4);
+      const opacity = value > 0 ? 20 + (235 * value) / top : 0;
+      image.data.set(Number.isFinite(value) ? [...RGB, opacity] : [...NOT_FINITE, 255], cell * 4);
     });
     canvas.current?.getContext("2d")?.putImageData(image, 0, 0);
   }, [values, columns, rows, top]);
@@ -56,13 +60,13 @@ export function HeatGrid({ label, values, columns, across, down, format, tipOf }
       <div class="ends across muted">
         <span>{across[0]}</span>
         <span>
-          {top === 0 ? (
-            "none anywhere"
-          ) : (
+          {top === 0 && allFinite && "none anywhere"}
+          {top > 0 && (
             <>
               0 <span class="ramp" style={{ "--heat": `rgb(${RGB})` }} /> {format(top)}
             </>
           )}
+          {!allFinite && <span style={{ color: `rgb(${NOT_FINITE})` }}> ■ Inf or NaN</span>}
         </span>
         <span>{across[1]}</span>
       </div>

@@ -1,6 +1,12 @@
 import { counted } from "../../src/protocol/format";
-import { adviseOn, remarksOnPlans, TOLERABLE_DB } from "../../src/quantize/layer/advice";
-import { PRODUCT_LABELS, PRODUCTS } from "../../src/quantize/layer/plans";
+import {
+  adviseOn,
+  RANKING_KEY,
+  remarksOnPlans,
+  TOLERABLE_DB,
+  USUAL_DB,
+} from "../../src/quantize/layer/advice";
+import { PRODUCT_LABELS, PRODUCTS, planRecordedAs } from "../../src/quantize/layer/plans";
 import type { LayerRanking, MapRanking, PlanResult } from "../../src/quantize/layer/rank";
 import { formatError, formatSqnr } from "../../src/quantize/verdict";
 import { Notice, ToneIcon } from "../shared/notice";
@@ -17,8 +23,14 @@ export function Products({ layer }: { layer: LayerRanking }) {
         <p class="verdict">{sentence}</p>
       </Notice>
       {layer.maps.map((map, index) => (
-        <MapView key={index} map={map} advised={recipe} running={layer.recipe} />
+        <MapView
+          key={index}
+          map={map}
+          advised={recipe}
+          running={planRecordedAs(layer.recipe)?.name}
+        />
       ))}
+      <p class="muted">{RANKING_KEY}</p>
       {layer.routing.length > 0 && <Routing routing={layer.routing} />}
       {configuration && (
         <Configuration code={configuration} copy={(text) => host.post({ type: "copy", text })} />
@@ -41,9 +53,9 @@ function MapView({
     <>
       <section class="ranking">
         <h2>
-          Error in the products of {name}{" "}
+          Error in the three matrix multiplications of {name}{" "}
           <span class="muted">
-            {counted(tokens, "token")}, {inputs} to {outputs} wide; least error first
+            {counted(tokens, "token")}, {inputs} inputs, {outputs} outputs; least error first
           </span>
         </h2>
         {results.length > 0 && (
@@ -55,7 +67,7 @@ function MapView({
                   <th
                     key={product}
                     scope="col"
-                    data-tip="Root-mean-square error, as a share of the exact product's own, and the same as SQNR."
+                    data-tip="Root-mean-square error, as a share of the exact result's size. Beside it is the same as a signal-to-noise ratio."
                   >
                     {PRODUCT_LABELS[product].replace(/^./, (first) => first.toUpperCase())}
                   </th>
@@ -67,7 +79,7 @@ function MapView({
                 <tr key={result.recipe} class={result.recipe === advised ? "selected" : undefined}>
                   <th scope="row">
                     <ToneIcon {...iconOf(result)} /> {result.label}
-                    {result.label === running && <span class="tag">in use</span>}
+                    {result.recipe === running && <span class="tag">in use</span>}
                     {result.recipe === advised && <span class="tag">advised</span>}
                   </th>
                   {PRODUCTS.map((product) => (
@@ -94,6 +106,7 @@ function iconOf({ sqnrDb, obstacles }: PlanResult) {
   if (obstacles.some(({ blocks }) => blocks))
     return { tone: "error", label: "cannot run" } as const;
   if (sqnrDb < TOLERABLE_DB) return { tone: "warning", label: "large error" } as const;
+  if (sqnrDb < USUAL_DB) return { tone: "warning", label: "more error than usual" } as const;
   if (obstacles.length > 0) return { tone: "warning", label: "needs padding" } as const;
   return { tone: "ok", label: "fits" } as const;
 }

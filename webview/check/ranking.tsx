@@ -76,6 +76,10 @@ export function Ranking({ results, selected, select }: Selection) {
           ))}
         </tbody>
       </table>
+      <p class="muted">
+        A tick is about range: nothing overflows, and under {formatShare(NOTABLE_UNDERFLOW)} of the
+        non-zero values become zero. It sets no limit on the rounding error.
+      </p>
     </section>
   );
 }

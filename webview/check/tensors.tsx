@@ -15,7 +15,7 @@ interface Tab {
   content: ComponentChildren;
 }
 
-/** A tab for the layer's products and one for each tensor. */
+/** A tab for the layer's matrix multiplications and one for each tensor. */
 export function Tensors({
   tensors,
   note,
@@ -25,7 +25,13 @@ export function Tensors({
 }: CheckedTensors & Extras) {
   const extras = { explained, hasAllRecipes };
   const first: Tab[] = layer?.maps.length
-    ? [{ name: "Products", tone: adviseOn(layer).severity, content: <Products layer={layer} /> }]
+    ? [
+        {
+          name: "Matrix multiplications",
+          tone: adviseOn(layer).severity,
+          content: <Products layer={layer} />,
+        },
+      ]
     : [];
   const tabs = first.concat(
     tensors.map((tensor) => ({

@@ -46,8 +46,8 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
     <section class="ranking">
       <table class="layers" aria-label="Layers">
         <caption class="muted">
-          RMS error of each {table.basis === "weights" ? "weight" : "layer's worst product"}, by
-          recipe
+          RMS error of each{" "}
+          {table.basis === "weights" ? "weight" : "layer's worst matrix multiplication"}, by recipe
         </caption>
         <thead>
           <tr>
@@ -62,7 +62,7 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
                       setSorting({ title, isReversed: isSorted && !sorting.isReversed })
                     }
                   >
-                    {title.replaceAll("_", " ")}
+                    {title}
                     {isSorted && (
                       <span
                         class={`codicon codicon-chevron-${sorting.isReversed ? "up" : "down"}`}

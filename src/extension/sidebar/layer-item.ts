@@ -1,6 +1,7 @@
 // How one layer looks in the Layers view.
 import * as vscode from "vscode";
 import { counted, formatShape, shortDtype } from "../../protocol/format";
+import { describeRecordedRecipe } from "../../quantize/layer/plans";
 import {
   describeDtypes,
   describeHeadroom,
@@ -56,7 +57,7 @@ function isCallable({ measures, children }: Layer): boolean {
 
 function tightHeadroom({ measures }: Layer): string | undefined {
   const bits = Math.min(...(measures?.outputs ?? []).flatMap((out) => headroomBits(out) ?? []));
-  return bits < TIGHT_BITS ? `${bits.toFixed(1)} bits to max` : undefined;
+  return bits < TIGHT_BITS ? `${bits.toFixed(1)} bits from overflow` : undefined;
 }
 
 function healthIcon(health: Health): vscode.ThemeIcon {
@@ -88,7 +89,8 @@ export function layerTooltip(layer: Layer): vscode.MarkdownString {
   const facts = joinParts([
     layer.class,
     parameterCount && counted(parameterCount, "parameter"),
-    measures?.compute && `computes in ${measures.recipe ?? shortDtype(measures.compute)}`,
+    measures?.compute &&
+      `computes in ${measures.recipe ? describeRecordedRecipe(measures.recipe) : shortDtype(measures.compute)}`,
     measures?.tokensPerExpert && `tokens per expert: ${measures.tokensPerExpert.join(", ")}`,
   ]);
   const rows = (measures ? tensorsOf(measures) : []).map((tensor) => [

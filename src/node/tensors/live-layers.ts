@@ -89,6 +89,6 @@ function captureBytes({ measures }: LiveTensors): number {
 function probeTooOld(): Failure {
   return new Failure(
     "probe-too-old",
-    "This trainer's probe does not describe its layers' products. Upgrade the ulpscope package there.",
+    "This trainer's probe does not describe its layers' matrix multiplications. Upgrade the ulpscope package there.",
   );
 }

@@ -1,15 +1,19 @@
 // A layer's ranking as a decision in words, with the code that carries it out.
 import { conversionCode, exclusionCode } from "../offered-code";
 import { formatError, grouped, type Remark } from "../verdict";
-import { PRODUCT_LABELS, PRODUCTS } from "./plans";
+import { describeRecordedRecipe, PRODUCT_LABELS, PRODUCTS, planRecordedAs } from "./plans";
 import type { LayerRanking, MapRanking, PlanResult } from "./rank";
 
 /**
  * Rules of thumb. On bell-shaped operands e4m3 puts 3.7% into a product, and 5.9% with an e5m2
  * gradient; far more than that means outliers, underflow or sums that cancel.
  */
-const USUAL_DB = -20 * Math.log10(0.07);
+export const USUAL_DB = -20 * Math.log10(0.07);
 export const TOLERABLE_DB = -20 * Math.log10(0.1);
+const [USUAL, LIMIT] = [USUAL_DB, TOLERABLE_DB].map((sqnrDb) => formatError({ sqnrDb }));
+
+/** How to read a ranking beside its advice. */
+export const RANKING_KEY = `A tick means at most the usual ${USUAL} error, and shapes that the kernels accept. Over the limit of ${LIMIT}, a layer should stay in high precision. Both are rules of thumb. The advice weighs speed too, and is among torchao's float8 recipes, so it is seldom the first row.`;
 
 /** torchao's float8 recipes, fastest first. */
 const CHOICES = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "moe"];
@@ -48,11 +52,12 @@ export function adviseOn(layer: LayerRanking): Advice {
   if (!best)
     return {
       severity: "info",
-      sentence: "No product of this layer could be measured on this step.",
+      sentence: "No matrix multiplication of this layer could be measured on this step.",
     };
-  const current = worstResults(layer.maps).find(({ label }) => label === layer.recipe);
+  const running = planRecordedAs(layer.recipe)?.name;
+  const current = worstResults(layer.maps).find(({ recipe }) => recipe === running);
   const already = layer.recipe
-    ? `It already runs ${layer.recipe}${current ? `, with ${harmOf(current)}` : ""}. `
+    ? `It already runs ${describeRecordedRecipe(layer.recipe)}${current ? `, with ${harmOf(current)}` : ""}. `
     : "";
 
   const blocker = best.obstacles.find(({ blocks }) => blocks);
@@ -76,7 +81,7 @@ export function adviseOn(layer: LayerRanking): Advice {
       : "";
     return {
       severity: "error",
-      sentence: `${already}Keep this layer in high precision: even ${best.label} leaves ${harmOf(best)}.${other}`,
+      sentence: `${already}Keep this layer in high precision: even ${best.label} leaves ${harmOf(best)}, and the limit is ${LIMIT}.${other}`,
       configuration: exclusion(layer),
     };
   }
@@ -86,15 +91,15 @@ export function adviseOn(layer: LayerRanking): Advice {
     ({ results }) => Object.keys(results[0]?.products ?? {}).length < PRODUCTS.length,
   );
   const sentences = [
-    pick.label === layer.recipe
-      ? pick.obstacles.length === 0 && "That suits it."
-      : `This layer can go to ${pick.label}, with ${harmOf(pick)}.`,
-    pick.sqnrDb < USUAL_DB && "That is more than usual, so watch the loss.",
+    pick.recipe !== running && `This layer can go to ${pick.label}, with ${harmOf(pick)}.`,
+    pick.sqnrDb >= USUAL_DB
+      ? `That is the fastest float8 recipe within the usual ${USUAL} error.`
+      : `That is over the usual ${USUAL} but within the limit of ${LIMIT}, so watch the loss.`,
     fastest &&
       fastest !== pick &&
-      fastest !== current &&
+      fastest.recipe !== running &&
       `The faster ${fastest.label} leaves ${harmOf(fastest)}.`,
-    isPartial && "Not every product was measured.",
+    isPartial && "Not all three matrix multiplications were measured.",
     pick.obstacles[0]?.message,
   ];
   return {

@@ -25,6 +25,8 @@ export interface Obstacle {
 export interface Plan {
   name: string;
   label: string;
+  /** The id by which the probe says that a layer runs it. Absent where that is the label. */
+  recordedAs?: string;
   /** X and W; G and W; G and X. A product that is left out stays in high precision. */
   products: Partial<Record<Product, Pair>>;
   /** What the layer's widths, and its tokens or each expert's, must be multiples of. */
@@ -58,7 +60,8 @@ const MX_PLANS: Plan[] = [
   { name: "mxfp8", label: "mxfp8", products: same(MX), multiples: { widths: 32, tokens: 32 } },
   {
     name: "mxfp8_wgrad_with_hp",
-    label: "mxfp8 wgrad_with_hp",
+    label: "mxfp8 (weight gradient unquantized)",
+    recordedAs: "mxfp8 wgrad_with_hp",
     products: { output: [MX, MX], inputGradient: [MX, MX] },
     multiples: { widths: 32 },
   },
@@ -80,7 +83,8 @@ export const LINEAR_PLANS: Plan[] = [
   },
   {
     name: "rowwise_with_gw_hp",
-    label: "fp8 rowwise_with_gw_hp",
+    label: "fp8 rowwise (weight gradient unquantized)",
+    recordedAs: "fp8 rowwise_with_gw_hp",
     products: { output: [ROWWISE, ROWWISE], inputGradient: [ROWWISE, TENSORWISE_POWER_OF_TWO] },
     multiples: { widths: 16 },
   },
@@ -118,6 +122,15 @@ export const EXPERT_PLANS: Plan[] = [
   },
   ...MX_PLANS,
 ];
+
+/** The plan that a layer runs, from the id that the probe recorded. Undefined for a custom one. */
+export function planRecordedAs(id: string | undefined): Plan | undefined {
+  return [...LINEAR_PLANS, ...EXPERT_PLANS].find((plan) => (plan.recordedAs ?? plan.label) === id);
+}
+
+export function describeRecordedRecipe(id: string): string {
+  return planRecordedAs(id)?.label ?? id;
+}
 
 export function obstaclesTo(
   { multiples }: Plan,

@@ -150,7 +150,7 @@ function rankMap(
   const notes = [
     map.sampling,
     isSampled &&
-      "Large products are estimated from a sample of their rows and columns, which always holds the outliers.",
+      "Large multiplications are estimated from a sample of their rows and columns, which always holds the outliers.",
     describeUnmeasured(map, measured, layer),
     map.experts && describeEmptyExperts(map.experts.tokens),
   ];

@@ -45,7 +45,7 @@ export const WEIGHT_RECIPES = [
 ];
 
 /** A bell curve gets 2.7% of error from e4m3, and next to no underflow. */
-const WEIGHT_LIMITS = { sqnrDb: -20 * Math.log10(0.04), underflow: 0.05 };
+export const WEIGHT_LIMITS = { sqnrDb: -20 * Math.log10(0.04), underflow: 0.05 };
 
 export function rowOfWeight(
   kernels: Kernels,
@@ -93,9 +93,9 @@ function reasonToKeep({ shape, results }: TensorCheck): string | undefined {
   // Four bits are not held to the limits of eight.
   if (judged.format.bits < 8) return undefined;
   if (judged.sqnrDb < WEIGHT_LIMITS.sqnrDb)
-    return `${judged.label} leaves ${formatError(judged)} error.`;
+    return `${judged.label} leaves ${formatError(judged)} error, and the limit is ${formatError(WEIGHT_LIMITS)}.`;
   if (judged.underflow < WEIGHT_LIMITS.underflow) return undefined;
-  return `${judged.label} flushes ${formatShare(judged.underflow)} of its non-zero values to zero.`;
+  return `${judged.label} flushes ${formatShare(judged.underflow)} of its non-zero values to zero, and the limit is ${formatShare(WEIGHT_LIMITS.underflow)}.`;
 }
 
 export function rowOfLayer(layer: LayerRanking): LayerRow {
@@ -109,7 +109,7 @@ export function rowOfLayer(layer: LayerRanking): LayerRow {
     ok: undefined,
     warning: sentence,
     error: reason ?? sentence,
-    info: first?.notes.at(-1) ?? "It made no linear or grouped product on this step.",
+    info: first?.notes.at(-1) ?? "It made no matrix multiplication on this step.",
   };
   return {
     name: layer.module || layer.class,

@@ -1,9 +1,10 @@
 // The whole model's table: its order, its conclusion and its exports.
 import { counted, formatShape } from "../../protocol/format";
 import { toJson } from "../../protocol/json";
+import { TOLERABLE_DB } from "../layer/advice";
 import { type Conversion, conversionCode } from "../offered-code";
 import { formatError } from "../verdict";
-import type { LayerRow } from "./rows";
+import { type LayerRow, WEIGHT_LIMITS } from "./rows";
 
 export interface ModelTable {
   /** What the errors are of: stored weights, or the worst of each live layer's products. */
@@ -58,8 +59,8 @@ export function conclusionOf({ basis, rows }: ModelTable): string {
   const care = careful > 0 ? `, ${careful} of them with care` : "";
   const scope =
     basis === "weights"
-      ? "The errors are of the weights alone. Activations and gradients often decide, so check a live run too."
-      : "Each error is that of the worst of the layer's three products, on one step.";
+      ? `The errors are of the weights alone, and the limit is ${formatError(WEIGHT_LIMITS)}. Activations and gradients often decide, so check a live run too.`
+      : `Each error is the largest in the layer's three matrix multiplications, on one step, and the limit is ${formatError({ sqnrDb: TOLERABLE_DB })}.`;
   const keep = count("keep") > 0 ? `keep ${count("keep")} in high precision and ` : "";
   return `Of ${counted(rows.length, "layer")}, ${keep}convert ${count("convert")} to fp8${care}.${unknown} ${scope}`;
 }
@@ -109,8 +110,8 @@ export function tableAsMarkdown(title: string, table: ModelTable): string {
   return `${blocks.join("\n\n")}\n`;
 }
 
-export function describeDecision({ decision, recipe }: LayerRow): string {
-  return recipe ?? DECISIONS[decision];
+export function describeDecision({ decision, recipe, results }: LayerRow): string {
+  return results.find((it) => it.recipe === recipe)?.label ?? DECISIONS[decision];
 }
 
 /** Names come from files, and must not become links, HTML or new cells. */

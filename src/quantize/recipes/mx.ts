@@ -5,6 +5,13 @@ const BLOCK = 32;
 const ELEMENTS = [E4M3FN, E5M2, E2M3FN, E3M2FN, E2M1FN];
 const MODES = ["floor", "ceil", "even", "rceil"] as const;
 type Mode = (typeof MODES)[number];
+/** How each mode gets a power of two from a block's largest value. */
+const MODE_LABELS: Record<Mode, string> = {
+  floor: "largest value rounded down",
+  ceil: "largest value rounded up",
+  even: "largest value rounded to nearest",
+  rceil: "scale rounded up",
+};
 
 const MANTISSA = 0x7fffff;
 const INFINITY_BITS = 0x7f800000;
@@ -21,7 +28,7 @@ export const mx: RecipeFamily = ({ torchao = "0.18" }) =>
   ELEMENTS.flatMap((format) =>
     MODES.map((mode) => ({
       name: `mx:${format.name}:${mode}`,
-      label: `mxfp${format.bits} e${format.exponentBits}m${format.mantissaBits} ${mode}`,
+      label: `mxfp${format.bits} e${format.exponentBits}m${format.mantissaBits} (${MODE_LABELS[mode]})`,
       format,
       overflow: "saturate",
       clipsByDesign: mode === "floor" || mode === "even",
