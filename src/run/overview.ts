@@ -71,7 +71,7 @@ export function nextSteps({ status, isAttached, isAtFault, hasCause }: Situation
         return { actions: [goOn, { label: "Next Training Step", command: "nextStep" }] };
       }
       return {
-        hint: "What If replays this step in higher precision.",
+        hint: "Would higher precision cure this step?",
         actions: [{ label: "What If…", command: "whatIf" }, goOn],
       };
     case "live":

@@ -164,6 +164,12 @@ export class Editor {
       await this.page.evaluate("document.activeElement?.blur()");
       await this.page.keyboard.press("F1");
       await widget.locator("input[type=text]").fill(query, { timeout: 2000 });
+      await row.first().waitFor({ timeout: 3000 });
+      // Late results reorder the list, and a click on its way would then land on another row.
+      const list = widget.locator(".quick-input-list");
+      for (let before = ""; before !== (await list.innerText()); await setTimeout(100)) {
+        before = await list.innerText();
+      }
       await row.first().click({ timeout: 3000 });
     });
     // The row lay over the editor's tabs, and a tab's tooltip would replace any other hover.

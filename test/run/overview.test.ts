@@ -88,7 +88,12 @@ test.each([
   [[clean, spoiled, spoiled], "0.pt", true, "2 newer saves cannot be trusted."],
   [[clean, unread], "0.pt", true, "1 newer save not audited."],
   [[unread, spoiled], undefined, false, "1 save cannot be trusted. 1 save not audited."],
-  [[clean, clean, clean], "20.pt", true, "It was saved after the error on step 15."],
+  [
+    [clean, clean, clean],
+    "20.pt",
+    true,
+    "It was saved after the error on step 15. The last before that is 10.pt.",
+  ],
   [[audited(["weights-only", "info"])], "0.pt", false, expect.stringContaining("only weights")],
 ])("the last clean checkpoint, case %#", (conditions, label, isClean, note) => {
   const saves = conditions.map((condition, at) => ({
@@ -105,4 +110,20 @@ test("steps on NaN weights are not drawn as training", () => {
   const processes = alone(...nan, { ...finished(13), after: 3 });
   const [lane] = timelineOf(tell(processes), processes).lanes;
   expect(lane?.spans.at(-1)).toMatchObject({ kind: "nonFinite", from: 10, to: 13 });
+});
+
+test("skipped steps with a NaN loss are drawn too, in a bounded number of spans", () => {
+  const steps = Array.from({ length: 20_000 }, (_, at) => ({
+    type: "step",
+    after: 1 + at,
+    step: 10 + at,
+    ...(at % 2 === 0 ? { loss: "NaN", skipped: true } : { loss: 1 }),
+  }));
+  const processes = [rankOf({ rank: 0, ranks: 1, later: steps })];
+  const drawn = (window?: [number, number]) =>
+    timelineOf(tell(processes, "live"), processes, { window }).lanes[0]?.spans.filter(
+      ({ kind }) => kind === "nonFinite",
+    );
+  expect(drawn()).toMatchObject([{ from: 10, to: 20_009 }]);
+  expect(drawn([10, 20])).toHaveLength(5);
 });

@@ -69,6 +69,9 @@ export function HeadroomView({ map }: { map: HeadroomMap }) {
         <span>
           <span class="swatch overflow">×</span> overflow
         </span>
+        <span>
+          <span class="swatch unknown" /> NaN, or not measured
+        </span>
         {roomier > 0 && (
           <span class="unit">{counted(roomier, "layer")} with more headroom not shown</span>
         )}
@@ -78,7 +81,7 @@ export function HeadroomView({ map }: { map: HeadroomMap }) {
 }
 
 function Cell({ cell, tip }: { cell: HeadroomCell; tip: string }) {
-  if (cell === null) return <td data-tip={tip} />;
+  if (cell === null) return <td class="unknown" data-tip={tip} />;
   if (cell === "overflow") {
     return (
       <td class="overflow" data-tip={tip}>
@@ -90,9 +93,7 @@ function Cell({ cell, tip }: { cell: HeadroomCell; tip: string }) {
 }
 
 function describeCell(cell: HeadroomCell): string {
-  return typeof cell === "number"
-    ? `${cell.toFixed(1)} bits`
-    : (cell ?? "no finite output measured");
+  return typeof cell === "number" ? `${cell.toFixed(1)} bits` : (cell ?? "NaN, or not measured");
 }
 
 function shade(bits: number) {

@@ -118,7 +118,7 @@ function Checkpoint({ link, isClean, note, ask }: CheckpointLine & { ask: Ask })
             <Breakable text={link.label} />
           </Link>
         )}{" "}
-        <span class="muted">{note}</span>
+        <span class="muted note">{note}</span>
       </span>
     </p>
   );

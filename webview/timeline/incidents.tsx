@@ -25,7 +25,7 @@ export function IncidentList({ incidents, opener, zoomTo }: IncidentsProps) {
       <h2>
         Incidents <span class="muted">crashes, kills, hangs, rollbacks and slow ranks</span>
       </h2>
-      {incidents.length === 0 && <p class="muted">There was none.</p>}
+      {incidents.length === 0 && <p class="muted">None in this run.</p>}
       {incidents.map(({ title, outcome, isGrave, window, stages, notes }, index) => (
         <article key={index} class={isGrave ? "grave" : undefined}>
           <h3>

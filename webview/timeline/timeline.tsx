@@ -61,7 +61,10 @@ export function TimelinePlot({ timeline, opener, onView }: TimelineProps) {
           {goodput ? (
             <>
               {goodput}.{" "}
-              <span class="muted">Goodput is the share of time spent on useful steps.</span>
+              <span class="muted">
+                That is the share of time that was not lost. Pauses, and steps that a loss scaler
+                skipped and got past, do not count as lost.
+              </span>
             </>
           ) : (
             "Too few steps were recorded to tell how much time was lost."

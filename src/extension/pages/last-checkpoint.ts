@@ -25,12 +25,14 @@ export function lastCheckpoint(
   const pending = newer.filter(isPending).length;
   const unfit = newer.length - pending;
   const noun = best ? "newer save" : "save";
+  const isAfterError = (best?.step ?? -Infinity) > (errorStep ?? Infinity);
+  const before = saves.findLast(
+    (it) => verdictOf(it)?.isClean && (it.step ?? Infinity) <= (errorStep ?? -Infinity),
+  );
   const sentences = [
     best && best !== clean && `It is ${verdictOf(best)?.words}.`,
-    best?.step !== undefined &&
-      errorStep !== undefined &&
-      best.step > errorStep &&
-      `It was saved after the error on step ${errorStep}.`,
+    isAfterError && `It was saved after the error on step ${errorStep}.`,
+    isAfterError && before && `The last before that is ${checkpointName(before.path)}.`,
     unfit > 0 && `${counted(unfit, noun)} cannot be trusted.`,
     pending > 0 && `${counted(pending, noun)} not audited.`,
     !clean && missing > 0 && `${counted(missing, "save")} deleted or elsewhere.`,

@@ -35,7 +35,7 @@ export function layerItem(layer: Layer, { isInDoubt, hasBreakpoint }: LayerMarks
   const description = joinParts([
     // A narrow sidebar cuts off the end.
     hasBreakpoint && "◆ breakpoint",
-    ...(health.kind === "faulty" || health.kind === "promoted" ? [state, dtypes] : [dtypes, state]),
+    ...(health.kind === "unmeasured" ? [dtypes, state] : [state, dtypes]),
     layer.class !== name && layer.class,
   ]);
   const spoken = joinParts([layerTitle(layer), description]);

@@ -30,7 +30,7 @@ export function goodputOf(
     ...replicas.flat().flatMap(({ processes }) => {
       // Ranks share their weights, so one of them tells.
       const process = processes.find(({ metrics }) => metrics.table.nonFinite.size > 0);
-      return process ? nonFiniteLosses(process, clock) : [];
+      return process ? nonFiniteStretches(process, clock).filter(({ isLost }) => isLost) : [];
     }),
   ];
   let [start, end] = [Infinity, losses.reduce((latest, { to }) => Math.max(latest, to), -Infinity)];
@@ -61,21 +61,24 @@ export function goodputOf(
 
 /**
  * The stretches of steps that were not finite. One that a loss scaler skipped and came out of left
- * the weights sound, and is not lost.
+ * the weights sound, and is not `isLost`.
  */
-export function nonFiniteLosses(process: ProcessState, clock: RunClock): Loss[] {
+export function nonFiniteStretches(
+  process: ProcessState,
+  clock: RunClock,
+): (Loss & { isLost: boolean })[] {
   const { nonFinite, skipped, times } = process.metrics.table;
   return [...nonFinite].flatMap((first) => {
     if (nonFinite.has(first - 1)) return [];
     let [end, wasWritten] = [first, false];
     for (; nonFinite.has(end); end++) wasWritten ||= !skipped.has(end);
     const neverEnds = end === times.length && end - first > 1;
-    if (!wasWritten && !neverEnds) return [];
     // A row's time is that of its update, so its step began at the row before.
     const [from, to] = [times[Math.max(0, first - 1)], times[end - 1]] as [number, number];
     return {
       process,
       reason: "nonFinite",
+      isLost: wasWritten || neverEnds,
       from: clock.at(process, from),
       to: clock.at(process, to),
     };

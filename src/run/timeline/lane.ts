@@ -5,7 +5,7 @@ import { formatDuration } from "../duration";
 import { groupBy, type RunClock } from "../incidents/attempts";
 import { describeIncident, describePhase } from "../incidents/describe";
 import { fateOf, openStallOf } from "../incidents/fate";
-import { nonFiniteLosses } from "../incidents/goodput";
+import { nonFiniteStretches } from "../incidents/goodput";
 import type { Incident, Loss, Place } from "../incidents/incident";
 import type { Story } from "../incidents/story";
 import { describeSupervision } from "../incidents/supervision";
@@ -43,7 +43,7 @@ export function laneOf(processes: ProcessState[], { incidents, controllers, cloc
       ...lost("down").map((loss) => lossSpan(loss, "down")),
       ...processes.flatMap((process) => lifeSpans(process, clock)),
       ...processes
-        .flatMap((it) => nonFiniteLosses(it, clock))
+        .flatMap((it) => nonFiniteStretches(it, clock))
         .map((it) => lossSpan(it, "nonFinite")),
       ...lost("redone").map((loss) => lossSpan(loss, "redone")),
       ...own.flatMap(lagSpan),

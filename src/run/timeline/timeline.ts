@@ -15,7 +15,7 @@ import type { ProcessState } from "../process";
 import { findingsOf, isFault } from "../run";
 import { curvesOf } from "./curves";
 import { laneOf, lanesOf } from "./lane";
-import type { IncidentCard, Lane, Link, Mark, Timeline, TimelineView, Window } from "./model";
+import type { IncidentCard, Lane, Link, Mark, Span, Timeline, TimelineView, Window } from "./model";
 
 /** A job with no more ranks than this folds none away. */
 const SMALL_JOB = 8;
@@ -118,11 +118,24 @@ function within(
   });
   return {
     label: lane.label,
-    spans: lane.spans
+    spans: joinNonFinite(lane.spans, (to - from) / places / BUCKETS_PER_MARK)
       .filter((span) => span.to > Math.max(from, span.from) && span.from < to)
       .map((span) => ({ ...span, from: since(span.from), to: since(span.to) })),
     marks: marks.sort((a, b) => a.time - b.time),
   };
+}
+
+/** Stretches of NaN that are less than `gap` apart become one, since a run may have thousands. */
+function joinNonFinite(spans: Span[], gap: number): Span[] {
+  const joined: Span[] = [];
+  for (const span of spans) {
+    const last = joined.at(-1);
+    const isNear = last && span.from >= last.from && span.from - last.to < gap;
+    if (isNear && last.kind === "nonFinite" && span.kind === "nonFinite") {
+      joined[joined.length - 1] = { ...last, to: span.to, text: "several steps with NaN or Inf" };
+    } else joined.push(span);
+  }
+  return joined;
 }
 
 function cardOf(incident: Incident, since: (time: number) => number): IncidentCard {
