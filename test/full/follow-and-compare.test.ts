@@ -123,6 +123,7 @@ test("a trainer that has gone NaN is B, and its tied weights are not missing", a
     await verdict.getByText(/^B holds .* NaN/).waitFor();
     expect(await verdict.innerText()).toMatch(/Tied weights are saved once in A/);
     expect(await verdict.innerText()).not.toMatch(/Only B has "\d|Never moved/);
+    await page.getByRole("row", { name: /2\.weight .*NaN in B, tied/ }).waitFor();
     await editor.screenshot("compare-trainer");
   } finally {
     writeFileSync(at("stop"), "");

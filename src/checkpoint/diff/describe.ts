@@ -59,6 +59,7 @@ function describeStatus(row: TensorDiff): string {
   const { status, a, b, roundedTo, neverMoved } = row;
   const sides = [a?.nonFinite && "A", b?.nonFinite && "B"].filter(Boolean).join(" and ");
   const only = `only in ${a ? "A" : "B"}`;
+  if (sides && status === "tied") return `${kindsOf([a, b])} in ${sides}, tied`;
   if (sides) return a && b ? `${kindsOf([a, b])} in ${sides}` : `${kindsOf([a, b])}, ${only}`;
   if (roundedTo) return `rounded to ${shortDtype(roundedTo)}`;
   if (status === "tied" || status === "constant") return `${status}, ${only}`;
