@@ -4,13 +4,19 @@ import { addDefects, type Checkpoint } from "./checkpoint";
 import { unfinished } from "./failures";
 import { isObject, optionalJson, readJsonObject } from "./json";
 import { partsIn, readBundle } from "./layouts/bundle";
-import { isDeepSpeedPart, latestTag, readDeepSpeed, readDeepSpeedTag } from "./layouts/deepspeed";
-import { isDistributedPart, readDistributed } from "./layouts/distributed";
+import { latestTag, readDeepSpeed, readDeepSpeedTag } from "./layouts/deepspeed";
+import { readDistributed } from "./layouts/distributed";
 import {
   isDistributedSafetensors,
   readDistributedSafetensors,
 } from "./layouts/distributed-safetensors";
-import { bundledFiles, isSave, SAVE_FOLDER } from "./layouts/file-names";
+import {
+  bundledFiles,
+  isDeepSpeedPart,
+  isDistributedPart,
+  isSave,
+  SAVE_FOLDER,
+} from "./layouts/file-names";
 import { isOffloadFolder, isOffloadIndex, readOffload, readOffloadFolder } from "./layouts/offload";
 import { componentsIn, isPipeline, readPipeline } from "./layouts/pipeline";
 import { readShards } from "./layouts/sharded";

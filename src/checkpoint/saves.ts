@@ -1,6 +1,11 @@
-import { isDeepSpeedPart } from "./layouts/deepspeed";
-import { isDistributedPart } from "./layouts/distributed";
-import { bundledFiles, FSDP_FOLDER, RANDOM_STATE, SAVE_FOLDER } from "./layouts/file-names";
+import {
+  bundledFiles,
+  FSDP_FOLDER,
+  isDeepSpeedPart,
+  isDistributedPart,
+  RANDOM_STATE,
+  SAVE_FOLDER,
+} from "./layouts/file-names";
 
 function split(path: string) {
   const name = path.replace(/.*[\\/]/, "");

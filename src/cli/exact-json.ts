@@ -9,8 +9,11 @@ export function toExactJson(value: unknown): string {
   if (Number.isFinite(value)) return String(value);
   if (Array.isArray(value)) return `[${value.map(toExactJson).join(", ")}]`;
   if (typeof value !== "object" || value === null) return toJson(value);
-  const fields = Object.entries(value)
-    .filter(([, field]) => field !== undefined)
-    .map(([key, field]) => `${JSON.stringify(key)}: ${toExactJson(field)}`);
-  return `{${fields.join(", ")}}`;
+  let fields = "";
+  for (const key of Object.keys(value)) {
+    const field = (value as Record<string, unknown>)[key];
+    if (field !== undefined)
+      fields += `${fields && ", "}${JSON.stringify(key)}: ${toExactJson(field)}`;
+  }
+  return `{${fields}}`;
 }

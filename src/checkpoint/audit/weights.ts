@@ -2,7 +2,7 @@
 import { elementCount } from "../../numeric/tensor";
 import { formatShape } from "../../protocol/format";
 import type { Checkpoint, StoredTensor } from "../checkpoint";
-import { COMPANION, SHARD } from "../layouts/file-names";
+import { COMPANION, isDeepSpeedPart, SHARD } from "../layouts/file-names";
 import { OFFLOAD_FORMAT } from "../layouts/offload";
 import { IN_MEMORY_FORMAT } from "../remote";
 import { isParameterName, roleOf } from "../roles";
@@ -14,7 +14,6 @@ const GATHER =
 const MODEL_KEY = /^(\w*model\w*|\w*state_dict|net(work)?|module|weights|params)$/;
 /** Unlike `model_args` or `model_ema`, these are never empty in a sound save. */
 const WEIGHTS_KEY = /^(model|(model_)?state_dict|model_state)$/;
-const DEEPSPEED_PART = /_(model|optim)_states\.pt$/;
 
 const isSaved = ({ format }: Checkpoint) => ![IN_MEMORY_FORMAT, OFFLOAD_FORMAT].includes(format);
 
@@ -41,7 +40,7 @@ function holdsWeights({ tensors, metadata }: Checkpoint): boolean {
 export const noWeights: Rule = ({ checkpoint }) => {
   const { name, tensors, metadata, defects = [] } = checkpoint;
   if (!isSaved(checkpoint)) return [];
-  if (SHARD.test(name) || DEEPSPEED_PART.test(name)) return [onePart("one shard")];
+  if (SHARD.test(name) || isDeepSpeedPart(name)) return [onePart("one shard")];
   // The reader has then said which file is missing.
   if (holdsWeights(checkpoint) || defects.some(({ severity }) => severity === "error")) return [];
   const emptyKey = [...metadata].find(
@@ -82,7 +81,7 @@ function isUngathered(tensor: StoredTensor): boolean {
 }
 
 export const ungathered: Rule = ({ checkpoint }) => {
-  const isShard = DEEPSPEED_PART.test(checkpoint.name);
+  const isShard = isDeepSpeedPart(checkpoint.name);
   const tensors = isSaved(checkpoint) && !isShard ? checkpoint.tensors.filter(isUngathered) : [];
   if (!tensors[0]) return [];
   const message = `The weights were saved while they were sharded across ranks: ${naming(tensors)} ${tensors.length > 1 ? "have shapes such as" : "has the shape"} ${formatShape(tensors[0].shape)}.`;

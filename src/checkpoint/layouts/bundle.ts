@@ -10,12 +10,14 @@ import { sortedNames } from "../order";
 import { type Folder, listedFile } from "../source";
 import { missingConfig } from "../trainers/pretrained";
 import { missingFromSave } from "../trainers/save";
-import { isDeepSpeedPart, latestTag, readDeepSpeed } from "./deepspeed";
-import { isDistributedPart, readDistributed } from "./distributed";
+import { latestTag, readDeepSpeed } from "./deepspeed";
+import { readDistributed } from "./distributed";
 import {
   ACCELERATE_EXTRA,
   COMPANION,
   FSDP_FOLDER,
+  isDeepSpeedPart,
+  isDistributedPart,
   isModelFile,
   isSave,
   NUMBERED,

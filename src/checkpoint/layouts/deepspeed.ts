@@ -13,12 +13,11 @@ import { dig, entriesOf, itemsOf, type Pickled } from "../torch/pickled";
 import { shapeOf, tensorOf } from "../torch/tensors";
 import { missingFromDeepSpeed, missingLatest } from "../trainers/deepspeed";
 import { concatenated, partOf } from "../views/joined";
+import { isDeepSpeedPart } from "./file-names";
 
 const MODEL = /^(?:zero_pp_rank_\d+_)?(mp_rank_\d+)_model_states\.pt$/;
 const ZERO = /zero_pp_rank_\d+_(mp_rank_\d+)_optim_states\.pt$/;
 const MAX_TAG_BYTES = 1024;
-
-export const isDeepSpeedPart = (file: string) => /_(model|optim)_states\.pt$/.test(file);
 
 function readLatest(folder: Folder): string | undefined {
   const latest = folder.file("latest");

@@ -21,12 +21,7 @@ import { dig, entriesOf, Instance, itemsOf, type Pickled } from "../torch/pickle
 import { dtypeOf, shapeOf, tensorOf } from "../torch/tensors";
 import { LIGHTNING_REST, missingLightningRest } from "../trainers/lightning";
 import { assembled, type Chunk } from "../views/joined";
-
-/** Ranks that save without collectives each write a metadata file of their own. */
-const METADATA = /^(__\d+)?\.metadata$/;
-const DATA = /\.distcp$/;
-
-export const isDistributedPart = (file: string) => METADATA.test(file) || DATA.test(file);
+import { DISTRIBUTED_METADATA, isDistributedPart } from "./file-names";
 
 interface Item {
   /** Undefined for an item that is no tensor. */
@@ -51,7 +46,7 @@ export function readDistributed(folder: Folder): Checkpoint {
   const files = folder.files();
   const names = files.includes(".metadata")
     ? [".metadata"]
-    : files.filter((it) => METADATA.test(it));
+    : files.filter((it) => DISTRIBUTED_METADATA.test(it));
   if (names.length === 0) {
     const defect =
       "it has .distcp files but not the hidden .metadata, which is written last and which a copy with * leaves behind";

@@ -1,7 +1,6 @@
-// The names under which `save_pretrained`, the Trainer and Accelerate write a checkpoint's parts.
+// The names under which each library writes a checkpoint's parts.
 // Only in a folder do names matter: they say which file is which.
 import type { Folder } from "../source";
-import { isDeepSpeedPart } from "./deepspeed";
 
 export const INDEX = /\.(safetensors|bin)\.index(\.\w+)?\.json$/;
 export const SHARD = /-\d{5}-of-\d{5}(\.\w+)?\.(safetensors|bin)$/;
@@ -22,6 +21,13 @@ export const FSDP_FOLDER = /^(pytorch_model_fsdp|optimizer)_\d+$/;
 export const SAVE_FOLDER = /^(tmp-)?checkpoint[-_]\d+$/;
 /** One of a series of saves, by any trainer. */
 export const NUMBERED = /(step|epoch|iter|iteration|checkpoint|ckpt)s?[-_=]?\d+/i;
+/** Ranks that save without collectives each write a metadata file of their own. */
+export const DISTRIBUTED_METADATA = /^(__\d+)?\.metadata$/;
+
+export const isDistributedPart = (file: string) =>
+  DISTRIBUTED_METADATA.test(file) || file.endsWith(".distcp");
+
+export const isDeepSpeedPart = (file: string) => /_(model|optim)_states\.pt$/.test(file);
 
 export const isModelFile = (file: string) =>
   INDEX.test(file) || SHARD.test(file) || WEIGHTS.test(file);

@@ -1,7 +1,7 @@
 import type { Stats } from "node:fs";
 import { readdir, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
-import { isDistributedPart } from "../../checkpoint/layouts/distributed";
+import { isDistributedPart } from "../../checkpoint/layouts/file-names";
 
 /** What changes whenever a checkpoint is written to. */
 export interface Stamp {
