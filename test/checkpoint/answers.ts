@@ -69,9 +69,16 @@ export function findingsOf(...args: string[]): string[] {
 }
 
 /** One audit of the checkpoints in a folder, or of those named. They come by their paths in it. */
-export function verdictsIn(folder: string, ...names: string[]) {
+export async function verdictsIn(folder: string, ...names: string[]) {
   const paths = names.length > 0 ? names.map((name) => join(folder, name)) : [folder];
-  const audited = ulpscope("audit", ...paths);
+  // This one does not block, since on a busy machine a long series takes over a minute.
+  const audited = JSON.parse(
+    await new Promise<string>((resolve) => {
+      execFile(process.execPath, [cli, "audit", ...paths, "--json"], (_, stdout) =>
+        resolve(stdout),
+      );
+    }),
+  );
   expect(audited.error).toBeUndefined();
   const checkpoints: { path: string; clean: boolean; verdict: string }[] = audited.checkpoints;
   const all: Record<string, string>[] = audited.findings;

@@ -10,8 +10,8 @@ beforeAll(async () => {
   folder = await written("checkpoint/write_spoiled.py");
 });
 
-test("a NaN is found wherever a pickle holds it", () => {
-  const [hidden, sound] = [verdictsIn(at("hidden")), verdictsIn(at("sound"))];
+test("a NaN is found wherever a pickle holds it", async () => {
+  const [hidden, sound] = [await verdictsIn(at("hidden")), await verdictsIn(at("sound"))];
   expect(hidden.size).toBe(40);
   for (const [name, { findings, clean }] of hidden) {
     expect.soft(findings.join(), name).toMatch(/^error non-finite/);
@@ -85,9 +85,9 @@ describe("audit", () => {
     ["padded.safetensors", ["info zero-rows"], true],
     ["legacy_tail.pt", ["error zero-tail"], false],
   ];
-  let verdicts: ReturnType<typeof verdictsIn>;
-  beforeAll(() => {
-    verdicts = verdictsIn(folder, ...CASES.map(([name]) => name));
+  let verdicts: Awaited<ReturnType<typeof verdictsIn>>;
+  beforeAll(async () => {
+    verdicts = await verdictsIn(folder, ...CASES.map(([name]) => name));
   });
 
   test.each(CASES)("%s: %j", (name, findings, clean) => {
