@@ -101,7 +101,9 @@ def main() -> None:
     if args.train:
         train(args.train)
         return
-    print("| Run | Plain, MiB | Audits | With the probe | Ratio | Seconds at the update | Findings |")
+    print(
+        "| Run | Plain, MiB | Audits | With the probe | Ratio | Seconds at the update | Findings |"
+    )
     for scenario in [args.only] if args.only else SCENARIOS:
         plain, _ = measure(scenario)
         for flags in ([], ["--no-audits"]):

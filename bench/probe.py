@@ -24,6 +24,7 @@ from typing import NamedTuple
 WARM_UP = 5
 STEPS_IN_A_GPU_TURN = 10
 BASELINE, CONTROL, PROBE = "no tool", "no tool, again", "Ulpscope"
+MODELS = ["reference", "host-bound", "many-modules", "1b"]
 OTHERS = ["detect_anomaly", "DebugUnderflowOverflow"]
 
 
@@ -57,12 +58,15 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
     for _ in range(WARM_UP):
         step()
     rest()
+    idle = 0.0
     if tool == PROBE:
+        from ulpscope.core import clock as clocks
         from ulpscope.session import Session
 
-        # Steady state: the seconds that audits get at start-up are spent. Later audits count.
-        budget = Session._shared._training.auditing.budget
-        budget._balance, budget._as_of = 0.0, time.monotonic()
+        # Steady state: the seconds that audits and traces get at start-up are spent.
+        context = Session._shared._probe.context
+        context.audits._balance, context.tracing._budget = 0.0, None
+        clocks.timer = lambda: time.perf_counter() - idle  # The others' turns earn no audits.
     if on_cpu and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     pipe.send(None)
@@ -71,8 +75,7 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
     clock = time.process_time if on_cpu else time.perf_counter
     idle_since = time.monotonic()
     while steps := pipe.recv():
-        if tool == PROBE:
-            budget._as_of += time.monotonic() - idle_since  # the others' turns earn no audits
+        idle += time.monotonic() - idle_since
         started = clock()
         loss = [step() for _ in range(steps)][-1].item()
         seconds = clock() - started
@@ -153,7 +156,7 @@ def peak_mib() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=["reference", "1b"], default="reference")
+    parser.add_argument("--model", choices=MODELS, default="reference")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=200)

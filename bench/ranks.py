@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from reference_model import build
 
-from ulpscope.ranks.fingerprint import fingerprints
+from ulpscope.observe.fingerprint import fingerprints
 
 
 def least_cpu_seconds(work: Callable[[], object], runs: int) -> float:

@@ -22,6 +22,10 @@ SIZES = {
     "reference": Size(4, 384, 1024, 6, 2048, (4, 256)),
     # The reference model leaves a GPU idle. This one, of 1.2 billion parameters, keeps it busy.
     "1b": Size(22, 2048, 5632, 16, 32000, (8, 2048)),
+    # Its step is all host time, as a step is on a GPU that waits for its kernels to be launched.
+    "host-bound": Size(32, 16, 32, 2, 64, (1, 8)),
+    # The same, with 20,012 modules.
+    "many-modules": Size(1539, 16, 32, 2, 64, (1, 8)),
 }
 
 
@@ -67,6 +71,8 @@ def build(
             loss: torch.Tensor = model(input_ids=tokens, labels=tokens).loss
         optimizer.zero_grad()
         loss.backward()
+        if size == "host-bound":
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         return loss.detach()
 

@@ -6,9 +6,9 @@ import time
 
 import torch
 
-from ulpscope.link.allowance import Allowance
 from ulpscope.link.events import EventLog
 from ulpscope.link.folder import RunFolder
+from ulpscope.link.quota import Quota
 from ulpscope.link.record import Record
 
 torch.set_num_threads(1)
@@ -32,7 +32,7 @@ with tempfile.TemporaryDirectory() as scratch:
         record_step()
         return 1e3 * (time.perf_counter() - began)
 
-    while (size := folder.record.stat().st_size) < 2 * Allowance().bytes:
+    while (size := folder.record.stat().st_size) < 2 * Quota().bytes:
         for _ in range(1000):
             record_step()
     usual = [step() for _ in range(3000)]

@@ -3,8 +3,8 @@
 import textwrap
 from pathlib import Path
 
-import ulpscope.silent.checks  # noqa: F401 - each check describes its own kind
-from ulpscope.diagnose.kinds import ALL, NON_FINITE_KINDS, Kind
+import ulpscope.wiring  # noqa: F401 - each check describes its own kind
+from ulpscope.core.kinds import ALL, NON_FINITE_KINDS, Kind
 
 PAGE = Path(__file__).parents[1] / "docs" / "findings.md"
 

@@ -1,7 +1,7 @@
 // `npm test`; with --full, `npm run test:full`; and likewise --cuda and --oldest.
 import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { delimiter, join } from "node:path";
+import { delimiter, dirname, join } from "node:path";
 import { findChromium } from "./chromium.mjs";
 import { findCodeServer, oldestCodeServerFolder } from "./code-server.mjs";
 import { oldestPython } from "./oldest-python.mjs";
@@ -49,6 +49,7 @@ announce("Linting");
 tool("biome", ["ci", "--error-on-warnings"]);
 run(venvPython, ["-m", "ruff", "check"]);
 run(venvPython, ["-m", "ruff", "format", "--check"]);
+run(join(dirname(venvPython), "lint-imports"), ["--no-cache"], inPython);
 
 announce("Checking types");
 tool("tsc", ["-p", "."]);

@@ -40,6 +40,6 @@ def under(probe, script):
 
 def declared_names():
     """The private names in the strings of torch_internals.py, and what is taken from each."""
-    source = (PROBE / "torch_internals.py").read_text(encoding="utf-8")
+    source = (PROBE / "core" / "torch_internals.py").read_text(encoding="utf-8")
     strings = " ".join(re.findall(r'"((?:torch[.:]|_)[\w.:]+)"', source))
     return sorted({*re.findall(r"\b_[a-z]\w+", strings), *re.findall(r":(\w+)\b(?!\.)", strings)})

@@ -95,16 +95,16 @@ def test_a_compiled_model_is_compiled_once(train):
     "victim",
     [
         "observe.audit.Audit.leave",
-        "silent.fp8.Fp8Range.layer_output",
-        "silent.checks.Checks.enter",
-        "training.take_vitals",
-        "diagnose.model_call.ModelCall.finish",
+        "checks.fp8.Fp8Range.layer_output",
+        "checks.silent.SilentChecks.enter",
+        "step.steps.take_vitals",
+        "replay.model_call.ModelCall.finish",
     ],
 )
 def test_an_error_in_the_probe_is_said_once_and_training_goes_on(start, train, victim):
     script = f"""
-        import runpy, unittest.mock
-        unittest.mock.patch("ulpscope.{victim}", side_effect=RuntimeError("broken")).start()
+        import runpy, tampering
+        tampering.break_function({victim!r})
         runpy.run_path({str(HEALTHY)!r})
     """
     run = start(script).finish()

@@ -84,9 +84,8 @@ def test_a_layer_breakpoint_on_one_rank_holds_all_before_the_same_update(start):
 
 
 def test_a_rank_that_has_passed_the_update_shows_as_held_and_can_step(start):
-    large = "import ulpscope.ranks.holds as holds; holds._MOST_TO_MEET_ON_EVERY_STEP = 0"
-    body = f"""
-    {large}
+    body = """
+    import tampering; tampering.stop_as_in_a_large_job()
     while not os.path.exists("attached"): time.sleep(0.01)
     model = DDP(model)
     opt = torch.optim.AdamW(model.parameters())

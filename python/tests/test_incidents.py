@@ -12,11 +12,7 @@ from ranks import workers
 from trainer import FIXTURES, HANG_SECONDS, wait_for
 
 # As on a rank of a large job.
-THIN = """
-import ulpscope.pacing, ulpscope.session
-ulpscope.pacing.Stride._SHARE_IN_FULL = 0
-ulpscope.session.Session._shared._record.allowance.stride = 16
-"""
+THIN = "\nimport tampering; tampering.record_as_in_a_large_job()\n"
 
 
 @pytest.fixture
@@ -116,11 +112,11 @@ assert signal.signal(signal.SIGTERM, leave) is leave
 
 def test_what_a_handler_raises_inside_the_probe_reaches_the_script(job):
     script = loop("""
-        import ulpscope.incidents.progress as progress
+        import tampering
         def refuse(number, frame):
             raise TimeoutError("preempted")
         signal.signal(signal.SIGTERM, refuse)
-        progress.Progress.update_begins = lambda *_: signal.raise_signal(signal.SIGTERM)
+        tampering.signal_inside_the_probe(signal.SIGTERM)
     """)
     assert job.run(script) == [1]
     assert job.incident()["cause"] == "rank 0 got SIGTERM and raised TimeoutError: preempted"

@@ -30,16 +30,7 @@ def test_large_batches_inside_objects_are_not_kept(train):
 
 
 def test_replays_of_many_micro_batches_end_on_time(train):
-    setup = """
-        import time
-        from ulpscope.diagnose.replay import Replayer
-        now, trace, replays = [time.monotonic()], Replayer.trace, []
-        time.monotonic = lambda: now[0]
-        def slow_trace(*args):
-            replays.append(now.__setitem__(0, now[0] + 0.6))
-            return trace(*args)
-        Replayer.trace = slow_trace
-    """
+    setup = "import tampering; replays = tampering.slow_down_replays(0.6)"
     loop = """
         for _ in range(32):
             F.cross_entropy(model(x), y).backward()
@@ -55,13 +46,7 @@ def test_replays_of_many_micro_batches_end_on_time(train):
 
 
 def test_running_out_of_memory_costs_one_step(train):
-    setup = """
-        import ulpscope.training
-        take_vitals = ulpscope.training.take_vitals
-        ulpscope.training.take_vitals = lambda *args: (
-            torch.empty(1 << 50) if step == 2 else take_vitals(*args)
-        )
-    """
+    setup = "import tampering; tampering.run_out_of_memory(lambda: step == 2)"
     run = train(script(LOG_OF_ZERO, setup=setup))
     (gap,) = run.events("gap")
     assert (gap["part"], gap["step"], gap["unwatched"]) == ("memory", 2, True)
@@ -105,12 +90,7 @@ def test_compiled_blocks_of_a_sharded_model_are_said_to_be_unmeasured(train):
 
 
 def test_a_step_in_a_cuda_graph_is_said_to_be_unwatched(train):
-    setup = """
-        import ulpscope.hooks.gate, ulpscope.observe.operations
-        is_capturing = lambda: step == 3
-        ulpscope.hooks.gate.is_capturing_graph = is_capturing
-        ulpscope.observe.operations.is_capturing_graph = is_capturing
-    """
+    setup = "import tampering; tampering.capture_cuda_graph(lambda: step == 3)"
     gaps = {gap["part"]: gap for gap in train(script(setup=setup)).events("gap")}
     assert gaps["steps in a CUDA graph"]["step"] == 3
     assert gaps["steps in a CUDA graph"]["unwatched"]

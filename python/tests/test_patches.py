@@ -8,7 +8,7 @@ SURVEY = """
     import safetensors.torch, torch.distributed.checkpoint
     warnings.simplefilter("ignore")
     if NAMES is None:
-        from ulpscope.patching import PATCHES
+        from ulpscope.core.patching import PATCHES
         NAMES = sorted({
             f"{it.owner.__module__}:{it.owner.__qualname__}.{it.name}" if isinstance(it.owner, type)
             else f"{it.owner.__name__}:{it.name}" for it in PATCHES

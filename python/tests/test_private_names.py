@@ -11,7 +11,7 @@ import runpy
 import torch
 
 from renamed import PROBE, declared_names
-from ulpscope.torch_internals import FEATURES
+from ulpscope.core.torch_internals import FEATURES
 
 # What the probe does without these is decided where they are used.
 OWNERS = {
@@ -30,7 +30,10 @@ OWNERS = {
 OF_OTHER_LIBRARIES = {"_take_model_step", "_global_grad_norm", "_ForwardRedirection", "_hf_hook"}
 DOCUMENTED = {"_getframe", "_current_frames", "_local"}
 # They have tests of their own, or only list what a replay allows.
-ELSEWHERE = ("ranks", "incidents", "link", "session.py", "state.py", "files.py", "native.py")
+ELSEWHERE = (
+    *("ranks", "incidents", "link", "session.py", "native.py", "monarch.py", "torchft.py"),
+    *("dcp.py", "ddp.py", "fsdp_weights.py", "torch_distributed.py"),
+)
 
 
 def private_names(source):

@@ -1,8 +1,7 @@
 """On a GPU, audits count NaN and Inf only where they have met some. This takes that path."""
 
 AS_ON_A_GPU = """
-    from ulpscope.observe import audit
-    audit._Layer.read = lambda layer, tensor: audit.Reading(tensor, thorough=layer.is_counted)
+    import tampering; tampering.read_layers_as_on_a_gpu()
 
     class Shift(nn.Module):
         def forward(self, x):

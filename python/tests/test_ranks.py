@@ -26,6 +26,7 @@ def assert_began_on(ranks, origin, line):
     for other in ranks[:origin] + ranks[origin + 1 :]:
         (echo,) = other.findings
         assert (echo["kind"], echo["fromRank"]) == ("from-another-rank", origin)
+        assert echo["fromFinding"] == {"process": ranks[origin].start["process"], "id": found["id"]}
 
 
 def test_forked_workers_are_watched_and_their_helpers_are_not(train):
@@ -99,8 +100,8 @@ def test_a_replay_leaves_no_trace_on_any_rank(train, wrap):
     assert sorted(run.stdout.splitlines()) == sorted(train(script, None).stdout.splitlines())
 
 
-def test_a_sharded_model_that_is_too_large_to_lend_is_traced_live(train):
-    wrap = f"import ulpscope.ranks.unsharded as lending; lending.MAX_BYTES = 0; {FSDP}"
+def test_a_sharded_model_that_is_too_large_to_gather_is_traced_live(train):
+    wrap = f"import tampering; tampering.gather_no_weights(); {FSDP}"
     first, second = ranks_of(train(workers(failing(wrap)), ["--no-audits"]))
     (found,), (echo,) = second.findings, first.findings
     assert (found["kind"], found["step"], found["module"]) == ("non-finite", 3, "second")

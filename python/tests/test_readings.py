@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load
 
+from ulpscope.observe.fingerprint import fingerprints
 from ulpscope.observe.measure import Reading
 from ulpscope.observe.safetensors import safetensors_bytes
-from ulpscope.ranks.fingerprint import fingerprints
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 

@@ -120,8 +120,7 @@ def test_ranks_stay_in_step_after_unequal_work(train, aside):
 
 def test_drift_is_still_found_once_fingerprints_have_thinned_out(train):
     body = f"""
-        import ulpscope.ranks.replicas as replicas
-        replicas._SECONDS_PER_EXCHANGE, replicas._MAX_STRIDE = 1.0, 16 << rank
+        import tampering; tampering.compare_replicas_rarely(16 << rank)
         def before(step):
             if (rank, step) == (1, 10): model.module.head.bias.data += 0.5
         model = DDP(model); {ADAM}

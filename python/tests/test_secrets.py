@@ -8,7 +8,7 @@ import torch
 
 from attempts import CLI
 from trainer import FIXTURES
-from ulpscope.redact import hide, is_secret, secrets_among
+from ulpscope.core.redact import hide, is_secret, secrets_among
 
 VECTORS = json.loads((FIXTURES / "protocol" / "secrets.json").read_text(encoding="utf-8"))
 

@@ -101,7 +101,7 @@ def ring(*_):
         signal.raise_signal(signal.SIGALRM)
 rings = [False] * 99 + [True]
 if WATCHED:
-    sys.modules["ulpscope.link.pulse"]._write_at = ring
+    import tampering; tampering.on_heartbeat(ring)
 try:
     fit() if WATCHED else ring()
 except TimeoutError as error:
@@ -112,8 +112,7 @@ import pickle
 watch()
 print(pickle.loads(pickle.dumps(os._exit)) is os._exit, flush=True)
 if WATCHED:
-    sys.modules["ulpscope.incidents.endings"]._EXIT_PATIENCE_SECONDS = 0.1
-    sys.modules["ulpscope.session"].Session._shared._log.lock.acquire()
+    import tampering; tampering.jam_the_log()
 threading.Thread(target=os._exit, args=(9,)).start()
 time.sleep(999)
 """,
@@ -148,20 +147,11 @@ terminate()
 def test_a_slow_folder_is_written_in_the_background(train):
     slow = """
 watch()
-record, writes = sys.modules["ulpscope.session"].Session._shared._record, []
-def slowly(write):
-    def slow_write(*args):
-        writes.append(threading.current_thread() is threading.main_thread())
-        time.sleep(0.005)
-        return write(*args)
-    return slow_write
-pulse = sys.modules["ulpscope.link.pulse"]
-pulse._write_at = slowly(pulse._write_at)
-record._file = type("File", (), {"write": staticmethod(slowly(record._file.write))})
+import tampering
+writes = tampering.slow_down_the_folder()
 fit(300)
 print(sum(writes))
-while "slow folder" not in record._path.read_text() or record.is_behind:
-    time.sleep(0.05)
+tampering.wait_until_recorded("slow folder")
 """
     run = train(f"WATCHED = True{TRAINING}{slow}", flags=None)
     assert int(run.stdout) < 300  # of 1,500

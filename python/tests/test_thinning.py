@@ -15,12 +15,12 @@ import trainer
 from attempts import Job, at, gist, loop, report_of
 from editor import Editor
 from ulpscope.link import events, thinner
-from ulpscope.link.allowance import Allowance
 from ulpscope.link.debugger import Debugger
 from ulpscope.link.folder import RunFolder
+from ulpscope.link.pacing import StepPace
+from ulpscope.link.quota import Quota
 from ulpscope.link.record import Record
 from ulpscope.link.server import Server
-from ulpscope.pacing import StepPace
 
 ALLOWANCE = 40_000
 FINDING = {"id": 0, "kind": "overflow", "severity": "error", "message": "It is.", "fix": "Don't."}
@@ -41,9 +41,9 @@ def no_trainer_to_make_way_for(monkeypatch):
 class Writer:
     """One process's record, on a clock of its own."""
 
-    def __init__(self, folder, rank=0, ranks=1, time=0.0, allowance=ALLOWANCE):
+    def __init__(self, folder, rank=0, ranks=1, time=0.0, quota=ALLOWANCE):
         self.folder = RunFolder(folder, "train.py", rank)
-        self.record = Record(self.folder, Allowance(allowance))
+        self.record = Record(self.folder, Quota(quota))
         self.log = events.EventLog(self.record)
         self.time = 1e9 + time
         place = {**PLACE, "pid": os.getpid()}
@@ -94,7 +94,7 @@ def test_old_metrics_are_thinned_and_the_latest_are_whole(tmp_path):
 
 
 def test_only_metrics_go_and_none_that_belongs_to_a_finding(tmp_path):
-    writer = Writer(tmp_path, allowance=0)
+    writer = Writer(tmp_path, quota=0)
     writer.train(range(1001))
     writer.emit("finding", finding={**FINDING, "step": 777})
     writer.emit("from a later release", step=5)
@@ -160,7 +160,7 @@ def test_what_is_written_meanwhile_is_kept(tmp_path, monkeypatch):
 
 def _killed_in(folder, name):
     writer = Writer(folder)
-    writer.record.pulse.beat(0, "start", 0)
+    writer.record.heartbeat.beat(0, "start", 0)
     writer.train(range(2000))
     original = getattr(os, name)
 
@@ -197,7 +197,7 @@ def test_a_record_that_cannot_be_thinned_stops_growing(tmp_path, monkeypatch, ow
 
     def train(steps):
         for step in steps:
-            pace.record(is_healthy=True, insist=False, step=step, loss=1.0)
+            pace.record(is_healthy=True, force=False, step=step, loss=1.0)
             if step % 500 == 499:
                 writer.record.tick()
                 writer.record.thinner._thread and writer.record.thinner._thread.join()
@@ -249,13 +249,11 @@ def test_a_socket_gives_each_event_once_across_a_thinning(tmp_path, monkeypatch,
 
 def test_a_real_run_thins_its_record_as_it_trains(tmp_path):
     setup = """
-import ulpscope.session
-record = ulpscope.session.Session._shared._record
-record.allowance.bytes = 8000
+import tampering
+tampering.record().quota.bytes = 8000
 STEPS, SAVE_EVERY = 302, 111
 def wait():
-    while '"thinned"' not in record._path.read_text():
-        time.sleep(0.05)
+    tampering.wait_until_recorded('"thinned"')
 """
     job = Job(tmp_path)
     job.run(loop(setup + at("between", 300, "wait(); kill()")))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ranks import records_of
-from ulpscope.ranks.fingerprint import difference, fingerprints
+from ulpscope.observe.fingerprint import difference, fingerprints
 
 SCRIPT = """
     import os
@@ -78,7 +78,7 @@ def test_the_tensor_that_differs_from_the_save_is_named(train, change, severity,
     "saving",
     [
         # As after a dozen saves of a large model, in quick succession.
-        "from ulpscope.pacing import TimeBudget; TimeBudget.has_room = False; fit(1)",
+        "import tampering; tampering.use_up_time_budgets(); fit(1)",
         "torch.save(dict(labels=[]), 'data.pt'); fit(1); torch.load('data.pt')",
     ],
 )

@@ -1,14 +1,12 @@
 """`python -m ulpscope`: runs a script or a module as Python would, under the probe."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import os
 import sys
 from typing import get_args
 
-from .console import say
+from .core.console import say
 from .launch import Target
 from .options import DEFAULT_PAUSE_TIMEOUT, FAULT_EXIT_CODE, OnFault, Options
 from .session import Session

@@ -1,7 +1,5 @@
 """Runs the user's program so that it cannot tell that Python did not start it directly."""
 
-from __future__ import annotations
-
 import builtins
 import importlib.machinery
 import os
@@ -10,7 +8,7 @@ import sys
 import types
 from dataclasses import dataclass
 
-from .console import say
+from .core.console import say
 
 
 @dataclass(frozen=True)

@@ -10,20 +10,21 @@ import socket
 import sys
 from typing import TYPE_CHECKING, ClassVar
 
-from .console import say
-from .gaps import EVERYTHING, NO_STEPS, STEPS, Gaps
-from .imports import when_imported
+from .core.console import say
+from .core.gaps import EVERYTHING, NO_STEPS, STEPS, Gaps
+from .core.imports import when_imported
 from .incidents.dumps import Dumps
 from .incidents.endings import Endings
-from .incidents.monarch import MonarchHooks, actor_rank, is_controller
 from .incidents.placement import Placement, boot, launch
 from .incidents.progress import Progress
 from .incidents.signals import Signals
 from .incidents.watchdog import Watchdog
-from .link.allowance import Allowance
+from .integrations.launchers import read_identity, read_replica
+from .integrations.monarch import Monarch, is_controller
 from .link.debugger import Debugger
 from .link.events import RECORD_FORMAT, EventLog
 from .link.folder import RunFolder
+from .link.quota import Quota
 from .link.record import Record
 from .options import Options
 from .version import __version__
@@ -31,10 +32,8 @@ from .version import __version__
 if TYPE_CHECKING:
     import torch
 
-    from .hooks import Gate
+    from .integrations.integration import Probe
     from .link.server import Server
-    from .ranks.job import Job
-    from .training import Training
 
 
 class Session:
@@ -50,14 +49,12 @@ class Session:
         self._pid = os.getpid()
         self._options = options
         self._waits = options.wait
-        self._training: Training | None = None
-        self._gate: Gate | None = None
-        self._job: Job | None = None
+        self._probe: Probe | None = None  # from the time that torch is imported
         self.is_launcher = False  # its workers do the training
 
-        self._rank, world_size = _rank_and_world_size(options.worker_index or 0)
-        self._folder = RunFolder(options.dir, script, self._rank)
-        self._record = Record(self._folder, Allowance.of(self._rank, world_size))
+        self._identity = identity = read_identity(options.worker_index or 0)
+        self._folder = RunFolder(options.dir, script, identity.rank)
+        self._record = Record(self._folder, Quota.of(identity.rank, identity.world_size))
         self._log = EventLog(self._record)
         self._gaps = Gaps(self._log)
         self._debugger = Debugger(self._log)
@@ -65,8 +62,8 @@ class Session:
             "start",
             format=RECORD_FORMAT,
             process=self._folder.process,
-            rank=self._rank,
-            worldSize=world_size,
+            rank=identity.rank,
+            worldSize=identity.world_size,
             host=socket.gethostname(),
             boot=boot(),
             pid=self._pid,
@@ -76,10 +73,10 @@ class Session:
             cwd=os.getcwd(),
             versions={"ulpscope": __version__, "python": platform.python_version()},
         )
-        self.placement = Placement(self._log, self._record.clock_offset)
-        self._progress = Progress(self._log, self._record.pulse)
+        self.placement = Placement(self._log, self._record.clock_offset, read_replica())
+        self._progress = Progress(self._log, self._record.heartbeat)
         self.endings = Endings(self._log, self._gaps, self._progress)
-        is_first = self._rank == 0 and options.parent is None
+        is_first = identity.rank == 0 and options.parent is None
         self._watchdog = Watchdog(self._log, self._gaps, self._progress, self._record, is_first)
         self._server = self._gaps.attempt("the editor's socket", self._listen)
         atexit.register(self.close)
@@ -103,8 +100,8 @@ class Session:
     def watch(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None, name: str | None
     ) -> None:
-        if self._training:
-            self._gaps.attempt("watch()", self._training.watch, model, optimizer, name)
+        if self._probe:
+            self._gaps.attempt("watch()", self._probe.context.watch, model, optimizer, name)
 
     def script_ended(self, error: BaseException | None) -> None:
         self.endings.script_ended(error)
@@ -124,56 +121,19 @@ class Session:
             self._gaps.turn_off(EVERYTHING, message)
             return
 
-        from .hooks import Gate, install
-        from .training import Training
+        from .step.context import Context
+        from .wiring import attach
 
-        self._training = Training(self._log, self._gaps, self._debugger, self._options, self._rank)
-        self._gate = Gate(self._gaps)
-        install(self._training, self._gate)
-        self._gaps.attempt(
-            "saves, resumes and other ranks", self._follow, self._training, self._gate
-        )
-
-    def _follow(self, training: Training, gate: Gate) -> None:
-        from .hooks.files import FileHooks
-        from .hooks.state import StateHooks
-        from .incidents.ledger import Ledger
-        from .incidents.phases import Phases
-        from .incidents.restores import Restores
-        from .incidents.torchft import TorchftHooks
-        from .ranks.job import Job
-        from .ranks.layout import Layout
-        from .ranks.restored import Restored
-        from .ranks.saves import Saves
-
-        log, folder, options, optimizers = (
-            self._log,
-            self._folder,
-            self._options,
-            training.optimizers,
-        )
-        layout, saves = (
-            Layout(training.models, optimizers),
-            Saves(folder.fingerprints, folder.process),
-        )
-        restored = Restored(
-            layout, optimizers, training.findings, log, saves, options.checkpoint_dtype
-        )
-        restores = Restores(log, Ledger(folder.path), optimizers, self._progress)
-        FileHooks(training, gate, self._progress, restores, restored).install()
-        StateHooks(training, gate, restores, restored).install()
-        self._job = Job(training, gate, log, self._debugger, folder, options, layout, restored)
-        self._job.install()
-        Phases(training, self._gaps, self._progress, restores).install()
-        TorchftHooks(log, gate, self.placement, restores, self._job).install()
+        context = Context(self._log, self._gaps, self._identity, self._options)
+        self._probe = attach(context, self._debugger, self._folder, self._progress, self.placement)
 
     def _watch_for_failures(self) -> None:
         attempt, dumps = self._gaps.attempt, Dumps()
         self._progress.beat()
         attempt("the watchdog", self._watchdog.start)
-        attempt("noting crashes", dumps.install, self._record.pulse.descriptor)
+        attempt("noting crashes", dumps.install, self._record.heartbeat.descriptor)
         attempt("noting signals", Signals(self._log, self._gaps, self._progress, dumps).install)
-        attempt("following Monarch", MonarchHooks(self._log, self._gaps).install)
+        attempt("following Monarch", Monarch(self._log, self._gaps).install)
         attempt("noting exits", self.endings.install, before_sudden_exit=self._end_record)
 
     def close(self) -> None:
@@ -181,12 +141,11 @@ class Session:
         if os.getpid() != self._pid or self.endings.is_over:
             return
         has_failed = self.endings.has_failed
-        if self._training and self._gate:
+        if probe := self._probe:
             failed = has_failed or hasattr(sys, "last_value")
-            self._gate.run("the last check", self._training.finish, failed=failed)
-        if self._job:
-            self._job.finish(failed=has_failed)
-        has_stepped = self._training and self._training.optimizers.has_stepped
+            probe.guard.run("the last check", probe.steps.finish, failed=failed)
+            probe.guard.run_on_any_thread(probe.ranks.part, probe.ranks.finish, has_failed)
+        has_stepped = probe and probe.context.optimizers.has_stepped
         is_explained = has_failed or self._gaps.has(EVERYTHING) or self._gaps.is_off(STEPS)
         if not (has_stepped or is_explained or self.is_launcher or is_controller()):
             self._gaps.report(
@@ -208,23 +167,13 @@ class Session:
         self._watchdog.stop()
         self._record.thinner.stop()
         self._progress.finish()
-        steps = self._training.steps_done if self._training else 0
+        steps = self._probe.context.optimizers.steps_done if self._probe else 0
         self._log.emit("end", steps=steps, **self.endings.fields)
         self._record.flush()
         if self._record.is_behind:  # or the run would be taken for a killed one
             self._progress.exit_code = self.endings.fields.get("exitCode", 0)
             self._progress.beat()
-            self._record.pulse.flush()
+            self._record.heartbeat.flush()
         else:
-            self._record.pulse.remove()
+            self._record.heartbeat.remove()
         self._folder.withdraw()
-
-
-def _rank_and_world_size(otherwise: int) -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank.isdecimal() and size.isdecimal():
-        return int(rank), int(size)
-    return actor_rank() or (otherwise, 1)

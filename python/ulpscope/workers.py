@@ -15,12 +15,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
 
-from .console import say
-from .gaps import describe
-from .imports import when_imported
+from .core.console import say
+from .core.gaps import describe
+from .core.imports import when_imported
+from .core.patching import patch
 from .link.folder import PEERS
 from .options import FAULT_EXIT_CODE, Options
-from .patching import patch
 from .session import Session
 
 # A spawned child has not yet been given its parent's sys.path when this runs.

@@ -1,4 +1,4 @@
-// Hides tokens, keys and passwords in text. `python/ulpscope/redact.py` has the same rule, and
+// Hides tokens, keys and passwords in text. `python/ulpscope/core/redact.py` has the same rule, and
 // `test/fixtures/protocol/secrets.json` holds both to the same answers.
 
 export const HIDDEN = "(hidden)";

@@ -6,7 +6,7 @@ const STARTED = 1_790_000_000;
 const STEP_SECONDS = 0.5;
 const START_UP_SECONDS = 40;
 const LAYERS = 50;
-// These follow pacing.py, and allowance.py, thinning.py and pulse.py in python/ulpscope/link.
+// These follow pacing.py, quota.py, thinning.py and heartbeat.py in python/ulpscope/link.
 const RANK_0_BYTES = 2 ** 24;
 const OTHER_RANKS_BYTES = 2 ** 24;
 const LEAST_BYTES = 2 ** 14;

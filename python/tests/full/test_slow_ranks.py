@@ -72,15 +72,13 @@ def test_the_replicas_of_a_hybrid_mesh_are_compared_shard_by_shard(train):
 
 def test_two_stops_on_one_step_share_the_time_that_a_waiting_rank_has(start):
     body = """
-    from ulpscope.session import Session
+    import tampering
     model = DDP(model)
     parts = [torch.optim.SGD(part.parameters()) for part in model.module.children()]
     model(torch.randn(4, 8)).sum().backward()
     dist.barrier(); hasty = dist.new_group(timeout=datetime.timedelta(seconds=6))
-    company = Session._shared._debugger.company
-    agree = company.before_update
     if rank == 1:  # as if each of its optimizers had a silent fault
-        company.before_update = lambda _: agree("now")
+        tampering.stop_at_every_update()
         while not os.path.exists("passed"): time.sleep(0.01)
     for opt in parts: opt.step()
     open("passed", "w").close()

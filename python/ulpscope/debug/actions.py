@@ -1,27 +1,26 @@
 """The only ways in which the probe changes a run. Each is the user's command, and is recorded."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import itertools
 import os
-from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..diagnose.findings import listed
-from ..diagnose.sandbox import is_sharded
-from ..link.events import EventLog, Json
+from ..core.findings import listed
+from ..core.gaps import STEPS
+from ..core.log import Json
+from ..core.torch_internals import SCALER
 from ..link.refusal import Refusal
 from ..observe.measure import dtype_name
-from ..observe.models import Models
-from ..observe.optimizers import Optimizers, found_inf_flags, parameters_of
-from ..silent.check import Update
-from ..torch_internals import SCALER
+from ..observe.models import is_sharded
+from ..observe.optimizers import found_inf_flags, parameters_of
+from ..step.context import Context
+from ..step.listener import Listener
+from ..step.step import Step, Update
 from .inspection import Inspection
 from .names import reference, title
 from .promotion import Precision, Promotions
@@ -30,21 +29,20 @@ from .sites import is_compiled
 _SCALES = (2.0**-24, 2.0**64)
 
 
-class Actions:
-    def __init__(
-        self, log: EventLog, models: Models, optimizers: Optimizers, compiled: Container[Module]
-    ) -> None:
-        self._log = log
-        self._models = models
-        self._optimizers = optimizers
-        self._compiled = compiled
+class Actions(Listener):
+    part = STEPS
+    is_active = False  # until the user asks for a skip or a scale
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._log, self._models, self._optimizers = context.log, context.models, context.optimizers
         self.promotions = Promotions()
         self._skipped_step: int | None = None
         self._hidden_gradients: list[tuple[Tensor, Tensor]] = []
         self._next_scale: tuple[Any, float] | None = None
 
     def record(self, action: str, update: Update, message: str, **fields: Any) -> Json:
-        self._log.emit("action", action=action, step=update.step, message=message, **fields)
+        self._log.emit("action", action=action, step=update.step.number, message=message, **fields)
         return {"message": message}
 
     # Skipping an update
@@ -53,17 +51,17 @@ class Actions:
         if isinstance(update.optimizer, torch.optim.LBFGS):
             raise Refusal("unsupported", "L-BFGS computes its gradients again, so it cannot skip.")
         _need_scaler_state(update)
-        self._skipped_step = update.step
-        return self.record("skip", update, f"Skipping the update of step {update.step}.")
+        self._skipped_step, self.is_active = update.step.number, True
+        return self.record("skip", update, f"Skipping the update of step {update.step.number}.")
 
     def skips(self, step: int) -> bool:
         return step == self._skipped_step
 
-    def before_update(self, update: Update) -> None:
+    def update_judged(self, update: Update) -> None:
         """An optimizer passes over a parameter that has no gradient, state and decay included."""
         if self._skipped_step is None:
             return
-        if not self.skips(update.step):
+        if not self.skips(update.step.number):
             self._skipped_step = None  # a rollback may bring that step again
             return
         if update.scaler and found_inf_flags(update.scaler, update.optimizer) is None:
@@ -73,7 +71,7 @@ class Actions:
                 self._hidden_gradients.append((parameter, parameter.grad))
                 parameter.grad = None
 
-    def after_update(self) -> None:
+    def after_update(self, update: Update) -> None:
         """The script may go on to log its gradients."""
         while self._hidden_gradients:
             parameter, gradient = self._hidden_gradients.pop()
@@ -87,11 +85,11 @@ class Actions:
         _need_scaler_state(update)
         if not (isinstance(scale, int | float) and _SCALES[0] <= scale <= _SCALES[1]):
             raise Refusal("invalid-params", "The loss scale must be from 2^-24 to 2^64.")
-        self._next_scale = update.scaler, float(scale)
+        self._next_scale, self.is_active = (update.scaler, float(scale)), True
         message = f"The loss scale is {scale:.12g} from the next step."
         return self.record("scale", update, message, lossScale=scale)
 
-    def step_begins(self) -> None:
+    def step_begins(self, step: Step) -> None:
         """Not sooner: the held step's gradients carry the old scale, which `update()` may halve."""
         if self._next_scale and not self._next_scale[0]._per_optimizer_states:
             (scaler, scale), self._next_scale = self._next_scale, None
@@ -102,7 +100,7 @@ class Actions:
 
     def promote(self, step: Inspection, layers: list[Module], dtype: torch.dtype) -> Json:
         for layer in layers:
-            if is_compiled(layer, self._models, self._compiled):
+            if is_compiled(layer, self._models):
                 message = f"{title(layer, self._models)} runs compiled, which fixes its dtypes."
                 raise Refusal("compiled", f"{message} Change the source, and resume.")
         chosen = dict.fromkeys(layers, Precision(dtype))
@@ -139,24 +137,26 @@ class Actions:
 
     # A checkpoint
 
-    def save(self, update: Update, path: object, *, is_torchs: bool) -> Json:
+    def save(self, update: Update, path: object) -> Json:
         models = dict(self._models.items())
         if any(is_sharded(model) or _has_dtensors(model) for model in models.values()):
             message = "The model is sharded, and gathering it takes every rank."
             raise Refusal("unsupported", f"{message} Use the script's own checkpoints.")
         optimizers = self._optimizers.built()
         # A share of the state would load without complaint, and spoil the resumed run.
-        is_whole = is_torchs and not any(map(_is_zero_redundancy, optimizers))
+        is_whole = not update.made_by and not any(map(_is_zero_redundancy, optimizers))
         state = {
-            "step": update.step,
+            "step": update.step.number,
             **_one_or_many("model", {name: it.state_dict() for name, it in models.items()}),
             **(_one_or_many("optimizer", _states_by_class(optimizers)) if is_whole else {}),
             **({"scaler": update.scaler.state_dict()} if update.scaler else {}),
         }
-        given = os.path.expanduser(path) if isinstance(path, str) else _free_path(update.step)
+        given = (
+            os.path.expanduser(path) if isinstance(path, str) else _free_path(update.step.number)
+        )
         target = os.path.abspath(given)
         _write(state, target)
-        self._log.emit("checkpoint", action="save", path=target, step=update.step)
+        self._log.emit("checkpoint", action="save", path=target, step=update.step.number)
         caveat = "" if is_whole else ", without the optimizer's state, which ranks hold in shares"
         return self.record("save", update, f"Saved {target}{caveat}.", path=target)
 

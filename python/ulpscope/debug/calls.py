@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from ..link.events import Json
+from ..core.log import Json
 from ..observe.measure import Reading, on_gradient, resolve, unseen
 from ..observe.models import Models
 from ..observe.nested import floats_in, numbered, tensors_in
@@ -102,7 +102,7 @@ def _line_within(callers: list[LayerCall]) -> Json:
 
 
 def _read(value: object) -> list[Reading]:
-    return [Reading(tensor, thorough=True) for tensor in list(tensors_in(value))[:_MAX_TENSORS]]
+    return [Reading(tensor, thorough=True) for tensor in tensors_in(value)[:_MAX_TENSORS]]
 
 
 def _named(stem: str, readings: list[Reading]) -> list[Json]:
@@ -166,7 +166,7 @@ class Snapshot(OneCall):
             sys.setprofile(self._barrier)
 
     def _keep(self, stem: str, value: object, first: int = 0) -> None:
-        for index, tensor in enumerate(list(tensors_in(value))[:_MAX_TENSORS], first):
+        for index, tensor in enumerate(tensors_in(value)[:_MAX_TENSORS], first):
             self.tensors[numbered(stem, index)] = _copy(tensor)
 
     def _profile(self, frame: FrameType, event: str, argument: object) -> None:

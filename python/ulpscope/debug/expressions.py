@@ -3,15 +3,13 @@
 The editor parses the text (src/expression). A tree can do only what is listed here.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..link.events import Json
+from ..core.log import Json
 from ..link.refusal import Refusal
 
 # None is a value that is not known: a gradient that never came, or a loss that is still to come.

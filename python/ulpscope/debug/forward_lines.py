@@ -1,7 +1,5 @@
 """Where a layer's `forward` is in the source, and what a line of it is part of."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import inspect

@@ -1,21 +1,19 @@
 """Answers the editors' queries during a stop. docs/protocol.md is the contract."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch.nn import Module
 
-from ..diagnose.findings import Finding
-from ..gaps import describe
-from ..layer_tensors import LayerTensors
+from ..core.findings import Finding
+from ..core.gaps import describe
+from ..core.log import Json
 from ..link.debugger import Debugger, Query, TensorRequest
-from ..link.events import Json
 from ..link.refusal import Refusal
 from .actions import Actions
 from .inspection import Inspection
+from .layer_tensors import LayerTensors
 from .names import all_layers, callable_parts, matches, reference
 from .promotion import DTYPES
 from .reproduction import reproduction
@@ -34,13 +32,11 @@ class HeldStep:
     actions: Actions
     sources: Sources
     tensors: LayerTensors
-    _: KW_ONLY
-    is_torchs: bool
 
     def send_tensors(self, requests: list[TensorRequest]) -> None:
         update = self.step.update
         finite = update.vitals.loss_finite
-        self.tensors.send_replayed(requests, update.trace, update.step, backward=finite)
+        self.tensors.send_replayed(requests, update.step.trace, update.step.number, backward=finite)
 
     def answer(self, query: Query) -> None:
         step, params = self.step, query.params
@@ -70,12 +66,14 @@ class HeldStep:
         own = query.editor.breakpoints if query.editor else []
         return {
             "roots": len(step.roots),
-            "suspect": step.root_number(step.update.trace.suspect),
+            "suspect": step.root_number(step.update.step.trace.suspect),
             "hits": [self._hit(hit) for hit in self.hits if hit.breakpoint in own],
             "update": [frame.to_json() for frame in step.update.stack],
             "scaler": scaler and scaler.state_dict(),
             "harmful": not (
-                vitals.gradients_finite or vitals.skipped or self.actions.skips(step.update.step)
+                vitals.gradients_finite
+                or vitals.skipped
+                or self.actions.skips(step.update.step.number)
             ),
         }
 
@@ -107,15 +105,16 @@ class HeldStep:
 
     def _act(self, params: Json) -> Json:
         action, actions, update = params["action"], self.actions, self.step.update
-        if action in ("skip", "scale") and not self.is_torchs:
-            message = "DeepSpeed scales the loss and steps in its own way, so this cannot be done."
-            raise Refusal("unsupported", f"{message} Change its configuration and resume.")
+        if action in ("skip", "scale") and update.made_by:
+            cause = f"{update.made_by} scales the loss and steps in its own way"
+            message = f"{cause}, so this cannot be done. Change its configuration and resume."
+            raise Refusal("unsupported", message)
         handlers: dict[str, Callable[[], Json]] = {
             "skip": lambda: actions.skip(update),
             "scale": lambda: actions.set_scale(update, params.get("lossScale")),
             "promote": lambda: actions.promote(self.step, self._layers(params), _dtype(params)),
             "demote": lambda: actions.demote(update, self._layers(params)),
-            "save": lambda: actions.save(update, params.get("path"), is_torchs=self.is_torchs),
+            "save": lambda: actions.save(update, params.get("path")),
         }
         if action not in handlers:
             raise Refusal("invalid-params", f"This probe has no action {action!r}. Update it.")

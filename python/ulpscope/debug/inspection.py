@@ -1,21 +1,17 @@
 """Looks into the step that is held. Its activations are gone, so they come from replays."""
 
-from __future__ import annotations
-
 import functools
 
 from torch import Tensor
 from torch.nn import Module
 
-from ..diagnose.model_call import ModelCall
-from ..diagnose.replay import Replayer
-from ..link.events import Json
+from ..core.log import Json
 from ..link.refusal import Refusal
 from ..observe.measure import Reading, to_host, unseen
-from ..observe.models import Models
-from ..observe.optimizers import Optimizers
 from ..observe.safetensors import safetensors_bytes
-from ..silent.check import Update
+from ..replay.model_call import ModelCall
+from ..step.context import Context
+from ..step.step import Update
 from .calls import CallList, LayerCall, Snapshot
 from .expressions import Value, Variables, evaluate
 from .forward_lines import forward_code, statement_at
@@ -37,28 +33,26 @@ class Inspection:
     A root is one of the step's model calls. Each field may be absent.
     """
 
-    def __init__(
-        self, update: Update, models: Models, optimizers: Optimizers, replayer: Replayer, rank: int
-    ) -> None:
+    def __init__(self, context: Context, update: Update) -> None:
         self.update = update
-        self.models = models
-        self.optimizers = optimizers
-        self.replayer = replayer
-        self._rank = rank
+        self.models = context.models
+        self.optimizers = context.optimizers
+        self.replayer = context.replayer
+        self._identity = context.identity
         self._lists: dict[ModelCall, CallList] = {}
         self._snapshots: dict[LayerCall, Snapshot] = {}
 
     @functools.cached_property
     def roots(self) -> list[ModelCall]:
-        trace = self.update.trace
+        trace = self.update.step.trace
         return [call for call in trace.calls if call.grad_enabled or call is trace.suspect]
 
     @functools.cached_property
     def variables(self) -> Variables:
         vitals = self.update.vitals
         return {
-            "step": self.update.step,
-            "rank": self._rank,
+            "step": self.update.step.number,
+            "rank": self._identity.rank,
             "loss": vitals.loss,
             "grad_norm": vitals.grad_norm,
             "loss_scale": vitals.loss_scale,
@@ -100,7 +94,7 @@ class Inspection:
         if values.nbytes > _MAX_SENT_BYTES:
             limit = f"{path_of(node)} is over {_MAX_SENT_BYTES >> 20} MiB"
             raise Refusal("too-large", f"{limit}. Take a slice, such as {path_of(node)}[:1024].")
-        return safetensors_bytes({name: values}, {"step": str(self.update.step)})
+        return safetensors_bytes({name: values}, {"step": str(self.update.step.number)})
 
     def locals(self, at: Json) -> Json:
         owner = self._owner_of_line(at)
@@ -131,7 +125,7 @@ class Inspection:
 
     def _root_of(self, layer: Module | None, at: Json) -> ModelCall:
         given = self.roots[at["root"] :][:1] if "root" in at else []
-        for root in (*given, self.update.trace.suspect, *reversed(self.roots)):
+        for root in (*given, self.update.step.trace.suspect, *reversed(self.roots)):
             top = root.module if root else None
             if root and top is not None and (layer is None or layer in top.modules()):
                 return root

@@ -4,8 +4,6 @@ Nothing is decided here. A condition's statistics stay on the device until the u
 gradients have come too.
 """
 
-from __future__ import annotations
-
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -17,14 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..diagnose.model_call import ModelCall
-from ..link.events import Json
+from ..core.log import Json
+from ..core.torch_internals import is_forward_grad_enabled
 from ..observe.measure import on_gradient
 from ..observe.models import Models
 from ..observe.nested import floats_in, numbered, tensors_in
 from ..observe.operations import OperationWatch
 from ..observe.source import module_stack
-from ..torch_internals import is_forward_grad_enabled
+from ..replay.model_call import ModelCall
 from .sites import Site
 from .statistics import statistic
 
@@ -70,7 +68,7 @@ class LayerWatch:
         if id(module) in self._sites and (call := self._current_call()):
             self._begin_visits(module, call)
         if self._open:
-            inputs = list(tensors_in(args))
+            inputs = tensors_in(args)
             self._positional.append((module, len(inputs)))
             self._measure(module, "input", inputs)
             self._follow_lines()

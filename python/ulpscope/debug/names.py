@@ -1,7 +1,5 @@
 """What a glob or a dotted path means among the models' layers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +8,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor
 from torch.nn import Module
 
-from ..link.events import Json
+from ..core.log import Json
 from ..observe.measure import unseen
 from ..observe.models import Models, layers_of, unwrap
 from ..observe.optimizers import Optimizers

@@ -19,15 +19,15 @@ from torch.nn.modules import module as modules
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..link.refusal import Refusal
-from ..observe.nested import floats_in
-from ..observe.operations import OperationWatch
-from ..torch_internals import (
+from ..core.torch_internals import (
     PROMOTIONS,
     current_backward_id,
     get_eval_frame_callback,
     tree_map_only,
 )
+from ..link.refusal import Refusal
+from ..observe.nested import floats_in
+from ..observe.operations import OperationWatch
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 

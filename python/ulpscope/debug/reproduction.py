@@ -4,8 +4,6 @@ The user's classes cannot be imported without running their script. So a replay 
 kernel by kernel, with the casts that autocast made and the source line of each.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from typing import Any
@@ -14,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..core.log import Json
+from ..core.torch_internals import TorchDispatchMode, current_autograd_node, next_node_number
 from ..isolation.barrier import Refused
-from ..link.events import Json
 from ..link.refusal import Refusal
 from ..observe.measure import Reading, dispatches_itself, unseen
 from ..observe.nested import floats_in, numbered, tensors_in
 from ..observe.safetensors import safetensors_bytes
 from ..observe.source import calling_line
-from ..torch_internals import TorchDispatchMode, current_autograd_node, next_node_number
 from .calls import OneCall
 from .inspection import Inspection, cannot_replay
 from .names import title
@@ -78,11 +76,11 @@ def reproduction(
     script = _SCRIPT.format(
         caveat="" if with_batch else _NO_BATCH,
         device=_device_or_cpu(root.device.type),
-        heading=f"{name} on step {step.update.step}",
+        heading=f"{name} on step {step.update.step.number}",
         lines="\n".join(recorder.lines),
         results=f"{{{results}}}",
     )
-    metadata = {"step": str(step.update.step), "layer": name, "script": script}
+    metadata = {"step": str(step.update.step.number), "layer": name, "script": script}
     return name, safetensors_bytes(recorder.saved, metadata)
 
 

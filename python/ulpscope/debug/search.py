@@ -1,7 +1,5 @@
 """Finds a set of layers that cures a step, from which none can be left out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 

@@ -1,18 +1,16 @@
 """Binds breakpoints on layers and lines to the models' layers, and says why one cannot be hit."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from torch.nn import Module
 
+from ..core.frames import Stack
+from ..core.log import Json
+from ..core.torch_internals import is_compiled_in_place
 from ..link.breakpoints import Breakpoint
-from ..link.events import Json
 from ..link.refusal import Refusal
 from ..observe.models import Models, layers_of, unwrap
-from ..observe.source import Stack
-from ..torch_internals import is_compiled_in_place
 from .expressions import statistics_in
 from .forward_lines import Statement, statement_at
 from .names import Target, all_layers, find, matches, only_holds_layers, title
@@ -35,13 +33,13 @@ class Site:
     stack: Stack | None = None  # of its first call
 
 
-def bind(breakpoint: Breakpoint, models: Models, compiled: Container[Module]) -> list[Site]:
+def bind(breakpoint: Breakpoint, models: Models) -> list[Site]:
     """Refuses if there is no layer on which the breakpoint could be hit."""
-    hidden = inside_compiled(models, compiled)
+    hidden = inside_compiled(models)
     sites, refusals = [], []
     for layer, statement in _candidates(breakpoint.spec, models):
         try:
-            if id(layer) in hidden or (statement and _runs_compiled(layer, compiled)):
+            if id(layer) in hidden or (statement and _runs_compiled(layer, models.compiled)):
                 raise Refusal("compiled", _COMPILED.format(title(layer, models)))
             _check_visible(layer, statement, models)
             terms = [_term(node, layer, models) for node in statistics_in(breakpoint.condition)]
@@ -53,9 +51,9 @@ def bind(breakpoint: Breakpoint, models: Models, compiled: Container[Module]) ->
     return sites
 
 
-def inside_compiled(models: Models, compiled: Container[Module]) -> set[int]:
-    """The ids of the layers below a compiled one. `compiled` has those seen in a wrapper."""
-    tops = [layer for layer in all_layers(models) if _runs_compiled(layer, compiled)]
+def inside_compiled(models: Models) -> set[int]:
+    """The ids of the layers below a compiled one."""
+    tops = [layer for layer in all_layers(models) if _runs_compiled(layer, models.compiled)]
     for layer in all_layers(models):
         tops += [unwrap(c) for c in layer.children() if type(c).__name__ == "OptimizedModule"]
     return {id(layer) for top in tops for path, layer in layers_of(top) if path}
@@ -66,10 +64,12 @@ def _runs_compiled(layer: Module, compiled: Container[Module]) -> bool:
     return decorated or layer in compiled or is_compiled_in_place(layer)
 
 
-def is_compiled(layer: Module, models: Models, compiled: Container[Module]) -> bool:
+def is_compiled(layer: Module, models: Models) -> bool:
     """Whether any part of it, or anything around it, is."""
-    hidden = inside_compiled(models, compiled)
-    return any(id(part) in hidden or _runs_compiled(part, compiled) for _, part in layers_of(layer))
+    hidden = inside_compiled(models)
+    return any(
+        id(part) in hidden or _runs_compiled(part, models.compiled) for _, part in layers_of(layer)
+    )
 
 
 def _candidates(spec: Json, models: Models) -> Iterator[tuple[Module, Statement | None]]:

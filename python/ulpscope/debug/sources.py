@@ -1,13 +1,12 @@
 """Hashes the run's source files, so that an editor can tell when its own copies differ."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import sys
 import time
 
-from ..link.events import EventLog, Json
+from ..core.log import Json
+from ..link.events import EventLog
 from ..link.refusal import Refusal
 from ..observe.models import Models
 from ..observe.source import Owner, owner_of

@@ -1,7 +1,5 @@
 """Tells a jump in the loss from its noise."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

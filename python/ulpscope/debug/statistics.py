@@ -1,7 +1,5 @@
 """Slices and statistics of a tensor. They stay on its device, so that none costs a sync."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..link.events import Json
+from ..core.log import Json
 from ..link.refusal import Refusal
 from ..observe.measure import unseen, values_of
 from .expressions import malformed

@@ -1,23 +1,20 @@
 """Decides which of the editors' breakpoints a step hits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..diagnose.replay import Observer
-from ..faults import Fault
-from ..forward import Forward
-from ..gaps import describe
+from ..core.frames import Frame, Stack
+from ..core.gaps import describe
+from ..core.log import Json
 from ..link.breakpoints import Breakpoint
 from ..link.debugger import Debugger
-from ..link.events import Json
 from ..link.refusal import Refusal
 from ..observe.measure import to_host
-from ..observe.models import Models
-from ..observe.source import Frame, Stack
+from ..replay.replay import Observer
+from ..step.context import Context
+from ..step.step import Fault
 from .expressions import Value, Variables, evaluate
 from .inspection import Inspection
 from .layer_watch import LayerWatch, Visit
@@ -54,11 +51,10 @@ class Hit:
 
 
 class Triggers:
-    def __init__(self, debugger: Debugger, models: Models, forward: Forward, rank: int) -> None:
+    def __init__(self, context: Context, debugger: Debugger) -> None:
+        self._context = context
         self._debugger = debugger
-        self._models = models
-        self._forward = forward
-        self._rank = rank
+        self._models = context.models
         self.spikes = Spikes()
         self._sites: dict[Breakpoint, list[Site]] = {}
         self._bound_to: object = None
@@ -76,14 +72,14 @@ class Triggers:
         if not self._watched:
             return []
         sites = (site for breakpoint in self._watched for site in self._sites[breakpoint])
-        self._watch = LayerWatch(sites, self._models, lambda: self._forward.call)
+        self._watch = LayerWatch(sites, self._models, lambda: self._context.step.open_call)
         return [self._watch]
 
     def bind(self) -> None:
         """Finds the layers of new breakpoints, and of all of them when the models have changed."""
         wanted = [b for b in self._debugger.breakpoints if b.on in ("layer", "line")]
         models = self._models.items() if wanted else []
-        shape = [id(model) for _, model in models], len(self._forward.compiled)
+        shape = [id(model) for _, model in models], len(self._models.compiled)
         known = self._sites if shape == self._bound_to else {}
         self._sites = {b: known[b] if b in known else self._bind(b) for b in wanted if models}
         self._never_reached.intersection_update(self._sites)
@@ -109,7 +105,7 @@ class Triggers:
 
     def _bind(self, breakpoint: Breakpoint) -> list[Site]:
         try:
-            sites = bind(breakpoint, self._models, self._forward.compiled)
+            sites = bind(breakpoint, self._models)
         except Exception as error:
             breakpoint.report(_problem(error))
             return []
@@ -119,7 +115,7 @@ class Triggers:
 
     def _may_hit(self, breakpoint: Breakpoint, step: int) -> bool:
         try:
-            known = {"step": step, "rank": self._rank}
+            known = {"step": step, "rank": self._context.identity.rank}
             return not breakpoint.condition or evaluate(breakpoint.condition, known) is not False
         except Exception as error:
             breakpoint.report(_problem(error))
@@ -134,13 +130,17 @@ class Triggers:
                 is_told = fault.finding.id in breakpoint.editor.stopped_for
                 if not is_told and fault.is_non_finite == (breakpoint.on == "nonFinite"):
                     yield Hit(breakpoint, "fault" if fault.is_non_finite else "silent", fault)
-        elif breakpoint.on == "skipped" and vitals.skipped and breakpoint.once(step.update.step):
+        elif (
+            breakpoint.on == "skipped"
+            and vitals.skipped
+            and breakpoint.once(step.update.step.number)
+        ):
             scale = f" at a loss scale of {vitals.loss_scale:g}" if vitals.loss_scale else ""
             message = f"The gradients are not finite{scale}, so this update is skipped."
             yield Hit(breakpoint, "skipped", message=message)
         elif breakpoint.on == "spike" and vitals.loss is not None and vitals.loss_finite:
             spike = self.spikes.describe_latest()
-            if spike and breakpoint.once(step.update.step):
+            if spike and breakpoint.once(step.update.step.number):
                 yield Hit(breakpoint, "spike", message=spike)
 
     def _holds_for_step(self, hit: Hit, step: Inspection) -> bool:
@@ -157,7 +157,9 @@ class Triggers:
             return []
         visits = [visit for visit in visits if visit.reached]
         self.bind()  # the step may have shown a model to be compiled
-        self._note_reached(watched, {visit.site.breakpoint for visit in visits}, step.update.step)
+        self._note_reached(
+            watched, {visit.site.breakpoint for visit in visits}, step.update.step.number
+        )
         for visit in visits:
             if visit.misses_gradient:
                 name = title(visit.site.layer, self._models)

@@ -1,16 +1,14 @@
 """A what-if's verdicts, and those that the finding alone supports where nothing can be replayed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Literal
 
 import torch
 
-from ..diagnose import kinds
-from ..diagnose.findings import Finding
-from ..diagnose.model_call import ModelCall
-from ..link.events import Json
+from ..core import kinds
+from ..core.findings import Finding
+from ..core.log import Json
+from ..replay.model_call import ModelCall
 
 Verdict = Literal["precision", "data-or-maths", "not-reproducible", "undecided", "sound"]
 

@@ -1,7 +1,5 @@
 """Replays the step that failed with layers in a wider dtype, and says what that shows."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -10,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..diagnose import kinds
-from ..diagnose.findings import Finding, listed
-from ..diagnose.kept_inputs import Argument
-from ..diagnose.model_call import ModelCall
-from ..diagnose.not_found import suspects
-from ..diagnose.passes import Seeds
-from ..diagnose.search import has_a_sound_gradient
-from ..link.events import Json
+from ..core import kinds
+from ..core.findings import Finding, listed
+from ..core.log import Json
 from ..link.refusal import Refusal
 from ..observe.measure import Reading, all_finite, contents_of, dtype_name
 from ..observe.nested import floats_in
+from ..replay.kept_inputs import Argument
+from ..replay.model_call import ModelCall
+from ..replay.not_found import suspects
+from ..replay.passes import Seeds
+from ..replay.search import has_a_sound_gradient
 from .inspection import UNKEPT_GRADIENT, Inspection
 from .names import callable_children, counterparts, reference, title
 from .promotion import Precision, Promotions
@@ -88,7 +86,7 @@ class WhatIf:
 
     def _reproduce(self) -> Json | None:
         """Finds the calls that fail again as they are. With none, gives the verdict."""
-        suspect = self._step.update.trace.suspect
+        suspect = self._step.update.step.trace.suspect
         failure = None
         for call in sorted(self._step.roots, key=lambda call: call is not suspect):
             if len(self._failing) < _MAX_CALLS and not self._is_victim(call):
@@ -132,7 +130,7 @@ class WhatIf:
             return all(gradient.is_finite for gradient in gradients)
         # -inf is taken for a mask, unless that is all that the fault left in the output.
         if call not in self._is_minus_infinity_bad:
-            is_origin = self._is_in_model and call is self._step.update.trace.suspect
+            is_origin = self._is_in_model and call is self._step.update.step.trace.suspect
             self._is_minus_infinity_bad[call] = is_origin and all(map(_is_sound, outputs))
         is_strict = self._is_minus_infinity_bad[call]
         return all(output.is_finite if is_strict else _is_sound(output) for output in outputs)
@@ -191,7 +189,7 @@ class WhatIf:
         return verdict("data-or-maths", message)
 
     def _unreproduced(self, failure: str | None) -> Json:
-        finding, trace = self._finding, self._step.update.trace
+        finding, trace = self._finding, self._step.update.step.trace
         if failure:
             why = f"The step could not be replayed, because {failure}."
         elif finding and finding.op and not self._is_in_model:

@@ -5,8 +5,6 @@ would keep alive a process that should die. `faulthandler` needs no interpreter:
 stack and raises the signal again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import os
@@ -14,7 +12,7 @@ import signal
 from collections.abc import Iterator
 from typing import Any
 
-from ..patching import Call, patch
+from ..core.patching import Call, patch
 
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 

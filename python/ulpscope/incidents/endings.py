@@ -1,7 +1,5 @@
 """How a process fails: by an exception, by an exit code, or because another rank did."""
 
-from __future__ import annotations
-
 import _thread
 import contextlib
 import os
@@ -12,10 +10,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ..gaps import Gaps, describe
-from ..link.events import EventLog, Json
-from ..patching import Call, patch
-from ..redact import redact
+from ..core.frameworks import IN_USE, has_class
+from ..core.gaps import Gaps, describe
+from ..core.log import Json
+from ..core.patching import Call, patch
+from ..core.redact import redact
+from ..link.events import EventLog
 from .places import script_line
 from .progress import Progress
 
@@ -37,12 +37,7 @@ _PEER_GONE = re.compile(
 )
 _TRANSPORT_ERRORS = {"DistBackendError", "DistNetworkError", "DistStoreError"}
 # What a launcher or a supervisor raises for a worker's failure.
-_RELAYED = {
-    "ChildFailedError",
-    "ProcessExitedException",
-    "ProcessRaisedException",
-    "SupervisionError",
-}
+_RELAYED = {"ChildFailedError", "ProcessExitedException", "ProcessRaisedException"}
 
 
 class Endings:
@@ -116,7 +111,7 @@ def classify(error: BaseException) -> tuple[Kind, BaseException]:
     if kind := _kind_of(first):
         return kind, first
     kind = _kind_of(error)
-    is_relayed = kind == "peer" and type(error).__name__ in _RELAYED
+    is_relayed = kind == "peer" and _is_relayed(error)
     # Cleaning up after a failure often loses a peer too, or ends in an exit code.
     hides_first = isinstance(error, SystemExit) or (kind in ("peer", "timeout") and not is_relayed)
     if hides_first and isinstance(first, Exception):
@@ -127,7 +122,7 @@ def classify(error: BaseException) -> tuple[Kind, BaseException]:
 def _kind_of(error: BaseException) -> Kind | None:
     names = {base.__name__ for base in type(error).__mro__}
     text = _text_of(error)
-    if names & _RELAYED:
+    if _is_relayed(error):
         return "peer"
     if names & {"MemoryError", "OutOfMemoryError"} or _OUT_OF_MEMORY.search(text):
         return "memory"
@@ -137,6 +132,10 @@ def _kind_of(error: BaseException) -> Kind | None:
         if _TIMED_OUT.search(text):
             return "timeout"
     return None
+
+
+def _is_relayed(error: BaseException) -> bool:
+    return has_class(error, _RELAYED.union(*(framework.relayed_errors for framework in IN_USE)))
 
 
 def _chain(error: BaseException) -> list[BaseException]:

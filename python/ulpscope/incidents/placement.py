@@ -1,7 +1,5 @@
 """What tells this process from the other attempts and replicas of its rank."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os
@@ -9,10 +7,11 @@ import sys
 import time
 from pathlib import Path
 
-from ..clock import now
-from ..link.events import EventLog, Json
+from ..core.clock import now
+from ..core.log import Json
+from ..core.redact import redact
+from ..link.events import EventLog
 from ..link.folder import torchrun_agent
-from ..redact import redact
 
 # File systems round their times, and a write takes a while to reach a server.
 _LEAST_SKEW_SECONDS = 2.5
@@ -46,11 +45,9 @@ def launch(script: str) -> Json:
 
 
 class Placement:
-    def __init__(self, log: EventLog, clock_offset: float) -> None:
+    def __init__(self, log: EventLog, clock_offset: float, replica: str | None) -> None:
         self._log = log
-        # torchft's launchers set this. Its manager, once built, has the last word.
-        is_torchft = "TORCHFT_LIGHTHOUSE" in os.environ
-        self.replica = os.environ.get("REPLICA_GROUP_ID") if is_torchft else None
+        self.replica = replica
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
         self.restarts = int(restarts) if restarts.isdecimal() else None
         is_skewed = abs(clock_offset) > _LEAST_SKEW_SECONDS

@@ -1,12 +1,10 @@
 """Reads a stack that is not the caller's: an exception's, a signal's or a stalled thread's."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from types import FrameType
 
-from ..link.events import Json
+from ..core.log import Json
 
 
 def script_line(frames: Iterable[tuple[FrameType, int]]) -> Json:

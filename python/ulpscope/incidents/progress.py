@@ -1,17 +1,16 @@
 """Which step and phase the trainer is in, and since when."""
 
-from __future__ import annotations
-
 import statistics
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Literal
 
-from ..clock import now
-from ..link.events import EventLog, Json
-from ..link.pulse import Pulse
-from ..pacing import Stride
+from ..core.clock import now
+from ..core.log import Json
+from ..link.events import EventLog
+from ..link.heartbeat import Heartbeat
+from ..link.pacing import Stride
 
 Phase = Literal["start", "between", "forward", "backward", "optimizer", "evaluation", "checkpoint"]
 
@@ -26,9 +25,9 @@ SHORTEST_STALL_SECONDS = 2.0
 
 
 class Progress:
-    def __init__(self, log: EventLog, pulse: Pulse) -> None:
+    def __init__(self, log: EventLog, heartbeat: Heartbeat) -> None:
         self._log = log
-        self.pulse = pulse
+        self.heartbeat = heartbeat
         self.step = 0  # the first that is not finished
         self.phase: Phase = "start"
         self.since = now()
@@ -81,7 +80,7 @@ class Progress:
         self._exchanged_at = now()
 
     def beat(self) -> None:
-        self.pulse.beat(self.step, self.phase, self.since, self.exit_code)
+        self.heartbeat.beat(self.step, self.phase, self.since, self.exit_code)
 
     def update_begins(self, step: int) -> None:
         self.thread = threading.get_ident()

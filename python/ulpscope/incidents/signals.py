@@ -1,7 +1,5 @@
 """Notes the signals that the script handles itself, and leaves their effects as they were."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -11,9 +9,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..gaps import Gaps
+from ..core.gaps import Gaps
+from ..core.patching import Call, patch
 from ..link.events import EventLog
-from ..patching import Call, patch
 from .dumps import Dumps
 from .places import script_line
 from .progress import Progress

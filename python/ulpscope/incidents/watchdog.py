@@ -4,8 +4,6 @@ It only reports stalls. Whether one is a hang, a straggler or neither takes the 
 records, so the reader decides.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -13,9 +11,11 @@ import threading
 import traceback
 from types import FrameType
 
-from ..clock import now
-from ..gaps import Gaps
-from ..link.events import EventLog, Json
+from ..core.clock import now
+from ..core.frameworks import IN_USE
+from ..core.gaps import Gaps
+from ..core.log import Json
+from ..link.events import EventLog
 from ..link.record import Record
 from .places import script_line
 from .progress import SHORTEST_STALL_SECONDS, Progress
@@ -40,7 +40,6 @@ _STALLS_PER_DOUBLING = 200  # of the shortest that is recorded
 
 _PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MEASURING = os.path.join(_PROBE, "observe", "")
-_WAITING = (os.path.join("torch", "distributed", ""), os.path.join("torchft", ""))
 _THREADING = (
     os.path.dirname(threading.__file__),
     os.path.join(os.path.dirname(threading.__file__), "concurrent", "futures"),
@@ -134,10 +133,10 @@ def _look_at(top: FrameType) -> Json:
     # On a GPU, measuring is where a rank waits for the others' gradients.
     innermost = next((file for file in files if file.startswith(_PROBE)), "")
     callers = (file for file in files if os.path.dirname(file) not in _THREADING)
-    caller = next(callers, "")
+    caller, waits_in = next(callers, ""), [it for each in IN_USE for it in each.waits_in]
     return {
         "excused": is_in_probe and not innermost.startswith(_MEASURING),
-        "waiting": any(os.sep + folder in caller for folder in _WAITING) or None,
+        "waiting": any(f"{os.sep}{folder}{os.sep}" in caller for folder in waits_in) or None,
         "collectives": _collectives_launched(),
         **script_line(stack),
     }

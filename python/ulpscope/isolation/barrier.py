@@ -1,7 +1,5 @@
 """Looks at each function of a replay just before it runs, through Python's profiling hook."""
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import contextvars

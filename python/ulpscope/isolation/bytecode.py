@@ -1,7 +1,5 @@
 """What a function's own instructions can read and write."""
 
-from __future__ import annotations
-
 import dis
 import functools
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Saves Python objects before a replay may change them, and puts them back afterwards."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import operator

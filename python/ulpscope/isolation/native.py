@@ -4,8 +4,6 @@ Python code can be read before it runs, and C cannot. So these are lists of what
 anything that they leave out ends a replay.
 """
 
-from __future__ import annotations
-
 import collections
 import contextvars
 import functools

@@ -1,7 +1,5 @@
 """Finds the objects that a function can get at, by following the names that its code uses."""
 
-from __future__ import annotations
-
 import contextvars
 import copy
 import gc

@@ -1,7 +1,5 @@
 """What the script's other threads can get at, and would see a replay change."""
 
-from __future__ import annotations
-
 import gc
 import sys
 import threading

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .events import Json
+from ..core.log import Json
 from .refusal import Refusal
 
 _FIELDS: dict[str, dict[str, type]] = {

@@ -1,7 +1,5 @@
 """What the attached editors want, and the hold that the training thread sits in at a stop."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import threading
@@ -12,10 +10,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ..redact import redact
+from ..core.log import Json
+from ..core.redact import redact
 from .breakpoints import Breakpoint, Editor
-from .company import Company
-from .events import EventLog, Json
+from .coordinator import StopCoordinator
+from .events import EventLog
 from .refusal import Refusal
 
 __all__ = ["Debugger", "Query", "Refusal", "TensorRequest"]
@@ -68,7 +67,7 @@ class Held(Protocol):
 class Debugger:
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        self.company = Company()
+        self.coordinator = StopCoordinator()
         self._changed = threading.Condition()
         self._editors: dict[object, Editor] = {}  # by connection
         self._departed: deque[Editor] = deque(maxlen=_MAX_DEPARTED)
@@ -114,7 +113,7 @@ class Debugger:
             self._editor(connection)
             self.pause_requested = True
             self._end_hold("continue")  # in one go, or it might end the very stop that it asks for
-        self.company.release()
+        self.coordinator.release()
 
     def ready(self) -> None:
         with self._changed:
@@ -125,7 +124,7 @@ class Debugger:
     def resume(self) -> None:
         with self._changed:
             self._end_hold("continue")
-        self.company.release()  # outside the lock, since the company calls this under its own
+        self.coordinator.release()  # outside the lock, since the company calls this under its own
 
     def disconnect(self, connection: object, grace: float = 0) -> None:
         """A stop that has lost its last editor waits `grace` seconds for it to come back."""
@@ -140,7 +139,7 @@ class Debugger:
                 self._changed.notify()
 
     def ask(self, connection: object, method: str, params: Json) -> Future[Json | bytes]:
-        self.company.check_can_answer()
+        self.coordinator.check_can_answer()
         with self._changed:
             if not self._is_inspectable:
                 raise _not_stopped()
@@ -150,7 +149,7 @@ class Debugger:
         return query.answer
 
     def request_tensors(self, model: str, module: str) -> Future[bytes]:
-        self.company.check_can_answer()
+        self.coordinator.check_can_answer()
         request = TensorRequest(model, module)
         with self._changed:
             if self._closed or self._held_for == "entry":
@@ -161,7 +160,7 @@ class Debugger:
 
     def request_state(self, read: Callable[[State], bytes]) -> Future[tuple[bytes, int]]:
         """The answer is what `read` gives, and the step at which it ran."""
-        self.company.check_can_answer()
+        self.coordinator.check_can_answer()
         request = _StateRequest(read)
         with self._changed:
             if self._closed or self._held_for == "entry":
@@ -274,7 +273,7 @@ class Debugger:
         self._log.emit("stopped", reason=reason, step=step, finding=finding, frames=frames)
         alone = contextlib.nullcontext(math.inf)
         try:
-            with alone if reason == "entry" else self.company.holding(self.resume) as limit:
+            with alone if reason == "entry" else self.coordinator.holding(self.resume) as limit:
                 self._alone_until = time.monotonic() + (patience or math.inf)
                 self._until = time.monotonic() + limit
                 while self._wait():

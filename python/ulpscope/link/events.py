@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..clock import now
-from ..redact import redact_fields
-from .pulse import RECENT_STEPS
+from ..core.clock import now
+from ..core.log import Json
+from ..core.redact import redact_fields
+from .heartbeat import RECENT_STEPS
 from .thinning import SHARES, is_metric
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 RECORD_FORMAT = 1
 
-Json = dict[str, Any]
 
 _RECENT_BYTES = 4 << 20
 
@@ -41,13 +41,13 @@ class EventLog:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self.allowance = record.allowance
+        self.quota = record.quota
         self.lock = threading.RLock()  # a signal handler may save a checkpoint mid-emit
         self._recent: deque[str] = deque()
         self._recent_bytes = 0
         self.next = 0
-        self._jotted: deque[Json] = deque(maxlen=RECENT_STEPS)
-        self._jotted_since_step = 0
+        self._buffered: deque[Json] = deque(maxlen=RECENT_STEPS)
+        self._buffered_since_step = 0
         self._steps_to_keep = 0
         self._findings: set[int] = set()
 
@@ -60,24 +60,24 @@ class EventLog:
         """Appends an event, without its fields that are None. Returns its size in bytes."""
         with self.lock:
             if type == "step":
-                self._jotted_since_step = 0
+                self._buffered_since_step = 0
                 self._steps_to_keep = max(0, self._steps_to_keep - 1)
             elif self._is_trouble(type, fields):
-                self._write_jotted(len(self._jotted))
+                self._write_buffered(len(self._buffered))
                 self._steps_to_keep = RECENT_STEPS
             elif type in ("restore", "stopped", "end"):
-                self._write_jotted(min(self._jotted_since_step, len(self._jotted)))
+                self._write_buffered(min(self._buffered_since_step, len(self._buffered)))
             return self._append(type, {"time": round(now(), 3), **fields})
 
-    def jot_step(self, **fields: Any) -> None:
+    def buffer_step(self, **fields: Any) -> None:
         """A step that the record leaves out. It counts after all if it is last, or near trouble."""
         if self._steps_to_keep:
             self.emit("step", **fields)
             return
         fields = {"time": round(now(), 3), **fields}
-        self._jotted.append(fields)
-        self._jotted_since_step += 1
-        self._record.pulse.jot(encode({"type": "step", "seq": self.next, **fields}))
+        self._buffered.append(fields)
+        self._buffered_since_step += 1
+        self._record.heartbeat.buffer(encode({"type": "step", "seq": self.next, **fields}))
 
     def _is_trouble(self, type: str, fields: Json) -> bool:
         if type != "finding":
@@ -86,11 +86,11 @@ class EventLog:
         self._findings.add(fields["finding"]["id"])
         return is_new
 
-    def _write_jotted(self, count: int) -> None:
+    def _write_buffered(self, count: int) -> None:
         """The latest `count`. `step` events are in order, so those that are overtaken go apart."""
-        steps = [self._jotted.pop() for _ in range(count)][::-1]
-        overtaken = max(0, count - self._jotted_since_step)
-        self._jotted_since_step = 0
+        steps = [self._buffered.pop() for _ in range(count)][::-1]
+        overtaken = max(0, count - self._buffered_since_step)
+        self._buffered_since_step = 0
         if overtaken:
             self._append("backfill", {"time": round(now(), 3), "steps": steps[:overtaken]})
         for step in steps[overtaken:]:

@@ -1,7 +1,5 @@
 """A second socket, beyond loopback, which only `--listen` opens."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import socket

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -9,11 +7,11 @@ from pathlib import Path
 from time import monotonic
 from typing import BinaryIO
 
-from ..clock import now
-from ..console import say
-from .allowance import Allowance
+from ..core.clock import now
+from ..core.console import say
 from .folder import RunFolder
-from .pulse import Pulse
+from .heartbeat import Heartbeat
+from .quota import Quota
 from .thinner import Thinner
 from .write_speed import WriteSpeed
 
@@ -30,10 +28,10 @@ class Record:
     In a slow folder, metrics wait for `tick`.
     """
 
-    def __init__(self, folder: RunFolder, allowance: Allowance | None = None) -> None:
+    def __init__(self, folder: RunFolder, quota: Quota | None = None) -> None:
         self._path = folder.record
-        self.allowance = allowance or Allowance()
-        self.thinner = Thinner(self._path, self.allowance, self._closed)
+        self.quota = quota or Quota()
+        self.thinner = Thinner(self._path, self.quota, self._closed)
         self._exists = False
         self._is_gone = False
         self._file: BinaryIO | None = None
@@ -53,7 +51,7 @@ class Record:
             self.clock_offset = os.fstat(self._file.fileno()).st_mtime - now()
         except OSError as error:
             self._complain(error)
-        self.pulse = Pulse(self._path.with_name(f"{folder.process}.pulse"), self.speed)
+        self.heartbeat = Heartbeat(self._path.with_name(f"{folder.process}.pulse"), self.speed)
 
     @property
     def is_behind(self) -> bool:
@@ -104,7 +102,7 @@ class Record:
             return
         if is_metric and self._is_being_replaced:
             # So that the trainer need not wait, and a kill still loses no step.
-            self.pulse.jot(line)
+            self.heartbeat.buffer(line)
             return
         began = monotonic()
         self.flush()
@@ -114,7 +112,7 @@ class Record:
         """For another thread: shows that the process lives, and writes what has been put off."""
         if self.speed.is_slow and not self._retry_at:
             self.flush()
-        self.pulse.tick()
+        self.heartbeat.tick()
         self.thinner.start_if_due()
 
     def flush(self) -> None:

@@ -17,7 +17,8 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .events import Json, encode
+from ..core.log import Json
+from .events import encode
 from .folder import ENDPOINT_SUFFIX, RECORD_SUFFIX
 from .rpc import PROTOCOL_VERSION
 

@@ -1,7 +1,5 @@
 """JSON-RPC for one connection. docs/protocol.md is the contract."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import signal
@@ -9,10 +7,11 @@ import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from ..redact import redact, redact_fields
+from ..core.log import Json
+from ..core.redact import redact, redact_fields
 from .breakpoints import specs_in
 from .debugger import Debugger
-from .events import EventLog, Json, encode
+from .events import EventLog, encode
 from .refusal import Refusal
 
 PROTOCOL_VERSION = 1

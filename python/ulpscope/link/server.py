@@ -16,7 +16,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..console import say
+from ..core.console import say
 from .debugger import Debugger
 from .events import EventLog
 from .listen import Listen

@@ -4,8 +4,6 @@ The record stays whole throughout, and the copy takes its name in one rename. Th
 has a higher `thinned`, by which those who follow the file know to read it again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -17,7 +15,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO, ClassVar, TypeVar
 
-from .allowance import Allowance
+from .quota import Quota
 from .thinning import Thinning
 
 T = TypeVar("T")
@@ -39,10 +37,10 @@ class Thinner:
     _at_work: ClassVar[threading.Thread | None] = None  # rank 0 may have thousands to thin
 
     def __init__(
-        self, path: Path, allowance: Allowance, closed: Callable[[], AbstractContextManager[object]]
+        self, path: Path, quota: Quota, closed: Callable[[], AbstractContextManager[object]]
     ) -> None:
         """Inside `closed()`, the record's writer must neither write nor have the file open."""
-        self._allowance = allowance
+        self._allowance = quota
         self.error = ""  # why the latest try failed
         self._path = path
         self._draft = path.with_suffix(".tmp")

@@ -5,8 +5,6 @@ rest, the latest stay in full. Older ones stay at the finest stride that fits, a
 change at a finer one. Strides are powers of two, so that ranks keep the same steps.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re
@@ -15,7 +13,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .pulse import RECENT_STEPS
+from ..core.log import Json
+from .heartbeat import RECENT_STEPS
 
 # Of the allowance.
 SHARES = {"step": 0.5, "layers": 0.25, "pace": 0.25}
@@ -33,7 +32,6 @@ _METRIC = re.compile(
 _METRIC_OPENINGS = tuple(f'{{"type":"{type}"' for type in SHARES)
 _TRAINED_NOTHING = re.compile(rb'"skipped":|"NaN"|Infinity"')
 
-Json = dict[str, Any]
 Pacer = Callable[[Iterable[Any]], Iterable[Any]]
 
 
@@ -97,7 +95,7 @@ class Thinning:
         elif not line.startswith(b'{"type":"model"'):  # which may be long
             self._hear_event(json.loads(line))
 
-    def choose(self, allowance: int, paced: Pacer = iter) -> bytearray:
+    def choose(self, quota: int, paced: Pacer = iter) -> bytearray:
         """For each line, whether it stays. Long loops go through `paced`."""
         steps, layers, paces = (self._metrics[type] for type in ("step", "layers", "pace"))
         steps.needed.add(steps.latest)
@@ -108,7 +106,7 @@ class Thinning:
 
         stays = bytearray([True]) * self._count
         for type, metrics in self._metrics.items():
-            _thin(metrics, int(allowance * SHARES[type]), stays, paced)
+            _thin(metrics, int(quota * SHARES[type]), stays, paced)
         return stays
 
     def _hear_step(self, step: int, *, is_unsound: bool) -> None:

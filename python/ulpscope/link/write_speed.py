@@ -1,7 +1,5 @@
 """Tells when the run's folder is too slow to be written on the training thread."""
 
-from __future__ import annotations
-
 from time import monotonic
 
 # A write to the page cache takes microseconds, and one that goes to a server a round trip.

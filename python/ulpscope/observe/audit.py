@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..link.events import Json
+from ..core.frames import Frame
+from ..core.log import Json
 from .experts import Routing
 from .float8 import recipe_of
 from .measure import Reading, combine, dtype_name, on_gradient, resolve, unseen
@@ -21,7 +22,7 @@ from .models import Models, layers_of
 from .nested import floats_in, numbered, tensors_in
 from .operations import CASTS, plain_name
 from .optimizers import Optimizers
-from .source import Frame, calling_line
+from .source import calling_line
 
 _MAX_TENSORS = 4  # of a layer's inputs, and of its outputs
 _MAX_CALLS = 64  # of one layer in one step; a recurrent cell may have thousands
@@ -184,7 +185,7 @@ class Audit:
 
     @staticmethod
     def _read(layer: _Layer, into: dict[int, list[Reading]], value: object, first: int = 0) -> int:
-        tensors = list(tensors_in(value))[: _MAX_TENSORS - first]
+        tensors = tensors_in(value)[: _MAX_TENSORS - first]
         if layer.calls <= _MAX_CALLS:
             for index, tensor in enumerate(tensors, first):
                 into[index].append(layer.read(tensor))

@@ -1,7 +1,5 @@
 """A layer's tensors from one step, as the bytes of a safetensors file."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json
@@ -14,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..link.events import Json
+from ..core.log import Json
 from .experts import GroupedProduct
 from .float8 import recipe_of, stored_values
 from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map, product_behind

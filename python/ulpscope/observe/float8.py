@@ -3,8 +3,6 @@
 It goes by class names and attributes, so it imports nothing and survives torchao's moves.
 """
 
-from __future__ import annotations
-
 from torch import Tensor
 from torch.nn import Module
 

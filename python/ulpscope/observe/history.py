@@ -1,12 +1,10 @@
 """Each layer's amax and routing on recent audited steps, for delayed scaling and MoE charts."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
-from ..link.events import Json
+from ..core.log import Json
 
 _WINDOW = 1024  # steps; TransformerEngine's default
 _MAX_ENTRIES = 128  # for each layer

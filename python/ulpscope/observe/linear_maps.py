@@ -3,8 +3,6 @@
 A map takes X [tokens, inputs] through W [outputs, inputs], and gets G [tokens, outputs] back.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from typing import Any
@@ -13,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..link.events import Json
+from ..core.log import Json
 from .experts import GroupedProduct, group_sizes
 from .float8 import stored_values
 from .history import json_float

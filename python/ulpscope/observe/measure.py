@@ -1,20 +1,19 @@
 """Ranges of tensors, computed where the tensor lives and read later, many in one sync."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from ..link.events import Json
-from ..torch_internals import is_transformed, without_dispatch_modes, without_function_modes
+from ..core.log import Json
+from ..core.torch_internals import is_transformed, without_dispatch_modes, without_function_modes
 from .float8 import stored_values
 from .shards import local_shard
 
@@ -58,6 +57,17 @@ def _is_ordinary(tensor: Tensor) -> bool:
         and not is_transformed(tensor)
         and tensor.numel() > 0
         and tensor.untyped_storage().nbytes() > 0  # FSDP frees it between uses
+    )
+
+
+def are_alike(tensors: list[Tensor]) -> bool:
+    """Returns whether all are ordinary, with one dtype and device. No Python runs for each."""
+    return (
+        bool(tensors)
+        and _is_ordinary(tensors[0])
+        and set(map(type, tensors)).issubset(_PLAIN)
+        and len(set(map(attrgetter("dtype", "device", "layout"), tensors))) == 1
+        and all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
     )
 
 

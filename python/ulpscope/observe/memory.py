@@ -1,7 +1,5 @@
 """How much memory this process uses on a device, and the most that it has used."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import re

@@ -1,64 +1,46 @@
 """Finds the models that modules belong to, and names their layers. It keeps none of them alive."""
 
-from __future__ import annotations
-
+import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..link.events import EventLog, Json
-from .source import Frame, calling_line
+from ..core import frameworks
+from ..core.frames import Frame
+from ..core.frameworks import WRAPPERS, Framework
+from ..core.log import Json, Log
+from .source import calling_line
 
 Role = Literal["parameter", "buffer"]
 
-# Each has the user's module as its first child.
-_WRAPPERS = {
-    "DistributedDataParallel",
-    "DataParallel",
-    "DeepSpeedEngine",
-    "OptimizedModule",
-    "FullyShardedDataParallel",
-    "ActivationWrapper",
-}
-
 
 def unwrap(module: Module) -> Module:
+    """Returns the user's module from inside any wrappers, such as that of torch.compile."""
     for cls in type(module).__mro__:
-        if cls.__name__ in _WRAPPERS and (wrapped := next(module.children(), None)) is not None:
+        if cls.__name__ in WRAPPERS and (wrapped := next(module.children(), None)) is not None:
             return unwrap(wrapped)
     return module
 
 
-def is_fsdp2(module: Module) -> bool:
-    return any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)
+def is_sharded(model: Module) -> bool:
+    return any(frameworks.ask(Framework.is_sharded, layer) for layer in model.modules())
 
 
 def is_compiled(module: Module) -> bool:
-    """Whether it is torch.compile's wrapper, also once FSDP2 has given that a class of its own."""
+    """Returns whether it is torch.compile's wrapper, or a framework's subclass of that."""
     return type(module).__name__.endswith("OptimizedModule")
 
 
 def class_name(module: Module) -> str:
-    """FSDP2 wraps a module by giving it a class of its own making."""
-    name = type(module).__name__
-    return name.removeprefix("FSDP") if is_fsdp2(module) else name
-
-
-def is_replicating_wrapper(module: Module) -> bool:
-    """It calls the model in turn, once it has moved or cast the inputs."""
-    names = {cls.__name__ for cls in type(module).__mro__}
-    # To get through DDP, Lightning makes `forward` stand for `training_step`, for that one call.
-    forward = vars(module).get("forward")
-    is_redirected = forward is not None and "_ForwardRedirection" in getattr(
-        forward, "__qualname__", ""
-    )
-    return is_redirected or not names.isdisjoint({"DistributedDataParallel", "DeepSpeedEngine"})
+    return (frameworks.ask(Framework.original_class, module) or type(module)).__name__
 
 
 def layers_of(module: Module) -> Iterator[tuple[str, Module]]:
@@ -78,26 +60,55 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+class LayerStates:
+    """The layers of a module at one moment. It is made with no line of Python for each layer."""
+
+    def __init__(self, ids: list[int], layers: list[Any]) -> None:
+        self.ids, self.layers = ids, layers  # The layers are weak proxies.
+        self.modes: list[bool] = list(map(attrgetter("training"), layers))
+        tables = list(map(attrgetter("_buffers"), layers))
+        self.buffers = list(itertools.compress(zip(ids, tables, strict=True), tables))
+
+
 class Models:
-    def __init__(self, log: EventLog) -> None:
+    def __init__(self, log: Log) -> None:
         self._log = log
         self._models: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._announced: dict[str, list[Json]] = {}
-        self._labels = WeakIdKeyDictionary()
+        self._labels: dict[int, Frame] = {}  # by the layer's id, for as long as it lives
         self._parents = WeakIdKeyDictionary()
         self._definitions = WeakIdKeyDictionary()
-        # What torch.compile has wrapped whole, so that the calls inside it are not seen.
+        self._layer_lists = WeakIdKeyDictionary()
+        # What torch.compile has wrapped, so that the calls inside it are not seen.
         self.compiled: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def note_child(self, parent: Module, child: Module) -> None:
         """A script may call only `model.encoder`, and its layers still take `model`'s names."""
+        if id(parent) in self._labels:
+            self._layer_lists.clear()
+        elif (label := self._labels.get(id(child))) and label.module:
+            return  # A slice such as `self.layers[:n]` registers each layer again, on every step.
         if self._parent_of(child) is None:
             self._parents[child] = weakref.ref(parent)
             self._definitions[child] = calling_line()
 
     def label(self, module: Module) -> Frame | None:
-        label: Frame | None = self._labels.get(module)
-        return label
+        return self._labels.get(id(module))
+
+    def label_of(self, tensor: Tensor) -> Frame:
+        return next((at for at, other in self.tensors() if other is tensor), Frame("a parameter"))
+
+    def states_in(self, module: Module, *, refresh: bool) -> LayerStates:
+        """Reads the modes and buffers of a module's layers, from a cached list of those layers."""
+        if not refresh and (cached := self._layer_lists.get(module)):
+            with contextlib.suppress(ReferenceError):  # A layer has been deleted.
+                return LayerStates(*cached)
+        layers = list(module.modules())
+        self._layer_lists[module] = cached = (
+            list(map(id, layers)),
+            [weakref.proxy(it) for it in layers],
+        )
+        return LayerStates(*cached)
 
     def find(self, module: Module) -> Frame | None:
         """The label of a module that the script called. None if it is no part of any model."""
@@ -126,7 +137,9 @@ class Models:
         for path, layer in layers_of(model):
             if layer is not model and (inner := self.label(layer)) and inner.module == "":
                 self._models.pop(inner.model or "", None)  # it was a model until it was wrapped
-            self._labels[layer] = Frame(path or name, model=name, module=path)
+            if id(layer) not in self._labels:
+                weakref.finalize(layer, self._labels.pop, id(layer)).atexit = False
+            self._labels[id(layer)] = Frame(path or name, model=name, module=path)
             count = sum(p.numel() for p in layer.parameters(recurse=False) if not is_lazy(p))
             facts = {"module": path, "class": class_name(layer), "parameterCount": count}
             layers.append({**facts, **(self._definitions.get(layer, {}) if path else {})})

@@ -1,7 +1,5 @@
 """Tensors inside the lists, dicts and records that modules take and return."""
 
-from __future__ import annotations
-
 import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
@@ -10,16 +8,21 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+_SCALARS = {int, float, bool, str, type(None)}
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256  # a longer list is data, such as token ids, and not worth a walk on every step
 
 
-def tensors_in(value: object, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
+def tensors_in(value: object, depth: int = _MAX_DEPTH) -> list[Tensor]:
     if isinstance(value, Tensor):
-        yield value
-    elif depth:
-        for item in _children(value):
-            yield from tensors_in(item, depth - 1)
+        return [value]
+    found = []
+    for item in _children(value) if depth else ():
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif type(item) not in _SCALARS:
+            found += tensors_in(item, depth - 1)
+    return found
 
 
 def held_tensors(value: object, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:

@@ -4,8 +4,6 @@ It is a function mode, above autograd and autocast, so the same kernels run in t
 dispatch mode would not do: under one, torch takes other formulas for some operations.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,22 +11,24 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..torch_internals import (
+from ..core.torch_internals import (
     FUNCTION_MODES,
     function_modes,
     get_eval_frame_callback,
     set_function_modes,
 )
 
-# Given the name and the arguments, it returns what to call with the result, if anything.
-Listener = Callable[[str, tuple[Any, ...], dict[str, Any]], Callable[[Any], object] | None]
+Finisher = Callable[[Any], object]
+# Given a function's name and arguments, it returns what to call with the result, if anything.
+OperationHook = Callable[[str, tuple[Any, ...], dict[str, Any]], Finisher | None]
 
 
 class OperationWatch(TorchFunctionMode):
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, hook: OperationHook) -> None:
+        self._hook = hook
         self.function: Any = None  # the one of which the listener is being told
         self.is_on = False
+        self.is_installed = False  # It may be on torch's stack, even if it is muted.
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -40,7 +40,7 @@ class OperationWatch(TorchFunctionMode):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         self.function = func
-        finish = None if name in ("__get__", "__set__") else self._listener(name, args, kwargs)
+        finish = None if name in ("__get__", "__set__") else self._hook(name, args, kwargs)
         result = func(*args, **kwargs)
         if finish:
             finish(args[0] if name == "__setitem__" else result)
@@ -50,13 +50,13 @@ class OperationWatch(TorchFunctionMode):
         """Does nothing under a mode that it does not know, which may be tracing."""
         if FUNCTION_MODES.missing:
             return
-        self.stop()
-        stack = function_modes()
+        self.is_on = False
+        stack = [mode for mode in function_modes() if mode is not self]
         if all(map(_is_harmless, stack)):
             # `with torch.device(...)` ends by popping the top, and the default device the bottom.
             defaults = sum(hasattr(mode, "old_device") for mode in stack[:1])
             set_function_modes([*stack[:defaults], self, *stack[defaults:]])
-            self.is_on = True
+            self.is_on = self.is_installed = True
 
     def stop(self) -> None:
         """Called from the listener, this only mutes it; torch then puts the mode back."""
@@ -64,6 +64,7 @@ class OperationWatch(TorchFunctionMode):
         stack = [] if FUNCTION_MODES.missing else function_modes()
         if self in stack:
             set_function_modes([mode for mode in stack if mode is not self])
+            self.is_installed = False
 
 
 def is_being_recorded() -> bool:

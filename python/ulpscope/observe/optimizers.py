@@ -1,28 +1,31 @@
 """The optimizers and the scaler: which step this is, and what a gradient is multiplied by."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..torch_internals import SCALER
+from ..core.frameworks import IN_USE
+from ..core.torch_internals import SCALER
 from .shards import local_shard
 
 
-def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def is_plain(optimizer: Callable[..., Any]) -> bool:
+    """Returns whether an optimizer's class or `step` rounds to nearest, and keeps no remainder."""
+    return any(optimizer.__module__.startswith(it.plain_optimizers) for it in IN_USE)
 
 
 def innermost(optimizer: Any) -> Optimizer:
-    """Accelerate and Lightning wrap the optimizer that holds the state."""
+    """Returns the optimizer that holds the state, which frameworks often wrap."""
     while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
         optimizer = inner
     return optimizer  # type: ignore[no-any-return]
@@ -39,8 +42,6 @@ class Optimizers:
     def __init__(self) -> None:
         self.steps_done = 0  # with the one whose update has begun
         self.has_stepped = False
-        # Told before a step gets its number, which is the last chance to call `go_on_from`.
-        self.before_count: Callable[[], None] = lambda: None
         self._lately_in_a_step: deque[int] = deque([1], maxlen=2)
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._built_since_step: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -59,6 +60,10 @@ class Optimizers:
         built = [optimizer for optimizer in self._known if hasattr(optimizer, "param_groups")]
         return sorted(built, key=lambda optimizer: len(optimizer.state))
 
+    def train_any(self, parameters: Iterable[Tensor]) -> bool:
+        held = {id(parameter) for built in self.built() for parameter in parameters_of(built)}
+        return not held.isdisjoint(map(id, parameters))
+
     @property
     def steps_finished(self) -> int:
         """After an update: the steps done, less one that still waits for another optimizer."""
@@ -74,7 +79,6 @@ class Optimizers:
         Optimizers over different parameters share a step, as a GAN's two do. One that was just
         built, as after a resume, starts the next.
         """
-        self.before_count()
         self.has_stepped = True
         own = set(map(id, parameters_of(optimizer)))
         repeats = any(own & other or not (own and other) for other in self._in_this_step)

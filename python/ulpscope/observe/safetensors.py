@@ -1,7 +1,5 @@
 """Writes the safetensors format, since the trainer need not have that library, or NumPy."""
 
-from __future__ import annotations
-
 import ctypes
 import json
 import struct

@@ -1,7 +1,5 @@
 """The part of a DTensor that this rank holds."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 

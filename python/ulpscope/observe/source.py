@@ -1,19 +1,17 @@
 """Where in the user's program something happens."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import os
 import sys
 import sysconfig
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FrameType
 
 import torch
 
-from ..link.events import Json
+from ..core.frames import Frame, Stack
+from ..core.log import Json
 
 _MODULE_CALL = torch.nn.Module.__call__.__code__
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -37,26 +35,6 @@ def owner_of(file: str) -> Owner:
     if "site-packages" in file or "dist-packages" in file:
         return Owner.LIBRARY
     return Owner.PLUMBING if file.startswith(_STANDARD_LIBRARY) else Owner.USER
-
-
-@dataclass(frozen=True)
-class Frame:
-    """A function of the script, or a module call with the line that its `forward` is on."""
-
-    name: str
-    file: str | None = None
-    line: int | None = None
-    model: str | None = None
-    module: str | None = None
-
-    def to_json(self) -> Json:
-        return dict(vars(self))
-
-    def at(self, other: Frame) -> Frame:
-        return Frame(self.name, other.file, other.line, self.model, self.module)
-
-
-Stack = tuple[Frame, ...]  # innermost first
 
 
 def script_stack() -> Stack:

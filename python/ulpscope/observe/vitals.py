@@ -1,10 +1,9 @@
 """The check made on every step: loss, gradients and the last update's weights, in one sync."""
 
-from __future__ import annotations
-
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..torch_internals import SCALER, foreach_norm
-from .measure import all_finite, pieces_of, unseen, values_of
+from ..core.torch_internals import SCALER, foreach_norm
+from .measure import all_finite, are_alike, pieces_of, unseen, values_of
 from .optimizers import found_inf_flags, parameters_of, scale_of
+
+_JOINED_VALUES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -35,42 +36,78 @@ UNMEASURED = Vitals(None, None, None, None, gradients_finite=True, skipped=False
 
 
 @dataclass(frozen=True)
+class UpdateAccount:
+    """What a framework says of an update that it scales, clips and skips in its own way."""
+
+    framework: str
+    grad_norm: float | None  # before clipping, and over all shards
+    loss_scale: float | None
+    skipped: bool
+
+    def applied_to(self, vitals: Vitals) -> Vitals:
+        finite = vitals.gradients_finite and math.isfinite(self.grad_norm or 0) and not self.skipped
+        return Vitals(vitals.loss, None, self.grad_norm, self.loss_scale, finite, self.skipped)
+
+
+@dataclass(frozen=True)
 class Clip:
     norm: Tensor  # before clipping
     scaled: bool
 
 
-def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """L2 norms of the tensors, or of their pieces, in one vector for each device and dtype."""
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Returns L2 norms that cover the tensors, in one vector for each device and dtype."""
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    with unseen():
-        for tensor in tensors:
+    with unseen(), torch.no_grad():
+        if are_alike(tensors):
+            groups[tensors[0].device, tensors[0].dtype] = tensors
+        for tensor in () if groups else tensors:
             if (values := values_of(tensor.coalesce() if tensor.is_sparse else tensor)) is not None:
-                # On the host, a wider norm begins with a wider copy of the whole tensor.
-                is_copied = values.is_cpu and values.element_size() < 4
-                groups[values.device, values.dtype] += pieces_of(values) if is_copied else [values]
+                groups[values.device, values.dtype].append(values)
         return [
-            torch.stack(foreach_norm(group, 2, torch.promote_types(dtype, torch.float32)))
-            for (_, dtype), group in groups.items()
-            if dtype.is_floating_point
+            torch.stack(
+                foreach_norm(_host_pieces(group) if device.type == "cpu" else group, 2, wide)
+            )
+            for (device, dtype), group in groups.items()
+            if dtype.is_floating_point and (wide := torch.promote_types(dtype, torch.float32))
         ]
 
 
-def fetch(*groups: Sequence[Tensor]) -> list[list[float]]:
-    """Each group's values, with one transfer from each device."""
-    flat = [tensor for group in groups for tensor in group]
-    by_device = defaultdict(list)
-    values: dict[int, list[float]] = {}
-    with unseen():
-        for tensor in flat:
-            by_device[tensor.device].append(tensor)
-        for tensors in by_device.values():
-            wide = (
-                torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+def _host_pieces(tensors: list[Tensor]) -> list[Tensor]:
+    """Joins small tensors, which would each cost a call, and cuts large 16-bit ones.
+
+    On the host, a norm in float32 begins with a float32 copy of the whole tensor.
+    """
+    by_shape = defaultdict(list)
+    for tensor in tensors:
+        by_shape[tensor.shape].append(tensor)
+    pieces: list[Tensor] = []
+    for shape, alike in by_shape.items():
+        if shape and (count := _JOINED_VALUES // max(shape.numel(), 1) - 1) > 0:
+            pieces += [torch.cat(alike[at : at + count]) for at in range(0, len(alike), count)]
+        else:
+            pieces += (
+                alike if alike[0].element_size() > 2 else itertools.chain(*map(pieces_of, alike))
             )
-            numbers = iter(torch.cat([t.detach().reshape(-1).to(wide) for t in tensors]).tolist())
-            values.update({id(t): [next(numbers) for _ in range(t.numel())] for t in tensors})
-    return [[number for tensor in group for number in values[id(tensor)]] for group in groups]
+    return pieces
+
+
+def fetch(*groups: Sequence[Tensor]) -> list[list[float]]:
+    """Returns each group's values, with one transfer from each device."""
+    by_device = defaultdict(list)
+    with unseen(), torch.no_grad():
+        for tensor in itertools.chain(*groups):
+            by_device[tensor.device].append(tensor.reshape(-1))
+        # `cat` gives the widest of the dtypes, which holds all of their values.
+        numbers = {device: iter(torch.cat(parts).tolist()) for device, parts in by_device.items()}
+        return [
+            [
+                it
+                for tensor in group
+                for it in itertools.islice(numbers[tensor.device], tensor.numel())
+            ]
+            for group in groups
+        ]
 
 
 def take_vitals(
@@ -81,7 +118,7 @@ def take_vitals(
     also: Sequence[Tensor],
 ) -> tuple[Vitals, list[float]]:
     """The step's vitals, and the values of `also`, which ride on the same sync."""
-    gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
+    gradients = [it for parameter in parameters_of(optimizer) if (it := parameter.grad) is not None]
     flags = found_inf_flags(scaler, optimizer) if scaler else None
     clip_norms = [clip.norm for clip in clips]
     loss, sizes, clipped, scales, found, extra = fetch(

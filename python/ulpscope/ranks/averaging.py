@@ -1,41 +1,24 @@
 """What this rank saw of DDP's averaging: the reason, or the excuse, for replicas that differ."""
 
-from __future__ import annotations
-
 import weakref
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..diagnose.model_call import ModelCall
 from ..observe.measure import unseen
-from ..observe.models import unwrap
 from ..observe.optimizers import parameters_of
-from ..observe.source import Stack
-from ..silent.check import Update, sample
-from .layout import Layout
+from ..observe.samples import sample
+from ..step.step import MissedAveraging, Update
 
 # A script that keeps agreeing all the same averages its gradients by hand.
 _MAX_SUSPICIONS = 4
 
 
-@dataclass(frozen=True)
-class Lapse:
-    """A step whose gradients were not all averaged."""
-
-    step: int
-    stack: Stack
-    why: str
-    fix: str
-
-
 class Averaging:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self) -> None:
         # The first of each since the replicas last agreed.
-        self.mistake: Lapse | None = None
-        self.local_step: Lapse | None = None
+        self.mistake: MissedAveraging | None = None
+        self.local_step: MissedAveraging | None = None
         # Local SGD brings its replicas together by writing to their weights between updates.
         self.is_by_hand = False
         self._suspicions = 0
@@ -44,37 +27,12 @@ class Averaging:
     def before_update(self, update: Update) -> bool:
         """True if this step is likely to part the replicas, so that the next is worth a look."""
         self.look_for_averaging()
-        wrappers = list(self._layout.wrappers)
-        if self.mistake or not wrappers:
+        if self.mistake:
             return False
-        calls = [call for call in update.trace.calls if call.had_backward]
-        synced = update.trace.reduction.synced
-        through = [call for call in calls if call in synced]
-        wrapped = [unwrap(it) for it in wrappers if it not in self._layout.models.compiled]
-        bypassing = [c for c in calls if c not in synced and any(c.module is m for m in wrapped)]
-        if bypassing and not through:
-            self.mistake = _lapse(
-                update,
-                bypassing[0],
-                "The module inside DistributedDataParallel was called directly, so its gradients "
-                "were not averaged.",
-                "Call the DDP wrapper, not its .module, whenever the result is trained on.",
-            )
-        elif through and not synced[through[-1]] and any(synced[call] for call in through):
-            self.mistake = _lapse(
-                update,
-                through[-1],
-                "The last micro-batch ran under no_sync(), so its gradients were not averaged.",
-                "Run the last micro-batch before each optimizer step outside no_sync().",
-            )
-        elif not self.local_step and _is_unsynced(through, synced, wrappers):
-            self.local_step = _lapse(
-                update,
-                through[-1] if through else None,
-                "The optimizer steps on gradients from no_sync(), and the weights are never "
-                "averaged.",
-                "Run the last micro-batch before each optimizer step outside no_sync().",
-            )
+        if (missed := update.missed_averaging) and missed.may_be_intended:
+            self.local_step = self.local_step or missed
+        else:
+            self.mistake = missed
         self._suspicions += self.mistake is not None
         return self.mistake is not None and self._suspicions <= _MAX_SUSPICIONS
 
@@ -99,18 +57,3 @@ class Averaging:
             self.mistake = None
         if self.local_step and self.local_step.step < step:
             self.local_step = None
-
-
-def _is_unsynced(
-    calls: list[ModelCall],
-    synced: weakref.WeakKeyDictionary[ModelCall, bool],
-    wrappers: list[torch.nn.Module],
-) -> bool:
-    if calls:
-        return not synced[calls[-1]]
-    # The calls of a compiled wrapper are not seen, but it notes whether the last one synced.
-    return not all(wrapper.require_forward_param_sync for wrapper in wrappers)
-
-
-def _lapse(update: Update, call: ModelCall | None, why: str, fix: str) -> Lapse:
-    return Lapse(update.step, call.stack if call else update.stack, why, fix)

@@ -1,21 +1,19 @@
 """Makes findings and verifications of the comparisons within one set of replicas."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Literal
 
-from ..diagnose import kinds
-from ..diagnose.findings import Explanation, Finding, Findings
+from ..core import kinds
+from ..core.findings import Explanation, Finding, Findings
+from ..core.frames import Stack
 from ..link.events import EventLog
-from ..observe.source import Stack
-from .averaging import Averaging, Lapse
-from .exchange import Comparison, Prints
-from .fingerprint import Narrow, fits
-from .named import other_parameters, parameter_of
-from .team import Member
+from ..observe.fingerprint import Narrow, fits
+from ..observe.trained import other_parameters, parameter_of
+from ..step.step import MissedAveraging, Recovery
+from ..step.verification import Verification, some_of
+from .averaging import Averaging
+from .exchange import Comparison, Fingerprints
+from .groups import Member
 from .verdict import Mismatch, is_odd, mismatch, own_mismatch
-from .verification import Verification, some_of
 
 # Steps under no_sync() after which a script that has not averaged its weights is not going to.
 _LONGEST_LOCAL_STRETCH = 2048
@@ -23,17 +21,11 @@ _SHORTEST_TELLING_STRETCH = 16  # at the end of a run
 _NARROW: tuple[Narrow, ...] = ("bfloat16", "float16")
 
 
-@dataclass(frozen=True)
-class Recovery:
-    kind: Literal["resume", "heal"]
-    stack: Stack  # of the load, if it was seen
-
-
 @dataclass
 class _Unverified:
     recovery: Recovery
     step: int
-    prints: Prints
+    prints: Fingerprints
 
 
 class Drift:
@@ -47,21 +39,20 @@ class Drift:
         self._finding: Finding | None = None  # while the replicas differ
         # Peers that have reported their own difference, whose cause later updates would hide.
         self._odd_ones: set[Member] = set()
-        self._excused: tuple[Mismatch, Comparison, Lapse] | None = None
+        self._excused: tuple[Mismatch, Comparison, MissedAveraging] | None = None
 
     @property
     def awaits_verdict(self) -> bool:
         return self._unverified is not None
 
-    def recovered(self, recovery: Recovery, step: int, prints: Prints) -> None:
+    def recovered(self, recovery: Recovery, step: int, prints: Fingerprints) -> None:
         self._unverified = _Unverified(recovery, step, prints)
 
-    def judge(self, comparison: Comparison, order: list[Member], site: Stack) -> list[Finding]:
-        """The new finding, if there is one."""
+    def judge(self, comparison: Comparison, order: list[Member], site: Stack) -> None:
         own, peers, step = comparison.own, comparison.peers, comparison.step
         pending = self._unverified if self._unverified and own.has_recovered else None
         if not peers:
-            return []
+            return
         differing = [m for peer in peers if (m := mismatch(own, peer))]
         self._odd_ones -= {peer.owner for peer in peers if not is_odd(peer, own)}
         found = own_mismatch(own, [p for p in peers if p.owner not in self._odd_ones], order)
@@ -74,23 +65,25 @@ class Drift:
                 self._verify(pending, differing[0], _differs(own, differing[0]), None)
             elif self._finding:
                 self._findings.recur(self._finding, step)
-            return []
+            return
         if self._finding and not pending:
             self._findings.recur(self._finding, step)
-            return []
+            return
         if (local := self._averaging.local_step) and local.step < step and not pending:
             self._excused = (found, comparison, local)
-            return self._report_local(_LONGEST_LOCAL_STRETCH)
+            self._report_local(_LONGEST_LOCAL_STRETCH)
+            return
         if pending is None:
-            return self._report(self._drifted(found, comparison, self._averaging.mistake, site))
+            self._report(self._drifted(found, comparison, self._averaging.mistake, site))
+            return
 
         finding = _badly_recovered(found, comparison, pending, site)
         if earlier := self._findings.since(pending.step, "checkpoint"):  # a load that lost values
             self._findings.add_consequence(earlier, finding.explanation.message)
-        new = [] if earlier else self._report(finding)
+        else:
+            self._report(finding)
         self._finding = earlier or self._finding
         self._verify(pending, found, finding.explanation.message, self._finding)
-        return new
 
     def finish(self) -> None:
         self._report_local(_SHORTEST_TELLING_STRETCH)
@@ -100,7 +93,7 @@ class Drift:
             Verification(pending.step, after, "replicas", "unverified", message).emit(self._log)
 
     def _agreed(
-        self, comparison: Comparison, pending: _Unverified | None, odd: list[Prints]
+        self, comparison: Comparison, pending: _Unverified | None, odd: list[Fingerprints]
     ) -> None:
         own, step = comparison.own, comparison.step
         # A difference in the optimizer's state shows only where that was looked at.
@@ -137,29 +130,29 @@ class Drift:
             finding,
         ).emit(self._log)
 
-    def _report_local(self, stretch: int) -> list[Finding]:
+    def _report_local(self, stretch: int) -> None:
         if not self._excused or self._finding or self._averaging.is_by_hand:
-            return []
-        found, comparison, lapse = self._excused
-        if comparison.step - lapse.step < stretch:
-            return []
-        return self._report(self._drifted(found, comparison, lapse, (), severity="warning"))
+            return
+        found, comparison, missed = self._excused
+        if comparison.step - missed.step < stretch:
+            return
+        self._report(self._drifted(found, comparison, missed, (), severity="warning"))
 
     def _drifted(
         self,
         found: Mismatch,
         comparison: Comparison,
-        lapse: Lapse | None,
+        missed: MissedAveraging | None,
         site: Stack,
         severity: kinds.Severity | None = None,
     ) -> Finding:
         own, step, agreed = comparison.own, comparison.step, self._agreed_at
         what = f"The replicas diverged, and drift apart: {_differs(own, found)}"
-        if lapse and lapse.step < step:
+        if missed and missed.step < step:
             explanation = Explanation(
-                kinds.REPLICA_DRIFT, f"{what} {lapse.why}", lapse.fix, severity
+                kinds.REPLICA_DRIFT, f"{what} {missed.why}", missed.fix, severity
             )
-            finding = Finding(explanation, "backward", lapse.step, lapse.stack)
+            finding = Finding(explanation, "backward", missed.step, missed.stack)
             finding.also_concerns = [parameter_of(name).name for name in found.names]
             return finding
         explanation = Explanation(kinds.REPLICA_DRIFT, what)
@@ -170,9 +163,8 @@ class Drift:
             finding.consequences = [f"They were the same before step {agreed}'s update."]
         return finding
 
-    def _report(self, finding: Finding) -> list[Finding]:
+    def _report(self, finding: Finding) -> None:
         self._finding = self._findings.report(finding)
-        return [finding] if self._finding is finding else []
 
 
 def _badly_recovered(
@@ -204,7 +196,7 @@ def _rounding(found: Mismatch, pending: _Unverified) -> Narrow | None:
     return None
 
 
-def _differs(own: Prints, found: Mismatch) -> str:
+def _differs(own: Fingerprints, found: Mismatch) -> str:
     if found.lacks_state:
         return f"{own.owner.title} has no optimizer state, and {found.peer.owner.title} has."
     verb = "differs" if len(found.names) == 1 else "differ"
@@ -213,7 +205,7 @@ def _differs(own: Prints, found: Mismatch) -> str:
     return f"{some_of(found.names)} {verb} {between}{size}."
 
 
-def _rounded(own: Prints, found: Mismatch, dtype: Narrow) -> str:
+def _rounded(own: Fingerprints, found: Mismatch, dtype: Narrow) -> str:
     return (
         f"{own.owner.title[0].upper()}{own.owner.title[1:]} holds {some_of(found.names)} rounded "
         f"to {dtype}, while {found.peer.owner.title} kept full precision, so the replicas diverge."

@@ -4,8 +4,6 @@ Up to three replicas, the witnesses, publish theirs, and every replica compares 
 That outvotes one bad witness, and costs a rank the same however large the job is.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import deque
@@ -13,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .board import Board
-from .fingerprint import Print
-from .team import Member
+from ..observe.fingerprint import Fingerprint
+from .groups import Member
+from .stores import Store
 
 WITNESSES = 3
 
@@ -26,32 +24,32 @@ _NEVER = 1 << 62  # as a tick
 
 
 @dataclass
-class Prints:
+class Fingerprints:
     """One replica's tensors before one update."""
 
     owner: Member
     # How many collectives its group has made. Replicas that disagree are not at the same point.
     collectives: int | None
     has_recovered: bool
-    weights: dict[str, Print]
-    state: dict[str, Print] | None  # the optimizer's, where it was looked at
+    weights: dict[str, Fingerprint]
+    state: dict[str, Fingerprint] | None  # the optimizer's, where it was looked at
 
 
 @dataclass
 class Comparison:
     tick: int
     step: int
-    own: Prints
-    peers: list[Prints] = field(default_factory=list)
+    own: Fingerprints
+    peers: list[Fingerprints] = field(default_factory=list)
     taken_at: float = field(default_factory=time.monotonic)
 
 
 class Exchange:
     def __init__(
-        self, board: Board, name: str, me: Member, members: Callable[[], list[Member]]
+        self, store: Store, name: str, me: Member, members: Callable[[], list[Member]]
     ) -> None:
         """`members` are the first of the replicas, in an order on which all of them agree."""
-        self._board = board
+        self._store = store
         self._name = name
         self._me = me
         self.members = members
@@ -73,7 +71,7 @@ class Exchange:
         """Tells the peers not to wait for any later comparison."""
         self.poll()
         if self._published:
-            self._board.put(self._key(self._me, "head"), _NEVER)
+            self._store.put(self._key(self._me, "head"), _NEVER)
 
     def poll(self, *, give_up: bool = False) -> None:
         if not self.is_busy:
@@ -85,7 +83,7 @@ class Exchange:
                     self._publish(self._unsent[0])
                 self._waiting.append(self._unsent.popleft())
             others = [member for member in witnesses if member != self._me]
-            heads = [self._board.get(self._key(member, "head")) for member in others]
+            heads = [self._store.get(self._key(member, "head")) for member in others]
             while self._waiting:
                 oldest = self._waiting[0]
                 have_passed = others and all(h is not None and h >= oldest.tick for h in heads)
@@ -97,16 +95,16 @@ class Exchange:
 
     def _publish(self, comparison: Comparison) -> None:
         own, key = comparison.own, self._key(self._me, comparison.tick)
-        self._board.put(key, [own.collectives, own.has_recovered, own.weights, own.state])
-        self._board.put(self._key(self._me, "head"), comparison.tick)
+        self._store.put(key, [own.collectives, own.has_recovered, own.weights, own.state])
+        self._store.put(self._key(self._me, "head"), comparison.tick)
         self._published.append(key)
         size = 1 + 128 * (len(own.weights) + len(own.state or ()))
         while len(self._published) > min(max(_KEPT_BYTES // size, _KEPT_AT_LEAST), _KEPT_AT_MOST):
-            self._board.remove(self._published.popleft())
+            self._store.remove(self._published.popleft())
 
-    def _read(self, member: Member, tick: int) -> Prints | None:
-        note: Any = self._board.get(self._key(member, tick))
-        return Prints(member, *note) if note else None
+    def _read(self, member: Member, tick: int) -> Fingerprints | None:
+        note: Any = self._store.get(self._key(member, tick))
+        return Fingerprints(member, *note) if note else None
 
     def _key(self, member: Member, suffix: object) -> str:
         return f"prints-{self._name}-{member.key}-{suffix}"

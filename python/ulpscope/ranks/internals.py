@@ -3,14 +3,11 @@
 Without any other, an error turns its part off, and says so.
 """
 
-from __future__ import annotations
-
 import torch
 
-from ..gaps import Gaps
-from ..private_names import Feature
+from ..core.gaps import Gaps
+from ..core.private_names import Feature
 
-JOINS = Feature("following join()", "Replicas are not compared after DDP's join().")
 _COUNTS = Feature("counting collectives", "A hang may be blamed on a rank that only waited.")
 _TIMEOUTS = Feature(
     "reading timeouts", "A stop may last 8 minutes, even if a process group times out sooner."

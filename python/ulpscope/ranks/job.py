@@ -1,43 +1,29 @@
-"""This process's part in a job: it joins the other ranks, and hears every update for them."""
+"""This process's part in a job: it joins the other ranks, and counts each update with them."""
 
-from __future__ import annotations
-
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from ..diagnose.findings import Finding
-from ..diagnose.reduction import spans_job
-from ..hooks.gate import Gate
-from ..link.company import Company
+from ..link.coordinator import StopCoordinator
 from ..link.debugger import Debugger
-from ..link.events import EventLog
 from ..link.folder import RunFolder
-from ..options import Options
-from ..patching import Call, patch
-from ..silent.check import Update
-from ..training import Training
-from .behind import Behind
-from .blocks import Blocks
-from .board import StoreBoard
-from .holds import Holds
-from .internals import JOINS, check_process_groups
-from .layout import Layout
+from ..step.context import Context
+from ..step.listener import Listener
+from ..step.step import Step, Update
+from .group_stops import GroupStops
+from .groups import ElasticGroup, PeerGroup, WorldGroup
+from .internals import check_process_groups
+from .lagging import LaggingRank
+from .layout import Layout, spans_job
 from .mirror import Collector, Sender
 from .replicas import Replicas
-from .restored import RESUMES, Restored
 from .spread import Spread
-from .team import Fleet, Team, World
+from .stores import TcpStore
 from .ticks import ManagedTicks, Ticks
 
-_RANKS = "talking to the other ranks"
-_REPLICAS = "comparing replicas"
+RANKS = "talking to the other ranks"
 _LAST_WAIT_SECONDS = 5.0
 _UNEVEN = (
     "Some ranks made more updates than others inside join(). It evens out the weights but not the "
@@ -45,213 +31,133 @@ _UNEVEN = (
 )
 
 
-class Job:
-    def __init__(
-        self,
-        training: Training,
-        gate: Gate,
-        log: EventLog,
-        debugger: Debugger,
-        folder: RunFolder,
-        options: Options,
-        layout: Layout,
-        restored: Restored,
-    ) -> None:
-        self._training = training
-        self._gate = gate
-        self._attempt = gate.gaps.attempt
-        self._log = log
+class Ranks(Listener):
+    part = RANKS
+    is_active = False  # until a group is joined
+
+    def __init__(self, context: Context, debugger: Debugger, folder: RunFolder) -> None:
+        super().__init__(context)
         self._debugger = debugger
         self._folder = folder
-        self._pauses_on_fault = options.on_fault == "pause"
-        optimizers, findings = training.optimizers, training.findings
-        self._layout = layout
-        self._blocks = Blocks(training.models, gate.gaps)
-        self._replicas = Replicas(self._layout, optimizers, findings, log)
-        self._restored = restored
-
-        self._team: Team | None = None
-        self._holds: Holds | None = None
+        self._layout = Layout(context.models, context.optimizers)
+        self.replicas = Replicas(context, self._layout)
+        self.group: PeerGroup | None = None
+        self.spread: Spread | None = None
+        self._stops: GroupStops | None = None
         self._mirror: Sender | Collector | None = None
-        self._courier: tuple[threading.Thread, threading.Event] | None = None
+        self._poller: tuple[threading.Thread, threading.Event] | None = None
         self._generation = 0  # of torch's default process group
-        self._has_healed = False
         self._is_described = False
 
-    def install(self) -> None:
-        self._training.followers[_RANKS] = self
-        self._training.on_update = lambda update: self._attempt(_RANKS, self._count, update)
-        if torch.distributed.is_available():
-            self._attempt(_RANKS, self._follow_process_groups)
+    def step_begins(self, step: Step) -> None:
+        if self._stops:
+            self._stops.step_begins()
 
-    def _follow_process_groups(self) -> None:
-        patch(DistributedDataParallel, "__init__", self._wrap)
-        patch(torch.distributed.algorithms.join.Join, "__exit__", self._end_join)
-        # Both init_process_group and destroy_process_group call it, however they were imported.
-        patch(torch.distributed.distributed_c10d, "_update_default_pg", self._set_group)
-        if torch.distributed.is_initialized():
-            self._layout.find_wrappers()
-            self._join_world()
+    def before_update(self, update: Update) -> None:
+        if self.group and self._stops:
+            self.group.ticks.count(update)
+            self._stops.update_begins(update.step.number)
+            if not self._is_described:
+                self._describe(self.group)
 
-    def finish(self, *, failed: bool) -> None:
-        self._gate.run_on_any_thread(RESUMES, self._restored.finish)
-        self._gate.run_on_any_thread(_RANKS, self._leave, failed)
+    def after_update(self, update: Update) -> None:
+        if self.spread:
+            self.spread.update_ends()
 
-    # torchft's hooks call these, from any thread.
+    def join_world(self) -> None:
+        """Joins the ranks of torch's default process group, which has just been made."""
+        self._generation += 1
+        if torch.distributed.get_world_size() == 1 or torch.distributed.get_backend() == "fake":
+            return
+        check_process_groups(self.context.gaps)
+        if self.group is None:
+            world = WorldGroup(self._folder, self._generation, Ticks(self._layout))
+            if isinstance(store := world.store, TcpStore) and self._generation == 1:
+                parts = (world, store, self._folder)
+                self._mirror = Sender(*parts, self.context.log) if world.rank else Collector(*parts)
+            self.context.identity.rank, self.context.identity.world_size = world.rank, world.size
+            self._join(world)
 
-    def member_of(self, replica: str, step: Callable[[], int], timeout: float) -> None:
+    def join_elastic(self, job: str, replica: str, step: Callable[[], int], timeout: float) -> None:
+        """Joins a job whose replicas come and go, and agree on the number that `step` returns."""
         self._leave(failed=False)
-        ticks = ManagedTicks(self._layout, self._training.optimizers, step)
-        self._join(Fleet(self._folder, replica, self._training.findings.rank, ticks, timeout))
+        ticks, rank = ManagedTicks(self._layout, step), self.context.identity.rank
+        self._join(ElasticGroup(self._folder, job, replica, rank, ticks, timeout))
 
-    def quorum_changed(self) -> None:
-        self._replicas.check_next_update()
+    def ran_out_of_data(self, process_group: Any) -> None:
+        if isinstance(self.group, WorldGroup) and spans_job(process_group):
+            self.group.ran_out_of_data()
 
-    def healed(self) -> None:
-        self._has_healed = True
+    def join_ended(self, process_group: Any) -> None:
+        if not isinstance(self.group, WorldGroup):
+            return
+        may_be_uneven = not spans_job(process_group) or self.group.join_ended()
+        if may_be_uneven and any(it.state for it in self.context.optimizers.built()):
+            self.replicas.differ_by_design = True
+            self.context.gaps.report("replicas after join()", _UNEVEN)
 
-    def local_steps(self) -> None:
-        self._replicas.differ_by_design = True
-
-    # Every update
-
-    def _count(self, update: Update) -> None:
-        if self._team and self._holds:
-            self._team.ticks.count(update)
-            self._holds.update_begins(update.step)
-
-    def before_update(self, update: Update) -> list[Finding]:
-        healed, self._has_healed = self._has_healed, False
-        restored = self._attempt(RESUMES, self._restored.before_update, update, healed=healed)
-        recovery, found = restored or (None, [])
-        if (team := self._team) is None:
-            return found
-        if not self._is_described:
-            self._describe(team)
-        if recovery:
-            self._replicas.recovered(recovery)
-        if team.ticks.is_private:
-            return found
-        is_sound = not self._training.faults.has_ruined_weights
-        compare = self._replicas.before_update
-        return found + (self._attempt(_REPLICAS, compare, update, team, is_sound=is_sound) or [])
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        self._attempt(RESUMES, self._restored.updated)
-        if spread := self._training.faults.spread:
-            spread.update_ends()
-            self._attempt(_REPLICAS, self._replicas.after_update, optimizer)
+    def finish(self, failed: bool) -> None:
+        self.context.listeners.tell(Listener.flush)
+        self._leave(failed)
 
     def _may_stop_alone(self) -> bool:
-        """Every rank sees a NaN coming, but no other cause."""
+        """Returns whether this rank may stop for a cause that the others cannot see coming."""
         debugger = self._debugger
-        is_asked = self._pauses_on_fault or debugger.pause_requested
+        is_asked = self.context.options.on_fault == "pause" or debugger.pause_requested
         return is_asked or any(it.on != "nonFinite" for it in debugger.breakpoints)
 
-    def _describe(self, team: Team) -> None:
+    def _describe(self, group: PeerGroup) -> None:
         self._is_described = True
-        blocks = self._layout.sharded_blocks()
-        self._blocks.watch(blocks)
+        self.context.listeners.tell(Listener.first_joint_update)
         sharers = self._layout.gradient_sharers()
-        self._log.emit(
+        self.context.log.emit(
             "layout",
-            rank=team.rank,
-            worldSize=team.size if isinstance(team, World) else None,
-            sharded=bool(blocks or sharers),
+            rank=group.rank,
+            worldSize=group.size if isinstance(group, WorldGroup) else None,
+            sharded=bool(self._layout.is_sharded or sharers),
             shards=sharers and {"first": sharers[0], "count": len(sharers)},
         )
 
-    # Joining and leaving
-
-    def _join_world(self) -> None:
-        self._generation += 1
-        distributed = torch.distributed
-        is_real = distributed.get_world_size() > 1 and distributed.get_backend() != "fake"
-        if is_real:
-            check_process_groups(self._gate.gaps)
-        if is_real and self._team is None:
-            ticks = Ticks(self._layout, self._training.optimizers)
-            world = World(self._folder, self._generation, ticks)
-            if isinstance(board := world.board, StoreBoard) and self._generation == 1:
-                parts = (world, board, self._folder)
-                self._mirror = Sender(*parts, self._log) if world.rank else Collector(*parts)
-            self._training.findings.rank = world.rank
-            self._join(world)
-
-    def _join(self, team: Team) -> None:
-        self._team, self._is_described = team, False
-        holds = Holds(team, Behind(self._log), self._may_stop_alone)
-        self._debugger.company = self._holds = holds
-        self._training.faults.spread = Spread(
-            team, self._layout, self._blocks, self._gate.gaps, holds.expect_stop
+    def _join(self, group: PeerGroup) -> None:
+        gaps, stops = (
+            self.context.gaps,
+            GroupStops(group, LaggingRank(self.context.log), self._may_stop_alone),
         )
-        pollers = [team, holds, self._replicas, *filter(None, [self._mirror])]
+        self.group = self.replicas.group = group
+        self._debugger.coordinator = self._stops = stops
+        self.spread = Spread(group, self._layout, gaps, self._folder.process, stops.expect_stop)
+        self.is_active = self.replicas.is_active = True
+        self._is_described = False
+        pollers = [group, stops, self.replicas, *filter(None, [self._mirror])]
         over = threading.Event()
 
         def run() -> None:
-            while not over.wait(team.poll_seconds):
+            while not over.wait(group.poll_seconds):
                 for poller in pollers:
-                    self._attempt(f"{_RANKS} ({type(poller).__name__.lower()})", poller.poll)
+                    gaps.attempt(f"{RANKS} ({type(poller).__name__})", poller.poll)
 
         thread = threading.Thread(target=run, name="ulpscope ranks", daemon=True)
-        # Or a stop in debugpy would suspend this thread too.
+        # Without these, a stop in debugpy would suspend this thread too.
         vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
-        self._courier = (thread, over)
+        self._poller = (thread, over)
         thread.start()
 
     def _leave(self, failed: bool) -> None:
-        team, self._team = self._team, None
-        if team is None or self._holds is None or self._courier is None:
+        group, stops, context = self.group, self._stops, self.context
+        if group is None or stops is None or self._poller is None:
             return
-        thread, over = self._courier
+        self.is_active = self.replicas.is_active = False
+        self.group = self.replicas.group = self._stops = self.spread = None
+        thread, over = self._poller
         over.set()
         thread.join(_LAST_WAIT_SECONDS)
-        self._holds.leave()
-        self._debugger.company, self._training.faults.spread = Company(), None
-        self._attempt(_REPLICAS, self._replicas.finish, 0 if failed else _LAST_WAIT_SECONDS)
-        self._training.findings.flush()
+        stops.leave()
+        self._debugger.coordinator = StopCoordinator()
+        context.gaps.attempt(
+            Replicas.part, self.replicas.finish, 0 if failed else _LAST_WAIT_SECONDS
+        )
+        context.findings.flush()
         mirror, self._mirror = self._mirror, None
         if mirror:
-            mirror.finish(self._training.steps_done, failed=failed)
-        team.leave()
-
-    # Hooks
-
-    def _set_group(self, original: Call, group: Any) -> None:
-        if isinstance(self._team, World):
-            self.finish(failed=sys.exc_info()[1] is not None)
-        original(group)
-        if group is not None:
-            self._gate.run_on_any_thread(_RANKS, self._join_world)
-
-    def _wrap(self, original: Call, wrapper: Module, *args: Any, **kwargs: Any) -> None:
-        original(wrapper, *args, **kwargs)
-        self._gate.run_on_any_thread(_REPLICAS, self._layout.wrappers.add, wrapper)
-        if self._team:
-            self._team.ticks.layout_changed()
-
-    def _end_join(self, original: Call, join: Any, *error: object) -> Any:
-        JOINS.expect(join, "_throw_on_early_termination", "_enable", "_process_group")
-        if not JOINS.check(self._gate.gaps):
-            self._replicas.differ_by_design = True
-            return original(join, *error)
-        # In these cases no rank goes on alone, so they have all made the same updates.
-        if join._throw_on_early_termination or not join._enable:
-            return original(join, *error)
-        self._gate.run(_RANKS, self._ran_out_of_data, join)
-        result = original(join, *error)
-        if error[0] is None:
-            self._gate.run(_RANKS, self._join_ended, join)
-        return result
-
-    def _ran_out_of_data(self, join: Any) -> None:
-        if isinstance(self._team, World) and spans_job(join._process_group):
-            self._team.ran_out_of_data()
-
-    def _join_ended(self, join: Any) -> None:
-        if not isinstance(self._team, World):
-            return
-        may_be_uneven = not spans_job(join._process_group) or self._team.join_ended()
-        if may_be_uneven and any(it.state for it in self._training.optimizers.built()):
-            self._replicas.differ_by_design = True
-            self._gate.gaps.report("replicas after join()", _UNEVEN)
+            mirror.finish(context.optimizers.steps_done, failed=failed)
+        group.leave()

@@ -1,7 +1,5 @@
 """Brings rank 0 the records of ranks that cannot see its folder, through the store."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json
@@ -10,14 +8,14 @@ import threading
 import time
 from typing import Any
 
-from ..clock import now
-from ..link.allowance import Allowance
+from ..core.clock import now
 from ..link.events import EventLog, encode
 from ..link.folder import RECORD_SUFFIX, RunFolder
+from ..link.quota import Quota
 from ..link.thinner import Thinner
 from ..link.thinning import is_metric
-from .board import StoreBoard
-from .team import Team
+from .groups import PeerGroup
+from .stores import TcpStore
 
 _BATCH_BYTES = 1 << 20  # the store refuses a value past 8 MiB
 _SEND_SECONDS = 1.0
@@ -28,9 +26,11 @@ _CUT_SHORT = "Rank 0 left the job first, so the rest of this rank's record is on
 
 
 class Sender:
-    def __init__(self, team: Team, board: StoreBoard, folder: RunFolder, log: EventLog) -> None:
-        self._team = team
-        self._board = board
+    def __init__(
+        self, peer_group: PeerGroup, store: TcpStore, folder: RunFolder, log: EventLog
+    ) -> None:
+        self._group = peer_group
+        self._store = store
         self._folder = folder
         self._log = log
         self._is_needed: bool | None = None
@@ -39,11 +39,13 @@ class Sender:
         self._number = 0  # of the last batch
 
     def poll(self) -> None:
-        is_due = time.monotonic() - self._sent_at > max(_SEND_SECONDS, 10 * self._team.poll_seconds)
+        is_due = time.monotonic() - self._sent_at > max(
+            _SEND_SECONDS, 10 * self._group.poll_seconds
+        )
         if is_due and self._is_wanted() and self._cursor < self._log.next:
             self._sent_at = time.monotonic()
             # One batch at a time, so that the store holds a bounded amount.
-            if not self._number or self._board.get(f"batch-{self._number}") is None:
+            if not self._number or self._store.get(f"batch-{self._number}") is None:
                 self._send()
 
     def finish(self, steps: int, *, failed: bool) -> None:
@@ -53,10 +55,10 @@ class Sender:
             self._put(
                 [] if failed else [_event("end", self._cursor, now(), steps=steps)], is_last=True
             )
-        self._team.sign("mirrored")
+        self._group.arrive("mirrored")
 
     def _is_wanted(self) -> bool:
-        if self._is_needed is None and (record := self._board.get("collector")):
+        if self._is_needed is None and (record := self._store.get("collector")):
             self._is_needed = not (self._folder.path / f"{record}{RECORD_SUFFIX}").exists()
         return bool(self._is_needed)
 
@@ -72,34 +74,34 @@ class Sender:
         self._put([line for line in batch if len(line) < 4 * _BATCH_BYTES], is_last=False)
 
     def _put(self, lines: list[str], *, is_last: bool) -> None:
-        self._number = self._board.take_number("batches")
-        self._board.put(f"batch-{self._number}", [self._folder.process, lines, is_last])
+        self._number = self._store.take_number("batches")
+        self._store.put(f"batch-{self._number}", [self._folder.process, lines, is_last])
 
 
 class Collector:
-    def __init__(self, team: Team, board: StoreBoard, folder: RunFolder) -> None:
-        self._team = team
-        self._board = board
+    def __init__(self, peer_group: PeerGroup, store: TcpStore, folder: RunFolder) -> None:
+        self._group = peer_group
+        self._store = store
         self._folder = folder
         self._next = 1
         self._missed_since: float | None = None
         self._open: dict[str, str] = {}  # by process: its last line
         self._thinners: dict[str, Thinner] = {}  # by process
         self._writing = threading.Lock()
-        board.put("collector", folder.process)
+        store.put("collector", folder.process)
 
     def poll(self) -> None:
         for number in itertools.count(self._next):
-            self._next, batch = number, self._board.get(f"batch-{number}")
+            self._next, batch = number, self._store.get(f"batch-{number}")
             if batch is None and not self._is_lost(number):
                 return
             self._missed_since = None
             if batch:
-                self._board.remove(f"batch-{number}")
+                self._store.remove(f"batch-{number}")
                 self._write(*batch)
 
     def finish(self, steps: int, *, failed: bool) -> None:
-        self._team.meet("mirrored", patience=0 if failed else _LAST_SECONDS)
+        self._group.wait_at("mirrored", patience=0 if failed else _LAST_SECONDS)
         self.poll()
         for thinner in self._thinners.values():
             thinner.stop()
@@ -111,7 +113,7 @@ class Collector:
             self._write(process, [gap, _event("end", seq + 2, at, steps=steps)], is_last=True)
 
     def _is_lost(self, number: int) -> bool:
-        if self._board.signatures("batches") < number:
+        if self._store.arrivals("batches") < number:
             return False
         self._missed_since = self._missed_since or time.monotonic()
         return time.monotonic() - self._missed_since > _LOST_SECONDS
@@ -123,8 +125,8 @@ class Collector:
         mode = "a" if process in self._open else "x"
         path = self._folder.path / f"{process}{RECORD_SUFFIX}"
         if process not in self._thinners:
-            allowance = Allowance.of(1, self._team.size)
-            self._thinners[process] = Thinner(path, allowance, lambda: self._writing)
+            quota = Quota.of(1, self._group.size)
+            self._thinners[process] = Thinner(path, quota, lambda: self._writing)
         thinner = self._thinners[process]
         kept = [line for line in lines if not (thinner.is_overdue and is_metric(line))]
         with self._writing, contextlib.suppress(OSError), open(path, f"{mode}b") as file:

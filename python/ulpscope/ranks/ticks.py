@@ -5,27 +5,23 @@ one may train a small model of its own on the side. Under DDP the all-reduces ar
 rank can miss.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
-from ..diagnose.reduction import Reduction
-from ..observe.models import is_fsdp2
-from ..observe.optimizers import Optimizers
-from ..silent.check import Update
+from ..core.frameworks import IN_USE
+from ..observe.models import is_sharded
+from ..step.step import Update
 from .layout import Layout
 
 _TICKS_PER_JOIN = 1 << 32
 
 
 class Ticks:
-    def __init__(self, layout: Layout, optimizers: Optimizers) -> None:
+    def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._optimizers = optimizers
         self.now = -1
         # False for an optimizer that shares its tick with the one before, or that is this rank's.
         self.has_advanced = False
@@ -33,7 +29,7 @@ class Ticks:
         self.is_exact = False  # it was counted in all-reduces
         self.joins = 0  # blocks of DDP's join() that have ended
         self.reductions = 0  # since the last of those
-        self._level = Reduction.made_by_all
+        self._level = _reductions()
         self._step: int | None = None
         self._trace: weakref.ref[Any] | None = None
         self._stepped: list[int] = []  # the optimizers of this tick, by id
@@ -47,11 +43,11 @@ class Ticks:
     @property
     def is_in_lockstep(self) -> bool:
         """Whether every update follows a collective of all ranks, so that none can run ahead."""
-        return any(map(self._holds_joint_weights, self._optimizers.built()))
+        return any(map(self._holds_joint_weights, self._layout.optimizers.built()))
 
     def count(self, update: Update) -> None:
         optimizer = update.optimizer
-        reductions = Reduction.made_by_all - self._level - self.reductions
+        reductions = _reductions() - self._level - self.reductions
         self.reductions += reductions
         if reductions:  # even if it holds float32 copies, and not the averaged weights themselves
             self._is_joint[optimizer] = True
@@ -60,9 +56,9 @@ class Ticks:
         self.has_advanced = False
         if self.is_private:
             return
-        has_run_again = is_joint and not (self._trace and self._trace() is update.trace)
-        is_new = has_run_again or update.step != self._step or id(optimizer) in self._stepped
-        self._step, self._trace = update.step, weakref.ref(update.trace)
+        has_run_again = is_joint and not (self._trace and self._trace() is update.step.trace)
+        is_new = has_run_again or update.step.number != self._step or id(optimizer) in self._stepped
+        self._step, self._trace = update.step.number, weakref.ref(update.step.trace)
         if reductions or is_new:
             self.now = self._after(reductions or 1)
             self.has_advanced, self.is_exact, self._stepped = True, bool(reductions), []
@@ -72,7 +68,7 @@ class Ticks:
         """The ranks are level again, however many updates each has made."""
         self.joins += 1
         self.now = self.joins * _TICKS_PER_JOIN - 1
-        self.reductions, self._level = 0, Reduction.made_by_all
+        self.reductions, self._level = 0, _reductions()
 
     def layout_changed(self) -> None:
         self._is_joint.clear()
@@ -87,10 +83,10 @@ class Ticks:
 
 
 class ManagedTicks(Ticks):
-    """torchft's manager has a step of its own, on which its replicas agree."""
+    """Uses the step of a fault-tolerance manager, on which the replicas agree."""
 
-    def __init__(self, layout: Layout, optimizers: Optimizers, step: Callable[[], int]) -> None:
-        super().__init__(layout, optimizers)
+    def __init__(self, layout: Layout, step: Callable[[], int]) -> None:
+        super().__init__(layout)
         self._managers_step = step
 
     @property
@@ -101,6 +97,10 @@ class ManagedTicks(Ticks):
         return self._managers_step()
 
 
+def _reductions() -> int:
+    return sum(framework.reductions for framework in IN_USE)
+
+
 def _is_sharded(update: Update) -> bool:
-    models = (call.module for call in update.trace.calls if call.had_backward)
-    return any(is_fsdp2(layer) for m in models if m is not None for layer in m.modules())
+    models = (call.module for call in update.step.trace.calls if call.had_backward)
+    return any(is_sharded(model) for model in models if model is not None)

@@ -1,17 +1,15 @@
 """Which replica is the odd one out, and how. Each comes to its own verdict, so one reports."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-from .exchange import Prints
-from .fingerprint import Narrow, Print, common_rounding, difference, relative_gap
-from .team import Member
+from ..observe.fingerprint import Fingerprint, Narrow, common_rounding, difference, relative_gap
+from .exchange import Fingerprints
+from .groups import Member
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    peer: Prints
+    peer: Fingerprints
     names: list[str]  # weights first, in the model's order
     compared: int
     rounded: Narrow | None
@@ -19,7 +17,7 @@ class Mismatch:
     lacks_state: bool = False
 
 
-def mismatch(own: Prints, peer: Prints) -> Mismatch | None:
+def mismatch(own: Fingerprints, peer: Fingerprints) -> Mismatch | None:
     pairs = _pairs(own.weights, peer.weights)
     states = _pairs(own.state or {}, peer.state or {})
     differing = _differing(pairs) or _differing(states)
@@ -35,12 +33,14 @@ def mismatch(own: Prints, peer: Prints) -> Mismatch | None:
     return None
 
 
-def is_odd(peer: Prints, own: Prints) -> bool:
+def is_odd(peer: Fingerprints, own: Fingerprints) -> bool:
     """Whether the peer finds a difference from its side, which may be a state that it lacks."""
     return mismatch(peer, own) is not None
 
 
-def own_mismatch(own: Prints, peers: list[Prints], order: list[Member]) -> Mismatch | None:
+def own_mismatch(
+    own: Fingerprints, peers: list[Fingerprints], order: list[Member]
+) -> Mismatch | None:
     """How this replica differs, if it is the one to say so."""
     found = [m for peer in peers if (m := mismatch(own, peer))]
     if telling := next((m for m in found if m.rounded or m.lacks_state), None):
@@ -61,9 +61,13 @@ def own_mismatch(own: Prints, peers: list[Prints], order: list[Member]) -> Misma
     return None if is_earlier else found[0]
 
 
-def _pairs(own: dict[str, Print], other: dict[str, Print]) -> dict[str, tuple[Print, Print]]:
+def _pairs(
+    own: dict[str, Fingerprint], other: dict[str, Fingerprint]
+) -> dict[str, tuple[Fingerprint, Fingerprint]]:
     return {name: (value, other[name]) for name, value in own.items() if name in other}
 
 
-def _differing(pairs: dict[str, tuple[Print, Print]]) -> dict[str, tuple[Print, Print]]:
+def _differing(
+    pairs: dict[str, tuple[Fingerprint, Fingerprint]],
+) -> dict[str, tuple[Fingerprint, Fingerprint]]:
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

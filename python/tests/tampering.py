@@ -1,0 +1,135 @@
+"""Functions that a script calls to put the probe into a state that it would not soon reach.
+
+This is the one test file that changes the probe's private names, and it fails if one is gone.
+"""
+
+import itertools
+import signal
+import sys
+import threading
+import time
+from unittest import mock
+
+from ulpscope.core import clock
+from ulpscope.session import Session
+
+
+def replace(module, path, value):
+    """Sets an attribute of a module of the probe, or of a class in it. Returns the old value."""
+    __import__(f"ulpscope.{module}")
+    *owners, name = path.split(".")
+    owner = sys.modules[f"ulpscope.{module}"]
+    for attribute in owners:
+        owner = getattr(owner, attribute)
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    return before
+
+
+def break_function(path):
+    mock.patch(f"ulpscope.{path}", side_effect=RuntimeError("broken")).start()
+
+
+def use_counting_clock(seconds_per_reading=50e-6):
+    """Makes the time budgets run out at the same point on every machine."""
+    readings = itertools.count()
+    clock.timer = lambda: next(readings) * seconds_per_reading
+
+
+def slow_down_replays(seconds):
+    """Returns a list that gains an item with each traced replay."""
+    replays, timer = [], clock.timer
+    clock.timer = lambda: timer() + seconds * len(replays)
+
+    def slow_trace(*args):
+        replays.append(None)
+        return trace(*args)
+
+    trace = replace("replay.replay", "Replayer.trace", slow_trace)
+    return replays
+
+
+def use_up_time_budgets():
+    replace("core.budget", "TimeBudget.has_room", False)
+
+
+def run_out_of_memory(when):
+    def take_vitals(*args):
+        return sys.modules["torch"].empty(1 << 50) if when() else original(*args)
+
+    original = replace("step.steps", "take_vitals", take_vitals)
+
+
+def capture_cuda_graph(when):
+    for module in ("step.guard", "observe.operations"):
+        replace(module, "is_capturing_graph", when)
+
+
+def read_layers_as_on_a_gpu():
+    from ulpscope.observe.measure import Reading
+
+    replace("observe.audit", "_Layer.read", lambda it, t: Reading(t, thorough=it.is_counted))
+
+
+def gather_no_weights():
+    replace("integrations.fsdp_weights", "MAX_BYTES", 0)
+
+
+def compare_replicas_rarely(longest_stride):
+    replace("ranks.replicas", "_SECONDS_PER_EXCHANGE", 1.0)
+    replace("ranks.replicas", "_MAX_STRIDE", longest_stride)
+
+
+def stop_as_in_a_large_job():
+    replace("ranks.group_stops", "_MOST_TO_MEET_ON_EVERY_STEP", 0)
+
+
+def record_as_in_a_large_job():
+    replace("link.pacing", "Stride._SHARE_IN_FULL", 0)
+    record().quota.stride = 16
+
+
+def stop_at_every_update():
+    coordinator = Session._shared._debugger.coordinator
+    agree = coordinator.before_update
+    coordinator.before_update = lambda _: agree("now")
+
+
+def signal_inside_the_probe(number):
+    replace("incidents.progress", "Progress.update_begins", lambda *_: signal.raise_signal(number))
+
+
+def on_heartbeat(write):
+    return replace("link.heartbeat", "_write_at", write)
+
+
+def jam_the_log():
+    replace("incidents.endings", "_EXIT_PATIENCE_SECONDS", 0.1)
+    Session._shared._log.lock.acquire()
+
+
+def slow_down_the_folder():
+    """Returns a list that says of each write whether the training thread made it."""
+    writes = []
+
+    def slowly(write, *args):
+        writes.append(threading.current_thread() is threading.main_thread())
+        time.sleep(0.005)
+        return write(*args)
+
+    write_at, append = on_heartbeat(lambda *args: slowly(write_at, *args)), record()._file.write
+    record()._file = type("File", (), {"write": lambda _, data: slowly(append, data)})()
+    return writes
+
+
+def record():
+    return Session._shared._record
+
+
+def wait_until_recorded(text):
+    while text not in record()._path.read_text() or record().is_behind:
+        time.sleep(0.05)
+
+
+def close_session():
+    Session._shared.close()

@@ -1,0 +1,1 @@
+"""The log of saves and loads, and the checks that read it."""

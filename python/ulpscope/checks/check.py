@@ -1,0 +1,50 @@
+"""The base class of the silent-fault checks."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.nn import Module
+
+from ..core.frames import Stack
+from ..observe.operations import Finisher
+from ..step.context import Context
+from ..step.listener import Listener
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """A torch function that is about to run."""
+
+    name: str  # as `plain_name` gives it
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def argument(self, index: int, key: str) -> Any:
+        return self.args[index] if index < len(self.args) else self.kwargs.get(key)
+
+
+class Check(Listener):
+    """A listener for audited steps. It hears of their updates only if the numbers were finite."""
+
+    # The functions to hear of: in forward and the loss code, and from an update to the next step.
+    in_forward: ClassVar[frozenset[str]] = frozenset()
+    between_steps: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.part = f"the {type(self).__name__} check"
+
+    def reset(self) -> None:
+        """Drops one step's measurements. It is called once they have been judged, or cannot be."""
+
+    def operation(self, call: FunctionCall) -> Finisher | None:
+        """Returns what to call with the result, if anything."""
+        return None
+
+    def layer_output(self, layer: Module, output: Tensor) -> None:
+        """Takes the first floating-point output of a layer that has no children."""
+
+
+def place_of(stack: Stack) -> str:
+    return stack[0].name if stack and stack[0].model else "the loss code"

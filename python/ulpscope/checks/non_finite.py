@@ -1,0 +1,308 @@
+"""Decides whether a step went wrong, and makes a finding of it."""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..core import kinds
+from ..core.budget import TimeBudget
+from ..core.findings import Explanation, Finding, listed
+from ..core.frames import Frame
+from ..core.gaps import NO_STEPS, STEPS
+from ..observe.measure import Reading, resolve
+from ..observe.models import join
+from ..observe.vitals import Vitals, fetch
+from ..replay.explain import finding_for
+from ..replay.not_found import not_found
+from ..replay.provenance import Blame
+from ..replay.search import SEARCH_SECONDS, Search, is_scaled_overflow
+from ..replay.step_trace import StepTrace
+from ..step.context import Context
+from ..step.listener import Listener
+from ..step.step import Fault, Step, Update
+from .weights import WeightCheck
+
+# A scaler finds its level by overflowing, and that level may honestly be far below 1.
+_HOPELESS_SCALE = 2.0**-14
+
+
+class Peers(Protocol):
+    """The other ranks, to which a collective carries a NaN, or from which one has come."""
+
+    def step_failed(self, *, is_routine: bool, wants_replay: bool) -> None: ...
+
+    def echo(self, own: Finding, update: Update, *, has_seen_it: bool) -> Finding | None: ...
+
+    def diagnosed(self, finding: Finding | None, *, ruined: bool) -> None: ...
+
+
+class NonFinite(Listener):
+    part = STEPS
+
+    def __init__(
+        self,
+        context: Context,
+        peers: Callable[[], Peers | None],
+        is_awaited: Callable[[int | None, int], bool],
+    ) -> None:
+        """`is_awaited` tells whether an editor would stop for a finding on a step."""
+        super().__init__(context)
+        self._peers = peers
+        self._is_awaited = is_awaited
+        self._tracing = context.tracing
+        self._findings = context.findings
+        self._models = context.models
+        self._gaps = context.gaps
+        self._weights = WeightCheck(context)
+        self._latest: Finding | None = None
+        # After a fault that no replay could place, the next step is measured as it happens.
+        self._wants_live_ranges = False
+        # Once the weights are ruined, every later step fails for that reason alone.
+        self._ruined_by: Finding | None = None
+        self._unlocated: Finding | None = None  # whose origin a live trace may yet show
+        self._reached_weights: set[int] = set()  # the ids of findings that say so already
+        self._bad_gradients_at: int | None = None
+        self._last_skip, self._skips_in_a_row = -1, 0
+        self._budget = TimeBudget(up_front=SEARCH_SECONDS, share=0.01)
+
+    def step_begins(self, step: Step) -> None:
+        step.needs_ranges |= self._wants_live_ranges
+
+    def before_update(self, update: Update) -> None:
+        step, vitals = update.step, update.vitals
+        from_weights, from_step = self._check_weights(update.weight_norms), None
+        self._wants_live_ranges = False
+        if not vitals.gradients_finite and not vitals.skipped:
+            self._bad_gradients_at = step.number
+        # Otherwise this is a second optimizer, which the same bad backward pass has fed.
+        if vitals.loss is not None or not step.trace.had_bad_loss:
+            step.trace.had_bad_loss = not vitals.loss_finite
+            if not (vitals.loss_finite and vitals.gradients_finite):
+                from_step = self._check_with_ranges(update)
+        update.fault, update.has_ruined_weights = from_weights or from_step, bool(self._ruined_by)
+        self._weights.before_update(update.optimizer)
+
+    def after_update(self, update: Update) -> None:
+        self._weights.after_update(update)
+
+    def optimizer_loaded(self, optimizer: Optimizer) -> None:
+        self._weights.check_in_full(optimizer)
+
+    def training_ends(self, failed: bool) -> None:
+        step = self.context.step
+        self._check_weights(fetch(self.context.weight_norms)[0])
+        # A script may also leave its loop at a NaN, or skip every batch from then on.
+        was_training = any(it.grad_enabled and any(it.modes) for it in list(step.trace.calls)[-1:])
+        if failed or (was_training and not step.is_over):
+            self._check_unfinished_step(step.trace, self.context.step_number)
+
+    def _check_weights(self, weight_norms: list[float]) -> Fault | None:
+        """Judges the previous update, whose weights have only now been read."""
+        damage = self._weights.read(weight_norms)
+        if weight_norms and all(map(math.isfinite, weight_norms)) and not damage:
+            self._ruined_by = None  # a checkpoint was loaded, or it never was so
+        if damage is None or self._ruined_by:
+            return None
+        update, broken = damage
+        if self._latest and self._bad_gradients_at == update.step:
+            self._ruined_by = self._latest
+            if self._latest.id not in self._reached_weights:
+                self._reached_weights.add(self._latest.id)
+                sentence = f"On step {update.step} the optimizer wrote it into the weights."
+                self._findings.add_consequence(self._latest, sentence)
+            return None
+        fault = self._report(self._weights.finding(update, broken))
+        self._ruined_by = fault.finding
+        return fault
+
+    def _check_with_ranges(self, update: Update) -> Fault | None:
+        """If an editor may stop here, the replay measures the layers too, to spare a second one."""
+        step = update.step
+        force = self._is_awaited(self._latest.id if self._latest else None, step.number)
+        with self.context.replayer.auditing(force) as audits:
+            fault = self._check_failed_step(update, force=force)
+        if fault and (step.ranges is None or step.ranges.lacks_counts):
+            step.ranges = audits.get((step.trace.suspect, update.vitals.loss_finite), step.ranges)
+        return fault
+
+    def _check_failed_step(self, update: Update, *, force: bool) -> Fault | None:
+        """`force` asks for the origin even when replays have used up their time."""
+        vitals, trace, peers = update.vitals, update.step.trace, self._peers()
+        is_skip = vitals.skipped and (vitals.loss_finite or self._is_scaled_penalty(vitals, trace))
+        is_awaited = any(call.live for call in trace.calls) and self._unlocated is not None
+        may_search = force or is_awaited or self._budget.has_room
+        known = self._ruined_by or (None if may_search else self._latest)
+        if peers:
+            is_routine = is_skip and (vitals.loss_scale or 0) >= _HOPELESS_SCALE
+            peers.step_failed(is_routine=is_routine, wants_replay=not (known or is_routine))
+        if is_skip:
+            fault = self._check_skip(update)
+        elif known:
+            fault = self._recur(known, update.step.number)
+        else:
+            fault = self._diagnose(update)
+        if peers:
+            peers.diagnosed(fault.finding if fault else None, ruined=bool(self._ruined_by))
+        return fault
+
+    def _is_scaled_penalty(self, vitals: Vitals, trace: StepTrace) -> bool:
+        """A penalty on scaled gradients takes their routine overflow into the loss."""
+        if not trace.has_scaled_penalty or (vitals.loss_scale or 0) < _HOPELESS_SCALE:
+            return False
+        found = self._timed(Search(trace).origin)
+        return not (found and found.operation) or is_scaled_overflow(found.operation)
+
+    def _diagnose(self, update: Update) -> Fault:
+        vitals, trace, step = update.vitals, update.step.trace, update.step.number
+        peers, search = self._peers(), Search(trace)
+        found = self._timed(search.origin)
+        is_harmful = not (vitals.gradients_finite or vitals.skipped)
+        if not found and is_harmful and any(call.needs_force for call in trace.calls):
+            # The update is about to ruin the run, so a second run of its code can do no more harm.
+            trace.forget_replays()
+            with trace.replayer.forced(by_user=False):
+                found = self._timed((search := Search(trace)).origin)
+        if peers and not found and not trace.losses:
+            found = self._timed(search.origin_of_outputs)
+        layer = None
+        if found:
+            finding = finding_for(found, step)
+            has_seen_it = not (found.operation and found.operation.unseen == "collective")
+        else:
+            layer = _first_to_fail(update.step)
+            unreduced = _last_bad_before_averaging(update.step) if vitals.loss_finite else None
+            if unreduced and not layer:
+                layer = next((at for at, t in self._models.tensors() if t is unreduced()), None)
+            has_seen_it = bool(layer or unreduced or not vitals.loss_finite)
+            facts = {"loss_finite": vitals.loss_finite, "before_reduction": bool(unreduced)}
+            finding = not_found(search, trace, layer, step, update.stack, **facts)
+        if peers and (echo := peers.echo(finding, update, has_seen_it=has_seen_it)):
+            return self._report(echo)
+
+        vague = self._findings.of_kind(kinds.NON_FINITE)
+        if finding.kind is kinds.NON_FINITE:
+            self._wants_live_ranges = layer is None and vague is None
+            self._tracing.follow_up()
+            if vague and (vague.place.module or not layer):
+                return self._recur(vague, step)
+        finding.also_concerns = poisoned = self._poisoned_buffers(trace)
+        finding.consequences = [_outcome(vitals)]
+        if poisoned:
+            stay = "which stay non-finite until they are restored"
+            finding.consequences.append(f"It also reached the buffers {listed(poisoned)}, {stay}.")
+        if finding.kind is kinds.NON_FINITE:
+            finding.step = vague.step if vague else step
+            self._unlocated = (fault := self._report(finding, replacing=vague)).finding
+            return fault
+        earlier = self._unlocated
+        # Only a step that, like that one, could not be placed by a replay stands for it.
+        if earlier and earlier.phase == finding.phase and trace.needed_live_trace:
+            self._unlocated, finding.step = None, earlier.step
+            self._tracing.end_follow_up()
+            finding.consequences.append(f"The origin is that of step {step}, when it failed again.")
+            return self._report(finding, replacing=earlier)
+        return self._report(finding)
+
+    def _check_skip(self, update: Update) -> Fault | None:
+        """Takes a skip for routine, unless its gradients would be non-finite at any scale."""
+        vitals, trace, step, stack = (
+            update.vitals,
+            update.step.trace,
+            update.step.number,
+            update.stack,
+        )
+        scale, search = vitals.loss_scale, Search(trace)
+        if not vitals.loss_finite:
+            return None
+        if scale is None:  # Some frameworks skip in bfloat16 too, where no overflow is routine.
+            found = self._timed(search.origin) if self._budget.has_room else None
+            return self._report(finding_for(found, step)) if found else None
+        collapsed = scale < _HOPELESS_SCALE
+        if collapsed and self._latest:  # the cause of the skips has been told
+            return self._recur(self._latest, step)
+        may_search = collapsed or self._budget.has_room or any(call.live for call in trace.calls)
+        if may_search and (found := self._timed(search.origin_at_any_scale)):
+            finding = finding_for(found, step)
+            finding.consequences = [_outcome(vitals)]
+            return self._report(finding)
+        if not collapsed:
+            self._skips_in_a_row = self._skips_in_a_row + 1 if step == self._last_skip + 1 else 1
+            self._last_skip = step
+            if self._skips_in_a_row > 1 and any(call.failure for call in trace.calls):
+                self._tracing.follow_up()
+            return None
+        message = f"The loss scale has collapsed to {scale:.3g}, and steps are still skipped."
+        finding = Finding(Explanation(kinds.LOSS_SCALE_COLLAPSE, message), "backward", step, stack)
+        if found := self._timed(search.origin):
+            explanation, finding = finding.explanation, finding_for(found, step)
+            finding.consequences, finding.explanation = [finding.explanation.message], explanation
+        return self._report(finding)
+
+    def _recur(self, finding: Finding, step: int) -> Fault:
+        self._findings.recur(finding, step)
+        return Fault(finding, finding.stack, is_new=False)
+
+    def _timed(self, search: Callable[[], Blame | None]) -> Blame | None:
+        with self._budget.charged():
+            return self._gaps.attempt("diagnosis", search)
+
+    def _check_unfinished_step(self, trace: StepTrace, step: int) -> None:
+        """The script may have stopped at a NaN of its own accord, before any optimizer saw it."""
+        search = Search(trace)
+        bad = search.bad_loss(trace.loss_code.last_scalar)
+        if bad and not self._ruined_by and (found := search.origin_of(bad)):
+            # An update that was not watched may have written it, long after the true origin.
+            if found.value.role == "parameter" and self._gaps.has(NO_STEPS):
+                return
+            finding = finding_for(found, step)
+            finding.consequences = ["The script ended before this step finished."]
+            self._report(finding)
+
+    def _report(self, finding: Finding, replacing: Finding | None = None) -> Fault:
+        self._latest = self._findings.report(finding, replacing=replacing)
+        return Fault(self._latest, finding.stack, is_new=self._latest is finding)
+
+    def _poisoned_buffers(self, trace: StepTrace) -> list[str]:
+        """A skipped step spares the weights, but batch norm has updated its statistics by then."""
+        names = {
+            join(label.module or "", name): None
+            for call in trace.calls
+            if call.module is not None
+            for layer in call.module.modules()
+            if (label := self._models.label(layer))
+            for name, now in layer.named_buffers(recurse=False)
+            if (before := call.buffers.get((id(layer), name))) is not None
+            and Reading(before).is_finite
+            and not Reading(now).is_finite
+        }
+        return list(names)
+
+
+def _first_to_fail(step: Step) -> Frame | None:
+    """Returns the first layer, or else the first sharded block, whose output was bad."""
+    if step.ranges:
+        return step.ranges.first_to_fail()
+    resolve(reading for _, reading in step.block_outputs)
+    return next((block for block, reading in step.block_outputs if reading.is_harmful), None)
+
+
+def _last_bad_before_averaging(step: Step) -> weakref.ref[Tensor] | None:
+    """Returns the parameter nearest the loss whose gradient was not finite on this very rank."""
+    if step.unreduced is None:
+        return None
+    pairs = zip(step.unreduced[0], *fetch([step.unreduced[1]]), strict=True)
+    return next((weight for weight, norm in reversed(list(pairs)) if not math.isfinite(norm)), None)
+
+
+def _outcome(vitals: Vitals) -> str:
+    if vitals.loss_finite:
+        what = "The loss stayed finite, but the gradients did not"
+    else:
+        what = f"The loss became {'NaN' if math.isnan(vitals.loss or 0) else 'infinite'}"
+    if vitals.skipped and vitals.loss_scale is not None:
+        return f"{what}. The scaler skipped the step, but a lower loss scale does not cure this."
+    return f"{what}."

@@ -1,0 +1,97 @@
+"""Runs the silent-fault checks on audited steps. A check that raises is turned off alone."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.nn import Module
+
+from ..core.torch_internals import is_in_transform
+from ..observe.measure import to_host, unseen
+from ..observe.nested import floats_in
+from ..observe.operations import Finisher, OperationHook, plain_name
+from ..step.context import Context
+from ..step.listener import Listener, Listeners
+from ..step.step import Step, Update
+from .check import Check, FunctionCall
+
+
+class SilentChecks(Listener):
+    part = "the silent-fault checks"
+
+    def __init__(self, context: Context, checks: Iterable[type[Check]]) -> None:
+        super().__init__(context)
+        self._all = [check(context) for check in checks]
+        self._listeners = Listeners(context.gaps)
+        self._listeners.extend(self._all)
+        self._in_forward = self._hook_for(lambda check: check.in_forward)
+        self._between_steps = self._hook_for(lambda check: check.between_steps)
+        self._needs_reset = True
+
+    def step_begins(self, step: Step) -> None:
+        self._reset()
+        if step.is_audited:
+            self._needs_reset = True
+            step.observers.append(self)
+            step.model_hooks.append(self._in_forward)
+            step.loss_hooks.append(self._in_forward)
+            step.after_update_hooks.append(self._between_steps)
+            with self.context.audits.charged(), unseen():
+                self._listeners.tell(Listener.step_begins, step)
+
+    def enter(self, module: Module, args: tuple[Any, ...]) -> None: ...
+
+    def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
+        for tensor in () if module._modules else floats_in(output)[:1]:
+            for check in self._all:
+                self._attempt(check, check.layer_output, module, tensor)
+
+    def before_update(self, update: Update) -> None:
+        context = self.context
+        deferred, context.deferred = context.deferred, []
+        if deferred and update.is_sound:
+            values = iter(to_host([scalar for scalars, _ in deferred for scalar in scalars]))
+            for scalars, then in deferred:
+                context.gaps.attempt(self.part, then, *[next(values) for _ in scalars])
+        if update.step.is_audited and update.is_sound:
+            with context.audits.charged():  # Not `unseen`, since a replay needs its modes.
+                self._listeners.tell(Listener.before_update, update)
+        self._reset()
+
+    def after_update(self, update: Update) -> None:
+        if update.step.is_audited:
+            self._needs_reset = True
+            if update.is_sound:
+                with unseen():
+                    self._listeners.tell(Listener.after_update, update)
+
+    def _reset(self) -> None:
+        if self._needs_reset:
+            self._needs_reset = False
+            for check in self._all:
+                self._attempt(check, check.reset)
+
+    def _hook_for(self, names: Callable[[Check], frozenset[str]]) -> OperationHook:
+        every = {name for check in self._all for name in names(check)}
+        by_name = {name: [check for check in self._all if name in names(check)] for name in every}
+        return functools.partial(self._operation, by_name)
+
+    def _operation(
+        self, by_name: dict[str, list[Check]], name: str, args: tuple[Any, ...], kwargs: Any
+    ) -> Finisher | None:
+        checks = by_name.get(plain_name(name))
+        if not checks or is_in_transform():
+            return None
+        call = FunctionCall(plain_name(name), args[::-1] if name == "__rdiv__" else args, kwargs)
+        finishers = [(check, self._attempt(check, check.operation, call)) for check in checks]
+
+        def finish(result: Any) -> None:
+            for check, finisher in finishers:
+                if finisher:
+                    self._attempt(check, finisher, result)
+
+        return finish
+
+    def _attempt(self, check: Check, work: Callable[..., Any], *args: object) -> Any:
+        with unseen():
+            return self.context.gaps.attempt(check.part, work, *args)

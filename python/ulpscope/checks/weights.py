@@ -1,0 +1,153 @@
+"""Notices an update that made weights non-finite. It is read at the next step's sync."""
+
+import math
+import weakref
+from dataclasses import dataclass
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..core import kinds
+from ..core.findings import Explanation, Finding
+from ..core.frames import Frame, Stack
+from ..observe.measure import Reading, dtype_name, is_opaque, resolve
+from ..observe.optimizers import parameters_of
+from ..observe.vitals import Vitals, norms
+from ..step.context import Context
+from ..step.step import Update
+
+
+@dataclass
+class _Written:
+    optimizer: weakref.ref[Optimizer]
+    step: int
+    stack: Stack
+
+
+class WeightCheck:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._update: _Written | None = None
+        self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Those whose last checked update, with the state that they have now, came out finite.
+        self._proven: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Parameters known to be non-finite. Some are so on purpose, such as a CRF's transitions.
+        self._had_nan = WeakIdKeyDictionary()
+        self._bad_norms: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]]
+        self._bad_norms = weakref.WeakKeyDictionary()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._met:
+            self._met.add(optimizer)
+            self._newly_bad(optimizer)
+            self._own_up_to_opaque_tensors(optimizer)
+
+    def _own_up_to_opaque_tensors(self, optimizer: Optimizer) -> None:
+        tensors = (t for p in parameters_of(optimizer) for t in (p, p.grad) if t is not None)
+        if classes := {type(t).__name__ for t in tensors if is_opaque(t)}:
+            self._context.gaps.report(
+                "tensor subclasses",
+                f"Weights and gradients of class {', '.join(sorted(classes))} are not checked, nor "
+                "counted in the gradient norm: they keep their values in a form of their own.",
+            )
+
+    def check_in_full(self, optimizer: Optimizer) -> None:
+        """Makes sure that the weights are read after this optimizer's next update."""
+        self._proven.discard(optimizer)
+
+    def after_update(self, update: Update) -> None:
+        optimizer, step = update.optimizer, update.step
+        is_proven = optimizer in self._proven and not step.is_audited
+        if not (is_proven and _must_stay_finite(optimizer, update.vitals)):
+            self._context.weight_norms = norms(parameters_of(optimizer))
+            self._update = _Written(weakref.ref(optimizer), step.number, update.stack)
+
+    def read(self, values: list[float]) -> tuple[_Written, list[Tensor]] | None:
+        """Takes the weights' norms, and returns the last update with any weights that it broke."""
+        update, self._update, self._context.weight_norms = self._update, None, []
+        optimizer = update and update.optimizer()
+        if not update or not optimizer or not values:
+            return None
+        counts = (sum(map(math.isnan, values)), sum(map(math.isinf, values)))
+        if counts == (0, 0):
+            self._proven.add(optimizer)
+        else:
+            self._proven.discard(optimizer)
+        if counts == self._bad_norms.get(optimizer, (0, 0)):
+            return None
+        self._bad_norms[optimizer] = counts
+        broken = self._newly_bad(optimizer)
+        return (update, broken) if broken else None
+
+    def _newly_bad(self, optimizer: Optimizer) -> list[Tensor]:
+        readings = [(parameter, Reading(parameter)) for parameter in parameters_of(optimizer)]
+        resolve(reading for _, reading in readings)
+        broken = []
+        for parameter, reading in readings:
+            if reading.is_finite:
+                self._had_nan.pop(parameter, None)
+            elif self._had_nan.get(parameter) != reading.has_nan:
+                self._had_nan[parameter] = reading.has_nan
+                broken.append(parameter)
+        return broken
+
+    def finding(self, update: _Written, broken: list[Tensor]) -> Finding:
+        optimizer, parameter = update.optimizer(), broken[0]
+        assert optimizer is not None
+        label = next((label for label, t in self._context.models.tensors() if t is parameter), None)
+        state = {k: v for k, v in optimizer.state.get(parameter, {}).items() if torch.is_tensor(v)}
+        tensors = {label.name if label else "parameter": parameter, **state}
+        readings = {str(name): Reading(tensor, thorough=True) for name, tensor in tensors.items()}
+        return Finding(
+            _explain(optimizer, parameter, label, len(broken) - 1),
+            "optimizer",
+            update.step,
+            update.stack,
+            subject=label,
+            op=f"{type(optimizer).__name__}.step",
+            evidence=[{"name": name, **reading.summary()} for name, reading in readings.items()],
+        )
+
+
+def _must_stay_finite(optimizer: Optimizer, vitals: Vitals) -> bool:
+    """In float32 and within these bounds, no step of Adam or SGD can overflow or divide by zero."""
+
+    def is_within(value: object, low: float, high: float) -> bool:
+        return isinstance(value, int | float) and low <= value < high
+
+    return (
+        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+        and is_within(vitals.grad_norm, 0, 1e12)
+        and is_within(vitals.loss_scale or 1, 1e-12, math.inf)
+        and all(
+            is_within(group["lr"], 0, 10)
+            and is_within(group["weight_decay"] * group["lr"], 0, 1)
+            and is_within(group.get("eps", 1), 1e-20, 10)
+            and all(is_within(beta, 0, 1) for beta in group.get("betas", [group.get("momentum")]))
+            and set(map(attrgetter("dtype"), group["params"])) <= {torch.float32}
+            for group in optimizer.param_groups
+        )
+    )
+
+
+def _explain(optimizer: Optimizer, weight: Tensor, label: Frame | None, others: int) -> Explanation:
+    group = next(g for g in optimizer.param_groups if any(p is weight for p in g["params"]))
+    dtype, eps = dtype_name(weight.dtype), group.get("eps")
+    more = f" and {others} more" if others else ""
+    wrote = (
+        f"{type(optimizer).__name__} wrote {'NaN' if Reading(weight).has_nan else 'Inf'} into "
+        f"{label.name if label else 'a parameter'}{more}"
+    )
+    if isinstance(eps, float) and torch.tensor(eps, dtype=weight.dtype, device="cpu") == 0:
+        return Explanation(
+            kinds.OPTIMIZER_EPS,
+            f"{wrote}: its eps of {eps:g} is zero in {dtype}, so it divided by zero (0/0 where "
+            "there was no gradient).",
+        )
+    return Explanation(
+        kinds.NON_FINITE_UPDATE,
+        f"{wrote}, although the gradients were finite.",
+    )

@@ -1,0 +1,1 @@
+"""What every other part needs: findings, identity, patching, error isolation and the clock."""

@@ -1,0 +1,81 @@
+"""Limits on the time that the probe takes from a run."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from . import clock
+
+
+class Budget:
+    """Allows `up_front` seconds of work at the start, and after that `share` of the run's time."""
+
+    def __init__(self, up_front: float, share: float) -> None:
+        self._up_front = up_front
+        self._share = share
+        self._as_of = clock.timer()
+        self.refill()
+
+    def refill(self) -> None:
+        self._balance = self._up_front
+        self._last_cost = 0.0
+
+    def spend(self, seconds: float) -> None:
+        self._balance -= seconds
+        self._last_cost += seconds
+
+    @contextlib.contextmanager
+    def charged(self, factor: float = 1) -> Iterator[None]:
+        """Spends the time that the block takes, multiplied by `factor`."""
+        started = clock.timer()
+        try:
+            yield
+        finally:
+            self.spend(factor * (clock.timer() - started))
+
+
+class TimeBudget(Budget):
+    """A budget for work that may be needed at any moment."""
+
+    @property
+    def has_room(self) -> bool:
+        now = clock.timer()
+        # The cap stops hours of waiting from paying for a long stretch of slow steps.
+        self._balance = min(self._balance + self._share * (now - self._as_of), self._up_front)
+        self._as_of = now
+        return self._balance > 0
+
+
+class StrideBudget(Budget):
+    """A budget for recurring work: on every step at first, then on multiples of a power of two.
+
+    Each process picks the power by its own clock. Any two ranks or runs therefore both do the work
+    on every multiple of the larger stride.
+    """
+
+    _last_step: int | None = None
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the seconds for the start have been used."""
+        return self._balance <= 0
+
+    def takes(self, step: int) -> bool:
+        """Returns whether the work is done on this step. If so, what is spent next is its cost."""
+        if step == self._last_step:
+            return True
+        if step % self.stride_at(step):
+            return False
+        self.begin(step)
+        return True
+
+    def begin(self, step: int) -> None:
+        self._last_step, self._last_cost, self._as_of = step, 0.0, clock.timer()
+
+    def stride_at(self, step: int) -> int:
+        """Returns the smallest power of two that keeps the last cost within the share."""
+        if not self.is_spent or self._last_step is None or step <= self._last_step:
+            return 1
+        step_seconds = max(clock.timer() - self._as_of, 1e-9) / (step - self._last_step)
+        steps = math.ceil(self._last_cost / (self._share * step_seconds))
+        return 1 << max(steps - 1, 0).bit_length()

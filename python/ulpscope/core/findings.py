@@ -1,0 +1,188 @@
+"""One cause is one finding, however many steps and layers it spoils."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Literal
+
+from . import kinds
+from .console import say
+from .frames import Frame, Stack
+from .identity import Identity
+from .kinds import Kind, Severity
+from .log import Json, Log
+
+Phase = Literal["forward", "backward", "optimizer", "checkpoint"]
+
+_MAX_FINDINGS = 100
+_MAX_NAMED = 4
+_MAX_MODULES = 1024
+
+
+@dataclass(frozen=True)
+class Explanation:
+    kind: Kind
+    message: str
+    # Where this case differs from its kind.
+    fix: str | None = None
+    severity: Severity | None = None
+
+
+@dataclass
+class Finding:
+    explanation: Explanation
+    phase: Phase
+    step: int
+    stack: Stack
+    # The layer or the parameter at fault, where it is not the innermost frame's module.
+    subject: Frame | None = None
+    op: str | None = None
+    evidence: list[Json] = field(default_factory=list)
+    consequences: list[str] = field(default_factory=list)
+    id: int = -1
+    count: int = 0
+    last_step: int = -1
+    other_modules: dict[str, None] = field(default_factory=dict)  # an ordered set
+    also_concerns: list[str] = field(default_factory=list)  # which its own sentences tell of
+    from_rank: int | None = None  # where it began, if this rank only received it
+    from_finding: Json | None = None  # the `process` and `id` of that rank's finding
+    covers: object = None  # the cause of a lesser finding that this one makes needless
+
+    @property
+    def kind(self) -> Kind:
+        return self.explanation.kind
+
+    @property
+    def severity(self) -> Severity:
+        return self.explanation.severity or self.kind.severity
+
+    @property
+    def fix(self) -> str:
+        return self.explanation.fix or self.kind.fix
+
+    @property
+    def place(self) -> Frame:
+        top = self.stack[0] if self.stack else Frame("")
+        return self.subject.at(top) if self.subject else top
+
+    @property
+    def cause(self) -> object:
+        """Thirty-two layers that fail on one line have one cause."""
+        return self.kind.name, self.phase, self.place.file, self.place.line
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
+
+
+def percent(share: float) -> str:
+    """Formats a share. It is 100% only if it is all."""
+    return f"{min(share, 0.999) * 100:.3g}%" if share < 1 else "100%"
+
+
+class Findings:
+    def __init__(self, log: Log, identity: Identity) -> None:
+        self._log = log
+        self._identity = identity
+        self.new: list[Finding] = []  # new since the last time that a stop was considered
+        self._all: list[Finding] = []
+        self._unsent: dict[int, Finding] = {}
+
+    def of_kind(self, kind: Kind) -> Finding | None:
+        return next((finding for finding in self._all if finding.kind is kind), None)
+
+    def first_of(self, wanted: Container[Kind]) -> Finding | None:
+        return next((finding for finding in self._all if finding.kind in wanted), None)
+
+    def since(self, step: int, phase: Phase) -> Finding | None:
+        """An error or a warning of that phase, seen on this step or later."""
+        faults = (f for f in self._all if f.phase == phase and f.severity != "info")
+        return next((finding for finding in faults if finding.last_step >= step), None)
+
+    def report(self, finding: Finding, *, replacing: Finding | None = None) -> Finding:
+        """Returns the finding that stands for this cause, which may be an earlier one."""
+        if covering := next((other for other in self._all if other.covers == finding.cause), None):
+            return covering
+        known = next((other for other in self._all if other.cause == finding.cause), None)
+        replacing = replacing or next((f for f in self._all if f.cause == finding.covers), None)
+        if known is None and replacing and replacing.id >= 0:
+            known = self._publish(finding, replacing)
+        elif known and known.severity == "info" and finding.severity != "info":
+            known = self._publish(finding, replacing=known)
+        elif known is None and (forecast := self._forecast_of(finding)):
+            where = f"{forecast.place.name} was heading for overflow"
+            finding.consequences.append(f"A warning on step {forecast.step} said that {where}.")
+            known = self._publish(finding, replacing=forecast)
+        elif known is None and len(self._all) < _MAX_FINDINGS:
+            known = self._publish(finding, replacing=None)
+        elif known is None:
+            return finding  # with no id, and unrecorded
+        elif finding.place.module and finding.place.module != known.place.module:
+            known.other_modules[finding.place.module] = None
+            self._unsent[known.id] = known
+        self.recur(known, finding.step)
+        return known
+
+    def recur(self, finding: Finding, step: int) -> None:
+        if step > finding.last_step and finding.id >= 0:
+            finding.count += 1
+            finding.last_step = step
+            self._unsent[finding.id] = finding
+            if finding.count.bit_count() == 1:  # so a run that stays broken writes few lines
+                self.flush()
+
+    def add_consequence(self, finding: Finding, sentence: str) -> None:
+        if len(finding.consequences) < 2 * _MAX_NAMED and finding.id >= 0:
+            finding.consequences.append(sentence)
+            self._unsent[finding.id] = finding
+            self.flush()
+
+    def flush(self) -> None:
+        while self._unsent:
+            self._emit(self._unsent.pop(next(iter(self._unsent))))
+
+    def _forecast_of(self, finding: Finding) -> Finding | None:
+        comes_true = finding.kind in (kinds.OVERFLOW, kinds.HIDDEN_OVERFLOW)
+        return self.of_kind(kinds.LOW_HEADROOM) if comes_true else None
+
+    def _publish(self, finding: Finding, replacing: Finding | None) -> Finding:
+        finding.id = replacing.id if replacing else len(self._all)
+        self._all[finding.id : finding.id + 1] = [finding]
+        self.new.append(finding)
+        if finding.from_rank is not None:
+            return finding  # that rank has printed it
+        place = finding.place
+        rank = f", rank {self._identity.rank}" if self._identity.rank else ""
+        lines = [f"{finding.severity} at step {finding.step}{rank}: {finding.explanation.message}"]
+        if place.file:
+            lines.append(f"  at {place.file}:{place.line}")
+        lines += [f"  {sentence}" for sentence in finding.consequences]
+        say("\n".join([*lines, f"  Fix: {finding.fix}"]))
+        return finding
+
+    def _emit(self, finding: Finding) -> None:
+        place, others = finding.place, list(finding.other_modules)
+        elsewhere = [f"The same happens in {listed(others)}."] if others else []
+        fields = {
+            "id": finding.id,
+            "kind": finding.kind.name,
+            "severity": finding.severity,
+            "message": finding.explanation.message,
+            "fix": finding.fix,
+            "step": finding.step,
+            "rank": self._identity.rank,
+            "phase": finding.phase,
+            "model": place.model,
+            "module": place.module,
+            "otherModules": [*others, *finding.also_concerns][:_MAX_MODULES] or None,
+            "fromRank": finding.from_rank,
+            "fromFinding": finding.from_finding,
+            "op": finding.op,
+            "file": place.file,
+            "line": place.line,
+            "count": finding.count,
+            "lastStep": finding.last_step,
+            "evidence": finding.evidence,
+            "consequences": finding.consequences + elsewhere,
+        }
+        self._log.emit("finding", finding=fields)

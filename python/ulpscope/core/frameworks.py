@@ -1,0 +1,123 @@
+"""What general code may ask about a training framework, without knowing which one is in use.
+
+Each file of `integrations/` has a subclass that overrides the answers which apply to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, TypeVar, cast
+
+from .log import Json
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Framework:
+    # The names of module classes that have the user's module as their first child.
+    wrappers: ClassVar[tuple[str, ...]] = ()
+    # The folders of its source in which a rank only waits for other ranks.
+    waits_in: ClassVar[tuple[str, ...]] = ()
+    # The packages whose optimizers round each update to nearest and change no weight later.
+    plain_optimizers: ClassVar[tuple[str, ...]] = ()
+    # The names of the exceptions that it raises for another process's failure.
+    relayed_errors: ClassVar[tuple[str, ...]] = ()
+    # Backward passes so far whose gradients were averaged over every rank of the job.
+    reductions = 0
+
+    def install(self) -> None:
+        """Patches the framework, at once or when the script imports it."""
+
+    # Unwrapping
+
+    def only_forwards(self, module: Module) -> bool:
+        """Returns whether this call only prepares the inputs, and then calls the model."""
+        return False
+
+    def replicated_models(self) -> Iterable[Module]:
+        """Lists the models that it has wrapped for data parallelism."""
+        return ()
+
+    # Sharding and replicas
+
+    def is_sharded(self, layer: Module) -> bool:
+        """Returns whether calling this layer gathers its weights from other ranks."""
+        return False
+
+    def original_class(self, module: Module) -> type | None:
+        """Returns the module's class from before the framework replaced it."""
+        return None
+
+    def replica_groups(self) -> Iterable[tuple[Any, Iterable[Tensor]]]:
+        """Lists each process group that averages gradients, with the parameters concerned."""
+        return ()
+
+    def keeps_gradients_local(self) -> bool:
+        """Returns whether the script has turned that averaging off, or replaced it."""
+        return False
+
+    def can_gather(self) -> bool:
+        """Returns whether it has sharded weights that `gather` can bring together."""
+        return False
+
+    def gather(self, store: Any, name: str, seconds: float) -> None:
+        """Gathers whole weights until the update ends. Raises RuntimeError if a rank is late."""
+
+    def unsharded(self, model: Module) -> contextlib.AbstractContextManager[object]:
+        """Lets the model run on the gathered weights, with no collective."""
+        return contextlib.nullcontext()
+
+    def offloaded(self, layer: Module, name: str) -> Json | None:
+        """Says where the values of a layer's parameter on the meta device are kept."""
+        return None
+
+    # Checkpoints
+
+    def saved_step(self, parts: list[Mapping[Any, Any]], path: str | None) -> object:
+        """Reads the count of optimizer steps, with skipped ones, from a checkpoint of its own."""
+        return None
+
+
+WRAPPERS: set[str] = set()
+# By a method's name: that method of each framework in use which overrides it.
+_answers: dict[str, list[Callable[..., Any]]] = defaultdict(list)
+IN_USE: list[Framework] = []
+
+
+def add(framework: Framework) -> None:
+    IN_USE.append(framework)
+    WRAPPERS.update(framework.wrappers)
+    for name in overridden(Framework, framework):
+        _answers[name].append(getattr(framework, name))
+
+
+def ask(
+    question: Callable[Concatenate[Framework, P], T], *args: P.args, **kwargs: P.kwargs
+) -> T | None:
+    """Returns the first answer that is neither None nor False."""
+    for method in _answers[question.__name__]:
+        if (answer := method(*args, **kwargs)) is not None and answer is not False:
+            return cast(T, answer)
+    return None
+
+
+def collect(question: Callable[[Framework], Iterable[T]]) -> list[T]:
+    return [item for method in _answers[question.__name__] for item in method()]
+
+
+def overridden(base: type, instance: object) -> list[str]:
+    """Lists the public methods of `base` that the instance's class overrides."""
+    methods = {name: it for name, it in vars(base).items() if callable(it) and name[0] != "_"}
+    return [name for name, it in methods.items() if getattr(type(instance), name) is not it]
+
+
+def has_class(value: object, names: Iterable[str]) -> bool:
+    """Does what `isinstance` does, by name, so that the framework need not be imported."""
+    return not {cls.__name__ for cls in type(value).__mro__}.isdisjoint(names)

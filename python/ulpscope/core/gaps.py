@@ -1,0 +1,120 @@
+"""What the probe does not watch, be it by design or because a part of it failed."""
+
+import os
+import traceback
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from .console import say
+from .log import Log
+from .redact import redact
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+# Without either of these parts, no step is checked.
+EVERYTHING = "everything"
+STEPS = "the checks on each step"
+NO_STEPS = "steps"  # the part named when training goes on and no optimizer step is seen
+
+_MAX_NAMED_STEPS = 8
+
+
+class Gaps:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._reported: set[str] = set()
+        self._failed: set[str] = set()
+        self._suspended: set[str] = set()  # until the step ends
+        self._steps_short_of_memory: list[int] = []
+        self._has_lost_a_step = False
+        self.step: Callable[[], int] = lambda: 0  # the one in progress
+        # Raised by the script's signal handler, which may run in the middle of the probe's work.
+        self.scripts_own_error: Exception | None = None
+
+    def report(self, part: str, message: str, *, unwatched: bool = False) -> None:
+        """Once for each part. `unwatched` says that whole steps run with no check at all."""
+        if part not in self._reported:
+            self._reported.add(part)
+            self._emit(part, message, self.step(), unwatched=unwatched)
+            say(message)
+
+    def turn_off(self, part: str, message: str) -> None:
+        self._failed.add(part)
+        self.report(part, message, unwatched=part in (STEPS, EVERYTHING))
+
+    def ran_out_of_memory(self, part: str) -> None:
+        """That part gives up this step, and is tried again on the next."""
+        steps, step = self._steps_short_of_memory, self.step()
+        is_news = part == STEPS and not self._has_lost_a_step
+        self._has_lost_a_step |= part == STEPS
+        if part != STEPS:  # which is what ends a step
+            self._suspended.add(part)
+        if step not in steps[-1:]:
+            steps.append(step)
+            is_news |= len(steps).bit_count() == 1  # so that a run which stays short says little
+        if is_news:
+            named = ", ".join(map(str, steps[:_MAX_NAMED_STEPS]))
+            more = f" and {len(steps) - _MAX_NAMED_STEPS} more" * (len(steps) > _MAX_NAMED_STEPS)
+            lost = STEPS if self._has_lost_a_step else part
+            message = (
+                f"The probe ran out of memory on step{'s' * (len(steps) > 1)} {named}{more}, and "
+                f"went without {lost} there. It goes on watching."
+            )
+            self._emit("memory", message, steps[0], unwatched=self._has_lost_a_step)
+            say(message)
+
+    def step_ends(self) -> None:
+        self._suspended.clear()
+
+    def _emit(self, part: str, message: str, step: int, *, unwatched: bool) -> None:
+        self._log.emit("gap", part=part, message=message, step=step, unwatched=unwatched or None)
+
+    def is_running(self, part: str) -> bool:
+        return part not in self._failed and part not in self._suspended
+
+    def has(self, part: str) -> bool:
+        return part in self._reported
+
+    def is_off(self, part: str) -> bool:
+        return part in self._failed
+
+    def attempt(
+        self, part: str, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs
+    ) -> R | None:
+        """Does the work, unless its part has failed before. An error turns the part off."""
+        if part in self._failed or part in self._suspended:
+            return None
+        try:
+            return work(*args, **kwargs)
+        except Exception as error:
+            if error is self.scripts_own_error:
+                raise
+            if is_out_of_memory(error):
+                self.ran_out_of_memory(part)
+                return None
+            rest = f"No step is watched from step {self.step()} on, but training goes on."
+            rest = rest if part in (STEPS, EVERYTHING) else "Training goes on."
+            self.turn_off(part, f"The probe turned off {part} after {_brief(error)}. {rest}")
+            if os.environ.get("ULPSCOPE_DEBUG", "0") not in ("", "0"):
+                say(traceback.format_exc())
+            return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on devices, but only a message on the host."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+
+
+def _brief(error: Exception) -> str:
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{describe(error)} at {os.path.basename(where.filename)}:{where.lineno}"
+
+
+def describe(error: BaseException) -> str:
+    # A secret that has been cut in half can no longer be recognised.
+    first_line = redact(str(error).partition("\n")[0][:4000])[:300]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -1,0 +1,73 @@
+"""The one way in which the probe replaces another library's function.
+
+Apart from what the probe does in it, a replacement behaves as the original: it has the same
+signature, pickles under the same name, and is the same to TorchScript and torch.compile.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+Call = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Patch:
+    owner: ModuleType | type
+    name: str
+    original: Call
+
+
+PATCHES: list[Patch] = []
+
+
+def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: bool = False) -> None:
+    """Replaces a function by `around(original, ...)`.
+
+    While torch compiles or exports, the original is called, unless it is `in_compiler` itself.
+    """
+    original = getattr(owner, name)
+    is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", bool)
+
+    # Without the original's attributes, through which torch.compile would call it directly.
+    @functools.wraps(original, updated=())
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if not in_compiler and is_compiling():
+            return original(*args, **kwargs)
+        return around(original, *args, **kwargs)
+
+    # pickle looks a function up by these names, and wants to find the very same object.
+    if isinstance(owner, type):
+        patched.__module__, patched.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    elif isinstance(original, FunctionType):
+        _replace_imported(original, patched)
+    else:
+        patched.__module__, patched.__qualname__ = owner.__name__, name
+    setattr(owner, name, patched)
+    _script_as(original, patched)
+    PATCHES.append(Patch(owner, name, original))
+
+
+def argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, *names: str) -> Any:
+    return args[index] if index < len(args) else next(filter(None, map(kwargs.get, names)), None)
+
+
+def _replace_imported(original: Call, patched: Call) -> None:
+    """In the module that defines the function, and in every one that has imported it."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # `vars` would load a lazily imported module.
+            names = ModuleType.__getattribute__(module, "__dict__")
+            names.update({key: patched for key, it in names.copy().items() if it is original})
+
+
+def _script_as(original: Call, patched: Call) -> None:
+    """TorchScript knows `torch.save` and some others by identity, as operators of its own."""
+    with contextlib.suppress(KeyError, AttributeError):
+        operators = sys.modules["torch.jit._builtins"]
+        if operator := operators._find_builtin(original):
+            operators._register_builtin(patched, operator)

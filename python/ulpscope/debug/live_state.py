@@ -1,0 +1,124 @@
+"""The trainer's weights and optimizer state, listed at once and then copied out by range."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from ..core import frameworks
+from ..core.frameworks import Framework
+from ..core.log import Json
+from ..link.refusal import Refusal
+from ..observe.models import Models, join, layers_of
+from ..observe.shards import local_shard
+
+
+class LiveState:
+    """Only the training thread may call this. Between calls it keeps no tensor alive."""
+
+    def __init__(
+        self, models: Models, optimizers: Callable[[], list[Optimizer]], step: Callable[[], int]
+    ) -> None:
+        self._models = models
+        self._optimizers = optimizers
+        self.step = step
+        self._by_name: dict[str, Tensor] | None = None
+
+    def listing(self) -> bytes:
+        entries = [_describe(name, tensor, home) for name, tensor, home in self._walk()]
+        return json.dumps({"tensors": entries}).encode()
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        if self._by_name is None:
+            self._by_name = {name: tensor for name, tensor, _ in self._walk()}
+        if name not in self._by_name:
+            raise _changed(name)
+        tensor = local_shard(self._by_name[name]).detach()
+        width = tensor.element_size()
+        if offset % width or length % width or offset + length > tensor.numel() * width:
+            raise _changed(name)
+        parts = _flat_parts(tensor, offset // width, (offset + length) // width)
+        return b"".join(map(_bytes_of, parts))
+
+    def release(self) -> None:
+        self._by_name = None
+
+    def _walk(self) -> Iterator[tuple[str, Tensor, Json]]:
+        """Names are those of `state_dict()`, so that they match a saved file's."""
+        models = self._models.items()
+        for model_name, model in models:
+            for path, layer in layers_of(model):
+                for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+                    if tensor is None or is_lazy(tensor):
+                        continue
+                    if key not in layer._non_persistent_buffers_set:
+                        name = join(model_name if len(models) > 1 else "", join(path, key))
+                        yield name, tensor, _offloaded(layer, key) if tensor.is_meta else {}
+
+        in_use = [optimizer for optimizer in reversed(self._optimizers()) if optimizer.state]
+        for number, optimizer in enumerate(in_use):
+            prefix = f"optimizer_{number}" if number else "optimizer"
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            for index, parameter in enumerate(parameters):
+                # `state` is a defaultdict, so only `get` leaves it as it was.
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    if isinstance(value, Tensor):
+                        yield f"{prefix}.state.{index}.{key}", value, {}
+
+
+def _changed(name: str) -> Refusal:
+    return Refusal("unknown-tensor", f"The trainer's {name!r} is gone or has changed. Read again.")
+
+
+def _describe(name: str, tensor: Tensor, home: Json) -> Json:
+    local = local_shard(tensor)
+    shape = [] if local.is_nested else list(local.shape)
+    entry: Json = {"name": name, "dtype": str(local.dtype).removeprefix("torch."), "shape": shape}
+    if local is not tensor and local.shape != tensor.shape:
+        entry["where"] = f"this rank's shard of {list(tensor.shape)}"
+    elif local.device.type not in ("cpu", "meta"):
+        entry["where"] = f"on {local.device}"
+    if local.is_meta:
+        entry["absent"] = f"it is {home['where']}" if home else "it is on the meta device"
+    elif local.layout != torch.strided or local.is_nested or local.is_quantized:
+        entry["absent"] = "only dense tensors are read from a trainer"
+    elif hasattr(local, "__tensor_flatten__"):
+        entry["absent"] = f"its class, {type(local).__name__}, keeps them in a form of its own"
+    elif local.numel() and not local.untyped_storage().nbytes():
+        entry["absent"] = "its memory is freed between uses"
+    return {**entry, "storage": str(id(tensor)), **home}
+
+
+def _offloaded(layer: Module, key: str) -> Json:
+    return frameworks.ask(Framework.offloaded, layer, key) or {}
+
+
+def _flat_parts(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
+    """Views that hold the row-major range. Flattening a strided tensor would copy all of it."""
+    if tensor.is_contiguous() or tensor.dim() == 1:
+        yield tensor.reshape(-1)[start:stop]
+        return
+    per_row = math.prod(tensor.shape[1:])
+    while start < stop:
+        row, inside = divmod(start, per_row)
+        whole_rows = 0 if inside else (stop - start) // per_row
+        count = whole_rows * per_row or min(per_row - inside, stop - start)
+        if whole_rows:
+            yield tensor[row : row + whole_rows]
+        else:
+            yield from _flat_parts(tensor[row], inside, inside + count)
+        start += count
+
+
+def _bytes_of(part: Tensor) -> bytes:
+    if not part.numel():
+        return b""
+    # Into a buffer of Python's own, since NumPy may not be installed.
+    buffer = bytearray(part.numel() * part.element_size())
+    torch.frombuffer(buffer, dtype=torch.uint8).view(part.dtype).view(part.shape).copy_(part)
+    return bytes(buffer)

@@ -1,1 +1,0 @@
-"""Finds where a NaN or Inf began, and says why."""

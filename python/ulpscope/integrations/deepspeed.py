@@ -1,0 +1,114 @@
+"""DeepSpeed, which scales the loss itself, skips steps, and steps its optimizer in pieces."""
+
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ..core.frameworks import has_class
+from ..core.gaps import STEPS
+from ..core.patching import Call, argument, patch
+from ..core.private_names import Feature
+from ..observe.vitals import UpdateAccount
+from ..step.guard import CALLS
+from .integration import Integration
+
+# Without this hook its steps would be miscounted, and its routine skips taken for faults.
+_UPDATES = Feature(STEPS, "Training under DeepSpeed is not watched.")
+_NORMS = Feature("DeepSpeed's norm", "Gradients are checked only in part, and have no norm.")
+
+
+class DeepSpeed(Integration):
+    part = "following DeepSpeed"
+    wrappers = ("DeepSpeedEngine",)
+
+    def install(self) -> None:
+        self.when_imported("deepspeed.runtime.engine", self._patch)
+
+    def only_forwards(self, module: Module) -> bool:
+        return has_class(module, self.wrappers)
+
+    def is_sharded(self, layer: Module) -> bool:
+        return any(hasattr(parameter, "ds_id") for parameter in layer._parameters.values())
+
+    def saved_step(self, parts: list[Mapping[Any, Any]], path: str | None) -> object:
+        return next((part.get("global_steps") for part in parts if "ds_version" in part), None)
+
+    def _patch(self, library: ModuleType) -> None:
+        patch(library.DeepSpeedEngine, "backward", self._backward)
+        _UPDATES.expect(library.DeepSpeedEngine, "_take_model_step")
+        if not _UPDATES.missing:
+            patch(library.DeepSpeedEngine, "_take_model_step", self._update)
+
+    def _backward(self, original: Call, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        def declare() -> None:
+            is_averaged = args[2] if len(args) > 2 else kwargs.get("scale_wrt_gas", True)
+            divisor = engine.gradient_accumulation_steps() if is_averaged else 1
+            self.steps.backward.declare_loss(argument(args, kwargs, 0, "loss"), divisor)
+
+        _UPDATES.check(self.context.gaps)
+        self.guard.run(CALLS, declare)
+        return original(engine, *args, **kwargs)
+
+    def _update(self, original: Call, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        inner = vars(engine.optimizer).get("optimizer")
+        if not isinstance(inner, Optimizer):
+            return original(engine, *args, **kwargs)  # It is a plain optimizer, which has hooks.
+        update, run = _EngineUpdate(self, engine, inner), self.guard.run
+        if not self.guard.claim_update(sys._getframe(), lambda: run(STEPS, update.before_piece)):
+            return original(engine, *args, **kwargs)
+        try:
+            run(STEPS, update.begin)
+            result = original(engine, *args, **kwargs)
+            run(STEPS, update.end)
+            return result
+        finally:
+            self.guard.release_update(sys._getframe())
+
+
+@dataclass
+class _EngineUpdate:
+    integration: DeepSpeed
+    engine: Any
+    inner: Optimizer
+    scale: float | None = None
+    has_torchs_scaler: bool = False
+    is_judged: bool = False
+
+    def begin(self) -> None:
+        wrapper = self.engine.optimizer
+        # With `torch_autocast` in its config, ZeRO steps through a GradScaler of its own.
+        if scaler := getattr(wrapper, "torch_autocast_gradscaler", None):
+            self.scale, self.has_torchs_scaler = scaler.get_scale(), True
+        elif self.engine.fp16_enabled():
+            self.scale = float(getattr(wrapper, "loss_scale_config", wrapper).cur_scale)
+
+    def before_piece(self) -> None:
+        """The gradients here are one group's shard, so only DeepSpeed knows the whole norm."""
+        if not self.is_judged:
+            norm = self._norm()
+            # A fused optimizer is called on a skipped step too.
+            self._judge(norm, skipped=self.has_torchs_scaler and not math.isfinite(norm or 0))
+
+    def end(self) -> None:
+        if not self.is_judged:
+            self._judge(None, skipped=True)
+        self.integration.steps.after_update()
+
+    def _norm(self) -> float | None:
+        wrapper = self.engine.optimizer
+        _NORMS.expect(wrapper, "_global_grad_norm")
+        if not _NORMS.check(self.integration.context.gaps) or wrapper._global_grad_norm is None:
+            return None
+        holds_scale = self.has_torchs_scaler or type(wrapper).__name__ == "FP16_UnfusedOptimizer"
+        return float(wrapper._global_grad_norm) / ((holds_scale and self.scale) or 1)
+
+    def _judge(self, norm: float | None, *, skipped: bool) -> None:
+        self.is_judged = True
+        account = UpdateAccount("DeepSpeed", norm, self.scale, skipped)
+        self.integration.steps.before_update(self.inner, None, account)

@@ -1,0 +1,81 @@
+"""torch's module calls and backward."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from ..core.patching import Call, patch
+from ..core.torch_internals import get_eval_frame_callback
+from ..observe.models import is_compiled
+from ..step.guard import CALLS
+from ..step.step import Update
+from .integration import Integration
+from .module_hooks import ModuleHooks
+
+
+class TorchModules(Integration):
+    part = CALLS
+    wrappers = ("OptimizedModule", "DataParallel", "ActivationWrapper")
+
+    def install(self) -> None:
+        self._forward = self.steps.forward
+        self._hooks = ModuleHooks(self._enter, self._leave)
+        torch.nn.modules.module.register_module_module_registration_hook(self._register_child)
+        patch(torch.autograd, "backward", self._backward)
+
+    # Inside a compiled region these two must be empty, or they would break its graph.
+
+    def _enter(self, module: Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or get_eval_frame_callback():
+            return
+        model = self._forward.unobserved
+        if model is None or model is module or is_compiled(module):
+            self.guard.run(CALLS, self._enter_module, module, args, sys._getframe(1))
+
+    def _leave(self, module: Module, args: tuple[Any, ...], *rest: Any) -> None:
+        if torch.compiler.is_compiling() or get_eval_frame_callback():
+            return
+        model = self._forward.unobserved
+        if model is None or model is module or is_compiled(module):
+            # After an exception torch passes neither keyword arguments nor a result.
+            kwargs, output = rest if len(rest) == 2 else ({}, None)
+            self.guard.run(CALLS, self._forward.leave, module, kwargs, output)
+
+    def _enter_module(self, module: Module, args: tuple[Any, ...], caller: FrameType) -> None:
+        is_outermost = not self._forward.is_inside_model
+        self._forward.enter(module, args)
+        # The first step is left alone, since that is where code is compiled.
+        if (
+            is_outermost
+            and self._forward.unobserved is module
+            and self.context.optimizers.has_stepped
+        ):
+            self._hooks.remove_inside(module, caller)
+
+    def save_begins(self) -> None:
+        if self.steps.operations.after_update.is_installed:
+            self.steps.operations.after_update.stop()
+
+    def before_update(self, update: Update) -> None:
+        self._hooks.restore()  # in case Ctrl+C ended a call, and the script went on
+
+    def _register_child(self, parent: Module, _name: str, child: Module | None) -> None:
+        if child is not None and not torch.compiler.is_compiling():
+            note = self.context.models.note_child
+            self.guard.run_on_any_thread("naming layers", note, parent, child)
+
+    def _backward(self, original: Call, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if not self.guard.is_open or self._forward.is_inside_model:
+            original(tensors, *args, **kwargs)
+            return
+        self.guard.run(CALLS, self.steps.backward.begins, tensors)
+        # Checkpointed blocks run again in here, and are no new calls of the model.
+        self.guard.is_busy = True
+        try:
+            self._hooks.backward(original, tensors, *args, **kwargs)
+        finally:
+            self.guard.is_busy = False
+        self.guard.run(CALLS, self.steps.backward.ended)

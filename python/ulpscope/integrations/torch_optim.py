@@ -1,0 +1,66 @@
+"""torch's optimizers, and gradient clipping."""
+
+import itertools
+import sys
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizers
+
+from ..core.gaps import STEPS
+from ..core.patching import Call, argument, patch
+from .integration import Integration
+
+
+class TorchOptimizers(Integration):
+    part = STEPS
+    plain_optimizers = ("torch.",)
+
+    def install(self) -> None:
+        optimizers.register_optimizer_step_pre_hook(self._before_step)
+        optimizers.register_optimizer_step_post_hook(self._after_step)
+        patch(Optimizer, "__init__", self._build)
+        patch(torch.nn.utils, "clip_grad_norm_", self._clip)
+        patch(torch.nn.utils, "clip_grad_value_", self._clip)
+
+    def _build(self, original: Call, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self.guard.run(STEPS, self.context.optimizers.add, optimizer, just_built=True)
+
+    def _clip(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        self.guard.run(STEPS, self.steps.operations.stop)
+        norm = original(*args, **kwargs)
+        limit = argument(args, kwargs, 1, "max_norm", "clip_value")
+        self.guard.run(STEPS, self.steps.clipped, original.__name__, limit, norm)
+        return norm
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not self.guard.claim_update(sys._getframe(1)):
+            return None
+        closure = argument(args, kwargs, 1, "closure")
+        if not callable(closure):
+            self.guard.run(STEPS, self.steps.before_update, optimizer)
+            return None
+        checked = self._checked_after(closure, optimizer)
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": checked}
+        return (args[0], checked, *args[2:]), kwargs
+
+    def _checked_after(self, closure: Call, optimizer: Optimizer) -> Call:
+        """Wraps a closure, in which forward and backward run. L-BFGS calls it several times."""
+        calls = itertools.count()
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            if next(calls) == 0:
+                self.guard.run(STEPS, self.steps.before_update, optimizer)
+            else:
+                self.guard.run(STEPS, self.steps.end)
+            return loss
+
+        return checked
+
+    def _after_step(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+        if not torch.compiler.is_compiling() and self.guard.release_update(sys._getframe(1)):
+            self.guard.run(STEPS, self.steps.after_update)

@@ -1,0 +1,101 @@
+"""A small file that is overwritten in place, and so tells where a killed process was.
+
+Its first line is the position. Then come slots for the latest steps that are not in the
+record, and then whatever `faulthandler` writes as the process dies. The slots are allocated at the
+start, so they can still be written when the disk is full.
+"""
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+from time import monotonic
+
+from ..core.clock import now
+from .write_speed import WriteSpeed
+
+RECENT_STEPS = 64
+
+_SLOT_BYTES = 256
+
+
+class Heartbeat:
+    def __init__(self, path: Path, speed: WriteSpeed) -> None:
+        self._path = path
+        self._speed = speed
+        self._unwritten: dict[int, bytes] = {}  # by slot, in a slow folder
+        self._buffered = 0
+        self.descriptor: int | None = None  # for appending
+        self._slots: int | None = None
+        with contextlib.suppress(OSError):  # the record says what is wrong with the folder
+            binary = getattr(os, "O_BINARY", 0)
+            slots = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | binary, 0o666)
+            os.write(slots, _padded("") * (1 + RECENT_STEPS))
+            self._slots = slots
+            self.descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | binary)
+
+    def beat(self, step: int, phase: str, since: float, exit_code: int | None = None) -> None:
+        exited = "" if exit_code is None else f',"exitCode":{exit_code:d}'
+        position = f'"step":{step},"phase":"{phase}","since":{since:.3f}'
+        self._write(0, _padded(f"{_opening()},{position}{exited}}}"))
+
+    def tick(self) -> None:
+        """For another thread, which must not put an older position over a newer one."""
+        self.flush()
+        self._write_now(0, _opening().encode())
+
+    def flush(self) -> None:
+        for slot in sorted(self._unwritten.copy()):
+            if data := self._unwritten.pop(slot, None):
+                self._write_now(slot, data)
+
+    def buffer(self, line: str) -> None:
+        if len(line) < _SLOT_BYTES:
+            self._write(1 + self._buffered % RECENT_STEPS, _padded(line))
+            self._buffered += 1
+
+    def remove(self) -> None:
+        # The descriptors stay open, or a late beat could land in a file that took their number.
+        descriptors, self._slots = (self._slots, self.descriptor), None
+        with contextlib.suppress(OSError):
+            try:
+                self._path.unlink()
+            except PermissionError:  # Windows removes no open file, so they are led elsewhere
+                with open(os.devnull, "wb") as nowhere:
+                    for descriptor in filter(None, descriptors):
+                        os.dup2(nowhere.fileno(), descriptor, inheritable=False)
+                self._path.unlink()
+
+    def _write(self, slot: int, data: bytes) -> None:
+        if self._speed.is_slow:
+            self._unwritten[slot] = data
+            return
+        began = monotonic()
+        self._write_now(slot, data)
+        self._speed.wrote(began)
+
+    def _write_now(self, slot: int, data: bytes) -> None:
+        if (slots := self._slots) is not None:
+            try:
+                _write_at(slots, data, slot * _SLOT_BYTES)
+            except OSError as error:
+                if error.errno is None:  # a TimeoutError from the script's signal handler
+                    raise
+
+
+def _opening() -> str:
+    return f'{{"time":{now():16.3f}'
+
+
+def _padded(line: str) -> bytes:
+    return line.encode().ljust(_SLOT_BYTES - 1) + b"\n"
+
+
+def _seek_and_write(descriptor: int, data: bytes, offset: int) -> int:
+    with _seeking:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.write(descriptor, data)
+
+
+_seeking = threading.RLock()
+_write_at = getattr(os, "pwrite", _seek_and_write)  # Windows has none

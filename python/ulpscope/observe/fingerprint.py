@@ -1,0 +1,119 @@
+"""A few bytes that tell whether two tensors hold the same values, and if not, how they differ.
+
+They are computed where the tensor lives, from this rank's shard, and come to the host together.
+"""
+
+import functools
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from .measure import unseen, values_of
+
+K = TypeVar("K")
+
+# In hex: a hash of every value's float32 bits, and then a few of the values themselves.
+Fingerprint = str
+Narrow = Literal["bfloat16", "float16"]
+Difference = Narrow | Literal["other"]
+
+_SAMPLES = 8
+_WIDTH = 1021  # odd, or the sign flips of a whole row would cancel
+_CHUNK = _WIDTH << 14  # values; bounds the temporaries
+_FACTORS = 1 << 15
+_MASK = (1 << 64) - 1
+# How many of float32's 23 fraction bits each lacks, and its smallest step.
+_NARROW: dict[Narrow, tuple[int, float]] = {"bfloat16": (16, 2.0**-133), "float16": (13, 2.0**-24)}
+
+
+def fingerprints(tensors: Mapping[K, Tensor]) -> dict[K, Fingerprint]:
+    """With one transfer from each device. Tensors with no values here are left out."""
+    by_device: dict[torch.device, dict[K, tuple[list[Tensor], Tensor]]] = defaultdict(dict)
+    prints = {}
+    with unseen(), torch.no_grad():
+        for key, tensor in tensors.items():
+            if not tensor.is_sparse and (values := values_of(tensor)) is not None:
+                by_device[values.device][key] = _measure(values.reshape(-1))
+        for measured in by_device.values():
+            hashes = torch.stack([part for parts, _ in measured.values() for part in parts])
+            samples = torch.cat([sample for _, sample in measured.values()]).view(torch.int32)
+            numbers = torch.cat([hashes, samples]).tolist()
+            next_hash, next_sample = iter(numbers), iter(numbers[len(hashes) :])
+            for key, (parts, sample) in measured.items():
+                total = sum(next(next_hash) * (2 * i + 1) for i in range(len(parts))) & _MASK
+                words = [next(next_sample) for _ in range(len(sample))]
+                prints[key] = struct.pack(f">Q{len(words)}i", total, *words).hex()
+    return {key: prints[key] for key in tensors if key in prints}
+
+
+def _measure(flat: Tensor) -> tuple[list[Tensor], Tensor]:
+    parts = (flat,) if len(flat) <= _CHUNK else flat.split(_CHUNK)
+    stride = len(flat) // _SAMPLES | 1
+    # A view would keep alive the flat copy of every channels-last weight.
+    samples = flat[::stride][:_SAMPLES].to(torch.float32, copy=True)
+    return [_hash(part) for part in parts], samples
+
+
+def _hash(values: Tensor) -> Tensor:
+    """Integer sums wrap and commute, so every device and thread count gives the same one."""
+    if values.dtype == torch.float64:  # what float32 cannot hold of it adds nothing if it is zero
+        return _hash(values.float()) + 3 * _hash((values - values.float()).float())
+    words = values.float().view(torch.int32)
+    while len(words) > _FACTORS:
+        # A change has to leave both a row's sum and a column's as they were to go unseen.
+        full = len(words) // _WIDTH * _WIDTH
+        grid = words[:full].view(-1, _WIDTH)
+        rows, columns = grid.sum(1, dtype=torch.int32), grid.sum(0, dtype=torch.int32)
+        words = torch.cat([rows, columns, words[full:]])
+    return (words * _factors(words.device)[: len(words)]).sum()
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    """Odd and unrelated. They come from no generator, whose state belongs to the trainer."""
+    mixed = torch.arange(1, _FACTORS + 1, device="cpu") * 0x2545F4914F6CDD1D
+    mixed = (mixed ^ (mixed >> 29)) * 0x5851F42D4C957F2D
+    return ((mixed ^ (mixed >> 32)) | 1).to(device)
+
+
+def samples_of(fingerprint: Fingerprint) -> tuple[float, ...]:
+    data = bytes.fromhex(fingerprint)[8:]
+    return struct.unpack(f">{len(data) // 4}f", data)
+
+
+def fits(fingerprint: Fingerprint, dtype: Narrow) -> bool:
+    """Whether every value lacks the low bits that the dtype does. A linear hash lacks them too."""
+    words = [fingerprint[:16], *(fingerprint[i : i + 8] for i in range(16, len(fingerprint), 8))]
+    return all(int(word, 16) % (1 << _NARROW[dtype][0]) == 0 for word in words)
+
+
+def difference(copy: Fingerprint, original: Fingerprint) -> Difference | None:
+    """None if they are the same. A dtype if `copy` is `original` rounded, or cut, to it."""
+    if copy == original:
+        return None
+    pairs = list(zip(samples_of(copy), samples_of(original), strict=False))
+    for dtype, (bits, smallest) in _NARROW.items():
+        is_near = all(abs(a - b) <= max(abs(b) * 2.0 ** (bits - 23), smallest) for a, b in pairs)
+        if is_near and fits(copy, dtype) and not fits(original, dtype):
+            return dtype
+    return "other"
+
+
+def common_rounding(differences: list[Difference]) -> Narrow | None:
+    """The dtype that explains them all. What fits bfloat16 fits float16's fraction as well."""
+    if not differences or "other" in differences:
+        return None
+    return "float16" if "float16" in differences else "bfloat16"
+
+
+def relative_gap(one: Fingerprint, other: Fingerprint) -> float:
+    """Among the sampled values: the largest difference, over the largest magnitude."""
+    pairs = list(zip(samples_of(one), samples_of(other), strict=False))
+    size = max(max(abs(a), abs(b)) for a, b in pairs)
+    gap = max(abs(a - b) for a, b in pairs) / size if size else 0.0
+    return gap if math.isfinite(gap) else 0.0

@@ -1,0 +1,128 @@
+"""Where ranks leave each other notes: a folder, or torch's own store.
+
+No call waits for another rank, and none raises: a note that cannot be left is one that never comes.
+"""
+
+import contextlib
+import datetime
+import json
+import os
+import shutil
+import threading
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+
+class Store(Protocol):
+    def put(self, key: str, note: Any) -> None: ...
+
+    def get(self, key: str) -> Any:
+        """None if there is no such note."""
+
+    def remove(self, key: str) -> None: ...
+
+    def arrive(self, barrier: str, member: str) -> None:
+        """A member signs a sheet at most once."""
+
+    def arrivals(self, barrier: str) -> int: ...
+
+    def discard_barrier(self, barrier: str) -> None: ...
+
+
+class FolderStore:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def put(self, key: str, note: Any) -> None:
+        # Whole by the time it has its name.
+        draft = self.path / f".{os.getpid()}-{threading.get_ident()}-{id(self)}"
+        with contextlib.suppress(OSError):
+            self.path.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(note))
+            draft.replace(self.path / key)
+
+    def get(self, key: str) -> Any:
+        try:
+            with open(os.path.join(self.path, key), "rb") as file:
+                return json.load(file)
+        except (OSError, ValueError):
+            return None
+
+    def remove(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / key).unlink()
+
+    def keys(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self.path / folder)
+        except OSError:
+            return []
+
+    def arrive(self, barrier: str, member: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / barrier).mkdir(parents=True, exist_ok=True)
+            (self.path / barrier / member).touch()
+
+    def arrivals(self, barrier: str) -> int:
+        return len(self.keys(barrier))
+
+    def discard_barrier(self, barrier: str) -> None:
+        shutil.rmtree(self.path / barrier, ignore_errors=True)
+
+    def discard(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self.path.parent.rmdir()
+
+
+class TcpStore:
+    """On its own connection, so that it neither holds up torch's nor keeps a server alive."""
+
+    _ABSENT = b"\0"
+
+    def __init__(self, host: str, port: int, prefix: str) -> None:
+        self._prefix = prefix
+        timeout = datetime.timedelta(seconds=10)
+        self._store: Any = torch.distributed.TCPStore(  # type: ignore[attr-defined]
+            host, port, is_master=False, timeout=timeout
+        )
+
+    def close(self) -> None:
+        self._store = None
+
+    def put(self, key: str, note: Any) -> None:
+        self._call("set", key, json.dumps(note))
+
+    def get(self, key: str) -> Any:
+        # The store's own `get` waits for the key. This gives the expected value if there is none.
+        found = self._call("compare_set", key, self._ABSENT, self._ABSENT)
+        try:
+            return json.loads(found)
+        except (TypeError, ValueError):
+            return None
+
+    def remove(self, key: str) -> None:
+        self._call("delete_key", key)
+
+    def arrive(self, barrier: str, member: str) -> None:
+        self.take_number(barrier)
+
+    def take_number(self, barrier: str) -> int:
+        """Signs, and tells how many have: from 1, or 0 if the store is gone."""
+        return self._call("add", barrier, 1) or 0
+
+    def arrivals(self, barrier: str) -> int:
+        return self.get(barrier) or 0
+
+    def discard_barrier(self, barrier: str) -> None:
+        self.remove(barrier)
+
+    def _call(self, method: str, key: str, *args: object) -> Any:
+        store = self._store
+        try:
+            return store and getattr(store, method)(f"{self._prefix}/{key}", *args)
+        except RuntimeError:  # its server has gone, and torch would log every further attempt
+            self.close()
+            return None

@@ -1,0 +1,89 @@
+"""The arguments of a model call, kept for a replay as far as memory allows."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.torch_internals import tree_flatten, tree_unflatten, version_of
+from ..isolation.barrier import Refused
+from ..observe.measure import unseen
+from ..observe.memory import usage
+from ..observe.nested import held_tensors
+from .provenance import Value
+
+_PLAIN = (int, float, str, type(None), torch.dtype, torch.device)
+_SMALL = 1 << 20  # bytes; so little is always kept
+_SHARE_OF_PEAK = 0.015
+_MAX_BYTES = 256 << 20
+
+
+def may_keep(size: int, device: torch.device) -> bool:
+    """Whether the probe may hold that many bytes, of inputs or of gradients, through a step."""
+    if size <= _SMALL or size > _MAX_BYTES:
+        return size <= _SMALL
+    used = usage(device)
+    return used is None or size <= _SHARE_OF_PEAK * used.peak
+
+
+class Held:
+    """An argument that takes memory. Once released, it is there only while the script holds it."""
+
+    def __init__(self, value: Any, kept: Any, size: int) -> None:
+        self._kept = kept
+        self._weak: Callable[[], Any] = lambda: None
+        self.bytes = size
+        with contextlib.suppress(TypeError):  # not every object allows it
+            self._weak = weakref.ref(value)
+
+    @property
+    def value(self) -> Any:
+        value = self._weak() if self._kept is None else self._kept
+        if value is None:
+            raise Refused("its inputs were too large to keep")
+        return value
+
+    def release(self) -> None:
+        if self.bytes > _SMALL // 16:
+            self._kept, self.bytes = None, 0
+
+
+class Argument(Held):
+    """A tensor. It is kept detached, so as not to keep the graph behind it alive."""
+
+    def __init__(self, tensor: Tensor, earlier: Value | None) -> None:
+        with unseen(tensor):
+            self.requires_grad = tensor.requires_grad
+            kept = tensor.detach() if self.requires_grad else tensor
+            super().__init__(tensor, kept, tensor.numel() * tensor.element_size())
+            self._version = version_of(tensor)
+        self.earlier = earlier  # where it came from, if that was followed
+
+    @property
+    def has_changed(self) -> bool:
+        return version_of(self.value) != self._version
+
+
+class KeptInputs:
+    def __init__(self, arguments: object, find: Callable[[Tensor], Value | None]) -> None:
+        # Flat, since a container may check its contents, as a PackedSequence does.
+        leaves, self._shape = tree_flatten(arguments)
+        self._leaves = [_keep(leaf, find) for leaf in leaves]
+        self.held = [leaf for leaf in self._leaves if isinstance(leaf, Held)]
+
+    def rebuilt(self, rebuild: Callable[[Held], object]) -> Any:
+        leaves = (rebuild(leaf) if isinstance(leaf, Held) else leaf for leaf in self._leaves)
+        return tree_unflatten(leaves, self._shape)
+
+
+def _keep(leaf: object, find: Callable[[Tensor], Value | None]) -> object:
+    if isinstance(leaf, Tensor):
+        return Argument(leaf, find(leaf))
+    if isinstance(leaf, _PLAIN):
+        return leaf
+    with unseen():
+        size = sum(t.numel() * t.element_size() for t in held_tensors(leaf))
+    return Held(leaf, leaf, size + (leaf.nbytes if type(leaf).__name__ == "ndarray" else 0))  # type: ignore[attr-defined]

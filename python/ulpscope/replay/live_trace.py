@@ -1,0 +1,287 @@
+"""Follows operations as they run, where the code cannot be called again.
+
+That is the loss code on every step, and the inside of a model on a few. Every value is read as it
+is made, on its device. The readings come to the host only if the step fails.
+"""
+
+import bisect
+import contextlib
+import dataclasses
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.frames import Frame, Stack
+from ..core.torch_internals import FUNCTION_MODES, next_node_number
+from ..observe.measure import Reading, contents_of, resolve
+from ..observe.nested import floats_in
+from ..observe.operations import plain_name
+from ..observe.source import script_stack
+from .guards import FlushedGuards
+from .provenance import (
+    ABSORBERS,
+    POLES,
+    ByStorage,
+    Operation,
+    Value,
+    is_singular,
+    new_operation,
+    read_nearest_zero,
+    shares_memory,
+)
+from .unseen_writes import COLLECTIVES, HANDS_OUT_MEMORY, UnseenWrites
+
+_LEAF_NODE = 2**64 - 1  # the sequence number of a node that accumulates into `.grad`
+_MAX_UNFOLLOWED_NODES = 64
+# Each stands for many operations, of which a live trace sees none.
+_OPAQUE_NODES = ("CompiledFunction", "CheckpointFunction")
+
+
+class LiveTrace:
+    def __init__(
+        self,
+        stack: Callable[[], Stack] = script_stack,
+        limit: int = 2048,
+        *,
+        is_inside_model: bool = False,
+    ) -> None:
+        """`limit` is on the operations, and on the autograd nodes."""
+        self._stack = stack
+        self._limit = limit
+        self._is_inside_model = is_inside_model
+        self._values: ByStorage[Value | Callable[[Tensor], Value]] = ByStorage()
+        self._unseen = UnseenWrites(_weakly(self.value_of), stack)
+        self._guards = FlushedGuards()
+        self._operations: list[Operation] = []
+        # Autograd numbers its nodes in order, which tells who made each.
+        self._nodes_before: list[int] = []
+        self._nodes_after: list[int] = []
+        self._saved: list[list[Value]] = []  # what each one's backward may read
+        self._results: list[list[Value]] = []
+        # The first and the past-the-last node of each stretch that is not this trace's: a model's
+        # call or, inside a model, all that came before.
+        self._model_bounds: list[int] = [0, next_node_number()] if is_inside_model else []
+        self._model_outputs: list[Callable[[], list[Value]]] = [list] if is_inside_model else []
+        self._hooked: set[int] = set()
+        self._arriving: dict[int, list[Value]] = defaultdict(list)
+        # Gradients handed to a model or a parameter, in the order backward made them.
+        self.handed_on: list[Value] = []
+        self.last_scalar: Value | None = None
+        # Each with the one operand whose infinity it would hide.
+        self.absorbed: list[Operation] = []
+        self.outputs: list[Value] = []  # of the model, for a trace inside one
+
+    @property
+    def size(self) -> int:
+        return len(self._operations)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._operations) >= self._limit
+
+    @property
+    def has_steep_operation(self) -> bool:
+        """Whether the derivative of any operation may have been infinite."""
+        resolve(it.nearest_zero for it in self._operations if it.nearest_zero)
+        return any(map(is_singular, self._operations))
+
+    def came_from(self, tensor: Tensor, read: Callable[[Tensor], Value]) -> None:
+        """It is read only if an operation uses it, which spares a pass over logits."""
+        self._values[tensor] = read
+        self._unseen.overwritten(tensor)
+
+    def is_input(self, tensor: Tensor, model: Frame, earlier: Value | None) -> None:
+        """It may have been used already, since keyword arguments are seen only after the call."""
+        known = self._values.get(tensor)
+        if known is None:
+            self._values[tensor] = lambda it: Value(
+                Reading(contents_of(it)), same_as=lambda: earlier, role="input", label=model
+            )
+        elif isinstance(known, Value) and known.role == "unfollowed":
+            known.role, known.label, known.same_as = "input", model, lambda: earlier
+
+    def model_ran(self, first_node: int, outputs: Callable[[], list[Value]]) -> None:
+        """`outputs` may cost a replay."""
+        if next_node_number() > first_node:
+            self._model_bounds += [first_node, next_node_number()]
+            self._model_outputs.append(outputs)
+
+    def find(self, tensor: Tensor) -> Value | None:
+        """None for a tensor that the step did not compute, as far as this trace can tell."""
+        found = self._unseen.value_of(tensor) or self._values.get(tensor)
+        if callable(found):
+            found = self._values[tensor] = found(tensor)
+        if found is None and (tensor.grad_fn is not None or self._is_inside_model):
+            found = self._values[tensor] = self._unfollowed(tensor)
+        return found
+
+    def value_of(self, tensor: Tensor) -> Value:
+        found = self.find(tensor)
+        # Otherwise it is a part of what was read, whose NaN may lie elsewhere.
+        if found and _size(found.reading) == tensor.numel():
+            return found
+        return Value(Reading(contents_of(tensor)), same_as=lambda: found)
+
+    def _unfollowed(self, tensor: Tensor) -> Value:
+        """Compiled code, for one, is seen only as an autograd node. Its inputs are behind that."""
+        sources: list[Callable[[], list[Value]]] = []
+        waiting: list[Any] = [] if FUNCTION_MODES.missing else [tensor.grad_fn]
+        for node in waiting:
+            if node is None or (number := node._sequence_nr()) == _LEAF_NODE:
+                continue
+            passed, at = bisect.bisect_right(self._model_bounds, number), self._maker_of(number)
+            if passed % 2:
+                sources.append(self._model_outputs[passed // 2])
+            elif at is not None and self._results[at]:  # a view has none
+                sources.append(self._results[at].copy)
+            elif len(waiting) < _MAX_UNFOLLOWED_NODES:
+                waiting += [earlier for earlier, _ in node.next_functions]
+
+        def bad_input() -> Value | None:
+            values = (value for source in sources for value in source())
+            return next((it for it in values if it.reading.is_harmful), None)
+
+        return Value(Reading(contents_of(tensor)), same_as=bad_input, role="unfollowed")
+
+    def _maker_of(self, node: int) -> int | None:
+        """The index of the operation that made an autograd node."""
+        at = bisect.bisect_right(self._nodes_after, node)
+        return at if at < len(self._operations) and self._nodes_before[at] <= node else None
+
+    def operation(
+        self, raw_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any], None] | None:
+        name = plain_name(raw_name)
+        in_place = _is_in_place(raw_name, kwargs)
+        if self.is_full:
+            return None
+        if "empty" in name:
+            return self._allocated
+        if raw_name in HANDS_OUT_MEMORY:
+            self._unseen.exposed(floats_in(args[:1]))
+            return None
+        if name in COLLECTIVES:
+            self._unseen.exchanged(name, floats_in((args, kwargs)))
+            return None
+        # Such a write to a tensor from outside is to a metric or an average, as a rule.
+        if in_place and not (torch.is_grad_enabled() or any(map(self._knows, floats_in(args[:1])))):
+            return None
+        if raw_name.startswith("__r") and name in POLES:  # `1 / x` arrives as `x.__rdiv__(1)`
+            args = args[::-1]
+        tensors = floats_in((args, kwargs))
+
+        def read_operands() -> tuple[list[Value], Reading | None]:
+            return [self.value_of(tensor) for tensor in tensors], read_nearest_zero(name, args)
+
+        before = read_operands() if in_place else None
+        first_node = next_node_number()
+
+        def finish(result: object) -> None:
+            results = floats_in(result)
+            if not results:
+                return
+            arguments = (*args, *kwargs.values())
+            operation = new_operation(name, self._stack(), arguments)
+            operation.flushed_eps = self._guards.follow(name, arguments, result, self._stack)
+            self._operations.append(operation)
+            self._nodes_before.append(first_node)
+            self._nodes_after.append(next_node_number())
+            made = [tensor for tensor in results if in_place or not shares_memory(tensor, tensors)]
+            if made:
+                operation.operands, operation.nearest_zero = before or read_operands()
+            hidden = ABSORBERS[name](args) if name in ABSORBERS and name != "clamp" else None
+            for tensor, operand in zip(tensors, operation.operands, strict=False):
+                if tensor is hidden:
+                    self.absorbed.append(Operation(name, operation.stack, [operand]))
+            self._saved.append(list(operation.operands))
+            self._results.append([])
+            for tensor in made:
+                value = self._values[tensor] = Value(Reading(contents_of(tensor)), operation)
+                self._unseen.overwritten(tensor)
+                self._results[-1].append(value)
+                if name not in POLES:  # at a pole, the derivative is the cause and not the value
+                    self._saved[-1].append(value)
+                if tensor.dim() == 0 and tensor.requires_grad:
+                    self.last_scalar = value
+
+        return finish
+
+    def _knows(self, tensor: Tensor) -> bool:
+        return bool(self._values.get(tensor)) or self._unseen.has(tensor)
+
+    def _allocated(self, result: object) -> None:
+        for tensor in floats_in(result):
+            self._unseen.allocated(tensor)
+
+    def follow_gradients(self, tensors: Iterable[Tensor]) -> None:
+        """Hooks the autograd nodes that were made under this trace, on the way to these tensors."""
+        if FUNCTION_MODES.missing:
+            return
+        waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+        while waiting and len(self._hooked) < self._limit:
+            node = waiting.pop()
+            if self._is_ours(node) and node._sequence_nr() not in self._hooked:
+                self._hooked.add(node._sequence_nr())
+                receivers = [receiver for receiver, _ in node.next_functions]
+                # Numbers and not nodes, or the hook would keep its own graph alive.
+                ours = [r._sequence_nr() if self._is_ours(r) else None for r in receivers]
+                hook = _node_hook(weakref.ref(self), node._sequence_nr(), node.name(), ours)
+                node.register_hook(hook)
+                waiting += receivers
+
+    def _is_ours(self, node: Any) -> bool:
+        if node is None or node._sequence_nr() == _LEAF_NODE:
+            return False
+        passed = bisect.bisect_right(self._model_bounds, node._sequence_nr())
+        return passed > 0 and passed % 2 == 0
+
+    def _node_ran(
+        self, number: int, node: str, receivers: list[int | None], sent: Any, received: Any
+    ) -> None:
+        at = bisect.bisect_right(self._nodes_after, number)
+        operands = self._arriving.pop(number, None) or [
+            Value(Reading(contents_of(gradient)), role="gradient")
+            for gradient in floats_in(received)
+        ]
+        if at < len(self._operations):
+            forward = self._operations[at]
+            operation = dataclasses.replace(forward, operands=operands + self._saved[at], node=node)
+        else:
+            operation = Operation(node, (), operands, node=node)
+        if node.startswith(_OPAQUE_NODES):
+            operation = Operation(node, operation.stack, operands, node=node, unseen="compiled")
+        for gradient, receiver in zip(sent, receivers, strict=False):
+            if gradient is not None:
+                value = Value(Reading(contents_of(gradient)), operation)
+                (self.handed_on if receiver is None else self._arriving[receiver]).append(value)
+
+
+def _node_hook(
+    reference: weakref.ref[LiveTrace], number: int, node: str, receivers: list[int | None]
+) -> Callable[[Any, Any], None]:
+    def hook(sent: Any, received: Any) -> None:
+        with contextlib.suppress(Exception):  # it runs inside the user's backward
+            if trace := reference():
+                trace._node_ran(number, node, receivers, sent, received)
+
+    return hook
+
+
+def _weakly(method: Callable[[Tensor], Value]) -> Callable[[Tensor], Value]:
+    """So that a finished trace is freed at once, and not by the garbage collector."""
+    reference = weakref.WeakMethod(method)
+    return lambda tensor: reference()(tensor)  # type: ignore[misc]
+
+
+def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    if name.startswith("__"):
+        return name == "__setitem__" or (name[2] == "i" and plain_name(name) != name.strip("_"))
+    return name.endswith("_") or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+
+
+def _size(reading: Reading) -> int:
+    return torch.Size(reading.shape).numel()

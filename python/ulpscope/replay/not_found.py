@@ -1,0 +1,105 @@
+"""The finding for a fault whose origin was not found: why not, and what is left to suspect."""
+
+import torch
+from torch.nn import Module
+
+from ..core import kinds
+from ..core.findings import Explanation, Finding
+from ..core.frames import Frame, Stack
+from ..core.torch_internals import is_compiled_in_place
+from ..observe.models import is_compiled
+from ..observe.source import within
+from .model_call import ModelCall
+from .search import SEARCH_SECONDS, Search
+from .step_trace import StepTrace
+
+
+def not_found(
+    search: Search,
+    trace: StepTrace,
+    layer: Frame | None,
+    step: int,
+    stack: Stack,
+    *,
+    loss_finite: bool,
+    before_reduction: bool,
+) -> Finding:
+    """`layer` is the first that was seen to fail, and `stack` that of the update."""
+    call, end = trace.suspect, search.dead_end
+    if end and end.operation and end.operation.stack and not layer:
+        stack = end.operation.stack
+    elif call:
+        stack = within((layer or call.label,), call.stack)
+    where = f"{layer.name} is the first layer to fail" if layer else "the origin was not found"
+    if before_reduction:
+        inside = f", in {layer.name}" if layer else ""
+        where = f"on this rank they were so before the all-reduce{inside}"
+    elif search.frozen:
+        where = f"so is the output of {search.frozen.label.name}, which is frozen"
+    what = "The gradients are" if loss_finite else "The loss is"
+    why, fix = _reason(search, trace, loss_finite, before_reduction)
+    explanation = Explanation(kinds.NON_FINITE, f"{what} not finite, and {where}. {why}", fix)
+    return Finding(explanation, "backward" if loss_finite else "forward", step, stack)
+
+
+def _reason(
+    search: Search, trace: StepTrace, loss_finite: bool, is_local: bool
+) -> tuple[str, str | None]:
+    call, end = trace.suspect, search.dead_end
+    if call and call.failure:
+        return f"The step could not be replayed, because {call.failure}.", _if_unreplayed(call)
+    if end and end.value.role == "input":
+        return "The model's input was overwritten, so it may not have held the value at first.", (
+            "Give the model a clone of its input, and run again."
+        )
+    if end:
+        return "It comes out of code that the probe cannot follow, just before this line.", (
+            "If that code is compiled, run it uncompiled to get the line. If it runs before the "
+            "step's first model call, check its result with torch.isfinite."
+        )
+    if search.is_out_of_time:
+        return f"Its {SEARCH_SECONDS:g} seconds for replays ran out before the last one.", None
+    if trace.dropped_calls:
+        return "It may lie in one of the first micro-batches, which were too many to keep.", None
+    if call is None:
+        return "It lies in code that the probe cannot follow.", None
+    if loss_finite and not call.has_own_gradients:
+        return "The gradient of the model's output was too large to keep for a replay.", None
+    fix = f"Suspect {suspects(call, in_backward=loss_finite, is_local=is_local)}."
+    return "A replay did not reproduce it, so something differed from the step.", fix
+
+
+def _if_unreplayed(call: ModelCall) -> str | None:
+    if not call.needs_force:
+        return None
+    return (
+        "Such a replay is made only on request. Attach an editor with a NaN breakpoint, or run "
+        "with --on-fault pause, and step through the model at the stop."
+    )
+
+
+def suspects(call: ModelCall, *, in_backward: bool, is_local: bool = False) -> str:
+    """What could make a step fail and its replay pass, without what the evidence rules out."""
+    layers: list[Module] = list(call.module.modules()) if call.module is not None else []
+    distributed = torch.distributed
+    has_peers = distributed.is_available() and distributed.is_initialized()
+    found = {
+        "a compiled kernel, since the replay ran uncompiled": call.is_compiled
+        or any(is_compiled(layer) or is_compiled_in_place(layer) for layer in layers),
+        "the input, which was overwritten after the call began": call.changes_inputs,
+        "state that the model's code changes on each call": call.changes_state,
+        "another rank": in_backward
+        and not is_local
+        and has_peers
+        and distributed.get_world_size() > 1,
+        "a gradient hook, or code that changes or adds up gradients": in_backward,
+    }
+    named = [suspect for suspect, is_possible in found.items() if is_possible]
+    return ", or ".join(named or [_CHANGED_SINCE])
+
+
+# Hardware is not named. Nothing here could tell it from a context that the replay was outside of.
+_CHANGED_SINCE = (
+    "something that the model reads and that has changed since the call: a variable, a weight, or "
+    "a context manager around the call other than torch.autocast"
+)

@@ -1,0 +1,167 @@
+"""The forward and the backward pass of one replay."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Container
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.nn import Module
+
+from ..core.torch_internals import version_of
+from ..observe.measure import all_finite, dispatches_itself, unseen
+from ..observe.nested import floats_in, held_tensors
+from .ambient import autocast_as
+from .kept_inputs import Argument, Held
+from .model_call import ModelCall
+from .provenance import Value
+from .tracer import Tracer
+
+# The gradients that backward starts from: those of the step, or small ones, which meet the same
+# singularities but do not overflow.
+Seeds = Literal["own", "small"]
+
+_MAX_COPIED_BYTES = 1 << 20  # of one input
+
+
+class Passes:
+    def __init__(
+        self,
+        call: ModelCall,
+        module: Module,
+        tracer: Tracer | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self._call = call
+        self._module = module
+        self._tracer = tracer
+        self._dtype = dtype
+        self._inputs: dict[int, Tensor] = {}  # attention takes another path when `query is key`
+        self._leaves: list[Tensor] = []
+        self.outputs: dict[int, Tensor] = {}
+
+    def forward(self) -> None:
+        call, module = self._call, self._module
+        args, kwargs = call.arguments(self._rebuild)
+        versions = [version_of(tensor) for tensor in self._inputs.values()]
+        # The probe saw the output, and kept its gradient, before the model's own hooks replaced it.
+        unhooked: list[object] = []
+        with contextlib.ExitStack() as hooks:
+            if not (call.is_wrapped or isinstance(module, torch.jit.ScriptModule)):
+                keep = lambda _module, _args, output: unhooked.append(output)  # noqa: E731
+                hooks.enter_context(module.register_forward_hook(keep, prepend=True))
+            with torch.set_grad_enabled(call.grad_enabled), autocast_as(call.autocast):
+                returned = module(*args, **kwargs)
+        self.outputs = dict(enumerate(floats_in(unhooked.pop() if unhooked else returned)))
+        call.changes_inputs |= versions != [version_of(tensor) for tensor in self._inputs.values()]
+        if not call.has_own_gradients:
+            # A model that returns its loss and its logits makes the logits' gradient again.
+            lagging = _nodes_behind([self.outputs[index] for index in call.gradients])
+            call.unkept_gradients -= {
+                at for at, it in self.outputs.items() if it.grad_fn in lagging
+            }
+
+    def backward(
+        self, seeds: Seeds, check: Callable[[Tensor], None], without: Container[str] = ()
+    ) -> None:
+        """Shows `check` the gradient of each input, and of each parameter not in `without`."""
+        parameters = [p for name, p in self._module.named_parameters() if name not in without]
+        leaves = [leaf for leaf in (*self._leaves, *parameters) if leaf.requires_grad]
+        with torch.enable_grad():
+            ends = self._ends(seeds)
+        self.outputs.clear()  # the script may still hold its own, and logits are large
+        if not ends or not leaves:
+            return
+
+        def discard(gradient: Tensor | None) -> Tensor | None:
+            """Swaps each gradient for one that takes no memory."""
+            if gradient is None or gradient.is_sparse:
+                return None
+            check(gradient)
+            if dispatches_itself(gradient):  # autograd wants one of the same class
+                return None
+            with unseen():
+                return gradient.new_zeros(()).expand_as(gradient)
+
+        with contextlib.ExitStack() as hooks, autocast_as(dict.fromkeys(self._call.autocast)):
+            for leaf in leaves:
+                hooks.callback(leaf.register_hook(discard).remove)
+            starts, gradients = zip(*ends, strict=True)
+            torch.autograd.grad(starts, leaves, gradients, allow_unused=True)
+
+    def _ends(self, seeds: Seeds) -> list[tuple[Tensor, Tensor | None]]:
+        """Where backward starts, each with its gradient."""
+        call, tape = self._call, self._call.tape
+        if seeds == "own" and call.unkept_gradients and tape and tape.is_complete:
+            loss = tape.run(self.outputs)
+            return [(loss, None)] if loss.grad_fn else []
+        outputs = {at: output for at, output in self.outputs.items() if output.grad_fn}
+        if seeds == "small" or not call.gradients:
+            used = call.gradients.keys() | call.unkept_gradients
+            return [_small_end(it) for at, it in outputs.items() if at in used or not used]
+        # A kept gradient is the total. So that of a hidden state which the model also returns has
+        # the share from the layers after it, and is left to be made again if that spoiled it.
+        kept = {at: seed for at, seed in call.gradients.items() if at in outputs}
+        finite = {at: seed for at, seed in kept.items() if all_finite([seed])}
+        lagging = _nodes_behind([outputs[at] for at in finite])
+        ends: list[tuple[Tensor, Tensor | None]] = []
+        for at, seed in kept.items():
+            if at in finite or outputs[at].grad_fn not in lagging:
+                # A promoted layer's output is wider than the gradient that was kept for it.
+                seed = seed.to(outputs[at].dtype)
+                if self._tracer:
+                    self._tracer.came_from(seed, functools.partial(Value, role="gradient"))
+                outputs[at].register_hook(functools.partial(_instead, seed))
+                ends.append((outputs[at], seed))
+        return ends
+
+    def _rebuild(self, held: Held) -> object:
+        call, tracer, value = self._call, self._tracer, held.value
+        as_input = functools.partial(Value, role="input", label=call.label)
+        if not isinstance(held, Argument):
+            if tracer:
+                for tensor in held_tensors(value):
+                    tracer.came_from(tensor, as_input)
+            return value
+        if id(value) not in self._inputs:
+            call.changes_inputs |= held.has_changed
+            tensor = value.data  # with a version of its own
+            if self._dtype and tensor.is_floating_point():
+                tensor = tensor.to(self._dtype)
+            if held.requires_grad:
+                self._leaves.append(tensor.requires_grad_())
+            # The model may write to it, which the sandbox undoes, but autograd forbids on a leaf.
+            if held.requires_grad or tensor.numel() * tensor.element_size() <= _MAX_COPIED_BYTES:
+                with torch.enable_grad():
+                    tensor = tensor.clone()
+            self._inputs[id(value)] = tensor
+            if tracer:
+                earlier = held.earlier
+                tracer.came_from(tensor, functools.partial(as_input, same_as=lambda: earlier))
+        return self._inputs[id(value)]
+
+
+def _instead(seed: Tensor, _gradient: Tensor) -> Tensor:
+    return seed
+
+
+def _small_end(output: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A scalar whose gradient at `output` is small and uneven, and which does not keep it alive."""
+    if dispatches_itself(output) or output.is_nested or output.is_complex() or not output.dim():
+        return output, torch.full_like(output, 2.0**-10)
+    columns = output.sum(list(range(output.dim() - 1))) if output.dim() > 1 else output
+    # Uneven, since the gradient of a softmax or a norm is zero where all of a row's are equal.
+    weights = torch.arange(output.shape[-1], device=output.device).add(1).sin() / 1024
+    return columns, weights.to(output.dtype)
+
+
+def _nodes_behind(tensors: list[Tensor]) -> set[Node]:
+    found: set[Node] = set()
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+    return found

@@ -1,0 +1,190 @@
+"""Which operation made which value, and the walk from a failure back to its cause.
+
+The first non-finite value of a step is often harmless: a mask, or something that a `where`
+discards. So the walk starts at the value that did harm, and follows only non-finite operands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..core.frames import Frame, Stack
+from ..core.torch_internals import has_storage, without_function_modes
+from ..observe.measure import Reading, contents_of, nearest_zero, unseen, values_of
+from ..observe.shards import local_shard
+
+T = TypeVar("T")
+
+# Operations that blow up at zero, or whose derivative does, and the argument that has to be zero.
+POLES = {"div": 1} | dict.fromkeys(
+    ["reciprocal", "sqrt", "rsqrt", "pow", "log", "log2", "log10"], 0
+)
+
+# In `Blame.used_by`: a division whose two sides are both non-finite, as in a softmax by hand.
+NORMALISING = "normalising div"
+
+# Their derivatives blow up too, and not just where the input is zero.
+_STEEP = {"acos", "asin", "acosh", "atanh", "logit", "log1p", "std", "atan2", "xlogy"}
+
+# Operations that can make an infinity finite, and how to find the argument that would hold it.
+ABSORBERS: dict[str, Callable[[Sequence[object]], object]] = {
+    **dict.fromkeys(["rsqrt", "reciprocal", "nan_to_num", "clamp"], lambda args: args[0]),
+    "div": lambda args: args[1] if len(args) > 1 else None,
+    "pow": lambda args: args[0] if _is_exponent_below(0, args) else None,
+}
+
+
+@dataclass(eq=False)
+class Value:
+    reading: Reading
+    made_by: Operation | None = None
+    # The same tensor as another trace saw it. Asking may cost a replay.
+    same_as: Callable[[], Value | None] | None = None
+    # For a value that was there before the trace began.
+    # One that is "unfollowed" was computed during the step, by code that the trace could not see.
+    role: Literal["input", "output", "gradient", "parameter", "buffer", "unfollowed"] | None = None
+    label: Frame | None = None
+
+
+@dataclass(eq=False)
+class Operation:
+    name: str
+    stack: Stack
+    operands: list[Value] = field(default_factory=list)
+    # It was handed float("inf") or the like, as `masked_fill` is.
+    has_infinite_literal: bool = False
+    # For one of POLES: the smallest magnitude in the operand that must not be zero.
+    nearest_zero: Reading | None = None
+    # In backward: the autograd node that this is part of.
+    node: str | None = None
+    is_in_backward: bool = False  # also one that records a graph, which is forward code in a way
+    # For one of POLES: the epsilon that should have kept that operand from zero.
+    flushed_eps: FlushedGuard | None = None
+    # For one whose inside cannot be seen.
+    unseen: Literal["kernel", "collective", "compiled"] | None = None
+
+
+@dataclass(frozen=True)
+class FlushedGuard:
+    eps: float
+    stack: Stack
+
+
+@dataclass(frozen=True)
+class Blame:
+    """`value` is where the trouble began: made by `operation`, or else first used by it."""
+
+    value: Value
+    operation: Operation | None
+    deliberate: bool = False
+    used_by: tuple[str, ...] = ()  # the first few operations on its way to the harm
+
+    @property
+    def came_from_outside(self) -> bool:
+        return self.value.made_by is None
+
+
+def blame(failure: Value) -> Blame:
+    blames: dict[Value, Blame] = {}
+    waiting = [failure]
+    while waiting:  # not recursive, since a NaN passes through thousands of operations
+        value = waiting[-1]
+        causes = _causes(value)
+        if unknown := [cause for cause in causes if cause not in blames]:
+            waiting += unknown
+        else:
+            blames[waiting.pop()] = _judge(value, [(cause, blames[cause]) for cause in causes])
+    found = blames[failure]
+    if found.deliberate and failure.made_by:  # a mask that nothing should have let through
+        return Blame(failure, failure.made_by, deliberate=True)
+    return found
+
+
+def _causes(value: Value) -> list[Value]:
+    candidates = value.made_by.operands if value.made_by else [value.same_as and value.same_as()]
+    return [cause for cause in candidates if cause and not cause.reading.is_finite]
+
+
+def _judge(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
+    operation = value.made_by
+    if real := [(cause, found) for cause, found in causes if not found.deliberate]:
+        # Of several, -inf is the likeliest to be harmless, and next a NaN that marks missing data.
+        _, found = min(real, key=lambda c: (c[0].reading.looks_like_mask, c[1].came_from_outside))
+        is_onward = found.operation and operation and len(found.used_by) < 3
+        onward = (operation.name,) if is_onward and operation else ()
+        if onward == ("div",) and len(real) > 1:
+            onward = (NORMALISING,)
+        return Blame(found.value, found.operation or operation, used_by=found.used_by + onward)
+    if operation is None:
+        if causes:
+            return causes[0][1]
+        return Blame(value, None, deliberate=value.reading.looks_like_mask)
+    is_mask = bool(causes) or operation.has_infinite_literal
+    is_mask |= operation.unseen is not None and value.reading.looks_like_mask
+    return Blame(value, operation, deliberate=is_mask and not value.reading.has_nan)
+
+
+def hits_zero(operation: Operation) -> bool:
+    return operation.nearest_zero is not None and operation.nearest_zero.numbers[:1] == [0]
+
+
+def is_singular(operation: Operation) -> bool:
+    return operation.name in _STEEP or hits_zero(operation)
+
+
+def new_operation(name: str, stack: Stack, arguments: tuple[object, ...]) -> Operation:
+    literal = any(isinstance(a, float) and not math.isfinite(a) for a in arguments)
+    return Operation(name, stack, has_infinite_literal=literal)
+
+
+def read_nearest_zero(name: str, args: Sequence[object]) -> Reading | None:
+    operand = args[POLES[name]] if POLES.get(name, len(args)) < len(args) else None
+    if name == "pow" and isinstance(args[-1], int | float) and not _is_exponent_below(1, args):
+        return None
+    with unseen():
+        if isinstance(operand, int | float):
+            operand = torch.tensor(float(operand), dtype=torch.float64, device="cpu")
+        values = values_of(contents_of(operand)) if isinstance(operand, Tensor) else None
+        return None if values is None else Reading(nearest_zero(values))
+
+
+def _is_exponent_below(bound: float, args: Sequence[object]) -> bool:
+    return len(args) > 1 and isinstance(args[1], int | float) and args[1] < bound
+
+
+class ByStorage(Generic[T]):
+    """Keyed by a tensor's memory, so that views and in-place results find the same entry."""
+
+    def __init__(self) -> None:
+        # The weak reference frees the data, yet keeps the key from being given to another tensor.
+        self._entries: dict[int, tuple[StorageWeakRef, T]] = {}
+
+    def __setitem__(self, tensor: Tensor, entry: T) -> None:
+        if (storage := storage_of(tensor)) is not None:
+            self._entries[storage._cdata] = (StorageWeakRef(storage), entry)
+
+    def get(self, tensor: Tensor) -> T | None:
+        storage = storage_of(tensor)
+        found = None if storage is None else self._entries.get(storage._cdata)
+        return found[1] if found else None
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """A subclass shares it with the plain tensors that it is made from, or turned into."""
+    with without_function_modes():
+        if type(tensor) is not Tensor:
+            tensor = local_shard(contents_of(tensor))
+        return tensor.untyped_storage() if has_storage(tensor) else None
+
+
+def shares_memory(tensor: Tensor, others: list[Tensor]) -> bool:
+    own = storage_of(tensor)
+    storages = (storage_of(other) for other in others)
+    return own is not None and any(s is not None and s._cdata == own._cdata for s in storages)

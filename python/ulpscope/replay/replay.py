@@ -1,0 +1,234 @@
+"""Makes a model call again, in the sandbox, to look inside it."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from ..core.gaps import describe, is_out_of_memory
+from ..core.torch_internals import TorchDispatchMode, tree_map_only
+from ..isolation.barrier import Refused
+from ..observe.audit import Audit
+from ..observe.measure import Reading, contents_of, resolve
+from ..observe.models import Models
+from ..observe.operations import OperationWatch
+from .ambient import autocast_as
+from .memory_limit import NO_ROOM
+from .model_call import ModelCall
+from .passes import Passes, Seeds
+from .provenance import Operation, Value
+from .sandbox import Sandbox
+from .tracer import Tracer
+
+T = TypeVar("T")
+
+
+class Observer(Protocol):
+    def enter(self, module: Module, args: tuple[Any, ...]) -> None: ...
+    def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None: ...
+
+
+@dataclass
+class Outcome:
+    outputs: list[Value] = field(default_factory=list)
+    # The first that backward made, of a parameter or an input. The replay ends there.
+    bad_gradients: list[Value] = field(default_factory=list)
+    absorbed: list[Operation] = field(default_factory=list)
+
+
+class _Found(Exception):
+    """Ends a backward that has shown what it was run for."""
+
+
+class Replayer:
+    """By default a replay ends before it would leave a trace, or raise the peak of memory."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._audits: dict[tuple[ModelCall | None, bool], Audit] | None = None
+        self._is_forced = False
+        self._limits_memory = True
+
+    @contextlib.contextmanager
+    def forced(self, *, by_user: bool) -> Iterator[None]:
+        """Meanwhile replays also run code whose effects cannot be undone.
+
+        That is for a NaN that is about to reach the weights, and for what the user asks for. Only
+        the user's replays may take any amount of memory.
+        """
+        before = self._is_forced, self._limits_memory
+        self._is_forced, self._limits_memory = True, not by_user
+        try:
+            yield
+        finally:
+            self._is_forced, self._limits_memory = before
+
+    @contextlib.contextmanager
+    def auditing(self, is_wanted: bool) -> Iterator[dict[tuple[ModelCall | None, bool], Audit]]:
+        """Meanwhile a trace also measures the layers, which spares a stop a second replay.
+
+        The audits are by call, and by whether the replay went through backward.
+        """
+        audits: dict[tuple[ModelCall | None, bool], Audit] = {}
+        self._audits = audits if is_wanted else None
+        try:
+            yield audits
+        finally:
+            self._audits = None
+
+    def trace(self, call: ModelCall, seeds: Seeds | None = None) -> Outcome | None:
+        """Follows every operation, and with `seeds` goes on through backward.
+
+        None if it cannot, with the reason in `call.failure`.
+        """
+        innocent = _with_finite_gradients(call.module) if seeds == "own" else set()
+
+        def work(sandbox: Sandbox, module: Module) -> Outcome:
+            outcome = Outcome()
+            audit = Audit(self._models) if self._audits is not None and seeds != "small" else None
+            tracer = Tracer(sys._getframe(), call.stack, self._models.label)
+            sandbox.on_exposure = tracer.unseen.exposed
+            sandbox.limit.tag_of, sandbox.limit.retag = tracer.made.get, tracer.made.__setitem__
+            for label, tensor, role in self._models.stored_in(module):
+                tracer.came_from(tensor, functools.partial(Value, role=role, label=label))
+            passes = Passes(call, module, tracer)
+
+            def check(gradient: Tensor) -> None:
+                if not Reading(contents_of(gradient)).is_finite:
+                    outcome.bad_gradients.append(tracer.value_of(gradient))
+                    raise _Found
+
+            with tracer:
+                with _observed_by(audit) if audit else contextlib.nullcontext():
+                    passes.forward()
+                outcome.outputs = [tracer.value_of(output) for output in passes.outputs.values()]
+                if seeds:
+                    with contextlib.suppress(_Found):
+                        passes.backward(seeds, check, without=innocent)
+            outcome.absorbed = tracer.absorbed
+            if audit and self._audits is not None:
+                self._audits[call, seeds is not None] = audit
+            return outcome
+
+        outcome = self._replay(call, work, backward=seeds is not None)
+        if call.error and call.can_spill and self._limits_memory:
+            # Some code does not allow hooks on saved tensors, as torch.func does not.
+            call.can_spill = False
+            outcome = self._replay(call, work, backward=seeds is not None)
+        return outcome
+
+    def observe(self, call: ModelCall, observer: Observer, *, backward: bool) -> None:
+        """An observer that is a dispatch mode also hears each operation.
+
+        There is no backward if that would give only a share of the true gradients.
+        """
+        mode = observer if isinstance(observer, TorchDispatchMode) else contextlib.nullcontext()
+
+        def work(_: Sandbox, module: Module) -> None:
+            passes = Passes(call, module)
+            with mode:
+                with _observed_by(observer):
+                    passes.forward()
+                if backward and call.has_own_gradients:
+                    passes.backward("own", lambda _: None)
+
+        self._replay(call, work, backward=backward)
+
+    def attempt(
+        self, call: ModelCall, seeds: Seeds | None, dtype: torch.dtype | None = None
+    ) -> tuple[list[Reading], list[Reading]] | None:
+        """Only the outputs and the gradients, which is far quicker than `trace`.
+
+        With `dtype`, weights and inputs are held in that, and so their gradients are too.
+        """
+
+        def work(_: Sandbox, module: Module) -> tuple[list[Reading], list[Reading]]:
+            passes = Passes(call, module, dtype=dtype)
+            passes.forward()
+            outputs = [Reading(contents_of(output)) for output in passes.outputs.values()]
+            gradients: list[Reading] = []
+            if seeds:
+                passes.backward(seeds, lambda it: gradients.append(Reading(contents_of(it))))
+            resolve([*outputs, *gradients])
+            return outputs, gradients
+
+        return self._replay(call, work, backward=seeds is not None, dtype=dtype)
+
+    def in_float32(
+        self, call: ModelCall, layer: Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    ) -> object:
+        """What one layer gives for these arguments in float32, or None if it cannot say."""
+
+        def work(_: Module) -> object:
+            args, kwargs = tree_map_only(Tensor, _widened, arguments)
+            with torch.no_grad(), autocast_as(dict.fromkeys(call.autocast)):
+                return layer(*args, **kwargs)
+
+        with contextlib.suppress(Exception, Refused):
+            return self._sandbox(call, torch.float32).run(work, layer)
+        return None
+
+    def _sandbox(self, call: ModelCall, dtype: torch.dtype | None) -> Sandbox:
+        return Sandbox(call, dtype, force=self._is_forced, limits_memory=self._limits_memory)
+
+    def _replay(
+        self,
+        call: ModelCall,
+        work: Callable[[Sandbox, Module], T],
+        *,
+        backward: bool,
+        dtype: torch.dtype | None = None,
+    ) -> T | None:
+        call.failure = call.error = None
+        sandbox = self._sandbox(call, dtype)
+        sandbox.limit.keeps_spilled = backward
+        try:
+            return sandbox.run(functools.partial(work, sandbox))
+        except Refused as reason:
+            call.failure = str(reason)
+        except Exception as error:
+            # A refusal that passes through autograd's engine may come out as another error.
+            call.failure = sandbox.barrier.refusal or (NO_ROOM if is_out_of_memory(error) else None)
+            if call.failure is None:
+                call.failure, call.error = "the call failed when it was made again", describe(error)
+        finally:
+            call.needs_force = sandbox.barrier.needs_force
+            call.changes_state |= sandbox.barrier.journal.has_undone
+        return None
+
+
+def _with_finite_gradients(model: Module | None) -> set[str]:
+    """Parameters whose gradients need not be made again. A shard does not speak for the whole."""
+    parameters = () if model is None else model.named_parameters()
+    readings = {name: Reading(p.grad) for name, p in parameters if type(p.grad) is Tensor}
+    resolve(readings.values())
+    return {name for name, reading in readings.items() if reading.is_finite}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(
+        torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True
+    )
+
+
+@contextlib.contextmanager
+def _observed_by(observer: Observer) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(register_module_forward_pre_hook(observer.enter))
+        leave = lambda module, _args, kwargs, output: observer.leave(module, kwargs, output)  # noqa: E731
+        handle = hooks.enter_context(register_module_forward_hook(leave, with_kwargs=True))
+        hooks.callback(
+            torch.nn.modules.module._global_forward_hooks_with_kwargs.pop, handle.id, None
+        )
+        if isinstance(observer, Audit):
+            operations = OperationWatch(observer.operation)
+            operations.start()
+            hooks.callback(operations.stop)
+        yield

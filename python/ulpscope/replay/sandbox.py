@@ -1,0 +1,210 @@
+"""Lets a model run again and leave no trace: in Python objects, tensors, generators or memory."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.nn import Module
+
+from ..core.frameworks import IN_USE
+from ..core.torch_internals import REPLAYS, preserving_version, without_scripts_dispatch_modes
+from ..isolation import native
+from ..isolation.barrier import Barrier, Refused
+from ..isolation.bytecode import Access
+from ..observe.measure import unseen
+from ..observe.models import is_sharded
+from ..observe.nested import tensors_in
+from . import trust
+from .ambient import CPU, RandomState
+from .memory_limit import MemoryLimit
+from .model_call import ModelCall
+from .provenance import ByStorage
+from .spill import SpillFile
+from .stand_ins import StandIns
+from .unseen_writes import HANDS_OUT_MEMORY
+from .write_guard import WriteGuard
+
+T = TypeVar("T")
+
+_HOOKS = [name for name in vars(Module()) if re.fullmatch(r"_(for|back)ward\w*_hooks", name)]
+
+
+class Sandbox:
+    """One replay of `call`. It raises `Refused` if that cannot be made, or not without a trace."""
+
+    trust_in = staticmethod(trust.trust_in)
+    is_trusted = staticmethod(trust.is_trusted)
+
+    def __init__(
+        self, call: ModelCall, dtype: torch.dtype | None, *, force: bool, limits_memory: bool
+    ) -> None:
+        self._call = call
+        self._limits_memory = limits_memory
+        self._file = SpillFile()
+        self._stand_ins = StandIns(call, dtype)
+        self.barrier = Barrier(self, force=force)
+        self.limit = MemoryLimit(self._file, self.barrier.journal.prune, is_enforced=limits_memory)
+        self._guard = WriteGuard(self.barrier, self.limit, self._file, self.uses_host_generator)
+        self._undo = contextlib.ExitStack()
+        self._weights: ByStorage[bool] = ByStorage()
+        self._reached: dict[int, Tensor] = {}  # the script's own tensors, by id
+        self._unsaved: list[Tensor] = []  # of those, the ones that a kernel could still overwrite
+        self._rewound: set[int] = set()
+        # Told of tensors whose memory is handed to code that torch cannot see.
+        self.on_exposure: Callable[[list[Tensor]], None] = lambda _: None
+
+    def run(self, work: Callable[[Module], T], part: Module | None = None) -> T:
+        """`work` gets the model, or that part of it, as it was before the call."""
+        call = self._call
+        module = call.module if part is None else part
+        if REPLAYS.missing:
+            raise Refused(f"this version of torch lacks {REPLAYS.missing[0]}")
+        if module is None:
+            raise Refused("the model no longer exists")
+
+        def guarded() -> T:
+            self.barrier.reach.follow([module], Access())
+            spills = self._limits_memory and call.can_spill
+            saving = (
+                self.limit.spilling(self._guard.is_fresh) if spills else contextlib.nullcontext()
+            )
+            with self._guard, saving:
+                return work(module)
+
+        with self._undo as undo:
+            undo.callback(self._file.close)
+            undo.callback(self.limit.close)
+            undo.enter_context(without_scripts_dispatch_modes())  # such as a count of FLOPs
+            for framework in IN_USE:
+                undo.enter_context(framework.unsharded(module))
+            # Up front, since their hooks change state before they reach a collective.
+            if is_sharded(module):
+                raise Refused("the model is sharded across ranks")
+            undo.callback(RandomState(call.devices).restore_torch, call.devices)
+            call.random.restore_torch(call.devices)
+            undo.enter_context(torch.autograd.set_detect_anomaly(False))
+            # On a device's own thread, backward would run the user's code unseen.
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if "torch._dynamo" in sys.modules:
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(_without_reentrant_checkpoints())
+            undo.callback(self._stand_ins.undo)
+            undo.callback(self._guard.undo)
+            return self.barrier.run(guarded)
+
+    # What the barrier asks of its framework
+
+    def claims(self, value: object) -> bool:
+        if issubclass(type(value), Tensor):
+            return self._reach_tensor(value)  # type: ignore[arg-type]
+        if issubclass(type(value), Module) and "_modules" in native.attributes_of(value):
+            self._reach_module(value)  # type: ignore[arg-type]
+        elif type(value) is torch.Generator and id(value) not in self._rewound:
+            if value is torch.default_generator:
+                self.uses_host_generator()
+            self._guard.keep_generator(value)
+        return False
+
+    def generator_saved(self, generator: object) -> None:
+        if id(generator) not in self._rewound:
+            self._rewound.add(id(generator))
+            self._call.random.restore_if_global(generator)
+
+    def native_call(self, function: Any, frame: FrameType) -> None:
+        owner = function.__self__
+        if function.__name__ in HANDS_OUT_MEMORY and issubclass(type(owner), Tensor):
+            self._keep_from_kernel(owner)
+            self.on_exposure([owner])
+        elif native.is_kernel(function) and not str(function.__module__).startswith("torch."):
+            self.kernel_call(frame)
+
+    def kernel_call(self, frame: FrameType) -> None:
+        held = [t for value in list(frame.f_locals.values()) for t in tensors_in(value, depth=1)]
+        for tensor in (*self._unsaved, *held):
+            self._keep_from_kernel(tensor)
+        self._unsaved.clear()
+        self.on_exposure(held)
+
+    def _keep_from_kernel(self, tensor: Tensor) -> None:
+        if not self._weights.get(tensor):  # no kernel of a forward or a backward writes to those
+            self._guard.keep(tensor)
+
+    def _reach_module(self, module: Module) -> None:
+        for layer in self._stand_ins.isolate(module):
+            weights = list(layer.parameters(recurse=False))
+            for weight in weights:
+                self._weights[weight] = True
+            # torch calls the hooks, and `ctx.saved_tensors` gives a weight with its `main_grad`,
+            # so no name in the user's code need lead to these.
+            hooks = [hook for table in _HOOKS for hook in vars(layer).get(table, {}).values()]
+            attached = [it for weight in weights for it in vars(weight).values()]
+            self.barrier.reach.follow([*hooks, *tensors_in(attached, depth=1)], Access())
+
+    def _reach_tensor(self, tensor: Tensor) -> bool:
+        """True unless it has attributes of the user's to follow."""
+        if id(tensor) not in self._reached and not self._guard.is_fresh(tensor):
+            self._reached[id(tensor)] = tensor
+            self._unsaved.append(tensor)
+            if id(tensor) not in self._stand_ins.made:
+                self._undo.enter_context(_restoring(tensor))
+                if tensor.grad_fn is not None:
+                    self._guard.in_live_graph.add(id(tensor))
+        return id(tensor) not in self._reached
+
+    def uses_host_generator(self) -> None:
+        """Rewinds it only when it is used, since a data-loading thread may be drawing from it."""
+        if id(torch.default_generator) not in self._rewound:
+            self._rewound.add(id(torch.default_generator))
+            self._guard.keep_generator(torch.default_generator)
+            with unseen():
+                self._call.random.restore_torch([CPU])
+
+
+@contextlib.contextmanager
+def _restoring(tensor: Tensor) -> Iterator[None]:
+    """Puts back what a tensor has beside its values: its memory, gradient, hooks and version."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_inference():
+        yield
+        return
+    with unseen():
+        data, was_leaf, required = tensor.data, tensor.is_leaf, tensor.requires_grad
+        gradient = tensor.grad if was_leaf else None
+        hooks = dict(tensor._backward_hooks or {})
+    try:
+        with preserving_version(tensor):
+            yield
+    finally:
+        with unseen():
+            if was_leaf and not tensor.is_leaf and tensor._base is None:
+                tensor.detach_()
+            is_dense = tensor.layout is torch.strided and not tensor.is_nested
+            if is_dense and not (tensor.is_meta or tensor.is_set_to(data)):
+                tensor.data = data
+            if was_leaf and tensor.is_leaf:
+                tensor.requires_grad_(required).grad = gradient
+            table = tensor._backward_hooks or {}
+            for key in table.keys() - hooks.keys():
+                del table[key]
+
+
+@contextlib.contextmanager
+def _without_reentrant_checkpoints() -> Iterator[None]:
+    """The reentrant kind works only with `backward()`, which would write real gradients."""
+
+    def apply(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
+        return torch.utils.checkpoint.checkpoint(
+            function, *args, use_reentrant=False, preserve_rng_state=preserve_rng
+        )
+
+    reentrant: Any = torch.utils.checkpoint.CheckpointFunction
+    reentrant.apply = staticmethod(apply)
+    try:
+        yield
+    finally:
+        del reentrant.apply

@@ -1,0 +1,154 @@
+"""The search through a failed step for the operation where a NaN or an infinity began."""
+
+from collections.abc import Iterator
+
+from ..core import clock
+from ..observe.measure import all_finite, resolve
+from .live_trace import LiveTrace
+from .model_call import ModelCall
+from .passes import Seeds
+from .provenance import Blame, Operation, Value, blame, hits_zero
+from .step_trace import StepTrace
+
+# For trying one call after another. The first is always tried, as is one to which a NaN leads.
+SEARCH_SECONDS = 2.0
+_MAX_CALLS_ON_A_SKIP = 4
+
+
+class Search:
+    def __init__(self, trace: StepTrace) -> None:
+        self._trace = trace
+        self._deadline = clock.timer() + SEARCH_SECONDS
+        # Why nothing was found, if so.
+        self.is_out_of_time = False
+        self.dead_end: Blame | None = None  # the trail led into code that could not be followed
+        self.frozen: ModelCall | None = None  # it led to this model, which gets no gradient
+
+    def bad_loss(self, *also: Value | None) -> Value | None:
+        values = [*(loss.value for loss in self._trace.losses), *filter(None, also)]
+        resolve(value.reading for value in values)
+        return next((value for value in values if not value.reading.is_finite), None)
+
+    def origin(self) -> Blame | None:
+        if bad := self.bad_loss():
+            return self.origin_of(bad)
+        calls = [call for call in self._trace.calls if has_a_sound_gradient(call)]
+        return next(self._gradient_blames(calls, "own"), None)
+
+    def origin_of(self, value: Value) -> Blame | None:
+        found = blame(value)
+        is_from_outside = found.came_from_outside and found.value.role in ("input", None)
+        if is_from_outside and (frozen := self._frozen_source()):
+            outputs = self._trace.outputs_of(frozen)
+            bad = next((output for output in outputs if output.reading.is_harmful), None)
+            self.frozen = self._trace.suspect = frozen
+            return self._if_sure(blame(bad)) if bad else None
+        return self._if_sure(found)
+
+    def origin_of_outputs(self) -> Blame | None:
+        """For a pipeline stage, whose loss is on another rank."""
+        for call in self.in_time([call for call in self._trace.calls if call.had_backward]):
+            for value in self._trace.outputs_of(call)[:1]:
+                if value.reading.is_harmful:
+                    return self.origin_of(value)
+        return None
+
+    def origin_at_any_scale(self) -> Blame | None:
+        """For a skipped step, whose own gradients overflow by design: what no lower scale cures."""
+        trace = self._trace
+        calls = _likeliest_first(list(trace.calls))[:_MAX_CALLS_ON_A_SKIP]
+        traces = [trace.loss_code, *(call.live for call in calls if call.live)]
+        seen = [found for live in traces for found in self._live_blames(live)]
+        if incurable := next(filter(_is_incurable, seen), None):
+            return incurable
+        # An overflow that was seen as it happened explains the skip, and no replay is needed.
+        if seen and not any(live.has_steep_operation for live in traces[1:]):
+            return None
+        return next(filter(_is_incurable, self._replayed_blames(calls, "small")), None)
+
+    def in_time(self, calls: list[ModelCall]) -> Iterator[ModelCall]:
+        """Ends before a call that would pass the deadline, if it took as long as the last one."""
+        took = None
+        for call in calls:
+            started = clock.timer()
+            if took is not None and started + took > self._deadline:
+                self.is_out_of_time = True
+                return
+            yield call
+            took = clock.timer() - started
+
+    def _if_sure(self, found: Blame) -> Blame | None:
+        """None if the trail only ends here, for want of a way to follow it further."""
+        role, operation, call = found.value.role, found.operation, self._trace.suspect
+        is_overwritten = role == "input" and call and call.changes_inputs and not call.live
+        if role in ("output", "gradient") or not operation:
+            return None
+        if role == "unfollowed" or operation.unseen == "compiled" or is_overwritten:
+            self.dead_end = self.dead_end or found
+            return None
+        return found
+
+    def _frozen_source(self) -> ModelCall | None:
+        """The code between a frozen model and the trained one is not followed, so look at both."""
+        calls, victim = list(self._trace.calls), self._trace.suspect
+        earlier = calls[: calls.index(victim)] if victim in calls else calls
+        resolve(reading for call in earlier for reading in call.frozen_outputs)
+        # An evaluation that came just before the step is no part of it.
+        trained = {id(call.module) for call in calls if call.had_backward}
+        return next(
+            (
+                call
+                for call in earlier
+                if id(call.module) not in trained and any(r.is_harmful for r in call.frozen_outputs)
+            ),
+            None,
+        )
+
+    def _gradient_blames(self, calls: list[ModelCall], seeds: Seeds) -> Iterator[Blame]:
+        yield from self._live_blames(self._trace.loss_code)
+        calls = _likeliest_first(calls)
+        yield from self._replayed_blames(calls, seeds)
+        for call in calls:
+            yield from self._live_blames(call.live) if call.live else ()
+
+    def _live_blames(self, live: LiveTrace) -> Iterator[Blame]:
+        resolve(gradient.reading for gradient in live.handed_on)
+        bad = (gradient for gradient in live.handed_on if not gradient.reading.is_finite)
+        return filter(None, (self._if_sure(blame(gradient)) for gradient in bad))
+
+    def _replayed_blames(self, calls: list[ModelCall], seeds: Seeds) -> Iterator[Blame]:
+        trace, unreplayed = self._trace, None
+        for call in self.in_time(calls):
+            trace.suspect = call
+            outcome = trace.replayer.trace(call, seeds)
+            unreplayed = unreplayed or (None if outcome else call)
+            for gradient in outcome.bad_gradients if outcome else []:
+                if found := self.origin_of(gradient):
+                    yield found
+        trace.suspect = unreplayed or next(iter(calls), trace.suspect)
+
+
+def is_scaled_overflow(operation: Operation) -> bool:
+    """Whether a lower loss scale could have cured it, given that a scaled value led to it."""
+    is_gradient = operation.name == "grad" or operation.node or operation.is_in_backward
+    return bool(is_gradient) and not hits_zero(operation)
+
+
+def _is_incurable(found: Blame) -> bool:
+    operation = found.operation
+    return bool(operation and not operation.unseen and not is_scaled_overflow(operation))
+
+
+def has_a_sound_gradient(call: ModelCall) -> bool:
+    """A model that was given only bad gradients is a victim of one that comes after it."""
+    return bool(call.unkept_gradients) or any(all_finite([it]) for it in call.gradients.values())
+
+
+def _likeliest_first(calls: list[ModelCall]) -> list[ModelCall]:
+    """Latest first, as backward goes, but led by the micro-batch after which a gradient was bad."""
+    calls = [call for call in calls if call.had_backward]
+    readings = [call.gradient_after for call in calls if call.gradient_after]
+    resolve(readings)
+    first_bad = next((reading for reading in readings if not reading.is_finite), None)
+    calls.reverse()
+    return sorted(calls, key=lambda call: call.gradient_after is not first_bad)

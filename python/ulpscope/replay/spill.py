@@ -1,0 +1,72 @@
+"""Moves a replay's tensors to a temporary file while there is no memory for them."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import torch
+from torch import Tensor
+
+from ..observe.measure import unseen
+
+_CHUNK_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Extent:
+    start: int
+    size: int
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A flat view of the memory from a dense tensor's first value to its last."""
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    width = tensor.element_size()
+    with unseen():
+        flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        size = (reach + 1) * width if tensor.numel() else 0
+        return flat.set_(
+            tensor.untyped_storage(), int(tensor.storage_offset()) * width, [size], [1]
+        )
+
+
+class SpillFile:
+    """It has no name on disk, so it is gone even if the process is killed."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._size = 0
+
+    def write(self, data: Tensor) -> Extent:
+        """`data` is as `bytes_of` gives it."""
+        file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        extent = Extent(self._size, len(data))
+        file.seek(extent.start)
+        with unseen():
+            for part, staged, buffer in _chunks(data):
+                staged.copy_(part)
+                file.write(buffer)
+        file.flush()  # so that a full disk shows now, while the data is still in memory
+        self._size += extent.size
+        return extent
+
+    def read(self, extent: Extent, into: Tensor) -> None:
+        assert self._file is not None
+        self._file.seek(extent.start)
+        with unseen():
+            for part, staged, buffer in _chunks(into):
+                self._file.readinto(buffer)  # type: ignore[attr-defined]
+                part.copy_(staged)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+def _chunks(data: Tensor) -> Iterator[tuple[Tensor, Tensor, memoryview]]:
+    """Each piece, with one small buffer on the host as a tensor and as bytes."""
+    buffer = bytearray(min(_CHUNK_BYTES, max(len(data), 1)))
+    staged = torch.frombuffer(buffer, dtype=torch.uint8)
+    for part in data.split(_CHUNK_BYTES):
+        yield part, staged[: len(part)], memoryview(buffer)[: len(part)]

@@ -1,0 +1,77 @@
+"""Gives a module stand-ins for its tensors and hook tables, for the length of a replay."""
+
+import contextlib
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from ..observe.measure import unseen
+from .model_call import ModelCall
+
+# What torch itself keeps in every module: parameters, buffers, children and hooks.
+_TABLES = [name for name, value in vars(Module()).items() if isinstance(value, dict | set)]
+
+
+class StandIns:
+    def __init__(self, call: ModelCall, dtype: torch.dtype | None) -> None:
+        """With `dtype`, floating-point weights and buffers are held in that."""
+        self._call = call
+        self._dtype = dtype
+        self._parameters: dict[int, Parameter] = {}
+        self._layers: set[int] = set()
+        self._restorers = contextlib.ExitStack()
+        self.made: dict[int, Tensor] = {}  # by their own id
+
+    def isolate(self, module: Module) -> list[Module]:
+        """Swaps the `__dict__` of each layer that still has its own, and returns those layers."""
+        if id(module) in self._layers:
+            return []
+        layers = [layer for layer in module.modules() if id(layer) not in self._layers]
+        for layer in layers:
+            self._layers.add(id(layer))
+            state = dict(vars(layer))
+            if not isinstance(layer, torch.jit.ScriptModule):
+                state.update({name: copy.copy(state[name]) for name in _TABLES if name in state})
+                self._rewind(state, layer)
+            self._restorers.callback(object.__setattr__, layer, "__dict__", vars(layer))
+            object.__setattr__(layer, "__dict__", state)
+        return layers
+
+    def undo(self) -> None:
+        self._restorers.close()
+
+    def _rewind(self, state: dict[str, Any], layer: Module) -> None:
+        """Puts the layer's mode and tensors from before the call into a copy of its attributes."""
+        state["training"] = self._call.training.get(id(layer), layer.training)
+        for name, parameter in layer._parameters.items():
+            if type(parameter) is Parameter:
+                state["_parameters"][name] = self._stand_in(parameter)
+        for name, buffer in layer._buffers.items():
+            if buffer is not None:
+                before = self._call.buffers.get((id(layer), name))
+                with unseen(buffer):
+                    twin = self._cast(buffer.data if before is None else before.clone())
+                state["_buffers"][name] = self.made[id(twin)] = twin
+        for name, value in state.items():
+            # As in `self.total += loss`, which would tie the real tensor to the replay's graph.
+            if type(value) is Tensor and value.grad_fn is not None:
+                with unseen():
+                    state[name] = twin = value.data
+                self.made[id(twin)] = twin
+            elif type(value) is list and value and type(value[0]) is Parameter:
+                state[name] = list(value)  # an RNN refreshes its list of weights in place
+
+    def _stand_in(self, parameter: Parameter) -> Parameter:
+        """The same memory, but a leaf of its own, without the real one's gradient and hooks."""
+        if id(parameter) not in self._parameters:
+            with unseen():
+                twin = Parameter(self._cast(parameter.data), parameter.requires_grad)
+            vars(twin).update(vars(parameter))
+            self._parameters[id(parameter)] = self.made[id(twin)] = twin
+        return self._parameters[id(parameter)]
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() else tensor

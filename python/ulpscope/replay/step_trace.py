@@ -1,0 +1,199 @@
+"""What is kept of the step in progress, in case it fails."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..core.frames import Stack
+from ..observe.measure import Reading, all_finite, contents_of, unseen, values_of
+from ..observe.source import script_stack
+from ..observe.vitals import Clip
+from .kept_inputs import may_keep
+from .live_trace import LiveTrace
+from .loss_tape import LossTape
+from .model_call import ModelCall
+from .provenance import Value
+from .replay import Outcome, Replayer
+
+_MAX_CALLS = 64
+_MAX_CALLS_WITHOUT_GRAD = 12  # a teacher's and an encoder's matter; an evaluation loop's do not
+_MAX_LOSSES = 4096
+_MAX_FOLLOWED_CALLS = 4096
+
+
+@dataclass
+class Loss:
+    tensor: Tensor
+    value: Value
+    stack: Stack
+
+
+class StepTrace:
+    def __init__(self, replayer: Replayer) -> None:
+        self.replayer = replayer
+        self.loss_code = LiveTrace()
+        self.calls: deque[ModelCall] = deque()
+        self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)
+        self.clips: deque[Clip] = deque(maxlen=2)
+        self.dropped_calls = False
+        self.had_bad_loss = False
+        # A scaled value went to `autograd.grad`, so the loss itself depends on scaled gradients.
+        self.has_scaled_penalty = False
+        self._calls_seen = 0
+        self._tapes: deque[LossTape] = deque(maxlen=4)  # of calls that await their backward
+        # The calls of the first micro-batch that was seen to fail. They are never given up.
+        self._failed: list[ModelCall] = []
+        # The call that the search looked into last, which holds the origin if any does.
+        self.suspect: ModelCall | None = None
+        self._outcomes: dict[ModelCall, Outcome | None] = {}
+
+    def next(self) -> StepTrace:
+        """Returns the next step's trace."""
+        trace = StepTrace(self.replayer)
+        # A GAN's generator runs before one optimizer steps, and gets its gradient after.
+        awaiting = [call for call in self.calls if call.grad_enabled and not call.had_backward]
+        trace.calls.extend(awaiting[-1:])
+        return trace
+
+    def forget_losses(self) -> None:
+        """Keeps a second optimizer from counting the first one's losses and clipping as its own."""
+        self.losses.clear()
+        self.clips.clear()
+        self.loss_code.last_scalar = None
+
+    def add_call(self, call: ModelCall, results: list[Tensor]) -> None:
+        self._calls_seen += 1
+        if self._calls_seen % _MAX_FOLLOWED_CALLS == 0:  # a long evaluation, with no step to end it
+            self.loss_code = LiveTrace()
+        self.calls.append(call)
+        self._tapes.extend(filter(None, [call.tape]))
+        if not call.grad_enabled:  # an object among the arguments of generation may be a KV cache
+            call.release(only_objects=True)
+            idle = [other for other in self.calls if not other.grad_enabled]
+            if len(idle) > _MAX_CALLS_WITHOUT_GRAD:
+                self.calls.remove(idle[0])
+        if len(self.calls) > _MAX_CALLS:
+            oldest = next((it for it in self.calls if it not in self._failed), self.calls[0])
+            self.dropped_calls |= oldest.grad_enabled
+            self.calls.remove(oldest)
+
+        # Weak references, so that a finished step is freed at once and not by the collector.
+        outputs = functools.partial(_outputs_of, weakref.ref(self), weakref.ref(call))
+        self.loss_code.model_ran(call.first_node, outputs)
+        for index, tensor in enumerate(results):
+            self.loss_code.came_from(tensor, functools.partial(_read_output, outputs, index))
+            if tensor.dim() == 0:
+                self.loss_code.last_scalar = self.loss_code.value_of(tensor)
+
+    def loss_operation(
+        self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Any], None] | None:
+        """Returns what to call with its result, if anything."""
+        follow = self.loss_code.operation(name, args, kwargs)
+        if not self._tapes:
+            return follow
+
+        def finish(result: object) -> None:
+            if follow:
+                follow(result)
+            for tape in self._tapes:
+                tape.record(function, args, kwargs, result)
+
+        return finish
+
+    def backward_begins(self, ends: list[Tensor]) -> None:
+        self.loss_code.follow_gradients(ends)
+        while self._tapes:
+            self._tapes.pop().backward_begins(ends)
+
+    def add_loss(self, loss: Tensor, divisor: int = 1) -> None:
+        value = self.loss_code.value_of(loss)
+        with unseen():
+            if (number := values_of(loss)) is not None:
+                self.losses.append(Loss(number / divisor, value, script_stack()))
+
+    def micro_batch_ended(self, gradient: Tensor) -> None:
+        """`gradient` is that of an early layer's weight, which nearly every NaN reaches."""
+        reading = Reading(contents_of(gradient))
+        for call in self.calls:
+            if call.had_backward and call.gradient_after is None:
+                call.gradient_after = reading
+
+    def trim(self, *, keeps_newest: bool) -> None:
+        """Gives up the oldest calls' large inputs and gradients, until the rest may be kept.
+
+        On the host, where looking costs no sync, a micro-batch is kept only if it has failed. On
+        a device, `keeps_newest` keeps the last one until the step has been checked.
+        """
+        calls = [call for call in self.calls if call not in self._failed]
+        sizes = [call.bytes for call in calls]
+        total, is_checked = sum(sizes), False
+        for call, size in zip(calls, sizes, strict=True):
+            is_on_host = call.device.type == "cpu"
+            is_needed = keeps_newest and call is self.calls[-1] and not is_on_host
+            if is_needed or may_keep(total, call.device):
+                return
+            if is_on_host and not (self._failed or is_checked):
+                is_checked = True
+                if self._has_failed():
+                    self._failed = [it for it in calls if it.gradient_after is None] or calls[-1:]
+            if call not in self._failed and (call.had_backward or not call.grad_enabled):
+                call.release()
+            total -= size
+
+    def release(self) -> None:
+        """After the update, so that a large batch is not still held while the next is loaded."""
+        for call in self.calls:
+            if call.had_backward and not may_keep(call.bytes, call.device):
+                call.release()
+
+    def _has_failed(self) -> bool:
+        models = {id(call.module): call.module for call in self.calls if call.had_backward}
+        weights = (p for model in models.values() if model is not None for p in model.parameters())
+        frozen = (reading for call in self.calls for reading in call.frozen_outputs)
+        return any(reading.is_harmful for reading in frozen) or not all_finite(
+            [
+                *(loss.tensor for loss in self.losses),
+                *(p.grad for p in weights if p.grad is not None),
+            ]
+        )
+
+    def outputs_of(self, call: ModelCall) -> list[Value]:
+        """With their origins: from a replay, or from the live trace if that shows no fault."""
+        if call not in self._outcomes:
+            self.suspect = call
+            self._outcomes[call] = self.replayer.trace(call)
+        replayed = outcome.outputs if (outcome := self._outcomes[call]) else []
+        if not call.live or len(replayed) != len(call.live.outputs) or call.changes_inputs:
+            return call.live.outputs if call.live else replayed
+        pairs = zip(replayed, call.live.outputs, strict=True)
+        return [live if again.reading.is_finite else again for again, live in pairs]
+
+    @property
+    def needed_live_trace(self) -> bool:
+        """Whether the search went into a live trace, because the replay did not show the fault."""
+        outcome = self._outcomes.get(self.suspect) if self.suspect else None
+        is_shown = outcome and any(not value.reading.is_finite for value in outcome.outputs)
+        return bool(self.suspect and self.suspect.live and not is_shown)
+
+    def forget_replays(self) -> None:
+        self._outcomes.clear()
+
+
+def _outputs_of(trace: weakref.ref[StepTrace], call: weakref.ref[ModelCall]) -> list[Value]:
+    owner, source = trace(), call()
+    return owner.outputs_of(source) if owner and source else []
+
+
+def _read_output(outputs: functools.partial[list[Value]], index: int, tensor: Tensor) -> Value:
+    def replayed() -> Value | None:
+        return next(iter(outputs()[index:]), None)
+
+    return Value(Reading(contents_of(tensor)), same_as=replayed, role="output")

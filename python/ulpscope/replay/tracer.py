@@ -1,0 +1,124 @@
+"""Looks at every operation of a replay, and keeps those that make a NaN or an infinity."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..core.frames import Frame, Stack
+from ..core.torch_internals import TorchDispatchMode, current_autograd_node, next_node_number
+from ..observe.measure import Reading, contents_of
+from ..observe.nested import floats_in
+from ..observe.operations import plain_name
+from ..observe.source import module_stack, within
+from .guards import FlushedGuards
+from .provenance import (
+    ABSORBERS,
+    ByStorage,
+    Operation,
+    Value,
+    new_operation,
+    read_nearest_zero,
+    shares_memory,
+)
+from .unseen_writes import UnseenWrites
+from .write_guard import is_operator, written_by
+
+# They replace what their first argument held, so that is no operand.
+_OVERWRITERS = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
+
+
+class Tracer(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(
+        self, boundary: FrameType, caller: Stack, label: Callable[[Module], Frame | None]
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._boundary = boundary
+        self._caller = caller
+        self._label = label
+        self.made: ByStorage[Value | None] = ByStorage()  # only what is not finite
+        self.unseen = UnseenWrites(self.value_of, self._stack_here)
+        self._outside: ByStorage[Callable[[Reading], Value]] = ByStorage()
+        self._guards = FlushedGuards()
+        self._forward_of_node: dict[int, Stack] = {}
+        # Each with the one operand whose infinity it made finite.
+        self.absorbed: list[Operation] = []
+
+    def came_from(self, tensor: Tensor, read: Callable[[Reading], Value]) -> None:
+        """It was there before the call, even if the replay has just copied it."""
+        self._outside[tensor], self.made[tensor] = read, None
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if unseen := self.unseen.value_of(tensor, thorough=True):
+            return unseen
+        reading = Reading(contents_of(tensor), thorough=True)
+        if made := self.made.get(tensor):
+            return Value(reading, same_as=lambda: made)
+        return (self._outside.get(tensor) or Value)(reading)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = plain_name((func.overloadpacket if is_operator(func) else func).__name__)
+        node = current_autograd_node()
+        # Autograd has just made this operation's node, if it needs one.
+        if node is None and next_node_number() - 1 not in self._forward_of_node:
+            self._forward_of_node[next_node_number() - 1] = self._stack()
+
+        written = written_by(func, args, kwargs)
+        inputs = {key: value for key, value in kwargs.items() if key != "out"}
+        tensors = floats_in((args[1:] if written and name in _OVERWRITERS else args, inputs))
+
+        def read_operands() -> tuple[list[Value], Reading | None]:
+            return [self.value_of(tensor) for tensor in tensors], read_nearest_zero(name, args)
+
+        before = read_operands() if written else None
+        hidden = ABSORBERS[name](args) if name in ABSORBERS and node is None else None
+        absorbed = self.value_of(hidden) if isinstance(hidden, Tensor) else None
+        result = func(*args, **kwargs)
+        if "empty" in name or name == "lift_fresh":
+            for tensor in floats_in(result):
+                (self.unseen.allocated if "empty" in name else self.unseen.imported)(tensor)
+            return result
+
+        fresh = [t for t in floats_in(result) if not shares_memory(t, tensors + written)]
+        readings = [(t, Reading(contents_of(t), thorough=True)) for t in fresh + floats_in(written)]
+        guard = self._guards.follow(name, args, result, self._stack)
+        if bad := [(tensor, reading) for tensor, reading in readings if not reading.is_finite]:
+            operation = new_operation(name, self._stack_here(), (*args, *kwargs.values()))
+            operation.operands, operation.nearest_zero = before or read_operands()
+            operation.flushed_eps, operation.is_in_backward = guard, node is not None
+            # A block that is computed again for checkpointing is still forward code.
+            operation.node = node.name() if node and not torch.is_grad_enabled() else None
+            for tensor, reading in bad:
+                self.made[tensor] = Value(reading, operation)
+                self.unseen.overwritten(tensor)
+        elif absorbed and not absorbed.reading.is_finite and _is_wrong(name, readings[0][1]):
+            self.absorbed.append(Operation(name, self._stack(), [absorbed]))
+        return result
+
+    def _stack_here(self) -> Stack:
+        node = current_autograd_node()
+        return self._backward_stack(node) if node else self._stack()
+
+    def _stack(self) -> Stack:
+        return within(module_stack(self._boundary, self._label), self._caller)
+
+    def _backward_stack(self, node: Any) -> Stack:
+        """The forward line that made the node; for a custom function, its backward line."""
+        forward = self._forward_of_node.get(node._sequence_nr(), self._caller)
+        own = module_stack(self._boundary, self._label)
+        if own and own[0].file and forward:
+            return (forward[0].at(own[0]), *forward)
+        return forward
+
+
+def _is_wrong(absorber: str, result: Reading) -> bool:
+    """A clamp well inside the dtype's range gives what it would have given the true value."""
+    return absorber != "clamp" or max(map(abs, result.numbers)) > torch.finfo(result.dtype).max / 2

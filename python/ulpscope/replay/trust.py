@@ -1,0 +1,60 @@
+"""Which code a replay looks at before it runs, and which it takes to be torch's own."""
+
+import logging
+import os
+from types import CodeType, ModuleType
+
+import torch
+
+from ..isolation.barrier import Trust
+from ..isolation.native import attributes_of
+from ..observe.source import Owner, owner_of
+
+_TORCH = os.path.dirname(torch.__file__)
+_PROBE = os.path.dirname(os.path.dirname(__file__))
+
+
+def _in_torch(*paths: str) -> tuple[str, ...]:
+    return tuple(os.path.join(_TORCH, *path.split("/")) for path in paths)
+
+
+# torch's layers and functions change only modules, tensors and generators, which the sandbox
+# covers. These parts of it change other things.
+_WRITES_FILES = _in_torch("serialization.py", "hub.py", "utils/tensorboard", "utils/data")
+_KEEPS_STATE = _in_torch("optim", "amp/grad_scaler.py", "utils/hooks.py")
+# Logging is muted, so what is left of it only reads.
+_TRUSTED = (_TORCH + os.sep, _PROBE + os.sep, logging.__file__)
+_HANDS_OUT_MEMORY = {"__array__", "__dlpack__", "__cuda_array_interface__"}
+_TRITON = f"{os.sep}triton{os.sep}runtime{os.sep}"
+
+
+def trust_in(code: CodeType, module_name: object) -> Trust:
+    file = code.co_filename
+    if _TRITON in file or (code.co_name in _HANDS_OUT_MEMORY and file.startswith(_TORCH)):
+        return Trust.KERNEL
+    if file.startswith(_WRITES_FILES):
+        return Trust.REFUSED
+    if file == torch.random.__file__:
+        return Trust.RANDOM
+    if file.startswith(_KEEPS_STATE):
+        return Trust.HELPER
+    if file.startswith(_TRUSTED):
+        return Trust.FRAMEWORK
+    owner = owner_of(file)
+    if owner is not Owner.PLUMBING:
+        return Trust.USER if owner is Owner.USER else Trust.LIBRARY
+    # Code from `exec`, `python -c` or a prompt has a name such as <string>, and may be the user's.
+    # So has a dataclass's `__init__`, whoever's class it is.
+    if file.startswith("<") and not file.startswith("<frozen "):
+        is_users = module_name == "__main__" or "." not in str(module_name)
+        return Trust.USER if is_users else Trust.HELPER
+    return Trust.HELPER
+
+
+def is_trusted(namespace: ModuleType | type) -> bool:
+    name = (
+        namespace.__module__
+        if isinstance(namespace, type)
+        else attributes_of(namespace).get("__name__")
+    )
+    return str(name).partition(".")[0] in ("torch", "ulpscope", "logging")

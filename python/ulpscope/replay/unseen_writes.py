@@ -1,0 +1,81 @@
+"""Accounts for values that no torch operation wrote: those of custom kernels and collectives."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ..core.frames import Stack
+from ..core.torch_internals import next_node_number
+from ..observe.measure import Reading, contents_of
+from .provenance import ByStorage, Operation, Value
+
+# After one of these methods, numpy, ctypes or a Triton kernel can write to the tensor.
+HANDS_OUT_MEMORY = {"numpy", "data_ptr", "__array__", "__dlpack__"}
+COLLECTIVES = {
+    *("all_gather", "all_gather_into_tensor", "all_gather_single", "all_reduce", "all_to_all"),
+    *("all_to_all_single", "broadcast", "gather_into_tensor", "irecv", "recv", "reduce"),
+    *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
+}
+
+
+class UnseenWrites:
+    """A kernel is taken to read every tensor that was handed to it, and to write any of them.
+
+    It has not run yet when they are handed over, so each is read again at its next use.
+    """
+
+    def __init__(self, value_of: Callable[[Tensor], Value], stack: Callable[[], Stack]) -> None:
+        self._value_of = value_of
+        self._stack = stack
+        self._writers: ByStorage[Operation | None] = ByStorage()
+        self._kernel: Operation | None = None  # the one whose tensors are being handed over
+        self._place: object = None
+
+    def allocated(self, tensor: Tensor) -> None:
+        """By `empty`, so what it holds now means nothing."""
+        self._writers[tensor] = self._open_kernel()
+
+    def exposed(self, tensors: list[Tensor]) -> None:
+        kernel = self._open_kernel()
+        for tensor in tensors:
+            if tensor.is_floating_point() and self._writers.get(tensor) is not kernel:
+                kernel.operands.append(self._value_of(tensor))
+                self._writers[tensor] = kernel
+
+    def imported(self, tensor: Tensor) -> None:
+        """By `from_numpy` or the like, which is how some kernels give their result."""
+        if self._kernel and self._kernel.operands:
+            self._writers[tensor] = self._kernel
+
+    def exchanged(self, name: str, tensors: list[Tensor]) -> None:
+        # What is only to receive a result may be uninitialised.
+        sent = [t for t in tensors if not ((it := self._writers.get(t)) and not it.operands)]
+        operation = Operation(name, self._stack(), [self._value_of(t) for t in sent])
+        operation.unseen = "collective"
+        for tensor in tensors:
+            self._writers[tensor] = operation
+
+    def has(self, tensor: Tensor) -> bool:
+        return self._writers.get(tensor) is not None
+
+    def overwritten(self, tensor: Tensor) -> None:
+        """By an operation that was seen."""
+        if self.has(tensor):
+            self._writers[tensor] = None
+
+    def value_of(self, tensor: Tensor, *, thorough: bool = False) -> Value | None:
+        """None unless the last to write it was unseen."""
+        if (writer := self._writers.get(tensor)) is None:
+            return None
+        if writer is self._kernel:  # its result is in use, so what follows is another kernel
+            self._kernel = None
+        return Value(Reading(contents_of(tensor), thorough=thorough), writer)
+
+    def _open_kernel(self) -> Operation:
+        stack = self._stack()
+        # Inside one custom function's `forward`, autograd makes no nodes.
+        place = next_node_number(), *((frame.name, frame.file) for frame in stack[:1])
+        if self._kernel is None or place != self._place:
+            self._kernel, self._place = Operation("kernel", stack, unseen="kernel"), place
+        self._kernel.stack = stack  # the last tensor is handed over where the kernel is launched
+        return self._kernel

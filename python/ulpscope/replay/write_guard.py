@@ -1,0 +1,142 @@
+"""Undoes what a replay's operations write to tensors and generators that it did not make."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.torch_internals import TorchDispatchMode
+from ..isolation.barrier import Barrier, Refused
+from ..observe.measure import dispatches_itself, unseen
+from ..observe.nested import tensors_in
+from .memory_limit import NO_ROOM, MemoryLimit
+from .provenance import ByStorage, shares_memory, storage_of
+from .spill import SpillFile, bytes_of
+
+_MAX_COPIED_BYTES = 4 << 20  # in all; the rest goes to a file
+
+
+def is_operator(func: Any) -> bool:
+    """False for a higher-order one, such as FlexAttention or `cond`, which takes functions."""
+    return hasattr(func, "_schema") and hasattr(func, "overloadpacket")
+
+
+def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    return [
+        tensor
+        for index, argument in enumerate(func._schema.arguments if is_operator(func) else ())
+        if argument.alias_info and argument.alias_info.is_write
+        for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(argument.name))
+    ]
+
+
+class WriteGuard(TorchDispatchMode):
+    """It also refuses collectives, and asks `limit` for the memory of each result."""
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        barrier: Barrier,
+        limit: MemoryLimit,
+        file: SpillFile,
+        before_host_draw: Callable[[], None],
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._barrier = barrier
+        self._limit = limit
+        self._file = file
+        self._before_host_draw = before_host_draw
+        self._fresh: ByStorage[bool] = ByStorage()
+        self._kept: set[object] = set()
+        self._copied = 0
+        self._restorers = contextlib.ExitStack()
+        # The ids of the script's own tensors that autograd still has a graph for.
+        self.in_live_graph: set[int] = set()
+
+    def is_fresh(self, tensor: Tensor) -> bool:
+        """Whether its memory is the replay's own."""
+        return bool(self._fresh.get(tensor))
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, barrier = kwargs or {}, self._barrier
+        barrier.check()  # in case the model caught it
+        if "c10d" in func.namespace:
+            barrier.refusal = "the model talks to other ranks"
+            barrier.check()
+        was_paused, barrier.is_paused = barrier.is_paused, True
+        try:
+            if is_operator(func):
+                self._prepare(func, args, kwargs)
+            # What a custom or a higher-order operator runs may be the user's Python.
+            barrier.is_paused = was_paused or func.namespace == "aten"
+            result = func(*args, **kwargs)
+            barrier.is_paused = True
+            operands = list(tensors_in((args, kwargs)))
+            for tensor in tensors_in(result):
+                if not shares_memory(tensor, operands):
+                    self._fresh[tensor] = True
+            return result
+        except Refused as reason:
+            barrier.refusal = str(reason)
+            raise
+        finally:
+            barrier.is_paused = was_paused
+
+    def _prepare(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        written = written_by(func, args, kwargs)
+        if "batch_norm" in func.name():  # it writes its running statistics without declaring that
+            written += [tensor for tensor in tensors_in(args[3:5]) if tensor.dim() == 1]
+        for tensor in written:
+            if torch.is_grad_enabled() and id(tensor) in self.in_live_graph:
+                self._barrier.refuse("adds to a tensor that belongs to the step's own graph")
+            self.keep(tensor)
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, torch.Generator):
+                self.keep_generator(argument)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            first = next(iter(tensors_in(args)), None)
+            device = kwargs.get("device") or ("cpu" if first is None else first.device)
+            if torch.device(device).type == "cpu":
+                self._before_host_draw()
+        self._limit.before(func, args, kwargs)
+
+    def keep(self, tensor: Tensor) -> None:
+        """Saves the values that a write is about to replace, unless they are the replay's own."""
+        if self.is_fresh(tensor):
+            return
+        storage = storage_of(tensor)
+        if storage is None or dispatches_itself(tensor) or tensor.is_nested:
+            with unseen(tensor):
+                self._restorers.callback(_copy_into, tensor.data, tensor.detach().clone())
+            return
+        data = bytes_of(tensor)
+        if (key := (storage._cdata, data.storage_offset(), len(data))) in self._kept:
+            return
+        self._kept.add(key)
+        if self._copied + len(data) <= _MAX_COPIED_BYTES:
+            self._copied += len(data)
+            with unseen():
+                self._restorers.callback(_copy_into, data, data.clone())
+            return
+        try:
+            self._restorers.callback(self._file.read, self._file.write(data), data)
+        except OSError:
+            raise Refused(f"{NO_ROOM}, and no temporary file could be written") from None
+
+    def keep_generator(self, generator: torch.Generator) -> None:
+        with unseen():
+            self._restorers.callback(generator.set_state, generator.get_state())
+
+    def undo(self) -> None:
+        with torch.no_grad():
+            self._restorers.close()
+
+
+def _copy_into(target: Tensor, values: Tensor) -> None:
+    with unseen(target):
+        target.copy_(values)

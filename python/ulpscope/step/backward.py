@@ -1,0 +1,72 @@
+"""Finds a step's losses, from what the script scales and what it calls `backward()` on."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ..core.torch_internals import next_node_number
+from ..observe.nested import floats_in
+from .context import Context
+from .listener import Listener
+from .operations import Operations
+from .step import Step
+from .unseen_updates import UnseenUpdates
+
+
+class Backward:
+    def __init__(self, context: Context, operations: Operations, begin: Callable[[], Step]) -> None:
+        self._context = context
+        self._operations = operations
+        self._begin_step = begin
+        self.updates = UnseenUpdates(context.gaps)
+        self._scaled: weakref.ref[Tensor] | None = None
+        self._unscaled: Tensor | None = None
+        self._declared: tuple[Tensor, int] | None = None
+        self.scaler: Any = None  # the one that scaled this step's loss
+        self._scalings: set[int] = set()  # since the last backward, by the node that each made
+
+    def scaled(self, loss: object, scaled: object, scaler: Any) -> None:
+        """Notes a call of `scaler.scale`. The loss is what went in, not what came out."""
+        self.scaler = scaler
+        self._scalings.add(next_node_number())
+        if isinstance(loss, Tensor) and isinstance(scaled, Tensor) and loss.numel() == 1:
+            self._scaled, self._unscaled = weakref.ref(scaled), loss.detach()
+
+    def declare_loss(self, loss: Tensor, divisor: int) -> None:
+        """Takes the next loss from a framework that goes on to scale it in its own way."""
+        self._declared = (loss.detach(), divisor)
+
+    def begins(self, tensors: object) -> None:
+        self._context.listeners.tell(Listener.backward_begins)
+        self._operations.stop()
+        trace = self._begin_step().trace
+        if self.updates.backward_begins():  # The script has dropped a bad batch.
+            trace.losses.clear()
+        ends = floats_in(tensors)
+        trace.has_scaled_penalty |= len(self._scalings) > len(ends)
+        self._scalings.clear()
+        trace.backward_begins(ends)
+        declared, self._declared = self._declared, None
+        for tensor in ends:
+            if declared:
+                trace.add_loss(*declared)
+            elif self._unscaled is not None and self._scaled and self._scaled() is tensor:
+                trace.add_loss(self._unscaled)
+            elif tensor.numel() == 1:
+                trace.add_loss(tensor)
+
+    def ended(self) -> None:
+        self._context.listeners.tell(Listener.backward_ended)
+        step = self._context.step
+        modules = (call.module for call in reversed(step.trace.calls) if call.had_backward)
+        if (module := next(modules, None)) is not None:
+            self.updates.backward_ended(module)
+        if not step.keeps_inputs:
+            step.trace.trim(keeps_newest=True)
+
+    def step_ended(self) -> None:
+        self.scaler = None
+        self._scalings.clear()
+        self.updates.step_seen()

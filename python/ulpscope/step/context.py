@@ -1,0 +1,67 @@
+"""What every listener is given."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ..core.budget import StrideBudget
+from ..core.findings import Findings
+from ..core.frames import Stack
+from ..core.gaps import Gaps
+from ..core.identity import Identity
+from ..link.events import EventLog
+from ..observe.models import Models
+from ..observe.optimizers import Optimizers, innermost
+from ..observe.source import module_stack, script_stack
+from ..options import Options
+from ..replay.live_tracing import LiveTracing
+from ..replay.replay import Replayer
+from ..replay.step_trace import StepTrace
+from .listener import Listeners
+from .step import Step
+
+_AUDIT_UP_FRONT_SECONDS = 5.0
+# As the probe clocks it. With the caches that an audit evicts, it comes to nearly 1%.
+_AUDIT_SHARE_OF_RUN = 0.006
+_MAX_DEFERRED = 4096
+
+
+class Context:
+    """What every listener has: the current step, and the parts of the probe that outlast one."""
+
+    def __init__(self, log: EventLog, gaps: Gaps, identity: Identity, options: Options) -> None:
+        self.log = log
+        self.gaps = gaps
+        self.identity = identity
+        self.options = options
+        self.listeners = Listeners(gaps)
+        self.findings = Findings(log, identity)
+        self.models = Models(log)
+        self.optimizers = Optimizers()
+        self.replayer = Replayer(self.models)
+        self.tracing = LiveTracing(self.models, at_start=options.audits)
+        self.audits = StrideBudget(_AUDIT_UP_FRONT_SECONDS, _AUDIT_SHARE_OF_RUN)
+        self.step = Step(0, StepTrace(self.replayer), is_over=True)
+        # These are still on their device, and are read at the next update, to spare a sync.
+        self.weight_norms: list[Tensor] = []
+        self.deferred: list[tuple[list[Tensor], Callable[..., object]]] = []
+
+    @property
+    def step_number(self) -> int:
+        """The number of the step in progress or, between steps, of the next one."""
+        return self.optimizers.steps_done if self.step.is_over else self.step.number
+
+    def watch(self, model: Module, optimizer: Optimizer | None, name: str | None) -> None:
+        self.models.add(model, name)
+        if optimizer is not None:
+            self.optimizers.add(innermost(optimizer))
+
+    def later(self, scalars: list[Tensor], then: Callable[..., object]) -> None:
+        """Calls `then` with the scalars' values at the next update, unless that step has failed."""
+        if len(self.deferred) < _MAX_DEFERRED:
+            self.deferred.append((scalars, then))
+
+    def here(self) -> Stack:
+        return module_stack(None, self.models.label) or script_stack()

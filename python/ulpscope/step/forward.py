@@ -1,0 +1,160 @@
+"""Follows the script's calls of its models, and the layers inside them when a step needs that."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from ..core import frameworks
+from ..core.frameworks import Framework
+from ..core.torch_internals import is_being_traced, is_compiled_in_place, without_function_modes
+from ..observe.models import is_compiled, unwrap
+from ..observe.nested import floats_in
+from ..replay.model_call import ModelCall
+from ..replay.replay import Observer
+from .backward import Backward
+from .context import Context
+from .listener import Listener
+from .operations import LIVE, MEASURING, Operations
+from .step import Step
+
+# In evaluation these take a fused path, with other rounding, unless a function mode is on.
+FUSED_IN_EVALUATION = (
+    torch.nn.MultiheadAttention,
+    torch.nn.TransformerEncoderLayer,
+    torch.nn.TransformerEncoder,
+)
+
+_COMPILED = (
+    "Activations inside a compiled module are not measured. Its loss, gradients and weights are, "
+    "and a NaN is traced by running it again uncompiled."
+)
+
+
+class Forward:
+    def __init__(
+        self,
+        context: Context,
+        operations: Operations,
+        backward: Backward,
+        begin: Callable[[], Step],
+    ) -> None:
+        self._context = context
+        self._operations = operations
+        self._backward = backward
+        self._begin_step = begin
+        self._open: list[Module] = []
+        # The model that is being called, if nothing needs to hear of the layers inside it.
+        self.unobserved: Module | None = None
+        self._follows_operations = False
+        self._modeless_depth: int | None = None  # of the layer that runs with no function mode
+
+    @property
+    def is_inside_model(self) -> bool:
+        return bool(self._open)
+
+    def enter(self, module: Module, args: tuple[Any, ...]) -> None:
+        if not self._open and not self._enter_model(module, args):
+            return
+        self._open.append(module)
+        if is_compiled(module):
+            self._context.models.compiled.add(unwrap(module))
+            self._context.gaps.report("compiled", _COMPILED)
+        if (call := self._context.step.open_call) and call.grad_enabled:
+            if self._follows_operations and not self._modeless_depth and _needs_no_mode(module):
+                self._modeless_depth = len(self._open)
+                self._operations.in_model.stop()
+            if self._context.step.observers:
+                self._tell(lambda observer: observer.enter(unwrap(module), args), module)
+
+    def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
+        if not self._open or self._open[-1] is not module:
+            return
+        step = self._context.step
+        if step.observers and step.open_call and step.open_call.grad_enabled:
+            self._tell(lambda observer: observer.leave(unwrap(module), kwargs, output), module)
+        if self._modeless_depth == len(self._open):
+            self._modeless_depth = None
+            self._operations.in_model.start()
+        self._open.pop()
+        if not self._open:
+            self.unobserved = None
+            self._leave_model(step, kwargs, output)
+
+    def abandon_call(self) -> None:
+        """Forgets a call whose end was not seen, as after Ctrl+C."""
+        self._open.clear()
+        self._context.step.open_call = self._modeless_depth = self.unobserved = None
+
+    def _enter_model(self, module: Module, args: tuple[Any, ...]) -> bool:
+        context, operations = self._context, self._operations
+        if is_being_traced():
+            return False
+        if frameworks.ask(Framework.only_forwards, module):
+            context.listeners.tell(Listener.model_called)  # It may wait here for other ranks.
+            return False
+        with without_function_modes():
+            label = context.models.find(module)
+        if label is None:
+            return False
+        context.listeners.tell(Listener.model_called)
+        for watch in (operations.in_loss_code, operations.after_update):
+            if watch.is_installed:
+                watch.stop()
+        step = self._begin_step()
+        trace = step.trace
+        if trace.calls and not step.keeps_inputs:
+            trace.trim(keeps_newest=False)
+        if (gradient := self._backward.updates.gradient) is not None:
+            trace.micro_batch_ended(gradient)
+        trace.loss_code.follow_gradients(floats_in(args))
+        states = context.models.states_in(module, refresh=step.is_audited)
+        call = step.open_call = ModelCall(module, label, states, args, trace.loss_code.find)
+
+        is_audited = bool(step.model_hooks) and call.grad_enabled and not trace.dropped_calls
+        is_traced = context.tracing.is_on and call.grad_enabled and not is_compiled(module)
+        if (is_audited or is_traced) and any(map(is_compiled_in_place, states.layers)):
+            context.gaps.report("compiled", _COMPILED)
+            is_audited = is_traced = False
+        if is_traced:
+            context.gaps.attempt(LIVE, context.tracing.begin, call, module)
+        operations.is_call_audited = is_audited
+        self._follows_operations = is_audited or call.live is not None
+        if self._follows_operations:
+            operations.in_model.start()
+        elif not (step.observers and call.grad_enabled):
+            self.unobserved = module
+        return True
+
+    def _leave_model(self, step: Step, kwargs: dict[str, Any], output: object) -> None:
+        context, operations, trace = self._context, self._operations, step.trace
+        if self._follows_operations:
+            operations.in_model.stop()
+        call, step.open_call = step.open_call, None
+        if call is None:
+            return
+        trace.loss_code.follow_gradients(floats_in(kwargs))
+        outputs = floats_in(output)
+        call.finish(kwargs, outputs)
+        if call.live:
+            context.gaps.attempt(LIVE, context.tracing.end, call, output)
+            if not context.gaps.is_running(LIVE):
+                call.live = None  # It has holes, so a later operation could take the blame.
+        trace.add_call(call, outputs)
+        context.listeners.tell(Listener.call_ended, call, output)
+        operations.has_loss_code |= call.grad_enabled and any(t.requires_grad for t in outputs)
+        if operations.has_loss_code and not trace.loss_code.is_full:
+            operations.in_loss_code.start()
+
+    def _tell(self, tell: Callable[[Observer], None], module: Module) -> None:
+        if unwrap(module) is not module and not is_compiled(module):
+            return  # The observers will hear of the module inside this wrapper.
+        with self._context.audits.charged():
+            for observer in self._context.step.observers:
+                self._context.gaps.attempt(MEASURING, tell, observer)
+
+
+def _needs_no_mode(module: Module) -> bool:
+    """Returns whether a function mode would change how the module runs, or make it recompile."""
+    return is_compiled(module) or (isinstance(module, FUSED_IN_EVALUATION) and not module.training)

@@ -1,0 +1,103 @@
+"""The one way from the trainer's code into the probe's."""
+
+import os
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ..core.gaps import STEPS, Gaps
+from ..core.patching import Call
+from ..core.torch_internals import COMPILER, set_eval_frame
+from ..observe.operations import is_being_recorded, is_capturing_graph
+
+# An error in what runs under this name turns that part of the probe off.
+CALLS = "following the model"
+
+_CAPTURED_CALL = (
+    "A model's call is being captured in a CUDA graph. On steps that replay it, the loss and the "
+    "layers are not watched and no origin can be found. Gradients are checked at each update "
+    "outside the graph."
+)
+
+
+class Guard:
+    """Keeps the probe from entering itself, and from running on other threads or in a trace."""
+
+    def __init__(self, gaps: Gaps) -> None:
+        self._gaps = gaps
+        self._thread = threading.get_ident()
+        self._is_forked = False
+        self.is_busy = False  # Hooks do nothing meanwhile, since a replay calls modules too.
+        self._update_frame: FrameType | None = None
+        self._on_inner_step: Callable[[], None] | None = None
+        # The public way to stay uncompiled takes a second to import, and longer on each call.
+        self._attempt = torch.compiler.disable(gaps.attempt) if COMPILER.missing else gaps.attempt
+
+    @property
+    def is_open(self) -> bool:
+        if self.is_busy or self._is_forked or threading.get_ident() != self._thread:
+            return False
+        return not (self._gaps.is_off(STEPS) or is_being_recorded())
+
+    def run(self, part: str, work: Call, *args: Any, **kwargs: Any) -> None:
+        """Runs the probe's code uncompiled and hidden from its own hooks. It never raises."""
+        if not self.is_open:
+            if part == CALLS and is_capturing_graph():
+                self._gaps.report("CUDA graphs", _CAPTURED_CALL)
+            return
+        compiler = set_eval_frame(None)
+        self.is_busy = True
+        try:
+            self._attempt(part, work, *args, **kwargs)
+        finally:
+            self.is_busy = False
+            set_eval_frame(compiler)
+
+    def run_on_any_thread(self, part: str, work: Call, *args: Any) -> None:
+        if not self._is_forked:
+            self._gaps.attempt(part, work, *args)
+
+    def claim_update(
+        self, caller: FrameType, on_inner_step: Callable[[], None] | None = None
+    ) -> bool:
+        """Starts an update. Returns False inside another, as when one optimizer wraps a second.
+
+        The stack decides and not a flag, since no hook tells of a step that ended in an exception.
+        `on_inner_step` is called whenever an optimizer is about to step inside this update.
+        """
+        frame = caller if self._update_frame else None
+        while frame and frame is not self._update_frame:
+            frame = frame.f_back
+        if frame and self._on_inner_step:
+            self._on_inner_step()
+        if frame or self.is_busy:
+            return False
+        self._update_frame, self._on_inner_step = caller, on_inner_step
+        self._thread = threading.get_ident()
+        if is_capturing_graph():
+            message = (
+                f"Step {self._gaps.step()} is being captured in a CUDA graph, with its update. No "
+                "step that replays the graph is watched or counted."
+            )
+            self._gaps.report("steps in a CUDA graph", message, unwatched=True)
+        return True
+
+    def release_update(self, caller: FrameType) -> bool:
+        """Ends the update. Returns False if it was another frame that claimed it."""
+        if caller is not self._update_frame:
+            return False
+        self._update_frame = self._on_inner_step = None
+        return True
+
+    def on_fork(self, detach: Callable[[], None]) -> None:
+        """Leaves a forked child, such as a data loader's worker, unwatched."""
+
+        def in_child() -> None:
+            self._is_forked = True
+            detach()
+
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=in_child)

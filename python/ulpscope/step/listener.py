@@ -1,0 +1,104 @@
+"""The one way to hear of a step. `wiring.py` lists the listeners, in the order they run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+
+from torch.optim import Optimizer
+
+from ..core.frameworks import overridden
+from ..core.gaps import Gaps
+from ..replay.model_call import ModelCall
+from .step import Step, Update
+
+if TYPE_CHECKING:
+    from .context import Context
+
+P = ParamSpec("P")
+
+
+class Listener:
+    """Override the events that are needed. They are listed in the order in which they come."""
+
+    part: str  # What the log says was turned off, if this listener raises.
+    is_active = True  # While this is false, it hears only of the occasional events.
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def model_called(self) -> None:
+        """The script has called a model, for training or not. A step may not have begun yet."""
+
+    def step_begins(self, step: Step) -> None:
+        """This is the time to add observers and hooks to the step."""
+
+    def call_ended(self, call: ModelCall, output: object) -> None: ...
+
+    def backward_begins(self) -> None: ...
+
+    def backward_ended(self) -> None: ...
+
+    def before_numbering(self) -> None:
+        """This is the last chance to change the number of the step that is being updated."""
+
+    def before_update(self, update: Update) -> None:
+        """This is the time to judge the step, and to report findings."""
+
+    def update_judged(self, update: Update) -> None:
+        """Every listener has judged the step. This is the one place where the trainer may pause."""
+
+    def after_update(self, update: Update) -> None:
+        """The optimizer has stepped, or has been skipped."""
+
+    # These are occasional, and may come at any point of a step.
+
+    def clipped(self, function: str, limit: object, is_scaled: bool) -> None:
+        """`is_scaled` says that the gradients still held the loss scale."""
+
+    def unscale_failed(self, optimizer: Optimizer, scaler: Any) -> None:
+        """The scaler has raised, so no update will follow."""
+
+    def renumbered(self, step: int) -> None: ...
+
+    def first_joint_update(self) -> None:
+        """This process has joined other ranks, and has got to its first update since."""
+
+    def optimizer_state_taken(self, optimizer: Optimizer) -> None: ...
+
+    def optimizer_loaded(self, optimizer: Optimizer) -> None: ...
+
+    def save_begins(self) -> None: ...
+
+    def saved(self, target: object) -> None: ...
+
+    def training_ends(self, failed: bool) -> None: ...
+
+    def flush(self) -> None:
+        """Records what is pending, as the process leaves its group or exits. On any thread."""
+
+
+_ON_EVERY_STEP = {
+    *("model_called", "step_begins", "call_ended", "backward_begins", "backward_ended"),
+    *("before_numbering", "before_update", "update_judged", "after_update"),
+}
+
+
+class Listeners:
+    def __init__(self, gaps: Gaps) -> None:
+        self._gaps = gaps
+        self._by_event: dict[str, list[tuple[Listener, Callable[..., None]]]] = defaultdict(list)
+
+    def extend(self, listeners: Iterable[Listener]) -> None:
+        for listener in listeners:
+            for name in overridden(Listener, listener):
+                self._by_event[name].append((listener, getattr(listener, name)))
+
+    def tell(
+        self, event: Callable[Concatenate[Listener, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Calls each listener that overrides the event. One that raises is turned off."""
+        for listener, method in self._by_event[event.__name__]:
+            if listener.is_active or event.__name__ not in _ON_EVERY_STEP:
+                self._gaps.attempt(listener.part, method, *args, **kwargs)

@@ -1,0 +1,115 @@
+"""Begins, numbers and ends each step, and takes it through its update."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..core.gaps import STEPS, is_out_of_memory
+from ..observe.optimizers import has_unscaled_any, is_dry_run
+from ..observe.source import script_stack
+from ..observe.vitals import UNMEASURED, Clip, UpdateAccount, Vitals, take_vitals
+from ..replay.step_trace import StepTrace
+from .backward import Backward
+from .context import Context
+from .forward import Forward
+from .listener import Listener
+from .operations import Operations
+from .step import Step, Update
+
+
+class Steps:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._tell = context.listeners.tell
+        self.operations = Operations(context)
+        self.backward = Backward(context, self.operations, self.begin)
+        self.forward = Forward(context, self.operations, self.backward, self.begin)
+        self._update: Update | None = None  # between `before_update` and `after_update`
+
+    def begin(self, trace: StepTrace | None = None) -> Step:
+        """Returns the step in progress, which it begins if there is none."""
+        context = self._context
+        if context.step.is_over:
+            # An update that comes with no call before it has been numbered already.
+            number = (
+                context.optimizers.steps_done - 1 if trace else context.optimizers.steps_finished
+            )
+            is_audited = context.options.audits and context.audits.takes(number)
+            context.step = Step(number, trace or context.step.trace.next(), is_audited=is_audited)
+            context.tracing.step_begins()
+            self._tell(Listener.step_begins, context.step)
+        return context.step
+
+    def end(self) -> None:
+        step = self._context.step
+        step.is_over = True
+        step.observers, step.model_hooks, step.loss_hooks = [], [], []
+        step.trace.forget_losses()
+        self.operations.stop()
+        self.forward.abandon_call()
+        self.backward.step_ended()
+        self._context.gaps.step_ends()
+
+    def clipped(self, function: str, limit: object, norm: object) -> None:
+        scaler = self.backward.scaler
+        is_scaled = bool(scaler) and not has_unscaled_any(scaler)
+        if type(norm) is Tensor:
+            self._context.step.trace.clips.append(Clip(norm, is_scaled))
+        self._tell(Listener.clipped, function, limit, is_scaled)
+
+    def before_update(
+        self, optimizer: Optimizer, scaler: Any = None, account: UpdateAccount | None = None
+    ) -> None:
+        """Measures the step with one sync, and lets every listener judge it."""
+        context, optimizers = self._context, self._context.optimizers
+        self.operations.stop()
+        if is_dry_run(optimizer):
+            context.deferred.clear()
+            self.end()
+            return
+        vitals, weight_norms = self._measure(optimizer, scaler)
+        if account:
+            vitals = account.applied_to(vitals)
+        elif context.step.is_over and not vitals.grad_norm:
+            return  # Some libraries step with zero gradients, only to create the state.
+        self._tell(Listener.before_numbering)
+        number, position = optimizers.count_step(optimizer)
+        step = context.step if position else self.begin(context.step.trace)
+        step.number, step.is_over = number, False
+        made_by = account.framework if account else None
+        stack = script_stack()
+        update = Update(step, optimizer, position, scaler, vitals, stack, made_by, weight_norms)
+        optimizers.begin(scaler, vitals.loss_scale)
+        try:
+            self._update = update
+            self._tell(Listener.before_update, update)
+            self._tell(Listener.update_judged, update)
+        finally:
+            optimizers.end()
+            self.end()
+        if optimizers.steps_finished == optimizers.steps_done:  # No other optimizer is to come.
+            step.trace.release()
+
+    def after_update(self) -> None:
+        update, self._update = self._update, None
+        if update:
+            self._tell(Listener.after_update, update)
+            self.operations.follow_until_next_step()
+
+    def finish(self, *, failed: bool) -> None:
+        self.operations.stop()
+        self._tell(Listener.training_ends, failed)
+        self._context.findings.flush()
+
+    def _measure(self, optimizer: Optimizer, scaler: Any) -> tuple[Vitals, list[float]]:
+        context, trace = self._context, self._context.step.trace
+        losses = [loss.tensor for loss in trace.losses]
+        try:
+            return take_vitals(optimizer, scaler, losses, trace.clips, context.weight_norms)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            # The step is still counted, so that later ones and other ranks keep their numbers.
+            context.gaps.ran_out_of_memory(STEPS)
+            return UNMEASURED, []

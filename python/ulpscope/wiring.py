@@ -1,0 +1,133 @@
+"""Lists the frameworks and the listeners, and connects them. It is imported once torch has been."""
+
+from .checkpoints.dtypes import ResumeChecks
+from .checkpoints.flushed_state import FlushedState
+from .checkpoints.log import CheckpointLog
+from .checkpoints.numbering import Numbering
+from .checkpoints.verifier import Verifier
+from .checks.accumulation import NarrowAccumulation
+from .checks.autocast_cache import StaleAutocastCache
+from .checks.buffers import PoisonedBuffer
+from .checks.check import Check
+from .checks.clipping import ClipBeforeUnscale
+from .checks.ema import LostEmaUpdate
+from .checks.epsilon import FlushedEps
+from .checks.fp8 import Fp8Range
+from .checks.headroom import LowHeadroom
+from .checks.hidden_overflow import HiddenOverflow
+from .checks.integers import IntegerCollision
+from .checks.lost_update import LostUpdate
+from .checks.non_finite import NonFinite
+from .checks.silent import SilentChecks
+from .checks.tables import RoundedTable
+from .checks.underflow import GradientUnderflow
+from .core import frameworks
+from .core.torch_internals import FEATURES
+from .debug.layer_tensors import LayerTensors
+from .debug.stops import Stops
+from .incidents.phases import Phases
+from .incidents.placement import Placement
+from .incidents.progress import Progress
+from .integrations.accelerate import Accelerate
+from .integrations.dcp import DistributedCheckpoints
+from .integrations.ddp import DDP
+from .integrations.deepspeed import DeepSpeed
+from .integrations.fsdp import FSDP
+from .integrations.integration import Integration, Probe
+from .integrations.lightning import Lightning
+from .integrations.safetensors import Safetensors
+from .integrations.torch_amp import TorchScalers
+from .integrations.torch_distributed import TorchDistributed
+from .integrations.torch_modules import TorchModules
+from .integrations.torch_optim import TorchOptimizers
+from .integrations.torch_saves import TorchSaves
+from .integrations.torchft import Torchft
+from .integrations.transformers import Transformers
+from .link.debugger import Debugger
+from .link.folder import RunFolder
+from .metrics.layers import LayerEvents
+from .metrics.steps import StepEvents
+from .ranks.job import Ranks
+from .step.context import Context
+from .step.guard import Guard
+from .step.steps import Steps
+
+INTEGRATIONS: list[type[Integration]] = [
+    TorchModules,
+    TorchOptimizers,
+    TorchScalers,
+    TorchSaves,
+    TorchDistributed,
+    DistributedCheckpoints,
+    DDP,
+    FSDP,
+    Accelerate,
+    DeepSpeed,
+    Lightning,
+    Safetensors,
+    Torchft,
+    Transformers,
+]
+
+SILENT_CHECKS: list[type[Check]] = [
+    HiddenOverflow,
+    IntegerCollision,
+    RoundedTable,
+    PoisonedBuffer,
+    Fp8Range,
+    StaleAutocastCache,
+    FlushedEps,
+    GradientUnderflow,
+    NarrowAccumulation,
+    LostUpdate,
+    LostEmaUpdate,
+    LowHeadroom,
+]
+
+
+def attach(
+    context: Context,
+    debugger: Debugger,
+    folder: RunFolder,
+    progress: Progress,
+    placement: Placement,
+) -> Probe:
+    """Builds the listeners, and patches torch."""
+    for feature in FEATURES:
+        feature.check(context.gaps)
+    context.gaps.step = lambda: context.step_number
+    guard, steps = Guard(context.gaps), Steps(context)
+    guard.on_fork(steps.operations.stop)
+    log, ranks = CheckpointLog(context, folder), Ranks(context, debugger, folder)
+    probe = Probe(context, guard, steps, log, progress, placement, ranks)
+    integrations = [integration(probe) for integration in INTEGRATIONS]
+    tensors = LayerTensors(context, debugger)
+    stops = Stops(context, debugger, tensors)
+
+    # Each event goes through this list from top to bottom.
+    context.listeners.extend(
+        [
+            Numbering(context, log),  # Every other listener sees the number after a resume.
+            *integrations,
+            StepEvents(context, debugger),
+            ranks,  # A failing step is named to the other ranks by the count that is made here.
+            NonFinite(context, lambda: ranks.spread, stops.triggers.needs_origin),
+            # The next four report nothing on a step in which the one above found NaN or Inf.
+            FlushedState(context, log),
+            ResumeChecks(context, log),
+            ClipBeforeUnscale(context),
+            SilentChecks(context, SILENT_CHECKS),
+            Verifier(context, log),  # It does not repeat what the checks of a resume have said.
+            ranks.replicas,  # They are compared at once after a recovery that the verifier saw.
+            Phases(context, progress),
+            stops,  # Every finding has been reported by now.
+            tensors,
+            LayerEvents(context),  # A step that is stopped for needs its ranges.
+            stops.actions,  # A skip that the user asks for at the stop applies to this update.
+            log,
+        ]
+    )
+    for integration in integrations:
+        frameworks.add(integration)
+        context.gaps.attempt(integration.part, integration.install)
+    return probe
