@@ -53,3 +53,12 @@ test.each(["model", "forward", "block", "block in place"])(
     expect(await checkLayers(way)).toEqual(expected);
   },
 );
+
+test.each(["model in place", "loss function", "training step"])(
+  "with a compiled %s, whose calls cannot be seen, the check says so",
+  async (way) => {
+    const { inner, unused } = await checkLayers(way);
+    expect(inner.note).toContain("its calls cannot be seen");
+    expect(unused.note).toContain("not called on this step");
+  },
+);

@@ -18,6 +18,11 @@ from ..step.listener import Listener
 from ..step.step import Step, Update
 from .live_state import LiveState
 
+_UNSEEN = (
+    "This layer ran where its calls cannot be seen, as under model.compile() or inside a compiled "
+    "function. Use torch.compile(model), or run with TORCH_COMPILE_DISABLE=1."
+)
+
 
 class LayerTensors(Listener):
     part = "sending tensors to the editor"
@@ -35,7 +40,7 @@ class LayerTensors(Listener):
         )
 
     def step_begins(self, step: Step) -> None:
-        """While the run goes on, the tensors are copied out of the next step as it happens."""
+        """Copies the requested tensors out of this step as it runs."""
         for request in self._debugger.take_requests():
             if capture := self._capture_for(request):
                 self._live.append((request, capture))
@@ -64,7 +69,7 @@ class LayerTensors(Listener):
     def send_replayed(
         self, requests: list[TensorRequest], trace: StepTrace, step: int, *, backward: bool
     ) -> None:
-        """At a stop the step's activations are gone, so each model call is made again, once."""
+        """Answers by running each model call again, since the step's activations are gone."""
         wanted = [(request, it) for request in requests if (it := self._capture_for(request))]
         calls = {capture: _call_holding(capture, trace) for _, capture in wanted}
 
@@ -98,6 +103,9 @@ class LayerTensors(Listener):
         note: str | None = None,
     ) -> bytes:
         call = _call_holding(capture, trace)
+        has_gradient = any(weight.grad is not None for weight in capture.layer.parameters())
+        if call is None and has_gradient and not capture.was_called:
+            note = _UNSEEN
         if call and capture.failing_arguments:
             wide = self._replayer.in_float32(call, capture.layer, capture.failing_arguments)
             capture.add_float32_output(wide)
@@ -120,7 +128,7 @@ class _Together:
 
 
 def _call_holding(capture: Capture, trace: StepTrace) -> ModelCall | None:
-    """The call that failed if the layer is part of it, or else the last that it is part of."""
+    """Returns the failed call if it includes the layer, or else the last call that does."""
     for call in (trace.suspect, *reversed(trace.calls)):
         module = call.module if call else None
         if module is not None and any(layer is capture.layer for layer in module.modules()):

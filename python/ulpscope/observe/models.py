@@ -127,6 +127,13 @@ class Models:
         self.add(top)
         return self.label(module)
 
+    def find_owners(self, parameters: list[Tensor]) -> None:
+        """Announces the models that hold these parameters, for a step whose calls were not seen."""
+        wanted = set(map(id, parameters))
+        for layer in list(self._parents):
+            if not wanted.isdisjoint(map(id, layer._parameters.values())):
+                self.find(layer)
+
     def add(self, model: Module, name: str | None = None) -> None:
         """Announces a model, or its layers again if they have changed."""
         model = unwrap(model)

@@ -1,12 +1,13 @@
 """Begins, numbers and ends each step, and takes it through its update."""
 
+import weakref
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.gaps import STEPS, is_out_of_memory
-from ..observe.optimizers import has_unscaled_any, is_dry_run
+from ..observe.optimizers import has_unscaled_any, is_dry_run, parameters_of
 from ..observe.source import script_stack
 from ..observe.vitals import UNMEASURED, Clip, UpdateAccount, Vitals, take_vitals
 from ..replay.step_trace import StepTrace
@@ -25,6 +26,7 @@ class Steps:
         self.operations = Operations(context)
         self.backward = Backward(context, self.operations, self.begin)
         self.forward = Forward(context, self.operations, self.backward, self.begin)
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._update: Update | None = None  # between `before_update` and `after_update`
 
     def begin(self, trace: StepTrace | None = None) -> Step:
@@ -74,9 +76,15 @@ class Steps:
         elif context.step.is_over and not vitals.grad_norm:
             return  # Some libraries step with zero gradients, only to create the state.
         self._tell(Listener.before_numbering)
+        is_new = optimizer not in self._stepped
+        self._stepped.add(optimizer)
         number, position = optimizers.count_step(optimizer)
         step = context.step if position else self.begin(context.step.trace)
         step.number, step.is_over = number, False
+        if is_new and not step.trace.calls:  # Compiled code may hide every call of the model.
+            context.gaps.attempt(
+                "naming layers", context.models.find_owners, parameters_of(optimizer)
+            )
         made_by = account.framework if account else None
         stack = script_stack()
         update = Update(step, optimizer, position, scaler, vitals, stack, made_by, weight_norms)
