@@ -104,7 +104,7 @@ def on_heartbeat(write):
 
 
 def jam_the_log():
-    replace("incidents.endings", "_EXIT_PATIENCE_SECONDS", 0.1)
+    replace("incidents.endings", "_EXIT_TIMEOUT_SECONDS", 0.1)
     Session._shared._log.lock.acquire()
 
 

@@ -86,14 +86,14 @@ def main() -> None:
     workers.follow()
     try:
         session.wait_if_asked()
-        with workers.minded_by(session):
+        with workers.supervised_by(session):
             target.run()
     except BaseException as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             say(f"{sys.executable} has no torch. Use the interpreter that you train with.")
-        session.script_ended(error)
+        session.endings.script_ended(error)
         raise
-    session.script_ended(None)
+    session.endings.script_ended(None)
 
 
 if __name__ == "__main__":

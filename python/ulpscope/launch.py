@@ -1,4 +1,4 @@
-"""Runs the user's program so that it cannot tell that Python did not start it directly."""
+"""Runs the user's program exactly as if Python had started it directly."""
 
 import builtins
 import importlib.machinery
@@ -39,10 +39,10 @@ class Target:
 
 
 def _run_module(name: str, *, alter_argv: bool) -> None:
-    # The program's own `__main__` has to outlive it, for pickling in threads and exit handlers.
-    # The public function takes it away again.
-    if as_python_does := getattr(runpy, "_run_module_as_main", None):
-        as_python_does(name, alter_argv)
+    # `__main__` has to outlive the program, for pickling in threads and exit handlers. The public
+    # `runpy.run_module` would restore the previous one.
+    if run_as_main := getattr(runpy, "_run_module_as_main", None):
+        run_as_main(name, alter_argv)
     else:
         say("This Python lacks runpy._run_module_as_main, so exit handlers will not see __main__.")
         del sys.modules["__main__"]  # or a folder's own would not be found
@@ -50,6 +50,6 @@ def _run_module(name: str, *, alter_argv: bool) -> None:
 
 
 def _search_first(folder: str) -> None:
-    """Replaces the working directory, which `python -m` put first unless run with -P."""
+    """Puts `folder` in place of the working directory in `sys.path`, unless run with -P."""
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = folder

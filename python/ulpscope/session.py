@@ -1,4 +1,4 @@
-"""The probe's life in one process: its files, its socket, and its hooks once torch is there."""
+"""Starts and closes the probe in one process: its files, its socket, and its hooks into torch."""
 
 from __future__ import annotations
 
@@ -49,19 +49,19 @@ class Session:
         self._pid = os.getpid()
         self._options = options
         self._waits = options.wait
-        self._probe: Probe | None = None  # from the time that torch is imported
+        self._probe: Probe | None = None  # set once torch is imported
         self.is_launcher = False  # its workers do the training
 
         self._identity = identity = read_identity(options.worker_index or 0)
-        self._folder = RunFolder(options.dir, script, identity.rank)
-        self._record = Record(self._folder, Quota.of(identity.rank, identity.world_size))
+        self.folder = RunFolder(options.dir, script, identity.rank)
+        self._record = Record(self.folder, Quota.of(identity.rank, identity.world_size))
         self._log = EventLog(self._record)
         self._gaps = Gaps(self._log)
         self._debugger = Debugger(self._log)
         self._log.emit(
             "start",
             format=RECORD_FORMAT,
-            process=self._folder.process,
+            process=self.folder.process,
             rank=identity.rank,
             worldSize=identity.world_size,
             host=socket.gethostname(),
@@ -73,9 +73,9 @@ class Session:
             cwd=os.getcwd(),
             versions={"ulpscope": __version__, "python": platform.python_version()},
         )
-        self.placement = Placement(self._log, self._record.clock_offset, read_replica())
+        self._placement = Placement(self._log, self._record.clock_offset, read_replica())
         self._progress = Progress(self._log, self._record.heartbeat)
-        self.endings = Endings(self._log, self._gaps, self._progress)
+        self.endings = Endings(self._gaps, self._progress)
         is_first = identity.rank == 0 and options.parent is None
         self._watchdog = Watchdog(self._log, self._gaps, self._progress, self._record, is_first)
         self._server = self._gaps.attempt("the editor's socket", self._listen)
@@ -84,18 +84,15 @@ class Session:
         when_imported("torch", lambda _: self._gaps.attempt(EVERYTHING, self._install))
 
         if options.parent is None:
-            say(f"Recording this run in {self._folder.path}")
-
-    @property
-    def folder(self) -> RunFolder:
-        return self._folder
+            say(f"Recording this run in {self.folder.path}")
 
     def wait_if_asked(self) -> None:
-        """Only once, and only for an editor that could come."""
+        """Waits for an editor if `wait` is set, but only once, and only if the socket is open."""
         waits, self._waits = self._waits, False
         if waits and self._server:
             say("Waiting for an editor to attach.")
-            self._debugger.hold("entry", step=0, frames=[], patience=self._options.entry_patience)
+            timeout = self._options.entry_patience
+            self._debugger.wait_at_stop("entry", step=0, frames=[], attach_timeout=timeout)
 
     def watch(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None, name: str | None
@@ -103,15 +100,12 @@ class Session:
         if self._probe:
             self._gaps.attempt("watch()", self._probe.context.watch, model, optimizer, name)
 
-    def script_ended(self, error: BaseException | None) -> None:
-        self.endings.script_ended(error)
-
     def _listen(self) -> Server:
         from .link.server import Server
 
-        server = Server(self._log, self._debugger, self._folder.process, self._options.remote)
-        server.folder = self._folder.path
-        self._folder.publish(server.url, server.token, server.remote_url)
+        server = Server(self._log, self._debugger, self.folder.process, self._options.remote)
+        server.folder = self.folder.path
+        self.folder.publish(server.url, server.token, server.remote_url)
         return server
 
     def _install(self) -> None:
@@ -125,14 +119,14 @@ class Session:
         from .wiring import attach
 
         context = Context(self._log, self._gaps, self._identity, self._options)
-        self._probe = attach(context, self._debugger, self._folder, self._progress, self.placement)
+        self._probe = attach(context, self._debugger, self.folder, self._progress, self._placement)
 
     def _watch_for_failures(self) -> None:
         attempt, dumps = self._gaps.attempt, Dumps()
         self._progress.beat()
         attempt("the watchdog", self._watchdog.start)
         attempt("noting crashes", dumps.install, self._record.heartbeat.descriptor)
-        attempt("noting signals", Signals(self._log, self._gaps, self._progress, dumps).install)
+        attempt("noting signals", Signals(self._gaps, self._progress, dumps).install)
         attempt("following Monarch", Monarch(self._log, self._gaps).install)
         attempt("noting exits", self.endings.install, before_sudden_exit=self._end_record)
 
@@ -170,10 +164,10 @@ class Session:
         steps = self._probe.context.optimizers.steps_done if self._probe else 0
         self._log.emit("end", steps=steps, **self.endings.fields)
         self._record.flush()
-        if self._record.is_behind:  # or the run would be taken for a killed one
+        if self._record.is_behind:  # Without an `end` on disk, the run would look killed.
             self._progress.exit_code = self.endings.fields.get("exitCode", 0)
             self._progress.beat()
             self._record.heartbeat.flush()
         else:
             self._record.heartbeat.remove()
-        self._folder.withdraw()
+        self.folder.withdraw()

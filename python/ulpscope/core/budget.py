@@ -40,7 +40,7 @@ class TimeBudget(Budget):
     @property
     def has_room(self) -> bool:
         now = clock.timer()
-        # The cap stops hours of waiting from paying for a long stretch of slow steps.
+        # The cap stops hours of waiting from building up credit for many slow steps.
         self._balance = min(self._balance + self._share * (now - self._as_of), self._up_front)
         self._as_of = now
         return self._balance > 0

@@ -1,10 +1,12 @@
+"""Prints the probe's messages to the job's stderr."""
+
 import contextlib
 import re
 import sys
 
 from .redact import redact
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # all but the newline
 
 
 def say(text: str) -> None:
@@ -13,10 +15,7 @@ def say(text: str) -> None:
     A closed or full stderr is no reason to stop training.
     """
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        lines = redact(text).removesuffix("\n").split("\n")
-        sys.stderr.write("".join(f"[ulpscope] {_printable(line)}\n" for line in lines))
+        printable = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", redact(text))
+        lines = printable.removesuffix("\n").split("\n")
+        sys.stderr.write("".join(f"[ulpscope] {line}\n" for line in lines))
         sys.stderr.flush()
-
-
-def _printable(line: str) -> str:
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", line)

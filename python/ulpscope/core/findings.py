@@ -1,4 +1,4 @@
-"""One cause is one finding, however many steps and layers it spoils."""
+"""Collects, prints and records findings: one per cause, however many steps or layers it hits."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ _MAX_MODULES = 1024
 class Explanation:
     kind: Kind
     message: str
-    # Where this case differs from its kind.
+    # These override the kind's defaults.
     fix: str | None = None
     severity: Severity | None = None
 
@@ -42,10 +42,10 @@ class Finding:
     count: int = 0
     last_step: int = -1
     other_modules: dict[str, None] = field(default_factory=dict)  # an ordered set
-    also_concerns: list[str] = field(default_factory=list)  # which its own sentences tell of
+    also_concerns: list[str] = field(default_factory=list)  # modules that its text already names
     from_rank: int | None = None  # where it began, if this rank only received it
     from_finding: Json | None = None  # the `process` and `id` of that rank's finding
-    covers: object = None  # the cause of a lesser finding that this one makes needless
+    covers: object = None  # the cause of a lesser finding that this one makes redundant
 
     @property
     def kind(self) -> Kind:
@@ -66,7 +66,7 @@ class Finding:
 
     @property
     def cause(self) -> object:
-        """Thirty-two layers that fail on one line have one cause."""
+        """The key for merging findings. Layers that fail on the same line share one cause."""
         return self.kind.name, self.phase, self.place.file, self.place.line
 
 
@@ -95,12 +95,12 @@ class Findings:
         return next((finding for finding in self._all if finding.kind in wanted), None)
 
     def since(self, step: int, phase: Phase) -> Finding | None:
-        """An error or a warning of that phase, seen on this step or later."""
+        """Returns the first error or warning of that phase that was seen on `step` or later."""
         faults = (f for f in self._all if f.phase == phase and f.severity != "info")
         return next((finding for finding in faults if finding.last_step >= step), None)
 
     def report(self, finding: Finding, *, replacing: Finding | None = None) -> Finding:
-        """Returns the finding that stands for this cause, which may be an earlier one."""
+        """Adds a finding, or merges it into an earlier one. Returns the one that is kept."""
         if covering := next((other for other in self._all if other.covers == finding.cause), None):
             return covering
         known = next((other for other in self._all if other.cause == finding.cause), None)
@@ -124,6 +124,7 @@ class Findings:
         return known
 
     def recur(self, finding: Finding, step: int) -> None:
+        """Counts another step on which the finding occurred."""
         if step > finding.last_step and finding.id >= 0:
             finding.count += 1
             finding.last_step = step
@@ -142,8 +143,8 @@ class Findings:
             self._emit(self._unsent.pop(next(iter(self._unsent))))
 
     def _forecast_of(self, finding: Finding) -> Finding | None:
-        comes_true = finding.kind in (kinds.OVERFLOW, kinds.HIDDEN_OVERFLOW)
-        return self.of_kind(kinds.LOW_HEADROOM) if comes_true else None
+        is_overflow = finding.kind in (kinds.OVERFLOW, kinds.HIDDEN_OVERFLOW)
+        return self.of_kind(kinds.LOW_HEADROOM) if is_overflow else None
 
     def _publish(self, finding: Finding, replacing: Finding | None) -> Finding:
         finding.id = replacing.id if replacing else len(self._all)

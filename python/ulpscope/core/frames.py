@@ -1,4 +1,4 @@
-"""Places in the user's program."""
+"""Stack frames of the user's program."""
 
 from __future__ import annotations
 

@@ -64,11 +64,11 @@ class Framework:
         return False
 
     def can_gather(self) -> bool:
-        """Returns whether it has sharded weights that `gather` can bring together."""
+        """Returns whether it has sharded weights that `gather` can unshard."""
         return False
 
     def gather(self, store: Any, name: str, seconds: float) -> None:
-        """Gathers whole weights until the update ends. Raises RuntimeError if a rank is late."""
+        """Unshards the weights until the update ends. Raises RuntimeError if a rank is late."""
 
     def unsharded(self, model: Module) -> contextlib.AbstractContextManager[object]:
         """Lets the model run on the gathered weights, with no collective."""
@@ -81,7 +81,7 @@ class Framework:
     # Checkpoints
 
     def saved_step(self, parts: list[Mapping[Any, Any]], path: str | None) -> object:
-        """Reads the count of optimizer steps, with skipped ones, from a checkpoint of its own."""
+        """Reads the count of optimizer steps, skipped ones included, from its own checkpoint."""
         return None
 
 
@@ -101,7 +101,7 @@ def add(framework: Framework) -> None:
 def ask(
     question: Callable[Concatenate[Framework, P], T], *args: P.args, **kwargs: P.kwargs
 ) -> T | None:
-    """Returns the first answer that is neither None nor False."""
+    """Calls a method on each framework, and returns the first result besides None and False."""
     for method in _answers[question.__name__]:
         if (answer := method(*args, **kwargs)) is not None and answer is not False:
             return cast(T, answer)

@@ -1,4 +1,4 @@
-"""What the probe does not watch, be it by design or because a part of it failed."""
+"""Isolates the probe's errors from the job, and reports gaps: what is not being watched."""
 
 import os
 import traceback
@@ -11,7 +11,6 @@ from .redact import redact
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
 
 # Without either of these parts, no step is checked.
 EVERYTHING = "everything"
@@ -27,34 +26,33 @@ class Gaps:
         self._reported: set[str] = set()
         self._failed: set[str] = set()
         self._suspended: set[str] = set()  # until the step ends
-        self._steps_short_of_memory: list[int] = []
+        self._out_of_memory_steps: list[int] = []
         self._has_lost_a_step = False
         self.step: Callable[[], int] = lambda: 0  # the one in progress
         # Raised by the script's signal handler, which may run in the middle of the probe's work.
         self.scripts_own_error: Exception | None = None
 
     def report(self, part: str, message: str, *, unwatched: bool = False) -> None:
-        """Once for each part. `unwatched` says that whole steps run with no check at all."""
+        """Reports a gap, once per part. `unwatched` means that whole steps go unchecked."""
         if part not in self._reported:
             self._reported.add(part)
             self._emit(part, message, self.step(), unwatched=unwatched)
-            say(message)
 
     def turn_off(self, part: str, message: str) -> None:
         self._failed.add(part)
         self.report(part, message, unwatched=part in (STEPS, EVERYTHING))
 
     def ran_out_of_memory(self, part: str) -> None:
-        """That part gives up this step, and is tried again on the next."""
-        steps, step = self._steps_short_of_memory, self.step()
-        is_news = part == STEPS and not self._has_lost_a_step
+        """Suspends a part for the rest of this step, and reports that it ran out of memory."""
+        steps, step = self._out_of_memory_steps, self.step()
+        should_report = part == STEPS and not self._has_lost_a_step
         self._has_lost_a_step |= part == STEPS
-        if part != STEPS:  # which is what ends a step
+        if part != STEPS:  # That part must keep running, since it calls `step_ends`.
             self._suspended.add(part)
         if step not in steps[-1:]:
             steps.append(step)
-            is_news |= len(steps).bit_count() == 1  # so that a run which stays short says little
-        if is_news:
+            should_report |= len(steps).bit_count() == 1  # on the 1st, 2nd, 4th... such step
+        if should_report:
             named = ", ".join(map(str, steps[:_MAX_NAMED_STEPS]))
             more = f" and {len(steps) - _MAX_NAMED_STEPS} more" * (len(steps) > _MAX_NAMED_STEPS)
             lost = STEPS if self._has_lost_a_step else part
@@ -63,13 +61,13 @@ class Gaps:
                 f"went without {lost} there. It goes on watching."
             )
             self._emit("memory", message, steps[0], unwatched=self._has_lost_a_step)
-            say(message)
 
     def step_ends(self) -> None:
         self._suspended.clear()
 
     def _emit(self, part: str, message: str, step: int, *, unwatched: bool) -> None:
         self._log.emit("gap", part=part, message=message, step=step, unwatched=unwatched or None)
+        say(message)
 
     def is_running(self, part: str) -> bool:
         return part not in self._failed and part not in self._suspended
@@ -103,7 +101,7 @@ class Gaps:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on devices, but only a message on the host."""
+    """Recognises an out-of-memory error. On the CPU, torch raises a plain RuntimeError."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
@@ -115,6 +113,6 @@ def _brief(error: Exception) -> str:
 
 
 def describe(error: BaseException) -> str:
-    # A secret that has been cut in half can no longer be recognised.
+    # Redact before shortening, since a secret that is cut in half is no longer recognised.
     first_line = redact(str(error).partition("\n")[0][:4000])[:300]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -1,11 +1,11 @@
-"""The process's place in its job."""
+"""The process's rank and the size of its job."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Identity:
-    """A process has one. It is read from the launcher, and corrected when a group is joined."""
+    """Read from the launcher's environment, and corrected when the process joins a group."""
 
     rank: int
     world_size: int

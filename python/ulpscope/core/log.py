@@ -1,4 +1,4 @@
-"""What the lowest layers need to know of the event log."""
+"""The event log's interface, for code that may not import `link/`."""
 
 from typing import Any, Protocol
 

@@ -1,4 +1,4 @@
-"""The one way in which the probe replaces another library's function.
+"""Replaces other libraries' functions. All of the probe's patches go through here.
 
 Apart from what the probe does in it, a replacement behaves as the original: it has the same
 signature, pickles under the same name, and is the same to TorchScript and torch.compile.
@@ -28,12 +28,12 @@ PATCHES: list[Patch] = []
 def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: bool = False) -> None:
     """Replaces a function by `around(original, ...)`.
 
-    While torch compiles or exports, the original is called, unless it is `in_compiler` itself.
+    While torch compiles or exports, the original is called directly, unless `in_compiler` is set.
     """
     original = getattr(owner, name)
     is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", bool)
 
-    # Without the original's attributes, through which torch.compile would call it directly.
+    # Do not copy the original's attributes: torch.compile would use them to bypass the patch.
     @functools.wraps(original, updated=())
     def patched(*args: Any, **kwargs: Any) -> Any:
         if not in_compiler and is_compiling():
@@ -57,7 +57,7 @@ def argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, *names: 
 
 
 def _replace_imported(original: Call, patched: Call) -> None:
-    """In the module that defines the function, and in every one that has imported it."""
+    """Replaces a function in the module that defines it, and in every one that has imported it."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             # `vars` would load a lazily imported module.
@@ -66,7 +66,7 @@ def _replace_imported(original: Call, patched: Call) -> None:
 
 
 def _script_as(original: Call, patched: Call) -> None:
-    """TorchScript knows `torch.save` and some others by identity, as operators of its own."""
+    """Registers the patch with TorchScript, which knows `torch.save` and others by identity."""
     with contextlib.suppress(KeyError, AttributeError):
         operators = sys.modules["torch.jit._builtins"]
         if operator := operators._find_builtin(original):

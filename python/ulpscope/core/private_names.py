@@ -1,4 +1,4 @@
-"""Looks up other libraries' private names, so that one that has gone costs only its feature."""
+"""Looks up other libraries' private names, so that a missing one disables only its feature."""
 
 import pkgutil
 from typing import Any
@@ -15,21 +15,21 @@ class Feature:
         self.missing: list[str] = []
 
     def take(self, path: str, otherwise: object = None) -> Any:
-        """What "package.module:name.attribute" stands for. It imports the module."""
+        """Imports and returns "package.module:name.attribute", or `otherwise` if it is missing."""
         try:
             return pkgutil.resolve_name(path)
         except (ImportError, AttributeError):
-            self._lacks(path.replace(":", "."))
+            self._add_missing(path.replace(":", "."))
             return otherwise
 
     def expect(self, owner: object, *attributes: str) -> None:
-        """For attributes that the code reads itself, once it has seen that none is `missing`."""
+        """Adds to `missing` each of these attributes that `owner` lacks."""
         for attribute in attributes:
             if not hasattr(owner, attribute):
-                self._lacks(f"{getattr(owner, '__name__', type(owner).__name__)}.{attribute}")
+                self._add_missing(f"{getattr(owner, '__name__', type(owner).__name__)}.{attribute}")
 
     def check(self, gaps: Gaps) -> bool:
-        """Whether the feature can work. If not, that is stated once, and its part is turned off."""
+        """Returns whether the feature can work. If not, reports that and turns its part off."""
         if self.missing:
             gaps.turn_off(self.part, self.absence)
         return not self.missing
@@ -39,6 +39,6 @@ class Feature:
         cause = f"The probe needs {', '.join(self.missing)}, which the installed version lacks."
         return f"{self._loss} {cause}"
 
-    def _lacks(self, name: str) -> None:
+    def _add_missing(self, name: str) -> None:
         if name not in self.missing:
             self.missing.append(name)

@@ -1,7 +1,7 @@
 """Hides tokens, keys and passwords in text that the probe records, sends or prints.
 
-`src/protocol/redact.ts` has the same rule, and `test/fixtures/protocol/secrets.json` holds both to
-the same answers. Only the probe can also hide the values that its own process was started with.
+`src/protocol/redact.ts` has the same rule, and `test/fixtures/protocol/secrets.json` tests both.
+Only the probe can also hide the values that its own process was started with.
 """
 
 import contextlib
@@ -113,7 +113,7 @@ def secrets_among(arguments: Sequence[object], environment: Mapping[str, str]) -
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Tells whether a setting of this name and value is a secret."""
+    """Returns whether a setting of this name and value is a secret."""
     words = _words(name)
     if _EMPTY.fullmatch(value) or _ONLY_IN_URLS.search(words):
         return False

@@ -1,4 +1,4 @@
-"""The private parts of torch that the probe uses, and what it gives up when one has gone.
+"""The private parts of torch that the probe uses, and the features that depend on each.
 
 Those that only `ranks/`, `incidents/` or one integration needs are declared there.
 """
@@ -42,6 +42,7 @@ FEATURES = [value for value in list(globals().values()) if isinstance(value, Fea
 
 
 def _take(path: str, otherwise: object, *features: Feature) -> Any:
+    """Looks up a private name that several features need."""
     found = [feature.take(path, otherwise) for feature in features]
     return found[0]
 
@@ -62,7 +63,7 @@ COMPILER.expect(Module, "_compiled_call_impl")
 
 
 def is_compiled_in_place(module: Module) -> bool:
-    """By `module.compile()`, which leaves no wrapper to see."""
+    """Returns whether `module.compile()` was called, which leaves no wrapper module."""
     return getattr(module, "_compiled_call_impl", None) is not None
 
 
@@ -86,7 +87,7 @@ _count_modes, _mode_at, _pop_mode, _push_mode = (
 
 
 def function_modes() -> list[object]:
-    """From the bottom of this thread's stack."""
+    """Lists this thread's torch function modes, outermost first."""
     return [_mode_at(index) for index in range(_count_modes())]
 
 
@@ -146,7 +147,7 @@ has_storage: Callable[[Tensor], bool] = _take(
 for _feature in (FUNCTION_MODES, REPLAYS):
     _feature.expect(torch.autograd.function.BackwardCFunction, "_sequence_nr")
     _feature.expect(torch.UntypedStorage, "_cdata")
-if not hasattr(torch.UntypedStorage, "_cdata"):  # by which two storages are known to be one
+if not hasattr(torch.UntypedStorage, "_cdata"):  # which identifies a storage
     has_storage = lambda _: False  # noqa: E731
 VIEWS.expect(Tensor, "_base")
 REPLAYS.expect(Tensor, "_base", "_backward_hooks", "_version")
@@ -157,7 +158,7 @@ preserving_version: Callable[[Tensor], contextlib.AbstractContextManager[object]
 
 
 def version_of(tensor: Tensor) -> int | None:
-    """How often it has been written in place. A tensor from inference mode does not count."""
+    """Returns the count of in-place writes, or None for a tensor from inference mode."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 

@@ -100,7 +100,7 @@ class HeldStep:
     def _what_if(self, params: Json) -> Json:
         layers = self._layers(params) if "layers" in params else None
         promotions, debugger = self.actions.promotions, self.debugger
-        trial = WhatIf(self.step, self.finding, promotions, lambda: debugger.is_holding)
+        trial = WhatIf(self.step, self.finding, promotions, lambda: debugger.is_stopped)
         return trial.run(layers, _dtype(params))
 
     def _act(self, params: Json) -> Json:

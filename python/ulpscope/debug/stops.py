@@ -146,11 +146,11 @@ class Stops(Listener):
             self._sources,
             self._tensors,
         )
-        debugger.hold(
+        debugger.wait_at_stop(
             reason,
             step=update.step.number,
             frames=[frame.to_json() for frame in stack or update.stack],
             finding=fault.finding.id if fault else None,
-            held=held,
-            patience=stop.patience,
+            handler=held,
+            attach_timeout=stop.patience,
         )

@@ -1,1 +1,1 @@
-"""What an incident is worked out from: failures, signals, stalls, restores and quorums."""
+"""Records the evidence for incidents: failures, signals, stalls, restores and quorums."""

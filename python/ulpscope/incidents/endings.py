@@ -1,4 +1,4 @@
-"""How a process fails: by an exception, by an exit code, or because another rank did."""
+"""Records how a process fails: by an exception, by an exit code, or because another rank did."""
 
 import _thread
 import contextlib
@@ -15,14 +15,13 @@ from ..core.gaps import Gaps, describe
 from ..core.log import Json
 from ..core.patching import Call, patch
 from ..core.redact import redact
-from ..link.events import EventLog
 from .places import script_line
 from .progress import Progress
 
 Kind = Literal["exception", "memory", "exit", "peer", "timeout"]
 
 _PART = "recording how the script ends"
-_EXIT_PATIENCE_SECONDS = 5.0
+_EXIT_TIMEOUT_SECONDS = 5.0
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED", re.IGNORECASE
 )
@@ -41,14 +40,12 @@ _RELAYED = {"ChildFailedError", "ProcessExitedException", "ProcessRaisedExceptio
 
 
 class Endings:
-    def __init__(self, log: EventLog, gaps: Gaps, progress: Progress) -> None:
-        self._log = log
+    def __init__(self, gaps: Gaps, progress: Progress) -> None:
         self._gaps = gaps
         self._progress = progress
         self._pid = os.getpid()
         self.fields: Json = {}  # of the `end` event
         self.is_over = False  # once that is written
-        self.listeners: list[Callable[[BaseException, Kind], None]] = []
 
     @property
     def has_failed(self) -> bool:
@@ -58,24 +55,24 @@ class Endings:
         print_exception = sys.excepthook
 
         def on_exception(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-            if not hasattr(sys, "ps1"):  # a prompt outlives its exceptions
+            if not hasattr(sys, "ps1"):  # an interactive session survives an exception
                 self.script_ended(error)
             print_exception(kind, error, trace)
 
         def exit_later(exit_at_once: Call, status: int) -> None:
-            time.sleep(_EXIT_PATIENCE_SECONDS)
+            time.sleep(_EXIT_TIMEOUT_SECONDS)
             exit_at_once(status)
 
         def on_exit(exit_at_once: Call, status: int) -> None:
-            """`os._exit` runs no exit handlers, and would look like a kill."""
+            """Ends the record first, as `os._exit` skips exit handlers and looks like a kill."""
             try:
                 if os.getpid() == self._pid and isinstance(status, int):
-                    leaving = SystemExit(status)
-                    leaving.__context__ = sys.exc_info()[1]
-                    # A script's own watchdog ends it this way, perhaps because the disk hangs.
+                    system_exit = SystemExit(status)
+                    system_exit.__context__ = sys.exc_info()[1]
+                    # The script may be exiting because the disk hangs, so our writes get a timeout.
                     with contextlib.suppress(RuntimeError):
                         _thread.start_new_thread(exit_later, (exit_at_once, status))
-                    self.script_ended(leaving)
+                    self.script_ended(system_exit)
                     self._gaps.attempt(_PART, before_sudden_exit)
             finally:
                 exit_at_once(status)
@@ -84,7 +81,7 @@ class Endings:
         patch(os, "_exit", on_exit)
 
     def script_ended(self, error: BaseException | None) -> None:
-        """Written at once, as the launcher may kill the process before its exit handlers run."""
+        """Records a failure now, as the launcher may kill the process before exit handlers run."""
         if os.getpid() == self._pid and not (self.is_over or self.has_failed):
             self._gaps.attempt(_PART, self._record, error)
 
@@ -92,41 +89,37 @@ class Endings:
         self.fields = _end_fields(error)
         if error is None or not self.has_failed:
             return
-        kind, telling = classify(error)
-        if isinstance(telling, SystemExit):
-            words = f": {redact(telling.code)[:300]}" if isinstance(telling.code, str) else ""
+        kind, blamed = classify(error)
+        if isinstance(blamed, SystemExit):
+            words = f": {redact(blamed.code)[:300]}" if isinstance(blamed.code, str) else ""
             text = f"exit code {self.fields['exitCode']}{words}"
         else:
-            text = describe(telling)
-        raised = reversed(list(traceback.walk_tb(telling.__traceback__)))
-        place = script_line(raised if telling.__traceback__ else traceback.walk_stack(None))
-        self._log.emit("failure", kind=kind, error=text, **self._progress.position, **place)
-        for listener in self.listeners:
-            listener(error, kind)
+            text = describe(blamed)
+        raised = reversed(list(traceback.walk_tb(blamed.__traceback__)))
+        place = script_line(raised if blamed.__traceback__ else traceback.walk_stack(None))
+        self._progress.emit("failure", kind=kind, error=text, **place)
 
 
 def classify(error: BaseException) -> tuple[Kind, BaseException]:
-    """The kind of failure, and the exception that tells of it, which a handler may have wrapped."""
-    first = _chain(error)[0]
+    """Returns the kind of failure and the exception to blame, which `error` may have wrapped."""
+    first = _root_cause(error)
     if kind := _kind_of(first):
         return kind, first
     kind = _kind_of(error)
-    is_relayed = kind == "peer" and _is_relayed(error)
+    is_transport = kind in ("peer", "timeout") and not _is_relayed(error)
     # Cleaning up after a failure often loses a peer too, or ends in an exit code.
-    hides_first = isinstance(error, SystemExit) or (kind in ("peer", "timeout") and not is_relayed)
-    if hides_first and isinstance(first, Exception):
+    if (is_transport or isinstance(error, SystemExit)) and isinstance(first, Exception):
         return "exception", first
     return kind or ("exit" if isinstance(error, SystemExit) else "exception"), error
 
 
 def _kind_of(error: BaseException) -> Kind | None:
-    names = {base.__name__ for base in type(error).__mro__}
     text = _text_of(error)
     if _is_relayed(error):
         return "peer"
-    if names & {"MemoryError", "OutOfMemoryError"} or _OUT_OF_MEMORY.search(text):
+    if has_class(error, ("MemoryError", "OutOfMemoryError")) or _OUT_OF_MEMORY.search(text):
         return "memory"
-    if names & _TRANSPORT_ERRORS or _FROM_TRANSPORT.search(text):
+    if has_class(error, _TRANSPORT_ERRORS) or _FROM_TRANSPORT.search(text):
         if _PEER_GONE.search(text):
             return "peer"
         if _TIMED_OUT.search(text):
@@ -138,14 +131,13 @@ def _is_relayed(error: BaseException) -> bool:
     return has_class(error, _RELAYED.union(*(framework.relayed_errors for framework in IN_USE)))
 
 
-def _chain(error: BaseException) -> list[BaseException]:
-    """The first to be raised comes first."""
-    links: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and all(link is not seen for seen in links):
-        links.insert(0, link)
-        link = link.__cause__ or link.__context__
-    return links
+def _root_cause(error: BaseException) -> BaseException:
+    """Returns the first exception that was raised in a chain, which may have a cycle."""
+    seen = {id(error)}
+    while (cause := error.__cause__ or error.__context__) is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        error = cause
+    return error
 
 
 def _text_of(error: BaseException) -> str:

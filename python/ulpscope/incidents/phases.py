@@ -1,4 +1,4 @@
-"""Moves the trainer's position along as a step goes through its phases."""
+"""Updates `Progress` as a step goes through its phases."""
 
 import torch
 

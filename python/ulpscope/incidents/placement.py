@@ -1,4 +1,4 @@
-"""What tells this process from the other attempts and replicas of its rank."""
+"""Identifies this process among the other attempts and replicas of its rank."""
 
 import contextlib
 import hashlib
@@ -14,11 +14,11 @@ from ..link.events import EventLog
 from ..link.folder import torchrun_agent
 
 # File systems round their times, and a write takes a while to reach a server.
-_LEAST_SKEW_SECONDS = 2.5
+_MIN_SKEW_SECONDS = 2.5
 
 
 def boot() -> Json | None:
-    """Processes of one boot share the monotonic clock, whatever is done to the wall clock."""
+    """Identifies the machine's boot. Processes of one boot share a monotonic clock."""
     try:
         identity = Path("/proc/sys/kernel/random/boot_id").read_bytes()
     except OSError:  # only Linux has one
@@ -49,16 +49,14 @@ class Placement:
         self._log = log
         self.replica = replica
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        self.restarts = int(restarts) if restarts.isdecimal() else None
-        is_skewed = abs(clock_offset) > _LEAST_SKEW_SECONDS
+        self._restarts = int(restarts) if restarts.isdecimal() else None
+        is_skewed = abs(clock_offset) > _MIN_SKEW_SECONDS
         self._clock_offset = round(clock_offset, 3) if is_skewed else None
-        if self.replica or self.restarts is not None or is_skewed:
-            self._emit()
+        if replica or self._restarts is not None or is_skewed:
+            self.join(replica)
 
-    def join(self, replica: str) -> None:
+    def join(self, replica: str | None) -> None:
+        """Records which replica this process belongs to."""
         self.replica = replica
-        self._emit()
-
-    def _emit(self) -> None:
-        fields = {"restarts": self.restarts, "clockOffset": self._clock_offset}
-        self._log.emit("placement", replica=self.replica, **fields)
+        fields = {"restarts": self._restarts, "clockOffset": self._clock_offset}
+        self._log.emit("placement", replica=replica, **fields)

@@ -1,4 +1,4 @@
-"""Reads a stack that is not the caller's: an exception's, a signal's or a stalled thread's."""
+"""Finds the user's line in the stack of an exception, a signal or a stalled thread."""
 
 import sys
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ from ..core.log import Json
 
 
 def script_line(frames: Iterable[tuple[FrameType, int]]) -> Json:
-    """The first `file` and `line` that is the user's, or else a library's."""
-    # Importing it would import torch, which the script may not have got to.
+    """Returns the `file` and `line` of the first frame in the user's code, or else in a library."""
+    # Importing it would import torch, which the script may not have done yet.
     source = sys.modules.get(f"{__name__.rsplit('.', 2)[0]}.observe.source")
     stack = [(frame.f_code.co_filename, line) for frame, line in frames]
     if not stack:

@@ -7,15 +7,14 @@ from collections.abc import Callable
 from typing import Literal
 
 from ..core.clock import now
-from ..core.log import Json
 from ..link.events import EventLog
 from ..link.heartbeat import Heartbeat
 from ..link.pacing import Stride
 
 Phase = Literal["start", "between", "forward", "backward", "optimizer", "evaluation", "checkpoint"]
 
-# In order from the point at which ranks have just exchanged gradients, and so are level.
-_TIMED: tuple[Phase, ...] = ("optimizer", "between", "forward", "backward")
+# In order, starting just after the gradient exchange, when all ranks are in sync.
+_TIMED_PHASES: tuple[Phase, ...] = ("optimizer", "between", "forward", "backward")
 _PACE_STEPS = 8
 _MIN_PACE_STEPS = 3
 _MIN_PACE_SECONDS = 0.1  # among faster steps, noise hides a straggler
@@ -33,9 +32,9 @@ class Progress:
         self.since = now()
         self.exit_code: int | None = None
         self.thread = threading.get_ident()
-        # From an evaluation or a save until training goes on, whatever else is done meanwhile.
-        self.is_aside = False
-        # Hears the seconds of a long wait as it ends, before the position changes.
+        # True from the start of an evaluation or a save until training resumes.
+        self.is_outside_training = False
+        # Called with a long wait's seconds when it ends, before the step and phase change.
         self.on_long_wait: Callable[[float], None] = lambda _: None
         self._spent: defaultdict[str, float] = defaultdict(float)
         self._recent: deque[defaultdict[str, float]] = deque(maxlen=_PACE_STEPS)
@@ -45,32 +44,34 @@ class Progress:
         self._exchanged_at = 0.0
 
     @property
-    def position(self) -> Json:
-        return {"step": self.step, "phase": self.phase}
-
-    @property
     def usual_step_seconds(self) -> float | None:
-        recent = [_seconds_of(spent.copy()) for spent in self._recent.copy()]
-        return statistics.median_low(recent) if recent else None
+        recent = [spent.copy() for spent in self._recent.copy()]  # The watchdog runs this too.
+        # The exchange is already counted in backward.
+        totals = [sum(spent.values()) - spent.get("exchange", 0) for spent in recent]
+        return statistics.median_low(totals) if totals else None
+
+    def emit(self, type: str, **fields: object) -> None:
+        """Records an event with the current step and phase."""
+        self._log.emit(type, step=self.step, phase=self.phase, **fields)
 
     def enter(self, phase: Phase, step: int | None = None) -> None:
         time = now()
         waited = time - self.since
         if waited > SHORTEST_STALL_SECONDS:
             self.on_long_wait(waited)
-        if not self.is_aside:
+        if not self.is_outside_training:
             self._spent[self.phase] += waited
         if phase not in ("start", "between"):
-            self.is_aside = phase in ("evaluation", "checkpoint")
+            self.is_outside_training = phase in ("evaluation", "checkpoint")
         self.since = time
         if step is not None or phase != self.phase:
             self.phase, self.step = phase, self.step if step is None else step
             self.beat()
 
     def exchange_began(self, time: float) -> None:
-        """As a phase ends. If this rank had its own gradients within it, the rest was a wait."""
-        if self.phase == "backward" and time >= self.since and not self.is_aside:
-            # What follows the exchange holds up the others' next step, as a slow loader does.
+        """Counts the part of backward after `time`, when local gradients were ready, as waiting."""
+        if self.phase == "backward" and time >= self.since and not self.is_outside_training:
+            # Work after the exchange delays the other ranks' next step, as a slow loader does.
             after = now() - self._exchanged_at if self._exchanged_at >= time else 0.0
             self._spent["exchange"] += now() - time - after
             self._spent["backward"] -= after
@@ -102,11 +103,7 @@ class Progress:
         recent = list(self._recent)[-steps:] if steps else []
         if len(recent) < _MIN_PACE_STEPS or (self.usual_step_seconds or 0) < _MIN_PACE_SECONDS:
             return
-        parts = [*_TIMED, *(["exchange"] if all("exchange" in s for s in recent) else [])]
+        parts = [*_TIMED_PHASES, *(["exchange"] if all("exchange" in s for s in recent) else [])]
         medians = {p: round(statistics.median(s.get(p, 0) for s in recent), 4) for p in parts}
         size = self._log.emit("pace", step=self._paced_at, steps=len(recent), **medians)
         self._stride.wrote(size)
-
-
-def _seconds_of(spent: dict[str, float]) -> float:
-    return sum(spent.values()) - spent.get("exchange", 0)  # which is a part of backward

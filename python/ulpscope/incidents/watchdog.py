@@ -1,7 +1,7 @@
-"""A thread that keeps the pulse beating, and looks at the trainer when it stops moving.
+"""A thread that updates the heartbeat, and samples the trainer's stack when it stalls.
 
-It only reports stalls. Whether one is a hang, a straggler or neither takes the other ranks'
-records, so the reader decides.
+It only reports stalls. Telling a hang from a straggler takes the other ranks' records, so that is
+left to the reader.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ _FOLDER_GONE = (
 _BEAT_SECONDS = 0.5
 _BEATS_PER_FOLDER_CHECK = 10  # Every rank asks the file system, which may be shared.
 _USUAL_STEPS_IN_A_STALL = 5
-_STALLS_PER_DOUBLING = 200  # of the shortest that is recorded
+_STALLS_PER_DOUBLING = 200  # After this many stalls, the threshold for recording one doubles.
 
 _PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MEASURING = os.path.join(_PROBE, "observe", "")
@@ -59,8 +59,8 @@ class Watchdog:
         self._stopping = threading.Event()
         # A second lock could deadlock: a signal's handler may end a wait in the middle of an emit.
         self._lock = log.lock
-        self._open_since: float | None = None  # which wait the fields below are about
-        self._look: Json = {}
+        self._stalled_since: float | None = None  # the start of the stall in `_sample`
+        self._sample: Json = {}
         self._report_at = 0.0
         self._stalls = 0
         progress.on_long_wait = self._wait_ended
@@ -101,32 +101,31 @@ class Watchdog:
         frame = self._is_stall(seconds) and sys._current_frames().get(self._progress.thread)
         if not frame:
             return
-        look = _look_at(frame)
+        sample = _sample_stack(frame)
         with self._lock:
             if since != self._progress.since:
-                return  # it moved as we looked
-            if since != self._open_since:
-                self._open_since, self._look, self._report_at = since, {}, 0.0
-            self._look = {**look, "excused": look["excused"] or self._look.get("excused")}
+                return  # The trainer moved on while its stack was sampled.
+            if since != self._stalled_since:
+                self._stalled_since, self._sample, self._report_at = since, {}, 0.0
+            self._sample = {**sample, "excused": sample["excused"] or self._sample.get("excused")}
             if seconds >= self._report_at:
                 self._report_at = 2 * seconds
-                self._report(seconds, self._look)
+                self._report(seconds, self._sample)
 
     def _wait_ended(self, seconds: float) -> None:
-        """A process that was frozen, or that held the GIL, ends a stall that nobody saw begin."""
+        """Reports a stall's end. Its start was missed if the process froze or held the GIL."""
         with self._lock:
-            was_seen = self._open_since == self._progress.since
+            was_seen = self._stalled_since == self._progress.since
             if was_seen or self._is_stall(seconds):
                 self._stalls += 1
-                self._report(seconds, {**(self._look if was_seen else {}), "ended": True})
+                self._report(seconds, {**(self._sample if was_seen else {}), "ended": True})
 
-    def _report(self, seconds: float, look: Json) -> None:
-        excused = look.get("excused") or self._progress.is_aside or None
-        fields = {**self._progress.position, **look, "excused": excused}
-        self._log.emit("stall", seconds=round(seconds, 3), **fields)
+    def _report(self, seconds: float, sample: Json) -> None:
+        excused = sample.get("excused") or self._progress.is_outside_training or None
+        self._progress.emit("stall", seconds=round(seconds, 3), **{**sample, "excused": excused})
 
 
-def _look_at(top: FrameType) -> Json:
+def _sample_stack(top: FrameType) -> Json:
     stack = list(traceback.walk_stack(top))
     files = [frame.f_code.co_filename for frame, _ in stack]
     is_in_probe = any(frame.f_code is Gaps.attempt.__code__ for frame, _ in stack)

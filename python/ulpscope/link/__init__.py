@@ -1,1 +1,1 @@
-"""The way out of the trainer: the run record and the socket. Nothing here imports torch."""
+"""Writes the run record and serves the editor's socket. Nothing here imports torch."""

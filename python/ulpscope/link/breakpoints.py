@@ -24,7 +24,7 @@ class Breakpoint:
     spec: Json
     editor: Editor
     hits: int = 0
-    # None until the trainer has looked for its layers.
+    # None until the trainer has matched the breakpoint against the model's layers.
     status: Json | None = None
     _last_step: int | None = None
 
@@ -37,7 +37,7 @@ class Breakpoint:
         return self.spec.get("condition")
 
     def once(self, step: int) -> bool:
-        """True the first time that it is asked on a step, which may have several optimizers."""
+        """Returns True only for the first call on a step, which may have several optimizers."""
         is_first, self._last_step = step != self._last_step, step
         return is_first
 
@@ -49,11 +49,11 @@ class Breakpoint:
 class Editor:
     session: str | None = None  # the same after a reconnection
     breakpoints: list[Breakpoint] = field(default_factory=list)
-    # A cause stops each editor once, or Continue would stop again on every later step.
+    # Finding ids. Each stops an editor only once, or Continue would stop again on every step.
     stopped_for: set[int] = field(default_factory=set)
 
     def set(self, specs: list[Json]) -> None:
-        """A breakpoint that is sent again unchanged keeps its hit count."""
+        """Replaces the breakpoints. One that is sent again unchanged keeps its hit count."""
         self.breakpoints = [
             next((old for old in self.breakpoints if old.spec == spec), Breakpoint(spec, self))
             for spec in specs
@@ -61,15 +61,15 @@ class Editor:
 
 
 def specs_in(params: Json) -> list[Json]:
-    """Of a `setBreakpoints` request. A kind that this probe does not know is passed over."""
+    """Validates a `setBreakpoints` request and returns its breakpoints, without unknown kinds."""
     specs = params["breakpoints"]
-    if len(specs) > _MAX_BREAKPOINTS or not all(map(_fits, specs)):
+    if len(specs) > _MAX_BREAKPOINTS or not all(map(_is_valid, specs)):
         message = f"breakpoints must be a list of at most {_MAX_BREAKPOINTS} valid breakpoints."
         raise Refusal("invalid-params", message)
     return [spec for spec in specs if spec["on"] in _FIELDS]
 
 
-def _fits(spec: object) -> bool:
+def _is_valid(spec: object) -> bool:
     if not (isinstance(spec, dict) and isinstance(spec.get("on"), str)):
         return False
     fields = {"id": int, **_FIELDS.get(spec["on"], {})}

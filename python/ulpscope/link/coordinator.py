@@ -1,4 +1,4 @@
-"""What a stop asks of the job's other ranks. With none, the answers are these."""
+"""Coordinates a stop across ranks. This base class serves a job with a single process."""
 
 import contextlib
 import math
@@ -7,34 +7,34 @@ from typing import Literal
 
 # "pause" can wait for the next step, where every rank can make it. "now" cannot.
 StopRequest = Literal["pause", "now", "exit"]
-# "own" is the stop that this rank wished for, and "peer" one that it joins.
+# "own" is a stop that this rank requested, and "peer" one that another rank requested.
 Verdict = Literal["own", "peer", "exit"]
 
 
 class StopCoordinator:
     def before_update(self, request: StopRequest | None) -> Verdict | None:
-        """Asked before every update. With None the rank goes on, and a pause stays requested."""
+        """Decides whether to stop at this update. After None, a requested pause stays pending."""
         if request is None:
             return None
         return "exit" if request == "exit" else "own"
 
     def seconds_left(self) -> float:
-        """How long a stop may last before another rank's collective would time out."""
+        """Returns how long a stop may last before another rank's collective would time out."""
         return math.inf
 
     @contextlib.contextmanager
-    def holding(self, resume: Callable[[], None]) -> Iterator[float]:
-        """Around every stop but the one at entry. Gives its limit in seconds.
+    def stopped(self, resume: Callable[[], None]) -> Iterator[float]:
+        """Wraps every stop except the one at entry, and yields its time limit in seconds.
 
-        `resume` is called, from another thread and maybe more than once, when another rank goes on.
+        When another rank continues, `resume` is called from another thread, maybe more than once.
         """
         yield math.inf
 
-    # The socket's thread calls these. They matter to a rank that had passed the update of another's
-    # stop, and waits for it in a collective.
+    # The socket's thread calls these. They matter to a lagging rank: one that missed a stop, and
+    # now waits in a collective for the rank that is paused.
 
     def release(self) -> None:
-        """Ends the stop that this rank waits behind."""
+        """Resumes the paused rank that this rank is waiting for."""
 
     def check_can_answer(self) -> None:
-        """Raises a Refusal while it waits."""
+        """Raises a Refusal while this rank is waiting for a paused rank."""

@@ -1,14 +1,14 @@
-"""What the attached editors want, and the hold that the training thread sits in at a stop."""
+"""Passes the editors' requests to the training thread, and blocks that thread at a stop."""
 
 import contextlib
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ..core.log import Json
 from ..core.redact import redact
@@ -17,13 +17,11 @@ from .coordinator import StopCoordinator
 from .events import EventLog
 from .refusal import Refusal
 
-__all__ = ["Debugger", "Query", "Refusal", "TensorRequest"]
-
-# An editor reads state range by range. A running trainer waits this long for its next request,
-# and this long in all before an update, so that a small model is read at a single step.
+# An editor reads state one byte range at a time. A running trainer waits for the next request, up
+# to a total for each step, so that all of a small model is read at the same step.
 _STATE_QUIET_SECONDS = 0.25
 _STATE_SECONDS_PER_STEP = 2.0
-_MAX_DEPARTED = 8  # editors whose hit counts are kept, in case they reconnect
+_MAX_DISCONNECTED = 8  # editors whose hit counts are kept, in case they reconnect
 
 
 @dataclass
@@ -34,8 +32,8 @@ class TensorRequest:
 
 
 class State(Protocol):
-    @property
-    def step(self) -> Callable[[], int]: ...
+    step: Callable[[], int]
+
     def listing(self) -> bytes: ...
     def read(self, name: str, offset: int, length: int) -> bytes: ...
     def release(self) -> None: ...
@@ -49,7 +47,7 @@ class _StateRequest:
 
 @dataclass
 class Query:
-    """A question about the step that is held, or an action on it."""
+    """A request to inspect or change the step at which the trainer is stopped."""
 
     method: str
     params: Json
@@ -57,8 +55,11 @@ class Query:
     answer: Future[Json | bytes] = field(default_factory=Future)
 
 
-class Held(Protocol):
-    """What the training thread does for the editors during a stop."""
+R = TypeVar("R", TensorRequest, _StateRequest, Query)
+
+
+class StopHandler(Protocol):
+    """Answers the editors' requests on the training thread during a stop."""
 
     def send_tensors(self, requests: list[TensorRequest]) -> None: ...
     def answer(self, query: Query) -> None: ...
@@ -70,21 +71,20 @@ class Debugger:
         self.coordinator = StopCoordinator()
         self._changed = threading.Condition()
         self._editors: dict[object, Editor] = {}  # by connection
-        self._departed: deque[Editor] = deque(maxlen=_MAX_DEPARTED)
+        self._disconnected: deque[Editor] = deque(maxlen=_MAX_DISCONNECTED)
         self._requests: list[TensorRequest] = []
         self._queries: list[Query] = []
         self._state: State | None = None
         self._state_requests: list[_StateRequest] = []
-        self._held_for: str | None = None
-        self._release: str | None = None
-        # On the monotonic clock: the end of the stop, of its wait for a first editor, and of its
-        # wait for one that has gone.
-        self._until = self._alone_until = self._abandoned_until = math.inf
-        self._told: list[Editor] = []
+        self._stop_reason: str | None = None
+        self._resume_reason: str | None = None
+        # Monotonic deadlines: for the stop, for a first editor to attach, and for one to reconnect.
+        self._stop_deadline = self._attach_deadline = self._reconnect_deadline = math.inf
+        self._marked: list[Editor] = []
         self._ready = False
         self._closed = False
         self.pause_requested = False
-        # Of every editor. Replaced and never changed, so the training thread needs no lock.
+        # From all editors. Replaced and never mutated, so the training thread needs no lock.
         self.breakpoints: tuple[Breakpoint, ...] = ()
 
     # The socket's thread calls these.
@@ -104,38 +104,38 @@ class Debugger:
     def pause(self, connection: object) -> None:
         with self._changed:
             self._editor(connection)
-            if self._held_for in (None, "entry") or self._release:
+            if self._stop_reason in (None, "entry") or self._resume_reason:
                 self.pause_requested = True
 
     def step(self, connection: object) -> None:
-        """Goes on to the next step and no further, however quick the trainer."""
+        """Resumes training, and stops again at the next step."""
         with self._changed:
             self._editor(connection)
             self.pause_requested = True
-            self._end_hold("continue")  # in one go, or it might end the very stop that it asks for
+            self._end_stop()  # under the same lock, or it might end the stop that it just requested
         self.coordinator.release()
 
     def ready(self) -> None:
         with self._changed:
             self._ready = True
-            if self._held_for == "entry":
-                self._end_hold("continue")
+            if self._stop_reason == "entry":
+                self._end_stop()
 
     def resume(self) -> None:
         with self._changed:
-            self._end_hold("continue")
-        self.coordinator.release()  # outside the lock, since the company calls this under its own
+            self._end_stop()
+        self.coordinator.release()  # outside our lock: the coordinator calls `resume` under its own
 
     def disconnect(self, connection: object, grace: float = 0) -> None:
-        """A stop that has lost its last editor waits `grace` seconds for it to come back."""
+        """Removes an editor. If it was the last, a stop waits `grace` seconds for it to return."""
         with self._changed:
             if (editor := self._editors.pop(connection, None)) is None:
                 return
-            self._departed.append(editor)
+            self._disconnected.append(editor)
             self._gather_breakpoints()
             if not self._editors:
                 self.pause_requested = False
-                self._abandoned_until = time.monotonic() + grace
+                self._reconnect_deadline = time.monotonic() + grace
                 self._changed.notify()
 
     def ask(self, connection: object, method: str, params: Json) -> Future[Json | bytes]:
@@ -149,65 +149,65 @@ class Debugger:
         return query.answer
 
     def request_tensors(self, model: str, module: str) -> Future[bytes]:
-        self.coordinator.check_can_answer()
-        request = TensorRequest(model, module)
-        with self._changed:
-            if self._closed or self._held_for == "entry":
-                raise _not_training()
-            self._requests.append(request)
-            self._changed.notify()
-        return request.answer
+        return self._enqueue(self._requests, TensorRequest(model, module)).answer
 
     def request_state(self, read: Callable[[State], bytes]) -> Future[tuple[bytes, int]]:
-        """The answer is what `read` gives, and the step at which it ran."""
+        """Runs `read` on the training thread. The future gets its result and the step number."""
+        return self._enqueue(self._state_requests, _StateRequest(read)).answer
+
+    def _enqueue(self, queue: list[R], request: R) -> R:
         self.coordinator.check_can_answer()
-        request = _StateRequest(read)
         with self._changed:
-            if self._closed or self._held_for == "entry":
+            if self._closed or self._stop_reason == "entry":
                 raise _not_training()
-            self._state_requests.append(request)
+            queue.append(request)
             self._changed.notify()
-        return request.answer
+        return request
 
     @property
     def _is_inspectable(self) -> bool:
-        return self._held_for not in (None, "entry") and not self._release
+        return self._stop_reason not in (None, "entry") and not self._resume_reason
 
     def _editor(self, connection: object, session: str | None = None) -> Editor:
         if connection not in self._editors:
-            known = (*self._editors.values(), *self._departed)
+            known = (*self._editors.values(), *self._disconnected)
             editor = next((e for e in known if session and e.session == session), Editor(session))
-            # Its old connection may be dead, and not have missed a ping yet.
+            # Drop its old connection, which may be dead without having missed a ping yet.
             self._editors = {key: e for key, e in self._editors.items() if e is not editor}
             self._editors[connection] = editor
-            self._abandoned_until = math.inf
+            self._reconnect_deadline = math.inf
         return self._editors[connection]
 
     def _gather_breakpoints(self) -> None:
         self.breakpoints = tuple(b for editor in self._editors.values() for b in editor.breakpoints)
 
-    def _end_hold(self, reason: str) -> None:
-        self._release = self._release or reason
+    def _end_stop(self) -> None:
+        self._resume_reason = self._resume_reason or "continue"
         self._changed.notify()
 
     # The training thread calls these.
 
     @property
-    def is_holding(self) -> bool:
-        """False once the stop is over, or its time is, so that long work can give up."""
+    def is_stopped(self) -> bool:
+        """Whether the stop is still in progress. Long work polls this so that it can give up."""
         with self._changed:
             return self._seconds_to_wait() > 0
 
     def forget_stops(self) -> None:
-        """After the user has changed the run, an old cause is news again."""
+        """Lets old findings stop the run again. Called after the user has changed the run."""
         with self._changed:
             for editor in self._editors.values():
                 editor.stopped_for.clear()
 
     def take_requests(self) -> list[TensorRequest]:
+        return list(self._dequeue(self._requests))
+
+    def _dequeue(self, queue: list[R]) -> Iterator[R]:
+        """Empties the queue, and yields each request that has not been cancelled meanwhile."""
         with self._changed:
-            taken, self._requests = self._requests, []
-        return [request for request in taken if request.answer.set_running_or_notify_cancel()]
+            taken = queue.copy()
+            queue.clear()
+        return (request for request in taken if request.answer.set_running_or_notify_cancel())
 
     def offer_state(self, state: State) -> None:
         self._state = state
@@ -226,109 +226,103 @@ class Debugger:
             self._release_state()
 
     def _answer_state(self) -> None:
-        with self._changed:
-            taken, self._state_requests = self._state_requests, []
-        for request in taken:
-            if not request.answer.set_running_or_notify_cancel():
-                continue
+        for request in self._dequeue(self._state_requests):
             try:
-                if self._state is None or self._closed or self._held_for == "entry":
+                if self._state is None or self._closed or self._stop_reason == "entry":
                     raise _not_training()
                 request.answer.set_result((request.read(self._state), self._state.step()))
             except Refusal as refusal:
                 request.answer.set_exception(refusal)
             except Exception as error:
-                message = (
-                    f"The state could not be read ({redact(repr(error)):.200}). Open a checkpoint."
-                )
+                cause = redact(repr(error))[:200]
+                message = f"The state could not be read ({cause}). Open a checkpoint."
                 request.answer.set_exception(Refusal("capture-failed", message))
 
     def _release_state(self) -> None:
         if self._state:
             self._state.release()
 
-    def hold(
+    def wait_at_stop(
         self,
         reason: str,
         *,
         step: int,
         frames: list[Json],
         finding: int | None = None,
-        held: Held | None = None,
-        patience: float = math.inf,
+        handler: StopHandler | None = None,
+        attach_timeout: float = math.inf,
     ) -> None:
-        """Blocks until an editor continues or the last one leaves.
+        """Blocks until an editor continues, the last one leaves, or the stop times out.
 
-        It waits `patience` seconds for a first editor.
+        With no editor attached, it waits `attach_timeout` seconds for one.
         """
         with self._changed:
-            self._held_for, self._release, self._abandoned_until = reason, None, math.inf
+            self._stop_reason, self._resume_reason = reason, None
+            self._reconnect_deadline = math.inf
             self.pause_requested &= reason == "entry"
-            self._note_stop_for(finding)
+            self._mark_stopped_for(finding)
             # Either may have happened since the caller decided to stop.
             if reason == "entry" and self._ready:
-                self._release = "continue"
-            elif not self._editors and patience == 0:
-                self._release = "detached"
+                self._resume_reason = "continue"
+            elif not self._editors and attach_timeout == 0:
+                self._resume_reason = "detached"
         self._log.emit("stopped", reason=reason, step=step, finding=finding, frames=frames)
-        alone = contextlib.nullcontext(math.inf)
+        unlimited = contextlib.nullcontext(math.inf)
         try:
-            with alone if reason == "entry" else self.coordinator.holding(self.resume) as limit:
-                self._alone_until = time.monotonic() + (patience or math.inf)
-                self._until = time.monotonic() + limit
+            with unlimited if reason == "entry" else self.coordinator.stopped(self.resume) as limit:
+                self._attach_deadline = time.monotonic() + (attach_timeout or math.inf)
+                self._stop_deadline = time.monotonic() + limit
                 while self._wait():
-                    self._serve(held)
+                    self._serve(handler)
         finally:  # also after Ctrl+C
             self._release_state()
             with self._changed:
-                self._held_for = None
-                self._note_stop_for(finding)
+                self._stop_reason = None
+                self._mark_stopped_for(finding)
             self._serve_queries(None)
-            self._log.emit("resumed", reason=self._release or "continue")
+            self._log.emit("resumed", reason=self._resume_reason or "continue")
 
-    def _note_stop_for(self, finding: int | None) -> None:
-        """Once for each editor, be it there when the stop begins or a latecomer."""
+    def _mark_stopped_for(self, finding: int | None) -> None:
+        """Marks the finding as seen, once per editor, also for one that attached mid-stop."""
         for editor in self._editors.values():
-            if finding is not None and editor not in self._told:
+            if finding is not None and editor not in self._marked:
                 editor.stopped_for.add(finding)
-        self._told = list(self._editors.values()) if self._held_for else []
+        self._marked = list(self._editors.values()) if self._stop_reason else []
 
-    def _serve(self, held: Held | None) -> None:
+    def _serve(self, handler: StopHandler | None) -> None:
         self._answer_state()
         requests = self.take_requests()
-        if held:
-            held.send_tensors(requests)
+        if handler:
+            handler.send_tensors(requests)
         else:
             for request in requests:
                 request.answer.set_exception(_not_training())
-        self._serve_queries(held)
+        self._serve_queries(handler)
 
-    def _serve_queries(self, held: Held | None) -> None:
-        with self._changed:
-            taken, self._queries = self._queries, []
-        for query in taken:
-            if not query.answer.set_running_or_notify_cancel():
-                continue
-            if held and self.is_holding:
-                held.answer(query)
+    def _serve_queries(self, handler: StopHandler | None) -> None:
+        for query in self._dequeue(self._queries):
+            if handler and self.is_stopped:
+                handler.answer(query)
             else:
                 query.answer.set_exception(_not_stopped())
 
     def _wait(self) -> bool:
-        """True when there are requests to serve, False when the hold is over."""
+        """Blocks until there are requests to serve (True) or the stop is over (False)."""
         with self._changed:
             while (left := self._seconds_to_wait()) > 0:
                 if self._requests or self._state_requests or self._queries:
                     return True
-                # In slices, since on Windows a long wait does not hear Ctrl+C.
+                # Wait in short intervals, since Ctrl+C does not interrupt a wait on Windows.
                 self._changed.wait(min(left, 1.0))
-            is_abandoned = self._abandoned_until <= time.monotonic()
-            self._release = self._release or ("detached" if is_abandoned else "timeout")
+            is_abandoned = self._reconnect_deadline <= time.monotonic()
+            self._resume_reason = self._resume_reason or ("detached" if is_abandoned else "timeout")
             return False
 
     def _seconds_to_wait(self) -> float:
-        alone_until = math.inf if self._editors else min(self._alone_until, self._abandoned_until)
-        return 0 if self._release else min(self._until, alone_until) - time.monotonic()
+        if self._resume_reason:
+            return 0
+        unattended = () if self._editors else (self._attach_deadline, self._reconnect_deadline)
+        return min([self._stop_deadline, *unattended]) - time.monotonic()
 
     def close(self) -> None:
         self._closed = True

@@ -1,3 +1,5 @@
+"""The event log: numbers each event, records it, and keeps recent ones for the socket."""
+
 from __future__ import annotations
 
 import json
@@ -18,26 +20,25 @@ if TYPE_CHECKING:
 
 RECORD_FORMAT = 1
 
-
 _RECENT_BYTES = 4 << 20
 
 
 def encode(fields: Json) -> str:
-    return json.dumps(_plain(fields), separators=(",", ":"), allow_nan=False)
+    return json.dumps(_json_safe(fields), separators=(",", ":"), allow_nan=False)
 
 
-def _plain(value: Any) -> Any:
+def _json_safe(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
+        return {key: _json_safe(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_json_safe(item) for item in value]
     return value
 
 
 class EventLog:
-    """Numbers the events and records them. Readers pull at their own pace, and hold no queue."""
+    """Numbers the events and records them. Readers poll `since`, so none needs a queue."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
@@ -53,7 +54,7 @@ class EventLog:
 
     @property
     def is_full(self) -> bool:
-        """The record could not be thinned in time, so routine metrics should be left out."""
+        """Whether thinning has fallen behind, so that routine metrics should be left out."""
         return self._record.thinner.is_overdue
 
     def emit(self, type: str, **fields: Any) -> int:
@@ -62,7 +63,7 @@ class EventLog:
             if type == "step":
                 self._buffered_since_step = 0
                 self._steps_to_keep = max(0, self._steps_to_keep - 1)
-            elif self._is_trouble(type, fields):
+            elif self._is_new_fault(type, fields):
                 self._write_buffered(len(self._buffered))
                 self._steps_to_keep = RECENT_STEPS
             elif type in ("restore", "stopped", "end"):
@@ -70,7 +71,7 @@ class EventLog:
             return self._append(type, {"time": round(now(), 3), **fields})
 
     def buffer_step(self, **fields: Any) -> None:
-        """A step that the record leaves out. It counts after all if it is last, or near trouble."""
+        """Buffers a step, which is recorded only if it is the last or is close to a fault."""
         if self._steps_to_keep:
             self.emit("step", **fields)
             return
@@ -79,25 +80,26 @@ class EventLog:
         self._buffered_since_step += 1
         self._record.heartbeat.buffer(encode({"type": "step", "seq": self.next, **fields}))
 
-    def _is_trouble(self, type: str, fields: Json) -> bool:
+    def _is_new_fault(self, type: str, fields: Json) -> bool:
         if type != "finding":
             return type == "failure" or (type == "restore" and fields.get("from") is not None)
-        is_new = fields["finding"]["id"] not in self._findings  # not only counted again
+        is_new = fields["finding"]["id"] not in self._findings  # and not just an updated count
         self._findings.add(fields["finding"]["id"])
         return is_new
 
     def _write_buffered(self, count: int) -> None:
-        """The latest `count`. `step` events are in order, so those that are overtaken go apart."""
+        """Records the latest `count` buffered steps."""
         steps = [self._buffered.pop() for _ in range(count)][::-1]
-        overtaken = max(0, count - self._buffered_since_step)
+        # `step` events must stay in order, so those before the last recorded one go in `backfill`.
+        late = max(0, count - self._buffered_since_step)
         self._buffered_since_step = 0
-        if overtaken:
-            self._append("backfill", {"time": round(now(), 3), "steps": steps[:overtaken]})
-        for step in steps[overtaken:]:
+        if late:
+            self._append("backfill", {"time": round(now(), 3), "steps": steps[:late]})
+        for step in steps[late:]:
             self._append("step", step)
 
     def _append(self, type: str, fields: Json) -> int:
-        if type not in SHARES:  # Metrics hold no free text, and a step must not pay for the search.
+        if type not in SHARES:  # Metrics have no free text, and searching would slow each step.
             fields = redact_fields(fields)
         line = encode({"type": type, "seq": self.next, **fields})
         self.next += 1
@@ -109,7 +111,7 @@ class EventLog:
         return len(line)
 
     def since(self, start: int) -> tuple[Iterator[str], int]:
-        """The events so far from `start` on, and the number after the last of them."""
+        """Returns the events numbered `start` and later, and the number to ask for next."""
         with self.lock:
             stop = self.next
             oldest = stop - len(self._recent)

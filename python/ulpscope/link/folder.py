@@ -1,3 +1,5 @@
+"""The run folder: its name, and the names of each process's files in it."""
+
 import contextlib
 import hashlib
 import json
@@ -13,7 +15,7 @@ from .rpc import PROTOCOL_VERSION
 
 RECORD_SUFFIX = ".ulpscope.jsonl"
 ENDPOINT_SUFFIX = ".endpoint.json"
-PEERS = "peers"  # the subfolder in which live ranks leave each other notes
+PEERS = "peers"  # the subfolder through which running ranks exchange small files
 
 
 class RunFolder:
@@ -30,7 +32,7 @@ class RunFolder:
 
     @property
     def fingerprints(self) -> Path:
-        """Default folders share theirs, since a resume gets a new one."""
+        """The folder of fingerprints. Default run folders share it, as a resume gets a new one."""
         is_default = self.path.parts[-3:-1] == (".ulpscope", "runs")
         return (self.path.parent.parent if is_default else self.path) / "fingerprints"
 
@@ -39,7 +41,8 @@ class RunFolder:
         if self._is_default:
             (self.path.parent.parent / ".gitignore").write_text("*\n")
 
-    def publish(self, url: str, token: str, remote_url: str | None = None) -> None:
+    def publish(self, url: str, token: str, remote_url: str | None) -> None:
+        """Writes the endpoint file, which tells editors how to connect."""
         endpoint = {
             "protocol": PROTOCOL_VERSION,
             "url": url,
@@ -50,11 +53,11 @@ class RunFolder:
             "host": socket.gethostname(),
             "pid": os.getpid(),
         }
-        # Private from its first byte, and whole by the time it has its name.
-        draft = self._endpoint.with_suffix(".tmp")
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        # Created private, since it has the token. The rename means that no reader sees half of it.
+        temporary = self._endpoint.with_suffix(".tmp")
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             json.dump(endpoint, file)
-        draft.replace(self._endpoint)
+        temporary.replace(self._endpoint)
 
     def withdraw(self) -> None:
         with contextlib.suppress(OSError):
@@ -74,15 +77,15 @@ def _run_name(script: str) -> str:
     stem = Path(script).name.removesuffix(".py")
     if agent := torchrun_agent():
         return f"torchrun-{stem}-{agent}"
-    return _agreed(f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}-{secrets.token_hex(2)}")
+    return _shared_name(f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}-{secrets.token_hex(2)}")
 
 
-def _agreed(name: str) -> str:
-    """Ranks that are in a process group already take the name that the first of them offers."""
+def _shared_name(name: str) -> str:
+    """Returns the name that the first rank proposed, or `name` if there is no process group."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         with contextlib.suppress(AttributeError, RuntimeError, UnicodeError):
             store = distributed.distributed_c10d._get_default_store()
-            offered: str = store.compare_set("ulpscope/run", "", name).decode()
-            return offered if re.fullmatch(r"\w[\w.-]*", offered) else name
+            proposed: str = store.compare_set("ulpscope/run", "", name).decode()
+            return proposed if re.fullmatch(r"\w[\w.-]*", proposed) else name
     return name

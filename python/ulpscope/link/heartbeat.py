@@ -1,8 +1,8 @@
-"""A small file that is overwritten in place, and so tells where a killed process was.
+"""The heartbeat file, which is overwritten in place and shows where a killed process was.
 
-Its first line is the position. Then come slots for the latest steps that are not in the
-record, and then whatever `faulthandler` writes as the process dies. The slots are allocated at the
-start, so they can still be written when the disk is full.
+Its first line has the time, the step and the phase. Next come slots for the latest steps that are
+not in the record, and then whatever `faulthandler` writes as the process dies. The slots are
+allocated at the start, so they can still be written when the disk is full.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ class Heartbeat:
         self._buffered = 0
         self.descriptor: int | None = None  # for appending
         self._slots: int | None = None
-        with contextlib.suppress(OSError):  # the record says what is wrong with the folder
+        with contextlib.suppress(OSError):  # the record reports an unwritable folder
             binary = getattr(os, "O_BINARY", 0)
             slots = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | binary, 0o666)
             os.write(slots, _padded("") * (1 + RECENT_STEPS))
@@ -37,12 +37,12 @@ class Heartbeat:
     def beat(self, step: int, phase: str, since: float, exit_code: int | None = None) -> None:
         exited = "" if exit_code is None else f',"exitCode":{exit_code:d}'
         position = f'"step":{step},"phase":"{phase}","since":{since:.3f}'
-        self._write(0, _padded(f"{_opening()},{position}{exited}}}"))
+        self._write(0, _padded(f"{_time_field()},{position}{exited}}}"))
 
     def tick(self) -> None:
-        """For another thread, which must not put an older position over a newer one."""
+        """Updates only the time, so the watchdog thread never overwrites a newer step or phase."""
         self.flush()
-        self._write_now(0, _opening().encode())
+        self._write_now(0, _time_field().encode())
 
     def flush(self) -> None:
         for slot in sorted(self._unwritten.copy()):
@@ -60,10 +60,10 @@ class Heartbeat:
         with contextlib.suppress(OSError):
             try:
                 self._path.unlink()
-            except PermissionError:  # Windows removes no open file, so they are led elsewhere
-                with open(os.devnull, "wb") as nowhere:
+            except PermissionError:  # Windows removes no open file, so redirect them first
+                with open(os.devnull, "wb") as devnull:
                     for descriptor in filter(None, descriptors):
-                        os.dup2(nowhere.fileno(), descriptor, inheritable=False)
+                        os.dup2(devnull.fileno(), descriptor, inheritable=False)
                 self._path.unlink()
 
     def _write(self, slot: int, data: bytes) -> None:
@@ -83,7 +83,7 @@ class Heartbeat:
                     raise
 
 
-def _opening() -> str:
+def _time_field() -> str:
     return f'{{"time":{now():16.3f}'
 
 
@@ -92,10 +92,10 @@ def _padded(line: str) -> bytes:
 
 
 def _seek_and_write(descriptor: int, data: bytes, offset: int) -> int:
-    with _seeking:
+    with _seek_lock:
         os.lseek(descriptor, offset, os.SEEK_SET)
         return os.write(descriptor, data)
 
 
-_seeking = threading.RLock()
+_seek_lock = threading.RLock()
 _write_at = getattr(os, "pwrite", _seek_and_write)  # Windows has none

@@ -1,4 +1,4 @@
-"""A second socket, beyond loopback, which only `--listen` opens."""
+"""The socket that `--listen` opens for editors on other machines, and its TLS settings."""
 
 import hashlib
 import re
@@ -23,7 +23,7 @@ class Listen:
         self.tls()
 
     def bind(self) -> tuple[socket.socket, str]:
-        """The socket and its URL. The first rank on a host takes the port, and the rest any."""
+        """Returns the socket and its URL. If another rank has the port, any free one is used."""
         host, port = self._host_and_port()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
@@ -53,7 +53,7 @@ class Listen:
         return context
 
     def fingerprint(self) -> str | None:
-        """The certificate's SHA-256, by which an editor knows it without an authority."""
+        """Returns the certificate's SHA-256, which lets an editor verify it without a CA."""
         text = Path(self.certificate).read_text(errors="replace") if self.certificate else ""
         first = _CERTIFICATE.search(text)
         return hashlib.sha256(ssl.PEM_cert_to_DER_cert(first[0])).hexdigest() if first else None

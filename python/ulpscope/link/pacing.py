@@ -7,9 +7,9 @@ from .events import EventLog
 
 
 class Stride:
-    """Steps from one routine metric to the next. A large job's ranks skip some, once under way."""
+    """The steps between routine metrics: 1 at first, and later the stride of the rank's quota."""
 
-    _SHARE_IN_FULL = 0.25  # of the allowance
+    _SHARE_IN_FULL = 0.25  # of the quota, written before any step is skipped
 
     def __init__(self, log: EventLog) -> None:
         self._log = log
@@ -28,7 +28,7 @@ class Stride:
 
 
 class StepPace:
-    """Records the steps on the stride, and those that bring news."""
+    """Records the steps on the stride, and any at which health changes or the number jumps."""
 
     def __init__(self, log: EventLog) -> None:
         self._log = log
@@ -38,16 +38,16 @@ class StepPace:
 
     def record(self, *, is_healthy: bool, force: bool, step: int, **fields: Any) -> None:
         has_jumped = step - self._latest not in (0, 1)  # by a resume or a rollback
-        is_news = is_healthy != self._was_healthy and not self._log.is_full
+        has_changed = is_healthy != self._was_healthy and not self._log.is_full
         self._was_healthy, self._latest = is_healthy, step
-        if self._stride.takes(step) or is_news or has_jumped or force:
+        if self._stride.takes(step) or has_changed or has_jumped or force:
             self._stride.wrote(self._log.emit("step", step=step, **fields))
         else:
             self._log.buffer_step(step=step, **fields)
 
 
 class LayersPace:
-    """Records ranges about once a second, and more often at the start, when dtypes are news."""
+    """Records layer ranges about once a second, and more often early on to show the dtypes."""
 
     _BYTES_PER_SECOND = 20_000
 

@@ -1,9 +1,10 @@
+"""The run record: one process's events on disk, as lines of JSON."""
+
 import contextlib
 import os
 import re
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from time import monotonic
 from typing import BinaryIO
 
@@ -22,14 +23,15 @@ _SEQ = re.compile(r'"seq":(\d+)')
 
 
 class Record:
-    """The run record on disk. When it cannot be written, it says so once and training goes on.
+    """Appends lines to the record. If a write fails, it warns once and training goes on.
 
-    A disk that filled up may get room again. Until then, lines wait in memory, metrics aside.
-    In a slow folder, metrics wait for `tick`.
+    A full disk may get room again, so it retries. Meanwhile metrics are dropped and other lines
+    wait in memory. In a slow folder, metrics are written by `tick`, off the training thread.
     """
 
     def __init__(self, folder: RunFolder, quota: Quota | None = None) -> None:
         self._path = folder.record
+        self.folder = folder.path
         self.quota = quota or Quota()
         self.thinner = Thinner(self._path, self.quota, self._closed)
         self._exists = False
@@ -41,7 +43,7 @@ class Record:
         self._lock = threading.RLock()
         self._is_writing = False
         self.speed = WriteSpeed()
-        self._has_complained = False
+        self._has_warned = False
         self.clock_offset = 0.0  # seconds by which the file system's clock is ahead of ours
         try:
             folder.create()
@@ -50,16 +52,12 @@ class Record:
             self._exists = True
             self.clock_offset = os.fstat(self._file.fileno()).st_mtime - now()
         except OSError as error:
-            self._complain(error)
+            self._warn_once(error)
         self.heartbeat = Heartbeat(self._path.with_name(f"{folder.process}.pulse"), self.speed)
 
     @property
     def is_behind(self) -> bool:
         return bool(self._backlog)
-
-    @property
-    def folder(self) -> Path:
-        return self._path.parent
 
     @property
     def thinning_error(self) -> str:
@@ -76,13 +74,13 @@ class Record:
         try:
             os.stat(self._path)
         except (FileNotFoundError, NotADirectoryError):
-            self._is_gone = self._has_complained = True
+            self._is_gone = self._has_warned = True
             self.thinner.stop()
             # A record that was only moved is still written. A deleted one would fill the disk.
             with self._lock, contextlib.suppress(OSError):
                 self._exists = bool(self._file and os.fstat(self._file.fileno()).st_nlink)
         except OSError:
-            pass  # A network file system that stumbles has not lost the file.
+            pass  # A network file system may fail briefly without having lost the file.
         return self._is_gone
 
     def append(self, line: str, *, is_metric: bool = False) -> None:
@@ -90,18 +88,18 @@ class Record:
             return
         if self._retry_at and now() >= self._retry_at:
             self.flush()
-        is_put_off = self._retry_at or (is_metric and self.speed.is_slow)
-        if is_put_off and len(self._backlog) >= _MAX_BACKLOG_BYTES:
+        is_deferred = self._retry_at or (is_metric and self.speed.is_slow)
+        if is_deferred and len(self._backlog) >= _MAX_BACKLOG_BYTES:
             return
         if is_metric:
             if self._retry_at:
                 return
             self.thinner.wrote(len(line) + 1)
         self._backlog.extend(f"{line}\n".encode())
-        if is_put_off:
+        if is_deferred:
             return
         if is_metric and self._is_being_replaced:
-            # So that the trainer need not wait, and a kill still loses no step.
+            # Do not wait for the thinner. The heartbeat keeps the step in case of a kill.
             self.heartbeat.buffer(line)
             return
         began = monotonic()
@@ -109,15 +107,11 @@ class Record:
         self.speed.wrote(began)
 
     def tick(self) -> None:
-        """For another thread: shows that the process lives, and writes what has been put off."""
+        """Writes deferred lines, updates the heartbeat and starts thinning. For the watchdog."""
         if self.speed.is_slow and not self._retry_at:
             self.flush()
         self.heartbeat.tick()
         self.thinner.start_if_due()
-
-    def flush(self) -> None:
-        with self._lock:
-            self._write_backlog()
 
     @contextlib.contextmanager
     def _closed(self) -> Iterator[None]:
@@ -132,27 +126,28 @@ class Record:
             self._is_being_replaced = False
             self.flush()
 
-    def _write_backlog(self) -> None:
-        # A signal handler may emit in the middle of a write. The loop below takes its line too.
-        if self._is_writing:
-            return
-        self._is_writing = True
-        try:
-            while self._backlog:
-                self._file = self._file or open(self._path, "ab", buffering=0)  # noqa: SIM115
-                del self._backlog[: self._file.write(bytes(self._backlog))]
-            self._retry_at = 0.0
-        except OSError as error:
-            if error.errno is None:  # a TimeoutError from the script's signal handler
-                raise
-            self._retry_at = now() + _RETRY_SECONDS
-            if not isinstance(error, FileNotFoundError):  # The watchdog reports a deleted folder.
-                self._complain(error)
-        finally:
-            self._is_writing = False
+    def flush(self) -> None:
+        with self._lock:
+            # A signal handler may emit during a write. The loop below writes its line too.
+            if self._is_writing:
+                return
+            self._is_writing = True
+            try:
+                while self._backlog:
+                    self._file = self._file or open(self._path, "ab", buffering=0)  # noqa: SIM115
+                    del self._backlog[: self._file.write(bytes(self._backlog))]
+                self._retry_at = 0.0
+            except OSError as error:
+                if error.errno is None:  # a TimeoutError from the script's signal handler
+                    raise
+                self._retry_at = now() + _RETRY_SECONDS
+                if not isinstance(error, FileNotFoundError):  # which the watchdog reports
+                    self._warn_once(error)
+            finally:
+                self._is_writing = False
 
     def read(self, start: int, stop: int) -> Iterator[str]:
-        """The events from number `start` up to `stop`, as far as they are on disk."""
+        """Yields the events on disk that are numbered from `start` up to but excluding `stop`."""
         try:
             with open(self._path, encoding="utf-8", errors="replace") as file:
                 for line in file:
@@ -164,9 +159,9 @@ class Record:
         except OSError:
             return
 
-    def _complain(self, error: OSError) -> None:
-        if not self._has_complained:
-            self._has_complained = True
+    def _warn_once(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             say(
                 f"Cannot write {self._path}: {error.strerror}. Training goes on, and findings "
                 "still appear in this log. Use --dir to record somewhere else."

@@ -1,7 +1,7 @@
-"""Lets one rank's address stand for the whole job.
+"""Lets an editor reach every rank of a job through one rank's address.
 
-`/ranks` lists the other processes in the run folder, and `/<process>` leads to one of them: to its
-socket where that is on this machine, and otherwise to its record.
+`/ranks` lists the other processes in the run folder. `/<process>` is proxied to that process's
+socket if it is on this machine, and is otherwise served from its record.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import logging
 import os
 import re
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ _ELSEWHERE = (
 
 
 async def relay(editor: ServerConnection, folder: Path, own: str) -> bool:
-    """Serves the connection to its end. False if it is for this process itself."""
+    """Serves the connection until it closes. Returns False at once if it is for this process."""
     process = (editor.request.path if editor.request else "").rpartition("/")[2]
     if process == own or not (process == "ranks" or _PROCESS.fullmatch(process)):
         return False
@@ -49,7 +50,7 @@ async def relay(editor: ServerConnection, folder: Path, own: str) -> bool:
         if process == "ranks":
             request = _parse(await editor.recv())
             await _reply(editor, request, ranks=_others(folder, own))
-        elif not await _pass_through(editor, _endpoint(folder, process)):
+        elif not await _proxy(editor, folder, process):
             await _serve_record(editor, folder, process)
     return True
 
@@ -65,17 +66,13 @@ def _others(folder: Path, own: str) -> list[Json]:
     ]
 
 
-def _endpoint(folder: Path, process: str) -> Json | None:
-    """None unless the process has said that it listens on this machine."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        endpoint: Json = json.loads((folder / f"{process}{ENDPOINT_SUFFIX}").read_bytes())
-        if endpoint["host"] == socket.gethostname() and _LOOPBACK_URL.fullmatch(endpoint["url"]):
-            return endpoint
-    return None
-
-
-async def _pass_through(editor: ServerConnection, endpoint: Json | None) -> bool:
-    if endpoint is None:
+async def _proxy(editor: ServerConnection, folder: Path, process: str) -> bool:
+    """Forwards messages both ways. Returns False unless the process listens on this machine."""
+    try:
+        endpoint = json.loads((folder / f"{process}{ENDPOINT_SUFFIX}").read_bytes())
+        if endpoint["host"] != socket.gethostname() or not _LOOPBACK_URL.fullmatch(endpoint["url"]):
+            return False
+    except (OSError, ValueError, KeyError, TypeError):
         return False
     try:
         rank = await connect(
@@ -113,7 +110,7 @@ async def _serve_record(editor: ServerConnection, folder: Path, process: str) ->
                 start = params.get("from") if isinstance(params, dict) else 0
                 subscribed.set_result(start if isinstance(start, int) else 0)
             elif method in ("setBreakpoints", "ready", "pause", "continue"):
-                await _reply(editor, request)  # a stop reaches it from the ranks that are attached
+                await _reply(editor, request)  # it joins the stops of the attached ranks
             else:
                 error = {"code": -32000, "message": _ELSEWHERE, "data": {"code": "other-host"}}
                 await editor.send(
@@ -121,9 +118,8 @@ async def _serve_record(editor: ServerConnection, folder: Path, process: str) ->
                 )
 
     async def stream() -> None:
-        start, cursor = await subscribed, _Cursor(path)
-        while True:
-            events = cursor.read()
+        start = await subscribed
+        for events in _follow(path):
             if wanted := [event for event in events if event["seq"] >= start]:
                 start = wanted[-1]["seq"] + 1
                 notice = {"jsonrpc": "2.0", "method": "events", "params": {"events": wanted}}
@@ -131,30 +127,24 @@ async def _serve_record(editor: ServerConnection, folder: Path, process: str) ->
             if events and events[-1].get("type") == "end":
                 await asyncio.sleep(4 * _POLL_SECONDS)  # for the requests that follow subscribing
                 return
-            # Also between batches, so that this rank's own editors are not kept waiting.
+            # Yield between batches too, so that this rank's own editors are not kept waiting.
             await asyncio.sleep(0 if events else _POLL_SECONDS)
 
     if path.exists():
         await _until_either_ends(answer(), stream())
 
 
-class _Cursor:
-    """Follows a record. One that has been thinned has another first line, and is read again."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._first_line = b""
-        self._position = 0
-
-    def read(self) -> list[Json]:
-        """The next whole events, up to a batch of them."""
-        with open(self._path, "rb") as file:
-            if (first_line := file.readline()) != self._first_line:
-                self._first_line, self._position = first_line, 0
-            file.seek(self._position)
+def _follow(path: Path) -> Iterator[list[Json]]:
+    """Yields a record's new events in batches, forever. A batch is empty if there are none."""
+    first_line, position = b"", 0
+    while True:
+        with open(path, "rb") as file:
+            if first_line != (first_line := file.readline()):  # It was thinned, so start again.
+                position = 0
+            file.seek(position)
             lines = [line for line in file.readlines(_BATCH_BYTES) if line.endswith(b"\n")]
-        self._position += sum(map(len, lines))
-        return _events(lines)
+        position += sum(map(len, lines))
+        yield _events(lines)
 
 
 def _next_seq(path: Path) -> int:

@@ -70,7 +70,7 @@ class Connection:
         self._log = log
         self._debugger = debugger
         self._process = process
-        self._greeted = False
+        self._has_hello = False
         self._grace = 0.0
         self._cursor: int | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -99,9 +99,9 @@ class Connection:
         _check(method, params)
         if method == "hello":
             _check_version(params["protocol"])
-            self._greeted = True
+            self._has_hello = True
             await self._reply(request_id, protocol=PROTOCOL_VERSION, process=self._process)
-        elif not self._greeted:
+        elif not self._has_hello:
             raise Refusal("hello-first", "Send hello, with the protocol version, first.")
         elif method == "subscribe":
             if self._cursor is not None:
@@ -198,7 +198,7 @@ class Connection:
     def _forget(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
-            task.exception()  # the editor left mid-send; unread, asyncio would log it
+            task.exception()  # The editor left mid-send. asyncio would log an unread exception.
 
     async def _notify(self, lines: list[str]) -> None:
         events = ",".join(lines)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import hmac
 import importlib.util
 import logging
@@ -34,7 +33,7 @@ else:
 
 _MAX_MESSAGE_BYTES = 64 << 10
 _PING_SECONDS = 10  # an editor that froze is dropped within twice this
-_GOODBYE_SECONDS = 2  # at exit, for the last events to reach the editors
+_SHUTDOWN_SECONDS = 2  # at exit, for the last events to reach the editors
 
 
 class Server:
@@ -44,7 +43,7 @@ class Server:
         self._log = log
         self._debugger = debugger
         self._process = process
-        self.folder: Path | None = None  # with it, this address leads to the other ranks too
+        self.folder: Path | None = None  # if set, the other ranks in this folder are relayed
         self._connections: set[Connection] = set()
         self._relays = 0
         loopback = socket.create_server(("127.0.0.1", 0))
@@ -56,13 +55,13 @@ class Server:
         self._loop = asyncio.SelectorEventLoop()
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="ulpscope", daemon=True)
-        # Or a stop in debugpy would suspend this thread too.
+        # Otherwise a stop in debugpy would suspend this thread too.
         vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
         self._thread.start()
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set)
-        self._thread.join(_GOODBYE_SECONDS)
+        self._thread.join(_SHUTDOWN_SECONDS)
 
     def _open_remote(self, listen: Listen) -> str | None:
         try:
@@ -83,29 +82,30 @@ class Server:
     async def _serve(self) -> None:
         # Outside the logging tree: at DEBUG, websockets would log the token with the handshake.
         silent = logging.Logger("ulpscope", logging.CRITICAL + 1)
-        serve_on = functools.partial(
-            serve,
-            self._talk,
-            process_request=self._admit,
-            max_size=_MAX_MESSAGE_BYTES,
-            compression=None,
-            ping_interval=_PING_SECONDS,
-            ping_timeout=_PING_SECONDS,
-            close_timeout=1,
-            server_header="ulpscope",
-            logger=silent,
-        )
         async with contextlib.AsyncExitStack() as servers:
             for bound, tls in self._sockets.items():
-                await servers.enter_async_context(serve_on(sock=bound, ssl=tls))
+                server = serve(
+                    self._handle,
+                    sock=bound,
+                    ssl=tls,
+                    process_request=self._authorize,
+                    max_size=_MAX_MESSAGE_BYTES,
+                    compression=None,
+                    ping_interval=_PING_SECONDS,
+                    ping_timeout=_PING_SECONDS,
+                    close_timeout=1,
+                    server_header="ulpscope",
+                    logger=silent,
+                )
+                await servers.enter_async_context(server)
             await self._closing.wait()
             await asyncio.gather(*(connection.drain() for connection in self._connections))
-            # Ranks that an editor sees through this one end a moment later, and would look lost.
-            until = self._loop.time() + _GOODBYE_SECONDS * 0.75
+            # Wait for relayed ranks, which end a moment later and would otherwise look lost.
+            until = self._loop.time() + _SHUTDOWN_SECONDS * 0.75
             while self._relays and self._loop.time() < until:
                 await asyncio.sleep(0.05)
 
-    def _admit(self, peer: ServerConnection, request: Request) -> Response | None:
+    def _authorize(self, peer: ServerConnection, request: Request) -> Response | None:
         if "Origin" in request.headers:
             return peer.respond(HTTPStatus.FORBIDDEN, "Web pages may not attach to a trainer.\n")
         offered = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
@@ -114,7 +114,7 @@ class Server:
             return peer.respond(HTTPStatus.UNAUTHORIZED, advice)
         return None
 
-    async def _talk(self, peer: ServerConnection) -> None:
+    async def _handle(self, peer: ServerConnection) -> None:
         self._relays += 1
         try:
             if self.folder and await relay(peer, self.folder, self._process):

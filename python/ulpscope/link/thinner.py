@@ -1,7 +1,7 @@
 """Replaces a growing record by a thinned copy, on a thread of its own.
 
-The record stays whole throughout, and the copy takes its name in one rename. The copy's first line
-has a higher `thinned`, by which those who follow the file know to read it again.
+The copy replaces the record in one rename, so the record is always complete. The copy's first line
+has a higher `thinned` count, which tells readers to start again from the top.
 """
 
 import contextlib
@@ -22,10 +22,11 @@ T = TypeVar("T")
 
 _RETRY_SECONDS = 30.0
 # Windows replaces no file that is open. Readers keep a record open only while they read it.
-_RENAMES, _RENAME_SECONDS = 20, 0.1
-# The trainer gives the GIL up in every operation, and would wait 5 ms each time to get it back.
-_WORK_SECONDS, _REST_SECONDS = 0.0002, 0.001
-_SLACK_BYTES = 1 << 20  # one audit may be larger than a small allowance
+_RENAME_TRIES, _RENAME_SECONDS = 20, 0.1
+# Work in short bursts. The trainer releases the GIL in every operation, and would otherwise wait
+# 5 ms each time to get it back.
+_WORK_SECONDS, _SLEEP_SECONDS = 0.0002, 0.001
+_SLACK_BYTES = 1 << 20  # one audit may be larger than a small quota
 _OPENING = re.compile(rb'^\{"type":"start",(?:"thinned":(\d+),)?')
 
 
@@ -34,13 +35,13 @@ class _Stopped(Exception):
 
 
 class Thinner:
-    _at_work: ClassVar[threading.Thread | None] = None  # rank 0 may have thousands to thin
+    _active: ClassVar[threading.Thread | None] = None  # one at a time: rank 0 may have thousands
 
     def __init__(
         self, path: Path, quota: Quota, closed: Callable[[], AbstractContextManager[object]]
     ) -> None:
         """Inside `closed()`, the record's writer must neither write nor have the file open."""
-        self._allowance = quota
+        self._quota = quota
         self.error = ""  # why the latest try failed
         self._path = path
         self._draft = path.with_suffix(".tmp")
@@ -52,22 +53,22 @@ class Thinner:
 
     @property
     def is_overdue(self) -> bool:
-        """The writer should hold its metrics back."""
-        return self._written - self._thinned_at > 2 * self._allowance.bytes + _SLACK_BYTES
+        """Whether thinning is so far behind that the writer should drop its metrics."""
+        return self._written - self._thinned_at > 2 * self._quota.bytes + _SLACK_BYTES
 
     def wrote(self, size: int) -> None:
         self._written += size
 
     def start_if_due(self) -> None:
-        is_due = self._written - self._thinned_at > self._allowance.bytes
+        is_due = self._written - self._thinned_at > self._quota.bytes
         if not is_due or self._is_stopped or time.monotonic() < self._not_before:
             return
-        if any(it and it.is_alive() for it in (self._thread, Thinner._at_work)):
+        if any(it and it.is_alive() for it in (self._thread, Thinner._active)):
             return
         thread = threading.Thread(target=self._run, name="ulpscope thinning", daemon=True)
         with contextlib.suppress(RuntimeError):  # no more threads, or Python is exiting
             thread.start()
-            self._thread = Thinner._at_work = thread
+            self._thread = Thinner._active = thread
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -79,7 +80,7 @@ class Thinner:
         try:
             self.thin()
             self._thinned_at, self.error = written, ""
-        except Exception as error:  # a full disk above all; the record is as it was
+        except Exception as error:  # usually a full disk; the record is unchanged
             self.error = getattr(error, "strerror", None) or repr(error)
             self._not_before = time.monotonic() + _RETRY_SECONDS
         finally:
@@ -88,7 +89,7 @@ class Thinner:
 
     def thin(self) -> None:
         copied = self._write_draft()
-        for tries_left in reversed(range(_RENAMES if copied else 0)):
+        for tries_left in reversed(range(_RENAME_TRIES if copied else 0)):
             copied = self._catch_up(copied)  # so that little is left to do while the writer waits
             with self._closed():
                 copied = self._catch_up(copied)
@@ -98,21 +99,21 @@ class Thinner:
                 except PermissionError:
                     if not tries_left:
                         raise
-            self._rest(_RENAME_SECONDS)
+            self._sleep(_RENAME_SECONDS)
 
     def _write_draft(self) -> int:
-        """Returns how many of the record's bytes it stands for, or 0 if no line is to go."""
+        """Writes the thinned copy. Returns the record's bytes read, or 0 if every line stays."""
         thinning, end = Thinning(), self._path.stat().st_size
         with open(self._path, "rb") as record:
-            for line in self._paced(_whole_lines(record, end)):
-                thinning.hear(line)
-            stays = thinning.choose(self._allowance.bytes, self._paced)
+            for line in self._throttled(_whole_lines(record, end)):
+                thinning.add(line)
+            stays = thinning.choose(self._quota.bytes, self._throttled)
             if all(stays):
                 return 0
             record.seek(0)
             with open(self._draft, "wb") as draft:
-                draft.write(_OPENING.sub(_thinned_again, record.readline()))
-                for stay in self._paced(stays[1:]):
+                draft.write(_OPENING.sub(_increment_thinned, record.readline()))
+                for stay in self._throttled(stays[1:]):
                     line = record.readline()
                     if stay:
                         draft.write(line)
@@ -122,20 +123,20 @@ class Thinner:
 
     def _catch_up(self, copied: int) -> int:
         with open(self._path, "rb") as record, open(self._draft, "r+b") as draft:
-            draft.seek(0, os.SEEK_END)  # appending would make a new one, had someone deleted it
+            draft.seek(0, os.SEEK_END)  # append mode would recreate a deleted copy
             record.seek(copied)
             shutil.copyfileobj(record, draft)
             return record.tell()
 
-    def _paced(self, items: Iterable[T]) -> Iterator[T]:
+    def _throttled(self, items: Iterable[T]) -> Iterator[T]:
         until = time.perf_counter() + _WORK_SECONDS
         for item in items:
             yield item
             if time.perf_counter() > until:
-                self._rest(_REST_SECONDS)
+                self._sleep(_SLEEP_SECONDS)
                 until = time.perf_counter() + _WORK_SECONDS
 
-    def _rest(self, seconds: float) -> None:
+    def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
         if self._is_stopped:
             raise _Stopped
@@ -149,5 +150,5 @@ def _whole_lines(file: BinaryIO, end: int) -> Iterator[bytes]:
         yield line
 
 
-def _thinned_again(opening: re.Match[bytes]) -> bytes:
+def _increment_thinned(opening: re.Match[bytes]) -> bytes:
     return b'{"type":"start","thinned":%d,' % (int(opening[1] or 0) + 1)

@@ -1,8 +1,9 @@
 """Chooses the lines of a record that stay when it is thinned.
 
-Only metrics go, and none that belongs to another event, such as the steps around a failure. Of the
-rest, the latest stay in full. Older ones stay at the finest stride that fits, and those that show a
-change at a finer one. Strides are powers of two, so that ranks keep the same steps.
+Only metrics are dropped, and never those that another event needs, such as the steps around a
+failure. Of the rest, the latest all stay. Older ones stay at the smallest stride that fits, with a
+separate stride for those that show a change. Strides are powers of two, so that ranks keep the
+same steps.
 """
 
 import contextlib
@@ -16,10 +17,10 @@ from typing import Any
 from ..core.log import Json
 from .heartbeat import RECENT_STEPS
 
-# Of the allowance.
+# Each type of metric's share of the quota.
 SHARES = {"step": 0.5, "layers": 0.25, "pace": 0.25}
 
-# A straggler costs at least 0.1 s and a third of the step, so these see it come and go.
+# A straggler costs at threshold 0.1 s and a third of the step, so these detect its start and end.
 _CHANGE_SECONDS = 0.05
 _CHANGE_SHARE = 1 / 5
 _PHASES = ("optimizer", "between", "forward", "backward")
@@ -30,9 +31,9 @@ _METRIC = re.compile(
     rb'\{"type":"(step|layers|pace)",[^[]*?"step":(\d{1,18})(,"model":"(?:[^"\\]|\\.)*")?'
 )
 _METRIC_OPENINGS = tuple(f'{{"type":"{type}"' for type in SHARES)
-_TRAINED_NOTHING = re.compile(rb'"skipped":|"NaN"|Infinity"')
+_BAD_STEP = re.compile(rb'"skipped":|"NaN"|Infinity"')
 
-Pacer = Callable[[Iterable[Any]], Iterable[Any]]
+Throttle = Callable[[Iterable[Any]], Iterable[Any]]
 
 
 def is_metric(line: str) -> bool:
@@ -40,7 +41,7 @@ def is_metric(line: str) -> bool:
 
 
 class _Metrics:
-    """The lines of one type, in columns, which the garbage collector need not walk."""
+    """The lines of one type, stored in arrays so that the garbage collector need not scan them."""
 
     def __init__(self) -> None:
         self.lines, self.steps, self.sizes = array("q"), array("q"), array("q")
@@ -66,58 +67,59 @@ class _Metrics:
 
 
 class Thinning:
-    """Hears each line of a record, and then says which stay."""
+    """Takes each line of a record through `add`. Then `choose` says which lines stay."""
 
     def __init__(self) -> None:
         self._count = 0
         self._metrics = {type: _Metrics() for type in SHARES}
-        self._was_unsound = False
+        self._was_bad = False
         self._pace: Json | None = None
         self._changed_blocks: set[int] = set()
         self._measured: dict[bytes, int] = {}  # by model: the step of its latest ranges
         self._findings: set[tuple[object, ...]] = set()
 
-    def hear(self, line: bytes) -> None:
+    def add(self, line: bytes) -> None:
         with contextlib.suppress(ValueError, KeyError, TypeError):  # a damaged line stays
-            self._hear(line)
+            if metric := _METRIC.match(line):
+                type, step = metric[1].decode(), int(metric[2])
+                if type == "step":
+                    self._add_step(step, is_bad=bool(_BAD_STEP.search(line)))
+                elif type == "layers":
+                    self._measured[metric[3]] = step
+                else:
+                    self._add_pace(json.loads(line))
+                self._metrics[type].add(self._count, step, len(line))
+            elif not line.startswith(b'{"type":"model"'):  # which may be slow to parse
+                self._add_event(json.loads(line))
         self._count += 1
 
-    def _hear(self, line: bytes) -> None:
-        if metric := _METRIC.match(line):
-            type, step = metric[1].decode(), int(metric[2])
-            if type == "step":
-                self._hear_step(step, is_unsound=bool(_TRAINED_NOTHING.search(line)))
-            elif type == "layers":
-                self._measured[metric[3]] = step
-            else:
-                self._hear_pace(json.loads(line))
-            self._metrics[type].add(self._count, step, len(line))
-        elif not line.startswith(b'{"type":"model"'):  # which may be long
-            self._hear_event(json.loads(line))
-
-    def choose(self, quota: int, paced: Pacer = iter) -> bytearray:
-        """For each line, whether it stays. Long loops go through `paced`."""
+    def choose(self, quota: int, throttle: Throttle) -> bytearray:
+        """Returns whether each line stays. Long loops use `throttle`, which yields the GIL."""
         steps, layers, paces = (self._metrics[type] for type in ("step", "layers", "pace"))
         steps.needed.add(steps.latest)
         layers.needed.update(self._measured.values())
         paces.needed.add(paces.latest)
         self._pace_changed(paces.latest)
-        steps.changes.update(s for s in paced(steps.steps) if s // _BLOCK in self._changed_blocks)
+        steps.changes.update(
+            s for s in throttle(steps.steps) if s // _BLOCK in self._changed_blocks
+        )
 
         stays = bytearray([True]) * self._count
         for type, metrics in self._metrics.items():
-            _thin(metrics, int(quota * SHARES[type]), stays, paced)
+            _thin(metrics, int(quota * SHARES[type]), stays, throttle)
         return stays
 
-    def _hear_step(self, step: int, *, is_unsound: bool) -> None:
+    def _add_step(self, step: int, *, is_bad: bool) -> None:
         steps = self._metrics["step"]
-        if not steps.steps:  # clocks are aligned by these, and a restart's first good step is one
+        if (
+            not steps.steps
+        ):  # The first steps align the ranks' clocks, and show a restart's recovery.
             steps.needed.update(range(step, step + RECENT_STEPS))
-        if is_unsound != self._was_unsound:
+        if is_bad != self._was_bad:
             steps.changes.add(step)
-        self._was_unsound = is_unsound
+        self._was_bad = is_bad
 
-    def _hear_pace(self, pace: Json) -> None:
+    def _add_pace(self, pace: Json) -> None:
         before, self._pace = self._pace, pace
         if before is None:
             self._pace_changed(pace["step"])
@@ -129,7 +131,7 @@ class Thinning:
         self._metrics["pace"].changes.add(step)
         self._changed_blocks.update(range(step // _BLOCK - 3, step // _BLOCK + 2))
 
-    def _hear_event(self, event: Json) -> None:
+    def _add_event(self, event: Json) -> None:
         steps, type = self._metrics["step"], event["type"]
         around = range(steps.latest - RECENT_STEPS, steps.latest + RECENT_STEPS + 1)
         if type == "finding":
@@ -142,25 +144,25 @@ class Thinning:
             step = event.get("step", steps.latest + 1)
             steps.needed.update(around, range(step, step + RECENT_STEPS))
         elif type in ("checkpoint", "quorum", "commitFailed"):
-            # Work that is done again begins there, and a wait for another replica ends there.
+            # These steps show where repeated work begins, or where a wait for a replica ends.
             steps.needed.update((event["step"], event["step"] + 1))
 
 
 def _differ(before: Json, pace: Json) -> bool:
     seconds = sum(pace[phase] for phase in _PHASES)
-    least = max(_CHANGE_SECONDS, _CHANGE_SHARE * seconds)
-    if any(abs(pace.get(it, 0) - before.get(it, 0)) > least for it in (*_PHASES, "exchange")):
+    threshold = max(_CHANGE_SECONDS, _CHANGE_SHARE * seconds)
+    if any(abs(pace.get(it, 0) - before.get(it, 0)) > threshold for it in (*_PHASES, "exchange")):
         return True
     # Fast steps have no pace events, so there may have been some between the two.
     steps = pace["step"] - before["step"]
-    return bool(steps <= 0 or pace["time"] - before["time"] < (seconds - least) * steps)
+    return bool(steps <= 0 or pace["time"] - before["time"] < (seconds - threshold) * steps)
 
 
-def _thin(metrics: _Metrics, room: int, stays: bytearray, paced: Pacer) -> None:
+def _thin(metrics: _Metrics, room: int, stays: bytearray, throttle: Throttle) -> None:
     steps, sizes, levels = metrics.steps, metrics.sizes, metrics.levels
     ordinary, changes = Counter[int](), Counter[int]()  # the bytes of old lines, by level
     old, recent_bytes = array("q"), 0
-    for row in paced(reversed(range(len(steps)))):
+    for row in throttle(reversed(range(len(steps)))):
         if steps[row] in metrics.needed:
             continue
         if not old and recent_bytes + sizes[row] <= room // 2:
@@ -169,17 +171,17 @@ def _thin(metrics: _Metrics, room: int, stays: bytearray, paced: Pacer) -> None:
             old.append(row)
             (changes if steps[row] in metrics.changes else ordinary)[levels[row]] += sizes[row]
 
-    # Either gets the room that the other leaves.
+    # Changes and ordinary lines get half the room each, plus what the other does not use.
     room -= recent_bytes
     change_level, used = _finest(changes, max(room // 2, room - ordinary.total()))
     ordinary_level, _ = _finest(ordinary, room - used)
-    for row in paced(old):
+    for row in throttle(old):
         level = change_level if steps[row] in metrics.changes else ordinary_level
         stays[metrics.lines[row]] = levels[row] > level
 
 
 def _finest(bytes_by_level: Counter[int], room: int) -> tuple[int, int]:
-    """The lowest level above which the lines fit the room, and the bytes that those take."""
+    """Returns the lowest level above which the lines fit in `room`, and their total bytes."""
     used = 0
     for level in sorted(bytes_by_level, reverse=True):
         if used + bytes_by_level[level] > room:

@@ -1,22 +1,22 @@
-"""Tells when the run's folder is too slow to be written on the training thread."""
+"""Detects when the run's folder is too slow to be written on the training thread."""
 
 from time import monotonic
 
 # A write to the page cache takes microseconds, and one that goes to a server a round trip.
 _SLOW_SECONDS = 0.0002
-# On a busy machine any write may lose its core, but not so many in a row.
+# On a busy machine any write may be preempted, but not so many in a row.
 _SLOW_WRITES = 64
 _SHARE_OF_RUN = 0.01
 
 
 class WriteSpeed:
     def __init__(self) -> None:
-        self.is_slow = False  # for good, once it is
+        self.is_slow = False  # never reset
         self._writes = 0
         self._since = self._spent = 0.0
 
     def wrote(self, began: float) -> None:
-        """`began` is on the monotonic clock."""
+        """Counts a write that has just ended. `began` is on the monotonic clock."""
         ended = monotonic()
         if ended - began < _SLOW_SECONDS:
             self._writes = 0

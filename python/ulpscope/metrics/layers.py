@@ -41,10 +41,8 @@ class LayerEvents(Listener):
         if audit is None or (shows_fault and (context.gaps.has("compiled") or audit.lacks_counts)):
             audit = self._replay(update, shows_fault=shows_fault, otherwise=audit)
         with context.audits.charged():
-            for _, model in context.models.items():
-                context.models.add(
-                    model
-                )  # Its layers may have changed, as when adapters are added.
+            for _, model in context.models.items():  # Layers may have been added, such as adapters.
+                context.models.add(model)
             step.layer_events = events = list(audit.events(context.optimizers))
             size = sum(context.log.emit("layers", step=step.number, **it) for it in events)
             self._pace.wrote(step.number, size)

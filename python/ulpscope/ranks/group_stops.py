@@ -83,7 +83,7 @@ class GroupStops(StopCoordinator):
         return max(_SHARE_OF_TIMEOUT * self._group.timeout() - spent, 0)
 
     @contextlib.contextmanager
-    def holding(self, resume: Callable[[], None]) -> Iterator[float]:
+    def stopped(self, resume: Callable[[], None]) -> Iterator[float]:
         with self._lock:
             stop = self._own_stop if self._is_caller else self._stop
             self._held = (stop, resume)
