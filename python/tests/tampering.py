@@ -81,7 +81,7 @@ def compare_replicas_rarely(longest_stride):
 
 
 def stop_as_in_a_large_job():
-    replace("ranks.group_stops", "_MOST_TO_MEET_ON_EVERY_STEP", 0)
+    replace("ranks.group_stops", "_MAX_RANKS_FOR_STEP_BARRIER", 0)
 
 
 def record_as_in_a_large_job():

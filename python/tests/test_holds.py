@@ -103,7 +103,7 @@ def test_a_rank_that_has_passed_the_update_shows_as_held_and_can_step(start):
     (run.folder / "attached").touch()
     held = editors[0].next_event("stopped", reason="peer")
     assert (held["step"], held["frames"][0]["line"]) == (0, run.line_of("# waits"))
-    assert "cannot be looked into" in editors[0].refusal("tensors", model="Model", module="head")
+    assert "tensors are unavailable" in editors[0].refusal("tensors", model="Model", module="head")
     editors[0].call("step")
     assert editors[0].next_event("stopped", reason="pause")["step"] == 1
     assert editors[1].next_event("stopped", step=1)["reason"] == "breakpoint"

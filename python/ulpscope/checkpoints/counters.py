@@ -1,4 +1,4 @@
-"""The step that a checkpoint states, for one whose save the probe did not see."""
+"""Reads the step number from a checkpoint whose save the probe did not see."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _MAX_LISTED = 16
 
 
 def parts_of(content: object, depth: int = _MAX_DEPTH) -> Iterator[Mapping[Any, Any]]:
-    """The mapping and those nested in it, outermost first, without an optimizer's inner ones."""
+    """Yields the mapping and its nested ones, outermost first, without entering optimizer state."""
     level = [content]
     for _ in range(depth):
         parts = [part for part in level if isinstance(part, Mapping)]
@@ -36,10 +36,12 @@ def parts_of(content: object, depth: int = _MAX_DEPTH) -> Iterator[Mapping[Any, 
 
 
 def stated_step(content: object, path: str | None) -> tuple[int | None, bool]:
-    """The checkpoint's own counter, and whether it is known to count as the probe does."""
+    """Returns the checkpoint's step counter, and whether it is known to count as the probe does."""
     parts = list(parts_of(content, depth=2))
     exact = _count(frameworks.ask(Framework.saved_step, parts, path))
-    return (_first_count(parts), False) if exact is None else (exact, True)
+    counts = (_count(part.get(key)) for part in parts for key in _KEYS)
+    first = (count for count in counts if count is not None)
+    return (next(first, None), False) if exact is None else (exact, True)
 
 
 def step_in_name(path: str) -> int | None:
@@ -49,7 +51,7 @@ def step_in_name(path: str) -> int | None:
 
 
 def updates_in(optimizer_state: Mapping[str, Any]) -> int | None:
-    """How often the optimizer wrote, which leaves out skipped steps. SGD does not count."""
+    """Returns the optimizer's own step count, which omits skipped steps. SGD keeps none."""
     states = optimizer_state.get("state", {}).values()
     holders = [*states, *optimizer_state.get("param_groups", ())]
     counts = [_count(holder.get("step")) for holder in holders if isinstance(holder, Mapping)]
@@ -57,15 +59,10 @@ def updates_in(optimizer_state: Mapping[str, Any]) -> int | None:
 
 
 def reconcile(stated: int, updates: int, *, may_have_skipped: bool) -> int:
-    """A script's counter is believed only for the skipped steps that it may add."""
+    """Returns the script's counter if skipped steps explain its lead, or else `updates`."""
     # A scaler skips up to 16 steps on its way down, and few after that.
     is_plausible = may_have_skipped and updates < stated <= updates + 16 + updates // 10
     return stated if is_plausible else updates
-
-
-def _first_count(parts: list[Mapping[Any, Any]]) -> int | None:
-    counts = (_count(part.get(key)) for part in parts for key in _KEYS)
-    return next((count for count in counts if count is not None), None)
 
 
 def _count(value: object) -> int | None:

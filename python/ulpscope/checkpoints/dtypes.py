@@ -12,7 +12,7 @@ from ..observe.measure import dtype_name
 from ..observe.optimizers import parameters_of
 from ..observe.samples import evidence
 from ..observe.source import script_stack
-from ..observe.trained import other_parameters, parameter_of
+from ..observe.trained import blame_parameters
 from ..step.step import Update
 from ..step.verification import some_of
 from .log import Loads, LogReader, OptimizerLoad, float_dtypes
@@ -29,22 +29,21 @@ class ResumeChecks(LogReader):
             context.findings.report(finding)
 
     def before_update(self, update: Update) -> None:
-        log, optimizer = self._log, update.optimizer
+        log, optimizer, step = self._log, update.optimizer, update.step.number
         loads, self.is_active = log.loads_of.get(optimizer) or log.loads, bool(log.loads_of)
-        if loads and update.is_sound:
-            if state := loads.state_of(optimizer):
-                narrowed = (
-                    self._half_parameter_under_scaler(
-                        loads, optimizer, update.scaler, update.step.number
-                    )
-                    or self._narrowed_parameter(loads, update)
-                    or self._narrowed_state(state, update)
-                )
-                found = [narrowed, self._reset_scale(loads, state, update)]
-            else:
-                found = [_fresh_optimizer(loads, update)]
-            for finding in filter(None, found):
-                self.context.findings.report(finding)
+        if not (loads and update.is_sound):
+            return
+        if state := loads.state_of(optimizer):
+            narrowed = (
+                self._half_parameter_under_scaler(loads, optimizer, update.scaler, step)
+                or self._narrowed_parameter(loads, update)
+                or self._narrowed_state(state, update)
+            )
+            found = [narrowed, self._reset_scale(loads, state, update)]
+        else:
+            found = [_fresh_optimizer(loads, update)]
+        for finding in filter(None, found):
+            self.context.findings.report(finding)
 
     def _half_parameter_under_scaler(
         self, loads: Loads, optimizer: Optimizer, scaler: Any, step: int
@@ -90,10 +89,8 @@ class ResumeChecks(LogReader):
                     f"{dtype_name(saved[keys[0]])} to {dtype_name(held[keys[0]])}."
                 )
                 explanation = Explanation(kinds.RESUME_STATE_DTYPE, message)
-                finding = Finding(
-                    explanation, "checkpoint", update.step.number, loaded.stack, label
-                )
-                finding.op = "load_state_dict"
+                step, op = update.step.number, "load_state_dict"
+                finding = Finding(explanation, "checkpoint", step, loaded.stack, label, op)
                 finding.evidence = evidence(**{key: state[key] for key in keys})
                 return finding
         return None
@@ -108,9 +105,8 @@ class ResumeChecks(LogReader):
             return None
         was = f", and was {earlier:g}" if earlier else ""
         message = f"The resume did not restore the scaler: the loss scale starts at {scale:g}{was}."
-        explanation = Explanation(
-            kinds.RESUME_LOSS_SCALE, message, None, None if earlier else "info"
-        )
+        severity: kinds.Severity | None = None if earlier else "info"
+        explanation = Explanation(kinds.RESUME_LOSS_SCALE, message, severity=severity)
         return Finding(explanation, "checkpoint", update.step.number, loaded.stack)
 
 
@@ -134,9 +130,7 @@ def against_policy(
     when = "Past step 0" if is_known else "Unless this checkpoint is from step 0"
     message = f"{when}, the weights must be {policy}, but {some_of(names)} came as {found}."
     explanation = Explanation(kinds.DTYPE_POLICY, message, None, None if is_known else "warning")
-    finding = Finding(explanation, "checkpoint", step, loads.stack, parameter_of(names[0]))
-    finding.also_concerns = other_parameters(names)
-    return finding
+    return blame_parameters(names, Finding(explanation, "checkpoint", step, loads.stack))
 
 
 def _fresh_optimizer(loads: Loads, update: Update) -> Finding | None:
@@ -153,9 +147,8 @@ def _fresh_optimizer(loads: Loads, update: Update) -> Finding | None:
         "The weights were loaded from a checkpoint that has optimizer state, but "
         f"{type(optimizer).__name__} starts without it."
     )
-    explanation = Explanation(
-        kinds.RESUME_WITHOUT_STATE, message, None, None if file.is_own else "info"
-    )
+    severity: kinds.Severity | None = None if file.is_own else "info"
+    explanation = Explanation(kinds.RESUME_WITHOUT_STATE, message, severity=severity)
     return Finding(explanation, "checkpoint", update.step.number, loads.weights[-1].stack)
 
 

@@ -2,49 +2,41 @@
 
 import io
 import os
-from collections.abc import Callable
 from typing import Literal
 
-from ..core.gaps import Gaps
 from ..core.log import Json
-from ..link.events import EventLog
 from ..observe.source import script_stack
+from ..step.context import Context
 
 _MAX_PER_STEP = 256
 _MAX_LOADS = 1024
 
 
 class FileEvents:
-    def __init__(self, log: EventLog, gaps: Gaps, steps_done: Callable[[], int]) -> None:
-        self._log = log
-        self._gaps = gaps
-        self._steps_done = steps_done
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._step = self._in_step = self._loads = 0
 
     def emit(self, action: Literal["save", "load"], target: object) -> None:
+        gaps, step = self._context.gaps, self._context.optimizers.steps_done
         if action == "load":
             if is_in_dataset():  # Data sets use torch.load too, for every sample.
                 return
             self._loads += 1
             if self._loads > _MAX_LOADS:
-                self._gaps.report(
-                    "loads", f"Files loaded after the first {_MAX_LOADS} are not listed."
-                )
+                gaps.report("loads", f"Files loaded after the first {_MAX_LOADS} are not listed.")
                 return
         path = getattr(target, "name", None) if isinstance(target, io.IOBase) else target
         if not isinstance(path, str | bytes | os.PathLike):
             return  # a buffer in memory
-        step = self._steps_done()
         self._in_step = self._in_step + 1 if step == self._step else 1
         self._step = step
         if self._in_step > _MAX_PER_STEP:
-            self._gaps.report(
-                "files", f"Only the first {_MAX_PER_STEP} files of a step are listed."
-            )
+            gaps.report("files", f"Only the first {_MAX_PER_STEP} files of a step are listed.")
             return
         where = next(iter(script_stack()), None)
         absolute = os.path.abspath(os.fsdecode(path))
-        self._log.emit(
+        self._context.log.emit(
             "checkpoint",
             action=action,
             path=absolute,

@@ -21,7 +21,7 @@ from ..step.context import Context
 from ..step.step import Update
 from .log import CheckpointLog, LogReader
 
-# The second moment that a step divides by, and the first moment that it divides.
+# The state key of each second moment, and that of the first moment which it divides.
 _MOMENTS = {"exp_avg_sq": "exp_avg", "square_avg": "momentum_buffer"}
 _MIN_SHARE = 0.01
 
@@ -51,14 +51,10 @@ class FlushedState(LogReader):
             hooks.append(self._operation)
 
     def _operation(self, name: str, args: tuple[Any, ...], _kwargs: object) -> Finisher | None:
-        if (
-            self._moments is None
-            or plain_name(name) not in CASTS
-            or not isinstance(args[0], Tensor)
-        ):
+        if self._moments is None or plain_name(name) not in CASTS:
             return None
         with unseen():
-            moment = self._moments.get(args[0])
+            moment = self._moments.get(args[0]) if isinstance(args[0], Tensor) else None
         return functools.partial(self._cast, args[0], *moment) if moment else None
 
     def _cast(self, source: Tensor, label: Frame, key: str, result: Any) -> None:
@@ -76,7 +72,7 @@ class FlushedState(LogReader):
             self._report(casts, self.context.optimizers.steps_done, culprit)
 
     def before_update(self, update: Update) -> None:
-        """Looks for loaded first moments that have no second one, which training cannot make."""
+        """Looks for flushing in loaded state: second moments of zero whose first is not."""
         self._moments, self._casts, self.is_active = None, [], bool(self._log.loads_of)
         loads = self._log.loads_of.get(update.optimizer) if update.is_sound else None
         if not (loads and (loaded := loads.state_of(update.optimizer))):
@@ -121,14 +117,15 @@ class FlushedState(LogReader):
         self.context.findings.report(finding)
 
 
-def _flushed(narrowed: Tensor, witness: Tensor) -> list[Tensor]:
+def _flushed(narrowed: Tensor, reference: Tensor) -> list[Tensor]:
+    """Counts the non-zero values of `reference`: those that are zero in `narrowed`, and all."""
     with unseen():
-        now, before = values_of(narrowed), values_of(witness)
+        now, before = values_of(narrowed), values_of(reference)
         if now is None or before is None or now.shape != before.shape:
             return []
-        # Below this, the square of a gradient is zero in float32 too.
         counts = torch.zeros(2, dtype=torch.int64, device=now.device)
         for old, new in zip(pieces_of(before, like=now), pieces_of(now), strict=True):
+            # Below this, the square of a gradient is zero in float32 too.
             live = old.abs().to(now.device) > 1e-18
             counts += torch.stack([(live & (new == 0)).count_nonzero(), live.count_nonzero()])
         return list(counts)

@@ -1,11 +1,9 @@
 """The log of what the script saves and loads.
 
-Most loads are no resume: they bring a teacher, pretrained weights, or the best model for a last
-evaluation. The next line may also put right what a load did. So loads are only logged here, and
-the other files of this package judge them when training goes on.
+Most loads are not resumes: they bring a teacher, pretrained weights, or the best model for a last
+evaluation. The script may also correct a load on its next line. So loads are only logged here, and
+the other files of this package check them when training continues.
 """
-
-from __future__ import annotations
 
 import itertools
 import weakref
@@ -82,7 +80,7 @@ class Loads:
         self.weights: deque[WeightLoad] = deque(maxlen=_MAX_ENTRIES)
         self.optimizers: deque[OptimizerLoad] = deque(maxlen=_MAX_ENTRIES)
         self.heal: Json | None = None
-        self.restore: Json | None = None  # the event that has been written for them
+        self.restore: Json | None = None  # the `restore` event emitted for these loads
         self.time = 0.0  # of the latest load
         self.stack: Stack = ()  # of the load that mattered most, if any reached the trained model
         # Each of these is by parameter.
@@ -104,7 +102,7 @@ class CheckpointLog(Listener):
 
     def __init__(self, context: Context, folder: RunFolder) -> None:
         super().__init__(context)
-        self.events = FileEvents(context.log, context.gaps, lambda: context.optimizers.steps_done)
+        self.events = FileEvents(context)
         self.saved_steps = SavedSteps(folder.path)
         self.saved_fingerprints = SavedFingerprints(folder.fingerprints, folder.process)
         self.readers: list[LogReader] = []
@@ -168,9 +166,8 @@ class CheckpointLog(Listener):
         loads, state = self._entry(), saved.get("state")
         holders = [file for file in loads.files if file.has_optimizer]
         file = holders[-1] if holders and (state or not holders[-1].has_optimizer_state) else None
-        load = OptimizerLoad(
-            weakref.ref(optimizer), file, script_stack(), counters.updates_in(saved), []
-        )
+        updates = counters.updates_in(saved)
+        load = OptimizerLoad(weakref.ref(optimizer), file, script_stack(), updates, [])
         loads.optimizers.append(load)
         if state:  # Accelerate, for one, loads an empty state only to move it.
             keys = [key for group in saved["param_groups"] for key in group["params"]]

@@ -1,4 +1,4 @@
-"""Makes step numbers go on from the checkpoint that was loaded, or from a peer that sent state."""
+"""Continues the step numbers from a loaded checkpoint, or from a peer that sent its state."""
 
 import os
 
@@ -28,11 +28,9 @@ class Numbering(LogReader):
     def _renumber(self, loads: Loads, *, is_final: bool) -> None:
         context, optimizers = self.context, self.context.optimizers
         restore = restore_of(loads, optimizers)
-        if (
-            restore is None
-            or restore == loads.restore
-            or not (is_final or restore["step"] is not None)
-        ):
+        if restore is None or restore == loads.restore:
+            return
+        if restore["step"] is None and not is_final:
             return
         loads.restore = restore
         before = {"from": optimizers.steps_done if optimizers.has_stepped else None}

@@ -38,7 +38,7 @@ class SavedFingerprints:
                 old.unlink()
 
     def source_of(self, rank: int, weights: dict[str, Fingerprint]) -> Save | None:
-        """The save that half or more of these weights come from, as they are or rounded."""
+        """Returns the save that half or more of these weights come from, unchanged or rounded."""
         best, most = None, ((len(weights) - 1) // 2, len(weights))
         # Replicas leave the saving to rank 0.
         for path in [path for saver in {rank: 0, 0: 0} for path in self._newest_first(saver)]:

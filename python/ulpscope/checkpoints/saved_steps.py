@@ -1,6 +1,6 @@
 """Which step each checkpoint was saved at, for a later process of the run to look up.
 
-A file is known by its content, since scripts save under one name and then rename or copy.
+A file is identified by its content, since scripts save under one name and then rename or copy.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-# Of the start, the middle and the end. A torch archive ends in a checksum of every tensor.
+# Hashed at the start, middle and end. A torch archive ends in a checksum of every tensor.
 _SAMPLE_BYTES = 32 << 10
 _MAX_READ_BYTES = 16 << 20
 
@@ -25,7 +25,7 @@ class FileIdentity:
 
 
 def identify(target: object) -> FileIdentity | None:
-    """Of a path, an open file, a buffer, or the folder of a distributed checkpoint."""
+    """Identifies a path, an open file, a buffer, or the folder of a distributed checkpoint."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(target, io.BytesIO):
             position = target.tell()
@@ -38,9 +38,9 @@ def identify(target: object) -> FileIdentity | None:
             target = getattr(target, "name", None)
         if isinstance(target, str | bytes | os.PathLike):
             path = os.path.abspath(os.fsdecode(target))
-            telling = os.path.join(path, ".metadata") if os.path.isdir(path) else path
-            if os.path.isfile(telling):  # reading a pipe would block
-                with open(telling, "rb") as file:
+            hashed = os.path.join(path, ".metadata") if os.path.isdir(path) else path
+            if os.path.isfile(hashed):  # reading a pipe would block
+                with open(hashed, "rb") as file:
                     return FileIdentity(_digest(file), path, os.fstat(file.fileno()).st_mtime_ns)
     return None
 

@@ -14,7 +14,7 @@ from ..core.findings import Explanation, Finding
 from ..observe.fingerprint import Fingerprint, Narrow, common_rounding, difference, fingerprints
 from ..observe.optimizers import is_plain
 from ..observe.shards import local_shard
-from ..observe.trained import other_parameters, parameter_of, state_named, trained_weights
+from ..observe.trained import blame_parameters, parameter_of, state_named, trained_weights
 from ..step.context import Context
 from ..step.step import Recovery, Update
 from ..step.verification import Verification, some_of
@@ -22,13 +22,16 @@ from .dtypes import against_policy
 from .log import CheckpointLog, Loads, LogReader
 from .saved_fingerprints import Save
 
-_TENSOR_BYTES = 4096  # the least that pays for a fingerprint, however small the tensor
+_TENSOR_BYTES = 4096  # the least that a tensor counts for, since each fingerprint has a fixed cost
 _ROUNDED_FIX = "Save the weights in the dtype that they train in, beside any 16-bit export."
 
 
 @dataclass
-class _Doubt:
-    """Weights that changed after loading, as they would if the script clamps them on every step."""
+class _PendingMismatch:
+    """Weights that changed after loading. Reported only if the next step does not change them too.
+
+    A script may clamp its weights before every forward pass.
+    """
 
     finding: Finding
     verification: Verification
@@ -46,7 +49,7 @@ class Verifier(LogReader):
         self._is_saved = True  # There is nothing to save until an update has been made.
         self._least_bytes = 0  # that a save of the weights takes
         self._saved_bytes = 0.0  # since the last update
-        self._doubt: _Doubt | None = None
+        self._pending: _PendingMismatch | None = None
 
     def save_begins(self) -> None:
         if self._needs_fingerprints and self._budget.has_room:
@@ -56,7 +59,7 @@ class Verifier(LogReader):
         self.save_begins()
 
     def saved(self, target: object) -> None:
-        """Fingerprints the weights whatever the budget, once the files could have held them."""
+        """Fingerprints the weights, even over budget, once enough was saved to contain them."""
         if self._needs_fingerprints:
             self._saved_bytes, self.is_active = self._saved_bytes + _size_of(target), True
             if self._saved_bytes >= self._least_bytes:
@@ -78,10 +81,11 @@ class Verifier(LogReader):
             self._log.saved_fingerprints.add(context.identity.rank, save)
 
     def before_update(self, update: Update) -> None:
-        doubt, loads = self._doubt, self._log.loads
-        if doubt and update.step.number != doubt.finding.step:
-            if fingerprints(doubt.weights) == doubt.after_update:  # So the change is not routine.
-                doubt.verification.finding = self.context.findings.report(doubt.finding)
+        pending, loads = self._pending, self._log.loads
+        if pending and update.step.number != pending.finding.step:
+            # The weights did not change again, so the first change was not routine.
+            if fingerprints(pending.weights) == pending.after_update:
+                pending.verification.finding = self.context.findings.report(pending.finding)
             self.flush()
         if loads and loads.heal:
             update.recovery = Recovery("heal", loads.stack)
@@ -90,14 +94,14 @@ class Verifier(LogReader):
                 self._check(loads, update)
 
     def after_update(self, update: Update) -> None:
-        self._is_saved, self._saved_bytes, self.is_active = False, 0, bool(self._doubt)
-        if self._doubt:
-            self._doubt.after_update = fingerprints(self._doubt.weights)
+        self._is_saved, self._saved_bytes, self.is_active = False, 0, bool(self._pending)
+        if self._pending:
+            self._pending.after_update = fingerprints(self._pending.weights)
 
     def flush(self) -> None:
-        doubt, self._doubt = self._doubt, None
-        if doubt:
-            doubt.verification.emit(self.context.log)
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.verification.emit(self.context.log)
 
     def _check(self, loads: Loads, update: Update) -> None:
         context, policy = self.context, self.context.options.checkpoint_dtype
@@ -119,7 +123,7 @@ class Verifier(LogReader):
         loaded = {name: arrived[name] or held[name] for name in held}
         save = self._log.saved_fingerprints.source_of(context.identity.rank, loaded)
         if save is None and not loads.has_optimizer_state:
-            return  # This is a start from pretrained weights, which scripts go on to change.
+            return  # A start from pretrained weights, which scripts often modify.
         expected = save.weights if save else {name: it for name, it in arrived.items() if it}
         source = f"saved after {save.step:,} steps" if save else "loaded"
         names, compared, rounded = _compare(held, expected)
@@ -129,7 +133,7 @@ class Verifier(LogReader):
         unloaded = [n for n in unloaded if (n in names if save else parameter_of(n) in had_state)]
         # Other optimizers move the weights on purpose, as a schedule-free one does in train().
         is_strict = loads.has_optimizer_state and is_plain(type(update.optimizer))
-        came_whole, fix = False, None
+        loaded_intact, fix = False, None
         severity: kinds.Severity | None = None
 
         if unloaded:
@@ -139,38 +143,36 @@ class Verifier(LogReader):
             message = f"The resume rounded {some_of(names)} to {rounded}, from what was {source}."
             fix, severity = _ROUNDED_FIX, "warning"
         elif names:
-            came_whole = all(arrived[name] == expected[name] for name in names)
-            how = "changed after loading, from" if came_whole else "came back other than"
+            loaded_intact = all(arrived[name] == expected[name] for name in names)
+            how = "changed after loading, from" if loaded_intact else "came back other than"
             message = f"In the resume, {some_of(names)} {how} what was {source}."
-            severity = "warning" if came_whole else None
+            severity = "warning" if loaded_intact else None
         elif save and loads.has_optimizer_state:
             names, also_compared, rounded = _compare(fingerprints(state), save.state)
             compared += also_compared
             how = f"rounded to {rounded}, from" if rounded else "other than"
-            message = (
-                f"In the resume, {names and some_of(names)} came back {how} what was {source}."
-            )
+            what = names and some_of(names)
+            message = f"In the resume, {what} came back {how} what was {source}."
             is_strict &= not rounded  # 16-bit moments are a common and harmless saving.
         if not names:
             _agreement(step, compared, source, has_save=save is not None).emit(context.log)
             return
 
         explanation = Explanation(kinds.RESUME_MISMATCH, message, fix, severity)
-        finding = Finding(explanation, "checkpoint", step, loads.stack, parameter_of(names[0]))
-        finding.also_concerns = other_parameters(names)
-        # These report the same loss, with the line that caused it.
-        known = findings.since(step, "checkpoint") or findings.of_kind(
-            kinds.FLUSHED_OPTIMIZER_STATE
-        )
+        finding = blame_parameters(names, Finding(explanation, "checkpoint", step, loads.stack))
+        # An earlier finding may have reported the same loss, with the line that caused it.
+        flushed = findings.of_kind(kinds.FLUSHED_OPTIMIZER_STATE)
+        known = findings.since(step, "checkpoint") or flushed
         # At step 0 and with no optimizer state, it is fine-tuning from a 16-bit export.
-        goes_on = loads.has_optimizer_state or step > 0
-        is_fault = is_strict or (goes_on and rounded is not None and names[0] in weights)
-        told = Verification(step, "resume", "saved", "differs", message, compared, names, rounded)
-        if is_fault and came_whole and not known:
-            self._doubt = _Doubt(finding, told, {name: weights[name] for name in names})
+        is_resume = loads.has_optimizer_state or step > 0
+        is_fault = is_strict or (is_resume and rounded is not None and names[0] in weights)
+        result = Verification(step, "resume", "saved", "differs", message, compared, names, rounded)
+        if is_fault and loaded_intact and not known:
+            changed = {name: weights[name] for name in names}
+            self._pending = _PendingMismatch(finding, result, changed)
             return
-        told.finding = known or (findings.report(finding) if is_fault else None)
-        told.emit(context.log)
+        result.finding = known or (findings.report(finding) if is_fault else None)
+        result.emit(context.log)
 
 
 def _compare(

@@ -3,14 +3,13 @@
 import contextlib
 import weakref
 
-import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ..core.findings import Explanation, Finding, percent
+from ..core.findings import Explanation, percent
 from ..core.kinds import Kind
 from ..observe.measure import dtype_name, on_gradient, to_host, unseen
-from ..observe.samples import evidence, is_narrow, sample
+from ..observe.samples import is_narrow, sample
 from ..step.context import Context
 from ..step.step import Step, Update
 from .check import Check
@@ -27,7 +26,7 @@ _PARAMETERS = 8
 _MIN_ERROR = 0.01
 
 
-class _Tally:
+class _RoundingError:
     """Repeats each addition on a sample in float32, and sums what the real one rounds off."""
 
     def __init__(self, parameter: Tensor) -> None:
@@ -51,9 +50,14 @@ class _Tally:
 class NarrowAccumulation(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._tallies: list[_Tally] = []
+        self._trackers: list[_RoundingError] = []
         self._hooks: list[RemovableHandle] = []
         self._accumulates = True  # until a step shows otherwise
+
+    def reset(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._trackers, self._hooks = [], []
 
     def step_begins(self, step: Step) -> None:
         if not self._accumulates:
@@ -61,30 +65,24 @@ class NarrowAccumulation(Check):
         tensors = (tensor for _, tensor in self.context.models.tensors())
         narrow = [t for t in tensors if is_narrow(t) and t.requires_grad and t.is_leaf]
         for parameter in narrow[:: len(narrow) // _PARAMETERS + 1]:
-            self._tallies.append(tally := _Tally(parameter))
-            self._hooks.append(on_gradient(parameter, tally.add))
+            self._trackers.append(tracker := _RoundingError(parameter))
+            self._hooks.append(on_gradient(parameter, tracker.add))
 
     def before_update(self, update: Update) -> None:
         self._accumulates = len(update.step.trace.losses) > 1
-        if update.vitals.gradients_finite and self._accumulates:
-            sums = [(t, t.error, t.total) for t in self._tallies]
-            measured = [
-                (t, e.norm() / s.norm()) for t, e, s in sums if e is not None and s is not None
-            ]
-            errors = to_host([error.nan_to_num(0, 0) for _, error in measured])
-            # The middle one, since a gradient that happens to cancel has a large relative error.
-            ranked = sorted(zip(errors, range(len(errors)), strict=True))
-            if ranked and (middle := ranked[(len(ranked) - 1) // 2])[0] >= _MIN_ERROR:
-                self._report(update, measured[middle[1]][0], middle[0])
+        if not (update.vitals.gradients_finite and self._accumulates):
+            return
+        sums = [(it, it.error, it.total) for it in self._trackers]
+        ratios = {it: e.norm() / s.norm() for it, e, s in sums if e is not None and s is not None}
+        errors = to_host([ratio.nan_to_num(0, 0) for ratio in ratios.values()])
+        # Takes the median, since a gradient that happens to cancel has a large relative error.
+        ranked = sorted(zip(errors, ratios, strict=True), key=lambda pair: pair[0])
+        if ranked and (median := ranked[(len(ranked) - 1) // 2])[0] >= _MIN_ERROR:
+            self._report(update, *median)
 
-    def reset(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._tallies, self._hooks = [], []
-
-    def _report(self, update: Update, tally: _Tally, error: float) -> None:
-        parameter = tally.parameter()
-        if parameter is None or not isinstance(parameter.grad, torch.Tensor):
+    def _report(self, update: Update, error: float, tracker: _RoundingError) -> None:
+        parameter = tracker.parameter()
+        if parameter is None or parameter.grad is None:
             return
         label = self.context.models.label_of(parameter)
         message = (
@@ -93,8 +91,5 @@ class NarrowAccumulation(Check):
             f"of {label.name}."
         )
         explanation = Explanation(NARROW_ACCUMULATION, message)
-        finding = Finding(
-            explanation, "backward", update.step.number, update.step.trace.losses[-1].stack, label
-        )
-        finding.evidence = evidence(gradient=parameter.grad)
-        self.context.findings.report(finding)
+        stack = update.step.trace.losses[-1].stack
+        self.report(explanation, "backward", stack, label, gradient=parameter.grad)

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.findings import Explanation, Finding
+from ..core.findings import Explanation
+from ..core.frames import Stack
 from ..core.kinds import Kind
 from ..core.torch_internals import next_node_number
 from ..observe.operations import Finisher
-from ..observe.samples import evidence
-from ..step.context import Context
 from ..step.step import Update
 from .check import Check, FunctionCall
 
@@ -27,12 +26,12 @@ _MAX_DEPTH = 5  # nodes from a product to its weight's cast: views, a transpose,
 
 class StaleAutocastCache(Check):
     in_forward = frozenset({"linear", "conv1d", "conv2d", "conv3d", "matmul", "addmm", "mm"})
+    _first_fresh_node: int | None = None  # the first autograd node made after the last update
+    _site: Stack = ()
+    _stale: Tensor | None = None
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._first_fresh_node: int | None = None
-        self._site: tuple[Any, ...] = ()
-        self._stale: Tensor | None = None
+    def reset(self) -> None:
+        self._stale = None
 
     def before_update(self, update: Update) -> None:
         if self._stale is not None:
@@ -41,17 +40,8 @@ class StaleAutocastCache(Check):
                 f"The forward pass used autocast's cached copy of {label.name} from before the "
                 "last update, because the optimizer steps inside the autocast block."
             )
-            finding = Finding(
-                Explanation(STALE_AUTOCAST_CACHE, message),
-                "forward",
-                update.step.number,
-                self._site,
-            )
-            finding.subject, finding.evidence = label, evidence(weight=self._stale)
-            self.context.findings.report(finding)
-
-    def reset(self) -> None:
-        self._stale = None
+            explanation = Explanation(STALE_AUTOCAST_CACHE, message)
+            self.report(explanation, "forward", self._site, label, weight=self._stale)
 
     def after_update(self, update: Update) -> None:
         if not update.vitals.skipped:
@@ -72,7 +62,7 @@ class StaleAutocastCache(Check):
 
 
 def _cast_before(node: Any, number: int, depth: int) -> Tensor | None:
-    """A weight whose cast, an autograd node like any other, was made before node `number`."""
+    """Returns a weight whose cast is an autograd node older than node `number`, if any."""
     if node is None or depth == 0:
         return None
     sources = [source for source, _ in node.next_functions]

@@ -42,7 +42,7 @@ class PoisonedBuffer(Check):
             for label, now in self._before.items()
             if label in before and _was_poisoned(before[label], now)
         ]
-        # After a NaN in the loss they are among its consequences.
+        # After a NaN in the loss, that finding lists these buffers instead.
         if poisoned and not self.context.findings.first_of(kinds.NON_FINITE_KINDS):
             self._report(update, poisoned)
 
@@ -72,5 +72,4 @@ class PoisonedBuffer(Check):
 
 
 def _was_poisoned(before: Reading, now: Reading) -> bool:
-    is_bad = not (now.is_finite or now.looks_like_mask)
-    return is_bad and before.is_finite and before.shape == now.shape
+    return now.is_harmful and before.is_finite and before.shape == now.shape

@@ -6,8 +6,11 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.nn import Module
 
-from ..core.frames import Stack
+from ..core.findings import Explanation, Finding, Phase
+from ..core.frames import Frame, Stack
+from ..observe.measure import Reading
 from ..observe.operations import Finisher
+from ..observe.samples import evidence
 from ..step.context import Context
 from ..step.listener import Listener
 
@@ -25,9 +28,9 @@ class FunctionCall:
 
 
 class Check(Listener):
-    """A listener for audited steps. It hears of their updates only if the numbers were finite."""
+    """A listener for audited steps. It gets their updates only if loss and weights were finite."""
 
-    # The functions to hear of: in forward and the loss code, and from an update to the next step.
+    # The torch functions to pass to `operation`: in forward and the loss code, and between steps.
     in_forward: ClassVar[frozenset[str]] = frozenset()
     between_steps: ClassVar[frozenset[str]] = frozenset()
 
@@ -36,7 +39,7 @@ class Check(Listener):
         self.part = f"the {type(self).__name__} check"
 
     def reset(self) -> None:
-        """Drops one step's measurements. It is called once they have been judged, or cannot be."""
+        """Clears one step's measurements. It also runs before the first step."""
 
     def operation(self, call: FunctionCall) -> Finisher | None:
         """Returns what to call with the result, if anything."""
@@ -44,6 +47,21 @@ class Check(Listener):
 
     def layer_output(self, layer: Module, output: Tensor) -> None:
         """Takes the first floating-point output of a layer that has no children."""
+
+    def report(
+        self,
+        explanation: Explanation,
+        phase: Phase,
+        stack: Stack,
+        subject: Frame | None = None,
+        *,
+        op: str | None = None,
+        **tensors: Tensor | Reading,
+    ) -> None:
+        """Reports a finding on the current step, with `tensors` as its evidence."""
+        step = self.context.step.number
+        finding = Finding(explanation, phase, step, stack, subject, op, evidence(**tensors))
+        self.context.findings.report(finding)
 
 
 def place_of(stack: Stack) -> str:

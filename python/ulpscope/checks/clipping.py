@@ -1,7 +1,5 @@
 """Gradients clipped while they still hold the loss scale."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from ..core.findings import Explanation, Finding
@@ -25,37 +23,29 @@ _LARGEST_USUAL_LIMIT = 100
 _SMALLEST_USUAL_LIMIT = 0.02
 
 
-@dataclass
-class _Clip:
-    function: str
-    limit: float
-    stack: Stack
-
-
 class ClipBeforeUnscale(Listener):
     part = "the ClipBeforeUnscale check"
     is_active = False
-    _clip: _Clip | None = None
+    _clip: tuple[str, float, Stack] | None = None  # the function, its limit, and where it ran
 
     def clipped(self, function: str, limit: object, is_scaled: bool) -> None:
         if is_scaled and not isinstance(limit, Tensor):
             self.is_active = True
-            self._clip = _Clip(function, float(limit), script_stack())  # type: ignore[arg-type]
+            self._clip = (function, float(limit), script_stack())  # type: ignore[arg-type]
 
     def before_update(self, update: Update) -> None:
         clip, self._clip, scale = self._clip, None, update.vitals.loss_scale
         self.is_active = False
         if not (clip and scale and scale > 1 and update.is_sound):
             return
-        if clip.limit <= _LARGEST_USUAL_LIMIT and clip.limit / scale < _SMALLEST_USUAL_LIMIT:
+        function, limit, stack = clip
+        if limit <= _LARGEST_USUAL_LIMIT and limit / scale < _SMALLEST_USUAL_LIMIT:
             message = (
-                f"Gradients are clipped to {clip.limit:g} before unscale, while they still hold "
-                f"the loss scale of {scale:g}. The real limit is {clip.limit / scale:.3g}."
+                f"Gradients are clipped to {limit:g} before unscale, while they still hold "
+                f"the loss scale of {scale:g}. The real limit is {limit / scale:.3g}."
             )
             explanation = Explanation(CLIP_BEFORE_UNSCALE, message)
-            finding = Finding(
-                explanation, "optimizer", update.step.number, clip.stack, op=clip.function
-            )
+            finding = Finding(explanation, "optimizer", update.step.number, stack, op=function)
             if update.vitals.grad_norm and update.vitals.gradients_finite:
                 norm = update.vitals.grad_norm
                 finding.consequences = [f"The optimizer got gradients with a norm of {norm:.3g}."]

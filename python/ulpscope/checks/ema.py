@@ -1,13 +1,11 @@
 """A moving average of the weights, kept in a dtype that rounds its decay away."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.findings import Explanation, Finding, percent
-from ..core.frames import Frame, Stack
 from ..core.kinds import Kind
 from ..observe.measure import Reading, dtype_name
 from ..observe.operations import Finisher
@@ -34,7 +32,7 @@ class LostEmaUpdate(Check):
 
     def reset(self) -> None:
         self._seen = 0
-        # Multiples of `average - weight`: that weight, and the factor.
+        # Tensors that are a multiple of `average - weight`, each with that weight and the factor.
         self._gaps: ByStorage[tuple[Tensor, float]] = ByStorage()
 
     def operation(self, call: FunctionCall) -> Finisher | None:
@@ -45,13 +43,13 @@ class LostEmaUpdate(Check):
         return self._follow_gap(call) if call.name in ("add", "sub", "mul") else None
 
     def _follow_gap(self, call: FunctionCall) -> Finisher | None:
-        """`average -= (1 - decay) * (average - weight)`, over its three operations."""
+        """Tracks `average -= (1 - decay) * (average - weight)` across its three operations."""
         first, second = call.args[0], call.argument(1, "other")
         if call.name == "mul":
             if type(second) is Tensor and second.dim() == 0 and second.is_cpu:
                 second = float(second)
             gap = self._gaps.get(first) if isinstance(first, Tensor) else None
-            return self._noting(gap[0], gap[1] * second) if gap and type(second) is float else None
+            return self._track(gap[0], gap[1] * second) if gap and type(second) is float else None
         if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
             return None
         if gap := self._gaps.get(second):
@@ -60,17 +58,17 @@ class LostEmaUpdate(Check):
                 self._measure(first, gap[0], factor)
         elif call.name == "sub" and (is_narrow(first) or is_narrow(second)):
             for weight in filter(self._is_trained, (first, second)):
-                return self._noting(weight, 1.0)
+                return self._track(weight, 1.0)
         return None
 
-    def _noting(self, weight: Tensor, factor: float) -> Finisher:
+    def _track(self, weight: Tensor, factor: float) -> Finisher:
         def finish(result: Any) -> None:
             self._gaps[result] = (weight, factor)
 
         return finish
 
     def _decay(self, call: FunctionCall) -> None:
-        """`average * decay` or `lerp(average, weight, 1 - decay)`, in place or not."""
+        """Measures `average * decay` or `lerp(average, weight, 1 - decay)`, in place or not."""
         is_lerp = call.name.endswith("lerp")
         factor = call.argument(2, "weight") if is_lerp else call.argument(1, "other")
         if not isinstance(factor, float) or not 0.9 < (1 - factor if is_lerp else factor) < 1:
@@ -82,7 +80,7 @@ class LostEmaUpdate(Check):
                 self._measure(average, target if is_lerp else None, factor)
 
     def _is_average(self, tensor: Tensor) -> bool:
-        """A weight that shrinks is under weight decay, and a gradient is no average either."""
+        """Returns whether it is 16-bit and shaped like a weight, but no weight or gradient."""
         if not is_narrow(tensor):
             return False
         tensors = (other for _, other in self.context.models.tensors())
@@ -106,29 +104,23 @@ class LostEmaUpdate(Check):
         new = old.float().lerp(towards.to(old.device).float(), weight).to(old.dtype)
         due = old != towards.to(old.device)
         found = (f for f, t in self.context.models.tensors() if t.data_ptr() == average.data_ptr())
-        report = functools.partial(
-            self._report, script_stack(), next(found, None), Reading(average), 1 - weight
-        )
-        step = self.context.step.number
-        counts = [(due & (new == old)).count_nonzero(), due.count_nonzero()]
-        self.context.later(counts, functools.partial(report, step))
+        label, stack, reading = next(found, None), script_stack(), Reading(average)
+        step, decay, dtype = self.context.step.number, 1 - weight, average.dtype
 
-    def _report(
-        self, stack: Stack, label: Frame | None, average: Reading, decay: float, *numbers: float
-    ) -> None:
-        step, still, due = numbers
-        dtype = average.dtype
-        # With a faster decay, a value stands still only while it is close to its target anyway.
-        rounds_away = 1 - decay < torch.finfo(dtype).eps / 2
-        if rounds_away and due >= _MIN_VALUES and still >= _MIN_SHARE * due:
-            message = (
-                f"An EMA update with decay {decay:.6g} is lost to rounding in {dtype_name(dtype)}: "
-                f"{percent(still / due)} of the values stay as they were."
-            )
-            explanation = Explanation(LOST_EMA_UPDATE, message)
-            finding = Finding(explanation, "optimizer", int(step), stack, label)
-            finding.evidence = evidence(average=average)
-            self.context.findings.report(finding)
+        def report(still: float, due: float) -> None:
+            # With a faster decay, a value stands still only while it is close to its target anyway.
+            rounds_away = 1 - decay < torch.finfo(dtype).eps / 2
+            if rounds_away and due >= _MIN_VALUES and still >= _MIN_SHARE * due:
+                message = (
+                    f"An EMA update with decay {decay:.6g} is lost to rounding in "
+                    f"{dtype_name(dtype)}: {percent(still / due)} of the values stay as they were."
+                )
+                explanation = Explanation(LOST_EMA_UPDATE, message)
+                finding = Finding(explanation, "optimizer", step, stack, label)
+                finding.evidence = evidence(average=reading)
+                self.context.findings.report(finding)
+
+        self.context.later([(due & (new == old)).count_nonzero(), due.count_nonzero()], report)
 
 
 def _listed(operand: object) -> list[Tensor]:

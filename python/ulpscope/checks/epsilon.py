@@ -11,7 +11,6 @@ from ..core.findings import Explanation, Finding
 from ..core.frames import Stack
 from ..observe.measure import Reading, nearest_zero, values_of
 from ..observe.operations import Finisher
-from ..observe.samples import evidence
 from ..replay.guards import is_zero_in_float16
 from ..step.step import Update
 from .check import Check, FunctionCall, place_of
@@ -33,21 +32,18 @@ class FlushedEps(Check):
         harm = "and the value that it guards is zero" if smallest == 0 else "so it guards nothing"
         message = f"The epsilon {eps:g} in {place_of(stack)} is zero in float16, {harm}."
         explanation = Explanation(kinds.FLUSHED_EPS, message, severity="info" if smallest else None)
-        finding = Finding(explanation, "forward", self.context.step.number, stack, op=op)
-        finding.evidence = evidence(result=result)
-        self.context.findings.report(finding)
+        self.report(explanation, "forward", stack, op=op, result=result)
 
     def after_update(self, update: Update) -> None:
-        """Said at the next update, unless this one makes a NaN, which is then the finding."""
+        """Checks the optimizer's eps. The report is deferred, and dropped if a NaN comes first."""
         if not type(update.optimizer).__module__.startswith("torch.optim"):
             return
         for group in update.optimizer.param_groups:
             # The fused kernels compute in float32.
             if is_zero_in_float16(group.get("eps")) and not group.get("fused"):
                 trained = (p for p in group["params"] if p.grad is not None)
-                if (
-                    weight := next((p for p in trained if p.dtype == torch.float16), None)
-                ) is not None:
+                weight = next((p for p in trained if p.dtype == torch.float16), None)
+                if weight is not None:
                     report = self._optimizer_finding(update, group["eps"], weight)
                     self.context.later([], functools.partial(self.context.findings.report, report))
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.findings import Explanation, Finding, percent
+from ..core.findings import Explanation, percent
 from ..core.frames import Stack
 from ..core.kinds import Kind
 from ..observe.measure import Reading, dtype_name
 from ..observe.operations import CASTS, Finisher
-from ..observe.samples import evidence, sample
+from ..observe.samples import sample
 from .check import Check, FunctionCall, place_of
 
 FP8_RANGE = Kind(
@@ -62,11 +62,7 @@ class Fp8Range(Check):
         else:
             return
         message = f"The cast to {dtype_name(dtype)} in {place_of(stack)} {harm}."
-        finding = Finding(
-            Explanation(FP8_RANGE, message), "forward", self.context.step.number, stack
-        )
-        finding.op, finding.evidence = "to", evidence(source=source)
-        self.context.findings.report(finding)
+        self.report(Explanation(FP8_RANGE, message), "forward", stack, op="to", source=source)
 
 
 def _is_fp8(tensor: object) -> bool:

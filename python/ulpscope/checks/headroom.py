@@ -1,6 +1,5 @@
 """A layer whose output keeps growing towards its dtype's limit."""
 
-import functools
 import math
 import statistics
 
@@ -9,10 +8,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..core import kinds
-from ..core.findings import Explanation, Finding
+from ..core.findings import Explanation
 from ..core.frames import Frame, Stack
 from ..observe.measure import Reading, dtype_name, resolve
-from ..observe.samples import evidence
 from ..step.context import Context
 from ..step.step import Update
 from .check import Check
@@ -38,7 +36,7 @@ class _History:
             self._stride = max(1, (self.points[-1][0] - self.points[0][0]) // len(self.points))
 
     def steps_left(self) -> float | None:
-        """Until overflow, if the layer is heading there. Medians, so one spike is no trend."""
+        """Estimates the steps until overflow, if any. It uses medians, to ignore single spikes."""
         if len(self.points) < _MIN_POINTS:
             return None
         size = len(self.points) // 4
@@ -75,15 +73,15 @@ class LowHeadroom(Check):
                 history = self._histories.setdefault(label, _History())
                 history.add(update.step.number, math.log2(torch.finfo(reading.dtype).max / largest))
                 if (left := history.steps_left()) is not None:
-                    forecasts.append((left, functools.partial(self._finding, label, largest, left)))
-        foretold = (kinds.LOW_HEADROOM, kinds.OVERFLOW, kinds.HIDDEN_OVERFLOW)
-        if forecasts and not self.context.findings.first_of(foretold):
-            self.context.findings.report(min(forecasts, key=lambda forecast: forecast[0])[1]())
+                    forecasts.append((left, label, largest))
+        related = (kinds.LOW_HEADROOM, kinds.OVERFLOW, kinds.HIDDEN_OVERFLOW)
+        if forecasts and not self.context.findings.first_of(related):
+            self._report(*min(forecasts, key=lambda forecast: forecast[0]))
 
     def reset(self) -> None:
         self._outputs = {}
 
-    def _finding(self, label: Frame, largest: float, steps_left: float) -> Finding:
+    def _report(self, steps_left: float, label: Frame, largest: float) -> None:
         reading, stack = self._outputs[label]
         limit = torch.finfo(reading.dtype).max
         message = (
@@ -92,6 +90,4 @@ class LowHeadroom(Check):
             f"At this rate that is about {math.ceil(steps_left):,} steps away."
         )
         explanation = Explanation(kinds.LOW_HEADROOM, message)
-        finding = Finding(explanation, "forward", self.context.step.number, stack, label)
-        finding.evidence = evidence(output=reading)
-        return finding
+        self.report(explanation, "forward", stack, label, output=reading)

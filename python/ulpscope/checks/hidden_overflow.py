@@ -1,7 +1,7 @@
 """An overflow that a later operation turns into a finite, wrong value.
 
 An audit looks only at what goes into the few operations that can hide an infinity. When one is
-there, a replay tells an overflow from a mask.
+there, a replay finds out whether it is an overflow or a mask.
 """
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from ..step.context import Context
 from ..step.step import Update
 from .check import Check, FunctionCall, place_of
 
-# exp(large) stands for "as good as infinite" in a sigmoid or a tanh that is written out.
+# These overflow harmlessly in a hand-written sigmoid or tanh, so they are not reported.
 _SATURATING = {"exp", "expm1", "exp2", "cosh", "sinh"}
 
 
@@ -26,8 +26,8 @@ class HiddenOverflow(Check):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._suspects: list[tuple[Reading, Stack]] = []
         self._examined: set[object] = set()
+        self._suspects: list[tuple[Reading, Stack]] = []
 
     def operation(self, call: FunctionCall) -> None:
         operand = ABSORBERS[call.name](call.args)
@@ -53,7 +53,10 @@ class HiddenOverflow(Check):
         self._suspects.clear()
 
     def _examine(self, update: Update) -> bool:
-        """False if a call could not be looked into. Later steps are then traced as they run."""
+        """Replays the step's calls, and reports the overflows that they hide.
+
+        Returns False if a call could not be replayed. Later steps are then traced live.
+        """
         absorbed, is_complete = list(update.step.trace.loss_code.absorbed), True
         calls = [call for call in update.step.trace.calls if call.grad_enabled]
         for call in Search(update.step.trace).in_time(calls):

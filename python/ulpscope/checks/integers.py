@@ -1,4 +1,4 @@
-"""Positions and other integers that fall together in a 16-bit float."""
+"""Positions and other integers that round to the same value in a 16-bit float."""
 
 import functools
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.findings import Explanation, Finding
+from ..core.findings import Explanation
 from ..core.frames import Stack
 from ..core.kinds import Kind
 from ..observe.measure import Reading, dtype_name, values_of
 from ..observe.operations import CASTS, Finisher
-from ..observe.samples import evidence, is_narrow
+from ..observe.samples import is_narrow
 from ..replay.provenance import ByStorage
 from .check import Check, FunctionCall, place_of
 
@@ -36,7 +36,7 @@ class IntegerCollision(Check):
     in_forward = frozenset({"arange", *CASTS, *_MIXING, *_COUNTING})
 
     def reset(self) -> None:
-        # Lengths and tallies are amounts, which may be rounded.
+        # Results of counting, such as lengths. Rounding those is harmless.
         self._amounts: ByStorage[bool] = ByStorage()
 
     def operation(self, call: FunctionCall) -> Finisher:
@@ -63,7 +63,8 @@ class IntegerCollision(Check):
         first = torch.arange(min(values.numel(), _MAX_VALUES), device=values.device)
         values = values.take(first)  # since `reshape` would copy all of an expanded mask
         ordered = values.sort().values
-        # Positions run 0, 1, 2. Ids that a model casts need not, but the loss code's are targets.
+        # Positions count up by one. Other integers matter only as ids that a model casts, since
+        # those that the loss code casts are targets.
         stack = self.context.here()
         in_sequence = (values.diff() == 1).float().mean() >= 0.5
         is_in_model = any(frame.model for frame in stack)
@@ -83,13 +84,14 @@ class IntegerCollision(Check):
                 f"{source.numbers[1]:,.0f} collide into {after:,.0f} values in {dtype_name(dtype)}."
             )
             explanation = Explanation(INTEGER_COLLISION, message)
-            finding = Finding(explanation, "forward", self.context.step.number, stack, op=op)
-            finding.evidence = evidence(integers=source)
-            self.context.findings.report(finding)
+            self.report(explanation, "forward", stack, op=op, integers=source)
 
 
 def _may_hold_integers(operand: object) -> bool:
-    """Narrower integers are pixels or samples. Positions in float32 are a vector, or a batch."""
+    """Returns whether it may hold positions or ids.
+
+    Narrower integers are pixels or audio. Positions in float32 have at most two long axes.
+    """
     if not isinstance(operand, Tensor) or operand.numel() < _MIN_DISTINCT:
         return False
     if operand.dtype in (torch.int64, torch.int32):

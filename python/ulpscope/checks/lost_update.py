@@ -25,7 +25,7 @@ LOST_UPDATE = Kind(
 )
 
 _STEPS = 16
-_MIN_LOOKS = 4
+_MIN_SAMPLES = 4
 _MIN_VALUES = 8
 _MIN_SHARE = 0.75
 
@@ -35,19 +35,19 @@ class _Window:
 
     def __init__(self, step: int, start: Tensor) -> None:
         self.first_step = step
-        self.looks = 0
+        self.samples = 0
         self._start = start
         self._still = torch.ones_like(start, dtype=torch.bool)
-        self._pushes = torch.zeros_like(start, dtype=torch.int16)
+        self._update_counts = torch.zeros_like(start, dtype=torch.int16)
 
-    def look(self, weights: Tensor, pushed: Tensor) -> None:
-        self.looks += 1
+    def add(self, weights: Tensor, updated: Tensor) -> None:
+        self.samples += 1
         self._still &= weights == self._start
-        self._pushes += pushed
+        self._update_counts += updated
 
     def counts(self) -> list[Tensor]:
-        pushed = self._pushes * 2 >= self.looks
-        return [(pushed & self._still).count_nonzero(), pushed.count_nonzero()]
+        updated = self._update_counts * 2 >= self.samples
+        return [(updated & self._still).count_nonzero(), updated.count_nonzero()]
 
 
 class LostUpdate(Check):
@@ -64,23 +64,23 @@ class LostUpdate(Check):
             self._windows.clear()
             return
         with unseen():
-            ripe = [
+            complete = [
                 (parameter, self._windows.pop(parameter))
                 for group in optimizer.param_groups
                 for parameter in group["params"]
-                if is_narrow(parameter) and self._look(update, parameter, group["lr"])
+                if is_narrow(parameter) and self._sample(update, parameter, group["lr"])
             ]
-            counts = iter(to_host([count for _, window in ripe for count in window.counts()]))
+            counts = iter(to_host([count for _, window in complete for count in window.counts()]))
         lost = []
-        for parameter, window in ripe:
-            still, pushed = next(counts), next(counts)
-            if pushed >= _MIN_VALUES and still >= _MIN_SHARE * pushed:
-                lost.append((still / pushed, parameter, window))
+        for parameter, window in complete:
+            still, updated = next(counts), next(counts)
+            if updated >= _MIN_VALUES and still >= _MIN_SHARE * updated:
+                lost.append((still / updated, parameter, window))
         if lost:
             self._report(update, sorted(lost, key=lambda entry: -entry[0]))
 
-    def _look(self, update: Update, parameter: Tensor, rate: float | Tensor | None) -> bool:
-        """True once the parameter's window is long enough to judge."""
+    def _sample(self, update: Update, parameter: Tensor, rate: float | Tensor | None) -> bool:
+        """Samples a parameter, and returns whether its window is now long enough to judge."""
         if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu):
             rate = 1.0  # the optimizer's own choice, or one that would cost a sync to read
         rate = float(rate)
@@ -92,15 +92,16 @@ class LostUpdate(Check):
             self._windows.pop(parameter, None)
             return False
 
-        pushed = gradient != 0
+        updated = gradient != 0
         if isinstance(update.optimizer, torch.optim.SGD):
             # Its step follows the gradient's size, and float32 would lose a tiny one too.
-            pushed = rate * gradient.float().abs() > weights.float().abs() * 2.0**-20
+            updated = rate * gradient.float().abs() > weights.float().abs() * 2.0**-20
         if parameter not in self._windows:
             self._windows[parameter] = _Window(update.step.number, weights)
         window = self._windows[parameter]
-        window.look(weights, pushed)
-        return bool(window.looks >= _MIN_LOOKS and update.step.number - window.first_step >= _STEPS)
+        window.add(weights, updated)
+        steps: int = update.step.number - window.first_step
+        return steps >= _STEPS and bool(window.samples >= _MIN_SAMPLES)
 
     def _report(self, update: Update, lost: list[tuple[float, Tensor, _Window]]) -> None:
         labels = {id(tensor): label for label, tensor in self.context.models.tensors()}

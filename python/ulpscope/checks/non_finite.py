@@ -1,4 +1,4 @@
-"""Decides whether a step went wrong, and makes a finding of it."""
+"""Detects a step with NaN or Inf, finds the origin, and reports it."""
 
 import math
 import weakref
@@ -26,8 +26,8 @@ from ..step.listener import Listener
 from ..step.step import Fault, Step, Update
 from .weights import WeightCheck
 
-# A scaler finds its level by overflowing, and that level may honestly be far below 1.
-_HOPELESS_SCALE = 2.0**-14
+# A scaler finds its scale by overflowing, and a healthy scale may be far below 1.
+_COLLAPSED_SCALE = 2.0**-14
 
 
 class Peers(Protocol):
@@ -35,7 +35,7 @@ class Peers(Protocol):
 
     def step_failed(self, *, is_routine: bool, wants_replay: bool) -> None: ...
 
-    def echo(self, own: Finding, update: Update, *, has_seen_it: bool) -> Finding | None: ...
+    def remote_finding(self, own: Finding, update: Update, *, is_local: bool) -> Finding | None: ...
 
     def diagnosed(self, finding: Finding | None, *, ruined: bool) -> None: ...
 
@@ -49,22 +49,19 @@ class NonFinite(Listener):
         peers: Callable[[], Peers | None],
         is_awaited: Callable[[int | None, int], bool],
     ) -> None:
-        """`is_awaited` tells whether an editor would stop for a finding on a step."""
+        """`is_awaited` returns whether an editor would stop for a finding id on a step."""
         super().__init__(context)
         self._peers = peers
         self._is_awaited = is_awaited
-        self._tracing = context.tracing
         self._findings = context.findings
-        self._models = context.models
-        self._gaps = context.gaps
         self._weights = WeightCheck(context)
         self._latest: Finding | None = None
-        # After a fault that no replay could place, the next step is measured as it happens.
+        # After a fault that no replay could locate, the next step's layer ranges are taken live.
         self._wants_live_ranges = False
-        # Once the weights are ruined, every later step fails for that reason alone.
+        # Once the weights are non-finite, every later step fails for that reason alone.
         self._ruined_by: Finding | None = None
-        self._unlocated: Finding | None = None  # whose origin a live trace may yet show
-        self._reached_weights: set[int] = set()  # the ids of findings that say so already
+        self._unlocated: Finding | None = None  # a finding whose origin a live trace may yet show
+        self._reached_weights: set[int] = set()  # ids of the findings that reached the weights
         self._bad_gradients_at: int | None = None
         self._last_skip, self._skips_in_a_row = -1, 0
         self._budget = TimeBudget(up_front=SEARCH_SECONDS, share=0.01)
@@ -101,7 +98,7 @@ class NonFinite(Listener):
             self._check_unfinished_step(step.trace, self.context.step_number)
 
     def _check_weights(self, weight_norms: list[float]) -> Fault | None:
-        """Judges the previous update, whose weights have only now been read."""
+        """Checks the previous update, whose weights have only now been read."""
         damage = self._weights.read(weight_norms)
         if weight_norms and all(map(math.isfinite, weight_norms)) and not damage:
             self._ruined_by = None  # a checkpoint was loaded, or it never was so
@@ -120,7 +117,7 @@ class NonFinite(Listener):
         return fault
 
     def _check_with_ranges(self, update: Update) -> Fault | None:
-        """If an editor may stop here, the replay measures the layers too, to spare a second one."""
+        """Diagnoses a failed step. If an editor may stop here, the same replay measures layers."""
         step = update.step
         force = self._is_awaited(self._latest.id if self._latest else None, step.number)
         with self.context.replayer.auditing(force) as audits:
@@ -130,14 +127,14 @@ class NonFinite(Listener):
         return fault
 
     def _check_failed_step(self, update: Update, *, force: bool) -> Fault | None:
-        """`force` asks for the origin even when replays have used up their time."""
+        """Reports a failed step. `force` searches for its origin even over the time budget."""
         vitals, trace, peers = update.vitals, update.step.trace, self._peers()
         is_skip = vitals.skipped and (vitals.loss_finite or self._is_scaled_penalty(vitals, trace))
         is_awaited = any(call.live for call in trace.calls) and self._unlocated is not None
         may_search = force or is_awaited or self._budget.has_room
         known = self._ruined_by or (None if may_search else self._latest)
         if peers:
-            is_routine = is_skip and (vitals.loss_scale or 0) >= _HOPELESS_SCALE
+            is_routine = is_skip and (vitals.loss_scale or 0) >= _COLLAPSED_SCALE
             peers.step_failed(is_routine=is_routine, wants_replay=not (known or is_routine))
         if is_skip:
             fault = self._check_skip(update)
@@ -150,8 +147,8 @@ class NonFinite(Listener):
         return fault
 
     def _is_scaled_penalty(self, vitals: Vitals, trace: StepTrace) -> bool:
-        """A penalty on scaled gradients takes their routine overflow into the loss."""
-        if not trace.has_scaled_penalty or (vitals.loss_scale or 0) < _HOPELESS_SCALE:
+        """Returns whether a gradient penalty carried a routine scaler overflow into the loss."""
+        if not trace.has_scaled_penalty or (vitals.loss_scale or 0) < _COLLAPSED_SCALE:
             return False
         found = self._timed(Search(trace).origin)
         return not (found and found.operation) or is_scaled_overflow(found.operation)
@@ -171,22 +168,23 @@ class NonFinite(Listener):
         layer = None
         if found:
             finding = finding_for(found, step)
-            has_seen_it = not (found.operation and found.operation.unseen == "collective")
+            is_local = not (found.operation and found.operation.unseen == "collective")
         else:
             layer = _first_to_fail(update.step)
             unreduced = _last_bad_before_averaging(update.step) if vitals.loss_finite else None
             if unreduced and not layer:
-                layer = next((at for at, t in self._models.tensors() if t is unreduced()), None)
-            has_seen_it = bool(layer or unreduced or not vitals.loss_finite)
+                tensors = self.context.models.tensors()
+                layer = next((at for at, tensor in tensors if tensor is unreduced()), None)
+            is_local = bool(layer or unreduced or not vitals.loss_finite)
             facts = {"loss_finite": vitals.loss_finite, "before_reduction": bool(unreduced)}
             finding = not_found(search, trace, layer, step, update.stack, **facts)
-        if peers and (echo := peers.echo(finding, update, has_seen_it=has_seen_it)):
-            return self._report(echo)
+        if peers and (remote := peers.remote_finding(finding, update, is_local=is_local)):
+            return self._report(remote)
 
         vague = self._findings.of_kind(kinds.NON_FINITE)
         if finding.kind is kinds.NON_FINITE:
             self._wants_live_ranges = layer is None and vague is None
-            self._tracing.follow_up()
+            self.context.tracing.follow_up()
             if vague and (vague.place.module or not layer):
                 return self._recur(vague, step)
         finding.also_concerns = poisoned = self._poisoned_buffers(trace)
@@ -199,30 +197,25 @@ class NonFinite(Listener):
             self._unlocated = (fault := self._report(finding, replacing=vague)).finding
             return fault
         earlier = self._unlocated
-        # Only a step that, like that one, could not be placed by a replay stands for it.
+        # This origin explains the earlier finding only if replays failed on this step too.
         if earlier and earlier.phase == finding.phase and trace.needed_live_trace:
             self._unlocated, finding.step = None, earlier.step
-            self._tracing.end_follow_up()
+            self.context.tracing.end_follow_up()
             finding.consequences.append(f"The origin is that of step {step}, when it failed again.")
             return self._report(finding, replacing=earlier)
         return self._report(finding)
 
     def _check_skip(self, update: Update) -> Fault | None:
-        """Takes a skip for routine, unless its gradients would be non-finite at any scale."""
-        vitals, trace, step, stack = (
-            update.vitals,
-            update.step.trace,
-            update.step.number,
-            update.stack,
-        )
+        """Checks a skipped step. It is routine unless no loss scale would make it finite."""
+        vitals, trace, step = update.vitals, update.step.trace, update.step.number
         scale, search = vitals.loss_scale, Search(trace)
         if not vitals.loss_finite:
             return None
         if scale is None:  # Some frameworks skip in bfloat16 too, where no overflow is routine.
             found = self._timed(search.origin) if self._budget.has_room else None
             return self._report(finding_for(found, step)) if found else None
-        collapsed = scale < _HOPELESS_SCALE
-        if collapsed and self._latest:  # the cause of the skips has been told
+        collapsed = scale < _COLLAPSED_SCALE
+        if collapsed and self._latest:  # the cause of the skips has been reported
             return self._recur(self._latest, step)
         may_search = collapsed or self._budget.has_room or any(call.live for call in trace.calls)
         if may_search and (found := self._timed(search.origin_at_any_scale)):
@@ -233,12 +226,13 @@ class NonFinite(Listener):
             self._skips_in_a_row = self._skips_in_a_row + 1 if step == self._last_skip + 1 else 1
             self._last_skip = step
             if self._skips_in_a_row > 1 and any(call.failure for call in trace.calls):
-                self._tracing.follow_up()
+                self.context.tracing.follow_up()
             return None
         message = f"The loss scale has collapsed to {scale:.3g}, and steps are still skipped."
-        finding = Finding(Explanation(kinds.LOSS_SCALE_COLLAPSE, message), "backward", step, stack)
+        explanation = Explanation(kinds.LOSS_SCALE_COLLAPSE, message)
+        finding = Finding(explanation, "backward", step, update.stack)
         if found := self._timed(search.origin):
-            explanation, finding = finding.explanation, finding_for(found, step)
+            finding = finding_for(found, step)
             finding.consequences, finding.explanation = [finding.explanation.message], explanation
         return self._report(finding)
 
@@ -248,15 +242,15 @@ class NonFinite(Listener):
 
     def _timed(self, search: Callable[[], Blame | None]) -> Blame | None:
         with self._budget.charged():
-            return self._gaps.attempt("diagnosis", search)
+            return self.context.gaps.attempt("diagnosis", search)
 
     def _check_unfinished_step(self, trace: StepTrace, step: int) -> None:
-        """The script may have stopped at a NaN of its own accord, before any optimizer saw it."""
+        """Looks for a NaN in the last step, at which the script may have quit before any update."""
         search = Search(trace)
         bad = search.bad_loss(trace.loss_code.last_scalar)
         if bad and not self._ruined_by and (found := search.origin_of(bad)):
             # An update that was not watched may have written it, long after the true origin.
-            if found.value.role == "parameter" and self._gaps.has(NO_STEPS):
+            if found.value.role == "parameter" and self.context.gaps.has(NO_STEPS):
                 return
             finding = finding_for(found, step)
             finding.consequences = ["The script ended before this step finished."]
@@ -267,13 +261,13 @@ class NonFinite(Listener):
         return Fault(self._latest, finding.stack, is_new=self._latest is finding)
 
     def _poisoned_buffers(self, trace: StepTrace) -> list[str]:
-        """A skipped step spares the weights, but batch norm has updated its statistics by then."""
+        """Returns the buffers that turned non-finite, as batch norm's can on a skipped step."""
         names = {
             join(label.module or "", name): None
             for call in trace.calls
             if call.module is not None
             for layer in call.module.modules()
-            if (label := self._models.label(layer))
+            if (label := self.context.models.label(layer))
             for name, now in layer.named_buffers(recurse=False)
             if (before := call.buffers.get((id(layer), name))) is not None
             and Reading(before).is_finite

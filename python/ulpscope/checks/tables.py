@@ -1,6 +1,6 @@
 """A table of positions, or of angles from them, that was rounded before the step began.
 
-Whatever built it, its rows repeat exactly where a 16-bit float cannot count.
+It is recognised by its rows, which repeat exactly where a 16-bit float skips integers.
 """
 
 import functools
@@ -8,11 +8,10 @@ import functools
 import torch
 from torch import Tensor
 
-from ..core.findings import Explanation, Finding
+from ..core.findings import Explanation
 from ..core.frames import Stack
 from ..observe.measure import Reading, dtype_name, values_of
 from ..observe.operations import CASTS
-from ..observe.samples import evidence
 from ..replay.provenance import ByStorage
 from ..step.step import Step
 from .check import Check, FunctionCall, place_of
@@ -73,7 +72,4 @@ class RoundedTable(Check):
                 f"this step: its first {rows:,} positions collide into {rows - repeats:,.0f}."
             )
             fix = "Build the table in float32, and keep it out of model.to(dtype) and model.half()."
-            explanation = Explanation(INTEGER_COLLISION, message, fix)
-            finding = Finding(explanation, "forward", self.context.step.number, stack)
-            finding.evidence = evidence(table=table)
-            self.context.findings.report(finding)
+            self.report(Explanation(INTEGER_COLLISION, message, fix), "forward", stack, table=table)

@@ -29,7 +29,7 @@ GRADIENT_UNDERFLOW = Kind(
 )
 
 _SMALLEST = 2.0**-24
-# Of the non-zero values. Rounding then adds 7% error or more, beside what it flushed.
+# The RMS of the non-zero values. Below it, rounding adds 7% error or more, besides flushing.
 _MIN_RMS = 4 * _SMALLEST
 _AUDITS_RUNNING = 3
 
@@ -44,10 +44,10 @@ class _Gradient:
 class GradientUnderflow(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._gradients: list[_Gradient] = []
         self._bad_steps: list[int] = []
         self._scale_before_faults = math.inf
         self._has_blamed_fault = False
+        self._gradients: list[_Gradient] = []
 
     def layer_output(self, layer: Module, output: Tensor) -> None:
         label = self.context.models.label(layer)
@@ -58,10 +58,10 @@ class GradientUnderflow(Check):
         with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
             if gradient is not None and (values := values_of(gradient)) is not None:
                 norm = torch.linalg.vector_norm(norms([values])[0])
-                note = functools.partial(self._note, layer, Reading(values))
-                self.context.later([norm, count_nonzero(values)], note)
+                record = functools.partial(self._record, layer, Reading(values))
+                self.context.later([norm, count_nonzero(values)], record)
 
-    def _note(self, layer: Frame, reading: Reading, norm: float, nonzero: float) -> None:
+    def _record(self, layer: Frame, reading: Reading, norm: float, nonzero: float) -> None:
         self._gradients.append(_Gradient(layer, reading, norm / math.sqrt(nonzero or 1)))
 
     def before_update(self, update: Update) -> None:
@@ -71,11 +71,11 @@ class GradientUnderflow(Check):
         if not self._gradients or update.vitals.skipped:
             return
         # A zero gradient alone is normal: behind a layer that starts at zero, for one.
-        starved = [gradient for gradient in self._gradients if 0 < gradient.rms < _MIN_RMS]
+        underflowing = [gradient for gradient in self._gradients if 0 < gradient.rms < _MIN_RMS]
         if update.vitals.loss and not any(gradient.rms for gradient in self._gradients):
-            starved = self._gradients
+            underflowing = self._gradients
         zero = sum(gradient.rms == 0 for gradient in self._gradients)
-        if not starved or len(starved) + zero < len(self._gradients) / 4:
+        if not underflowing or len(underflowing) + zero < len(self._gradients) / 4:
             self._bad_steps.clear()
             return
         self._bad_steps = [*self._bad_steps[: _AUDITS_RUNNING - 1], update.step.number]
@@ -83,7 +83,7 @@ class GradientUnderflow(Check):
             return
         scale = update.vitals.loss_scale
         if fault is None or scale is None or scale >= self._scale_before_faults:
-            self._report(update, starved)
+            self._report(update, underflowing)
         elif not self._has_blamed_fault:  # a scaler backs off at each NaN, whatever its cause
             self._has_blamed_fault = True
             sentence = (
@@ -94,11 +94,11 @@ class GradientUnderflow(Check):
     def reset(self) -> None:
         self._gradients = []
 
-    def _report(self, update: Update, starved: list[_Gradient]) -> None:
+    def _report(self, update: Update, underflowing: list[_Gradient]) -> None:
         if known := self.context.findings.of_kind(GRADIENT_UNDERFLOW):
             self.context.findings.recur(known, update.step.number)
             return
-        first, scale = starved[0], update.vitals.loss_scale
+        first, scale = underflowing[0], update.vitals.loss_scale
         scaling = "There is no loss scaler" if scale is None else f"The loss scale is {scale:g}"
         size = f"are about {first.rms:.2g}" if first.rms else "are all zero"
         message = (
@@ -109,7 +109,6 @@ class GradientUnderflow(Check):
         explanation = Explanation(GRADIENT_UNDERFLOW, message)
         finding = Finding(explanation, "backward", self._bad_steps[0], stack, first.layer)
         finding.evidence = evidence(gradient=first.reading)
-        finding.other_modules = dict.fromkeys(
-            g.layer.name for g in starved if g.layer != first.layer
-        )
+        others = (it.layer.name for it in underflowing if it.layer != first.layer)
+        finding.other_modules = dict.fromkeys(others)
         self.context.findings.report(finding)

@@ -1,4 +1,4 @@
-"""Notices an update that made weights non-finite. It is read at the next step's sync."""
+"""Detects an update that made weights non-finite. Their norms are read at the next step's sync."""
 
 import math
 import weakref
@@ -15,6 +15,7 @@ from ..core.findings import Explanation, Finding
 from ..core.frames import Frame, Stack
 from ..observe.measure import Reading, dtype_name, is_opaque, resolve
 from ..observe.optimizers import parameters_of
+from ..observe.samples import evidence
 from ..observe.vitals import Vitals, norms
 from ..step.context import Context
 from ..step.step import Update
@@ -31,8 +32,8 @@ class WeightCheck:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._update: _Written | None = None
-        self._met: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # Those whose last checked update, with the state that they have now, came out finite.
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Optimizers whose last checked update was finite, and that have loaded no state since.
         self._proven: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # Parameters known to be non-finite. Some are so on purpose, such as a CRF's transitions.
         self._had_nan = WeakIdKeyDictionary()
@@ -40,12 +41,12 @@ class WeightCheck:
         self._bad_norms = weakref.WeakKeyDictionary()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._met:
-            self._met.add(optimizer)
+        if optimizer not in self._seen:
+            self._seen.add(optimizer)
             self._newly_bad(optimizer)
-            self._own_up_to_opaque_tensors(optimizer)
+            self._report_opaque_tensors(optimizer)
 
-    def _own_up_to_opaque_tensors(self, optimizer: Optimizer) -> None:
+    def _report_opaque_tensors(self, optimizer: Optimizer) -> None:
         tensors = (t for p in parameters_of(optimizer) for t in (p, p.grad) if t is not None)
         if classes := {type(t).__name__ for t in tensors if is_opaque(t)}:
             self._context.gaps.report(
@@ -100,20 +101,15 @@ class WeightCheck:
         label = next((label for label, t in self._context.models.tensors() if t is parameter), None)
         state = {k: v for k, v in optimizer.state.get(parameter, {}).items() if torch.is_tensor(v)}
         tensors = {label.name if label else "parameter": parameter, **state}
-        readings = {str(name): Reading(tensor, thorough=True) for name, tensor in tensors.items()}
-        return Finding(
-            _explain(optimizer, parameter, label, len(broken) - 1),
-            "optimizer",
-            update.step,
-            update.stack,
-            subject=label,
-            op=f"{type(optimizer).__name__}.step",
-            evidence=[{"name": name, **reading.summary()} for name, reading in readings.items()],
-        )
+        explanation = _explain(optimizer, parameter, label, len(broken) - 1)
+        finding = Finding(explanation, "optimizer", update.step, update.stack, label)
+        finding.op = f"{type(optimizer).__name__}.step"
+        finding.evidence = evidence(**{str(name): tensor for name, tensor in tensors.items()})
+        return finding
 
 
 def _must_stay_finite(optimizer: Optimizer, vitals: Vitals) -> bool:
-    """In float32 and within these bounds, no step of Adam or SGD can overflow or divide by zero."""
+    """Returns whether a float32 Adam or SGD step is in bounds that rule out NaN and overflow."""
 
     def is_within(value: object, low: float, high: float) -> bool:
         return isinstance(value, int | float) and low <= value < high
@@ -147,7 +143,4 @@ def _explain(optimizer: Optimizer, weight: Tensor, label: Frame | None, others: 
             f"{wrote}: its eps of {eps:g} is zero in {dtype}, so it divided by zero (0/0 where "
             "there was no gradient).",
         )
-    return Explanation(
-        kinds.NON_FINITE_UPDATE,
-        f"{wrote}, although the gradients were finite.",
-    )
+    return Explanation(kinds.NON_FINITE_UPDATE, f"{wrote}, although the gradients were finite.")

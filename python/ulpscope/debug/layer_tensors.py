@@ -61,7 +61,7 @@ class LayerTensors(Listener):
         live, self._live = self._live, []
         for request, capture in live:
             with self._replayer.forced(by_user=True):
-                if capture.was_called or _call_holding(capture, trace) is None:
+                if capture.calls or _call_holding(capture, trace) is None:
                     _answer(request, functools.partial(self._pack, request, capture, trace, step))
                 else:  # inside compiled code, where no call is seen
                     self.send_replayed([request], trace, step, backward=True)
@@ -104,7 +104,7 @@ class LayerTensors(Listener):
     ) -> bytes:
         call = _call_holding(capture, trace)
         has_gradient = any(weight.grad is not None for weight in capture.layer.parameters())
-        if call is None and has_gradient and not capture.was_called:
+        if call is None and has_gradient and not capture.calls:
             note = _UNSEEN
         if call and capture.failing_arguments:
             wide = self._replayer.in_float32(call, capture.layer, capture.failing_arguments)

@@ -53,4 +53,4 @@ class LayerEvents(Listener):
         calls = [trace.suspect] if shows_fault and trace.suspect else list(trace.calls)
         for call in calls[-_MAX_REPLAYED_CALLS:]:
             self.context.replayer.observe(call, audit, backward=update.vitals.loss_finite)
-        return audit if audit.heard_calls else otherwise or audit
+        return audit if audit.saw_calls else otherwise or audit

@@ -1,27 +1,27 @@
 """One step's dtypes and ranges, layer by layer."""
 
-from __future__ import annotations
-
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from ..core.frames import Frame
 from ..core.log import Json
-from .experts import Routing
+from .experts import GroupedProduct, group_sizes
 from .float8 import recipe_of
-from .measure import Reading, combine, dtype_name, on_gradient, resolve, unseen
+from .measure import Reading, dtype_name, on_gradient, resolve, unseen
 from .models import Models, layers_of
 from .nested import floats_in, numbered, tensors_in
-from .operations import CASTS, plain_name
+from .operations import CASTS, Finisher, plain_name
 from .optimizers import Optimizers
+from .samples import evidence
 from .source import calling_line
 
 _MAX_TENSORS = 4  # of a layer's inputs, and of its outputs
@@ -50,7 +50,7 @@ class _Layer:
     inputs: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))
     outputs: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))
     gradients: list[Reading] = field(default_factory=list)
-    routing: Routing = field(default_factory=Routing)
+    expert_offsets: Tensor | None = None  # of its first grouped product in this step
     product_dtype: torch.dtype | None = None
     widest_dtype: torch.dtype | None = None
 
@@ -64,20 +64,20 @@ class _Layer:
 
 
 class Audit:
-    """Hears of module calls, live or replayed, and sums them up in `layers` events.
+    """Observes module calls, live or replayed, and summarises them in `layers` events.
 
-    Counting NaN and Inf is dear on a GPU, and looking first would be a sync. So an audit may be
-    given `troubled`, the layers where earlier ones met any. It counts only there, and adds to them.
+    Counting NaN and Inf is slow on a GPU, and checking for them first would sync. So if `counted`
+    is given, only its layers are counted, and layers with non-finite values are added to it.
     """
 
     def __init__(
         self,
         models: Models,
-        troubled: weakref.WeakSet[Module] | None = None,
+        counted: weakref.WeakSet[Module] | None = None,
         charged: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         self._models = models
-        self._troubled = troubled
+        self._counted = counted
         self._charged = charged
         self._layers: dict[int, _Layer] = defaultdict(_Layer)
         self._open: list[tuple[Module, int]] = []
@@ -86,9 +86,9 @@ class Audit:
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         layer = self._layers[id(module)]
         layer.calls += 1
-        layer.is_counted = self._troubled is None or module in self._troubled
+        layer.is_counted = self._counted is None or module in self._counted
         layer.called_at = layer.called_at or calling_line()
-        # Now, since the layer may overwrite them.
+        # Inputs are read now, since the layer may overwrite them.
         self._open.append((module, self._read(layer, layer.inputs, args)))
 
     def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
@@ -102,13 +102,14 @@ class Audit:
 
     def operation(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Callable[[Any], None] | None:
-        """The compute dtype is that of a layer's products; with none, the widest that it used."""
+    ) -> Finisher | None:
+        """Records a layer's compute dtype: that of its matmuls, or else the widest that it used."""
         name = plain_name(name)
         if not self._open or name in _NOT_ARITHMETIC:
             return None
         layer = self._layers[id(self._open[-1][0])]
-        layer.routing.operation(name, args, kwargs)
+        if layer.expert_offsets is None and (product := GroupedProduct.of(name, args, kwargs)):
+            layer.expert_offsets = product.offsets
 
         def finish(result: object) -> None:
             for tensor in floats_in(result)[:1]:
@@ -120,7 +121,7 @@ class Audit:
         return finish
 
     @property
-    def heard_calls(self) -> bool:
+    def saw_calls(self) -> bool:
         return bool(self._layers)
 
     @property
@@ -133,7 +134,7 @@ class Audit:
         return readings
 
     def first_to_fail(self) -> Frame | None:
-        """The first layer that made NaN or +inf of finite inputs, at the line that called it."""
+        """Returns the first layer that turned finite inputs into NaN or +inf, at its call site."""
         self._resolved()
         for key, label in self._finished.items():
             layer = self._layers[key]
@@ -142,7 +143,7 @@ class Audit:
         return None
 
     def events(self, optimizers: Optimizers) -> Iterator[Json]:
-        """One for each model that ran or, where no call could be seen, for each model."""
+        """Yields an event for each model that ran, or for every model if no call was seen."""
         models = [(name, list(layers_of(model))) for name, model in self._models.items()]
         ran = [(n, layers) for n, layers in models if any(id(m) in self._layers for _, m in layers)]
         for name, layers in ran or models:
@@ -152,32 +153,31 @@ class Audit:
             for own in stored:
                 own.count_non_finite()
             resolve(reading for own in stored for reading in own.readings())
-            yield {
-                "model": name,
-                "layers": [
-                    {
-                        "module": path,
-                        "recipe": recipe_of(module),
-                        **self._calls_json(module),
-                        **own.to_json(),
-                    }
-                    for (path, module), own in zip(layers, stored, strict=True)
-                ],
-            }
+            described = [
+                {
+                    "module": path,
+                    "recipe": recipe_of(module),
+                    **self._calls_json(module),
+                    **own.to_json(),
+                }
+                for (path, module), own in zip(layers, stored, strict=True)
+            ]
+            yield {"model": name, "layers": described}
 
     def _calls_json(self, module: Module) -> Json:
         layer = self._layers.get(id(module))
         if layer is None:
             return {}
-        if self._troubled is not None and not all(r.is_finite for r in layer.readings()):
-            self._troubled.add(module)
-        # A container's own operations are glue, such as a residual sum.
+        if self._counted is not None and not all(r.is_finite for r in layer.readings()):
+            self._counted.add(module)
+        # A container's own operations, such as a residual sum, do not set its compute dtype.
         is_leaf = not module._modules
         compute = layer.product_dtype or (layer.widest_dtype if is_leaf else None)
+        offsets = layer.expert_offsets
         return {
             **layer.called_at,
             "compute": compute and dtype_name(compute),
-            "tokensPerExpert": layer.routing.tokens_per_expert(),
+            "tokensPerExpert": None if offsets is None else group_sizes(offsets),
             "inputs": _named("input", layer.inputs),
             "outputs": _named("output", layer.outputs),
             "outputGradient": _combined(layer.gradients) if layer.gradients else None,
@@ -202,74 +202,60 @@ class Audit:
 
 
 def _any_bad(slots: dict[int, list[Reading]]) -> bool:
-    return any(not (r.is_finite or r.looks_like_mask) for slot in slots.values() for r in slot)
+    return any(reading.is_harmful for slot in slots.values() for reading in slot)
 
 
 def _combined(readings: list[Reading]) -> Json:
-    return combine([reading.summary() for reading in readings])
+    """Returns one summary for several calls of a layer, with the dtype and shape of the first."""
+    summaries = [reading.summary() for reading in readings]
+    combined = dict(summaries[0])
+    for key, merge in (("min", min), ("max", max), ("nan", sum), ("inf", sum)):
+        if known := [summary[key] for summary in summaries if key in summary]:
+            combined[key] = merge(known)
+    return combined
 
 
 def _named(stem: str, slots: dict[int, list[Reading]]) -> list[Json]:
     return [{"name": numbered(stem, i), **_combined(slots[i])} for i in sorted(slots)]
 
 
-class _StoredReading:
-    """Quick at first: the tensor is still there, should it need a second look."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.reading = Reading(tensor)
-
-    def summary(self, divisor: float = 1.0) -> Json:
-        return self.reading.summary(divisor)
-
-
 class _Stored:
     """A layer's own parameters, with their gradients and optimizer state, and its buffers."""
 
     def __init__(self, module: Module, optimizers: Optimizers) -> None:
-        self._readings: list[_StoredReading] = []
         self._parameters = [
-            (
-                name,
-                self._read(parameter),
-                None if parameter.grad is None else self._read(parameter.grad),
-                optimizers.gradient_scale(parameter),
-                {key: self._read(t) for key, t in optimizers.state_of(parameter).items()},
-            )
-            for name, parameter in module.named_parameters(recurse=False)
-            if not torch.nn.parameter.is_lazy(parameter)
+            (name, it, it.grad, optimizers.gradient_scale(it), optimizers.state_of(it))
+            for name, it in module.named_parameters(recurse=False)
+            if not is_lazy(it)
         ]
-        self._buffers = {
-            name: self._read(buffer)
-            for name, buffer in module.named_buffers(recurse=False)
-            if not torch.nn.parameter.is_lazy(buffer)
-        }
+        buffers = module.named_buffers(recurse=False)
+        self._buffers = {name: it for name, it in buffers if not is_lazy(it)}
+        self._tensors = list(self._buffers.values())
+        for _, parameter, gradient, _, state in self._parameters:
+            self._tensors += [parameter, *state.values(), *([] if gradient is None else [gradient])]
+        self._readings = {id(tensor): Reading(tensor) for tensor in self._tensors}
 
-    def _read(self, tensor: Tensor) -> _StoredReading:
-        self._readings.append(_StoredReading(tensor))
-        return self._readings[-1]
-
-    def readings(self) -> list[Reading]:
-        return [stored.reading for stored in self._readings]
+    def readings(self) -> Iterable[Reading]:
+        return self._readings.values()
 
     def count_non_finite(self) -> None:
-        for stored in self._readings:
-            if stored.reading.lacks_counts:
-                stored.reading = Reading(stored.tensor, thorough=True)
+        """Reads again, thoroughly, each tensor whose quick reading found a NaN or an infinity."""
+        for tensor in self._tensors:
+            if self._readings[id(tensor)].lacks_counts:
+                self._readings[id(tensor)] = Reading(tensor, thorough=True)
 
     def to_json(self) -> Json:
+        readings = self._readings
         parameters = [
             {
                 "name": name,
-                **value.summary(),
-                "gradient": gradient and gradient.summary(divisor=scale),
-                "state": _listed(state),
+                **readings[id(parameter)].summary(),
+                "gradient": None if grad is None else readings[id(grad)].summary(divisor=scale),
+                "state": self._listed(state),
             }
-            for name, value, gradient, scale, state in self._parameters
+            for name, parameter, grad, scale, state in self._parameters
         ]
-        return {"parameters": parameters or None, "buffers": _listed(self._buffers)}
+        return {"parameters": parameters or None, "buffers": self._listed(self._buffers)}
 
-
-def _listed(readings: dict[str, _StoredReading]) -> list[Json] | None:
-    return [{"name": name, **reading.summary()} for name, reading in readings.items()] or None
+    def _listed(self, tensors: dict[str, Tensor]) -> list[Json] | None:
+        return evidence(**{name: self._readings[id(it)] for name, it in tensors.items()}) or None

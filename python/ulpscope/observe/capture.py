@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +17,7 @@ from .float8 import recipe_of, stored_values
 from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map, product_behind
 from .measure import Reading, dtype_name, on_gradient, unseen, values_of
 from .nested import floats_in, numbered
-from .operations import OperationWatch, plain_name
+from .operations import Finisher, OperationWatch, plain_name
 from .optimizers import Optimizers
 from .safetensors import safetensors_bytes
 
@@ -55,18 +54,12 @@ class _Call:
         shape = None if source is output else output.shape
 
         def add_gradient(gradient: Tensor | None) -> None:
-            with (
-                contextlib.suppress(Exception),
-                unseen(gradient),
-            ):  # it runs inside the user's backward
+            # It runs inside the user's backward, so it must not raise.
+            with contextlib.suppress(Exception), unseen(gradient):
                 if gradient is not None:
                     self.add("output.grad", gradient.reshape(shape) if shape else gradient)
 
         on_gradient(source, add_gradient)
-
-    def add_map(self, found: LinearMap | None) -> None:
-        if found:
-            self.maps.append(found)
 
     def is_finite(self, stem: str) -> bool:
         named = [t for name, t in self.tensors.items() if name.startswith(stem)]
@@ -74,11 +67,11 @@ class _Call:
 
 
 class Capture:
-    """Hears of module calls, live or replayed. Keeps the layer's first, or its first to fail."""
+    """Keeps the tensors of a layer's first call, live or replayed, or of its first failing one."""
 
     def __init__(self, layer: Module) -> None:
         self.layer = layer
-        self._calls = 0
+        self.calls = 0
         self._kept: _Call | None = None
         self._open: list[tuple[_Call, tuple[Any, ...]]] = []
         self._watch = OperationWatch(self._operation)
@@ -86,18 +79,14 @@ class Capture:
             self._has_experts = any(p.ndim == 3 for p in layer.parameters(recurse=False))
 
     @property
-    def was_called(self) -> bool:
-        return self._calls > 0
-
-    @property
     def failing_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         return self._kept.failing_arguments if self._kept else None
 
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if module is self.layer:
-            self._calls += 1
+            self.calls += 1
             call = _Call()
-            if self._calls <= _MAX_CALLS and not self.failing_arguments:
+            if self.calls <= _MAX_CALLS and not self.failing_arguments:
                 _add_all(call, "input", floats_in(args))
             self._open.append((call, args))
             if self._has_experts and self._kept is None:
@@ -108,7 +97,7 @@ class Capture:
             return
         self._watch.stop()
         call, args = self._open.pop()
-        if self._calls > _MAX_CALLS or self.failing_arguments:
+        if self.calls > _MAX_CALLS or self.failing_arguments:
             return
         outputs = floats_in(output)
         _add_all(call, "input", floats_in(kwargs), first=len(call.tensors))
@@ -123,18 +112,20 @@ class Capture:
             inputs = floats_in((args, kwargs))
             if is_linear(module) and inputs and outputs:
                 call.autocast = _autocast_of(inputs[0])
-                call.add_map(linear_map(module, inputs[0], outputs[0]))
+                if found := linear_map(module, inputs[0], outputs[0]):
+                    call.maps.append(found)
 
     def _operation(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Callable[[Any], None] | None:
+    ) -> Finisher | None:
         product = GroupedProduct.of(plain_name(name), args, kwargs)
         if product is None or not self._open or len(self._open[-1][0].maps) >= _MAX_MAPS:
             return None
 
         def finish(output: Tensor) -> None:
             with contextlib.suppress(Exception):  # it runs inside the user's forward
-                self._open[-1][0].add_map(grouped_map(self.layer, product, output))
+                if found := grouped_map(self.layer, product, output):
+                    self._open[-1][0].maps.append(found)
 
         return finish
 
@@ -142,9 +133,8 @@ class Capture:
         wide = next(iter(floats_in(output)), None)
         narrow = self._kept.tensors.get("output") if self._kept else None
         if self._kept and wide is not None and narrow is not None and Reading(wide).is_finite:
-            note = (
-                f"The same call made again in float32: what {dtype_name(narrow.dtype)} had to hold."
-            )
+            dtype = dtype_name(narrow.dtype)
+            note = f"The same call made again in float32: what {dtype} had to hold."
             self._kept.add("output.fp32", wide, note)
 
     def to_bytes(self, step: int, optimizers: Optimizers, note: str | None, facts: Json) -> bytes:
@@ -154,9 +144,9 @@ class Capture:
         notes = [note] if note else []
         if self._kept is None and not note:
             notes.append("This layer was not called on this step, so it has no input or output.")
-        if self._calls > 1:
+        if self.calls > 1:
             which = "first that failed" if call.failing_arguments else "first"
-            notes.append(f"The layer ran {self._calls} times. This is the {which}.")
+            notes.append(f"The layer ran {self.calls} times. This is the {which}.")
 
         parameters = list(self.layer.named_parameters())
         sent = size = 0
@@ -165,9 +155,8 @@ class Capture:
                 break
             call.add(name, parameter)
             if parameter.grad is not None:
-                call.add(
-                    f"{name}.grad", parameter.grad, _scaled(optimizers.gradient_scale(parameter))
-                )
+                scaling = _scaled(optimizers.gradient_scale(parameter))
+                call.add(f"{name}.grad", parameter.grad, scaling)
             size += 2 * min(parameter.numel(), MAX_VALUES) * parameter.element_size()
             sent += 1
         if sent < len(parameters):
@@ -215,7 +204,7 @@ def _scaled(scale: float) -> str:
 
 
 def _sample(values: Tensor) -> tuple[Tensor, str]:
-    """Evenly spaced rows, and the row with the largest value, which sets a tensorwise scale."""
+    """Samples evenly spaced rows, plus the one with the amax, which sets a tensorwise scale."""
     width = values.shape[-1] if values.shape[-1] <= MAX_VALUES // 2 else 1
     rows = values.reshape(-1, width)
     count = MAX_VALUES // width - 1

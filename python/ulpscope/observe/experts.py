@@ -23,7 +23,7 @@ class GroupedProduct:
 
     @staticmethod
     def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> GroupedProduct | None:
-        """`name` is the operation's plain name."""
+        """Returns the operands, if the operation with this plain name is a grouped product."""
         if name not in _GROUPED or len(args) < 2:
             return None
         operands = (args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
@@ -41,17 +41,3 @@ def group_sizes(offsets: Tensor) -> list[int]:
     with unseen():
         ends = offsets.tolist()
     return [max(0, end - start) for start, end in itertools.pairwise([0, *ends])]
-
-
-class Routing:
-    """How one layer's first grouped product of a step shared out its tokens."""
-
-    def __init__(self) -> None:
-        self._offsets: Tensor | None = None
-
-    def operation(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._offsets is None and (product := GroupedProduct.of(name, args, kwargs)):
-            self._offsets = product.offsets
-
-    def tokens_per_expert(self) -> list[int] | None:
-        return None if self._offsets is None else group_sizes(self._offsets)

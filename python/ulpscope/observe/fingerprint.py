@@ -1,4 +1,4 @@
-"""A few bytes that tell whether two tensors hold the same values, and if not, how they differ.
+"""Fingerprints: a few bytes that show whether two tensors are equal, and if not, how they differ.
 
 They are computed where the tensor lives, from this rank's shard, and come to the host together.
 """
@@ -32,7 +32,7 @@ _NARROW: dict[Narrow, tuple[int, float]] = {"bfloat16": (16, 2.0**-133), "float1
 
 
 def fingerprints(tensors: Mapping[K, Tensor]) -> dict[K, Fingerprint]:
-    """With one transfer from each device. Tensors with no values here are left out."""
+    """Fingerprints tensors with one transfer per device. Those with no local values are omitted."""
     by_device: dict[torch.device, dict[K, tuple[list[Tensor], Tensor]]] = defaultdict(dict)
     prints = {}
     with unseen(), torch.no_grad():
@@ -60,8 +60,8 @@ def _measure(flat: Tensor) -> tuple[list[Tensor], Tensor]:
 
 
 def _hash(values: Tensor) -> Tensor:
-    """Integer sums wrap and commute, so every device and thread count gives the same one."""
-    if values.dtype == torch.float64:  # what float32 cannot hold of it adds nothing if it is zero
+    """Hashes the bits. Integer sums wrap and commute, so device and thread count do not matter."""
+    if values.dtype == torch.float64:  # equals the float32 hash if float32 holds every value
         return _hash(values.float()) + 3 * _hash((values - values.float()).float())
     words = values.float().view(torch.int32)
     while len(words) > _FACTORS:
@@ -75,7 +75,7 @@ def _hash(values: Tensor) -> Tensor:
 
 @functools.cache
 def _factors(device: torch.device) -> Tensor:
-    """Odd and unrelated. They come from no generator, whose state belongs to the trainer."""
+    """Returns odd pseudo-random factors, without touching the trainer's random generator."""
     mixed = torch.arange(1, _FACTORS + 1, device="cpu") * 0x2545F4914F6CDD1D
     mixed = (mixed ^ (mixed >> 29)) * 0x5851F42D4C957F2D
     return ((mixed ^ (mixed >> 32)) | 1).to(device)
@@ -87,13 +87,13 @@ def samples_of(fingerprint: Fingerprint) -> tuple[float, ...]:
 
 
 def fits(fingerprint: Fingerprint, dtype: Narrow) -> bool:
-    """Whether every value lacks the low bits that the dtype does. A linear hash lacks them too."""
+    """Returns whether all values fit the dtype. If so, their low bits and the hash's are zero."""
     words = [fingerprint[:16], *(fingerprint[i : i + 8] for i in range(16, len(fingerprint), 8))]
     return all(int(word, 16) % (1 << _NARROW[dtype][0]) == 0 for word in words)
 
 
 def difference(copy: Fingerprint, original: Fingerprint) -> Difference | None:
-    """None if they are the same. A dtype if `copy` is `original` rounded, or cut, to it."""
+    """Returns None if equal, the dtype if `copy` is a rounded or truncated `original`."""
     if copy == original:
         return None
     pairs = list(zip(samples_of(copy), samples_of(original), strict=False))
@@ -105,14 +105,14 @@ def difference(copy: Fingerprint, original: Fingerprint) -> Difference | None:
 
 
 def common_rounding(differences: list[Difference]) -> Narrow | None:
-    """The dtype that explains them all. What fits bfloat16 fits float16's fraction as well."""
+    """Returns the dtype that explains all differences. bfloat16's fraction fits float16's too."""
     if not differences or "other" in differences:
         return None
     return "float16" if "float16" in differences else "bfloat16"
 
 
 def relative_gap(one: Fingerprint, other: Fingerprint) -> float:
-    """Among the sampled values: the largest difference, over the largest magnitude."""
+    """Returns the largest difference between the samples, over their largest magnitude."""
     pairs = list(zip(samples_of(one), samples_of(other), strict=False))
     size = max(max(abs(a), abs(b)) for a, b in pairs)
     gap = max(abs(a - b) for a, b in pairs) / size if size else 0.0

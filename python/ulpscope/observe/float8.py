@@ -32,7 +32,7 @@ def stored_values(tensor: Tensor) -> Tensor:
 
 
 def recipe_of(module: Module) -> str | None:
-    """Such as "fp8 rowwise". The names are those of the Check page's ranking."""
+    """Returns the layer's recipe, such as "fp8 rowwise", named as on the Check page."""
     for name in _torchao_classes(module):
         if name == "Float8Linear":
             return _float8_recipe(getattr(module, "config", None))
@@ -59,7 +59,7 @@ def _torchao_classes(value: object) -> list[str]:
 
 
 def _float8_recipe(config: object) -> str:
-    """A layer keeps no recipe name, only how it casts each operand of each product."""
+    """Infers the recipe from how each operand is cast, since the layer keeps no recipe name."""
     operands = ("input", "weight", "grad_output", "weight_for_grad_input")
     for_weight = ("input_for_grad_weight", "grad_output_for_grad_weight")
     casts = [_cast(getattr(config, f"cast_config_{it}", None)) for it in operands + for_weight]
@@ -77,9 +77,8 @@ def _float8_recipe(config: object) -> str:
 
 def _cast(config: object) -> str:
     kind = _enum_value(config, "scaling_type")
-    return (
-        (_enum_value(config, "scaling_granularity") or "tensorwise") if kind == "dynamic" else kind
-    )
+    granularity = _enum_value(config, "scaling_granularity") or "tensorwise"
+    return granularity if kind == "dynamic" else kind
 
 
 def _mx_recipe(config: object) -> str:

@@ -1,7 +1,7 @@
 """Each layer's amax and routing on recent audited steps, for delayed scaling and MoE charts."""
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable
 
 from ..core.log import Json
@@ -12,16 +12,15 @@ _MAX_ENTRIES = 128  # for each layer
 
 class History:
     def __init__(self) -> None:
-        self._layers: dict[tuple[str, str], deque[Json]] = defaultdict(
-            lambda: deque(maxlen=_MAX_ENTRIES)
-        )
+        self._layers: dict[tuple[str, str], deque[Json]] = {}
 
     def add(self, step: int, events: Iterable[Json]) -> None:
-        """Takes the step's `layers` events, so it costs no measurement of its own."""
+        """Records a step from its `layers` events, with no further measurement."""
         for event in events:
             for layer in event["layers"]:
                 if entry := _entry(layer):
-                    entries = self._layers[event["model"], layer["module"]]
+                    key = (event["model"], layer["module"])
+                    entries = self._layers.setdefault(key, deque(maxlen=_MAX_ENTRIES))
                     if not entries or entries[-1]["step"] != step:
                         entries.append({"step": step, **entry})
 

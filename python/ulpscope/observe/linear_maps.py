@@ -97,7 +97,7 @@ def _is_transposed(layer: Module) -> bool:
 
 
 def product_behind(output: Tensor) -> Tensor:
-    """The tensor on which to wait for a linear layer's gradient.
+    """Returns the tensor to hook for a linear layer's output gradient.
 
     With a batch dimension the output is a view of the product, and a view loses its hooks to a
     later in-place operation, such as ReLU(inplace=True).
@@ -110,7 +110,7 @@ def product_behind(output: Tensor) -> Tensor:
 
 
 def linear_map(layer: Module, x: Tensor, output: Tensor) -> LinearMap | None:
-    """None if this process holds only a shard of the weight, or none of its values."""
+    """Captures a linear layer's operands. Returns None if the weight is sharded or unreadable."""
     with unseen():
         weight: Any = layer._parameters.get("weight", vars(layer).get("weight"))
         values, weights = _readable(x), None if weight is None else _readable(weight)
@@ -139,7 +139,7 @@ def grouped_map(layer: Module, product: GroupedProduct, output: Tensor) -> Linea
 
 
 def _name_of(layer: Module, weights: Tensor) -> str:
-    """The parameter of which `weights` is a view, or failing that, of which it may be a cast."""
+    """Names the parameter that `weights` is a view of or, failing that, may be a cast of."""
     stacks = [(name, stored_values(it)) for name, it in layer.named_parameters() if it.ndim == 3]
     views = [name for name, it in stacks if it.data_ptr() == weights.data_ptr()]
     alike = [name for name, it in stacks if sorted(it.shape) == sorted(weights.shape)]
@@ -152,7 +152,7 @@ def _readable(tensor: Tensor) -> Tensor | None:
 
 
 def _spaced(size: int, room: int) -> Tensor:
-    """Every index below `size` if they fit in `room`, or else evenly spaced runs of them."""
+    """Returns every index below `size` if they fit in `room`, or else evenly spaced runs."""
     indices = torch.arange(size, device="cpu")
     room = max(room, 1)
     if size <= room:

@@ -26,10 +26,10 @@ _HOST_PIECE, _DEVICE_PIECE = 1 << 18, 1 << 22
 
 @contextlib.contextmanager
 def unseen(operand: Tensor | None = None) -> Iterator[None]:
-    """Hides the probe's arithmetic from modes. Selective checkpointing, for one, counts ops.
+    """Hides the probe's operations from torch modes, such as selective checkpointing's op counter.
 
-    That also bypasses a subclass such as DTensor, and a kernel would then read a null pointer. So
-    compute only on what `values_of` gives, or else name the `operand`.
+    It also bypasses subclasses such as DTensor, whose kernels would then read a null pointer. So
+    compute only on what `values_of` returns, or pass the tensor as `operand`.
     """
     needs_dispatch = operand is not None and dispatches_itself(operand)
     hidden = contextlib.nullcontext if needs_dispatch else without_dispatch_modes
@@ -48,7 +48,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    """A dense float tensor that holds its own values, as nearly all do. Cheap to ask."""
+    """Returns whether it is a plain dense float tensor with values, as nearly all are."""
     return (
         type(tensor) in _PLAIN
         and tensor.dtype in _COMMON
@@ -72,12 +72,12 @@ def are_alike(tensors: list[Tensor]) -> bool:
 
 
 def is_opaque(tensor: Tensor) -> bool:
-    """Its class keeps the values in a form that the probe does not know."""
+    """Returns whether it is a subclass that stores its values in a form unknown to the probe."""
     return dispatches_itself(stored_values(local_shard(tensor)))
 
 
 def contents_of(tensor: Tensor) -> Tensor:
-    """The floats inside an opaque tensor, such as a jagged batch, or fp8 codes without their scale.
+    """Returns the floats inside an opaque tensor, such as a jagged batch or unscaled fp8 codes.
 
     They are not its values, but they are NaN where those are, so a NaN can be followed through.
     """
@@ -88,9 +88,9 @@ def contents_of(tensor: Tensor) -> Tensor:
         names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
         parts = [part for name in names if isinstance(part := getattr(wrapper, name), Tensor)]
         largest = max(parts, key=Tensor.numel, default=None)
-        return (
-            tensor if largest is None or not largest.is_floating_point() else contents_of(largest)
-        )
+        if largest is None or not largest.is_floating_point():
+            return tensor
+        return contents_of(largest)
 
 
 def dispatches_itself(tensor: Tensor) -> bool:
@@ -128,15 +128,15 @@ def values_of(tensor: Tensor, *, widens: bool = True) -> Tensor | None:
 class Reading:
     """A tensor's dtype, shape and range. It does not keep the tensor alive.
 
-    A quick reading costs one pass. It tells whether there is a NaN or an infinity, but then not
-    how many, nor the range of the other values. A thorough one tells all.
+    A quick reading costs one pass, and shows whether there is a NaN or an infinity. A thorough one
+    also counts them, and gives the range of the finite values.
     """
 
     __slots__ = ("_numbers", "_pending", "dtype", "shape")
 
     def __init__(self, tensor: Tensor, *, thorough: bool = False) -> None:
         """On a GPU, `thorough` takes ten passes and as many kernels, whatever the tensor holds."""
-        # The lowest and highest value; a survey adds the same of the finite ones, and counts.
+        # [min, max], then if thorough: [finite min, finite max, NaN count, Inf count].
         self._numbers: list[float] = []
         self._pending: Sequence[Tensor] = ()
         with unseen():
@@ -146,7 +146,7 @@ class Reading:
             if values is None:
                 return
             self._pending = _extremes(values)
-            # Looking costs no sync on a CPU, and spares nearly every survey.
+            # On a CPU, checking first costs no sync, and nearly always saves the counting.
             if thorough and values.is_floating_point() and not (values.is_cpu and self.is_finite):
                 self._pending = [*self._pending, *_survey(values)]
 
@@ -162,7 +162,7 @@ class Reading:
 
     @property
     def lacks_counts(self) -> bool:
-        """It was quick, and met a NaN or an infinity."""
+        """Whether it found a NaN or an infinity, but did not count them."""
         return len(self.numbers) == 2 and not self.is_finite
 
     @property
@@ -223,7 +223,7 @@ def to_host(scalars: Sequence[Tensor]) -> list[float]:
 def pieces_of(values: Tensor, like: Tensor | None = None) -> Iterator[Tensor]:
     """Views that cover a tensor, each small enough for temporaries of its size not to matter.
 
-    With `like`, they are cut as that tensor's are, though it be on another device.
+    With `like`, they are split as that tensor would be, even if it is on another device.
     """
     most = _HOST_PIECE if (values if like is None else like).is_cpu else _DEVICE_PIECE
     if values.numel() <= most:
@@ -236,7 +236,7 @@ def pieces_of(values: Tensor, like: Tensor | None = None) -> Iterator[Tensor]:
 
 
 def count_nonzero(values: Tensor) -> Tensor:
-    """In pieces, since on CUDA torch's own takes nine bytes for each value."""
+    """Counts in pieces, since on CUDA torch's own allocates nine bytes for each value."""
     return torch.stack([part.count_nonzero() for part in pieces_of(values)]).sum()
 
 
@@ -246,12 +246,12 @@ def nearest_zero(values: Tensor) -> Tensor:
 
 
 def _extremes(values: Tensor) -> tuple[Tensor, ...]:
-    """`aminmax` takes one pass, but first copies a tensor that is not contiguous."""
+    """Returns the min and max. It avoids the copy that `aminmax` makes of a strided tensor."""
     if values.element_size() == 1 and values.is_floating_point():
         ends = torch.stack([end for part in pieces_of(values) for end in part.float().aminmax()])
         return tuple(ends.aminmax())
     if not values.is_contiguous():
-        # In the order of memory, and without the dimensions that only repeat, most tensors are.
+        # Most become contiguous with dimensions in memory order, and broadcast ones dropped.
         layout = zip(values.stride(), values.shape, strict=True)
         dimensions = sorted(((step, n) for step, n in layout if step), reverse=True)
         values = values.as_strided([n for _, n in dimensions], [step for step, _ in dimensions])
@@ -278,14 +278,5 @@ def _survey(values: Tensor) -> list[Tensor]:
 
 
 def _short(number: float) -> float:
-    """Nine digits tell any two float32 values apart, and halve the record."""
+    """Rounds to nine digits, which keeps float32 values distinct and halves the record."""
     return number if isinstance(number, int) else float(f"{number:.9g}")
-
-
-def combine(summaries: Sequence[Json]) -> Json:
-    """One summary for several calls of a layer, with the dtype and shape of the first."""
-    combined = dict(summaries[0])
-    for key, merge in (("min", min), ("max", max), ("nan", sum), ("inf", sum)):
-        if known := [summary[key] for summary in summaries if key in summary]:
-            combined[key] = merge(known)
-    return combined

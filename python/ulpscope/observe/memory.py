@@ -15,7 +15,7 @@ class Usage:
 
 
 def usage(device: torch.device) -> Usage | None:
-    """By torch's allocator, or resident memory for the host. None where the system won't say."""
+    """Returns the usage of torch's allocator, or the host's resident memory. None if unknown."""
     if device.type == "cpu":
         return _resident()
     backend = torch.get_device_module(device)

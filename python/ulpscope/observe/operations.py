@@ -1,4 +1,4 @@
-"""Sees the torch functions that live code calls.
+"""Observes the torch functions that live code calls.
 
 It is a function mode, above autograd and autocast, so the same kernels run in the same order. A
 dispatch mode would not do: under one, torch takes other formulas for some operations.
@@ -26,7 +26,7 @@ OperationHook = Callable[[str, tuple[Any, ...], dict[str, Any]], Finisher | None
 class OperationWatch(TorchFunctionMode):
     def __init__(self, hook: OperationHook) -> None:
         self._hook = hook
-        self.function: Any = None  # the one of which the listener is being told
+        self.function: Any = None  # the one that is being passed to the hook
         self.is_on = False
         self.is_installed = False  # It may be on torch's stack, even if it is muted.
 
@@ -47,7 +47,7 @@ class OperationWatch(TorchFunctionMode):
         return result
 
     def start(self) -> None:
-        """Does nothing under a mode that it does not know, which may be tracing."""
+        """Installs the mode, unless an unknown mode is active, since that one may be tracing."""
         if FUNCTION_MODES.missing:
             return
         self.is_on = False
@@ -59,7 +59,7 @@ class OperationWatch(TorchFunctionMode):
             self.is_on = self.is_installed = True
 
     def stop(self) -> None:
-        """Called from the listener, this only mutes it; torch then puts the mode back."""
+        """Removes the mode. Inside the hook it only mutes it, since torch then puts it back."""
         self.is_on = False
         stack = [] if FUNCTION_MODES.missing else function_modes()
         if self in stack:
@@ -68,7 +68,7 @@ class OperationWatch(TorchFunctionMode):
 
 
 def is_being_recorded() -> bool:
-    """A trace or a CUDA graph would take in the probe's work, and a sync would end the capture."""
+    """Returns whether a JIT trace or CUDA graph is recording, so the probe must not run ops."""
     jit: Any = torch.jit  # its types leave this function out
     return jit.is_tracing() or is_capturing_graph()
 

@@ -32,7 +32,7 @@ def innermost(optimizer: Any) -> Optimizer:
 
 
 def is_dry_run(optimizer: Optimizer) -> bool:
-    """It steps over meta or fake tensors, which have no values, as memory estimators do."""
+    """Returns whether it steps over meta or fake tensors, as memory estimators do."""
     shards = map(local_shard, parameters_of(optimizer))
     empty = (shard.is_meta or type(shard).__name__ == "FakeTensor" for shard in shards)
     return next(empty, False) and all(empty)
@@ -40,7 +40,7 @@ def is_dry_run(optimizer: Optimizer) -> bool:
 
 class Optimizers:
     def __init__(self) -> None:
-        self.steps_done = 0  # with the one whose update has begun
+        self.steps_done = 0  # includes a step whose update has begun
         self.has_stepped = False
         self._lately_in_a_step: deque[int] = deque([1], maxlen=2)
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -56,7 +56,7 @@ class Optimizers:
             self._built_since_step.add(optimizer)
 
     def built(self) -> list[Optimizer]:
-        """Those in use, which have state, come last."""
+        """Returns the fully constructed optimizers. Those with the most state come last."""
         built = [optimizer for optimizer in self._known if hasattr(optimizer, "param_groups")]
         return sorted(built, key=lambda optimizer: len(optimizer.state))
 
@@ -93,7 +93,7 @@ class Optimizers:
         return self.steps_done - 1, len(self._in_this_step) - 1
 
     def begin(self, scaler: Any, scale: float | None) -> None:
-        """Until `end`, gradients and state may be asked about."""
+        """Begins an update. `gradient_scale` and `state_of` are valid until `end`."""
         self._scaler, self.loss_scale = scaler, 1.0 if scale is None else scale
 
     def end(self) -> None:
@@ -127,7 +127,7 @@ class Optimizers:
 
 
 def scale_of(scaler: Any) -> Tensor:
-    """On its device, since `get_scale` is a sync."""
+    """Returns the loss scale as a tensor on its device, since `get_scale` would sync."""
     scale: Tensor | None = None if SCALER.missing else scaler._scale
     return torch.tensor(scaler.get_scale(), device="cpu") if scale is None else scale
 
@@ -141,7 +141,7 @@ def found_inf_flags(scaler: Any, optimizer: Optimizer) -> list[Tensor] | None:
 
 
 def has_unscaled_any(scaler: Any) -> bool:
-    """True where that is unknown, so that no clipping is blamed."""
+    """Returns whether `unscale_` has run. True if unknown, so that clipping is not blamed."""
     if SCALER.missing:
         return True
     return any(state["stage"].name != "READY" for state in scaler._per_optimizer_states.values())

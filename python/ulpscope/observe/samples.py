@@ -1,4 +1,4 @@
-"""Small pieces of evidence about a tensor."""
+"""Samples and summaries of tensors, for the checks and their findings."""
 
 import torch
 from torch import Tensor

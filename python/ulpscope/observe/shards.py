@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """Any other tensor is returned as it is. Gathering the rest would be a collective."""
+    """Returns a DTensor's local shard without a collective, or any other tensor unchanged."""
     if not hasattr(type(tensor), "to_local"):
         return tensor
     # Not `to_local` itself, which may run an operation on a shard that is a subclass in turn.

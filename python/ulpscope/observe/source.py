@@ -50,7 +50,7 @@ def script_stack() -> Stack:
 
 
 def calling_line() -> Json:
-    """From a hook: the `file` and `line` that called into torch, unless the probe itself did."""
+    """Returns the `file` and `line` that called into torch, or nothing if the probe did."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_PROBE):
         frame = frame.f_back
@@ -88,7 +88,7 @@ def module_stack(
 
 
 def within(inner: Stack, outer: Stack) -> Stack:
-    """`inner` called from `outer`, which gives its line to the frames that have none."""
+    """Joins two stacks. Frames of `inner` that have no line get that of the caller in `outer`."""
     return (*(f if f.file or not outer else f.at(outer[0]) for f in inner), *outer)
 
 

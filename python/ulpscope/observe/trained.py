@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..core import frameworks
+from ..core.findings import Finding
 from ..core.frames import Frame
 from ..core.frameworks import Framework
 from .models import Models
@@ -46,10 +47,13 @@ def parameter_of(name: str) -> Frame:
     return Frame(path, model=model, module=path)
 
 
-def spoken(name: str) -> str:
-    """As in `head.weight`, or `head.weight's exp_avg`."""
+def display_name(name: str) -> str:
+    """Formats a name for a message, as in `head.weight` or `head.weight's exp_avg`."""
     return "'s ".join(name.split(_SEPARATOR)[1:])
 
 
-def other_parameters(names: list[str]) -> list[str]:
-    return list({parameter_of(name).name: None for name in names})[1:]
+def blame_parameters(names: list[str], finding: Finding) -> Finding:
+    """Makes the first name's parameter the finding's subject, and lists the others on it."""
+    finding.subject = parameter_of(names[0])
+    finding.also_concerns = list({parameter_of(name).name: None for name in names})[1:]
+    return finding

@@ -1,1 +1,1 @@
-"""A job of many processes: their side channel, their stops, and whether they agree."""
+"""Distributed jobs: the store that ranks share, job-wide stops, and replica comparison."""

@@ -1,23 +1,23 @@
-"""Makes findings and verifications of the comparisons within one set of replicas."""
+"""Turns the comparisons within one replica set into findings and verifications."""
 
 from dataclasses import dataclass
 
 from ..core import kinds
-from ..core.findings import Explanation, Finding, Findings
+from ..core.findings import Explanation, Finding
 from ..core.frames import Stack
-from ..link.events import EventLog
 from ..observe.fingerprint import Narrow, fits
-from ..observe.trained import other_parameters, parameter_of
+from ..observe.trained import blame_parameters, parameter_of
+from ..step.context import Context
 from ..step.step import MissedAveraging, Recovery
 from ..step.verification import Verification, some_of
 from .averaging import Averaging
 from .exchange import Comparison, Fingerprints
 from .groups import Member
-from .verdict import Mismatch, is_odd, mismatch, own_mismatch
+from .verdict import Mismatch, is_outlier, mismatch, own_mismatch
 
 # Steps under no_sync() after which a script that has not averaged its weights is not going to.
 _LONGEST_LOCAL_STRETCH = 2048
-_SHORTEST_TELLING_STRETCH = 16  # at the end of a run
+_FINAL_LOCAL_STRETCH = 16  # the same limit, for a run that has ended
 _NARROW: tuple[Narrow, ...] = ("bfloat16", "float16")
 
 
@@ -29,36 +29,32 @@ class _Unverified:
 
 
 class Drift:
-    def __init__(self, averaging: Averaging, findings: Findings, log: EventLog) -> None:
+    def __init__(self, averaging: Averaging, context: Context) -> None:
         self._averaging = averaging
-        self._findings = findings
-        self._log = log
-        self._unverified: _Unverified | None = None
+        self._findings = context.findings
+        self._log = context.log
+        self.unverified: _Unverified | None = None  # a recovery that awaits its comparison
         self._agreed_at: int | None = None  # a step, before its update
         self._agreements = 0
         self._finding: Finding | None = None  # while the replicas differ
-        # Peers that have reported their own difference, whose cause later updates would hide.
-        self._odd_ones: set[Member] = set()
-        self._excused: tuple[Mismatch, Comparison, MissedAveraging] | None = None
-
-    @property
-    def awaits_verdict(self) -> bool:
-        return self._unverified is not None
+        # Peers that report their own mismatch. Later updates would hide which side caused it.
+        self._outliers: set[Member] = set()
+        self._local_mismatch: tuple[Mismatch, Comparison, MissedAveraging] | None = None
 
     def recovered(self, recovery: Recovery, step: int, prints: Fingerprints) -> None:
-        self._unverified = _Unverified(recovery, step, prints)
+        self.unverified = _Unverified(recovery, step, prints)
 
     def judge(self, comparison: Comparison, order: list[Member], site: Stack) -> None:
         own, peers, step = comparison.own, comparison.peers, comparison.step
-        pending = self._unverified if self._unverified and own.has_recovered else None
+        pending = self.unverified if self.unverified and own.has_recovered else None
         if not peers:
             return
         differing = [m for peer in peers if (m := mismatch(own, peer))]
-        self._odd_ones -= {peer.owner for peer in peers if not is_odd(peer, own)}
-        found = own_mismatch(own, [p for p in peers if p.owner not in self._odd_ones], order)
+        self._outliers -= {peer.owner for peer in peers if not is_outlier(peer, own)}
+        found = own_mismatch(own, [p for p in peers if p.owner not in self._outliers], order)
         if found is None:
             if not self._finding:
-                self._odd_ones.update(peer.owner for peer in peers if is_odd(peer, own))
+                self._outliers.update(peer.owner for peer in peers if is_outlier(peer, own))
             if len(differing) < len(peers):
                 self._agreed(comparison, pending, [m.peer for m in differing])
             elif pending:  # and the peer reports it
@@ -70,41 +66,42 @@ class Drift:
             self._findings.recur(self._finding, step)
             return
         if (local := self._averaging.local_step) and local.step < step and not pending:
-            self._excused = (found, comparison, local)
+            self._local_mismatch = (found, comparison, local)
             self._report_local(_LONGEST_LOCAL_STRETCH)
             return
         if pending is None:
-            self._report(self._drifted(found, comparison, self._averaging.mistake, site))
+            finding = self._drifted(found, comparison, self._averaging.mistake, site)
+            self._finding = self._findings.report(finding)
             return
 
         finding = _badly_recovered(found, comparison, pending, site)
         if earlier := self._findings.since(pending.step, "checkpoint"):  # a load that lost values
             self._findings.add_consequence(earlier, finding.explanation.message)
+            self._finding = earlier
         else:
-            self._report(finding)
-        self._finding = earlier or self._finding
+            self._finding = self._findings.report(finding)
         self._verify(pending, found, finding.explanation.message, self._finding)
 
     def finish(self) -> None:
-        self._report_local(_SHORTEST_TELLING_STRETCH)
-        if pending := self._unverified:
+        self._report_local(_FINAL_LOCAL_STRETCH)
+        if pending := self.unverified:
             message = "No other replica's fingerprints could be compared with this one's."
             after = pending.recovery.kind
             Verification(pending.step, after, "replicas", "unverified", message).emit(self._log)
 
     def _agreed(
-        self, comparison: Comparison, pending: _Unverified | None, odd: list[Fingerprints]
+        self, comparison: Comparison, pending: _Unverified | None, outliers: list[Fingerprints]
     ) -> None:
         own, step = comparison.own, comparison.step
-        # A difference in the optimizer's state shows only where that was looked at.
+        # Only a comparison that includes the optimizer's state can clear a finding.
         if self._finding and own.state is not None:
             self._findings.add_consequence(self._finding, f"They agreed again on step {step}.")
             self._finding = None
-        self._agreed_at, self._excused = step, None
+        self._agreed_at, self._local_mismatch = step, None
         self._averaging.replicas_agreed(step)
         self._agreements += 1
         if pending or self._agreements.bit_count() == 1:
-            same = [peer for peer in comparison.peers if peer not in odd]
+            same = [peer for peer in comparison.peers if peer not in outliers]
             count = len(own.weights) + len((own.state or {}).keys() & (same[0].state or {}).keys())
             titles = ", ".join(sorted(prints.owner.title for prints in (own, *same)))
             titles = " and ".join(titles.rsplit(", ", 1))
@@ -112,31 +109,24 @@ class Drift:
             at, after = (pending.step, pending.recovery.kind) if pending else (step, "routine")
             Verification(at, after, "replicas", "same", message, count).emit(self._log)  # type: ignore[arg-type]
             if pending:
-                self._unverified = None
+                self.unverified = None
 
     def _verify(
         self, pending: _Unverified, found: Mismatch, message: str, finding: Finding | None
     ) -> None:
-        self._unverified = None
-        Verification(
-            pending.step,
-            pending.recovery.kind,
-            "replicas",
-            "differs",
-            message,
-            found.compared,
-            found.names,
-            _rounding(found, pending),
-            finding,
-        ).emit(self._log)
+        self.unverified = None
+        step, after = pending.step, pending.recovery.kind
+        details = (found.compared, found.names, _rounding(found, pending), finding)
+        Verification(step, after, "replicas", "differs", message, *details).emit(self._log)
 
     def _report_local(self, stretch: int) -> None:
-        if not self._excused or self._finding or self._averaging.is_by_hand:
+        if not self._local_mismatch or self._finding or self._averaging.is_by_hand:
             return
-        found, comparison, missed = self._excused
+        found, comparison, missed = self._local_mismatch
         if comparison.step - missed.step < stretch:
             return
-        self._report(self._drifted(found, comparison, missed, (), severity="warning"))
+        finding = self._drifted(found, comparison, missed, (), severity="warning")
+        self._finding = self._findings.report(finding)
 
     def _drifted(
         self,
@@ -158,13 +148,10 @@ class Drift:
         explanation = Explanation(kinds.REPLICA_DRIFT, what)
         if found.rounded:
             explanation = Explanation(kinds.LOSSY_TRANSFER, _rounded(own, found, found.rounded))
-        finding = _naming(found, Finding(explanation, "optimizer", step, site))
+        finding = blame_parameters(found.names, Finding(explanation, "optimizer", step, site))
         if agreed is not None:
             finding.consequences = [f"They were the same before step {agreed}'s update."]
         return finding
-
-    def _report(self, finding: Finding) -> None:
-        self._finding = self._findings.report(finding)
 
 
 def _badly_recovered(
@@ -174,18 +161,20 @@ def _badly_recovered(
     fix = "Restore every replica from the same step, with its optimizer state."
     if rounded := _rounding(found, pending):
         message = _rounded(own, found, rounded)
-        explanation = Explanation(
-            kinds.LOSSY_TRANSFER, f"{after} {message[0].lower()}{message[1:]}"
-        )
+        message = f"{after} {message[0].lower()}{message[1:]}"
+        explanation = Explanation(kinds.LOSSY_TRANSFER, message)
     else:
         message = f"{after} the replicas have diverged: {_differs(own, found)}"
         explanation = Explanation(kinds.REPLICA_DRIFT, message, fix)
     stack = pending.recovery.stack or site
-    return _naming(found, Finding(explanation, "checkpoint", pending.step, stack))
+    return blame_parameters(found.names, Finding(explanation, "checkpoint", pending.step, stack))
 
 
 def _rounding(found: Mismatch, pending: _Unverified) -> Narrow | None:
-    """Updates hide the rounding, so a late comparison goes by the weights as they arrived."""
+    """Returns the dtype that a recovery rounded the weights to, if any.
+
+    Updates hide the rounding, so a late comparison uses the weights as they were loaded.
+    """
     arrived, theirs = pending.prints.weights, found.peer.weights
     names = [name for name in found.names if name in arrived]
     if found.rounded or not names or not 0 < found.gap < 2**-6:
@@ -210,9 +199,3 @@ def _rounded(own: Fingerprints, found: Mismatch, dtype: Narrow) -> str:
         f"{own.owner.title[0].upper()}{own.owner.title[1:]} holds {some_of(found.names)} rounded "
         f"to {dtype}, while {found.peer.owner.title} kept full precision, so the replicas diverge."
     )
-
-
-def _naming(found: Mismatch, finding: Finding) -> Finding:
-    finding.subject = parameter_of(found.names[0])
-    finding.also_concerns = other_parameters(found.names)
-    return finding

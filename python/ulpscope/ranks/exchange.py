@@ -1,7 +1,7 @@
-"""Brings this replica's fingerprints together with its peers', off the training thread.
+"""Exchanges fingerprints between replicas, off the training thread.
 
-Up to three replicas, the witnesses, publish theirs, and every replica compares its own with those.
-That outvotes one bad witness, and costs a rank the same however large the job is.
+Up to three reference replicas publish theirs, and every replica compares its own with those. Two
+good references outvote a bad one, and the cost per rank does not grow with the job.
 """
 
 import threading
@@ -15,12 +15,12 @@ from ..observe.fingerprint import Fingerprint
 from .groups import Member
 from .stores import Store
 
-WITNESSES = 3
+REFERENCES = 3
 
 _KEPT_BYTES = 4 << 20
 _KEPT_AT_LEAST, _KEPT_AT_MOST = 8, 512
 _WAIT_SECONDS = 60.0
-_NEVER = 1 << 62  # as a tick
+_LAST_TICK = 1 << 62
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Fingerprints:
     collectives: int | None
     has_recovered: bool
     weights: dict[str, Fingerprint]
-    state: dict[str, Fingerprint] | None  # the optimizer's, where it was looked at
+    state: dict[str, Fingerprint] | None  # the optimizer's, if it was fingerprinted
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Exchange:
         self._name = name
         self._me = me
         self.members = members
-        self.always_publishes = False  # where a replica may become a witness at any time
+        self.always_publishes = False  # for elastic jobs, where any replica may become a reference
         self._lock = threading.Lock()
         self._unsent: deque[Comparison] = deque(maxlen=_KEPT_AT_MOST)
         self._waiting: deque[Comparison] = deque(maxlen=_KEPT_AT_MOST)
@@ -71,23 +71,24 @@ class Exchange:
         """Tells the peers not to wait for any later comparison."""
         self.poll()
         if self._published:
-            self._store.put(self._key(self._me, "head"), _NEVER)
+            self._store.put(self._key(self._me, "head"), _LAST_TICK)
 
     def poll(self, *, give_up: bool = False) -> None:
         if not self.is_busy:
             return
         with self._lock:
-            witnesses = self.members()[:WITNESSES]
+            references = self.members()[:REFERENCES]
             while self._unsent:
-                if self.always_publishes or self._me in witnesses:
+                if self.always_publishes or self._me in references:
                     self._publish(self._unsent[0])
                 self._waiting.append(self._unsent.popleft())
-            others = [member for member in witnesses if member != self._me]
+            others = [member for member in references if member != self._me]
             heads = [self._store.get(self._key(member, "head")) for member in others]
             while self._waiting:
                 oldest = self._waiting[0]
                 have_passed = others and all(h is not None and h >= oldest.tick for h in heads)
-                if not (have_passed or give_up or _has_waited(oldest)):
+                is_overdue = time.monotonic() - oldest.taken_at > _WAIT_SECONDS
+                if not (have_passed or give_up or is_overdue):
                     break
                 found = (self._read(member, oldest.tick) for member in others)
                 oldest.peers = [p for p in found if p and p.collectives == oldest.own.collectives]
@@ -103,12 +104,8 @@ class Exchange:
             self._store.remove(self._published.popleft())
 
     def _read(self, member: Member, tick: int) -> Fingerprints | None:
-        note: Any = self._store.get(self._key(member, tick))
-        return Fingerprints(member, *note) if note else None
+        value: Any = self._store.get(self._key(member, tick))
+        return Fingerprints(member, *value) if value else None
 
     def _key(self, member: Member, suffix: object) -> str:
         return f"prints-{self._name}-{member.key}-{suffix}"
-
-
-def _has_waited(comparison: Comparison) -> bool:
-    return time.monotonic() - comparison.taken_at > _WAIT_SECONDS

@@ -1,10 +1,11 @@
-"""Stops all ranks together, and lets them go on together, before any collective times out.
+"""Stops and resumes all ranks together, before any collective times out.
 
-The board has one `call`, which holds while its `stop` is the number in `stops-ended`. A thread of
-each rank reads it. A rank that has passed the point of the stop cannot be held there, so the ranks
-first meet wherever they can know that a stop may come: on a non-finite step, on the step after a
-stop, and at the tick that the note `gather` names. A rank that may stop for a cause that it alone
-can see renews that note at each meeting.
+A rank requests a stop by writing the store's `call` key, which a thread on each rank polls. The
+request is active while its `stop` number equals the value of `stops-ended`.
+
+A rank that has passed the update can no longer pause there. So the ranks first wait at a barrier
+wherever a stop is foreseeable: on a non-finite step, on the step after a stop, and at the tick in
+the `gather` key. A rank with a stop condition of its own renews that key at each barrier.
 """
 
 import contextlib
@@ -22,60 +23,61 @@ from .lagging import LaggingRank
 
 _SHARE_OF_TIMEOUT = 0.8
 _BEAT_SECONDS = 1.0
-_SILENT_SECONDS = 15.0  # after which the rank that called the stop counts as dead
-_MOST_TO_MEET_ON_EVERY_STEP = 64  # ranks
-# Of several meetings that are due, the ranks wait at the kind that is surest to be known to all.
-_OCCASIONS = ("after", "gathered", "failed")
+_SILENT_SECONDS = 15.0  # without a heartbeat, after which the requesting rank counts as dead
+_MAX_RANKS_FOR_STEP_BARRIER = 64
+# If several barriers are due, ranks wait at the first in this order: the likeliest known to all.
+_BARRIER_KINDS = ("after", "gathered", "failed")
 
-_Meeting = tuple[str, object]  # an occasion, and which one of its kind
+_Barrier = tuple[str, object]  # a kind, and an id within that kind
 
 
 class GroupStops(StopCoordinator):
     def __init__(
-        self, peer_group: PeerGroup, lagging: LaggingRank, may_stop_alone: Callable[[], bool]
+        self, group: PeerGroup, lagging: LaggingRank, may_stop_alone: Callable[[], bool]
     ) -> None:
-        self._group = peer_group
-        self._ticks = peer_group.ticks
-        self._store = peer_group.store
+        self._group = group
+        self._ticks = group.ticks
+        self._store = group.store
         self._lagging = lagging
         self._may_stop_alone = may_stop_alone
         self._lock = threading.RLock()
         self._stop: int = self._store.get("stops-ended") or 0
-        # Notes that are there already may be a dead job's.
-        self._last_call, self._last_gather = self._store.get("call"), self._store.get("gather")
-        self._call_changed_at = -math.inf
-        self._called: str | None = None  # "hold" or "exit", by any rank
-        self._meetings: dict[_Meeting, int] = {}  # each with the tick from which it is due
-        self._planned_after = self._gathered_at = -1  # a stop, and a tick
-        self._is_caller = False
-        self._own_stop = 0  # the one that this rank called, which another may end before it begins
+        # Values that are already in the store may be left over from a dead job.
+        self._last_request = self._store.get("call")
+        self._last_barrier_request = self._store.get("gather")
+        self._request_changed_at = -math.inf
+        self._requested: str | None = None  # the active request from any rank: "hold" or "exit"
+        self._barriers: dict[_Barrier, int] = {}  # each with the tick from which it is due
+        self._planned_after = self._planned_at = -1  # the last stop and tick given a barrier
+        self._is_requester = False
+        self._own_stop = 0  # the stop that this rank requested; a peer may end it before it begins
         self._beat_at = 0.0
-        self._held: tuple[int, Callable[[], None]] | None = None
-        self._is_judging = False  # so it will come to any stop that is called
-        self._have_all_come = False
-        # The earliest that a rank which is not held can have begun to wait for this one.
+        self._paused: tuple[int, Callable[[], None]] | None = None
+        self._is_at_update = False  # If so, it will join any requested stop.
+        self._have_all_arrived = False
+        # The earliest time at which a running rank can have begun to wait for this one.
         self._awaited_since = time.monotonic()
 
     # The training thread calls these.
 
     def step_begins(self) -> None:
-        if not self._meetings and self._wants_agreement():
-            self._gather()
+        if not self._barriers and self._wants_step_barrier():
+            self._request_barrier()
 
     def update_begins(self, step: int) -> None:
-        self._is_judging = True
+        self._is_at_update = True
         self._lagging.update_begins(step)
         if self._ticks.has_advanced:
             self._awaited_since = time.monotonic()
 
     def expect_stop(self, update: str) -> None:
-        """Every rank knows that this update may be stopped for."""
+        """Plans a barrier at this update, which every rank knows has failed."""
         with self._lock:
-            self._meetings["failed", update] = self._ticks.now
+            self._barriers["failed", update] = self._ticks.now
 
     def before_update(self, request: StopRequest | None) -> Verdict | None:
-        verdict = self._agree(request) if request or self._called or self._meetings else None
-        self._is_judging = verdict is not None
+        verdict = self._agree(request) if request or self._requested or self._barriers else None
+        self._is_at_update = verdict is not None
         return verdict
 
     def seconds_left(self) -> float:
@@ -85,70 +87,73 @@ class GroupStops(StopCoordinator):
     @contextlib.contextmanager
     def stopped(self, resume: Callable[[], None]) -> Iterator[float]:
         with self._lock:
-            stop = self._own_stop if self._is_caller else self._stop
-            self._held = (stop, resume)
-            self._meet_after(stop, self._ticks.now)
+            stop = self._own_stop if self._is_requester else self._stop
+            self._paused = (stop, resume)
+            self._plan_barrier_after(stop, self._ticks.now)
         try:
             yield self.seconds_left()
         finally:
             with self._lock:
-                self._held, self._is_caller, self._is_judging = None, False, False
+                self._paused, self._is_requester, self._is_at_update = None, False, False
                 self._end(stop)
-            if self._have_all_come:
+            if self._have_all_arrived:
                 self._awaited_since = time.monotonic()
 
-    def _wants_agreement(self) -> bool:
-        is_few = self._group.size <= _MOST_TO_MEET_ON_EVERY_STEP
+    def _wants_step_barrier(self) -> bool:
+        is_few = self._group.size <= _MAX_RANKS_FOR_STEP_BARRIER
         return self._may_stop_alone() and is_few and self._ticks.is_in_lockstep
 
     def _agree(self, request: StopRequest | None) -> Verdict | None:
         self.poll()
         with self._lock:
             self._lagging.end()
-            due = self._take_due_meetings()
-        can_wait = request == "pause" and not (due or self._called or self._ticks.is_private)
-        if can_wait and self._gather():
+            due = self._take_due_barriers()
+        can_wait = request == "pause" and not (due or self._requested or self._ticks.is_private)
+        if can_wait and self._request_barrier():
             return None
-        self._is_caller = request is not None
+        self._is_requester = request is not None
         if request:
-            self._call("exit" if request == "exit" else "hold")
+            self._request_stop("exit" if request == "exit" else "hold")
             self._own_stop = self._stop
-        elif due and self._wants_agreement():
+        elif due and self._wants_step_barrier():
             self._store.put("gather", {"tick": self._ticks.now + 1, "asks": False})
         for barrier in due:
             self._group.arrive(barrier)
-        # A caller waits too, so that the others have got this far before it can end the stop.
-        self._have_all_come = bool(due) and self._group.wait_at(
-            due[0], unless=lambda: not request and self._has_been_called()
+        # The requester waits too, so that the others arrive before it can end the stop.
+        self._have_all_arrived = bool(due) and self._group.wait_at(
+            due[0], unless=lambda: not request and self._is_stop_requested()
         )
         self.poll()
-        if "exit" in (request, self._called):
+        if "exit" in (request, self._requested):
             return "exit"
-        return "own" if request else "peer" if self._called else None
+        return "own" if request else "peer" if self._requested else None
 
-    def _take_due_meetings(self) -> list[str]:
-        """Their sheets, with the one to wait at first."""
-        ticks = self._meetings
-        due = [meeting for meeting, tick in ticks.items() if tick <= self._ticks.now]
-        due.sort(key=lambda meeting: (_OCCASIONS.index(meeting[0]), -ticks[meeting]))
-        for meeting in due:
-            del ticks[meeting]
-        return [f"meeting-{occasion}-{which}" for occasion, which in due]
+    def _take_due_barriers(self) -> list[str]:
+        """Removes the barriers that are due and returns their keys, the one to wait at first."""
+        ticks = self._barriers
+        due = [barrier for barrier, tick in ticks.items() if tick <= self._ticks.now]
+        due.sort(key=lambda barrier: (_BARRIER_KINDS.index(barrier[0]), -ticks[barrier]))
+        for barrier in due:
+            del ticks[barrier]
+        return [f"meeting-{kind}-{which}" for kind, which in due]
 
-    def _gather(self) -> bool:
-        """Asks every rank to meet at the next update, which none can reach before this one does."""
+    def _request_barrier(self) -> bool:
+        """Requests a barrier at the next update, and returns whether all ranks acknowledged it.
+
+        No rank can reach that update before this one has finished the current one.
+        """
         tick = self._ticks.now + 1
         self._store.put("gather", {"tick": tick, "asks": True})
-        self._meet_at(tick)
-        if self._group.wait_at(f"heard-{tick}", unless=self._has_been_called):
+        self._plan_barrier_at(tick)
+        if self._group.wait_at(f"heard-{tick}", unless=self._is_stop_requested):
             return True
-        if not self._called:
+        if not self._requested:
             say("Some ranks do not answer. They will wait in their next collective for a stop.")
         return False
 
-    def _has_been_called(self) -> bool:
+    def _is_stop_requested(self) -> bool:
         self.poll()
-        return self._called is not None
+        return self._requested is not None
 
     # The socket's thread calls these.
 
@@ -161,59 +166,60 @@ class GroupStops(StopCoordinator):
         if self._lagging.stop is not None:
             raise Refusal(
                 "not-stopped",
-                "This rank was not at the update when the job stopped. It waits for the rank that "
-                "was, and cannot be looked into. Step once to stop every rank at the next update.",
+                f"Rank {self._group.rank} is waiting in a collective for a paused rank. Its "
+                "tensors are unavailable. Step once to stop every rank at the next update.",
             )
 
     # Any thread calls these.
 
     def poll(self) -> None:
         with self._lock:
-            self._hear_gather(self._store.get("gather"))
+            self._on_barrier_request(self._store.get("gather"))
             now, call = time.monotonic(), self._store.get("call")
-            if call != self._last_call:
-                self._last_call, self._call_changed_at = call, now
-            is_fresh = now - self._call_changed_at < _SILENT_SECONDS + self._group.poll_seconds
-            if is_fresh or self._held:
+            if call != self._last_request:
+                self._last_request, self._request_changed_at = call, now
+            is_fresh = now - self._request_changed_at < _SILENT_SECONDS + self._group.poll_seconds
+            if is_fresh or self._paused:
                 self._stop = max(self._stop, self._store.get("stops-ended") or 0)
-            self._hear_call(call if call and is_fresh and call["stop"] == self._stop else None)
-            if self._held:
-                stop, resume = self._held
-                if stop < self._stop or not (self._is_caller or self._called):
+            is_active = call and is_fresh and call["stop"] == self._stop
+            self._on_stop_request(call if is_active else None)
+            if self._paused:
+                stop, resume = self._paused
+                if stop < self._stop or not (self._is_requester or self._requested):
                     resume()
-                elif self._is_caller and now - self._beat_at > _BEAT_SECONDS:
-                    self._call("hold")
+                elif self._is_requester and now - self._beat_at > _BEAT_SECONDS:
+                    self._request_stop("hold")
 
     def leave(self) -> None:
         with self._lock:
             self._lagging.end()
 
-    def _hear_gather(self, note: Any) -> None:
-        if note and note != self._last_gather:
-            self._last_gather = note
-            self._meet_at(note["tick"])
-            if note["asks"]:
-                self._group.arrive(f"heard-{note['tick']}")
+    def _on_barrier_request(self, value: Any) -> None:
+        if value and value != self._last_barrier_request:
+            self._last_barrier_request = value
+            self._plan_barrier_at(value["tick"])
+            if value["asks"]:
+                self._group.arrive(f"heard-{value['tick']}")
 
-    def _hear_call(self, call: Any) -> None:
-        self._called = call and call["kind"]
-        if self._called != "hold" or self._lagging.stop not in (None, self._stop):
+    def _on_stop_request(self, call: Any) -> None:
+        self._requested = call and call["kind"]
+        if self._requested != "hold" or self._lagging.stop not in (None, self._stop):
             self._lagging.end()
-        if self._called == "hold":
-            self._meet_after(self._stop, call["tick"])
-            if not self._is_judging:
+        if self._requested == "hold":
+            self._plan_barrier_after(self._stop, call["tick"])
+            if not self._is_at_update:
                 self._lagging.look(self._stop, has_passed=self._ticks.now >= call["tick"])
 
-    def _meet_at(self, tick: int) -> None:
+    def _plan_barrier_at(self, tick: int) -> None:
         with self._lock:
-            if tick != self._gathered_at:
-                self._gathered_at = self._meetings["gathered", tick] = tick
+            if tick != self._planned_at:
+                self._planned_at = self._barriers["gathered", tick] = tick
 
-    def _meet_after(self, stop: int, tick: int) -> None:
+    def _plan_barrier_after(self, stop: int, tick: int) -> None:
         if stop > self._planned_after:
-            self._planned_after, self._meetings["after", stop] = stop, tick + 1
+            self._planned_after, self._barriers["after", stop] = stop, tick + 1
 
-    def _call(self, kind: str) -> None:
+    def _request_stop(self, kind: str) -> None:
         with self._lock:
             self._beat_at = time.monotonic()
             self._stop = max(self._stop, self._store.get("stops-ended") or 0)

@@ -1,4 +1,4 @@
-"""The processes that train together, and how they meet without a collective."""
+"""Peer groups: the processes that train together, with barriers that need no collective."""
 
 import contextlib
 import hashlib
@@ -20,9 +20,9 @@ from ..link.folder import PEERS, RunFolder
 from .stores import FolderStore, Store, TcpStore
 from .ticks import Ticks
 
-_PATIENCE_SECONDS = 10.0
+_BARRIER_SECONDS = 10.0
 _KEPT_BARRIERS = 64
-_ABANDONED_SECONDS = 3600.0  # after which a board that no one has written to is removed
+_ABANDONED_SECONDS = 3600.0  # without a write, after which a store's folder is removed
 _DEFAULT_TIMEOUT = 600.0  # the shortest of torch's defaults
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _SILENT_SECONDS = 10.0  # after which a replica counts as gone
@@ -34,10 +34,15 @@ class Member:
     key: str
 
 
+def rank_member(rank: int) -> Member:
+    return Member(f"rank {rank}", str(rank))
+
+
 class PeerGroup:
     store: Store
     me: Member
     rank: int
+    size: int
 
     def __init__(self, ticks: Ticks) -> None:
         self.ticks = ticks
@@ -46,24 +51,20 @@ class PeerGroup:
         self._misses = 0
 
     @property
-    def size(self) -> int:
-        raise NotImplementedError
-
-    @property
     def poll_seconds(self) -> float:
-        """Longer in a large job, so that the board gets a bounded number of requests a second."""
+        """The polling interval. It grows with the job, to bound the store's request rate."""
         return max(0.1, self.size / 1000)
 
     def watched(self) -> int:
-        """How many of them run under the probe."""
+        """Returns how many members run under the probe."""
         return self.size
 
     def timeout(self) -> float:
-        """Seconds after which the first collective gives up."""
+        """Returns the shortest timeout of any collective, in seconds."""
         return _shortest_timeout()
 
     def out_of_data(self) -> int:
-        """How many of them wait at the end of DDP's join(), and so come to no update."""
+        """Returns how many members wait at the end of DDP's join(), and so reach no update."""
         return 0
 
     def poll(self) -> None: ...
@@ -71,7 +72,7 @@ class PeerGroup:
     def leave(self) -> None: ...
 
     def arrive(self, barrier: str) -> None:
-        with self._arriving:  # the store would count two threads' signatures as two ranks'
+        with self._arriving:  # the store would count two threads' arrivals as two ranks
             if barrier not in self._arrived_at:
                 self._arrived_at.append(barrier)
                 self.store.arrive(barrier, self.me.key)
@@ -79,12 +80,12 @@ class PeerGroup:
                     self.store.discard_barrier(self._arrived_at.popleft())
 
     def wait_at(
-        self, barrier: str, unless: Callable[[], object] = bool, patience: float = _PATIENCE_SECONDS
+        self, barrier: str, unless: Callable[[], object] = bool, timeout: float = _BARRIER_SECONDS
     ) -> bool:
-        """Signs, and waits a bounded time for the others to, or for `unless`. True if all came."""
+        """Waits at a barrier, and returns whether all arrived. `unless` can end the wait early."""
         self.arrive(barrier)
-        # Ranks that train on their own do not come, and soon cost next to nothing.
-        seconds = (patience + 2 * self.poll_seconds) / 4 ** min(self._misses, 5)
+        # Each miss shortens the timeout, since ranks that train independently never arrive.
+        seconds = (timeout + 2 * self.poll_seconds) / 4 ** min(self._misses, 5)
         seconds, started = min(seconds, self.timeout() / 8), time.monotonic()
         expected = self.watched()
         while self.store.arrivals(barrier) + self.out_of_data() < expected:
@@ -93,7 +94,7 @@ class PeerGroup:
             if (waited := time.monotonic() - started) > seconds:
                 self._misses += 1
                 return False
-            # It oversleeps by a small part of a wait that the next collective would have had.
+            # Backs off in proportion to the wait, which the next collective would have had anyway.
             time.sleep(min(max(waited / 8, self.poll_seconds / 500), self.poll_seconds / 4))
         self._misses = 0
         return True
@@ -105,30 +106,22 @@ class WorldGroup(PeerGroup):
     def __init__(self, folder: RunFolder, generation: int, ticks: Ticks) -> None:
         super().__init__(ticks)
         self.rank = torch.distributed.get_rank()
-        self._size: int = torch.distributed.get_world_size()
-        self.me = self.member(self.rank)
+        self.size = torch.distributed.get_world_size()
+        self.me = rank_member(self.rank)
         server = _tcp_store(default_store())
-        # The first rank to come decides for all. torchrun may keep its store over a restart.
+        # The first rank to arrive picks the store. torchrun may keep its own over a restart.
         key = f"ulpscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{generation}"
         uses_folder = server is None or (_is_one_host(server) and os.access(folder.path, os.W_OK))
         offer = {"id": secrets.token_hex(6), "folder": str(folder.path) if uses_folder else None}
-        terms = json.loads(default_store().compare_set(key, "", json.dumps(offer)))
-        self.id = f"ulpscope-{terms['id']}"
-        if terms["folder"]:
-            self.store = FolderStore(Path(terms["folder"], PEERS, terms["id"]))
+        agreed = json.loads(default_store().compare_set(key, "", json.dumps(offer)))
+        self.id = f"ulpscope-{agreed['id']}"
+        if agreed["folder"]:
+            self.store = FolderStore(Path(agreed["folder"], PEERS, agreed["id"]))
         else:
             self.store = TcpStore(server.host, server.port, self.id)
         self.store.arrive("joined", self.me.key)
-        if terms == offer:
+        if agreed == offer:
             _remove_abandoned(folder.path / PEERS)
-
-    @staticmethod
-    def member(rank: int) -> Member:
-        return Member(f"rank {rank}", str(rank))
-
-    @property
-    def size(self) -> int:
-        return self._size
 
     def watched(self) -> int:
         return self.store.arrivals("joined")
@@ -137,7 +130,7 @@ class WorldGroup(PeerGroup):
         return self.store.arrivals(f"out-of-data-{self.ticks.joins}")
 
     def ran_out_of_data(self) -> None:
-        """This rank has no more data, and is about to wait for those that have."""
+        """Announces that this rank has no more data, and is about to wait in DDP's join()."""
         self.arrive(f"out-of-data-{self.ticks.joins}")
         self.arrive(f"out-of-data-at-{self.ticks.now}")
 
@@ -159,7 +152,7 @@ class WorldGroup(PeerGroup):
             # torch logs a stack trace for a request to a store that has gone.
             if self.rank == 0 and _rank_0_serves():
                 store.put("closing", True)
-                self.wait_at("left", patience=3 * self.poll_seconds)
+                self.wait_at("left", timeout=3 * self.poll_seconds)
             store.close()
         elif isinstance(store, FolderStore) and store.arrivals("left") >= self.watched():
             store.discard()
@@ -174,26 +167,22 @@ class ElasticGroup(PeerGroup):
         self, folder: RunFolder, job: str, replica: str, rank: int, ticks: Ticks, timeout: float
     ) -> None:
         super().__init__(ticks)
-        self.store = FolderStore(
-            folder.path / PEERS / hashlib.sha256(job.encode()).hexdigest()[:12]
-        )
+        job_id = hashlib.sha256(job.encode()).hexdigest()[:12]
+        self.store = FolderStore(folder.path / PEERS / job_id)
         self.me = Member(f"replica {replica}", folder.process)
         self.rank = rank
         self._timeout = timeout
+        self.size = 1
         self._beat = 0
         self._polled_at = 0.0
-        # By key: its last note, and when that changed by our clock, since theirs may be skewed.
+        # By member: its last heartbeat, and when that changed. Our clock, as theirs may be skewed.
         self._seen: dict[str, tuple[Any, float]] = {}
         self._alive: dict[Member, int] = {}  # each with its rank in its replica
         self.store.arrive("members", self.me.key)
 
-    @property
-    def size(self) -> int:
-        return len(self._alive) + 1
-
-    def counterparts(self) -> list[Member]:
-        """Those that hold the same part of the model."""
-        return sorted(member for member, rank in self._alive.items() if rank == self.rank)
+    def replicas(self) -> list[Member]:
+        """Returns this member and the live ones that hold the same part of the model."""
+        return sorted([self.me, *(it for it, rank in self._alive.items() if rank == self.rank)])
 
     def timeout(self) -> float:
         return min(self._timeout, super().timeout())
@@ -207,14 +196,14 @@ class ElasticGroup(PeerGroup):
         self.store.put(f"members/{self.me.key}", [self.me.title, self.rank, self._beat])
         alive = {}
         for key in self.store.keys("members"):
-            note = self.store.get(f"members/{key}") if key != self.me.key else None
-            if note:
-                # A note that a dead process left never changes, so it never counts.
-                before, changed_at = self._seen.get(key, (note, -_SILENT_SECONDS))
-                self._seen[key] = (note, changed_at := changed_at if note == before else now)
+            value = self.store.get(f"members/{key}") if key != self.me.key else None
+            if value:
+                # A heartbeat that a dead process left never changes, so it never counts as alive.
+                before, changed_at = self._seen.get(key, (value, -_SILENT_SECONDS))
+                self._seen[key] = (value, changed_at := changed_at if value == before else now)
                 if now - changed_at < _SILENT_SECONDS:
-                    alive[Member(note[0], key)] = note[1]
-        self._alive = alive
+                    alive[Member(value[0], key)] = value[1]
+        self._alive, self.size = alive, len(alive) + 1
 
     def leave(self) -> None:
         self.store.remove(f"members/{self.me.key}")
@@ -227,7 +216,7 @@ def default_store() -> Any:
 
 
 def _remove_abandoned(peers: Path) -> None:
-    """A job that is killed leaves its board behind."""
+    """Removes the stores that killed jobs left behind."""
     with contextlib.suppress(OSError):
         for store in peers.glob("[0-9a-f]" * 12):
             if time.time() - store.stat().st_mtime > _ABANDONED_SECONDS:

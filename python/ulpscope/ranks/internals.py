@@ -1,6 +1,6 @@
-"""The private parts of torch.distributed whose loss would raise no error, and so go unnoticed.
+"""Checks for the private names of torch.distributed that the probe would silently miss.
 
-Without any other, an error turns its part off, and says so.
+Any other missing name raises an error, which turns off that part of the probe and is reported.
 """
 
 import torch

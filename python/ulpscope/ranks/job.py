@@ -1,4 +1,4 @@
-"""This process's part in a job: it joins the other ranks, and counts each update with them."""
+"""Joins this process to its job's peer group, and runs the thread that polls the store."""
 
 import threading
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from .mirror import Collector, Sender
 from .replicas import Replicas
 from .spread import Spread
 from .stores import TcpStore
-from .ticks import ManagedTicks, Ticks
+from .ticks import Ticks
 
 RANKS = "talking to the other ranks"
 _LAST_WAIT_SECONDS = 5.0
@@ -81,7 +81,7 @@ class Ranks(Listener):
     def join_elastic(self, job: str, replica: str, step: Callable[[], int], timeout: float) -> None:
         """Joins a job whose replicas come and go, and agree on the number that `step` returns."""
         self._leave(failed=False)
-        ticks, rank = ManagedTicks(self._layout, step), self.context.identity.rank
+        ticks, rank = Ticks(self._layout, step), self.context.identity.rank
         self._join(ElasticGroup(self._folder, job, replica, rank, ticks, timeout))
 
     def ran_out_of_data(self, process_group: Any) -> None:
@@ -119,10 +119,8 @@ class Ranks(Listener):
         )
 
     def _join(self, group: PeerGroup) -> None:
-        gaps, stops = (
-            self.context.gaps,
-            GroupStops(group, LaggingRank(self.context.log), self._may_stop_alone),
-        )
+        gaps = self.context.gaps
+        stops = GroupStops(group, LaggingRank(self.context.log), self._may_stop_alone)
         self.group = self.replicas.group = group
         self._debugger.coordinator = self._stops = stops
         self.spread = Spread(group, self._layout, gaps, self._folder.process, stops.expect_stop)
@@ -153,9 +151,8 @@ class Ranks(Listener):
         thread.join(_LAST_WAIT_SECONDS)
         stops.leave()
         self._debugger.coordinator = StopCoordinator()
-        context.gaps.attempt(
-            Replicas.part, self.replicas.finish, 0 if failed else _LAST_WAIT_SECONDS
-        )
+        seconds = 0 if failed else _LAST_WAIT_SECONDS
+        context.gaps.attempt(Replicas.part, self.replicas.finish, seconds)
         context.findings.flush()
         mirror, self._mirror = self._mirror, None
         if mirror:

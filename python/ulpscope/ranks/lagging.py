@@ -1,4 +1,4 @@
-"""Shows a rank as held while it waits, in a collective, for a stop that it could not join."""
+"""Shows a rank as paused while it waits in a collective for a stop that it could not join."""
 
 import sys
 import threading
@@ -10,14 +10,15 @@ from ..core.frames import Frame
 from ..link.events import EventLog
 from ..observe.source import Owner, owner_of
 
-# How long it must stand still. One that has yet to reach the update is probably on its way.
+# How long the training thread must stay on one instruction. A rank that has yet to reach the
+# update gets longer, since it is probably on its way.
 _PASSED_SECONDS, _COMING_SECONDS = 0.5, 5.0
 
 
 class LaggingRank:
     def __init__(self, log: EventLog) -> None:
         self._log = log
-        self.stop: int | None = None  # the one that it is shown as held for
+        self.stop: int | None = None  # the number of the stop for which it is shown as paused
         self._thread = threading.get_ident()
         self._step = 0
         self._place: object = None
@@ -27,7 +28,7 @@ class LaggingRank:
         self._thread, self._step = threading.get_ident(), step
 
     def look(self, stop: int, *, has_passed: bool) -> None:
-        """From another thread, while that stop lasts."""
+        """Reports this rank as stopped once its training thread stalls. Any thread may call it."""
         frame = sys._current_frames().get(self._thread)
         if frame is None or self.stop is not None:
             return

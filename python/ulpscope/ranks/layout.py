@@ -20,7 +20,7 @@ from ..observe.trained import trained_weights
 
 @dataclass
 class Replicated:
-    """Parameters that the same ranks hold."""
+    """Parameters that are replicated on the same set of ranks."""
 
     ranks: tuple[int, ...]
     group: Any  # the process group that averages their gradients

@@ -1,4 +1,4 @@
-"""Brings rank 0 the records of ranks that cannot see its folder, through the store."""
+"""Copies to rank 0, through the store, the records of ranks that cannot see its folder."""
 
 import contextlib
 import itertools
@@ -26,10 +26,8 @@ _CUT_SHORT = "Rank 0 left the job first, so the rest of this rank's record is on
 
 
 class Sender:
-    def __init__(
-        self, peer_group: PeerGroup, store: TcpStore, folder: RunFolder, log: EventLog
-    ) -> None:
-        self._group = peer_group
+    def __init__(self, group: PeerGroup, store: TcpStore, folder: RunFolder, log: EventLog) -> None:
+        self._group = group
         self._store = store
         self._folder = folder
         self._log = log
@@ -39,9 +37,8 @@ class Sender:
         self._number = 0  # of the last batch
 
     def poll(self) -> None:
-        is_due = time.monotonic() - self._sent_at > max(
-            _SEND_SECONDS, 10 * self._group.poll_seconds
-        )
+        interval = max(_SEND_SECONDS, 10 * self._group.poll_seconds)
+        is_due = time.monotonic() - self._sent_at > interval
         if is_due and self._is_wanted() and self._cursor < self._log.next:
             self._sent_at = time.monotonic()
             # One batch at a time, so that the store holds a bounded amount.
@@ -52,9 +49,8 @@ class Sender:
         if self._is_wanted():
             while self._cursor < self._log.next:
                 self._send()
-            self._put(
-                [] if failed else [_event("end", self._cursor, now(), steps=steps)], is_last=True
-            )
+            ending = [] if failed else [_event("end", self._cursor, now(), steps=steps)]
+            self._put(ending, is_last=True)
         self._group.arrive("mirrored")
 
     def _is_wanted(self) -> bool:
@@ -79,8 +75,8 @@ class Sender:
 
 
 class Collector:
-    def __init__(self, peer_group: PeerGroup, store: TcpStore, folder: RunFolder) -> None:
-        self._group = peer_group
+    def __init__(self, group: PeerGroup, store: TcpStore, folder: RunFolder) -> None:
+        self._group = group
         self._store = store
         self._folder = folder
         self._next = 1
@@ -101,11 +97,11 @@ class Collector:
                 self._write(*batch)
 
     def finish(self, steps: int, *, failed: bool) -> None:
-        self._group.wait_at("mirrored", patience=0 if failed else _LAST_SECONDS)
+        self._group.wait_at("mirrored", timeout=0 if failed else _LAST_SECONDS)
         self.poll()
         for thinner in self._thinners.values():
             thinner.stop()
-        # They would be taken for killed. After a failure, they may have been.
+        # Ends open records, or their ranks would look killed. After a failure, they may have been.
         for process, line in [] if failed else list(self._open.items()):
             last = json.loads(line)
             seq, at = last["seq"], last.get("time", 0)  # on that host's clock

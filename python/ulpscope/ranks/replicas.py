@@ -1,6 +1,5 @@
 """Checks that replicas hold the same weights: after every recovery, and now and then between."""
 
-import functools
 import time
 import zlib
 from collections.abc import Callable
@@ -19,8 +18,8 @@ from ..step.listener import Listener
 from ..step.step import Recovery, Update
 from .averaging import Averaging
 from .drift import Drift
-from .exchange import WITNESSES, Comparison, Exchange, Fingerprints
-from .groups import ElasticGroup, PeerGroup, WorldGroup
+from .exchange import REFERENCES, Comparison, Exchange, Fingerprints
+from .groups import ElasticGroup, PeerGroup, WorldGroup, rank_member
 from .layout import Layout
 
 _UP_FRONT_SECONDS = 2.0
@@ -38,12 +37,10 @@ class Replicas(Listener):
         super().__init__(context)
         self.group: PeerGroup | None = None
         self._layout = layout
-        self._optimizers = context.optimizers
         self._averaging = Averaging()
-        self._new_drift = functools.partial(Drift, self._averaging, context.findings, context.log)
         self._budget = StrideBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
         self._ticks = (-1, -1)  # of the update before, and of this one
-        self._circles: dict[str, tuple[Exchange, Drift]] = {}
+        self._replica_sets: dict[str, tuple[Exchange, Drift]] = {}
         self._recovery: Recovery | None = None  # until its first update
         self._is_asked = False
         self._checked_tick = -1
@@ -55,17 +52,17 @@ class Replicas(Listener):
 
     def before_update(self, update: Update) -> None:
         self._recovery = update.recovery or self._recovery
-        if (peer_group := self.group) is None or peer_group.ticks.is_private:
+        if (group := self.group) is None or group.ticks.is_private:
             return
         self._site = update.stack
-        self._ticks = (self._ticks[1], peer_group.ticks.now)
-        stride = self._budget.stride_at(peer_group.ticks.now)
+        self._ticks = (self._ticks[1], group.ticks.now)
+        stride = self._budget.stride_at(group.ticks.now)
         if self._budget.is_spent:
             stride = min(max(stride, _MIN_STRIDE), _MAX_STRIDE)
         is_due = self._is_asked or self._recovery or self._has_crossed(stride)
-        has_lapsed = isinstance(peer_group, WorldGroup) and self._averaging.before_update(update)
-        if is_due and not update.has_ruined_weights and peer_group.ticks.now != self._checked_tick:
-            self._check(update.step.number, peer_group)
+        has_lapsed = isinstance(group, WorldGroup) and self._averaging.before_update(update)
+        if is_due and not update.has_ruined_weights and group.ticks.now != self._checked_tick:
+            self._check(update.step.number, group)
         self._is_asked |= has_lapsed
         self._conclude()
 
@@ -73,97 +70,90 @@ class Replicas(Listener):
         self._averaging.after_update(update.optimizer)
 
     def poll(self) -> None:
-        for exchange, _ in list(self._circles.values()):
+        for exchange, _ in list(self._replica_sets.values()):
             exchange.poll()
 
     def finish(self, seconds: float) -> None:
-        """The team is breaking up. Waits that long for the peers' last fingerprints."""
+        """Ends the comparisons, waiting up to `seconds` for the peers' last fingerprints."""
         deadline = time.monotonic() + seconds
-        for exchange, _ in self._circles.values():
+        for exchange, _ in self._replica_sets.values():
             exchange.close()
-        for exchange, _ in self._circles.values():
+        for exchange, _ in self._replica_sets.values():
             while exchange.is_busy and len(exchange.members()) > 1 and time.monotonic() < deadline:
                 time.sleep(0.01)
                 exchange.poll()
             exchange.poll(give_up=True)
-        self._averaging.look_for_averaging()
+        self._averaging.detect_manual_averaging()
         self._conclude()
-        for _, drift in self._circles.values():
+        for _, drift in self._replica_sets.values():
             drift.finish()
-        self._circles, self._checked_tick = {}, -1
+        self._replica_sets, self._checked_tick = {}, -1
 
-    def _check(self, step: int, peer_group: PeerGroup) -> None:
-        self._budget.begin(peer_group.ticks.now)
+    def _check(self, step: int, group: PeerGroup) -> None:
+        self._budget.begin(group.ticks.now)
         started = clock.timer()
         recovery, self._recovery = self._recovery, None
-        is_stateless = not any(optimizer.state for optimizer in self._optimizers.built())
-        with_state = bool(
-            recovery or self._is_asked or is_stateless or self._has_crossed(_MAX_STRIDE)
-        )
-        self._is_asked, self._checked_tick = False, peer_group.ticks.now
-        circles = self._find_circles(peer_group)
-        if self.differ_by_design or (
-            isinstance(peer_group, WorldGroup) and self._is_local(circles)
-        ):
-            circles = []
-        for exchange, drift, weights, collectives in circles:
-            state = state_named(weights, self._optimizers) if with_state else {}
+        optimizers = self.context.optimizers
+        is_stateless = not any(optimizer.state for optimizer in optimizers.built())
+        with_state = recovery or self._is_asked or is_stateless or self._has_crossed(_MAX_STRIDE)
+        self._is_asked, self._checked_tick = False, group.ticks.now
+        replica_sets = self._find_replica_sets(group)
+        if self.differ_by_design or (replica_sets and self._trains_locally(group)):
+            replica_sets = []
+        for exchange, drift, weights, collectives in replica_sets:
+            state = state_named(weights, optimizers) if with_state else {}
             prints = fingerprints({**weights, **state})
             own = Fingerprints(
-                peer_group.me,
+                group.me,
                 collectives,
-                recovery is not None or drift.awaits_verdict,
+                bool(recovery or drift.unverified),
                 {name: prints[name] for name in weights if name in prints},
                 {name: prints[name] for name in state if name in prints} if with_state else None,
             )
             if recovery:
                 drift.recovered(recovery, step, own)
-            exchange.offer(Comparison(peer_group.ticks.now, step, own))
+            exchange.offer(Comparison(group.ticks.now, step, own))
         self._budget.spend(clock.timer() - started + _SECONDS_PER_EXCHANGE)
 
     def _has_crossed(self, stride: int) -> bool:
         """Returns whether this update has passed a multiple of the stride. Ticks may jump."""
         return self._ticks[0] // stride != self._ticks[1] // stride
 
-    def _is_local(self, circles: list[Any]) -> bool:
-        return bool(circles) and (
+    def _trains_locally(self, group: PeerGroup) -> bool:
+        return isinstance(group, WorldGroup) and (
             self._averaging.is_by_hand or bool(frameworks.ask(Framework.keeps_gradients_local))
         )
 
-    def _find_circles(
-        self, peer_group: PeerGroup
+    def _find_replica_sets(
+        self, group: PeerGroup
     ) -> list[tuple[Exchange, Drift, dict[str, Tensor], int | None]]:
-        trained = trained_weights(self.context.models, self._optimizers)
-        if isinstance(peer_group, ElasticGroup):
-            exchange, drift = self._circle(
-                peer_group, "fleet", lambda: sorted([peer_group.me, *peer_group.counterparts()])
-            )
+        trained = trained_weights(self.context.models, self.context.optimizers)
+        if isinstance(group, ElasticGroup):
+            exchange, drift = self._replica_set(group, "fleet", group.replicas)
             exchange.always_publishes = True
             return [(exchange, drift, trained, None)]
-        circles = []
+        replica_sets = []
         for replicated in self._layout.replicated():
             name = f"{zlib.crc32(repr(replicated.ranks).encode()):08x}"
-            witnesses = [WorldGroup.member(rank) for rank in replicated.ranks[:WITNESSES]]
+            references = [rank_member(rank) for rank in replicated.ranks[:REFERENCES]]
             if weights := {n: it for n, it in trained.items() if id(it) in replicated.parameters}:
-                circle = self._circle(peer_group, name, witnesses.copy)
-                # The group's own count is second best, since gloo takes a send for a collective.
-                ticks, group = peer_group.ticks, replicated.group
-                collectives = ticks.reductions if ticks.is_exact else _collectives_made(group)
-                circles.append((*circle, weights, collectives))
-        return circles
+                replica_set = self._replica_set(group, name, references.copy)
+                # The process group's own count is a fallback, since gloo counts sends too.
+                ticks = group.ticks
+                count = ticks.reductions if ticks.is_exact else _collectives_made(replicated.group)
+                replica_sets.append((*replica_set, weights, count))
+        return replica_sets
 
-    def _circle(
-        self, peer_group: PeerGroup, name: str, members: Callable[[], Any]
+    def _replica_set(
+        self, group: PeerGroup, name: str, members: Callable[[], Any]
     ) -> tuple[Exchange, Drift]:
-        if name not in self._circles:
-            self._circles[name] = (
-                Exchange(peer_group.store, name, peer_group.me, members),
-                self._new_drift(),
-            )
-        return self._circles[name]
+        if name not in self._replica_sets:
+            drift = Drift(self._averaging, self.context)
+            self._replica_sets[name] = (Exchange(group.store, name, group.me, members), drift)
+        return self._replica_sets[name]
 
     def _conclude(self) -> None:
-        for exchange, drift in self._circles.values():
+        for exchange, drift in self._replica_sets.values():
             while exchange.settled:
                 drift.judge(exchange.settled.popleft(), exchange.members(), self._site)
 

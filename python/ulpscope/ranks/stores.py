@@ -1,6 +1,6 @@
-"""Where ranks leave each other notes: a folder, or torch's own store.
+"""Key-value stores that the ranks share: a folder, or torch's TCPStore.
 
-No call waits for another rank, and none raises: a note that cannot be left is one that never comes.
+No call waits for another rank, and none raises. A write that fails is dropped.
 """
 
 import contextlib
@@ -16,15 +16,15 @@ import torch
 
 
 class Store(Protocol):
-    def put(self, key: str, note: Any) -> None: ...
+    def put(self, key: str, value: Any) -> None: ...
 
     def get(self, key: str) -> Any:
-        """None if there is no such note."""
+        """Returns None if the key is absent."""
 
     def remove(self, key: str) -> None: ...
 
     def arrive(self, barrier: str, member: str) -> None:
-        """A member signs a sheet at most once."""
+        """Counts a member in at a barrier. Each member must call it at most once."""
 
     def arrivals(self, barrier: str) -> int: ...
 
@@ -35,12 +35,12 @@ class FolderStore:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def put(self, key: str, note: Any) -> None:
-        # Whole by the time it has its name.
+    def put(self, key: str, value: Any) -> None:
+        # Written under a temporary name, so that no reader sees a partial value.
         draft = self.path / f".{os.getpid()}-{threading.get_ident()}-{id(self)}"
         with contextlib.suppress(OSError):
             self.path.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(note))
+            draft.write_text(json.dumps(value))
             draft.replace(self.path / key)
 
     def get(self, key: str) -> Any:
@@ -78,7 +78,7 @@ class FolderStore:
 
 
 class TcpStore:
-    """On its own connection, so that it neither holds up torch's nor keeps a server alive."""
+    """Has its own connection, so that it neither blocks torch's nor keeps a server alive."""
 
     _ABSENT = b"\0"
 
@@ -92,8 +92,8 @@ class TcpStore:
     def close(self) -> None:
         self._store = None
 
-    def put(self, key: str, note: Any) -> None:
-        self._call("set", key, json.dumps(note))
+    def put(self, key: str, value: Any) -> None:
+        self._call("set", key, json.dumps(value))
 
     def get(self, key: str) -> Any:
         # The store's own `get` waits for the key. This gives the expected value if there is none.
@@ -110,7 +110,7 @@ class TcpStore:
         self.take_number(barrier)
 
     def take_number(self, barrier: str) -> int:
-        """Signs, and tells how many have: from 1, or 0 if the store is gone."""
+        """Increments a counter and returns its new value, or 0 if the store is gone."""
         return self._call("add", barrier, 1) or 0
 
     def arrivals(self, barrier: str) -> int:

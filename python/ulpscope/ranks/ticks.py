@@ -1,4 +1,4 @@
-"""Numbers the updates so that a number means the same update on every rank.
+"""Counts ticks: update numbers that mean the same update on every rank.
 
 Step numbers would not do. A resume changes them, a rank may skip an update or run out of data, and
 one may train a small model of its own on the side. Under DDP the all-reduces are counted, which no
@@ -20,10 +20,12 @@ _TICKS_PER_JOIN = 1 << 32
 
 
 class Ticks:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, managers_step: Callable[[], int] | None = None) -> None:
+        """An elastic job counts by its manager's step, on which the replicas agree."""
         self._layout = layout
+        self._managers_step = managers_step
         self.now = -1
-        # False for an optimizer that shares its tick with the one before, or that is this rank's.
+        # False if this optimizer shares the previous one's tick, or only this rank runs it.
         self.has_advanced = False
         self.is_private = False  # no other rank need make this update
         self.is_exact = False  # it was counted in all-reduces
@@ -37,12 +39,14 @@ class Ticks:
 
     @property
     def name(self) -> str:
-        """Of the update in progress."""
+        """A name for the update in progress, which is the same on every rank."""
         return f"{self.now}-{len(self._stepped)}"
 
     @property
     def is_in_lockstep(self) -> bool:
         """Whether every update follows a collective of all ranks, so that none can run ahead."""
+        if self._managers_step:
+            return False  # a replica may be left out of any step
         return any(map(self._holds_joint_weights, self._layout.optimizers.built()))
 
     def count(self, update: Update) -> None:
@@ -60,12 +64,13 @@ class Ticks:
         is_new = has_run_again or update.step.number != self._step or id(optimizer) in self._stepped
         self._step, self._trace = update.step.number, weakref.ref(update.step.trace)
         if reductions or is_new:
-            self.now = self._after(reductions or 1)
+            counted = self.now + (reductions or 1)
+            self.now = self._managers_step() if self._managers_step else counted
             self.has_advanced, self.is_exact, self._stepped = True, bool(reductions), []
         self._stepped.append(id(optimizer))
 
     def join_ended(self) -> None:
-        """The ranks are level again, however many updates each has made."""
+        """Resynchronises the count after DDP's join(), where ranks make unequal updates."""
         self.joins += 1
         self.now = self.joins * _TICKS_PER_JOIN - 1
         self.reductions, self._level = 0, _reductions()
@@ -73,28 +78,10 @@ class Ticks:
     def layout_changed(self) -> None:
         self._is_joint.clear()
 
-    def _after(self, updates: int) -> int:
-        return self.now + updates
-
     def _holds_joint_weights(self, optimizer: Optimizer) -> bool:
         if (known := self._is_joint.get(optimizer)) is None:
             known = self._is_joint[optimizer] = self._layout.is_trained_by_all(optimizer)
         return known
-
-
-class ManagedTicks(Ticks):
-    """Uses the step of a fault-tolerance manager, on which the replicas agree."""
-
-    def __init__(self, layout: Layout, step: Callable[[], int]) -> None:
-        super().__init__(layout)
-        self._managers_step = step
-
-    @property
-    def is_in_lockstep(self) -> bool:
-        return False  # a replica may be left out of any step
-
-    def _after(self, updates: int) -> int:
-        return self._managers_step()
 
 
 def _reductions() -> int:

@@ -6,7 +6,7 @@ from typing import Literal
 from ..core.findings import Finding
 from ..link.events import EventLog
 from ..observe.fingerprint import Narrow
-from ..observe.trained import spoken
+from ..observe.trained import display_name
 
 Occasion = Literal["resume", "heal", "routine"]
 
@@ -26,7 +26,7 @@ class Verification:
     finding: Finding | None = None
 
     def emit(self, log: EventLog) -> None:
-        names = [spoken(name) for name in self.differing[:_MAX_NAMES]]
+        names = [display_name(name) for name in self.differing[:_MAX_NAMES]]
         finding = self.finding.id if self.finding and self.finding.id >= 0 else None
         log.emit("verification", **{**vars(self), "differing": names or None, "finding": finding})
 
@@ -34,4 +34,4 @@ class Verification:
 def some_of(names: list[str]) -> str:
     more = len(names) - 1
     others = f" and {more:,} more tensor{'s' if more > 1 else ''}" if more else ""
-    return f"{spoken(names[0])}{others}"
+    return f"{display_name(names[0])}{others}"
