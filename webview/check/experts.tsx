@@ -10,7 +10,7 @@ export function ExpertErrors({ tokens, results }: { tokens: number[]; results: P
   const misfits = misfitGroups(tokens, 16);
   return (
     <details class="ranking" open={tokens.length <= 16}>
-      <summary>Each expert's tokens, and the error in its worst product</summary>
+      <summary>Each expert's tokens, and the error in its worst matrix multiplication</summary>
       <table aria-label="Experts">
         <thead>
           <tr>

@@ -28,9 +28,9 @@ export function Products({ layer }: { layer: LayerRanking }) {
           map={map}
           advised={recipe}
           running={planRecordedAs(layer.recipe)?.name}
+          showsKey={index === 0}
         />
       ))}
-      <p class="muted">{RANKING_KEY}</p>
       {layer.routing.length > 0 && <Routing routing={layer.routing} />}
       {configuration && (
         <Configuration code={configuration} copy={(text) => host.post({ type: "copy", text })} />
@@ -43,10 +43,12 @@ function MapView({
   map,
   advised,
   running,
+  showsKey,
 }: {
   map: MapRanking;
   advised?: string;
   running?: string;
+  showsKey: boolean;
 }) {
   const { name, tokens, inputs, outputs, results, notes } = map;
   return (
@@ -90,6 +92,7 @@ function MapView({
             </tbody>
           </table>
         )}
+        {showsKey && results.length > 0 && <p class="muted">{RANKING_KEY}</p>}
       </section>
       {notes.map((note) => (
         <p key={note} class="muted">

@@ -84,7 +84,7 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
               </th>
               <td>
                 <ToneIcon tone={needsCare(row) ? "warning" : TONES[row.decision]} />{" "}
-                {describeDecision(row)}
+                {row.decision === "keep" ? "keep high precision" : describeDecision(row)}
               </td>
               <td>{formatShape(row.shape)}</td>
               {recipes.map(({ recipe }) => (

@@ -29,7 +29,7 @@ export async function pickRank(focus: Focus): Promise<void> {
   });
   const items: RankItem[] = [
     {
-      label: "$(pulse) Follow the trouble",
+      label: "$(pulse) Automatic",
       description: iconFreeText(
         `the rank that failed first, or is nearest to overflow: now ${describeLane(worst)}`,
       ),

@@ -2,7 +2,7 @@
 import type { IncidentKind } from "./incident";
 
 export const ADVICE: Record<IncidentKind, string> = {
-  exception: "Correct the code that raised it, and start the job again.",
+  exception: "Fix what raised it, and start the job again.",
   "out-of-memory": "Use a smaller batch, or activation checkpointing, and start the job again.",
   exit: "Look in the job's log for why the script exited.",
   crash: "Native code crashed. Look in the job's log for its stack, and check the node's hardware.",
