@@ -3,7 +3,7 @@ import { type Incident, openFailures } from "./incidents/incident";
 import type { Story } from "./incidents/story";
 import type { NextSteps, Overview } from "./pages";
 import type { ProcessState } from "./process";
-import { gravestFirst, isError, isFault, type RunFinding, type Status } from "./run";
+import { currentRanks, gravestFirst, isError, isFault, type RunFinding, type Status } from "./run";
 import { tallyFindings, tallyIncidents } from "./tally";
 
 export interface Troubles {
@@ -49,6 +49,17 @@ export function troublesOf(
     const outcome = failure ? " before that" : hasRecovered ? ", and training went on" : "";
     const text = tallyIncidents(earlier) + outcome;
     others.push({ severity: "warning", text, tab: "timeline" });
+  }
+  // A finding stays in the record after it is cured, so say what was done about it.
+  const change = currentRanks(processes)[0]?.actions.findLast(({ action }) =>
+    ["promote", "demote"].includes(action),
+  );
+  if (change?.action === "promote") {
+    others.push({
+      severity: "info",
+      text: `Step ${change.step}: ${change.message}`,
+      tab: "timeline",
+    });
   }
   return { cause, others };
 }

@@ -10,7 +10,10 @@ import { fixtures } from "../paths";
 import { folderWith, SAMPLE, sampleWith } from "../run/sample";
 import { openWith } from "./newcomer";
 
-/** Trains until it is ended. `second` overflows float16 on the steps for which `fails` holds. */
+/**
+ * Trains until it is ended. `second` overflows float16 on the steps for which `fails` holds, and
+ * such a step's update writes NaN into the weights.
+ */
 const trainer = (fails: string, steps = 100_000) => `import time
 import torch
 from torch import nn
@@ -31,7 +34,7 @@ for step in range(${steps}):
     optimizer.zero_grad()
     with torch.autocast("cpu", dtype=torch.float16):
         output = model(torch.randn(8, 4), 30000.0 if ${fails} else 0.0)
-    output.mean().backward()
+    (output.square().mean() / 1000).backward()
     optimizer.step()
     time.sleep(0.05)
 `;
@@ -103,6 +106,7 @@ test("a verdict lasts as long as its stop, and its old button changes no later s
   await toast("Precision.").waitFor();
   await editor.runCommand("Notifications: Clear All Notifications");
   const overview = await editor.webview("[aria-label='What If']");
+  expect(await overview.getByLabel("What If").innerText()).toContain("also skips this spoiled");
   await editor.screenshot("everyday-verdict");
 
   await editor.runCommand("Ulpscope: Skip This Update");
@@ -134,6 +138,7 @@ test("a layer shows its breakpoint and its promotion, and the next step lands wh
   const overview = await editor.webview("[aria-label='What If']");
   await overview.getByRole("button", { name: "Keep in fp32", exact: true }).click();
   await layer(/^second · kept in fp32/).waitFor();
+  await overview.getByRole("button", { name: /^Step 3: Keeping second in float32/ }).waitFor();
 
   await editor.runCommand("Ulpscope: Break on Layer…");
   await editor.answer("A layer's path", "sec*");
@@ -186,6 +191,10 @@ test("steps on NaN weights lower the goodput, and a reused folder lists both run
   await editor.runCommand("Ulpscope: Open Timeline");
   const timeline = await editor.webview("text=/Goodput.*on steps with NaN or Inf/");
   await timeline.locator(".span.nonFinite").waitFor();
+  // 25 of its 45 steps are lost. The margin is for a busy machine, whose steps are uneven.
+  const [, percent] =
+    /Goodput ([\d.]+)%/.exec(await timeline.locator(".goodput").innerText()) ?? [];
+  expect(Number(percent)).toBeLessThan(75);
   await editor.screenshot("everyday-goodput");
 });
 

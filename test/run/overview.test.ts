@@ -64,6 +64,13 @@ test("while a run is paused, the cause is what it is paused for", () => {
   expect(told(processes, "killed")[0]).toBe("finding 0");
 });
 
+test("a promotion is told beside the fault, until it is undone", () => {
+  const action = (name: string) => ({ type: "action", action: name, step: 5, message: "Kept." });
+  const cured = [found(0, "error", -5), action("promote"), action("skip")];
+  expect(told(alone(...cured), "live")).toEqual(["finding 0", "Step 5: Kept."]);
+  expect(told(alone(...cured, action("demote")), "live")).toEqual(["finding 0"]);
+});
+
 test.each([
   ["stopped", true, true, ["whatIf", "continue"]],
   ["stopped", true, false, ["continue", "nextStep"]],
