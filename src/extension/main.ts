@@ -41,7 +41,7 @@ export function activate(context: vscode.ExtensionContext): void {
     ...registerRunActions(catalog, discovery, sessions, focus),
     ...registerSidebar({ catalog, sessions, focus, tensorViews }),
     ...registerPages({ extensionUri, catalog, sessions, focus, tensorViews, verdicts, shelf }),
-    ...registerCheckpoints(context, focus, tensorViews),
+    ...registerCheckpoints(context, focus, tensorViews, shelf),
     ...registerLanguage(context.asAbsolutePath("dist"), focus),
     ...registerExample(context),
     attachToWaitingRuns(catalog, sessions),

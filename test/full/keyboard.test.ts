@@ -1,13 +1,13 @@
 // Every view, driven by keys alone in real VS Code.
 import { spawn } from "node:child_process";
-import { cpSync, readFileSync, writeFileSync } from "node:fs";
+import { cpSync, readdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import type { Frame, Locator } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, onTestFinished, test } from "vitest";
 import { Editor, eventually } from "../editor/driver";
 import { fixtures, root, scratch, venvPython } from "../paths";
 import { generateRun } from "../run/generate.mjs";
-import { SAMPLE_PATH } from "../run/sample";
+import { SAMPLE_LINES } from "../run/sample";
 
 /** More than any page has, with a list of any length counting as one row. */
 const MOST_TABS = 60;
@@ -19,13 +19,22 @@ beforeAll(async () => {
   generateRun(join(folder, "restarted"), { ranks: 2, steps: 200 });
   cpSync(join(fixtures, "checkpoints", "hf_trainer"), join(folder, "saves"), { recursive: true });
   writeFileSync(join(folder, "faulty.py"), "\n".repeat(40));
-  const inFolder = (...parts: string[]) => JSON.stringify(join(folder, ...parts));
-  const record = readFileSync(SAMPLE_PATH, "utf8")
-    .replaceAll('"/home/user/train.py"', inFolder("faulty.py"))
-    .replace(/^.*"action":"load".*$/m, (line) => line.replace("load", "save"))
-    .replace('"/home/user/init.safetensors"', inFolder("saves", "checkpoint-2"))
-    .replace('"/home/user/step-2.safetensors"', inFolder("saves", "checkpoint-4"));
-  writeFileSync(join(folder, "faulty.ulpscope.jsonl"), record);
+  const saves = ["checkpoint-2", "checkpoint-4"].flatMap((name, at) =>
+    readdirSync(join(folder, "saves", name)).map((file) => ({
+      type: "checkpoint",
+      time: 1790000003 + at,
+      action: "save",
+      step: 2 + 2 * at,
+      path: join(folder, "saves", name, file),
+    })),
+  );
+  const script = JSON.stringify(join(folder, "faulty.py"));
+  const events = SAMPLE_LINES.map((line) =>
+    JSON.parse(line.replaceAll('"/home/user/train.py"', script)),
+  ).filter(({ type }) => type !== "checkpoint");
+  events.splice(-1, 0, ...saves);
+  const record = events.map((event, seq) => `${JSON.stringify({ ...event, seq })}\n`);
+  writeFileSync(join(folder, "faulty.ulpscope.jsonl"), record.join(""));
   editor = await Editor.open({ folder });
 });
 afterEach(async ({ task }) => {
@@ -126,6 +135,8 @@ test("the overview, and a layer's hover", async () => {
 });
 
 test("Checkpoints, a tensor's values, and a comparison", async () => {
+  await goToRow("Runs", "faulty.py");
+  await press("Enter");
   await goToRow("Checkpoints", "checkpoint-4");
   await press("Enter");
   const page = await focusedPage("text=Safe to resume");

@@ -9,6 +9,8 @@ interface AuditProps {
   onSelect(tensor: string): void;
 }
 
+const WHY_SAFE = "Its values were read, and the audit found no damage and no missing part.";
+
 export function Audit({ findings, note, hasValues, onSelect }: AuditProps) {
   const { tone, words } = verdictOn(findings);
   const isBad = tone === "error" || tone === "warning";
@@ -17,7 +19,7 @@ export function Audit({ findings, note, hasValues, onSelect }: AuditProps) {
     <section class="audit" aria-label="Audit">
       <ToneIcon tone={hasValues || isBad ? tone : "info"} />{" "}
       <strong>{verdict.replace(/^./, (first) => first.toUpperCase())}</strong>{" "}
-      <span class="muted">{note}</span>
+      <span class="muted">{note ?? (hasValues && tone === "ok" && WHY_SAFE)}</span>
       <ul>
         {findings.map(({ kind, severity, message, fix, module }) => (
           <li key={`${kind} ${message}`}>

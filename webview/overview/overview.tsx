@@ -42,7 +42,7 @@ export function OverviewOfRun({ page, ask }: { page: Overview; ask: Ask }) {
         {caveats.length > 0 && (
           <p class="entry">
             <span class="codicon codicon-eye-closed" aria-hidden="true" />
-            <Link onClick={open("findings")}>{counted(caveats.length, "thing")} not checked</Link>
+            <Link onClick={open("findings")}>Part of this run was not checked</Link>
           </p>
         )}
         {checkpoint && <Checkpoint {...checkpoint} ask={ask} />}

@@ -9,7 +9,7 @@ import type { TensorViews } from "../tensors/register";
 import { iconFreeText, linkFreeText } from "../text";
 import { pickLater, pickSeries } from "./pick";
 import { Session, type SessionHost } from "./session";
-import { labelOf, type Series, Shelf } from "./shelf";
+import { labelOf, type Series, type Shelf } from "./shelf";
 import { inTrainer, ofDocument, onDisk, onHub, type Source } from "./sources";
 import { CheckpointsView, type SeriesRow } from "./view";
 
@@ -21,8 +21,8 @@ export function registerCheckpoints(
   context: vscode.ExtensionContext,
   focus: Focus,
   tensorViews: TensorViews,
+  shelf: Shelf,
 ): vscode.Disposable[] {
-  const shelf = new Shelf(focus, context.workspaceState);
   const host: SessionHost = {
     extensionUri: context.extensionUri,
     tensorViews,
@@ -65,7 +65,6 @@ export function registerCheckpoints(
   };
 
   return [
-    shelf,
     new CheckpointsView(shelf, focus),
     vscode.window.registerCustomEditorProvider(EDITOR, editor, { webviewOptions: RETAINED }),
     ...registerCommands({

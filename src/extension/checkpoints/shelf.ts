@@ -40,8 +40,8 @@ export class Shelf implements vscode.Disposable {
   readonly onDidChange = this.changed.event;
   series: Series[] = [];
 
-  /** Nothing is read while nobody can see the result. */
-  private isActive = false;
+  /** The visible views that show it. Nothing is read while nobody can see the result. */
+  private readonly viewers = new Set<object>();
   private shownRun?: {
     run: RunSource;
     saves: RunSaves;
@@ -65,8 +65,13 @@ export class Shelf implements vscode.Disposable {
     void poll(POLL_MS / 2, signal, async () => this.isActive && this.judgeNewest({ signal }));
   }
 
-  setActive(isActive: boolean): void {
-    this.isActive = isActive;
+  private get isActive(): boolean {
+    return this.viewers.size > 0;
+  }
+
+  setVisible(viewer: object, isVisible: boolean): void {
+    if (isVisible) this.viewers.add(viewer);
+    else this.viewers.delete(viewer);
     // Any checkpoint may have changed meanwhile, so the next poll looks at them all.
     this.polls = 0;
   }

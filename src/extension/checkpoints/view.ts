@@ -28,11 +28,11 @@ export class CheckpointsView implements vscode.TreeDataProvider<Row>, vscode.Dis
     focus: Focus,
   ) {
     const view = vscode.window.createTreeView("ulpscope.checkpoints", { treeDataProvider: this });
-    shelf.setActive(view.visible);
+    shelf.setVisible(view, view.visible);
     this.subscriptions = [
       view,
       this.changed,
-      view.onDidChangeVisibility(({ visible }) => shelf.setActive(visible)),
+      view.onDidChangeVisibility(({ visible }) => shelf.setVisible(view, visible)),
       shelf.onDidChange(() => this.update()),
       focus.onDidChange(() => {
         const wasLive = this.isLive;

@@ -38,9 +38,9 @@ export function overviewView(
     resolveWebviewView(view) {
       const changes = [focus.onDidChange, verdicts.onDidChange, shelf.onDidChange];
       follow(view, { name: "overview", extensionUri, changes, content, onRequest });
-      shelf.setActive(view.visible);
-      view.onDidChangeVisibility(() => shelf.setActive(view.visible));
-      view.onDidDispose(() => shelf.setActive(false));
+      shelf.setVisible(view, view.visible);
+      view.onDidChangeVisibility(() => shelf.setVisible(view, view.visible));
+      view.onDidDispose(() => shelf.setVisible(view, false));
     },
   };
 }
