@@ -7,7 +7,7 @@ signature, pickles under the same name, and is the same to TorchScript and torch
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -50,6 +50,20 @@ def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: boo
     setattr(owner, name, patched)
     _script_as(original, patched)
     PATCHES.append(Patch(owner, name, original))
+
+
+@contextlib.contextmanager
+def temporarily_replaced(owner: ModuleType | type, name: str, replacement: Call) -> Iterator[None]:
+    """Replaces a function inside a `with` block. Unlike `patch`, it only sets the attribute."""
+    original = vars(owner).get(name)  # None if a class inherits it
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if original is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, *names: str) -> Any:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..core.findings import listed
 from ..core.gaps import STEPS
 from ..core.log import Json
 from ..core.torch_internals import SCALER
@@ -22,7 +21,7 @@ from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import Step, Update
 from .inspection import Inspection
-from .names import reference, title
+from .names import reference, title, titles
 from .promotion import Precision, Promotions
 from .sites import is_compiled
 
@@ -35,14 +34,14 @@ class Actions(Listener):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._log, self._models, self._optimizers = context.log, context.models, context.optimizers
         self.promotions = Promotions()
         self._skipped_step: int | None = None
         self._hidden_gradients: list[tuple[Tensor, Tensor]] = []
         self._next_scale: tuple[Any, float] | None = None
 
     def record(self, action: str, update: Update, message: str, **fields: Any) -> Json:
-        self._log.emit("action", action=action, step=update.step.number, message=message, **fields)
+        step = update.step.number
+        self.context.log.emit("action", action=action, step=step, message=message, **fields)
         return {"message": message}
 
     # Skipping an update
@@ -58,21 +57,21 @@ class Actions(Listener):
         return step == self._skipped_step
 
     def update_judged(self, update: Update) -> None:
-        """An optimizer passes over a parameter that has no gradient, state and decay included."""
+        """Skips the update by hiding the gradients, which also skips momentum and weight decay."""
         if self._skipped_step is None:
             return
         if not self.skips(update.step.number):
             self._skipped_step = None  # a rollback may bring that step again
             return
         if update.scaler and found_inf_flags(update.scaler, update.optimizer) is None:
-            update.scaler.unscale_(update.optimizer)  # it insists on having checked some gradient
+            update.scaler.unscale_(update.optimizer)  # `step` asserts that gradients were checked
         for parameter in parameters_of(update.optimizer):
             if parameter.grad is not None:
                 self._hidden_gradients.append((parameter, parameter.grad))
                 parameter.grad = None
 
     def after_update(self, update: Update) -> None:
-        """The script may go on to log its gradients."""
+        """Puts the hidden gradients back, since the script may go on to log them."""
         while self._hidden_gradients:
             parameter, gradient = self._hidden_gradients.pop()
             parameter.grad = gradient
@@ -90,7 +89,7 @@ class Actions(Listener):
         return self.record("scale", update, message, lossScale=scale)
 
     def step_begins(self, step: Step) -> None:
-        """Not sooner: the held step's gradients carry the old scale, which `update()` may halve."""
+        """Applies a new loss scale. Any sooner, it would be used to unscale the old gradients."""
         if self._next_scale and not self._next_scale[0]._per_optimizer_states:
             (scaler, scale), self._next_scale = self._next_scale, None
             scaler._scale.fill_(scale)
@@ -99,16 +98,18 @@ class Actions(Listener):
     # Higher precision
 
     def promote(self, step: Inspection, layers: list[Module], dtype: torch.dtype) -> Json:
+        models = self.context.models
         for layer in layers:
-            if is_compiled(layer, self._models):
-                message = f"{title(layer, self._models)} runs compiled, which fixes its dtypes."
+            if is_compiled(layer, models):
+                message = f"{title(layer, models)} runs compiled, which fixes its dtypes."
                 raise Refusal("compiled", f"{message} Change the source, and resume.")
         chosen = dict.fromkeys(layers, Precision(dtype))
-        self._rehearse(step, chosen)
+        self._check_in_replay(step, chosen)
         self.promotions.set({**self.promotions.chosen, **chosen})
         name = dtype_name(dtype)
-        message = f"Keeping {self._named(layers)} in {name} from now on."
-        return self.record("promote", step.update, message, **self._listing(layers), dtype=name)
+        message = f"Keeping {titles(layers, models)} in {name} from now on."
+        changed = [reference(layer, models) for layer in layers]
+        return self.record("promote", step.update, message, layers=changed, dtype=name)
 
     def demote(self, update: Update, layers: list[Module]) -> Json:
         chosen = self.promotions.chosen
@@ -116,35 +117,31 @@ class Actions(Listener):
         if not found:
             raise Refusal("not-promoted", "None of these layers is kept in higher precision.")
         self.promotions.set({layer: it for layer, it in chosen.items() if layer not in found})
-        message = f"Running {self._named(found)} as the script says again."
-        return self.record("demote", update, message, **self._listing(found))
+        message = f"Running {titles(found, self.context.models)} as the script says again."
+        changed = [reference(layer, self.context.models) for layer in found]
+        return self.record("demote", update, message, layers=changed)
 
-    def _rehearse(self, step: Inspection, chosen: dict[Module, Precision]) -> None:
-        """An error that the new dtypes cause must come here, and not end the job."""
+    def _check_in_replay(self, step: Inspection, chosen: dict[Module, Precision]) -> None:
+        """Replays with the new dtypes first, so that an error from them cannot end the job."""
         for call in {id(call.module): call for call in step.roots}.values():
             with self.promotions.trying(chosen):
-                attempt = step.replayer.attempt(call, "small")
+                attempt = step.context.replayer.attempt(call, "small")
             failure = call.error or call.failure
-            if attempt is None and step.replayer.attempt(call, "small") is not None:
+            if attempt is None and step.context.replayer.attempt(call, "small") is not None:
                 message = f"The model cannot run like that: {failure}."
                 raise Refusal("cannot-promote", f"{message} Try the layer around it.")
-
-    def _named(self, layers: list[Module]) -> str:
-        return listed([title(layer, self._models) for layer in layers])
-
-    def _listing(self, layers: list[Module]) -> Json:
-        return {"layers": [reference(layer, self._models) for layer in layers]}
 
     # A checkpoint
 
     def save(self, update: Update, path: object) -> Json:
-        models = dict(self._models.items())
+        models = dict(self.context.models.items())
         if any(is_sharded(model) or _has_dtensors(model) for model in models.values()):
             message = "The model is sharded, and gathering it takes every rank."
             raise Refusal("unsupported", f"{message} Use the script's own checkpoints.")
-        optimizers = self._optimizers.built()
-        # A share of the state would load without complaint, and spoil the resumed run.
-        is_whole = not update.made_by and not any(map(_is_zero_redundancy, optimizers))
+        optimizers = self.context.optimizers.built()
+        # One rank's share of the state would load without an error, and corrupt the resumed run.
+        is_zero = any(hasattr(optimizer, "consolidate_state_dict") for optimizer in optimizers)
+        is_whole = not (update.made_by or is_zero)
         state = {
             "step": update.step.number,
             **_one_or_many("model", {name: it.state_dict() for name, it in models.items()}),
@@ -156,7 +153,7 @@ class Actions(Listener):
         )
         target = os.path.abspath(given)
         _write(state, target)
-        self._log.emit("checkpoint", action="save", path=target, step=update.step.number)
+        self.context.log.emit("checkpoint", action="save", path=target, step=update.step.number)
         caveat = "" if is_whole else ", without the optimizer's state, which ranks hold in shares"
         return self.record("save", update, f"Saved {target}{caveat}.", path=target)
 
@@ -170,16 +167,12 @@ def _has_dtensors(model: Module) -> bool:
     return any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
 
 
-def _is_zero_redundancy(optimizer: torch.optim.Optimizer) -> bool:
-    return hasattr(optimizer, "consolidate_state_dict")
-
-
 def _one_or_many(key: str, states: dict[str, Any]) -> dict[str, Any]:
     return {key: next(iter(states.values()))} if len(states) == 1 else {f"{key}s": states}
 
 
 def _states_by_class(optimizers: list[torch.optim.Optimizer]) -> dict[str, Any]:
-    """Not a subclass's own `state_dict`, which may wait for the other ranks."""
+    """Returns each optimizer's state, bypassing overrides that may wait for other ranks."""
     states: dict[str, Any] = {}
     for optimizer in optimizers:
         name = type(optimizer).__name__

@@ -42,10 +42,12 @@ class LayerCall:
 
     @property
     def failed(self) -> bool:
-        return any(not (output.is_finite or output.looks_like_mask) for output in self.outputs)
+        return any(output.is_harmful for output in self.outputs)
 
 
 class CallList:
+    """Records every layer call of a replay, with the ranges of its tensors."""
+
     def __init__(self, models: Models) -> None:
         self._models = models
         self._counts: Counter[int] = Counter()
@@ -93,7 +95,7 @@ class CallList:
 
 
 def _line_within(callers: list[LayerCall]) -> Json:
-    """For a call that goes through the sandbox's stand-in for a reentrant checkpoint."""
+    """Finds the calling line when the sandbox's checkpoint replacement hides it."""
     codes = [forward_code(caller.layer) for caller in callers]
     for frame, line in traceback.walk_stack(sys._getframe()):
         if frame.f_code in codes and owner_of(frame.f_code.co_filename) != Owner.PLUMBING:
@@ -110,19 +112,19 @@ def _named(stem: str, readings: list[Reading]) -> list[Json]:
 
 
 class OneCall:
-    """Tells a subclass of a layer's `nth` call."""
+    """Calls `began` and `ended`, which a subclass defines, around a layer's `nth` call."""
 
     def __init__(self, layer: Module, nth: int) -> None:
         self.layer = layer
-        self._to_pass = nth
+        self._calls_to_skip = nth
         self._depth = 0
 
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if module is self.layer:
-            self._to_pass -= 1
-            if self._depth or self._to_pass == -1:
+            self._calls_to_skip -= 1
+            if self._depth or self._calls_to_skip == -1:
                 self._depth += 1
-            if self._to_pass == -1:
+            if self._calls_to_skip == -1:
                 self.began(args)
 
     def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
@@ -131,22 +133,20 @@ class OneCall:
             if not self._depth:
                 self.ended(kwargs, output)
 
-    def began(self, args: tuple[Any, ...]) -> None:
-        raise NotImplementedError
+    def began(self, args: tuple[Any, ...]) -> None: ...
 
-    def ended(self, kwargs: dict[str, Any], output: object) -> None:
-        raise NotImplementedError
+    def ended(self, kwargs: dict[str, Any], output: object) -> None: ...
 
 
 class Snapshot(OneCall):
-    """Copies of one call's tensors, and the local tensors of its `forward` as that returned."""
+    """Copies one call's tensors, and the local tensors of its `forward` as that returns."""
 
     def __init__(self, layer: Module, nth: int) -> None:
         super().__init__(layer, nth)
         self.tensors: dict[str, Tensor] = {}
         self.locals: dict[str, Tensor] = {}
         self._code = forward_code(layer)
-        self._barrier: Any = None  # the replay's own profiling hook, which must go on hearing
+        self._barrier: Any = None  # the replay's profiling hook, which still needs every event
 
     def began(self, args: tuple[Any, ...]) -> None:
         self._keep("input", args)

@@ -40,7 +40,7 @@ _UNARY: dict[str, Callable[[Any], Value]] = {"-": operator.neg, "not": operator.
 def evaluate(
     node: Json, variables: Variables, measure: Callable[[Json], Value] = lambda _: None
 ) -> Value:
-    """`measure` gives the value of a statistic. What is unknown spreads, as NULL does in SQL."""
+    """Evaluates a tree, using `measure` for statistics. None propagates, as NULL does in SQL."""
 
     def of(operand: Json) -> Value:
         return evaluate(operand, variables, measure)

@@ -44,6 +44,7 @@ def _canonical(file: str) -> str:
 
 @functools.lru_cache(1024)
 def _statement(code: CodeType, file: str, line: int) -> Statement | None:
+    """Parses the statement. `file` is for the cache, since code objects compare without it."""
     function = _definition(file, code.co_firstlineno)
     if function is None or not code.co_firstlineno <= line <= (function.end_lineno or 0):
         return None
@@ -61,7 +62,7 @@ def _statement(code: CodeType, file: str, line: int) -> Statement | None:
 
 
 def _own_lines(node: ast.stmt) -> range:
-    """Of a compound statement, only its header."""
+    """Returns a statement's lines, or only the header's for a compound statement."""
     body = getattr(node, "body", None)
     last = max(body[0].lineno - 1, node.lineno) if body else node.end_lineno or node.lineno
     return range(node.lineno, last + 1)

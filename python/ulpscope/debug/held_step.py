@@ -23,7 +23,9 @@ from .what_if import WhatIf
 
 
 @dataclass
-class HeldStep:
+class PausedStep:
+    """The step at which the trainer is paused, with what is needed to answer queries about it."""
+
     step: Inspection
     hits: list[Hit]
     finding: Finding | None
@@ -61,7 +63,7 @@ class HeldStep:
             query.answer.set_exception(Refusal("query-failed", message))
 
     def _describe(self, query: Query) -> Json:
-        """A breakpoint that was taken away during the stop is hit no more."""
+        """Describes the stop, without the hits of breakpoints that have since been removed."""
         step, vitals, scaler = self.step, self.step.update.vitals, self.step.update.scaler
         own = query.editor.breakpoints if query.editor else []
         return {
@@ -133,7 +135,7 @@ class HeldStep:
         return data
 
     def _layers(self, params: Json) -> list[Module]:
-        """The outermost layers that match the globs, since each takes in those inside it."""
+        """Returns the outermost layers that match the globs. Each includes those inside it."""
         models, globs = self.step.models, params.get("layers")
         if not (isinstance(globs, list) and globs and all(type(glob) is str for glob in globs)):
             raise Refusal("invalid-params", "layers must be a list of paths or globs.")

@@ -1,4 +1,4 @@
-"""Looks into the step that is held. Its activations are gone, so they come from replays."""
+"""Inspects the paused step. Its activations are gone, so replays recompute them."""
 
 import functools
 
@@ -10,6 +10,7 @@ from ..link.refusal import Refusal
 from ..observe.measure import Reading, to_host, unseen
 from ..observe.safetensors import safetensors_bytes
 from ..replay.model_call import ModelCall
+from ..replay.replay import Observer
 from ..step.context import Context
 from ..step.step import Update
 from .calls import CallList, LayerCall, Snapshot
@@ -28,17 +29,16 @@ UNKEPT_GRADIENT = (
 
 
 class Inspection:
-    """`at` says where the user is: `root`, `model`, `module`, `nth`, `file` and `line`.
+    """Looks up the tensors and layer calls of one step.
 
-    A root is one of the step's model calls. Each field may be absent.
+    `at` is the user's position: `root`, `model`, `module`, `nth`, `file` and `line`, each optional.
+    A root is one of the step's model calls.
     """
 
     def __init__(self, context: Context, update: Update) -> None:
+        self.context = context
         self.update = update
         self.models = context.models
-        self.optimizers = context.optimizers
-        self.replayer = context.replayer
-        self._identity = context.identity
         self._lists: dict[ModelCall, CallList] = {}
         self._snapshots: dict[LayerCall, Snapshot] = {}
 
@@ -52,7 +52,7 @@ class Inspection:
         vitals = self.update.vitals
         return {
             "step": self.update.step.number,
-            "rank": self._identity.rank,
+            "rank": self.context.identity.rank,
             "loss": vitals.loss,
             "grad_norm": vitals.grad_norm,
             "loss_scale": vitals.loss_scale,
@@ -65,12 +65,12 @@ class Inspection:
     def calls(self, root: ModelCall) -> CallList:
         if root not in self._lists:
             calls = CallList(self.models)
-            self._observe(root, calls)
+            self.observe(root, calls)
             self._lists[root] = calls
         return self._lists[root]
 
     def describe(self, node: Json, at: Json) -> Json:
-        """A number, a truth value, a tensor's summary with its first values, or a layer."""
+        """Evaluates an expression to a number, a boolean, a tensor's summary or a layer."""
         if node["type"] != "tensor":
             layer = self.layer_at(at)
             name = None if layer is None else title(layer, self.models)
@@ -105,7 +105,7 @@ class Inspection:
         return {"of": title(owner.layer, self.models), "tensors": tensors}
 
     def locate(self, at: Json) -> tuple[ModelCall, LayerCall]:
-        """The call meant. Without `nth` that is the layer's first to fail, or else its first."""
+        """Finds the layer call at `at`. Without `nth`, the first that failed, or else the first."""
         layer = self.layer_at(at)
         root = self._root_of(layer, at)
         calls = self.calls(root).calls
@@ -143,7 +143,7 @@ class Inspection:
         return found
 
     def _look_up(self, node: Json, at: Json) -> Tensor | Module:
-        """With `inSource`, as for a hover, a name means what it does on the frame's line."""
+        """Resolves a path. With `inSource`, as in a hover, names mean what they do on that line."""
         path, layer = node["path"], self.layer_at(at)
         target = None
         if path[0] == "self":
@@ -161,19 +161,16 @@ class Inspection:
         if not target.name:
             return target.layer
         if not target.is_activation:
-            return target.stored(self.optimizers)
+            return target.stored(self.context.optimizers)
         call, at = self._nearest_call(target.layer, at)
         tensor = self._snapshot(call, at).tensors.get(target.name)
-        if (
-            tensor is None
-            and target.name == "output.grad"
-            and not self.locate(at)[0].has_own_gradients
-        ):
+        lacks_gradient = tensor is None and target.name == "output.grad"
+        if lacks_gradient and not self.locate(at)[0].has_own_gradients:
             raise Refusal("cannot-replay", UNKEPT_GRADIENT)
         return tensor
 
     def _nearest_call(self, layer: Module, at: Json) -> tuple[LayerCall, Json]:
-        """Of a layer that runs several times: the call around the user's place, or the next."""
+        """Finds the call of `layer` that encloses the user's position, or else the next one."""
         place = {"root": at["root"]} if "root" in at else {}
         there = {**place, **reference(layer, self.models)}
         if self.layer_at(at) is not None:
@@ -186,14 +183,14 @@ class Inspection:
     def _local(self, path: list[str], at: Json) -> Tensor | None:
         layer = self._layer_of_line(at)
         code = None if layer is None else forward_code(layer)
-        # Looking in the code first spares a replay for each word that the mouse passes.
+        # Checking the variable names first avoids a replay for each word that the user hovers over.
         if code is None or len(path) != 1 or path[0] not in (*code.co_varnames, *code.co_cellvars):
             return None
         owner = self._owner_of_line(at)
         return self._snapshot(owner, at).locals.get(path[0]) if owner else None
 
     def _around(self, layer: Module | None) -> list[Module]:
-        """The layer and those that hold it, innermost first."""
+        """Returns the layer and its ancestors, innermost first."""
         label = None if layer is None else self.models.label(layer)
         if label is None:
             return []
@@ -203,7 +200,7 @@ class Inspection:
         return [outer for outer in found if outer is not None]
 
     def _layer_of_line(self, at: Json) -> Module | None:
-        """The layer in whose `forward` the frame's line is: its own, or its caller."""
+        """Returns the layer whose `forward` has the line: the one at `at`, or an ancestor."""
         around = self._around(self.layer_at(at))
         file, line = at.get("file"), at.get("line")
         return next((it for it in around if file and line and statement_at(it, file, line)), None)
@@ -219,20 +216,16 @@ class Inspection:
                 del self._snapshots[next(iter(self._snapshots))]
             snapshot = Snapshot(call.layer, call.nth)
             try:
-                self._observe(self.locate(at)[0], snapshot)
+                self.observe(self.locate(at)[0], snapshot)
             finally:
                 snapshot.close()
             self._snapshots[call] = snapshot
         return self._snapshots[call]
 
-    def _observe(self, root: ModelCall, observer: CallList | Snapshot) -> None:
-        self.replayer.observe(root, observer, backward=True)
+    def observe(self, root: ModelCall, observer: Observer, *, backward: bool = True) -> None:
+        """Replays a model call for `observer`, and raises a `Refusal` if that fails."""
+        self.context.replayer.observe(root, observer, backward=backward)
         if root.failure:
-            raise cannot_replay(root)
-
-
-def cannot_replay(root: ModelCall) -> Refusal:
-    detail = f" It raised {root.error}" if root.error else ""
-    return Refusal(
-        "cannot-replay", f"The step could not be replayed, because {root.failure}.{detail}"
-    )
+            message = f"The step could not be replayed, because {root.failure}."
+            detail = f" It raised {root.error}" if root.error else ""
+            raise Refusal("cannot-replay", message + detail)

@@ -1,7 +1,7 @@
-"""Hears one live step, and notes each call on which a layer or line breakpoint may be hit.
+"""Observes one live step, and records each call that may hit a layer or line breakpoint.
 
-Nothing is decided here. A condition's statistics stay on the device until the update, by when the
-gradients have come too.
+Nothing is decided here. A condition's statistics stay on the device until the update, when the
+gradients are known too.
 """
 
 import sys
@@ -36,7 +36,7 @@ class Visit:
     nth: int  # which call of the layer in `call`, from 0
     reached: bool
     misses_gradient: bool = False
-    # By the id of the statistic's node. An error waits here, since it may come inside backward.
+    # By the id of the statistic's node. Errors are stored, since raising could break backward.
     values: dict[int, Tensor | Exception] = field(default_factory=dict)
 
     def measure(self, node: Json, tensor: Tensor | None) -> None:
@@ -59,7 +59,7 @@ class LayerWatch:
         self._counts: Counter[tuple[ModelCall, int]] = Counter()
         self._open: list[Visit] = []
         self._positional: list[tuple[Module, int]] = []
-        self._operations = OperationWatch(self._operation)
+        self._operations = OperationWatch(self._note_line)
         self.visits: list[Visit] = []
 
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
@@ -127,7 +127,7 @@ class LayerWatch:
                 visit.misses_gradient = True
 
     # A line in a branch counts once an operation or a layer is called from it. A trace function
-    # would tell more, but a Python debugger needs that.
+    # would be more exact, but `sys.settrace` must stay free for a Python debugger.
 
     def _follow_lines(self) -> None:
         running = self._positional[-1][0] if self._positional else None
@@ -136,10 +136,7 @@ class LayerWatch:
         elif self._operations.is_on:
             self._operations.stop()
 
-    def _operation(self, *_call: Any) -> None:
-        self._note_line()
-
-    def _note_line(self) -> None:
+    def _note_line(self, *_operation: object) -> None:
         for visit in self._open:
             if not visit.reached and (statement := visit.site.statement):
                 frame: FrameType | None = sys._getframe(1)
@@ -149,5 +146,8 @@ class LayerWatch:
 
 
 def _is_in_custom_function() -> bool:
-    """As in a reentrant checkpoint. Unlike `no_grad`, that turns off forward-mode gradients too."""
+    """Whether a custom function's `forward` is running, as in a reentrant checkpoint.
+
+    Unlike `no_grad`, that turns off forward-mode gradients too.
+    """
     return not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())

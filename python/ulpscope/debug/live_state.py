@@ -1,4 +1,4 @@
-"""The trainer's weights and optimizer state, listed at once and then copied out by range."""
+"""Lists the trainer's weights and optimizer state, and copies out byte ranges of them."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from ..observe.shards import local_shard
 
 
 class LiveState:
-    """Only the training thread may call this. Between calls it keeps no tensor alive."""
+    """Reads the trainer's tensors. Only for the training thread. `release` drops all references."""
 
     def __init__(
         self, models: Models, optimizers: Callable[[], list[Optimizer]], step: Callable[[], int]
@@ -30,7 +30,7 @@ class LiveState:
         self._by_name: dict[str, Tensor] | None = None
 
     def listing(self) -> bytes:
-        entries = [_describe(name, tensor, home) for name, tensor, home in self._walk()]
+        entries = [_describe(name, tensor, offload) for name, tensor, offload in self._walk()]
         return json.dumps({"tensors": entries}).encode()
 
     def read(self, name: str, offset: int, length: int) -> bytes:
@@ -49,7 +49,7 @@ class LiveState:
         self._by_name = None
 
     def _walk(self) -> Iterator[tuple[str, Tensor, Json]]:
-        """Names are those of `state_dict()`, so that they match a saved file's."""
+        """Yields every tensor under its `state_dict()` name, so that names match a saved file's."""
         models = self._models.items()
         for model_name, model in models:
             for path, layer in layers_of(model):
@@ -75,7 +75,7 @@ def _changed(name: str) -> Refusal:
     return Refusal("unknown-tensor", f"The trainer's {name!r} is gone or has changed. Read again.")
 
 
-def _describe(name: str, tensor: Tensor, home: Json) -> Json:
+def _describe(name: str, tensor: Tensor, offload: Json) -> Json:
     local = local_shard(tensor)
     shape = [] if local.is_nested else list(local.shape)
     entry: Json = {"name": name, "dtype": str(local.dtype).removeprefix("torch."), "shape": shape}
@@ -84,14 +84,14 @@ def _describe(name: str, tensor: Tensor, home: Json) -> Json:
     elif local.device.type not in ("cpu", "meta"):
         entry["where"] = f"on {local.device}"
     if local.is_meta:
-        entry["absent"] = f"it is {home['where']}" if home else "it is on the meta device"
+        entry["absent"] = f"it is {offload['where']}" if offload else "it is on the meta device"
     elif local.layout != torch.strided or local.is_nested or local.is_quantized:
         entry["absent"] = "only dense tensors are read from a trainer"
     elif hasattr(local, "__tensor_flatten__"):
         entry["absent"] = f"its class, {type(local).__name__}, keeps them in a form of its own"
     elif local.numel() and not local.untyped_storage().nbytes():
         entry["absent"] = "its memory is freed between uses"
-    return {**entry, "storage": str(id(tensor)), **home}
+    return {**entry, "storage": str(id(tensor)), **offload}
 
 
 def _offloaded(layer: Module, key: str) -> Json:
@@ -99,7 +99,7 @@ def _offloaded(layer: Module, key: str) -> Json:
 
 
 def _flat_parts(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
-    """Views that hold the row-major range. Flattening a strided tensor would copy all of it."""
+    """Yields views that cover a row-major range. Flattening a strided tensor would copy it all."""
     if tensor.is_contiguous() or tensor.dim() == 1:
         yield tensor.reshape(-1)[start:stop]
         return

@@ -1,4 +1,4 @@
-"""What a glob or a dotted path means among the models' layers."""
+"""Resolves globs and dotted paths to the models' layers and tensors."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor
 from torch.nn import Module
 
+from ..core.findings import listed
 from ..core.log import Json
 from ..observe.measure import unseen
 from ..observe.models import Models, layers_of, unwrap
@@ -22,14 +23,14 @@ def all_layers(models: Models) -> Iterator[Module]:
 
 
 def matches(glob: str, layer: Module, models: Models) -> bool:
-    """By its path, by `Model:path`, or by its class."""
+    """Whether the glob matches the layer's path, its `Model:path`, or its class name."""
     label = models.label(layer)
     names = (label.name, f"{label.model}:{label.module}", type(layer).__name__) if label else ()
     return any(fnmatchcase(name, glob) for name in names)
 
 
 def counterparts(layer: Module, models: Models) -> list[Module]:
-    """The same layer in each other block of a stack: its path differs only in numbers."""
+    """Returns the same layer in the other blocks: those whose paths differ only in numbers."""
 
     def role(part: Module) -> object:
         label = models.label(part)
@@ -40,7 +41,7 @@ def counterparts(layer: Module, models: Models) -> list[Module]:
 
 
 def only_holds_layers(layer: Module) -> bool:
-    """As a ModuleList does, which is never called."""
+    """Whether the layer is a container that is never called, such as a ModuleList."""
     return type(layer).forward is Module.forward and "forward" not in vars(layer)
 
 
@@ -55,6 +56,10 @@ def callable_parts(layer: Module) -> list[Module]:
 def title(layer: Module, models: Models) -> str:
     label = models.label(layer)
     return label.name if label else type(layer).__name__
+
+
+def titles(layers: list[Module], models: Models) -> str:
+    return listed([title(layer, models) for layer in layers])
 
 
 def reference(layer: Module, models: Models) -> Json:
@@ -117,7 +122,7 @@ def find(path: Sequence[str], scope: Sequence[Module], models: Models) -> Target
 
 
 def _attribute(layer: Module, name: str) -> Tensor | None:
-    """Not `getattr`, which would run the user's properties."""
+    """Returns a layer's tensor by name. Avoids `getattr`, which would run the user's properties."""
     for holder in (layer._parameters, layer._buffers, vars(layer)):
         if isinstance(tensor := holder.get(name), Tensor):
             return tensor

@@ -1,7 +1,7 @@
-"""Runs chosen layers in a wider dtype: in a what-if, or in training once the user has said so.
+"""Runs chosen layers in a wider dtype: in a what-if, or in training on the user's command.
 
-Its hooks are global, and are there only while some layer is promoted. They hear replays too, and
-the blocks that backward computes again.
+The hooks are global, and are registered only while some layer is promoted. They also apply to
+replays, and to checkpointed blocks that backward recomputes.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Promotions:
         self._chosen = WeakIdKeyDictionary()
         self._inside = WeakIdKeyDictionary()
         self._hooks: list[RemovableHandle] = []
-        self._thread = _Open()
+        self._thread = _OpenCalls()
 
     @property
     def chosen(self) -> dict[Module, Precision]:
@@ -120,7 +120,7 @@ class Promotions:
         if precision is None or not precision.casts_back:
             return None
 
-        def hand_on(tensor: Tensor) -> Tensor:
+        def cast_back(tensor: Tensor) -> Tensor:
             if tensor.dtype != precision.dtype:
                 return tensor
             if _is_autocast(tensor.device.type):
@@ -129,10 +129,10 @@ class Promotions:
                 return tensor.float() if is_foreign else tensor
             return tensor.to(narrow or tensor.dtype)
 
-        return tree_map_only(Tensor, hand_on, output)
+        return tree_map_only(Tensor, cast_back, output)
 
 
-class _Open(threading.local):
+class _OpenCalls(threading.local):
     """The promoted calls in progress. On a GPU, backward has a thread of its own."""
 
     def __init__(self) -> None:
@@ -173,16 +173,17 @@ class _Widening(OperationWatch):
                     own.data.copy_(copy)
         return result
 
-    @contextlib.contextmanager
-    def _overriding_autocast(self, operands: list[Tensor]) -> Iterator[None]:
+    def _overriding_autocast(
+        self, operands: list[Tensor]
+    ) -> contextlib.AbstractContextManager[Any]:
         device = operands[0].device.type if operands else "cpu"
         if not _is_autocast(device):
-            yield
-            return
+            return contextlib.nullcontext()
         # Uncached, since the cache would give back a weight in the dtype that it had outside.
         enabled = self._dtype != torch.float32
-        with torch.autocast(device, self._dtype if enabled else None, enabled, cache_enabled=False):
-            yield
+        return torch.autocast(
+            device, self._dtype if enabled else None, enabled, cache_enabled=False
+        )
 
 
 def _is_autocast(device: str) -> bool:

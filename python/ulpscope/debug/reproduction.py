@@ -1,7 +1,7 @@
-"""One layer's call as a safetensors file and a script that needs nothing but torch.
+"""Exports one layer's call as a safetensors file and a standalone script.
 
-The user's classes cannot be imported without running their script. So a replay is written down,
-kernel by kernel, with the casts that autocast made and the source line of each.
+The user's classes cannot be imported without running their script. So a replay is recorded kernel
+by kernel, with the casts that autocast made and the source line of each.
 """
 
 import math
@@ -21,7 +21,7 @@ from ..observe.nested import floats_in, numbered, tensors_in
 from ..observe.safetensors import safetensors_bytes
 from ..observe.source import calling_line
 from .calls import OneCall
-from .inspection import Inspection, cannot_replay
+from .inspection import Inspection
 from .names import title
 
 _MAX_BYTES = 1 << 30
@@ -58,19 +58,15 @@ _NO_BATCH = " Batch data was left out, so the inputs are random\nvalues of the s
 def reproduction(
     step: Inspection, at: Json, *, with_batch: bool, backward: bool
 ) -> tuple[str, bytes]:
-    """The layer's name, and a safetensors file that has the script in its metadata."""
+    """Returns the layer's name, and a safetensors file with the script in its metadata."""
     if step.layer_at(at) is None:
         raise Refusal("unknown-layer", "This stop is in no layer. Select a layer's frame first.")
     root, call = step.locate(at)
     recorder = _Recorder(call.layer, call.nth, with_batch)
-    step.replayer.observe(root, recorder, backward=backward)
-    if root.failure:
-        raise cannot_replay(root)
+    step.observe(root, recorder, backward=backward)
     name = title(call.layer, step.models)
-    if (
-        len(recorder.lines) > _MAX_LINES
-        or sum(t.nbytes for t in recorder.saved.values()) > _MAX_BYTES
-    ):
+    size = sum(tensor.nbytes for tensor in recorder.saved.values())
+    if len(recorder.lines) > _MAX_LINES or size > _MAX_BYTES:
         raise Refusal("too-large", f"{name} is too large to export. Choose a layer inside it.")
     results = ", ".join(f"{label!r}: {variable}" for label, variable in recorder.results.items())
     script = _SCRIPT.format(
@@ -95,7 +91,7 @@ class _Recorder(OneCall, TorchDispatchMode):
         self._with_batch = with_batch
         self._is_inside = False
         self._nodes = range(0)  # the sequence numbers of the call's autograd nodes
-        # By memory and layout. Each is kept alive, so that its key stays its own.
+        # By address and layout. Each tensor is kept alive, so that its address is not reused.
         self._variables: dict[object, tuple[str, Tensor]] = {}
         self._labels: dict[object, str] = {}
         self._stored: set[object] = set()
@@ -199,7 +195,7 @@ class _Recorder(OneCall, TorchDispatchMode):
 
 
 def _key(tensor: Tensor) -> object:
-    if dispatches_itself(tensor):  # it has no memory to be known by, and no file can hold it
+    if dispatches_itself(tensor):  # it has no address to use as a key, and cannot be saved
         raise Refused(f"an export cannot hold a tensor of class {type(tensor).__name__}")
     with unseen():
         signs = tensor.is_conj(), tensor.is_neg()

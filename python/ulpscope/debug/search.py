@@ -1,4 +1,4 @@
-"""Finds a set of layers that cures a step, from which none can be left out."""
+"""Finds a minimal set of layers whose promotion makes a step finite."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -11,9 +11,10 @@ Cures = Callable[[list[T]], bool]
 def smallest_cure(
     top: T, suspects: list[T], children: Callable[[T], list[T]], cures: Cures[T]
 ) -> list[T] | None:
-    """None if not even `top` cures. A layer gives way to those inside it that suffice.
+    """Returns a minimal set of layers for which `cures` is true, or None if even `top` fails.
 
-    The first of `suspects` is tried alone, and then with the others, before anything else.
+    The first of `suspects` is tried alone, and then all of them. After that the search starts at
+    `top`, and replaces each layer by those of its children that are enough.
     """
     if suspects and cures(suspects[:1]):
         return suspects[:1]
@@ -37,7 +38,7 @@ def smallest_cure(
 def _needed(
     given: list[T], candidates: Sequence[T], cures: Cures[T], *, is_known_to_fail: bool = False
 ) -> list[T]:
-    """Halves the candidates, as QuickXplain does: k needed of n take about 2k log(n/k) trials."""
+    """Returns the candidates needed beside `given`, in about 2k log(n/k) trials (QuickXplain)."""
     if given and not is_known_to_fail and cures(given):
         return []
     if len(candidates) == 1:

@@ -34,7 +34,7 @@ class Site:
 
 
 def bind(breakpoint: Breakpoint, models: Models) -> list[Site]:
-    """Refuses if there is no layer on which the breakpoint could be hit."""
+    """Returns the sites at which a breakpoint can be hit. Raises a `Refusal` if there are none."""
     hidden = inside_compiled(models)
     sites, refusals = [], []
     for layer, statement in _candidates(breakpoint.spec, models):
@@ -47,7 +47,7 @@ def bind(breakpoint: Breakpoint, models: Models) -> list[Site]:
         except Refusal as refusal:
             refusals.append(refusal)
     if not sites:
-        raise refusals[0] if refusals else _nowhere(breakpoint.spec)
+        raise refusals[0] if refusals else _no_match(breakpoint.spec)
     return sites
 
 
@@ -65,7 +65,7 @@ def _runs_compiled(layer: Module, compiled: Container[Module]) -> bool:
 
 
 def is_compiled(layer: Module, models: Models) -> bool:
-    """Whether any part of it, or anything around it, is."""
+    """Whether the layer, any layer inside it, or any ancestor is compiled."""
     hidden = inside_compiled(models)
     return any(
         id(part) in hidden or _runs_compiled(part, models.compiled) for _, part in layers_of(layer)
@@ -101,7 +101,7 @@ def _term(node: Json, layer: Module, models: Models) -> tuple[Json, Target]:
     return node, target
 
 
-def _nowhere(spec: Json) -> Refusal:
+def _no_match(spec: Json) -> Refusal:
     if spec["on"] == "layer":
         message = f"No layer matches {spec['layer']}. Use a path from the Layers view, or a glob."
     else:

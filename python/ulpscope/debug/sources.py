@@ -1,15 +1,15 @@
 """Hashes the run's source files, so that an editor can tell when its own copies differ."""
 
+import contextlib
 import hashlib
 import os
 import sys
 import time
 
 from ..core.log import Json
-from ..link.events import EventLog
 from ..link.refusal import Refusal
-from ..observe.models import Models
 from ..observe.source import Owner, owner_of
+from ..step.context import Context
 from .forward_lines import forward_code
 from .names import all_layers
 
@@ -19,28 +19,29 @@ _KEPT_BYTES = 4 << 20  # of text, for an editor that has no copy
 
 
 class Sources:
-    def __init__(self, log: EventLog, models: Models) -> None:
-        self._log = log
-        self._models = models
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._seen: set[str] = set()
         self._texts: dict[str, bytes] = {}
         self._since = time.time()
 
     def record(self) -> None:
-        """Adds the files that are new: those of the layers, and the user's own modules."""
-        codes = (forward_code(layer) for layer in all_layers(self._models))
+        """Logs the hashes of files not yet seen: the layers' sources and the user's modules."""
+        codes = (forward_code(layer) for layer in all_layers(self._context.models))
         files = [code.co_filename for code in codes if code]
         wanted = [file for file in files if owner_of(file) != Owner.PLUMBING]
         for module in [sys.modules.get("__main__"), *list(sys.modules.values())]:
-            # Not `getattr`, at which a lazy module would import itself.
-            file = _dict_of(module).get("__file__")
+            file = None
+            with contextlib.suppress(AttributeError):
+                # Not `getattr`, which would make a lazy module import itself.
+                file = object.__getattribute__(module, "__dict__").get("__file__")
             if isinstance(file, str) and file.endswith(".py") and owner_of(file) == Owner.USER:
                 wanted.append(file)
         new = [file for file in dict.fromkeys(wanted) if file not in self._seen]
         new = new[: _MAX_FILES - len(self._seen)]
         self._seen.update(new)
         if entries := [entry for file in new if (entry := self._entry(file))]:
-            self._log.emit("sources", files=entries)
+            self._context.log.emit("sources", files=entries)
 
     def read(self, file: str) -> Json:
         if file not in self._texts:
@@ -62,11 +63,3 @@ class Sources:
         if sum(map(len, self._texts.values())) + len(text) <= _KEPT_BYTES:
             self._texts[file] = text
         return {"file": file, "sha256": hashlib.sha256(text).hexdigest()}
-
-
-def _dict_of(module: object) -> dict[str, object]:
-    try:
-        attributes: dict[str, object] = object.__getattribute__(module, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes

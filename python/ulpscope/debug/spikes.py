@@ -1,4 +1,4 @@
-"""Tells a jump in the loss from its noise."""
+"""Detects a spike in the loss, as distinct from its usual noise."""
 
 import itertools
 import math
@@ -6,10 +6,10 @@ import statistics
 from collections import deque
 
 _WINDOW = 32  # steps
-_LEAST_HISTORY = 16
+_MIN_HISTORY = 16
 _RECENT = 8
 _DEVIATIONS = 8
-_LEAST_RISE = 0.2  # of the usual loss, so that a very smooth one does not spike by a hair
+_MIN_RISE = 0.2  # of the usual loss, so that a tiny rise in a very smooth loss is no spike
 _CHANGE_TO_DEVIATION = 1.4826 / math.sqrt(2)  # for normal noise
 
 
@@ -22,15 +22,15 @@ class Spikes:
             self._losses.append(loss)
 
     def describe_latest(self) -> str | None:
-        """A sentence if the latest loss begins a spike. The steps that follow it do not."""
-        if len(self._losses) <= _LEAST_HISTORY:
+        """Describes the spike that begins at the latest loss. Returns None if none begins there."""
+        if len(self._losses) <= _MIN_HISTORY:
             return None
         *before, loss = self._losses
         usual = statistics.median(before[-_RECENT:])
         # From step to step, since a loss that is falling fast is spread wide without any noise.
         changes = (abs(later - earlier) for earlier, later in itertools.pairwise(before))
         noise = _CHANGE_TO_DEVIATION * statistics.median(changes)
-        limit = usual + max(_DEVIATIONS * noise, _LEAST_RISE * abs(usual))
+        limit = usual + max(_DEVIATIONS * noise, _MIN_RISE * abs(usual))
         if loss <= limit or before[-1] > limit:
             return None
         return f"The loss jumped to {loss:.4g}, from about {usual:.4g} on the steps before."

@@ -44,11 +44,11 @@ def _index(item: object) -> Any:
 
 
 def statistic(node: Json, tensor: Tensor) -> Tensor:
-    """A scalar. All but the counts are of the finite values, and NaN if there are none."""
+    """Computes a statistic. All but the counts use only finite values, and are NaN without any."""
     values = sliced(tensor, node["of"])
     name = node["name"]
     with unseen(), torch.no_grad():
-        # Looking costs no sync on a CPU, and then one pass does for a tensor that is finite.
+        # On the CPU a check costs no sync, so a finite tensor can be reduced to its min and max.
         if name in _OF_EXTREMES and values.is_cpu and values.is_floating_point() and values.numel():
             extremes = torch.stack(torch.aminmax(values))
             values = extremes if extremes.isfinite().all() else values
@@ -84,7 +84,7 @@ def _count_finite(values: Tensor) -> Tensor:
 
 
 def _unless_none_is_finite(total: Tensor, values: Tensor) -> Tensor:
-    """A 0 would pass for a measurement."""
+    """Returns `total`, or NaN if no value is finite, since a 0 would look like a measurement."""
     return total.where(values.isfinite().any(), math.nan)
 
 
@@ -98,7 +98,7 @@ def _norm(values: Tensor) -> Tensor:
 
 
 def _std(values: Tensor) -> Tensor:
-    """With Bessel's correction, as torch's has."""
+    """Returns the standard deviation, with Bessel's correction as in `torch.std`."""
     count = _count_finite(values)
     return _norm(values - _sum(values) / count) / (count - 1).double().sqrt()
 
@@ -118,7 +118,7 @@ _OF_FINITE: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _lost_share(name: str, values: Tensor, limits: Json, scaling: str | None) -> Tensor:
-    """As Check Layer defines them. The editor sends the format's limits, so they live once."""
+    """Returns the share that underflows or saturates in a format, whose limits the editor sends."""
     sizes = scaled = _filled(values, 0).abs()
     if scaling:
         amax = sizes.amax(-1, keepdim=True) if scaling == "rowwise" else sizes.amax()

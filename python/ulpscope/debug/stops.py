@@ -1,4 +1,4 @@
-"""Holds the trainer, or ends it, when an editor, another rank or `--on-fault` asks.
+"""Pauses the trainer, or ends it, when an editor, another rank or `--on-fault` asks.
 
 Every stop is before an update. The whole step is known there, gradients included, nothing has been
 written yet, and no rank is in the middle of a collective.
@@ -17,7 +17,7 @@ from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import Fault, Step, Update
 from .actions import Actions
-from .held_step import HeldStep
+from .held_step import PausedStep
 from .inspection import Inspection
 from .layer_tensors import LayerTensors
 from .sources import Sources
@@ -31,10 +31,10 @@ _SOURCES = "hashing the source files"
 class Stop:
     step: Inspection
     hits: list[Hit]
-    reason: str | None  # None if the job is only to end
-    fault: Fault | None  # that the stop is for
     faults: list[Fault]
-    patience: float = 0  # seconds to wait for a first editor
+    reason: str | None = None  # None if the job only has to exit
+    fault: Fault | None = None  # the one that caused the stop
+    attach_timeout: float = 0  # seconds to wait for a first editor
     exits: bool = False
 
 
@@ -44,37 +44,30 @@ class Stops(Listener):
     def __init__(self, context: Context, debugger: Debugger, tensors: LayerTensors) -> None:
         super().__init__(context)
         self._debugger = debugger
-        self._options = context.options
-        self._gaps = context.gaps
         self._tensors = tensors
         self.triggers = Triggers(context, debugger)
         self.actions = Actions(context)
-        self._sources = Sources(context.log, context.models)
+        self._sources = Sources(context)
         self._has_updated = False
         self._stop: Stop | None = None
-        self._gaps.attempt(_SOURCES, self._sources.record)
+        self.context.gaps.attempt(_SOURCES, self._sources.record)
 
     def step_begins(self, step: Step) -> None:
-        debugger = self._debugger
+        debugger, context = self._debugger, self.context
         step.needs_ranges |= debugger.pause_requested
-        step.keeps_inputs |= bool(
-            debugger.breakpoints or debugger.pause_requested or self._options.on_fault == "pause"
-        )
-        step.observers += (
-            self._gaps.attempt(_BREAKPOINTS, self.triggers.observers, step.number) or []
-        )
+        may_pause = debugger.pause_requested or context.options.on_fault == "pause"
+        step.keeps_inputs |= bool(debugger.breakpoints or may_pause)
+        observers = context.gaps.attempt(_BREAKPOINTS, self.triggers.observers, step.number)
+        step.observers += observers or []
 
     def before_update(self, update: Update) -> None:
         self.triggers.spikes.add(None if update.position else update.vitals.loss)
         if not self._has_updated:
             self._has_updated = True
-            self._gaps.attempt(_SOURCES, self._sources.record)
+            self.context.gaps.attempt(_SOURCES, self._sources.record)
         if stop := self._decide(update, self._take_faults(update)):
-            self._stop, update.is_stopping, update.shows_fault = (
-                stop,
-                bool(stop.reason),
-                bool(stop.fault),
-            )
+            self._stop = stop
+            update.is_stopping, update.shows_fault = bool(stop.reason), bool(stop.fault)
 
     def update_judged(self, update: Update) -> None:
         stop, self._stop = self._stop, None
@@ -83,7 +76,7 @@ class Stops(Listener):
         self.context.findings.flush()
         if stop.reason:
             with self.context.replayer.forced(by_user=True):
-                self._hold(stop, stop.reason)
+                self._pause(stop, stop.reason)
         if stop.exits:
             say(f"Ending the job with code {FAULT_EXIT_CODE}, as on-fault is exit.")
             raise SystemExit(FAULT_EXIT_CODE)
@@ -93,10 +86,9 @@ class Stops(Listener):
         new, self.context.findings.new = self.context.findings.new, []
         faults = [update.fault] if update.fault else []
         for finding in sorted(new, key=lambda finding: finding.severity != "error"):
-            is_told = finding.kind in kinds.NON_FINITE_KINDS or (
-                faults and faults[0].finding is finding
-            )
-            if finding.severity != "info" and not is_told:
+            is_listed = bool(faults) and faults[0].finding is finding
+            is_reported = is_listed or finding.kind in kinds.NON_FINITE_KINDS
+            if finding.severity != "info" and not is_reported:
                 faults.append(Fault(finding, finding.stack, is_new=True))
         return faults
 
@@ -104,9 +96,9 @@ class Stops(Listener):
         debugger, step = self._debugger, Inspection(self.context, update)
         hits = []
         if debugger.breakpoints:
-            hits = self._gaps.attempt(_BREAKPOINTS, self.triggers.hits, step, faults) or []
+            hits = self.context.gaps.attempt(_BREAKPOINTS, self.triggers.hits, step, faults) or []
         error = next((f for f in faults if f.is_new and f.finding.severity == "error"), None)
-        on_fault = self._options.on_fault if error else "continue"
+        on_fault = self.context.options.on_fault if error else "continue"
         # At a later optimizer of the step, a pause would come too late.
         is_paused = debugger.pause_requested and not update.position
 
@@ -116,30 +108,32 @@ class Stops(Listener):
         verdict = debugger.coordinator.before_update("exit" if on_fault == "exit" else request)
         if verdict is None:
             return None
-        stop = Stop(step, hits, None, None, faults, exits=verdict == "exit")
+        stop = Stop(step, hits, faults, exits=verdict == "exit")
         if on_fault == "pause":
-            stop.reason, stop.fault, stop.patience = "fault", error, self._options.pause_timeout
+            stop.reason, stop.fault = "fault", error
+            stop.attach_timeout = self.context.options.pause_timeout
         elif hits:
             stop.reason, stop.fault = hits[0].reason, hits[0].fault
         elif is_paused:
             stop.reason = "pause"
         elif not stop.exits:
-            stop.reason, stop.patience = "peer", math.inf
+            stop.reason, stop.attach_timeout = "peer", math.inf
         return stop
 
-    def _hold(self, stop: Stop, reason: str) -> None:
+    def _pause(self, stop: Stop, reason: str) -> None:
         debugger, update, fault = self._debugger, stop.step.update, stop.fault
-        if fault and stop.patience and not stop.hits:
-            seconds = min(stop.patience, debugger.coordinator.seconds_left())
+        if fault and stop.attach_timeout and not stop.hits:
+            seconds = min(stop.attach_timeout, debugger.coordinator.seconds_left())
             say(f"Paused for up to {seconds:g} s. Attach an editor.")
-        self._gaps.attempt(_SOURCES, self._sources.record)
+        self.context.gaps.attempt(_SOURCES, self._sources.record)
         stack = fault.stack if fault else stop.hits[0].stack if stop.hits else None
-        concern = fault or next(iter(stop.faults), None)
-        held = HeldStep(
+        main_fault = fault or next(iter(stop.faults), None)
+        # A cause that recurs may do so in another layer.
+        finding = replace(main_fault.finding, stack=main_fault.stack) if main_fault else None
+        paused = PausedStep(
             stop.step,
             stop.hits,
-            # A cause that recurs may do so in another layer.
-            replace(concern.finding, stack=concern.stack) if concern else None,
+            finding,
             debugger,
             self.triggers,
             self.actions,
@@ -151,6 +145,6 @@ class Stops(Listener):
             step=update.step.number,
             frames=[frame.to_json() for frame in stack or update.stack],
             finding=fault.finding.id if fault else None,
-            handler=held,
-            attach_timeout=stop.patience,
+            handler=paused,
+            attach_timeout=stop.attach_timeout,
         )

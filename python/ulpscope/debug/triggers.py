@@ -54,7 +54,6 @@ class Triggers:
     def __init__(self, context: Context, debugger: Debugger) -> None:
         self._context = context
         self._debugger = debugger
-        self._models = context.models
         self.spikes = Spikes()
         self._sites: dict[Breakpoint, list[Site]] = {}
         self._bound_to: object = None
@@ -63,7 +62,7 @@ class Triggers:
         self._watch: LayerWatch | None = None
 
     def observers(self, step: int) -> list[Observer]:
-        """None at all unless a breakpoint on a layer or a line could be hit on this step."""
+        """Returns the step's observers: none unless a layer or line breakpoint could be hit."""
         self._end_watch()
         if not (self._debugger.breakpoints or self._sites):
             return []
@@ -72,14 +71,14 @@ class Triggers:
         if not self._watched:
             return []
         sites = (site for breakpoint in self._watched for site in self._sites[breakpoint])
-        self._watch = LayerWatch(sites, self._models, lambda: self._context.step.open_call)
+        self._watch = LayerWatch(sites, self._context.models, lambda: self._context.step.open_call)
         return [self._watch]
 
     def bind(self) -> None:
         """Finds the layers of new breakpoints, and of all of them when the models have changed."""
         wanted = [b for b in self._debugger.breakpoints if b.on in ("layer", "line")]
-        models = self._models.items() if wanted else []
-        shape = [id(model) for _, model in models], len(self._models.compiled)
+        models = self._context.models.items() if wanted else []
+        shape = [id(model) for _, model in models], len(self._context.models.compiled)
         known = self._sites if shape == self._bound_to else {}
         self._sites = {b: known[b] if b in known else self._bind(b) for b in wanted if models}
         self._never_reached.intersection_update(self._sites)
@@ -93,19 +92,19 @@ class Triggers:
         )
 
     def hits(self, step: Inspection, faults: list[Fault]) -> list[Hit]:
-        """Faults first, and then layers in the order they were called."""
+        """Returns the step's hits: faults first, then layers in the order they were called."""
         hits = [
             hit
             for breakpoint in self._debugger.breakpoints
             for hit in self._candidates(breakpoint, step, faults)
-            if self._holds_for_step(hit, step)
+            if self._is_hit_on_step(hit, step)
         ]
         hits.sort(key=lambda hit: (hit.reason != "fault", hit.fault is None))
         return hits + self._layer_hits(step)
 
     def _bind(self, breakpoint: Breakpoint) -> list[Site]:
         try:
-            sites = bind(breakpoint, self._models)
+            sites = bind(breakpoint, self._context.models)
         except Exception as error:
             breakpoint.report(_problem(error))
             return []
@@ -124,32 +123,30 @@ class Triggers:
     def _candidates(
         self, breakpoint: Breakpoint, step: Inspection, faults: list[Fault]
     ) -> Iterator[Hit]:
-        vitals = step.update.vitals
+        vitals, number = step.update.vitals, step.update.step.number
         if breakpoint.on in ("nonFinite", "silent"):
             for fault in faults:
-                is_told = fault.finding.id in breakpoint.editor.stopped_for
-                if not is_told and fault.is_non_finite == (breakpoint.on == "nonFinite"):
+                is_reported = fault.finding.id in breakpoint.editor.stopped_for
+                if not is_reported and fault.is_non_finite == (breakpoint.on == "nonFinite"):
                     yield Hit(breakpoint, "fault" if fault.is_non_finite else "silent", fault)
-        elif (
-            breakpoint.on == "skipped"
-            and vitals.skipped
-            and breakpoint.once(step.update.step.number)
-        ):
+        elif breakpoint.on == "skipped" and vitals.skipped and breakpoint.once(number):
             scale = f" at a loss scale of {vitals.loss_scale:g}" if vitals.loss_scale else ""
             message = f"The gradients are not finite{scale}, so this update is skipped."
             yield Hit(breakpoint, "skipped", message=message)
         elif breakpoint.on == "spike" and vitals.loss is not None and vitals.loss_finite:
             spike = self.spikes.describe_latest()
-            if spike and breakpoint.once(step.update.step.number):
+            if spike and breakpoint.once(number):
                 yield Hit(breakpoint, "spike", message=spike)
 
-    def _holds_for_step(self, hit: Hit, step: Inspection) -> bool:
+    def _is_hit_on_step(self, hit: Hit, step: Inspection) -> bool:
         finding = hit.fault.finding if hit.fault else None
         place = finding.place if finding else Frame("")
         kind = finding.kind.name if finding else ""
         about = {"layer": place.name if place.model else "", "kind": kind}
         at = {"model": place.model, "module": place.module}
-        return _holds(hit.breakpoint, {**step.variables, **about}, lambda n: step.measure(n, at))
+        return _counts_as_hit(
+            hit.breakpoint, {**step.variables, **about}, lambda n: step.measure(n, at)
+        )
 
     def _layer_hits(self, step: Inspection) -> list[Hit]:
         watched, visits = self._watched, self._end_watch()
@@ -157,16 +154,15 @@ class Triggers:
             return []
         visits = [visit for visit in visits if visit.reached]
         self.bind()  # the step may have shown a model to be compiled
-        self._note_reached(
-            watched, {visit.site.breakpoint for visit in visits}, step.update.step.number
-        )
+        reached = {visit.site.breakpoint for visit in visits}
+        self._note_reached(watched, reached, step.update.step.number)
         for visit in visits:
             if visit.misses_gradient:
-                name = title(visit.site.layer, self._models)
+                name = title(visit.site.layer, self._context.models)
                 visit.site.breakpoint.report(_REENTRANT.format(name))
             for node, target in visit.site.terms:
                 if not target.is_activation:
-                    visit.measure(node, target.stored(step.optimizers))
+                    visit.measure(node, target.stored(self._context.optimizers))
         scalars = [v for visit in visits for v in visit.values.values() if isinstance(v, Tensor)]
         numbers = dict(zip(map(id, scalars), to_host(scalars), strict=True))
 
@@ -176,8 +172,8 @@ class Triggers:
                     raise value
                 return numbers.get(id(value))
 
-            variables = {**step.variables, "layer": title(visit.site.layer, self._models)}
-            return _holds(visit.site.breakpoint, variables, measure)
+            variables = {**step.variables, "layer": title(visit.site.layer, self._context.models)}
+            return _counts_as_hit(visit.site.breakpoint, variables, measure)
 
         current = [visit for visit in visits if visit.site.breakpoint in self._sites]
         return [Hit(v.site.breakpoint, "breakpoint", visit=v) for v in current if holds(v)]
@@ -196,8 +192,10 @@ class Triggers:
         return watch.visits
 
 
-def _holds(breakpoint: Breakpoint, variables: Variables, measure: Callable[[Json], Value]) -> bool:
-    """Counts a hit if the condition holds. One that cannot be evaluated does not, and says why."""
+def _counts_as_hit(
+    breakpoint: Breakpoint, variables: Variables, measure: Callable[[Json], Value]
+) -> bool:
+    """Checks the condition and the hit count. An error in either is reported, and is no hit."""
     try:
         if breakpoint.condition and evaluate(breakpoint.condition, variables, measure) is not True:
             return False

@@ -1,4 +1,4 @@
-"""A what-if's verdicts, and those that the finding alone supports where nothing can be replayed."""
+"""The verdicts of a what-if, and how to reach one from the finding when nothing can be replayed."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -29,28 +29,29 @@ def verdict(name: Verdict, message: str) -> Json:
 
 
 def of_update(finding: Finding) -> Json:
-    """The update has been written, and the weights from before it are gone."""
-    dtype, told = finding.evidence[0]["dtype"], finding.explanation.message
+    """Judges a fault in the optimizer. It cannot be replayed, since the old weights are gone."""
+    dtype, cause = finding.evidence[0]["dtype"], finding.explanation.message
     if finding.kind is kinds.OPTIMIZER_EPS and dtype == "float16":
-        return verdict("precision", f"{told} No layer's promotion cures that. {finding.fix}")
+        return verdict("precision", f"{cause} No layer's promotion cures that. {finding.fix}")
     if dtype in ("float32", "float64"):
-        return verdict("data-or-maths", f"The update failed in {dtype}. {told}")
+        return verdict("data-or-maths", f"The update failed in {dtype}. {cause}")
     return verdict("undecided", f"The optimizer made the fault, and is not replayed. {finding.fix}")
 
 
 def of_loss_code(finding: Finding, calls: Iterable[ModelCall]) -> Json:
-    """Code outside any layer cannot be called again, but its failing operation was measured."""
+    """Judges a fault outside any layer from its measured operands, since it cannot be replayed."""
     dtypes = {tensor["dtype"] for tensor in finding.evidence}
-    told = finding.explanation.message
+    cause = finding.explanation.message
     if finding.kind in _IN_ANY_DTYPE:
-        return verdict("data-or-maths", f"{told} It would in any dtype.")
+        return verdict("data-or-maths", f"{cause} It would in any dtype.")
     if dtypes <= {"float32", "float64"} and not any(map(_is_mixed, calls)):
-        return verdict("data-or-maths", f"{told} The whole step ran in float32 already.")
+        return verdict("data-or-maths", f"{cause} The whole step ran in float32 already.")
     overflowed = finding.kind is kinds.OVERFLOW and finding.op in _BOUNDED
-    if dtypes == {"float16"} and (overflowed or finding.fix == kinds.FLUSHED_EPS.fix):
+    has_flushed_eps = finding.kind is kinds.FLUSHED_EPS or finding.covers is not None
+    if dtypes == {"float16"} and (overflowed or has_flushed_eps):
         advice = "It is outside any layer, so cast its operands with .float() in the source."
-        return verdict("precision", f"{told} {advice}")
-    return verdict("undecided", f"{told} That is outside any layer, and cannot be replayed.")
+        return verdict("precision", f"{cause} {advice}")
+    return verdict("undecided", f"{cause} That is outside any layer, and cannot be replayed.")
 
 
 def _is_mixed(call: ModelCall) -> bool:

@@ -9,24 +9,24 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..core import kinds
-from ..core.findings import Finding, listed
+from ..core.findings import Finding
 from ..core.log import Json
 from ..link.refusal import Refusal
 from ..observe.measure import Reading, all_finite, contents_of, dtype_name
 from ..observe.nested import floats_in
 from ..replay.kept_inputs import Argument
 from ..replay.model_call import ModelCall
-from ..replay.not_found import suspects
+from ..replay.not_found import suspects, world_size
 from ..replay.passes import Seeds
-from ..replay.search import has_a_sound_gradient
+from ..replay.search import has_finite_gradient
 from .inspection import UNKEPT_GRADIENT, Inspection
-from .names import callable_children, counterparts, reference, title
+from .names import callable_children, counterparts, reference, titles
 from .promotion import Precision, Promotions
 from .search import smallest_cure
 from .verdicts import of_loss_code, of_update, verdict
 
 _SEARCH_SECONDS = 120
-_MAX_CALLS = 8  # of a step's model calls, how many that fail are tried
+_MAX_CALLS = 8  # the most failing model calls of a step that are tried
 
 
 class WhatIf:
@@ -35,13 +35,13 @@ class WhatIf:
         step: Inspection,
         finding: Finding | None,
         promotions: Promotions,
-        is_wanted: Callable[[], bool],
+        is_paused: Callable[[], bool],
     ) -> None:
         self._step = step
         self._vitals = step.update.vitals
         self._finding = finding
         self._promotions = promotions
-        self._is_wanted = is_wanted
+        self._is_paused = is_paused
         self._is_hidden = finding is not None and finding.kind is kinds.HIDDEN_OVERFLOW
         self._failing: list[ModelCall] = []
         self._is_minus_infinity_bad: dict[ModelCall, bool] = {}
@@ -50,10 +50,14 @@ class WhatIf:
         self._deadline = time.monotonic() + _SEARCH_SECONDS
 
     def run(self, layers: list[Module] | None, dtype: torch.dtype) -> Json:
-        """Tries `layers`, or with None searches for the fewest."""
-        return {**self._judge(layers, dtype), "dtype": dtype_name(dtype), "replays": self._replays}
+        """Returns the verdict for `layers` in `dtype`. With None, searches for a minimal set."""
+        return {
+            **self._verdict(layers, dtype),
+            "dtype": dtype_name(dtype),
+            "replays": self._replays,
+        }
 
-    def _judge(self, layers: list[Module] | None, dtype: torch.dtype) -> Json:
+    def _verdict(self, layers: list[Module] | None, dtype: torch.dtype) -> Json:
         vitals, finding = self._vitals, self._finding
         if finding and finding.phase == "optimizer" and finding.kind in kinds.NON_FINITE_KINDS:
             return of_update(finding)
@@ -61,7 +65,7 @@ class WhatIf:
             return verdict("sound", "Nothing is NaN or infinite on this step, so nothing to cure.")
         weights = _weights_of(dict.fromkeys(call.module for call in self._step.roots))
         if not all_finite(weight for weight in weights if weight.requires_grad):
-            return verdict("undecided", _RUINED)
+            return verdict("undecided", _WEIGHTS_NOT_FINITE)
         if unreproduced := self._reproduce():
             return unreproduced
         tops = list(dict.fromkeys(c.module for c in self._failing if c.module is not None))
@@ -78,18 +82,19 @@ class WhatIf:
 
         if layers is not None:
             outcome = f"cannot run: {error}" if error else "still fails"
-            tried = f"With {self._named(layers)} in {dtype_name(dtype)} the step {outcome}."
+            names = titles(layers, self._step.models)
+            tried = f"With {names} in {dtype_name(dtype)} the step {outcome}."
             return verdict("precision", f"{tried} All in float32 it is finite, so try a search.")
         message = f"The step is finite in float32, but no layers in {dtype_name(dtype)} cure it."
         advice = _STORED_TOO_NARROW if dtype == torch.float32 else "Try float32."
         return verdict("precision", f"{message} {advice}")
 
     def _reproduce(self) -> Json | None:
-        """Finds the calls that fail again as they are. With none, gives the verdict."""
+        """Finds the calls that fail again unchanged. Returns a verdict if none reliably does."""
         suspect = self._step.update.step.trace.suspect
         failure = None
         for call in sorted(self._step.roots, key=lambda call: call is not suspect):
-            if len(self._failing) < _MAX_CALLS and not self._is_victim(call):
+            if len(self._failing) < _MAX_CALLS and not self._received_nan(call):
                 is_finite = self._is_finite(call)
                 failure = failure or call.failure
                 if is_finite is False:
@@ -101,39 +106,40 @@ class WhatIf:
             return verdict("not-reproducible", message)
         return None
 
-    def _is_victim(self, call: ModelCall) -> bool:
-        """It was handed its NaN: by an earlier model, or in backward by a later one."""
+    def _received_nan(self, call: ModelCall) -> bool:
+        """Whether the call got its NaN from an earlier model, or in backward from a later one."""
         if self._vitals.loss_finite and not self._is_hidden:
-            is_fed = self._seeds == "small" or has_a_sound_gradient(call)
-            return not (call.had_backward and is_fed)
-        return bool(self._failing) and not all(map(_is_sound, _inputs_of(call)))
+            has_input_gradient = self._seeds == "small" or has_finite_gradient(call)
+            return not (call.had_backward and has_input_gradient)
+        return bool(self._failing) and any(it.is_harmful for it in _inputs_of(call))
 
     @property
     def _seeds(self) -> Seeds:
-        """Small ones for a skip that no loss scale cures."""
+        """The gradients to start from: small ones for a skip that no loss scale would avoid."""
         return "small" if self._finding is not None and self._vitals.skipped else "own"
 
     def _is_finite(self, call: ModelCall, stored_as: torch.dtype | None = None) -> bool | None:
-        """None if the replay could not be made."""
-        if not self._is_wanted():
+        """Replays a call, and returns whether it is finite, or None if it cannot be replayed."""
+        if not self._is_paused():
             raise Refusal("not-stopped", "The run went on before the what-if had finished.")
         self._replays += 1
         if self._is_hidden:
-            outcome = self._step.replayer.trace(call)
+            outcome = self._step.context.replayer.trace(call)
             return None if outcome is None else not outcome.absorbed
         seeds = self._seeds if self._vitals.loss_finite else None
-        attempt = self._step.replayer.attempt(call, seeds, stored_as)
+        attempt = self._step.context.replayer.attempt(call, seeds, stored_as)
         if attempt is None:
             return None
         outputs, gradients = attempt
         if self._vitals.loss_finite:
             return all(gradient.is_finite for gradient in gradients)
         # -inf is taken for a mask, unless that is all that the fault left in the output.
+        is_harmless = not any(output.is_harmful for output in outputs)
         if call not in self._is_minus_infinity_bad:
             is_origin = self._is_in_model and call is self._step.update.step.trace.suspect
-            self._is_minus_infinity_bad[call] = is_origin and all(map(_is_sound, outputs))
+            self._is_minus_infinity_bad[call] = is_origin and is_harmless
         is_strict = self._is_minus_infinity_bad[call]
-        return all(output.is_finite if is_strict else _is_sound(output) for output in outputs)
+        return all(output.is_finite for output in outputs) if is_strict else is_harmless
 
     @property
     def _is_in_model(self) -> bool:
@@ -172,8 +178,8 @@ class WhatIf:
         return None if found is None else [layer for layer in found if layer is not None]
 
     def _cured_by(self, layers: list[Module], dtype: torch.dtype, caveat: str) -> Json:
-        message = f"With {self._named(layers)} in {dtype_name(dtype)}, the step is finite.{caveat}"
-        models = self._step.models
+        models, name = self._step.models, dtype_name(dtype)
+        message = f"With {titles(layers, models)} in {name}, the step is finite.{caveat}"
         alike = dict.fromkeys(other for layer in layers for other in counterparts(layer, models))
         return {
             **verdict("precision", message),
@@ -202,18 +208,14 @@ class WhatIf:
             why = f"Backward could not be replayed as it was. {UNKEPT_GRADIENT}"
         elif self._vitals.loss_finite and _adds_up_in_float16(self._step.roots):
             why = "Each micro-batch is finite alone. Their sum may have overflowed float16."
-        elif self._vitals.loss_finite and _has_peers():
+        elif self._vitals.loss_finite and world_size():
             why = "This rank's replay is finite. Its gradients may hold another rank's NaN."
         else:
-            left = suspects(
-                trace.suspect or self._step.roots[-1], in_backward=self._vitals.loss_finite
-            )
+            call = trace.suspect or self._step.roots[-1]
+            left = suspects(call, in_backward=self._vitals.loss_finite)
             message = f"A replay does not reproduce it, so something differs. Suspect {left}."
             return verdict("not-reproducible", message)
         return verdict("undecided", why)
-
-    def _named(self, layers: list[Module]) -> str:
-        return listed([title(layer, self._step.models) for layer in layers])
 
 
 _OUT_OF_TIME = " Time ran out, so fewer may do."
@@ -221,14 +223,10 @@ _STORED_TOO_NARROW = (
     "An output or a gradient does not fit the dtype that it is kept in. Keep the model in float32 "
     "under autocast, or in bfloat16."
 )
-_RUINED = (
+_WEIGHTS_NOT_FINITE = (
     "The weights already hold NaN or Inf, so this step fails in any dtype and says nothing of the "
     "cause. Resume from an earlier checkpoint, and ask at the first fault."
 )
-
-
-def _is_sound(reading: Reading) -> bool:
-    return reading.is_finite or reading.looks_like_mask
 
 
 def _inputs_of(call: ModelCall) -> list[Reading]:
@@ -247,8 +245,3 @@ def _holds_float16(models: Iterable[Module | None]) -> bool:
 def _adds_up_in_float16(calls: list[ModelCall]) -> bool:
     counts = Counter(call.module for call in calls if call.had_backward)
     return _holds_float16(model for model, count in counts.items() if count > 1)
-
-
-def _has_peers() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized()

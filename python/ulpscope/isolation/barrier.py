@@ -1,4 +1,4 @@
-"""Looks at each function of a replay just before it runs, through Python's profiling hook."""
+"""Inspects each function of a replay just before it runs, through Python's profiling hook."""
 
 import builtins
 import contextlib
@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
+from ..core.patching import temporarily_replaced
 from . import native
 from .bytecode import Access, access_of
 from .journal import Journal
@@ -31,10 +32,10 @@ class Refused(BaseException):
 
 
 class Trust(enum.Enum):
-    USER = enum.auto()  # looked at
-    LIBRARY = enum.auto()  # looked at
-    HELPER = enum.auto()  # looked at unless the framework itself called it
-    FRAMEWORK = enum.auto()  # not looked at, though what it calls may be
+    USER = enum.auto()  # inspected
+    LIBRARY = enum.auto()  # inspected
+    HELPER = enum.auto()  # inspected unless the framework itself called it
+    FRAMEWORK = enum.auto()  # not inspected, though what it calls may be
     RANDOM = enum.auto()  # the framework's, and reads or seeds its generator on the host
     KERNEL = enum.auto()  # launches a kernel, which writes only to tensors
     REFUSED = enum.auto()  # the framework's own way to write a file
@@ -46,10 +47,10 @@ class Framework(Host, Protocol):
     def uses_host_generator(self) -> None: ...
 
     def native_call(self, function: Any, frame: FrameType) -> None:
-        """Hears of the built-in functions and methods that the user's code calls."""
+        """Called before each built-in function or method that the user's code calls."""
 
     def kernel_call(self, frame: FrameType) -> None:
-        """That function is about to run code which may write to any tensor that it holds."""
+        """Called before `frame` launches a kernel, which may write to any of its tensors."""
 
 
 class Barrier:
@@ -66,12 +67,12 @@ class Barrier:
         self.refusal: str | None = None
         self.needs_force = False  # whether `force` would have let it go on
         self.is_paused = False  # while the framework's kernels run
-        self._checked: dict[int, Access] = {}  # the running frames that were looked at, by id
-        self._opaque: FrameType | None = None  # nothing is looked at until it returns
+        self._checked: dict[int, Access] = {}  # the running frames that were inspected, by id
+        self._opaque: FrameType | None = None  # nothing is inspected until this frame returns
         self._trust: dict[int, tuple[CodeType, Trust]] = {}
 
     def run(self, work: Callable[[], T]) -> T:
-        """Raises `Refused` if the work was ended, even where the model caught that."""
+        """Runs `work` and undoes its effects. Raises a refusal even if the model caught it."""
         self.reach.shared = shared_objects(self._is_users)
         with contextlib.ExitStack() as undo:
             undo.callback(self.journal.undo)
@@ -109,11 +110,11 @@ class Barrier:
                 if access := self._checked.get(id(frame.f_back)):
                     self.reach.returned(argument, access)
         except Refused:
-            self._keep_listening(frame)
+            self._reinstall_hook(frame)
             raise
         except Exception as error:
             self.refusal = self.refusal or "its code holds an object that the probe cannot examine"
-            self._keep_listening(frame)
+            self._reinstall_hook(frame)
             raise Refused(self.refusal) from error
 
     def _call(self, frame: FrameType) -> None:
@@ -142,7 +143,8 @@ class Barrier:
 
     def _native_call(self, function: Any, frame: FrameType) -> None:
         if not native.is_allowed(function):
-            self.refuse(f"calls {native.name_of(function)}, which cannot be undone")
+            name = getattr(function, "__qualname__", function.__name__)
+            self.refuse(f"calls {name}, which cannot be undone")
         self._framework.native_call(function, frame)
 
     def _trust_in(self, code: CodeType, names: dict[str, Any]) -> Trust:
@@ -155,10 +157,11 @@ class Barrier:
     def _is_users(self, code: CodeType) -> bool:
         return self._framework.trust_in(code, "") is Trust.USER
 
-    def _keep_listening(self, frame: FrameType) -> None:
-        """Python drops a profiling hook that raises, and `finally` blocks would then run unseen.
+    def _reinstall_hook(self, frame: FrameType) -> None:
+        """Reinstalls the profiling hook, which Python removes when it raises.
 
-        So a tracing hook, which hears of the exception first, puts it back.
+        Otherwise `finally` blocks would run uninspected. A tracing hook does it, since that is
+        called first when the exception propagates.
         """
         tracer = sys.gettrace()
         frames = [(it, it.f_trace) for it in (frame, frame.f_back) if it]
@@ -178,8 +181,7 @@ class Barrier:
 @contextlib.contextmanager
 def _profiling(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
     earlier = sys.getprofile()
-    is_cprofile = isinstance(earlier, cProfile.Profile)
-    if not (earlier is None or is_cprofile or inspect.isroutine(earlier)):
+    if not (earlier is None or isinstance(earlier, cProfile.Profile) or inspect.isroutine(earlier)):
         raise Refused("a profiler is running, which the probe could not start again")
     sys.setprofile(hook)
     try:
@@ -193,7 +195,7 @@ def _profiling(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _muted() -> Iterator[None]:
-    """Drops what this thread prints, logs or warns. The live call has said it already."""
+    """Drops what this thread prints, logs or warns, since the live call already did so."""
     thread = threading.get_ident()
 
     def on_other_threads(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -204,9 +206,8 @@ def _muted() -> Iterator[None]:
 
     with contextlib.ExitStack() as undo:
         for owner, name in ((builtins, "print"), (logging.Logger, "_log"), (warnings, "warn")):
-            original = getattr(owner, name)
-            undo.callback(setattr, owner, name, original)
-            setattr(owner, name, on_other_threads(original))
+            muted = on_other_threads(getattr(owner, name))
+            undo.enter_context(temporarily_replaced(owner, name, muted))
         undo.enter_context(warnings.catch_warnings())  # for those that torch gives from C++
         warnings.simplefilter("ignore")
         yield

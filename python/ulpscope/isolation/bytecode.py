@@ -35,7 +35,7 @@ class Access:
 
 @functools.lru_cache(maxsize=4096)
 def access_of(code: CodeType) -> Access:
-    """Nested functions are left out, since each is looked at when it is called."""
+    """Returns what the code can access. Nested functions are inspected when they are called."""
     steps = list(dis.get_instructions(code))
 
     def named_by(opnames: set[str]) -> frozenset[str]:
@@ -61,7 +61,7 @@ def access_of(code: CodeType) -> Access:
 
 
 def _is_named(arguments: list[dis.Instruction]) -> bool:
-    """Whether a call of `getattr` or its kin starts as in `getattr(self.config, "name"`."""
+    """Whether a `getattr`, `setattr` or `delattr` call has a constant as the attribute's name."""
     rest = (step for step in arguments[1:] if step.opname not in ("LOAD_ATTR", "EXTENDED_ARG"))
     name, following = next(rest, None), next(rest, None)
     if name is None or following is None or name.opname != "LOAD_CONST":

@@ -12,15 +12,16 @@ from typing import Any
 from .native import native_base
 
 _ABSENT = object()
+_CELL_CONTENTS = vars(CellType)["cell_contents"]  # a descriptor that works like a slot's
 _MAX_COPIED_BYTES = 4 << 20  # of one array
 
-# It is given the object and what was saved of it.
+# Called with an object and its saved state. Returns whether it had anything to undo.
 Restorer = Callable[[Any, Any], object]
 
 
 @dataclass
 class Entry:
-    """What is known of one object. Nothing here but `target` may refer to it: see `prune`."""
+    """The saved state of one object. Only `target` may refer to the object: see `prune`."""
 
     target: Any
     saved: dict[object, tuple[Restorer, Any]] = field(default_factory=dict)  # by the part saved
@@ -31,7 +32,7 @@ class Entry:
 
 
 class Journal:
-    """Each part of an object is saved once, at its first mention, and restored in place."""
+    """Saves each part of an object once, when first asked, and later restores it in place."""
 
     def __init__(self) -> None:
         self._entries: dict[int, Entry] = {}
@@ -43,7 +44,7 @@ class Journal:
         return self._entries[id(target)]
 
     def save(self, target: Any, part: object, read: Callable[[Any], Any], put: Restorer) -> None:
-        """`put` returns whether it had anything to undo."""
+        """Saves `read(target)` for `put` to restore, unless that part is already saved."""
         saved = self.entry(target).saved
         if part not in saved:
             saved[part] = (put, read(target))
@@ -52,7 +53,7 @@ class Journal:
         self.save(container, "items", items_of, _put_items)
 
     def save_keys(self, table: dict[str, Any], keys: Iterable[str]) -> None:
-        """Only those, since another thread may be setting others."""
+        """Saves only these keys of a dict, since another thread may be setting others."""
         for key in keys:
             self.save(table, ("key", key), lambda t: (key, t.get(key, _ABSENT)), _put_key)  # noqa: B023
 
@@ -64,26 +65,27 @@ class Journal:
         self.save(owner, slot, lambda it: (slot, slot_value(it, slot)), _put_in_slot)
 
     def save_cell(self, cell: CellType) -> None:
-        self.save(cell, "cell", _contents, _put_in_cell)
+        self.save_slot(cell, _CELL_CONTENTS)
 
     def save_array(self, array: Any) -> None:
-        """A large one is made read-only in place of a copy, so that a write ends the replay."""
+        """Saves an array. A large one is made read-only instead, so a write ends the replay."""
         if not array.flags.writeable:
             return
         if array.nbytes <= _MAX_COPIED_BYTES:
             self.save(array, "values", lambda it: it.copy(), _put_in_array)
         else:
-            self.save(array, "values", _lock, lambda it, _: it.setflags(write=True))
+            lock = operator.methodcaller("setflags", write=False)
+            self.save(array, "values", lock, lambda it, _: it.setflags(write=True))
 
     def prune(self) -> None:
-        """Lets go of objects that nothing else holds, which would keep their tensors alive."""
-        unheld = _references(Entry(object()))
+        """Drops objects that only the journal refers to, so that their tensors can be freed."""
+        baseline = _references(Entry(object()))
         for key in list(self._entries):
-            if _references(self._entries[key]) <= unheld:
+            if _references(self._entries[key]) <= baseline:
                 del self._entries[key]
 
     def undo(self) -> None:
-        """Latest first, so that where two records overlap, the older one stands."""
+        """Restores everything, latest first, so that the older of two overlapping saves wins."""
         self.prune()
         with contextlib.ExitStack() as restorers:  # one that raises must not stop the others
             for entry in self._entries.values():
@@ -100,7 +102,7 @@ def _references(entry: Entry) -> int:
 
 
 def items_of(container: Any) -> list[Any]:
-    """For a dict, keys and values in turn. No method of a subclass is called."""
+    """Lists the items, or a dict's keys and values in turn, without calling subclass methods."""
     base: Any = native_base(type(container))
     if issubclass(base, dict):
         return [part for pair in list(base.items(container)) for part in pair]
@@ -121,7 +123,7 @@ def _put_items(container: Any, items: list[Any]) -> bool:
 
 
 def _put_pairs(base: Any, table: Any, pairs: Mapping[Any, Any]) -> None:
-    """Never empties the table unless its order has changed: it may be a module's globals."""
+    """Restores a dict. Clears it only if its order changed, since it may be a module's globals."""
     for key in [key for key in base.keys(table) if key not in pairs]:
         base.__delitem__(table, key)
     if not all(map(operator.is_, base.keys(table), pairs)):
@@ -155,7 +157,7 @@ def _put_in_class(cls: type, saved: tuple[str, object]) -> bool:
 def slot_value(owner: object, slot: MemberDescriptorType) -> object:
     try:
         return slot.__get__(owner)
-    except AttributeError:
+    except (AttributeError, ValueError):  # an empty slot, or an empty cell
         return _ABSENT
 
 
@@ -170,29 +172,8 @@ def _put_in_slot(owner: object, saved: tuple[MemberDescriptorType, object]) -> b
     return True
 
 
-def _contents(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
-
-
-def _put_in_cell(cell: CellType, value: object) -> bool:
-    if _contents(cell) is value:
-        return False
-    if value is _ABSENT:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = value
-    return True
-
-
 def _put_in_array(array: Any, values: Any) -> bool:
     if array.tobytes() == values.tobytes():
         return False
     array[...] = values
     return True
-
-
-def _lock(array: Any) -> None:
-    array.setflags(write=False)

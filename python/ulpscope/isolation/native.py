@@ -1,7 +1,7 @@
-"""Which objects and functions that are written in C are known to leave no trace.
+"""Lists the C objects and functions that are known to have no lasting side effects.
 
-Python code can be read before it runs, and C cannot. So these are lists of what is allowed, and
-anything that they leave out ends a replay.
+Python code can be inspected before it runs, and C cannot. So these are allowlists, and anything
+that they leave out ends a replay.
 """
 
 import collections
@@ -43,7 +43,7 @@ _STATELESS_TYPES = {
     *("getset_descriptor", "member_descriptor", "method_descriptor", "wrapper_descriptor"),
     *("classmethod_descriptor", "_tuplegetter", "GenericAlias", "UnionType", "PyCapsule"),
     "_lru_cache_wrapper",  # the live call has filled the cache
-    # They change only through their methods, and `is_allowed` hears of each call.
+    # They change only through their methods, and `is_allowed` checks each call.
     *("lock", "RLock", "SimpleQueue", "socket"),
 }
 _STATELESS_PACKAGES = {
@@ -62,7 +62,7 @@ _ALLOWED = {
 }
 _REFUSED_BUILTINS = {"print", "open", "input", "breakpoint"}
 _REFUSED_METHODS = {"tofile", "dump", "resize"}
-# A `with` block has taken the lock by then, in a way that Python does not announce.
+# `__exit__` is allowed because `with` has already taken the lock, without a profiling event.
 _ALLOWED_METHODS = {"__exit__", "locked", "isatty", "fileno", "qsize", "empty"}
 
 _bases: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
@@ -89,7 +89,7 @@ def is_holder(value: object) -> bool:
 
 
 def is_iterator(value: object) -> bool:
-    """One written in C, or a generator. Taking an item from it makes no call that can be seen."""
+    """Whether it is a C iterator or a generator, which advances without a profiling event."""
     return hasattr(native_base(type(value)), "__next__") and not _is_file(value)
 
 
@@ -103,7 +103,7 @@ def is_known(value: Any) -> bool:
     base = native_base(type(value))
     if base in _SAVED or base in _HOLDERS or issubclass(base, BaseException | weakref.ref):
         return True
-    if _is_file(value):  # a loop over a file reads it, unannounced
+    if _is_file(value):  # a loop over a file reads it without a profiling event
         return bool(getattr(value, "closed", True) or not value.readable())
     if base.__name__ == "cython_function_or_method":
         return _package(value) in _STATELESS_PACKAGES
@@ -119,7 +119,7 @@ def is_known(value: Any) -> bool:
 
 
 def is_allowed(function: Any) -> bool:
-    """Whether calling this built-in function or method leaves no trace that is not undone."""
+    """Whether every side effect of this built-in function or method can be undone."""
     owner, name = function.__self__, function.__name__
     if owner is None or isinstance(owner, types.ModuleType) or is_kernel(function):
         package = _package(function)
@@ -137,16 +137,12 @@ def is_allowed(function: Any) -> bool:
 
 
 def is_kernel(function: Any) -> bool:
-    """A function of a pybind11 extension, as every fused kernel for torch is.
+    """Whether the function is from a pybind11 extension, as fused kernels are.
 
-    It is taken to write only to tensors, which the sandbox then saves.
+    It is assumed to write only to tensors, which the sandbox then saves.
     """
     holder = type(function.__self__).__name__
     return holder == "PyCapsule" or holder.startswith("pybind11_detail_function_record")
-
-
-def name_of(function: Any) -> str:
-    return str(getattr(function, "__qualname__", function.__name__))
 
 
 def is_array(value: object) -> bool:
@@ -155,7 +151,7 @@ def is_array(value: object) -> bool:
 
 
 def bit_generator_of(value: Any) -> Any:
-    """What holds the state of one of numpy's random generators, or None for any other object."""
+    """Returns the object that holds a numpy generator's state, or None for any other value."""
     module = sys.modules.get("numpy.random")
     if module is None or not issubclass(
         type(value), module.Generator | module.RandomState | module.BitGenerator
@@ -173,7 +169,7 @@ def _package(value: object) -> str:
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
-    """Its `__dict__`, without running any `__getattribute__` of the user's."""
+    """Returns an object's `__dict__`, without running the user's `__getattribute__`."""
     try:
         table = native_base(type(owner)).__getattribute__(owner, "__dict__")  # type: ignore[call-arg,arg-type]
     except AttributeError:

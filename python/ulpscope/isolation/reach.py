@@ -1,4 +1,4 @@
-"""Finds the objects that a function can get at, by following the names that its code uses."""
+"""Finds the objects that a function can reach, by following the names that its code uses."""
 
 import contextvars
 import copy
@@ -27,30 +27,30 @@ _LONG = 64  # a longer container is walked once for each function, and not on ev
 
 
 class Host(Protocol):
-    """Deals with the objects that take more than Python to save."""
+    """Handles the objects that need the framework to save them, such as tensors."""
 
     def is_trusted(self, namespace: ModuleType | type) -> bool:
         """Whether this module or class is the framework's, whose own state needs no saving."""
 
     def claims(self, value: object) -> bool:
-        """Hears of every other object. True if there is nothing in it to follow or to save."""
+        """Called with every other object. Returns True if it needs no following or saving."""
 
     def generator_saved(self, generator: object) -> None:
-        """One of Python's or numpy's random generators, whose state may now be changed."""
+        """Called once a Python or numpy random generator is saved, and so may be changed."""
 
 
 class Reach:
-    """Saves what it finds in `journal`, and tells `refuse` of what cannot be saved."""
+    """Saves reachable objects in `journal`, and calls `refuse` for those that cannot be saved."""
 
     def __init__(self, journal: Journal, host: Host, refuse: Callable[[str], None]) -> None:
         self._journal = journal
         self._host = host
         self._refuse = refuse
         self._closures: set[CodeType] = set()
-        self.shared: set[int] = set()  # the ids of what other threads can get at
+        self.shared: set[int] = set()  # the ids of the objects that other threads can reach
 
     def enter(self, frame: FrameType) -> None:
-        """For a function that is about to run its first instruction."""
+        """Saves what a function can reach, just before its first instruction."""
         code, names = frame.f_code, frame.f_globals
         access = access_of(code)
         if access.writes_closure and code not in self._closures:
@@ -69,19 +69,19 @@ class Reach:
         self.follow([*found, *modules], access)
 
     def returned(self, value: object, access: Access) -> None:
-        """An iterator that a function returns is new, or that function would not have run."""
+        """Follows a returned value. An iterator in it is new, or it would have been refused."""
         values, waiting = [], [value]
         while waiting:
             if not native.is_iterator(value := waiting.pop()):
                 values.append(value)
-            elif not hasattr(value, "send"):  # a generator's code is looked at when it runs
+            elif not hasattr(value, "send"):  # a generator's code is inspected when it runs
                 waiting += gc.get_referents(value)
         self.follow(values, access, are_operands=True)
 
     def follow(
         self, roots: Iterable[object], access: Access, *, are_operands: bool = False
     ) -> None:
-        """Names that the code computes are looked for only in its operands, not in all it holds."""
+        """Saves all that `roots` lead to. Computed attribute names apply only to operands."""
         waiting = [root for root in roots if type(root) not in native.IMMUTABLE]
         if not waiting:
             return
@@ -99,7 +99,7 @@ class Reach:
             entry.is_new |= entry.first_attributes is None and not entry.saved
 
     def _visit(self, value: Any, access: Access, reads_all: bool) -> Iterable[object]:
-        """Saves one object, and gives those to which it leads."""
+        """Saves one object, and returns the objects that it leads to."""
         cls = type(value)
         if issubclass(cls, ModuleType | type):
             return self._namespace(value, access)
@@ -119,7 +119,7 @@ class Reach:
         return found
 
     def _contents(self, value: Any, access: Access) -> Iterable[object]:
-        """What it holds other than as attributes."""
+        """Saves an object's items or internal state, and returns the objects in them."""
         cls, journal = type(value), self._journal
         if issubclass(cls, (*native.CONTAINERS, tuple, frozenset)):
             return self._items(value, access)
@@ -153,7 +153,10 @@ class Reach:
         return items_of(container)
 
     def _may_restore(self, target: object, is_written: bool) -> bool:
-        """Another thread would see the replay's writes, and restoring would undo its own."""
+        """Whether to save an object. Refuses a write to one that another thread uses.
+
+        That thread would see the replay's writes, and restoring would undo its own.
+        """
         if id(target) in self.shared and is_written:
             self._refuse(f"writes to a {type(target).__name__} that another thread uses")
         return id(target) not in self.shared or is_written
@@ -182,19 +185,19 @@ class Reach:
             self._journal.save_keys(table, access.attributes_written)
 
     def _attribute(self, table: dict[str, Any], name: str) -> object:
-        """An iterator cannot be wound back, so the replay gets a copy if one can be made."""
+        """Returns what an attribute leads to. An iterator cannot be rewound, so it is copied."""
         value = table[name]
         if not native.is_copyable(value) or id(value) in self.shared:
             return value
         entry = self._journal.entry(table)
         if id(value) not in entry.walked_for:
             try:
-                twin = copy.copy(value)
+                substitute = copy.copy(value)
             except TypeError:  # Python 3.14 no longer copies those of itertools
                 return value
             self._journal.save_keys(table, [name])
-            table[name] = twin
-            entry.walked_for.add(id(twin))
+            table[name] = substitute
+            entry.walked_for.add(id(substitute))
         return gc.get_referents(value)
 
     def _slots(self, owner: object, access: Access) -> Iterator[object]:
@@ -228,7 +231,7 @@ class Reach:
         return access in walked or bool(walked.add(access))  # type: ignore[func-returns-value]
 
     def _save_closures(self, code: CodeType) -> None:
-        """A frame does not tell which function it is running, so all with its code are saved."""
+        """Saves the cells of all functions with this code, since a frame does not name its own."""
         self._closures.add(code)
         functions = [it for it in gc.get_referrers(code) if type(it) is FunctionType]
         if not functions:  # `gc.freeze` hides them

@@ -1,11 +1,11 @@
-"""What the script's other threads can get at, and would see a replay change."""
+"""Finds the objects that the script's other threads can reach, and would see a replay change."""
 
 import gc
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from . import native
@@ -17,14 +17,11 @@ _MAX_ITEMS = 64  # of one container
 
 
 def shared_objects(is_users: Callable[[CodeType], bool]) -> set[int]:
-    """The ids of what the user's functions on other threads use, or call others that use."""
+    """Returns the ids of the objects that the user's code on other threads can reach."""
     stacks = sys._current_frames()
     del stacks[threading.get_ident()]
-    frames = [frame for top in stacks.values() for frame, _ in traceback.walk_stack(top)]
-    return _reached_by([frame for frame in frames if is_users(frame.f_code)], is_users)
-
-
-def _reached_by(frames: Iterable[FrameType], is_followed: Callable[[CodeType], bool]) -> set[int]:
+    running = [frame for top in stacks.values() for frame, _ in traceback.walk_stack(top)]
+    frames = [frame for frame in running if is_users(frame.f_code)]
     found: set[int] = set()
     waiting: list[tuple[object, CodeType]] = []
     seen: set[tuple[int, CodeType]] = set()
@@ -43,7 +40,7 @@ def _reached_by(frames: Iterable[FrameType], is_followed: Callable[[CodeType], b
         seen.add((id(value), code))
         found.add(id(value))
         if type(value) is FunctionType:
-            if is_followed(value.__code__):
+            if is_users(value.__code__):
                 start(value.__code__, value.__globals__, value.__closure__ or ())
         elif native.is_holder(value):
             parts = gc.get_referents(value)
@@ -57,6 +54,6 @@ def _reached_by(frames: Iterable[FrameType], is_followed: Callable[[CodeType], b
             waiting += [(table[name], code) for name in names & table.keys()]
             methods = (vars(cls).get(name) for cls in type(value).__mro__ for name in names)
             for method in methods:
-                if type(method) is FunctionType and is_followed(method.__code__):
+                if type(method) is FunctionType and is_users(method.__code__):
                     start(method.__code__, method.__globals__, [value])
     return found

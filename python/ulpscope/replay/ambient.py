@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def accelerators(used: Iterable[torch.device]) -> list[torch.device]:
-    """Every device of the kinds in use. A model may be spread over them, or kept on the host."""
+    """Lists every accelerator of the types in use, since a model may be spread or offloaded."""
     kinds = {device.type for device in used} - {"cpu", "meta"}
     if torch.cuda.is_initialized():
         kinds.add("cuda")
@@ -27,7 +27,7 @@ def _devices_of(kind: str) -> list[torch.device]:
 
 
 class RandomState:
-    """The state of the global generators. Reading that of a device does not touch the device."""
+    """A snapshot of the global random generators. Taking it does not sync with a device."""
 
     def __init__(self, devices: list[torch.device]) -> None:
         self._torch = {CPU: torch.get_rng_state()}
@@ -44,7 +44,7 @@ class RandomState:
                 torch.get_device_module(device).set_rng_state(self._torch[device], device)
 
     def restore_if_global(self, generator: Any) -> None:
-        """Does nothing unless this is the object behind `random.random` or `numpy.random.rand`."""
+        """Restores `generator` if it is the one behind `random.random` or `numpy.random.rand`."""
         if generator is random.random.__self__:  # type: ignore[attr-defined]
             random.setstate(self._python)
         elif self._numpy and generator is sys.modules["numpy.random"].rand.__self__:

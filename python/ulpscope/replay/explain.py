@@ -26,7 +26,9 @@ _DOMAINS = {
 }
 _MAY_DIVIDE_BY_COUNT = ("mean", "var", "std", "nll_loss", "cross_entropy")
 # The names that people know these kernels by.
-_SPOKEN = dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "matmul", "linear"), "matrix product") | {
+_COMMON_NAMES = dict.fromkeys(
+    ("mm", "addmm", "bmm", "baddbmm", "matmul", "linear"), "matrix product"
+) | {
     "convolution": "convolution",
     "to": "cast",
     "add": "sum",
@@ -69,7 +71,11 @@ def _explain(found: Blame, operation: Operation) -> Explanation:
             f"{_subject(operation)} writes {_kind(result)} on purpose, and nothing removes it.",
         )
     if operation.node and is_singular(operation):
-        return _singular_gradient(operation, result)
+        return Explanation(
+            kinds.SINGULAR_GRADIENT,
+            f"{_subject(operation)} is {_kind(result)}, although its forward value passed: the "
+            "derivative does not exist at that input.",
+        )
     invalid = None if operation.node else _invalid(operation, result)
     return invalid or _overflow(operation, result, found.used_by)
 
@@ -115,21 +121,10 @@ def _from_mask(operation: Operation, result: Reading) -> Explanation:
             kinds.MASKED_ROW,
             f"{subject} got a fully masked row, all -inf, and gave NaN.",
         )
-    how = {"mul": " (0 * inf)", "sub": " (inf - inf)", "add": " (inf - inf)"}.get(
-        operation.name, ""
-    )
-    return Explanation(
-        kinds.MASK_ARITHMETIC,
-        f"{subject} turned a mask's infinity into {_kind(result)}{how if result.has_nan else ''}.",
-    )
-
-
-def _singular_gradient(operation: Operation, result: Reading) -> Explanation:
-    return Explanation(
-        kinds.SINGULAR_GRADIENT,
-        f"{_subject(operation)} is {_kind(result)}, although its forward value passed: the "
-        "derivative does not exist at that input.",
-    )
+    formulas = {"mul": " (0 * inf)", "sub": " (inf - inf)", "add": " (inf - inf)"}
+    how = formulas.get(operation.name, "") if result.has_nan else ""
+    message = f"{subject} turned a mask's infinity into {_kind(result)}{how}."
+    return Explanation(kinds.MASK_ARITHMETIC, message)
 
 
 def _invalid(operation: Operation, result: Reading) -> Explanation | None:
@@ -186,7 +181,7 @@ def _overflow_fix(operation: Operation, dtype: torch.dtype, used_by: tuple[str, 
 
 
 def _exponential_fix(name: str, dtype: torch.dtype, used_by: list[str]) -> str:
-    """The usual cure depends on the formula, which the operations after it tell."""
+    """Suggests a fix for an overflowing exponential, from the operations that use its result."""
     if used_by[:1] == ["log1p"] or used_by[:2] == ["add", "log"]:
         return "Use F.softplus(x) for log(1 + exp(x)), or torch.logaddexp for two exponentials."
     if NORMALISING in used_by[:2] or used_by[:2] in (["sum", "log"], ["mean", "log"]):
@@ -200,14 +195,14 @@ def _exponential_fix(name: str, dtype: torch.dtype, used_by: list[str]) -> str:
 
 
 def _subject(operation: Operation, *, capital: bool = True) -> str:
-    """For instance: The matrix product in blocks.2.down."""
+    """Names the operation and its place, as in "The matrix product in blocks.2.down"."""
     if operation.node:
         # torch's own nodes are numbered, as SqrtBackward0 is. A custom function's is not.
         forward, _, number = operation.node.rpartition("::")[2].partition("Backward")
         name = "a cast" if forward == "ToCopy" else forward.lower() if number else forward
         what = f"gradient of {name}"
     else:
-        what = _SPOKEN.get(operation.name, f"{operation.name} operation")
+        what = _COMMON_NAMES.get(operation.name, f"{operation.name} operation")
     return f"{'The' if capital else 'the'} {what} in {_where(operation)}"
 
 

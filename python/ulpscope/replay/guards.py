@@ -1,4 +1,4 @@
-"""Follows an epsilon that float16 rounds to zero, to the division or log that it was to guard."""
+"""Tracks an epsilon that float16 rounds to zero, up to the division or log it should protect."""
 
 from collections.abc import Callable, Sequence
 
@@ -22,7 +22,7 @@ class FlushedGuards:
     def follow(
         self, name: str, args: Sequence[object], result: object, stack: Callable[[], Stack]
     ) -> FlushedGuard | None:
-        """Told of every operation. For one of POLES, it gives the guard of its operand."""
+        """Records an operation. For one of POLES, returns the flushed epsilon in its operand."""
         if name in _GUARDS and (eps := next(filter(is_zero_in_float16, args), None)):
             assert isinstance(eps, float)
             self._mark(result, FlushedGuard(eps, stack()))

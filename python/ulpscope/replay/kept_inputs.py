@@ -30,7 +30,7 @@ def may_keep(size: int, device: torch.device) -> bool:
 
 
 class Held:
-    """An argument that takes memory. Once released, it is there only while the script holds it."""
+    """An argument that takes memory. After `release`, only a weak reference to it is kept."""
 
     def __init__(self, value: Any, kept: Any, size: int) -> None:
         self._kept = kept
@@ -52,7 +52,7 @@ class Held:
 
 
 class Argument(Held):
-    """A tensor. It is kept detached, so as not to keep the graph behind it alive."""
+    """A tensor argument. It is kept detached, so that its autograd graph can be freed."""
 
     def __init__(self, tensor: Tensor, earlier: Value | None) -> None:
         with unseen(tensor):
@@ -60,7 +60,7 @@ class Argument(Held):
             kept = tensor.detach() if self.requires_grad else tensor
             super().__init__(tensor, kept, tensor.numel() * tensor.element_size())
             self._version = version_of(tensor)
-        self.earlier = earlier  # where it came from, if that was followed
+        self.earlier = earlier  # its origin, if a trace saw it being computed
 
     @property
     def has_changed(self) -> bool:

@@ -49,7 +49,7 @@ class LiveTrace:
         *,
         is_inside_model: bool = False,
     ) -> None:
-        """`limit` is on the operations, and on the autograd nodes."""
+        """`limit` is the most operations to record, and also the most autograd nodes to hook."""
         self._stack = stack
         self._limit = limit
         self._is_inside_model = is_inside_model
@@ -57,21 +57,21 @@ class LiveTrace:
         self._unseen = UnseenWrites(_weakly(self.value_of), stack)
         self._guards = FlushedGuards()
         self._operations: list[Operation] = []
-        # Autograd numbers its nodes in order, which tells who made each.
+        # Autograd numbers its nodes in order, so these bounds map a node to its operation.
         self._nodes_before: list[int] = []
         self._nodes_after: list[int] = []
-        self._saved: list[list[Value]] = []  # what each one's backward may read
+        self._saved: list[list[Value]] = []  # for each operation, what its backward may read
         self._results: list[list[Value]] = []
-        # The first and the past-the-last node of each stretch that is not this trace's: a model's
-        # call or, inside a model, all that came before.
+        # Start and end (exclusive) of each range of node numbers that this trace does not cover: a
+        # model's call or, for a trace inside a model, everything before it.
         self._model_bounds: list[int] = [0, next_node_number()] if is_inside_model else []
         self._model_outputs: list[Callable[[], list[Value]]] = [list] if is_inside_model else []
         self._hooked: set[int] = set()
         self._arriving: dict[int, list[Value]] = defaultdict(list)
-        # Gradients handed to a model or a parameter, in the order backward made them.
-        self.handed_on: list[Value] = []
+        # Gradients passed on to a model or a parameter, in the order in which backward made them.
+        self.outgoing_gradients: list[Value] = []
         self.last_scalar: Value | None = None
-        # Each with the one operand whose infinity it would hide.
+        # Operations that could turn an infinity finite, each with only the operand in question.
         self.absorbed: list[Operation] = []
         self.outputs: list[Value] = []  # of the model, for a trace inside one
 
@@ -90,12 +90,12 @@ class LiveTrace:
         return any(map(is_singular, self._operations))
 
     def came_from(self, tensor: Tensor, read: Callable[[Tensor], Value]) -> None:
-        """It is read only if an operation uses it, which spares a pass over logits."""
+        """Sets a tensor's origin. `read` runs only on first use, which saves a pass over logits."""
         self._values[tensor] = read
         self._unseen.overwritten(tensor)
 
     def is_input(self, tensor: Tensor, model: Frame, earlier: Value | None) -> None:
-        """It may have been used already, since keyword arguments are seen only after the call."""
+        """Marks a model input, possibly after its use: keyword arguments are seen only later."""
         known = self._values.get(tensor)
         if known is None:
             self._values[tensor] = lambda it: Value(
@@ -105,13 +105,13 @@ class LiveTrace:
             known.role, known.label, known.same_as = "input", model, lambda: earlier
 
     def model_ran(self, first_node: int, outputs: Callable[[], list[Value]]) -> None:
-        """`outputs` may cost a replay."""
+        """Records the autograd nodes of a model call. Calling `outputs` may run a replay."""
         if next_node_number() > first_node:
             self._model_bounds += [first_node, next_node_number()]
             self._model_outputs.append(outputs)
 
     def find(self, tensor: Tensor) -> Value | None:
-        """None for a tensor that the step did not compute, as far as this trace can tell."""
+        """Returns the tensor's traced value, or None if the step was not seen to compute it."""
         found = self._unseen.value_of(tensor) or self._values.get(tensor)
         if callable(found):
             found = self._values[tensor] = found(tensor)
@@ -121,13 +121,13 @@ class LiveTrace:
 
     def value_of(self, tensor: Tensor) -> Value:
         found = self.find(tensor)
-        # Otherwise it is a part of what was read, whose NaN may lie elsewhere.
-        if found and _size(found.reading) == tensor.numel():
+        # If the sizes differ, this is a slice of the traced tensor, and may not contain its NaN.
+        if found and torch.Size(found.reading.shape).numel() == tensor.numel():
             return found
         return Value(Reading(contents_of(tensor)), same_as=lambda: found)
 
     def _unfollowed(self, tensor: Tensor) -> Value:
-        """Compiled code, for one, is seen only as an autograd node. Its inputs are behind that."""
+        """Makes a value for a result of untraced code, finding its inputs through autograd."""
         sources: list[Callable[[], list[Value]]] = []
         waiting: list[Any] = [] if FUNCTION_MODES.missing else [tensor.grad_fn]
         for node in waiting:
@@ -155,6 +155,7 @@ class LiveTrace:
     def operation(
         self, raw_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[Any], None] | None:
+        """Starts to record an operation. Returns what to call with its result, if anything."""
         name = plain_name(raw_name)
         in_place = _is_in_place(raw_name, kwargs)
         if self.is_full:
@@ -167,7 +168,7 @@ class LiveTrace:
         if name in COLLECTIVES:
             self._unseen.exchanged(name, floats_in((args, kwargs)))
             return None
-        # Such a write to a tensor from outside is to a metric or an average, as a rule.
+        # Without gradients, a write to an untraced tensor usually updates a metric or an average.
         if in_place and not (torch.is_grad_enabled() or any(map(self._knows, floats_in(args[:1])))):
             return None
         if raw_name.startswith("__r") and name in POLES:  # `1 / x` arrives as `x.__rdiv__(1)`
@@ -257,7 +258,9 @@ class LiveTrace:
         for gradient, receiver in zip(sent, receivers, strict=False):
             if gradient is not None:
                 value = Value(Reading(contents_of(gradient)), operation)
-                (self.handed_on if receiver is None else self._arriving[receiver]).append(value)
+                (self.outgoing_gradients if receiver is None else self._arriving[receiver]).append(
+                    value
+                )
 
 
 def _node_hook(
@@ -272,7 +275,7 @@ def _node_hook(
 
 
 def _weakly(method: Callable[[Tensor], Value]) -> Callable[[Tensor], Value]:
-    """So that a finished trace is freed at once, and not by the garbage collector."""
+    """Wraps a method weakly, so that a finished trace is freed without the garbage collector."""
     reference = weakref.WeakMethod(method)
     return lambda tensor: reference()(tensor)  # type: ignore[misc]
 
@@ -281,7 +284,3 @@ def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
     if name.startswith("__"):
         return name == "__setitem__" or (name[2] == "i" and plain_name(name) != name.strip("_"))
     return name.endswith("_") or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
-
-
-def _size(reading: Reading) -> int:
-    return torch.Size(reading.shape).numel()

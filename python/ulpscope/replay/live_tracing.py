@@ -1,8 +1,8 @@
 """Decides on which steps the inside of a model is traced as it runs.
 
-A live trace needs no replay, so it also serves a model whose code cannot run twice without a
-trace. It costs a pass over every tensor, so it is for the first steps, when many runs fail, and
-for those after a fault that no replay could place.
+A live trace needs no replay, so it also works for a model that cannot be replayed without side
+effects. It costs a pass over every tensor, so it is used only on the first steps, when many runs
+fail, and on the steps after a fault whose origin no replay could find.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from .provenance import Value
 _START_UP_SECONDS = 1.0
 _FOLLOW_UP_SECONDS, _FOLLOW_UP_SHARE = 10.0, 0.005
 _MAX_OPERATIONS = 6144  # in one step; each takes about 3 kB until the step ends
-_BACKWARD_FACTOR = 2  # the readings in backward are not clocked, and cost as much again
+_BACKWARD_FACTOR = 2  # the readings in backward are not timed, and cost as much again
 
 
 class LiveTracing:
@@ -37,6 +37,7 @@ class LiveTracing:
         self._operations_left = 0
 
     def follow_up(self) -> None:
+        """Turns tracing on for the next steps, after a fault whose origin was not found."""
         if not self._is_following_up:
             self._is_following_up = True
             self._budget = TimeBudget(_FOLLOW_UP_SECONDS, _FOLLOW_UP_SHARE)
@@ -56,7 +57,7 @@ class LiveTracing:
         return self._budget.charged(_BACKWARD_FACTOR) if self._budget else contextlib.nullcontext()
 
     def begin(self, call: ModelCall, model: Module) -> None:
-        """A sharded model is left out: other ranks write its weights in ways that are not seen."""
+        """Starts to trace a call. Skips sharded models, whose weights other ranks write unseen."""
         with self.charged():
             if is_sharded(model) or any(map(dispatches_itself, model.parameters())):
                 self._budget, self._operations_left = None, 0

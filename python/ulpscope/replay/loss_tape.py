@@ -23,7 +23,7 @@ _MAX_OPERATIONS = 512
 
 @dataclass(frozen=True)
 class _Slot:
-    """Stands for a tensor that the tape itself makes. An output's is its position."""
+    """Identifies a tensor that the tape computes. Model outputs are numbered by position."""
 
     number: int
 
@@ -45,7 +45,7 @@ class LossTape:
         for index, tensor in outputs.items():
             self._assign(tensor, _Slot(index))
         self._output_nodes = {_number(tensor.grad_fn) for tensor in outputs.values()}
-        self._has_hole = False
+        self._is_missing_operations = False
         self._next = max(outputs) + 1
         self._operations: list[_Operation] = []
         self._kept_bytes = 0
@@ -53,11 +53,11 @@ class LossTape:
 
     @property
     def is_complete(self) -> bool:
-        """False if the loss came through compiled code, a custom function or another model."""
-        return self._loss is not None and not self._has_hole
+        """Whether the tape reaches the loss. Compiled code or a custom function breaks it."""
+        return self._loss is not None and not self._is_missing_operations
 
     def record(self, function: Any, args: Any, kwargs: Any, result: object) -> None:
-        """`result` is the tensor that was written, for an operation in place."""
+        """Adds an operation to the tape. If it is in place, `result` is the tensor it wrote."""
         results = tensors_in(result)
         if self._loss is not None or len(self._operations) >= _MAX_OPERATIONS or not results:
             return
@@ -78,7 +78,7 @@ class LossTape:
             self._loss = self._slot_of(ends[0])
 
     def run(self, outputs: dict[int, Tensor]) -> Tensor:
-        """The loss. It empties `outputs`, so that each is freed after its last use."""
+        """Recomputes the loss. Empties `outputs`, so that each is freed after its last use."""
         assert self._loss is not None
         needed, plan = {self._loss}, []
         for operation in reversed(self._operations):
@@ -94,7 +94,7 @@ class LossTape:
         return values[self._loss]
 
     def _slot_of(self, leaf: object) -> _Slot | None:
-        """A custom autograd function gives its result a gradient that the tape did not record."""
+        """Returns a tensor's slot, unless an unrecorded custom function has given it a gradient."""
         reference, slot, had_gradient = self._slots.get(id(leaf), (None, None, False))
         if reference is None or (tensor := reference()) is not leaf or tensor is None:
             return None
@@ -104,28 +104,32 @@ class LossTape:
         self._slots[id(tensor)] = weakref.ref(tensor), slot, tensor.requires_grad
 
     def _depends_on_outputs(self, tensor: Tensor) -> bool:
-        """Walks back through the autograd nodes that were made after the model's outputs."""
-        first = min(self._output_nodes)
-        waiting: list[Any] = [tensor.grad_fn]
-        seen = set()
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen and _number(node) >= first:
-                if _number(node) in self._output_nodes:
-                    return True
-                seen.add(node)
-                waiting += (earlier for earlier, _ in node.next_functions)
-        return False
+        nodes = nodes_behind([tensor], first=min(self._output_nodes))
+        return not self._output_nodes.isdisjoint(map(_number, nodes))
 
     def _keep(self, leaf: object) -> object:
         if not isinstance(leaf, Tensor):
             return leaf
         with unseen(leaf):
-            self._has_hole |= torch.is_grad_enabled() and self._depends_on_outputs(leaf)
+            self._is_missing_operations |= torch.is_grad_enabled() and self._depends_on_outputs(
+                leaf
+            )
             held = Held(leaf, leaf.detach(), leaf.numel() * leaf.element_size())
         if not may_keep(self._kept_bytes + held.bytes, leaf.device):
             held.release()
         self._kept_bytes += held.bytes
         return held
+
+
+def nodes_behind(tensors: list[Tensor], first: int = 0) -> set[Any]:
+    """Returns the autograd nodes that lead to the tensors, back to sequence number `first`."""
+    found = set()
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found and _number(node) >= first:
+            found.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+    return found
 
 
 def _number(node: Any) -> int:

@@ -26,8 +26,8 @@ from .spill import Extent, SpillFile, bytes_of
 
 NO_ROOM = "it would have needed more memory than training itself has used"
 
-_ALLOWANCE = 0.04  # over the peak; the rest of 5% is for what kernels allocate for themselves
-_SMALL = 256 << 10  # bytes; smaller results are looked at only as they add up
+_HEADROOM = 0.04  # over the peak; the rest of 5% is for what kernels allocate for themselves
+_SMALL = 256 << 10  # bytes; smaller results are checked only once they add up to this
 
 
 class MemoryLimit:
@@ -38,7 +38,7 @@ class MemoryLimit:
     def __init__(self, file: SpillFile, let_go: Callable[[], None], *, is_enforced: bool) -> None:
         """`let_go` drops the references that the replay's own bookkeeping holds."""
         self._file = file
-        self._let_go = let_go
+        self._drop_references = let_go
         self._is_enforced = is_enforced
         self._peaks: dict[torch.device, int] = {}
         self._sizes: dict[object, int] = {}
@@ -46,7 +46,7 @@ class MemoryLimit:
         self._saved: deque[weakref.ref[_Saved]] = deque()  # oldest first, which backward needs last
         self._by_storage: weakref.WeakValueDictionary[int, _Saved] = weakref.WeakValueDictionary()
         self.keeps_spilled = True  # False where no backward is to follow
-        # Asked for whatever else is known of a tensor's memory, and told when that has moved.
+        # Callbacks that save a tensor's metadata when it is spilled, and reattach it on loading.
         self.tag_of: Callable[[Tensor], object] = lambda _: None
         self.retag: Callable[[Tensor, Any], None] = lambda _tensor, _tag: None
 
@@ -56,20 +56,21 @@ class MemoryLimit:
         self.make_room(torch.device(device), self._result_bytes(func, args, kwargs, operands))
 
     def make_room(self, device: torch.device, size: int) -> None:
+        """Frees memory for `size` more bytes, and raises `Refused` if it cannot and must."""
         self._unchecked += size
         if self._unchecked < _SMALL or device.type == "meta":
             return
         self._unchecked = 0
         # Twice the size, since many kernels make a copy of an operand or of their result.
-        if self._lacks(device, 2 * size) <= 0:
+        if self._excess_bytes(device, 2 * size) <= 0:
             return
-        self._let_go()
+        self._drop_references()
         if device.type == "cpu":
             release_host_memory()
-        while (lacking := self._lacks(device, 2 * size)) > 0 and self._spill(device, lacking):
+        while (excess := self._excess_bytes(device, 2 * size)) > 0 and self._spill(device, excess):
             if device.type == "cpu":
                 release_host_memory()
-        if self._is_enforced and self._lacks(device, size) > 0:
+        if self._is_enforced and self._excess_bytes(device, size) > 0:
             raise Refused(NO_ROOM)
 
     def close(self) -> None:
@@ -79,7 +80,7 @@ class MemoryLimit:
 
     @contextlib.contextmanager
     def spilling(self, is_fresh: Callable[[Tensor], bool]) -> Iterator[None]:
-        """Meanwhile what autograd saves may go to the file, if the replay made it."""
+        """Lets tensors that autograd saves be moved to the file, if the replay created them."""
 
         def pack(tensor: Tensor) -> object:
             with unseen(tensor):
@@ -103,17 +104,17 @@ class MemoryLimit:
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             yield
 
-    def _lacks(self, device: torch.device, size: int) -> int:
-        """The bytes by which `size` more would pass the limit."""
+    def _excess_bytes(self, device: torch.device, size: int) -> int:
+        """Returns by how many bytes an allocation of `size` would exceed the limit."""
         if (used := usage(device)) is None:
             return 0
         if device not in self._peaks:
             left, own = self._raised.get(device, (0, 0))
             self._peaks[device] = own if used.peak == left else used.peak
-        return used.now + size - int(self._peaks[device] * (1 + _ALLOWANCE))
+        return used.now + size - int(self._peaks[device] * (1 + _HEADROOM))
 
     def _spill(self, device: torch.device, wanted: int) -> bool:
-        """False if nothing was left to move."""
+        """Moves about `wanted` bytes of saved tensors to the file. Returns whether any moved."""
         freed = 0
         for reference in list(self._saved):
             saved = reference()
@@ -124,12 +125,7 @@ class MemoryLimit:
             self._saved.remove(reference)
             if saved is not None and saved.data is not None:
                 if self.keeps_spilled and saved.extent is None:
-                    try:
-                        saved.extent = self._file.write(saved.data)
-                    except OSError:
-                        raise Refused(
-                            f"{NO_ROOM}, and no temporary file could be written"
-                        ) from None
+                    saved.extent = write_or_refuse(self._file, saved.data)
                 freed += saved.size
                 saved.tag, saved.data = self.tag_of(saved.data), None
         return freed > 0
@@ -148,12 +144,12 @@ class MemoryLimit:
     def _result_bytes(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Tensor]
     ) -> int:
-        """From one run on meta tensors for each set of shapes, or else the largest operand's."""
+        """Estimates a result's size by a cached run on meta tensors, or as its largest operand."""
         if func.is_view:
             return 0
         plain = all(map(_is_plain, operands))
         largest = max((t.numel() * t.element_size() for t in operands if plain), default=0)
-        # Another library's meta function is that library's Python, which is not to be run.
+        # Another library's meta function would run that library's Python outside the barrier.
         if func.namespace != "aten" or not plain:
             return largest
         key = func, _signature(args), _signature(tuple(kwargs.items()))
@@ -174,6 +170,13 @@ class _Saved:
         self.device, self.size = tensor.device, len(flat)
         self.extent: Extent | None = None
         self.tag: object = None
+
+
+def write_or_refuse(file: SpillFile, data: Tensor) -> Extent:
+    try:
+        return file.write(data)
+    except OSError:
+        raise Refused(f"{NO_ROOM}, and no temporary file could be written") from None
 
 
 def _is_plain(tensor: Tensor) -> bool:

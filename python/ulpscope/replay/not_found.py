@@ -1,4 +1,4 @@
-"""The finding for a fault whose origin was not found: why not, and what is left to suspect."""
+"""Builds the finding for a fault whose origin was not found, with the reason and the suspects."""
 
 import torch
 from torch.nn import Module
@@ -24,7 +24,7 @@ def not_found(
     loss_finite: bool,
     before_reduction: bool,
 ) -> Finding:
-    """`layer` is the first that was seen to fail, and `stack` that of the update."""
+    """Builds the finding. `layer` is the first seen to fail, and `stack` is the update's."""
     call, end = trace.suspect, search.dead_end
     if end and end.operation and end.operation.stack and not layer:
         stack = end.operation.stack
@@ -79,26 +79,28 @@ def _if_unreplayed(call: ModelCall) -> str | None:
 
 
 def suspects(call: ModelCall, *, in_backward: bool, is_local: bool = False) -> str:
-    """What could make a step fail and its replay pass, without what the evidence rules out."""
+    """Lists what could make a step fail while its replay passes, given the evidence."""
     layers: list[Module] = list(call.module.modules()) if call.module is not None else []
-    distributed = torch.distributed
-    has_peers = distributed.is_available() and distributed.is_initialized()
     found = {
         "a compiled kernel, since the replay ran uncompiled": call.is_compiled
         or any(is_compiled(layer) or is_compiled_in_place(layer) for layer in layers),
         "the input, which was overwritten after the call began": call.changes_inputs,
         "state that the model's code changes on each call": call.changes_state,
-        "another rank": in_backward
-        and not is_local
-        and has_peers
-        and distributed.get_world_size() > 1,
+        "another rank": in_backward and not is_local and world_size() > 1,
         "a gradient hook, or code that changes or adds up gradients": in_backward,
     }
     named = [suspect for suspect, is_possible in found.items() if is_possible]
     return ", or ".join(named or [_CHANGED_SINCE])
 
 
-# Hardware is not named. Nothing here could tell it from a context that the replay was outside of.
+def world_size() -> int:
+    """Returns the number of ranks, or 0 if there is no process group."""
+    distributed = torch.distributed
+    is_ready = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if is_ready else 0
+
+
+# Hardware is not listed, since it cannot be told apart from a context that the replay lacked.
 _CHANGED_SINCE = (
     "something that the model reads and that has changed since the call: a variable, a weight, or "
     "a context manager around the call other than torch.autocast"

@@ -3,11 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Callable, Container
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.nn import Module
 
 from ..core.torch_internals import version_of
@@ -15,6 +14,7 @@ from ..observe.measure import all_finite, dispatches_itself, unseen
 from ..observe.nested import floats_in, held_tensors
 from .ambient import autocast_as
 from .kept_inputs import Argument, Held
+from .loss_tape import nodes_behind
 from .model_call import ModelCall
 from .provenance import Value
 from .tracer import Tracer
@@ -58,15 +58,18 @@ class Passes:
         call.changes_inputs |= versions != [version_of(tensor) for tensor in self._inputs.values()]
         if not call.has_own_gradients:
             # A model that returns its loss and its logits makes the logits' gradient again.
-            lagging = _nodes_behind([self.outputs[index] for index in call.gradients])
+            upstream = nodes_behind([self.outputs[index] for index in call.gradients])
             call.unkept_gradients -= {
-                at for at, it in self.outputs.items() if it.grad_fn in lagging
+                at for at, it in self.outputs.items() if it.grad_fn in upstream
             }
 
     def backward(
         self, seeds: Seeds, check: Callable[[Tensor], None], without: Container[str] = ()
     ) -> None:
-        """Shows `check` the gradient of each input, and of each parameter not in `without`."""
+        """Runs backward, and calls `check` on each input's and parameter's gradient.
+
+        Parameters that are named in `without` are skipped.
+        """
         parameters = [p for name, p in self._module.named_parameters() if name not in without]
         leaves = [leaf for leaf in (*self._leaves, *parameters) if leaf.requires_grad]
         with torch.enable_grad():
@@ -92,7 +95,7 @@ class Passes:
             torch.autograd.grad(starts, leaves, gradients, allow_unused=True)
 
     def _ends(self, seeds: Seeds) -> list[tuple[Tensor, Tensor | None]]:
-        """Where backward starts, each with its gradient."""
+        """Returns the tensors that backward starts from, each with its gradient."""
         call, tape = self._call, self._call.tape
         if seeds == "own" and call.unkept_gradients and tape and tape.is_complete:
             loss = tape.run(self.outputs)
@@ -101,19 +104,19 @@ class Passes:
         if seeds == "small" or not call.gradients:
             used = call.gradients.keys() | call.unkept_gradients
             return [_small_end(it) for at, it in outputs.items() if at in used or not used]
-        # A kept gradient is the total. So that of a hidden state which the model also returns has
-        # the share from the layers after it, and is left to be made again if that spoiled it.
+        # A kept gradient is a total. For a hidden state that the model also returns, it includes
+        # the share from later layers. If it is not finite, backward recomputes it from those.
         kept = {at: seed for at, seed in call.gradients.items() if at in outputs}
         finite = {at: seed for at, seed in kept.items() if all_finite([seed])}
-        lagging = _nodes_behind([outputs[at] for at in finite])
+        upstream = nodes_behind([outputs[at] for at in finite])
         ends: list[tuple[Tensor, Tensor | None]] = []
         for at, seed in kept.items():
-            if at in finite or outputs[at].grad_fn not in lagging:
+            if at in finite or outputs[at].grad_fn not in upstream:
                 # A promoted layer's output is wider than the gradient that was kept for it.
                 seed = seed.to(outputs[at].dtype)
                 if self._tracer:
                     self._tracer.came_from(seed, functools.partial(Value, role="gradient"))
-                outputs[at].register_hook(functools.partial(_instead, seed))
+                outputs[at].register_hook(lambda _total, seed=seed: seed)
                 ends.append((outputs[at], seed))
         return ends
 
@@ -127,7 +130,7 @@ class Passes:
             return value
         if id(value) not in self._inputs:
             call.changes_inputs |= held.has_changed
-            tensor = value.data  # with a version of its own
+            tensor = value.data  # shares the memory, but has its own version counter
             if self._dtype and tensor.is_floating_point():
                 tensor = tensor.to(self._dtype)
             if held.requires_grad:
@@ -143,25 +146,11 @@ class Passes:
         return self._inputs[id(value)]
 
 
-def _instead(seed: Tensor, _gradient: Tensor) -> Tensor:
-    return seed
-
-
 def _small_end(output: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A scalar whose gradient at `output` is small and uneven, and which does not keep it alive."""
+    """Returns a start for backward that gives `output` a small gradient, and lets it be freed."""
     if dispatches_itself(output) or output.is_nested or output.is_complex() or not output.dim():
         return output, torch.full_like(output, 2.0**-10)
     columns = output.sum(list(range(output.dim() - 1))) if output.dim() > 1 else output
     # Uneven, since the gradient of a softmax or a norm is zero where all of a row's are equal.
     weights = torch.arange(output.shape[-1], device=output.device).add(1).sin() / 1024
     return columns, weights.to(output.dtype)
-
-
-def _nodes_behind(tensors: list[Tensor]) -> set[Node]:
-    found: set[Node] = set()
-    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting += (earlier for earlier, _ in node.next_functions)
-    return found

@@ -1,7 +1,7 @@
 """Which operation made which value, and the walk from a failure back to its cause.
 
 The first non-finite value of a step is often harmless: a mask, or something that a `where`
-discards. So the walk starts at the value that did harm, and follows only non-finite operands.
+discards. So the walk starts at the value that failed, and follows only non-finite operands.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ POLES = {"div": 1} | dict.fromkeys(
     ["reciprocal", "sqrt", "rsqrt", "pow", "log", "log2", "log10"], 0
 )
 
-# In `Blame.used_by`: a division whose two sides are both non-finite, as in a softmax by hand.
+# In `Blame.used_by`: a division of two non-finite values, as in a handwritten softmax.
 NORMALISING = "normalising div"
 
 # Their derivatives blow up too, and not just where the input is zero.
@@ -45,7 +45,7 @@ ABSORBERS: dict[str, Callable[[Sequence[object]], object]] = {
 class Value:
     reading: Reading
     made_by: Operation | None = None
-    # The same tensor as another trace saw it. Asking may cost a replay.
+    # Returns the same tensor as another trace saw it. Calling it may run a replay.
     same_as: Callable[[], Value | None] | None = None
     # For a value that was there before the trace began.
     # One that is "unfollowed" was computed during the step, by code that the trace could not see.
@@ -64,10 +64,10 @@ class Operation:
     nearest_zero: Reading | None = None
     # In backward: the autograd node that this is part of.
     node: str | None = None
-    is_in_backward: bool = False  # also one that records a graph, which is forward code in a way
+    is_in_backward: bool = False  # also true in a backward that records a graph
     # For one of POLES: the epsilon that should have kept that operand from zero.
     flushed_eps: FlushedGuard | None = None
-    # For one whose inside cannot be seen.
+    # Set if the probe cannot see inside the operation.
     unseen: Literal["kernel", "collective", "compiled"] | None = None
 
 
@@ -79,12 +79,12 @@ class FlushedGuard:
 
 @dataclass(frozen=True)
 class Blame:
-    """`value` is where the trouble began: made by `operation`, or else first used by it."""
+    """The origin of a NaN or an infinity: `operation` made `value`, or was the first to use it."""
 
     value: Value
     operation: Operation | None
-    deliberate: bool = False
-    used_by: tuple[str, ...] = ()  # the first few operations on its way to the harm
+    deliberate: bool = False  # an intended infinity, such as a mask
+    used_by: tuple[str, ...] = ()  # the first few operations between the origin and the failure
 
     @property
     def came_from_outside(self) -> bool:
@@ -92,6 +92,7 @@ class Blame:
 
 
 def blame(failure: Value) -> Blame:
+    """Walks back from a non-finite value to its origin."""
     blames: dict[Value, Blame] = {}
     waiting = [failure]
     while waiting:  # not recursive, since a NaN passes through thousands of operations
@@ -100,7 +101,7 @@ def blame(failure: Value) -> Blame:
         if unknown := [cause for cause in causes if cause not in blames]:
             waiting += unknown
         else:
-            blames[waiting.pop()] = _judge(value, [(cause, blames[cause]) for cause in causes])
+            blames[waiting.pop()] = _blame_of(value, [(cause, blames[cause]) for cause in causes])
     found = blames[failure]
     if found.deliberate and failure.made_by:  # a mask that nothing should have let through
         return Blame(failure, failure.made_by, deliberate=True)
@@ -112,7 +113,7 @@ def _causes(value: Value) -> list[Value]:
     return [cause for cause in candidates if cause and not cause.reading.is_finite]
 
 
-def _judge(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
+def _blame_of(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
     operation = value.made_by
     if real := [(cause, found) for cause, found in causes if not found.deliberate]:
         # Of several, -inf is the likeliest to be harmless, and next a NaN that marks missing data.
@@ -145,6 +146,7 @@ def new_operation(name: str, stack: Stack, arguments: tuple[object, ...]) -> Ope
 
 
 def read_nearest_zero(name: str, args: Sequence[object]) -> Reading | None:
+    """Reads the smallest magnitude in the operand that must not be zero, for one of POLES."""
     operand = args[POLES[name]] if POLES.get(name, len(args)) < len(args) else None
     if name == "pow" and isinstance(args[-1], int | float) and not _is_exponent_below(1, args):
         return None
@@ -160,10 +162,10 @@ def _is_exponent_below(bound: float, args: Sequence[object]) -> bool:
 
 
 class ByStorage(Generic[T]):
-    """Keyed by a tensor's memory, so that views and in-place results find the same entry."""
+    """A map keyed by a tensor's storage, so that views and in-place results share an entry."""
 
     def __init__(self) -> None:
-        # The weak reference frees the data, yet keeps the key from being given to another tensor.
+        # The weak reference lets the data be freed, but keeps the key from being reused.
         self._entries: dict[int, tuple[StorageWeakRef, T]] = {}
 
     def __setitem__(self, tensor: Tensor, entry: T) -> None:
@@ -177,7 +179,7 @@ class ByStorage(Generic[T]):
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """A subclass shares it with the plain tensors that it is made from, or turned into."""
+    """Returns a tensor's storage, if any. For a subclass, that of the plain tensor inside it."""
     with without_function_modes():
         if type(tensor) is not Tensor:
             tensor = local_shard(contents_of(tensor))

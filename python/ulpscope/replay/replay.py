@@ -1,4 +1,4 @@
-"""Makes a model call again, in the sandbox, to look inside it."""
+"""Runs a model call again in the sandbox, to look inside it."""
 
 import contextlib
 import functools
@@ -28,6 +28,7 @@ from .sandbox import Sandbox
 from .tracer import Tracer
 
 T = TypeVar("T")
+Audits = dict[tuple[ModelCall | None, bool], Audit]
 
 
 class Observer(Protocol):
@@ -38,30 +39,30 @@ class Observer(Protocol):
 @dataclass
 class Outcome:
     outputs: list[Value] = field(default_factory=list)
-    # The first that backward made, of a parameter or an input. The replay ends there.
+    # The first non-finite gradient of a parameter or an input. The replay ends there.
     bad_gradients: list[Value] = field(default_factory=list)
     absorbed: list[Operation] = field(default_factory=list)
 
 
 class _Found(Exception):
-    """Ends a backward that has shown what it was run for."""
+    """Ends a backward pass at the first non-finite gradient."""
 
 
 class Replayer:
-    """By default a replay ends before it would leave a trace, or raise the peak of memory."""
+    """Runs replays. By default one ends before a lasting side effect or a new memory peak."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._audits: dict[tuple[ModelCall | None, bool], Audit] | None = None
+        self._audits: Audits | None = None
         self._is_forced = False
         self._limits_memory = True
 
     @contextlib.contextmanager
     def forced(self, *, by_user: bool) -> Iterator[None]:
-        """Meanwhile replays also run code whose effects cannot be undone.
+        """Lets replays in this block run code whose effects cannot be undone.
 
-        That is for a NaN that is about to reach the weights, and for what the user asks for. Only
-        the user's replays may take any amount of memory.
+        This is for a NaN that is about to reach the weights, and for the user's own requests. Only
+        the latter are exempt from the memory limit.
         """
         before = self._is_forced, self._limits_memory
         self._is_forced, self._limits_memory = True, not by_user
@@ -71,12 +72,12 @@ class Replayer:
             self._is_forced, self._limits_memory = before
 
     @contextlib.contextmanager
-    def auditing(self, is_wanted: bool) -> Iterator[dict[tuple[ModelCall | None, bool], Audit]]:
-        """Meanwhile a trace also measures the layers, which spares a stop a second replay.
+    def auditing(self, is_wanted: bool) -> Iterator[Audits]:
+        """Makes traces in this block also measure the layers, to save a second replay at a stop.
 
-        The audits are by call, and by whether the replay went through backward.
+        Yields the audits, keyed by the call and by whether the replay included backward.
         """
-        audits: dict[tuple[ModelCall | None, bool], Audit] = {}
+        audits: Audits = {}
         self._audits = audits if is_wanted else None
         try:
             yield audits
@@ -84,11 +85,11 @@ class Replayer:
             self._audits = None
 
     def trace(self, call: ModelCall, seeds: Seeds | None = None) -> Outcome | None:
-        """Follows every operation, and with `seeds` goes on through backward.
+        """Replays a call and traces every operation, including backward if `seeds` is given.
 
-        None if it cannot, with the reason in `call.failure`.
+        Returns None if the replay fails, with the reason in `call.failure`.
         """
-        innocent = _with_finite_gradients(call.module) if seeds == "own" else set()
+        known_finite = _with_finite_gradients(call.module) if seeds == "own" else set()
 
         def work(sandbox: Sandbox, module: Module) -> Outcome:
             outcome = Outcome()
@@ -111,7 +112,7 @@ class Replayer:
                 outcome.outputs = [tracer.value_of(output) for output in passes.outputs.values()]
                 if seeds:
                     with contextlib.suppress(_Found):
-                        passes.backward(seeds, check, without=innocent)
+                        passes.backward(seeds, check, without=known_finite)
             outcome.absorbed = tracer.absorbed
             if audit and self._audits is not None:
                 self._audits[call, seeds is not None] = audit
@@ -125,9 +126,9 @@ class Replayer:
         return outcome
 
     def observe(self, call: ModelCall, observer: Observer, *, backward: bool) -> None:
-        """An observer that is a dispatch mode also hears each operation.
+        """Replays a call for `observer`, which also sees each operation if it is a dispatch mode.
 
-        There is no backward if that would give only a share of the true gradients.
+        Backward is skipped if it would give only part of the true gradients.
         """
         mode = observer if isinstance(observer, TorchDispatchMode) else contextlib.nullcontext()
 
@@ -144,9 +145,9 @@ class Replayer:
     def attempt(
         self, call: ModelCall, seeds: Seeds | None, dtype: torch.dtype | None = None
     ) -> tuple[list[Reading], list[Reading]] | None:
-        """Only the outputs and the gradients, which is far quicker than `trace`.
+        """Replays a call and reads only its outputs and gradients. Much faster than `trace`.
 
-        With `dtype`, weights and inputs are held in that, and so their gradients are too.
+        With `dtype`, the weights and inputs are cast to it, so their gradients have it too.
         """
 
         def work(_: Sandbox, module: Module) -> tuple[list[Reading], list[Reading]]:
@@ -164,7 +165,7 @@ class Replayer:
     def in_float32(
         self, call: ModelCall, layer: Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
     ) -> object:
-        """What one layer gives for these arguments in float32, or None if it cannot say."""
+        """Runs one layer in float32 on these arguments. Returns its output, or None on failure."""
 
         def work(_: Module) -> object:
             args, kwargs = tree_map_only(Tensor, _widened, arguments)
@@ -205,7 +206,7 @@ class Replayer:
 
 
 def _with_finite_gradients(model: Module | None) -> set[str]:
-    """Parameters whose gradients need not be made again. A shard does not speak for the whole."""
+    """Names the parameters whose gradients are finite. Shards are left out, as they are partial."""
     parameters = () if model is None else model.named_parameters()
     readings = {name: Reading(p.grad) for name, p in parameters if type(p.grad) is Tensor}
     resolve(readings.values())

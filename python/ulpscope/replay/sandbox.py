@@ -1,4 +1,4 @@
-"""Lets a model run again and leave no trace: in Python objects, tensors, generators or memory."""
+"""Runs a model again, and undoes its effects on Python objects, tensors and random generators."""
 
 import contextlib
 import re
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..core.frameworks import IN_USE
+from ..core.patching import temporarily_replaced
 from ..core.torch_internals import REPLAYS, preserving_version, without_scripts_dispatch_modes
 from ..isolation import native
 from ..isolation.barrier import Barrier, Refused
@@ -36,7 +37,7 @@ _HOOKS = [name for name in vars(Module()) if re.fullmatch(r"_(for|back)ward\w*_h
 
 
 class Sandbox:
-    """One replay of `call`. It raises `Refused` if that cannot be made, or not without a trace."""
+    """Runs one replay of `call`. Raises `Refused` if it cannot, or could not undo the effects."""
 
     trust_in = staticmethod(trust.trust_in)
     is_trusted = staticmethod(trust.is_trusted)
@@ -56,11 +57,11 @@ class Sandbox:
         self._reached: dict[int, Tensor] = {}  # the script's own tensors, by id
         self._unsaved: list[Tensor] = []  # of those, the ones that a kernel could still overwrite
         self._rewound: set[int] = set()
-        # Told of tensors whose memory is handed to code that torch cannot see.
+        # Called with tensors whose memory is passed to code that torch cannot see.
         self.on_exposure: Callable[[list[Tensor]], None] = lambda _: None
 
     def run(self, work: Callable[[Module], T], part: Module | None = None) -> T:
-        """`work` gets the model, or that part of it, as it was before the call."""
+        """Calls `work` with the model, or with `part` of it, in its state from before the call."""
         call = self._call
         module = call.module if part is None else part
         if REPLAYS.missing:
@@ -93,12 +94,14 @@ class Sandbox:
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             if "torch._dynamo" in sys.modules:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
-            undo.enter_context(_without_reentrant_checkpoints())
+            reentrant = torch.utils.checkpoint.CheckpointFunction
+            apply = staticmethod(_non_reentrant_checkpoint)
+            undo.enter_context(temporarily_replaced(reentrant, "apply", apply))
             undo.callback(self._stand_ins.undo)
             undo.callback(self._guard.undo)
             return self.barrier.run(guarded)
 
-    # What the barrier asks of its framework
+    # The methods of the barrier's `Framework` protocol
 
     def claims(self, value: object) -> bool:
         if issubclass(type(value), Tensor):
@@ -147,7 +150,7 @@ class Sandbox:
             self.barrier.reach.follow([*hooks, *tensors_in(attached, depth=1)], Access())
 
     def _reach_tensor(self, tensor: Tensor) -> bool:
-        """True unless it has attributes of the user's to follow."""
+        """Saves a tensor's state. Returns False if the user's attributes on it must be followed."""
         if id(tensor) not in self._reached and not self._guard.is_fresh(tensor):
             self._reached[id(tensor)] = tensor
             self._unsaved.append(tensor)
@@ -158,7 +161,7 @@ class Sandbox:
         return id(tensor) not in self._reached
 
     def uses_host_generator(self) -> None:
-        """Rewinds it only when it is used, since a data-loading thread may be drawing from it."""
+        """Rewinds the CPU generator only on first use, since a data loader may be using it."""
         if id(torch.default_generator) not in self._rewound:
             self._rewound.add(id(torch.default_generator))
             self._guard.keep_generator(torch.default_generator)
@@ -168,7 +171,7 @@ class Sandbox:
 
 @contextlib.contextmanager
 def _restoring(tensor: Tensor) -> Iterator[None]:
-    """Puts back what a tensor has beside its values: its memory, gradient, hooks and version."""
+    """Restores a tensor's storage, gradient, hooks and version on exit, but not its values."""
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_inference():
         yield
         return
@@ -193,18 +196,8 @@ def _restoring(tensor: Tensor) -> Iterator[None]:
                 del table[key]
 
 
-@contextlib.contextmanager
-def _without_reentrant_checkpoints() -> Iterator[None]:
-    """The reentrant kind works only with `backward()`, which would write real gradients."""
-
-    def apply(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
-        return torch.utils.checkpoint.checkpoint(
-            function, *args, use_reentrant=False, preserve_rng_state=preserve_rng
-        )
-
-    reentrant: Any = torch.utils.checkpoint.CheckpointFunction
-    reentrant.apply = staticmethod(apply)
-    try:
-        yield
-    finally:
-        del reentrant.apply
+def _non_reentrant_checkpoint(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
+    """Replaces a reentrant checkpoint, which needs `backward()` and would write real gradients."""
+    return torch.utils.checkpoint.checkpoint(
+        function, *args, use_reentrant=False, preserve_rng_state=preserve_rng
+    )

@@ -10,7 +10,7 @@ from .passes import Seeds
 from .provenance import Blame, Operation, Value, blame, hits_zero
 from .step_trace import StepTrace
 
-# For trying one call after another. The first is always tried, as is one to which a NaN leads.
+# The time limit for trying calls in turn. The first call, and any that a NaN leads to, always run.
 SEARCH_SECONDS = 2.0
 _MAX_CALLS_ON_A_SKIP = 4
 
@@ -21,8 +21,8 @@ class Search:
         self._deadline = clock.timer() + SEARCH_SECONDS
         # Why nothing was found, if so.
         self.is_out_of_time = False
-        self.dead_end: Blame | None = None  # the trail led into code that could not be followed
-        self.frozen: ModelCall | None = None  # it led to this model, which gets no gradient
+        self.dead_end: Blame | None = None  # the walk back ended in code that was not traced
+        self.frozen: ModelCall | None = None  # the walk ended in this model, which gets no gradient
 
     def bad_loss(self, *also: Value | None) -> Value | None:
         values = [*(loss.value for loss in self._trace.losses), *filter(None, also)]
@@ -32,8 +32,7 @@ class Search:
     def origin(self) -> Blame | None:
         if bad := self.bad_loss():
             return self.origin_of(bad)
-        calls = [call for call in self._trace.calls if has_a_sound_gradient(call)]
-        return next(self._gradient_blames(calls, "own"), None)
+        return next(self._gradient_blames(), None)
 
     def origin_of(self, value: Value) -> Blame | None:
         found = blame(value)
@@ -42,11 +41,11 @@ class Search:
             outputs = self._trace.outputs_of(frozen)
             bad = next((output for output in outputs if output.reading.is_harmful), None)
             self.frozen = self._trace.suspect = frozen
-            return self._if_sure(blame(bad)) if bad else None
-        return self._if_sure(found)
+            return self._if_conclusive(blame(bad)) if bad else None
+        return self._if_conclusive(found)
 
     def origin_of_outputs(self) -> Blame | None:
-        """For a pipeline stage, whose loss is on another rank."""
+        """Finds the origin from the model's outputs, for a pipeline stage that has no loss."""
         for call in self.in_time([call for call in self._trace.calls if call.had_backward]):
             for value in self._trace.outputs_of(call)[:1]:
                 if value.reading.is_harmful:
@@ -54,7 +53,7 @@ class Search:
         return None
 
     def origin_at_any_scale(self) -> Blame | None:
-        """For a skipped step, whose own gradients overflow by design: what no lower scale cures."""
+        """Finds a fault that no lower loss scale would fix, on a step that the scaler skipped."""
         trace = self._trace
         calls = _likeliest_first(list(trace.calls))[:_MAX_CALLS_ON_A_SKIP]
         traces = [trace.loss_code, *(call.live for call in calls if call.live)]
@@ -67,7 +66,7 @@ class Search:
         return next(filter(_is_incurable, self._replayed_blames(calls, "small")), None)
 
     def in_time(self, calls: list[ModelCall]) -> Iterator[ModelCall]:
-        """Ends before a call that would pass the deadline, if it took as long as the last one."""
+        """Yields calls until the next would pass the deadline, if it took as long as the last."""
         took = None
         for call in calls:
             started = clock.timer()
@@ -77,8 +76,8 @@ class Search:
             yield call
             took = clock.timer() - started
 
-    def _if_sure(self, found: Blame) -> Blame | None:
-        """None if the trail only ends here, for want of a way to follow it further."""
+    def _if_conclusive(self, found: Blame) -> Blame | None:
+        """Returns `found`, or None if the walk stopped there only for lack of a trace."""
         role, operation, call = found.value.role, found.operation, self._trace.suspect
         is_overwritten = role == "input" and call and call.changes_inputs and not call.live
         if role in ("output", "gradient") or not operation:
@@ -89,32 +88,27 @@ class Search:
         return found
 
     def _frozen_source(self) -> ModelCall | None:
-        """The code between a frozen model and the trained one is not followed, so look at both."""
-        calls, victim = list(self._trace.calls), self._trace.suspect
-        earlier = calls[: calls.index(victim)] if victim in calls else calls
+        """Finds an earlier frozen model with a bad output. The code after one is not traced."""
+        calls, suspect = list(self._trace.calls), self._trace.suspect
+        earlier = calls[: calls.index(suspect)] if suspect in calls else calls
         resolve(reading for call in earlier for reading in call.frozen_outputs)
         # An evaluation that came just before the step is no part of it.
         trained = {id(call.module) for call in calls if call.had_backward}
-        return next(
-            (
-                call
-                for call in earlier
-                if id(call.module) not in trained and any(r.is_harmful for r in call.frozen_outputs)
-            ),
-            None,
-        )
+        frozen = (call for call in earlier if id(call.module) not in trained)
+        return next((it for it in frozen if any(r.is_harmful for r in it.frozen_outputs)), None)
 
-    def _gradient_blames(self, calls: list[ModelCall], seeds: Seeds) -> Iterator[Blame]:
+    def _gradient_blames(self) -> Iterator[Blame]:
+        calls = [call for call in self._trace.calls if has_finite_gradient(call)]
         yield from self._live_blames(self._trace.loss_code)
         calls = _likeliest_first(calls)
-        yield from self._replayed_blames(calls, seeds)
+        yield from self._replayed_blames(calls, "own")
         for call in calls:
             yield from self._live_blames(call.live) if call.live else ()
 
     def _live_blames(self, live: LiveTrace) -> Iterator[Blame]:
-        resolve(gradient.reading for gradient in live.handed_on)
-        bad = (gradient for gradient in live.handed_on if not gradient.reading.is_finite)
-        return filter(None, (self._if_sure(blame(gradient)) for gradient in bad))
+        resolve(gradient.reading for gradient in live.outgoing_gradients)
+        bad = (gradient for gradient in live.outgoing_gradients if not gradient.reading.is_finite)
+        return filter(None, (self._if_conclusive(blame(gradient)) for gradient in bad))
 
     def _replayed_blames(self, calls: list[ModelCall], seeds: Seeds) -> Iterator[Blame]:
         trace, unreplayed = self._trace, None
@@ -139,13 +133,13 @@ def _is_incurable(found: Blame) -> bool:
     return bool(operation and not operation.unseen and not is_scaled_overflow(operation))
 
 
-def has_a_sound_gradient(call: ModelCall) -> bool:
-    """A model that was given only bad gradients is a victim of one that comes after it."""
+def has_finite_gradient(call: ModelCall) -> bool:
+    """Whether any output gradient may be finite. If none is, the fault is in a later model."""
     return bool(call.unkept_gradients) or any(all_finite([it]) for it in call.gradients.values())
 
 
 def _likeliest_first(calls: list[ModelCall]) -> list[ModelCall]:
-    """Latest first, as backward goes, but led by the micro-batch after which a gradient was bad."""
+    """Sorts calls latest first, but starts with the micro-batch that first left a bad gradient."""
     calls = [call for call in calls if call.had_backward]
     readings = [call.gradient_after for call in calls if call.gradient_after]
     resolve(readings)

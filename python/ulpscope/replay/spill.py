@@ -32,14 +32,14 @@ def bytes_of(tensor: Tensor) -> Tensor:
 
 
 class SpillFile:
-    """It has no name on disk, so it is gone even if the process is killed."""
+    """A temporary file for tensors. It has no name, so it is gone even if the process is killed."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._size = 0
 
     def write(self, data: Tensor) -> Extent:
-        """`data` is as `bytes_of` gives it."""
+        """Appends `data`, a flat byte view from `bytes_of`, and returns where it is in the file."""
         file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
         extent = Extent(self._size, len(data))
         file.seek(extent.start)
@@ -65,7 +65,7 @@ class SpillFile:
 
 
 def _chunks(data: Tensor) -> Iterator[tuple[Tensor, Tensor, memoryview]]:
-    """Each piece, with one small buffer on the host as a tensor and as bytes."""
+    """Yields each chunk of `data` with a reused CPU buffer, both as a tensor and as bytes."""
     buffer = bytearray(min(_CHUNK_BYTES, max(len(data), 1)))
     staged = torch.frombuffer(buffer, dtype=torch.uint8)
     for part in data.split(_CHUNK_BYTES):

@@ -1,4 +1,4 @@
-"""Gives a module stand-ins for its tensors and hook tables, for the length of a replay."""
+"""Replaces a module's tensors and hook tables with substitutes for the length of a replay."""
 
 import contextlib
 import copy
@@ -17,7 +17,7 @@ _TABLES = [name for name, value in vars(Module()).items() if isinstance(value, d
 
 class StandIns:
     def __init__(self, call: ModelCall, dtype: torch.dtype | None) -> None:
-        """With `dtype`, floating-point weights and buffers are held in that."""
+        """With `dtype`, floating-point weights and buffers are cast to it."""
         self._call = call
         self._dtype = dtype
         self._parameters: dict[int, Parameter] = {}
@@ -26,7 +26,7 @@ class StandIns:
         self.made: dict[int, Tensor] = {}  # by their own id
 
     def isolate(self, module: Module) -> list[Module]:
-        """Swaps the `__dict__` of each layer that still has its own, and returns those layers."""
+        """Gives each layer a copy of its `__dict__`, once. Returns the layers that were new."""
         if id(module) in self._layers:
             return []
         layers = [layer for layer in module.modules() if id(layer) not in self._layers]
@@ -53,24 +53,24 @@ class StandIns:
             if buffer is not None:
                 before = self._call.buffers.get((id(layer), name))
                 with unseen(buffer):
-                    twin = self._cast(buffer.data if before is None else before.clone())
-                state["_buffers"][name] = self.made[id(twin)] = twin
+                    substitute = self._cast(buffer.data if before is None else before.clone())
+                state["_buffers"][name] = self.made[id(substitute)] = substitute
         for name, value in state.items():
             # As in `self.total += loss`, which would tie the real tensor to the replay's graph.
             if type(value) is Tensor and value.grad_fn is not None:
                 with unseen():
-                    state[name] = twin = value.data
-                self.made[id(twin)] = twin
+                    state[name] = substitute = value.data
+                self.made[id(substitute)] = substitute
             elif type(value) is list and value and type(value[0]) is Parameter:
                 state[name] = list(value)  # an RNN refreshes its list of weights in place
 
     def _stand_in(self, parameter: Parameter) -> Parameter:
-        """The same memory, but a leaf of its own, without the real one's gradient and hooks."""
+        """Returns a new leaf on the parameter's memory, without its gradient and hooks."""
         if id(parameter) not in self._parameters:
             with unseen():
-                twin = Parameter(self._cast(parameter.data), parameter.requires_grad)
-            vars(twin).update(vars(parameter))
-            self._parameters[id(parameter)] = self.made[id(twin)] = twin
+                substitute = Parameter(self._cast(parameter.data), parameter.requires_grad)
+            vars(substitute).update(vars(parameter))
+            self._parameters[id(parameter)] = self.made[id(substitute)] = substitute
         return self._parameters[id(parameter)]
 
     def _cast(self, tensor: Tensor) -> Tensor:

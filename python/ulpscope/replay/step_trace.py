@@ -48,9 +48,9 @@ class StepTrace:
         self.has_scaled_penalty = False
         self._calls_seen = 0
         self._tapes: deque[LossTape] = deque(maxlen=4)  # of calls that await their backward
-        # The calls of the first micro-batch that was seen to fail. They are never given up.
+        # The calls of the first micro-batch that was seen to fail. They are never released.
         self._failed: list[ModelCall] = []
-        # The call that the search looked into last, which holds the origin if any does.
+        # The call that the search examined last. If the origin is in any call, it is in this one.
         self.suspect: ModelCall | None = None
         self._outcomes: dict[ModelCall, Outcome | None] = {}
 
@@ -95,7 +95,7 @@ class StepTrace:
     def loss_operation(
         self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[Any], None] | None:
-        """Returns what to call with its result, if anything."""
+        """Starts to record an operation of the loss code. Returns a callback for its result."""
         follow = self.loss_code.operation(name, args, kwargs)
         if not self._tapes:
             return follow
@@ -120,16 +120,16 @@ class StepTrace:
                 self.losses.append(Loss(number / divisor, value, script_stack()))
 
     def micro_batch_ended(self, gradient: Tensor) -> None:
-        """`gradient` is that of an early layer's weight, which nearly every NaN reaches."""
+        """Records an early layer's weight gradient, which nearly every NaN reaches."""
         reading = Reading(contents_of(gradient))
         for call in self.calls:
             if call.had_backward and call.gradient_after is None:
                 call.gradient_after = reading
 
     def trim(self, *, keeps_newest: bool) -> None:
-        """Gives up the oldest calls' large inputs and gradients, until the rest may be kept.
+        """Releases the oldest calls' large inputs and gradients, until the rest fit the limit.
 
-        On the host, where looking costs no sync, a micro-batch is kept only if it has failed. On
+        On the CPU, where checking costs no sync, a large micro-batch is kept only if it failed. On
         a device, `keeps_newest` keeps the last one until the step has been checked.
         """
         calls = [call for call in self.calls if call not in self._failed]
@@ -149,7 +149,7 @@ class StepTrace:
             total -= size
 
     def release(self) -> None:
-        """After the update, so that a large batch is not still held while the next is loaded."""
+        """Releases large inputs after the update, so that they are gone before the next batch."""
         for call in self.calls:
             if call.had_backward and not may_keep(call.bytes, call.device):
                 call.release()
@@ -157,16 +157,13 @@ class StepTrace:
     def _has_failed(self) -> bool:
         models = {id(call.module): call.module for call in self.calls if call.had_backward}
         weights = (p for model in models.values() if model is not None for p in model.parameters())
-        frozen = (reading for call in self.calls for reading in call.frozen_outputs)
-        return any(reading.is_harmful for reading in frozen) or not all_finite(
-            [
-                *(loss.tensor for loss in self.losses),
-                *(p.grad for p in weights if p.grad is not None),
-            ]
-        )
+        if any(reading.is_harmful for call in self.calls for reading in call.frozen_outputs):
+            return True
+        gradients = [p.grad for p in weights if p.grad is not None]
+        return not all_finite([*(loss.tensor for loss in self.losses), *gradients])
 
     def outputs_of(self, call: ModelCall) -> list[Value]:
-        """With their origins: from a replay, or from the live trace if that shows no fault."""
+        """Returns a call's traced outputs: from a replay, or live if the replay shows no fault."""
         if call not in self._outcomes:
             self.suspect = call
             self._outcomes[call] = self.replayer.trace(call)

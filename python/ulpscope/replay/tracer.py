@@ -46,11 +46,11 @@ class Tracer(TorchDispatchMode):
         self._outside: ByStorage[Callable[[Reading], Value]] = ByStorage()
         self._guards = FlushedGuards()
         self._forward_of_node: dict[int, Stack] = {}
-        # Each with the one operand whose infinity it made finite.
+        # Operations that turned an infinity finite, each with only the operand that held it.
         self.absorbed: list[Operation] = []
 
     def came_from(self, tensor: Tensor, read: Callable[[Reading], Value]) -> None:
-        """It was there before the call, even if the replay has just copied it."""
+        """Marks a tensor as existing before the call, even if the replay has just copied it."""
         self._outside[tensor], self.made[tensor] = read, None
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -99,26 +99,24 @@ class Tracer(TorchDispatchMode):
             for tensor, reading in bad:
                 self.made[tensor] = Value(reading, operation)
                 self.unseen.overwritten(tensor)
-        elif absorbed and not absorbed.reading.is_finite and _is_wrong(name, readings[0][1]):
+        elif absorbed and not absorbed.reading.is_finite and _changes_result(name, readings[0][1]):
             self.absorbed.append(Operation(name, self._stack(), [absorbed]))
         return result
-
-    def _stack_here(self) -> Stack:
-        node = current_autograd_node()
-        return self._backward_stack(node) if node else self._stack()
 
     def _stack(self) -> Stack:
         return within(module_stack(self._boundary, self._label), self._caller)
 
-    def _backward_stack(self, node: Any) -> Stack:
-        """The forward line that made the node; for a custom function, its backward line."""
+    def _stack_here(self) -> Stack:
+        """Returns the current stack or, in backward, that of the line which made the node."""
+        if not (node := current_autograd_node()):
+            return self._stack()
         forward = self._forward_of_node.get(node._sequence_nr(), self._caller)
         own = module_stack(self._boundary, self._label)
-        if own and own[0].file and forward:
+        if own and own[0].file and forward:  # a custom function, whose backward line goes on top
             return (forward[0].at(own[0]), *forward)
         return forward
 
 
-def _is_wrong(absorber: str, result: Reading) -> bool:
-    """A clamp well inside the dtype's range gives what it would have given the true value."""
+def _changes_result(absorber: str, result: Reading) -> bool:
+    """Whether the infinity changed the result. It does not for a clamp far inside the range."""
     return absorber != "clamp" or max(map(abs, result.numbers)) > torch.finfo(result.dtype).max / 2

@@ -1,4 +1,4 @@
-"""Which code a replay looks at before it runs, and which it takes to be torch's own."""
+"""Decides which code a replay inspects before it runs, and which it trusts as torch's own."""
 
 import logging
 import os
@@ -45,16 +45,15 @@ def trust_in(code: CodeType, module_name: object) -> Trust:
         return Trust.USER if owner is Owner.USER else Trust.LIBRARY
     # Code from `exec`, `python -c` or a prompt has a name such as <string>, and may be the user's.
     # So has a dataclass's `__init__`, whoever's class it is.
-    if file.startswith("<") and not file.startswith("<frozen "):
-        is_users = module_name == "__main__" or "." not in str(module_name)
-        return Trust.USER if is_users else Trust.HELPER
+    has_no_file = file.startswith("<") and not file.startswith("<frozen ")
+    if has_no_file and (module_name == "__main__" or "." not in str(module_name)):
+        return Trust.USER
     return Trust.HELPER
 
 
 def is_trusted(namespace: ModuleType | type) -> bool:
-    name = (
-        namespace.__module__
-        if isinstance(namespace, type)
-        else attributes_of(namespace).get("__name__")
-    )
+    if isinstance(namespace, type):
+        name: object = namespace.__module__
+    else:
+        name = attributes_of(namespace).get("__name__")
     return str(name).partition(".")[0] in ("torch", "ulpscope", "logging")

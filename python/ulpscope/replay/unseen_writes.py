@@ -19,9 +19,10 @@ COLLECTIVES = {
 
 
 class UnseenWrites:
-    """A kernel is taken to read every tensor that was handed to it, and to write any of them.
+    """Attributes tensors to the custom kernel or collective that may have written them.
 
-    It has not run yet when they are handed over, so each is read again at its next use.
+    A kernel is assumed to read every tensor passed to it, and to write any of them. It has not run
+    yet when they are passed, so each is read again at its next use.
     """
 
     def __init__(self, value_of: Callable[[Tensor], Value], stack: Callable[[], Stack]) -> None:
@@ -32,7 +33,7 @@ class UnseenWrites:
         self._place: object = None
 
     def allocated(self, tensor: Tensor) -> None:
-        """By `empty`, so what it holds now means nothing."""
+        """Records a tensor from `empty`. Its values mean nothing until a kernel writes them."""
         self._writers[tensor] = self._open_kernel()
 
     def exposed(self, tensors: list[Tensor]) -> None:
@@ -43,15 +44,15 @@ class UnseenWrites:
                 self._writers[tensor] = kernel
 
     def imported(self, tensor: Tensor) -> None:
-        """By `from_numpy` or the like, which is how some kernels give their result."""
+        """Records a tensor from `from_numpy` or the like, which is how some kernels return one."""
         if self._kernel and self._kernel.operands:
             self._writers[tensor] = self._kernel
 
     def exchanged(self, name: str, tensors: list[Tensor]) -> None:
-        # What is only to receive a result may be uninitialised.
+        # A tensor that only receives the result may be uninitialised, so it is no operand.
         sent = [t for t in tensors if not ((it := self._writers.get(t)) and not it.operands)]
-        operation = Operation(name, self._stack(), [self._value_of(t) for t in sent])
-        operation.unseen = "collective"
+        operands = [self._value_of(tensor) for tensor in sent]
+        operation = Operation(name, self._stack(), operands, unseen="collective")
         for tensor in tensors:
             self._writers[tensor] = operation
 
@@ -59,12 +60,12 @@ class UnseenWrites:
         return self._writers.get(tensor) is not None
 
     def overwritten(self, tensor: Tensor) -> None:
-        """By an operation that was seen."""
+        """Records that a traced operation has overwritten the tensor."""
         if self.has(tensor):
             self._writers[tensor] = None
 
     def value_of(self, tensor: Tensor, *, thorough: bool = False) -> Value | None:
-        """None unless the last to write it was unseen."""
+        """Returns the tensor's value if a kernel or a collective wrote it last, or else None."""
         if (writer := self._writers.get(tensor)) is None:
             return None
         if writer is self._kernel:  # its result is in use, so what follows is another kernel

@@ -11,7 +11,7 @@ from ..core.torch_internals import TorchDispatchMode
 from ..isolation.barrier import Barrier, Refused
 from ..observe.measure import dispatches_itself, unseen
 from ..observe.nested import tensors_in
-from .memory_limit import NO_ROOM, MemoryLimit
+from .memory_limit import MemoryLimit, write_or_refuse
 from .provenance import ByStorage, shares_memory, storage_of
 from .spill import SpillFile, bytes_of
 
@@ -19,7 +19,7 @@ _MAX_COPIED_BYTES = 4 << 20  # in all; the rest goes to a file
 
 
 def is_operator(func: Any) -> bool:
-    """False for a higher-order one, such as FlexAttention or `cond`, which takes functions."""
+    """Whether `func` is an ordinary operator, and not a higher-order one such as `cond`."""
     return hasattr(func, "_schema") and hasattr(func, "overloadpacket")
 
 
@@ -33,7 +33,7 @@ def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
 
 
 class WriteGuard(TorchDispatchMode):
-    """It also refuses collectives, and asks `limit` for the memory of each result."""
+    """Saves tensors before a replay writes them, refuses collectives, and applies `limit`."""
 
     supports_higher_order_operators = True
 
@@ -57,14 +57,14 @@ class WriteGuard(TorchDispatchMode):
         self.in_live_graph: set[int] = set()
 
     def is_fresh(self, tensor: Tensor) -> bool:
-        """Whether its memory is the replay's own."""
+        """Whether the replay allocated the tensor's memory."""
         return bool(self._fresh.get(tensor))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, barrier = kwargs or {}, self._barrier
-        barrier.check()  # in case the model caught it
+        barrier.check()  # raises an earlier refusal again, in case the model caught it
         if "c10d" in func.namespace:
             barrier.refusal = "the model talks to other ranks"
             barrier.check()
@@ -122,11 +122,8 @@ class WriteGuard(TorchDispatchMode):
             self._copied += len(data)
             with unseen():
                 self._restorers.callback(_copy_into, data, data.clone())
-            return
-        try:
-            self._restorers.callback(self._file.read, self._file.write(data), data)
-        except OSError:
-            raise Refused(f"{NO_ROOM}, and no temporary file could be written") from None
+        else:
+            self._restorers.callback(self._file.read, write_or_refuse(self._file, data), data)
 
     def keep_generator(self, generator: torch.Generator) -> None:
         with unseen():
