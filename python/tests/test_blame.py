@@ -81,6 +81,47 @@ ORIGINS = {
         "forward",
         "middle",
     ),
+    "the code between a frozen model and the trained one": (
+        script(
+            setup="encoder = nn.Linear(4, 4, bias=False).requires_grad_(False)",
+            loop="""
+            with torch.no_grad():
+                latents = encoder(x * when_bad(0, 1))
+                latents = latents / latents.norm(dim=-1, keepdim=True)  # origin
+            F.cross_entropy(model(latents), y).backward()
+            opt.step()
+            """,
+        ),
+        "invalid-operation",
+        "forward",
+        None,
+    ),
+    "a layer that stores its bad output, and reads it on its next call": (
+        script(
+            """
+            x = x + getattr(self, "memory", 0)
+            x = x / when_bad(0, 1)  # origin
+            self.memory = x.detach().mean(0)
+            return self.fc(x)
+            """
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
+    "a layer whose next call would fail on another line": (
+        script(
+            """
+            x = x / (5.5 - self.calls if self.calls != 6 else 0)
+            self.calls += 1
+            return self.fc((x.abs() * when_bad(0, 1)).log())  # origin
+            """,
+            setup="model.middle.calls = 0",
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
     "a batch whose NaN the script survives": (
         script(
             loop="""
@@ -116,6 +157,25 @@ def test_origin(train, name, flags):
     (found,) = run.findings
     assert (found["kind"], found["phase"], found.get("module")) == (kind, phase, module)
     assert (found["step"], found["line"]) == (BAD_STEP, run.line_of("# origin"))
+
+
+@pytest.mark.parametrize(
+    ("loss", "advice"),
+    [
+        (
+            "torch.compile(lambda z: (z * when_bad(1e4, 1)).exp().mean(), backend='aot_eager')",
+            "exp ",
+        ),
+        (
+            "lambda z: F.ctc_loss(z.log_softmax(1), torch.ones(n := when_bad(9, 2)), (16,), (n,))",
+            "zero_infinity",
+        ),
+    ],
+    ids=["a compiled exp", "a target that is too long"],
+)
+def test_the_fix_fits_the_operation(train, loss, advice):
+    loop = "objective(model(x)).backward(); opt.step()"
+    assert advice in train(script(setup=f"objective = {loss}", loop=loop)).findings[0]["fix"]
 
 
 def test_code_that_cannot_run_twice_is_not_said_to_have_run(train):

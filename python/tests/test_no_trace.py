@@ -65,6 +65,16 @@ STATE = {
         "n = float(torch.rand((), generator=rng, device='cpu'))",
         "torch.rand((), generator=rng, device='cpu')",
     ),
+    "a quasirandom engine": (
+        "rng = torch.quasirandom.SobolEngine(1)",
+        "n = float(rng.draw(3).sum())",
+        "rng.draw(3)",
+    ),
+    "a cache": (
+        "import functools\nseen = []\nrng = functools.cache(lambda _: float(torch.rand(())))",
+        "n = rng(len(seen)); seen.append(0)",
+        "rng.cache_info().currsize",
+    ),
     "array": ("tally = numpy.zeros(2)", "tally[0] += 1; n = tally[0]", "tally"),
     "a tensor, through numpy": (
         "tally = torch.zeros(2, device='cpu')",

@@ -182,6 +182,38 @@ def test_loads_that_are_no_resume_leave_the_numbers_alone(job):
     assert (job.events("restore"), job.report()["incidents"]) == ([], [])
 
 
+def test_a_file_that_is_only_read_is_no_resume(job):
+    script = loop("""
+        def trouble(point, step):
+            if (point, step) == ("between", 3):
+                torch.save(model.state_dict(), "early.pt")
+            if (point, step) == ("between", 9):
+                early = torch.load("early.pt")
+                model.load_state_dict({key: it * 0.99 for key, it in model.state_dict().items()})
+    """)
+    job.run(script)
+    assert (steps_of(job), job.events("restore")) == (list(range(20)), [])
+
+
+def test_a_reference_model_from_an_older_checkpoint_does_not_set_the_step(job):
+    script = loop("""
+        import copy
+        def trouble(point, step):
+            global reference, unused
+            if (point, step, attempt) == ("between", 3, 0):
+                torch.save(model.state_dict(), "../early.pt")
+            if (point, step, attempt) == ("between", 12, 0):
+                kill()
+            if (point, step, attempt) == ("between", 10, 1):
+                reference = copy.deepcopy(model)
+                unused = torch.optim.Adam(reference.parameters())
+                reference.load_state_dict(torch.load("../early.pt"))
+    """)
+    job.run(script)
+    job.run()
+    assert [event["step"] for event in job.events("restore")] == [10]
+
+
 @pytest.mark.parametrize("mode", ["torch.device('meta')", "FakeTensorMode()"])
 def test_a_dry_run_on_tensors_without_values_is_no_step(job, mode):
     script = loop(f"""

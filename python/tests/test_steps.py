@@ -63,7 +63,7 @@ DURING_A_CALL = """
         try:
             loss = model(torch.ones(2, 4)).sum()
         except (KeyError, KeyboardInterrupt) as error:
-            print(repr(error), hooks(pickle.loads(pickle.dumps(model))))
+            print(repr(error), hooks(model))
             loss = model(torch.ones(2, 4), is_outer=False).sum()
         opt.zero_grad()
         loss.backward()
@@ -83,10 +83,11 @@ DURING_A_CALL = """
         "other = threading.Thread(target=self, args=(x, False)); other.start(); other.join()",
     ],
 )
-def test_the_temporary_hook_on_a_model_is_invisible(train, inside):
+def test_removing_the_hooks_during_a_call_is_invisible(train, inside):
     script = DURING_A_CALL.format(inside=inside)
     run = train(script, ["--no-audits"])
     assert run.stdout == train(script, None).stdout
+    assert all("loss" in event for event in run.events("step"))
     assert [(it["step"], it["line"]) for it in run.findings] == [(4, run.line_of("# origin"))]
 
 

@@ -1,3 +1,5 @@
+"""The options of the command line and of `watch`."""
+
 from __future__ import annotations
 
 import math
@@ -12,7 +14,7 @@ OnFault = Literal["continue", "pause", "exit"]
 
 DEFAULT_PAUSE_TIMEOUT = 600.0  # seconds
 FAULT_EXIT_CODE = 3
-_WORKER_PATIENCE = 15.0  # seconds; an editor looks for new ranks every one or two
+_WORKER_ATTACH_SECONDS = 15.0  # seconds; an editor looks for new ranks every one or two
 CHECKPOINT_DTYPES = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 
 
@@ -57,9 +59,9 @@ class Options:
         return Listen(self.listen, self.tls_cert, self.tls_key)
 
     @property
-    def entry_patience(self) -> float:
-        """Seconds that `wait` waits for an editor. The one that let a parent go may have left."""
-        return _WORKER_PATIENCE if self.parent else math.inf
+    def attach_timeout(self) -> float:
+        """Seconds that `wait` waits for an editor. A worker's is short: the editor may be gone."""
+        return _WORKER_ATTACH_SECONDS if self.parent else math.inf
 
     def as_flags(self) -> list[str]:
         """For `python -m ulpscope`."""

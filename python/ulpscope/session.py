@@ -91,7 +91,7 @@ class Session:
         waits, self._waits = self._waits, False
         if waits and self._server:
             say("Waiting for an editor to attach.")
-            timeout = self._options.entry_patience
+            timeout = self._options.attach_timeout
             self._debugger.wait_at_stop("entry", step=0, frames=[], attach_timeout=timeout)
 
     def watch(

@@ -8,7 +8,7 @@ const TEXT_FIELDS = new Set(["message", "fix", "error", "report", "consequences"
 
 // These match the end of a name, once its words are in lower case and joined by underscores.
 const PASSWORD =
-  /(password|passwd|passphrase|(^|_)(secrets?|credentials?|authorization|cookie|signature|sig))$|(^|_)(db|smtp|ftp|proxy|user|admin)_(pass|pwd)$|(^|_)(api|access|secret|private|auth|account|licen[cs]e|signing|encryption|subscription|wandb|comet|neptune|openai|anthropic|hf|aws)_?keys?(_id)?$/;
+  /(password|passwd|passphrase|(^|_)(secrets?|credentials?|authorization|cookie|signature|sig))$|(^|_)(db|smtp|ftp|proxy|user|admin)_(pass|pwd)$|(^|_)(hf|http|basic)_auth$|(^|_)(api|access|secret|private|auth|account|licen[cs]e|signing|encryption|subscription|wandb|comet|neptune|openai|anthropic|hf|aws)_?keys?(_id)?$/;
 const TOKEN = /(^|_)(auth|access|api|hf)?token$/;
 const VOCABULARY_TOKEN =
   /(^|_)(pad|bos|eos|eod|eot|unk|sep|cls|mask|blank|special|start|end|stop|prefix|suffix|image|video|audio|delimiter|placeholder|next|last|first|per)_token$/;
@@ -28,6 +28,9 @@ const VALUE =
 const SHAPES = [
   /[a-z0-9]:\/+[^\s/:@"']{0,256}:(?!\d+[/?#]|\(hidden\))([^\s@"']{1,256}(?:@[^\s/@"']*)*)(?=@|…$)/dg,
   /https?:\/+([\w-]{16,256})@/dg,
+  /(?<![\w-])(?:-u|--user|--auth)[\s"',=]{1,6}[^\s"':]{1,64}:(?![/\\\d(])([^\s"']+)/dg,
+  /(?<![\w-])--(?:pass|pwd)[\s"',=]{1,6}(?![-(\d])([^\s"']{6,})/dg,
+  /;P(?:wd|WD)=(?!\()([^\s"';]+)/dg,
   /\bBearer +([\w.~+/=-]{12,})/dg,
   /(?<![A-Za-z0-9])((?:hf_|gh[pousr]_)[A-Za-z0-9]{20,}|(?:AKIA|ASIA)[A-Z0-9]{16})/dg,
   /(?<![\w-])((?:github_pat_|glpat-|wandb_v1_|xox[abprs]-|sk-|AIza)[\w-]{20,})/dg,

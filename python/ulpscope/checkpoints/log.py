@@ -9,7 +9,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ from ..core.frames import Stack
 from ..core.log import Json
 from ..link.folder import RunFolder
 from ..observe.fingerprint import fingerprints
+from ..observe.measure import pieces_of, unseen, values_of
+from ..observe.optimizers import train_any
 from ..observe.source import script_stack
 from ..step.context import Context
 from ..step.listener import Listener
@@ -52,6 +54,8 @@ class File:
     has_optimizer: bool = False
     has_optimizer_state: bool = False
     loss_scale: float | None = None
+    # For each state dict in it: the first values of a few of its tensors, with their shapes.
+    samples: list[list[tuple[torch.Size, Tensor]]] = field(default_factory=list)
     is_taken: bool = False  # A module has been loaded from it.
 
 
@@ -128,6 +132,10 @@ class CheckpointLog(Listener):
             file.is_own = self.saved_steps.is_own(identity)
         file.stated_step, file.is_exact = counters.stated_step(content, path)
         for part in parts:
+            floats = [it for it in part.values() if isinstance(it, Tensor) and it.dim()]
+            if floats and len(file.samples) < _MAX_ENTRIES:
+                chosen = floats[:: len(floats) // 4 + 1]
+                file.samples.append([(it.shape, _first_values(it)) for it in chosen])
             file.has_optimizer |= "param_groups" in part
             file.has_optimizer_state |= "param_groups" in part and bool(part.get("state"))
             if "_growth_tracker" in part and "scale" in part:
@@ -141,7 +149,7 @@ class CheckpointLog(Listener):
         loads, stack = self._entry(), script_stack()
         tensors = (value for value in state.values() if isinstance(value, Tensor))
         file = next(filter(None, map(self._file_of.get, tensors)), None)
-        if file is None and loads.files and not loads.files[-1].is_taken:
+        if file is None and loads.files and _may_come_from(state, loads.files[-1]):
             file = loads.files[-1]  # Its tensors were cast or copied on the way.
         if file:
             file.is_taken = True
@@ -152,7 +160,7 @@ class CheckpointLog(Listener):
             if isinstance(given := state.get(name), Tensor):
                 loads.dtypes[parameter] = given.dtype
         optimizers = self.context.optimizers
-        if optimizers.has_stepped and not optimizers.train_any(parameters.values()):
+        if optimizers.has_stepped and not train_any(optimizers.built(), module):
             return  # It is a target network, or an average.
         for name in parameters.keys() & missing:
             loads.missing[parameters.pop(name)] = True
@@ -205,6 +213,32 @@ class LogReader(Listener):
         super().__init__(context)
         self._log = log
         log.readers.append(self)
+
+
+def _first_values(tensor: Tensor) -> Tensor:
+    with unseen():
+        values = values_of(tensor, widens=False)
+        return (
+            torch.empty(0)
+            if values is None
+            else next(pieces_of(values)).flatten()[:16].to("cpu", copy=True)
+        )
+
+
+def _may_come_from(state: Mapping[str, Any], file: File) -> bool:
+    """Returns whether the state has the values of one of the file's state dicts, cast or not."""
+
+    def has(shape: torch.Size, first: Tensor) -> bool:
+        alike = (
+            _first_values(it)
+            for it in state.values()
+            if isinstance(it, Tensor) and it.shape == shape
+        )
+        found = [it.float().equal(first.to(it.dtype).float()) for it in alike]
+        return any(found) or not found  # A script may leave tensors out, or reshape them.
+
+    matches = (all(has(*sample) for sample in samples) for samples in file.samples)
+    return not file.is_taken and (not file.samples or any(matches))
 
 
 def float_dtypes(state: object) -> dict[str, torch.dtype]:

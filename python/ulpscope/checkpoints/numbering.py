@@ -2,8 +2,10 @@
 
 import os
 
+from torch.optim import Optimizer
+
 from ..core.log import Json
-from ..observe.optimizers import Optimizers
+from ..observe.optimizers import Optimizers, train_any
 from ..step.listener import Listener
 from . import counters
 from .log import File, Loads, LogReader, WeightLoad
@@ -49,7 +51,9 @@ def restore_of(loads: Loads, optimizers: Optimizers) -> Json | None:
         # With local steps between its commits, a framework counts fewer than the optimizer.
         return {**loads.heal, "step": max(loads.heal["step"], updates or 0)}
     is_first = not optimizers.has_stepped
-    trained = next((it for it in reversed(loads.weights) if _is_trained(it, optimizers)), None)
+    # A reference model may have an optimizer too, but that one gets no state.
+    resumed = [it for it in optimizers.built() if loads.state_of(it)]
+    trained = _last_load_for(resumed, loads) or _last_load_for(optimizers.built(), loads)
     optimizer_file = next((it.file for it in reversed(loads.optimizers) if it.file), None)
     files = [file for file in (trained and trained.file, optimizer_file) if file]
     if not files and is_first and not loads.weights:
@@ -71,8 +75,11 @@ def restore_of(loads: Loads, optimizers: Optimizers) -> Json | None:
     return {"source": "file", "step": step, "basis": basis, "path": first.path, **place}
 
 
-def _is_trained(load: WeightLoad, optimizers: Optimizers) -> bool:
-    return (module := load.module()) is not None and optimizers.train_any(module.parameters())
+def _last_load_for(optimizers: list[Optimizer], loads: Loads) -> WeightLoad | None:
+    modules = ((load, load.module()) for load in reversed(loads.weights))
+    return next(
+        (load for load, it in modules if it is not None and train_any(optimizers, it)), None
+    )
 
 
 def _step_of(

@@ -293,7 +293,9 @@ def _last_bad_before_averaging(step: Step) -> weakref.ref[Tensor] | None:
 
 
 def _outcome(vitals: Vitals) -> str:
-    if vitals.loss_finite:
+    if vitals.loss is None:
+        what = "The gradients were not finite"
+    elif vitals.loss_finite:
         what = "The loss stayed finite, but the gradients did not"
     else:
         what = f"The loss became {'NaN' if math.isnan(vitals.loss or 0) else 'infinite'}"

@@ -71,10 +71,10 @@ NON_FINITE_CONSTANT = Kind(
 NON_FINITE_INPUT = Kind(
     "non-finite-input",
     "error",
-    "A tensor from outside the step already held NaN or Inf. One that the model replaces or "
-    "discards does not count.",
-    "Look at this step's batch and its preprocessing. If NaN marks missing data, replace it "
-    "before any arithmetic: masking afterwards does not remove it.",
+    "A tensor already held NaN or Inf when the traced code first got it. One that the model "
+    "replaces or discards does not count.",
+    "Look at the code that made this tensor, and at this step's batch. If NaN marks missing data, "
+    "replace it before any arithmetic: masking afterwards does not remove it.",
 )
 NON_FINITE_WEIGHT = Kind(
     "non-finite-weight",

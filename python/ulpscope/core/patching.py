@@ -67,7 +67,8 @@ def temporarily_replaced(owner: ModuleType | type, name: str, replacement: Call)
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, *names: str) -> Any:
-    return args[index] if index < len(args) else next(filter(None, map(kwargs.get, names)), None)
+    given = (kwargs[name] for name in names if name in kwargs)
+    return args[index] if index < len(args) else next(given, None)
 
 
 def _replace_imported(original: Call, patched: Call) -> None:

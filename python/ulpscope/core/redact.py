@@ -26,7 +26,7 @@ def _regex(pattern: str, flags: int = 0) -> re.Pattern[str]:
 # These match the end of a name, once its words are in lower case and joined by underscores.
 _PASSWORD = _regex(
     r"(password|passwd|passphrase|(^|_)(secrets?|credentials?|authorization|cookie|signature|sig))$"
-    r"|(^|_)(db|smtp|ftp|proxy|user|admin)_(pass|pwd)$"
+    r"|(^|_)(db|smtp|ftp|proxy|user|admin)_(pass|pwd)$|(^|_)(hf|http|basic)_auth$"
     r"|(^|_)(api|access|secret|private|auth|account|licen[cs]e|signing|encryption|subscription"
     r"|wandb|comet|neptune|openai|anthropic|hf|aws)_?keys?(_id)?$"
 )
@@ -59,6 +59,9 @@ _SHAPES = [
         r"[a-z0-9]:/+[^\s/:@\"']{0,256}:(?!\d+[/?#]|\(hidden\))([^\s@\"']{1,256}(?:@[^\s/@\"']*)*)"
         r"(?=@|…$)",
         r"https?:/+([\w-]{16,256})@",
+        r"(?<![\w-])(?:-u|--user|--auth)[\s\"',=]{1,6}[^\s\"':]{1,64}:(?![/\\\d(])([^\s\"']+)",
+        r"(?<![\w-])--(?:pass|pwd)[\s\"',=]{1,6}(?![-(\d])([^\s\"']{6,})",
+        r";P(?:wd|WD)=(?!\()([^\s\"';]+)",
         r"\bBearer +([\w.~+/=-]{12,})",
         r"(?<![A-Za-z0-9])((?:hf_|gh[pousr]_)[A-Za-z0-9]{20,}|(?:AKIA|ASIA)[A-Z0-9]{16})",
         r"(?<![\w-])((?:github_pat_|glpat-|wandb_v1_|xox[abprs]-|sk-|AIza)[\w-]{20,})",

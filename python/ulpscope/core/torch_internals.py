@@ -21,7 +21,7 @@ FUNCTION_MODES = Feature(
 LAYERS = Feature("layer measurements", "Layers are not measured.")
 LIVE_STATE = Feature("the trainer's state", "The editor cannot list the trainer's weights.")
 MODULES = Feature("reading modules", "Layers are not followed, and only gradients are checked.")
-MODULE_HOOKS = Feature("removing module hooks", "Each layer's call takes a few microseconds more.")
+MODULE_HOOKS = Feature("module hooks", "A hook that a layer adds to itself may run one call early.")
 NORMS = Feature("fused norms", "The check on each step takes one kernel for each parameter.")
 PROMOTIONS = Feature("promoting layers", "No layer can be run in higher precision.")
 REDUCTIONS = Feature("following DDP", "Gradients are not seen before DDP averages them.")
@@ -198,7 +198,6 @@ def is_being_traced() -> bool:
 # Modules and scalers
 
 MODULES.expect(Module(), "_modules", "_parameters", "_buffers")
-MODULE_HOOKS.expect(Module(), "_forward_hooks", "_forward_hooks_always_called")
 MODULE_HOOKS.expect(Module(), "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 LIVE_STATE.expect(Module(), "_non_persistent_buffers_set")
 SCALER.expect(torch.amp.GradScaler("cpu"), "_scale", "_growth_tracker", "_per_optimizer_states")

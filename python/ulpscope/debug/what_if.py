@@ -208,7 +208,7 @@ class WhatIf:
             why = f"Backward could not be replayed as it was. {UNKEPT_GRADIENT}"
         elif self._vitals.loss_finite and _adds_up_in_float16(self._step.roots):
             why = "Each micro-batch is finite alone. Their sum may have overflowed float16."
-        elif self._vitals.loss_finite and world_size():
+        elif self._vitals.loss_finite and world_size() > 1:
             why = "This rank's replay is finite. Its gradients may hold another rank's NaN."
         else:
             call = trace.suspect or self._step.roots[-1]

@@ -1,6 +1,7 @@
 """torch's module calls and backward."""
 
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -11,7 +12,6 @@ from ..core.patching import Call, patch
 from ..core.torch_internals import get_eval_frame_callback
 from ..observe.models import is_compiled
 from ..step.guard import CALLS
-from ..step.step import Update
 from .integration import Integration
 from .module_hooks import ModuleHooks
 
@@ -22,6 +22,7 @@ class TorchModules(Integration):
 
     def install(self) -> None:
         self._forward = self.steps.forward
+        self._caller: object = None  # identifies torch's frame for the outermost call
         self._hooks = ModuleHooks(self._enter, self._leave)
         torch.nn.modules.module.register_module_module_registration_hook(self._register_child)
         patch(torch.autograd, "backward", self._backward)
@@ -45,22 +46,26 @@ class TorchModules(Integration):
             self.guard.run(CALLS, self._forward.leave, module, kwargs, output)
 
     def _enter_module(self, module: Module, args: tuple[Any, ...], caller: FrameType) -> None:
-        is_outermost = not self._forward.is_inside_model
-        self._forward.enter(module, args)
-        # The first step is left alone, since that is where code is compiled.
-        if (
-            is_outermost
-            and self._forward.unobserved is module
-            and self.context.optimizers.has_stepped
-        ):
-            self._hooks.remove_inside(module, caller)
+        forward = self._forward
+        if module is forward.outermost:
+            self._forget_interrupted_call(caller)
+        is_outermost = forward.outermost is None
+        forward.enter(module, args)
+        if is_outermost and forward.outermost is not None:
+            self._caller = id(caller), caller.f_code
+            # The first step is left alone, since that is where code is compiled.
+            if forward.unobserved is module and self.context.optimizers.has_stepped:
+                self._hooks.remove_during_forward(caller)
+
+    def _forget_interrupted_call(self, caller: FrameType | None = None) -> None:
+        """Ends a model call that is no longer on the stack. No hook reports Ctrl+C in one."""
+        frames = (frame for frame, _ in traceback.walk_stack(None) if frame is not caller)
+        if not any((id(frame), frame.f_code) == self._caller for frame in frames):
+            self._forward.abandon_call()
 
     def save_begins(self) -> None:
         if self.steps.operations.after_update.is_installed:
             self.steps.operations.after_update.stop()
-
-    def before_update(self, update: Update) -> None:
-        self._hooks.restore()  # in case Ctrl+C ended a call, and the script went on
 
     def _register_child(self, parent: Module, _name: str, child: Module | None) -> None:
         if child is not None and not torch.compiler.is_compiling():
@@ -68,14 +73,16 @@ class TorchModules(Integration):
             self.guard.run_on_any_thread("naming layers", note, parent, child)
 
     def _backward(self, original: Call, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if not self.guard.is_open or self._forward.is_inside_model:
+        if self._forward.outermost is not None:
+            self.guard.run(CALLS, self._forget_interrupted_call)
+        if not self.guard.is_open or self._forward.outermost is not None:
             original(tensors, *args, **kwargs)
             return
         self.guard.run(CALLS, self.steps.backward.begins, tensors)
         # Checkpointed blocks run again in here, and are no new calls of the model.
         self.guard.is_busy = True
         try:
-            self._hooks.backward(original, tensors, *args, **kwargs)
+            self._hooks.remove_during_backward(original)(tensors, *args, **kwargs)
         finally:
             self.guard.is_busy = False
         self.guard.run(CALLS, self.steps.backward.ended)

@@ -134,6 +134,8 @@ class Barrier:
             self.refuse(f"calls {code.co_name} in {frame.f_globals.get('__name__')}")
             self._opaque = frame
         else:
+            if trust is not Trust.HELPER and code in self.reach.cached_code:
+                self.refuse(f"adds to the cache of {code.co_name}")
             # A generator is called again for each item. This flag of its frame is otherwise
             # unused, and unlike a set of frames it keeps no variables alive.
             if frame.f_trace_lines:

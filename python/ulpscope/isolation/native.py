@@ -42,7 +42,7 @@ _STATELESS_TYPES = {
     *("NotImplementedType", "slice", "property", "super", "code", "frame", "traceback", "Token"),
     *("getset_descriptor", "member_descriptor", "method_descriptor", "wrapper_descriptor"),
     *("classmethod_descriptor", "_tuplegetter", "GenericAlias", "UnionType", "PyCapsule"),
-    "_lru_cache_wrapper",  # the live call has filled the cache
+    "_lru_cache_wrapper",  # The barrier refuses a call that misses the cache.
     # They change only through their methods, and `is_allowed` checks each call.
     *("lock", "RLock", "SimpleQueue", "socket"),
 }

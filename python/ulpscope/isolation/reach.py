@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import functools
 import gc
 import itertools
 import random
@@ -22,6 +23,7 @@ from . import native
 from .bytecode import Access, access_of
 from .journal import Journal, items_of, slot_value
 
+_CACHED_FUNCTION = type(functools.cache(bool))
 _MAX_ITEMS = 1_000_000  # of one container
 _LONG = 64  # a longer container is walked once for each function, and not on every call
 
@@ -35,6 +37,9 @@ class Host(Protocol):
     def claims(self, value: object) -> bool:
         """Called with every other object. Returns True if it needs no following or saving."""
 
+    def keeps_state(self, value: object) -> bool:
+        """Whether the framework's own code, which is not inspected, may change this object."""
+
     def generator_saved(self, generator: object) -> None:
         """Called once a Python or numpy random generator is saved, and so may be changed."""
 
@@ -47,6 +52,7 @@ class Reach:
         self._host = host
         self._refuse = refuse
         self._closures: set[CodeType] = set()
+        self.cached_code: set[CodeType | None] = set()  # of the functions behind `lru_cache`
         self.shared: set[int] = set()  # the ids of the objects that other threads can reach
 
     def enter(self, frame: FrameType) -> None:
@@ -170,6 +176,14 @@ class Reach:
             self._may_restore(owner, is_written=True)
         if not entry.is_new:
             self._save_attributes(table, access)
+            if id(owner) not in self.shared and self._host.keeps_state(owner):
+                for part in (
+                    table,
+                    *(it for it in table.values() if type(it) in (list, dict, set)),
+                ):
+                    self._journal.save_items(part)
+        if type(owner) is _CACHED_FUNCTION:
+            self.cached_code.add(getattr(table.get("__wrapped__"), "__code__", None))
         first, names = entry.first_attributes, table.keys()
         return [
             self._attribute(table, name)

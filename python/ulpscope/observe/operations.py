@@ -38,7 +38,9 @@ class OperationWatch(TorchFunctionMode):
             return func(*args, **kwargs)
         if is_being_recorded():
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
+        name = getattr(func, "__name__", "").partition(".")[
+            0
+        ]  # A traced graph calls `exp.default`.
         self.function = func
         finish = None if name in ("__get__", "__set__") else self._hook(name, args, kwargs)
         result = func(*args, **kwargs)

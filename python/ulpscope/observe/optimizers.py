@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +17,11 @@ from .shards import local_shard
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def train_any(optimizers: list[Optimizer], module: torch.nn.Module) -> bool:
+    trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    return not trained.isdisjoint(map(id, module.parameters()))
 
 
 def is_plain(optimizer: Callable[..., Any]) -> bool:
@@ -59,10 +64,6 @@ class Optimizers:
         """Returns the fully constructed optimizers. Those with the most state come last."""
         built = [optimizer for optimizer in self._known if hasattr(optimizer, "param_groups")]
         return sorted(built, key=lambda optimizer: len(optimizer.state))
-
-    def train_any(self, parameters: Iterable[Tensor]) -> bool:
-        held = {id(parameter) for built in self.built() for parameter in parameters_of(built)}
-        return not held.isdisjoint(map(id, parameters))
 
     @property
     def steps_finished(self) -> int:

@@ -131,6 +131,10 @@ def _invalid(operation: Operation, result: Reading) -> Explanation | None:
     name = operation.name
     lowest = operation.operands[0].reading.numbers[:1] if operation.operands else []
     could_be_negative = name not in POLES or any(number < 0 for number in lowest)
+    if "ctc_loss" in name and not result.has_nan:
+        message = f"{_subject(operation)} is Inf, since a target cannot be aligned with its input."
+        fix = "Drop the samples whose target is too long for the input, or pass zero_infinity=True."
+        return Explanation(kinds.INVALID_OPERATION, message, fix)
     if name in _DOMAINS and could_be_negative and (result.has_nan or name not in POLES):
         what = f"got {_DOMAINS[name]}"
     elif hits_zero(operation) and name.startswith("log"):

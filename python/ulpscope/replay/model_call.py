@@ -17,6 +17,7 @@ from ..observe.measure import Reading, contents_of, on_gradient, unseen
 from ..observe.models import LayerStates, is_compiled, unwrap
 from ..observe.source import script_stack
 from .ambient import CPU, RandomState, accelerators, autocast_state
+from .attributes import Attributes
 from .kept_inputs import Argument, Held, KeptInputs, may_keep
 from .live_trace import LiveTrace
 from .loss_tape import LossTape
@@ -62,6 +63,7 @@ class ModelCall:
 
         tables = filter(None, map(attrgetter("_parameters"), states.layers))
         first = next((it for table in tables for it in table.values() if it is not None), None)
+        self.is_frozen = first is not None and not first.requires_grad
         self.device = CPU if first is None else first.device
         inputs = [held.value.device for held in self._args.held if isinstance(held, Argument)]
         self.devices = accelerators([self.device, *inputs])
@@ -70,6 +72,7 @@ class ModelCall:
         self.random = RandomState(self.devices)
         self._layer_ids, self.modes = states.ids, states.modes
         self.buffers = _small_buffers(states) if states.buffers else {}
+        self.attributes: Attributes = {}
         self.first_node = next_node_number()
 
     @functools.cached_property

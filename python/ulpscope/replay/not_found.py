@@ -52,6 +52,10 @@ def _reason(
         return "The model's input was overwritten, so it may not have held the value at first.", (
             "Give the model a clone of its input, and run again."
         )
+    if end and end.came_from_outside and end.value.role is None:
+        return "A tensor that is read here holds it, but the failing call may have stored it.", (
+            "Check the state that the model keeps between calls with torch.isfinite, before a call."
+        )
     if end:
         return "It comes out of code that the probe cannot follow, just before this line.", (
             "If that code is compiled, run it uncompiled to get the line. If it runs before the "

@@ -114,6 +114,12 @@ class Sandbox:
             self._guard.keep_generator(value)
         return False
 
+    def keeps_state(self, value: object) -> bool:
+        """A quasirandom engine does, for one. Modules and tensors are restored in other ways."""
+        classes = type(value).__mro__
+        is_torchs = any(str(cls.__module__).startswith("torch.") for cls in classes)
+        return is_torchs and Module not in classes and Tensor not in classes
+
     def generator_saved(self, generator: object) -> None:
         if id(generator) not in self._rewound:
             self._rewound.add(id(generator))

@@ -80,9 +80,11 @@ class Search:
         """Returns `found`, or None if the walk stopped there only for lack of a trace."""
         role, operation, call = found.value.role, found.operation, self._trace.suspect
         is_overwritten = role == "input" and call and call.changes_inputs and not call.live
+        # The replay may have read what the failing call itself stored, which cannot be rewound.
+        is_stored = found.came_from_outside and role is None and call and call.changes_state
         if role in ("output", "gradient") or not operation:
             return None
-        if role == "unfollowed" or operation.unseen == "compiled" or is_overwritten:
+        if role == "unfollowed" or operation.unseen == "compiled" or is_overwritten or is_stored:
             self.dead_end = self.dead_end or found
             return None
         return found

@@ -44,7 +44,8 @@ class StandIns:
         self._restorers.close()
 
     def _rewind(self, state: dict[str, Any], layer: Module) -> None:
-        """Puts the layer's mode and tensors from before the call into a copy of its attributes."""
+        """Puts the layer's state from before the call into a copy of its attributes."""
+        state.update(self._call.attributes.get(id(layer), ()))
         state["training"] = self._call.training.get(id(layer), layer.training)
         for name, parameter in layer._parameters.items():
             if type(parameter) is Parameter:

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import frameworks
 from ..core.frameworks import Framework
 from ..core.torch_internals import is_being_traced, is_compiled_in_place, without_function_modes
 from ..observe.models import is_compiled, unwrap
 from ..observe.nested import floats_in
+from ..replay.attributes import ChangingAttributes
 from ..replay.model_call import ModelCall
 from ..replay.replay import Observer
 from .backward import Backward
@@ -20,11 +22,13 @@ from .operations import LIVE, MEASURING, Operations
 from .step import Step
 
 # In evaluation these take a fused path, with other rounding, unless a function mode is on.
-FUSED_IN_EVALUATION = (
+_FUSED_IN_EVALUATION = (
     torch.nn.MultiheadAttention,
     torch.nn.TransformerEncoderLayer,
     torch.nn.TransformerEncoder,
 )
+
+_MAX_PREPARING_CALLS = 3
 
 _COMPILED = (
     "Activations inside a compiled module are not measured. Its loss, gradients and weights are, "
@@ -47,12 +51,15 @@ class Forward:
         self._open: list[Module] = []
         # The model that is being called, if nothing needs to hear of the layers inside it.
         self.unobserved: Module | None = None
+        self._attributes = WeakIdKeyDictionary()  # by model
+        self._changing = ChangingAttributes()  # of the model that was called last
         self._follows_operations = False
         self._modeless_depth: int | None = None  # of the layer that runs with no function mode
 
     @property
-    def is_inside_model(self) -> bool:
-        return bool(self._open)
+    def outermost(self) -> Module | None:
+        """The model whose call is in progress."""
+        return self._open[0] if self._open else None
 
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if not self._open and not self._enter_model(module, args):
@@ -84,6 +91,8 @@ class Forward:
 
     def abandon_call(self) -> None:
         """Forgets a call whose end was not seen, as after Ctrl+C."""
+        if self._open:
+            self._operations.in_model.stop()
         self._open.clear()
         self._context.step.open_call = self._modeless_depth = self.unobserved = None
 
@@ -109,8 +118,14 @@ class Forward:
         if (gradient := self._backward.updates.gradient) is not None:
             trace.micro_batch_ended(gradient)
         trace.loss_code.follow_gradients(floats_in(args))
-        states = context.models.states_in(module, refresh=step.is_audited)
+        is_thorough = step.is_audited or step.number.bit_count() <= 1
+        states = context.models.states_in(module, refresh=is_thorough)
         call = step.open_call = ModelCall(module, label, states, args, trace.loss_code.find)
+        if call.grad_enabled:
+            self._changing = self._attributes.setdefault(unwrap(module), ChangingAttributes())
+            call.attributes = self._changing.read(call.device)
+            if is_thorough:
+                self._changing.start_learning(states)
 
         is_audited = bool(step.model_hooks) and call.grad_enabled and not trace.dropped_calls
         is_traced = context.tracing.is_on and call.grad_enabled and not is_compiled(module)
@@ -137,6 +152,7 @@ class Forward:
         trace.loss_code.follow_gradients(floats_in(kwargs))
         outputs = floats_in(output)
         call.finish(kwargs, outputs)
+        self._changing.finish_learning()
         if call.live:
             context.gaps.attempt(LIVE, context.tracing.end, call, output)
             if not context.gaps.is_running(LIVE):
@@ -144,7 +160,10 @@ class Forward:
         trace.add_call(call, outputs)
         context.listeners.tell(Listener.call_ended, call, output)
         operations.has_loss_code |= call.grad_enabled and any(t.requires_grad for t in outputs)
-        if operations.has_loss_code and not trace.loss_code.is_full:
+        # A frozen encoder's output is often processed before the trained model gets it. The limit
+        # keeps an evaluation loop from being followed.
+        is_preparation = call.is_frozen and len(trace.calls) <= _MAX_PREPARING_CALLS
+        if (operations.has_loss_code or is_preparation) and not trace.loss_code.is_full:
             operations.in_loss_code.start()
 
     def _tell(self, tell: Callable[[Observer], None], module: Module) -> None:
@@ -157,4 +176,4 @@ class Forward:
 
 def _needs_no_mode(module: Module) -> bool:
     """Returns whether a function mode would change how the module runs, or make it recompile."""
-    return is_compiled(module) or (isinstance(module, FUSED_IN_EVALUATION) and not module.training)
+    return is_compiled(module) or (isinstance(module, _FUSED_IN_EVALUATION) and not module.training)
