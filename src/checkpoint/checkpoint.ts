@@ -42,6 +42,8 @@ export interface StoredTensor extends Tensor {
   /** Where its values begin, in a format that has nothing after them to show that all were written. */
   file?: ByteSource;
   begin?: number;
+  /** Whether its storage matches the saved checksum, in a format that has one. */
+  isIntact?: ByteSource["isIntact"];
   /** It is a Python number, or a list of them, and no tensor. */
   isPythonNumbers?: boolean;
   /** It is loaded into a model with the tensors beside it, whatever its name suggests. */
@@ -60,7 +62,14 @@ export type Header = Omit<Listing, "tensors"> & { count: number; step?: number }
 export interface TensorEntry
   extends Omit<
     StoredTensor,
-    "dtype" | "readInto" | "affine" | "file" | "begin" | "isPythonNumbers" | "isInStateDict"
+    | "dtype"
+    | "readInto"
+    | "isIntact"
+    | "affine"
+    | "file"
+    | "begin"
+    | "isPythonNumbers"
+    | "isInStateDict"
   > {
   dtype: string;
   bytes: number;

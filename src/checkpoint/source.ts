@@ -8,6 +8,10 @@ export interface ByteSource {
   /** What messages call it. */
   name: string;
   size: number;
+  /** When a file was last written, in milliseconds. */
+  modified?: number;
+  /** Reads it all, to compare it with the checksum that was saved for it. */
+  isIntact?: () => boolean;
   /** Fills all of `target` from `position` on, or throws. */
   readInto(target: Uint8Array, position: number): void;
 }

@@ -222,7 +222,8 @@ def incomplete():
     torch.save({"model": {}, "optimizer": optimizer}, "empty_model.pt")
     torch.save({"model": {}, "table": torch.ones(2, 2)}, "empty_model_and_more.pt")
     torch.save({"optimizer": optimizer, "val": torch.tensor(0.3)}, "no_model.pt")
-    torch.save({"optimizer": optimizer, "theta": torch.ones(4)}, "unnamed_model.pt")
+    vectors = optimizer | {"state": {0: optimizer["state"][1]}}
+    torch.save({"optimizer": vectors, "theta": torch.ones(4)}, "unnamed_model.pt")
     torch.save(weights | {"class_iou": np.array([0.5, NAN])}, "nan_score.pt")
     torch.save(optimizer, "adam.pt")
     torch.save(weights | {"optimizer": None}, "stripped.pt")

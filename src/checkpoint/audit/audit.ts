@@ -11,7 +11,9 @@ import { emptyOptimizer } from "./empty-optimizer";
 import { type AuditFinding, finding, naming } from "./finding";
 import { flushedMoments } from "./flushed-moments";
 import { unreadPart } from "./gaps";
+import { changedBytes, hugeWeights, negativeSquares } from "./impossible-values";
 import { lostPrecision } from "./lost-precision";
+import { lostWeights } from "./lost-weights";
 import { nonFinite } from "./non-finite";
 import { offload } from "./offload";
 import { badScales, missingScales } from "./quantized";
@@ -55,9 +57,13 @@ const unread: Rule = ({ checkpoint: { tensors: listed, unlisted = [], format } }
 
 const RULES = [
   nonFinite,
+  changedBytes,
+  negativeSquares,
+  hugeWeights,
   unread,
   noWeights,
   ungathered,
+  lostWeights,
   emptyOptimizer,
   unwrittenValues,
   flushedMoments,

@@ -21,6 +21,16 @@ export function likelyMissingPart(message: string, fix: string): AuditFinding {
   return finding({ kind: "missing-part", severity: "warning", message, fix });
 }
 
+/** Pickle saves a bound method with its whole object, so the values are there. */
+export function uncalled(path: string, method: string): AuditFinding {
+  return finding({
+    kind: "uncalled-method",
+    severity: "error",
+    message: `${path ? `Its "${path}"` : "It"} is the method ${method}, and not what that returns. torch.load refuses it by default, and load_state_dict fails on it.`,
+    fix: `Save ${method}(), with the parentheses. If you trust this file, load it with weights_only=False and call the method.`,
+  });
+}
+
 /** For a save that is sound, but was not meant to be resumed from. */
 export function weightsOnly(why: string): AuditFinding {
   return finding({

@@ -6,6 +6,7 @@ import type { AuditFinding } from "./finding";
 /** Kinds that stand against resuming whatever their severity, the weightiest first. */
 const DOUBTS = [
   ["zero-tail", "may be damaged", "not known to be safe: it ends in zeros"],
+  ["mixed-saves", "may be mixed", "not known to be safe: its files seem to be of two saves"],
   ["missing-part", "may be unfinished", "not known to be safe: a part seems to be missing"],
   ["not-checked", "not all read", "not known to be safe: some of it was not read"],
   ["one-part", "one part", "not enough to resume from: it is one part of a checkpoint"],

@@ -25,7 +25,7 @@ function isWeight(tensor: StoredTensor): boolean {
 }
 
 /** A score or a statistic that was saved beside an optimizer is no model. */
-function holdsWeights({ tensors, metadata }: Checkpoint): boolean {
+export function holdsWeights({ tensors, metadata }: Checkpoint): boolean {
   if ([...metadata].some(([key, it]) => it === "{}" && WEIGHTS_KEY.test(key))) return false;
   const isEvident = ({ name, shape }: StoredTensor) => shape.length > 1 || isParameterName(name);
   if (tensors.some((it) => isEvident(it) && isWeight(it))) return true;
@@ -73,7 +73,7 @@ function onePart(what: string) {
 }
 
 /** ZeRO-3 leaves a parameter with no values between steps, and FSDP leaves a flat piece of it. */
-function isUngathered(tensor: StoredTensor): boolean {
+export function isUngathered(tensor: StoredTensor): boolean {
   const { name, shape, dtype } = tensor;
   if (shape.length !== 1 || dtype.kind !== "float" || roleOf(tensor) !== "weight") return false;
   const isLowRank = /(^|[._])lora[._](embedding_)?(A|B|up|down)(\.\w+)?(\.weight)?$/.test(name);

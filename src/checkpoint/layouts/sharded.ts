@@ -1,10 +1,12 @@
 // What `save_pretrained` writes for a large model: an index that maps each name to a shard.
 import { finding, naming } from "../audit/finding";
-import { type Checkpoint, emptyCheckpoint, include } from "../checkpoint";
+import { addDefects, type Checkpoint, emptyCheckpoint, include } from "../checkpoint";
 import { damaged, unfinished } from "../failures";
 import { isObject, scalarsOf } from "../json";
 import { readFile } from "../open-file";
+import { sortedNames } from "../order";
 import { type Folder, indexedFile } from "../source";
+import { halfReplaced } from "./mixed-saves";
 
 export function readShards(
   folder: Folder,
@@ -41,9 +43,12 @@ export function readShards(
   if (unlisted.length > 0) {
     const message = `The shards hold ${naming(unlisted)}, which ${name} does not list there. They may come from different saves.`;
     const fix = "Save the model again, into an empty folder.";
-    whole.defects = [
+    addDefects(whole, [
       finding({ kind: "index-mismatch", severity: "warning", message, fix }, unlisted),
-    ];
+    ]);
   }
-  return whole;
+  const indexFile = folder.file(name);
+  const shards = sortedNames([...new Set(shardOf.values())]).flatMap((it) => folder.file(it) ?? []);
+  const mixed = indexFile ? halfReplaced(indexFile, shards) : [];
+  return mixed.length > 0 ? addDefects(whole, mixed) : whole;
 }

@@ -1,11 +1,12 @@
 // A folder's weights, of which it may hold several copies.
-import type { Checkpoint } from "../checkpoint";
+import { addDefects, type Checkpoint } from "../checkpoint";
 import { unfinished } from "../failures";
 import { isObject, optionalJson, readJsonObject } from "../json";
 import { readFile } from "../open-file";
 import { sortedNames } from "../order";
 import { type Folder, listedFile } from "../source";
 import { INDEX, isModelFile, SHARD } from "./file-names";
+import { shadowedShards } from "./mixed-saves";
 import { readShards } from "./sharded";
 
 /** Lists the copy that `from_pretrained` would load: safetensors, and no variant. */
@@ -43,6 +44,8 @@ export function readWeights(folder: Folder): Checkpoint | undefined {
   };
   const weights = read(chosen);
   for (const file of others) if (INDEX.test(file)) markListed(optionalJson(folder.file(file)));
+  const index = shards.length > 0 && folder.file(`${chosen}.index.json`);
+  if (index) addDefects(weights, shadowedShards(listedFile(folder, chosen), index, weights.size));
   weights.copies = others.map((name) => ({ name, open: () => read(name) }));
   for (const name of [...unlisted].slice(0, 1)) {
     weights.copies.push({

@@ -2,7 +2,9 @@
 import { Failure } from "../../failure";
 import { DTYPES } from "../../numeric/dtypes";
 import { elementCount } from "../../numeric/tensor";
+import { uncalled } from "../audit/gaps";
 import {
+  addDefects,
   type Checkpoint,
   dotted,
   emptyCheckpoint,
@@ -22,6 +24,7 @@ import {
   type Member,
   membersOf,
   stateOf,
+  uncalledMethod,
   WRAPPER,
 } from "./members";
 import { dig, entriesOf, Global, type Instance, itemsOf, type Pickled } from "./pickled";
@@ -32,6 +35,7 @@ import { asText, numbersIfNonFinite } from "./text";
 export const MAX_METADATA = 5000;
 const ALWAYS_KEPT_DEPTH = 2;
 const MAX_PER_CONTAINER = 500;
+const MAX_UNCALLED = 10;
 /** Fewer bytes than this are taken for a hash, an id or the like, and not for values. */
 const MIN_OPAQUE_BYTES = 1024;
 /** Objects can refer to each other in chains of any length. Their names keep this much. */
@@ -84,6 +88,7 @@ class Walk {
   private isFirstRound = true;
   private repeats = 0;
   private items = 0;
+  private uncalled = 0;
 
   constructor(
     { name, format, size }: Archive,
@@ -120,6 +125,11 @@ class Walk {
       const text = asText(value);
       const isEmptyRoot = path === "" && text === "{}";
       if (text !== undefined && !isEmptyRoot && notes++ < MAX_PER_CONTAINER) this.note(text, place);
+
+      const method = parent.listsTensors && uncalledMethod(value);
+      if (method && this.uncalled++ < MAX_UNCALLED) {
+        addDefects(this.checkpoint, [uncalled(path, method)]);
+      }
 
       const bytes = bytesOf(parent.archive.name, value);
       if (bytes) this.visitBytes(value, bytes, place);

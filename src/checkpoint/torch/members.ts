@@ -60,6 +60,13 @@ export function isOtherObject(value: Pickled): boolean {
   return !(isScripted || value.items || entriesOf(value) || isModule(value));
 }
 
+/** The name of a method such as `model.state_dict` that was saved in place of its result. */
+export function uncalledMethod(value: Pickled): string | undefined {
+  const name = value instanceof Instance && value.kind === "getattr" && value.args[1];
+  const givesState = typeof name === "string" && /state_dict$|^(named_)?parameters$/.test(name);
+  return givesState ? name : undefined;
+}
+
 /** Whether it is a module, what a module's `state_dict` returned, or a plain dict of the same. */
 export function isStateDict(value: Pickled, { named }: Members): boolean {
   if (value instanceof Instance && isModule(value)) return true;

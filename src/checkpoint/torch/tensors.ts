@@ -89,7 +89,8 @@ function dense(archive: Archive, args: Args, asDtype?: Dtype, flags?: Pickled): 
   // An archive inside another numbers its storages afresh.
   const key = reference instanceof Persistent && !archive.level && itemsOf(reference.id)?.[2];
   const place = key === false ? undefined : `${archive.name} ${key} ${offset}`;
-  const tensor = { name: "", dtype, shape, storage: place, ...storage.position };
+  const { isIntact } = storage.bytes;
+  const tensor = { name: "", dtype, shape, storage: place, isIntact, ...storage.position };
   if (elementCount(shape) > Math.max(LIMITS.impliedValues, storage.bytes.size)) {
     return withoutValues(tensor, "it repeats a few values too many times to go through");
   }

@@ -4,6 +4,7 @@ import { damaged, overLimit, truncated } from "../failures";
 import { LIMITS } from "../limits";
 import { type ByteSource, readBytes, slice } from "../source";
 import { readByBlocks } from "../views/blocks";
+import { crc32 } from "./crc32";
 
 const LOCAL_HEADER = 0x04034b50;
 const DIRECTORY_ENTRY = 0x02014b50;
@@ -22,6 +23,7 @@ interface Entry {
   size: number;
   storedSize: number;
   header: number;
+  checksum: number;
 }
 
 /** The archive's entries by name. */
@@ -45,6 +47,7 @@ export function readZip(archive: ByteSource): Map<string, ByteSource> {
       method: directory.getUint16(at + 10, true),
       size: directory.getUint32(at + 24, true),
       storedSize: directory.getUint32(at + 20, true),
+      checksum: directory.getUint32(at + 16, true),
       header: directory.getUint32(at + 42, true),
     };
     widen(entry, directory, extra, comment);
@@ -101,7 +104,7 @@ function widen(entry: Entry, directory: DataView, from: number, to: number): voi
 }
 
 function contentsOf(archive: ByteSource, entry: Entry): ByteSource {
-  const { name, method, size, storedSize, header } = entry;
+  const { name, method, size, storedSize, header, checksum } = entry;
   if (header + storedSize > archive.size || (method === STORED && size !== storedSize)) {
     throw invalid(archive, `its entry ${name} does not fit in the file`);
   }
@@ -124,7 +127,15 @@ function contentsOf(archive: ByteSource, entry: Entry): ByteSource {
     method === STORED
       ? (target, position) => (stored ?? locate()).readInto(target, position)
       : readByBlocks(() => ({ start: 0, bytes: inflate(stored ?? locate(), entry) }));
-  return { name: archive.name, size, readInto };
+  const contents = { name: archive.name, size, readInto };
+  // Torch writes 0 when it is told to compute no checksums.
+  if (checksum === 0) return contents;
+  let matches: boolean | undefined;
+  const isIntact = () => {
+    matches ??= crc32(contents) === checksum;
+    return matches;
+  };
+  return { ...contents, isIntact };
 }
 
 function inflate(stored: ByteSource, { name, size }: Entry): Uint8Array {

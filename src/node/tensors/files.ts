@@ -4,6 +4,7 @@ import {
   openSync,
   readdirSync,
   readSync,
+  type Stats,
   statSync,
   writeSync,
 } from "node:fs";
@@ -23,7 +24,7 @@ class Disk {
   open(path: string): ByteSource | Folder {
     const stats = explained("read", path, () => statSync(path));
     if (stats.isDirectory()) return this.folder(resolve(path));
-    if (stats.isFile()) return this.source(path, stats.size);
+    if (stats.isFile()) return this.source(path, stats);
     throw new Failure(
       "unsupported",
       `${path} is a pipe or a device, which cannot be read by range. Save its bytes to a file first.`,
@@ -53,10 +54,7 @@ class Disk {
       file: (name) => {
         if (!sources.has(name)) {
           const stats = statsOf(resolve(path, name));
-          sources.set(
-            name,
-            stats?.isFile() ? this.source(resolve(path, name), stats.size) : undefined,
-          );
+          sources.set(name, stats?.isFile() ? this.source(resolve(path, name), stats) : undefined);
         }
         return sources.get(name);
       },
@@ -68,7 +66,7 @@ class Disk {
     this.descriptors.clear();
   }
 
-  private source(path: string, size: number): ByteSource {
+  private source(path: string, { size, mtimeMs: modified }: Stats): ByteSource {
     const name = basename(path);
     const readInto = (target: Uint8Array, position: number) => {
       for (let done = 0; done < target.length; ) {
@@ -84,7 +82,7 @@ class Disk {
         done += read;
       }
     };
-    return { name, size, readInto };
+    return { name, size, modified, readInto };
   }
 
   private descriptorOf(path: string): number {
