@@ -156,20 +156,16 @@ export class Editor {
   /** Retries, because the palette does not refresh when the extension adds a command. */
   private async choose(query: string, label: string): Promise<void> {
     const widget = this.page.locator(".quick-input-widget");
+    // The whole label. Its highlighted part alone would also match a longer command.
+    const hasText = new RegExp(`^${label.replace(/[$()*+.?[\\\]^{|}]/g, "\\$&")}$`);
     const row = widget
       .locator(".monaco-list-row")
-      .filter({ has: this.page.locator(".label-name").getByText(label, { exact: true }) });
+      .filter({ has: this.page.locator(".label-name", { hasText }) });
     await eventually(async () => {
       // A webview that has the focus swallows keys.
       await this.page.evaluate("document.activeElement?.blur()");
       await this.page.keyboard.press("F1");
       await widget.locator("input[type=text]").fill(query, { timeout: 2000 });
-      await row.first().waitFor({ timeout: 3000 });
-      // Late results reorder the list, and a click on its way would then land on another row.
-      const list = widget.locator(".quick-input-list");
-      for (let before = ""; before !== (await list.innerText()); await setTimeout(100)) {
-        before = await list.innerText();
-      }
       await row.first().click({ timeout: 3000 });
     });
     // The row lay over the editor's tabs, and a tab's tooltip would replace any other hover.

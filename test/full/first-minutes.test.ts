@@ -91,7 +91,11 @@ test("a task keeps its own PYTHONPATH beside the probe", async () => {
   });
   await page.getByRole("tab", { name: "Ulpscope" }).click();
   await editor.webview("text=its origin and a fix");
-  await editor.runCommand("Tasks: Run Task");
+  // The first time, VS Code may show no list.
+  await eventually(async () => {
+    await editor.runCommand("Tasks: Run Task");
+    await page.locator(".quick-input-widget", { hasText: "configured" }).waitFor({ timeout: 5000 });
+  });
   await pick("train");
   await status("train.py: finished").waitFor();
 });
