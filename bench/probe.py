@@ -43,7 +43,9 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
     model, optimizer, step = build(args.model, args.dtype, args.device)
     if tool == PROBE:
         import ulpscope
+        from ulpscope.precision import schedule
 
+        schedule._UP_FRONT_SECONDS = 0.0  # as for the audits below
         ulpscope.watch(model, optimizer, dir=run_dir)
     elif tool == "DebugUnderflowOverflow":
         DebugUnderflowOverflow(model)

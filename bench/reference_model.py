@@ -20,6 +20,7 @@ class Size:
 
 SIZES = {
     "reference": Size(4, 384, 1024, 6, 2048, (4, 256)),
+    "10x": Size(12, 768, 2048, 12, 4096, (4, 256)),
     # The reference model leaves a GPU idle. This one, of 1.2 billion parameters, keeps it busy.
     "1b": Size(22, 2048, 5632, 16, 32000, (8, 2048)),
     # Its step is all host time, as a step is on a GPU that waits for its kernels to be launched.

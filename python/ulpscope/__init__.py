@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .options import DEFAULT_PAUSE_TIMEOUT, OnFault, Options
@@ -27,6 +28,7 @@ def watch(
     on_fault: OnFault = "continue",
     pause_timeout: float = DEFAULT_PAUSE_TIMEOUT,
     audits: bool = True,
+    profile_at: Iterable[int] = (),
     checkpoint_dtype: torch.dtype | str | None = None,
     listen: str | None = None,
     tls_cert: str | os.PathLike[str] | None = None,
@@ -45,6 +47,7 @@ def watch(
         on_fault: What an error finding does when no editor is attached.
         pause_timeout: Seconds for which `on_fault="pause"` waits for an editor.
         audits: Look inside some steps, for layer ranges and silent faults.
+        profile_at: Steps of which to record a precision profile, counted from 0.
         checkpoint_dtype: The dtype in which weights must be saved, checked when they are loaded.
         listen: "HOST" or "HOST:PORT" on which to listen beside loopback.
         tls_cert: A PEM certificate, to encrypt that socket.
@@ -61,7 +64,18 @@ def watch(
         raise TypeError(f"watch() needs an optimizer second, not {type(optimizer).__name__}.")
     policy = None if checkpoint_dtype is None else str(checkpoint_dtype).removeprefix("torch.")
     cert, key = (os.path.abspath(path) if path else None for path in (tls_cert, tls_key))
-    options = Options(dir, wait, on_fault, pause_timeout, audits, policy, listen, cert, key)
+    options = Options(
+        dir,
+        wait,
+        on_fault,
+        pause_timeout,
+        audits,
+        policy,
+        listen,
+        cert,
+        key,
+        profile_at=tuple(profile_at),
+    )
     woken = Workers.followed.wake() if Workers.followed else None
     session = woken or Session.shared(options)
     session.watch(model, optimizer, name)

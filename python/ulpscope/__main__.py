@@ -46,6 +46,14 @@ def parse(arguments: list[str]) -> tuple[Options, Target]:
         help="only check each step for NaN and Inf: no layer ranges, and few silent faults",
     )
     add(
+        "--profile-at",
+        type=int,
+        action="append",
+        default=[],
+        metavar="STEP",
+        help="record a precision profile of this step, counted from 0 (may be repeated)",
+    )
+    add(
         "--checkpoint-dtype",
         metavar="DTYPE",
         help="report weights that are loaded from any other dtype past step 0, such as bfloat16",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -33,6 +34,7 @@ class Options:
     # In a worker: the probe of the process that started it, and its place among its siblings.
     parent: str | None = None
     worker_index: int | None = None
+    profile_at: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         if self.on_fault not in get_args(OnFault):
@@ -45,6 +47,8 @@ class Options:
             )
         if not self.pause_timeout >= 0:
             raise ValueError(f"The pause timeout is {self.pause_timeout}; give 0 or more seconds.")
+        if not all(type(step) is int and step >= 0 for step in self.profile_at):
+            raise ValueError("A step to profile is a whole number, from 0.")
         if (self.tls_cert or self.tls_key) and not self.listen:
             raise ValueError("TLS is for a socket beyond loopback. Also say where to listen.")
         if remote := self.remote:
@@ -76,4 +80,5 @@ class Options:
             "--parent": self.parent,
         }
         flags = [f"{flag}={value}" for flag, value in valued.items() if value]
+        flags += [f"--profile-at={step}" for step in self.profile_at]
         return flags + ["--wait"] * self.wait + ["--no-audits"] * (not self.audits)

@@ -15,12 +15,14 @@ from .checks.epsilon import FlushedEps
 from .checks.fp8 import Fp8Range
 from .checks.headroom import LowHeadroom
 from .checks.hidden_overflow import HiddenOverflow
+from .checks.inference import InferenceOverflow
 from .checks.integers import IntegerCollision
 from .checks.lost_update import LostUpdate
 from .checks.non_finite import NonFinite
 from .checks.silent import SilentChecks
 from .checks.tables import RoundedTable
 from .checks.underflow import GradientUnderflow
+from .checks.uninitialized import Uninitialized
 from .core import frameworks
 from .core.torch_internals import FEATURES
 from .debug.layer_tensors import LayerTensors
@@ -47,6 +49,7 @@ from .link.debugger import Debugger
 from .link.folder import RunFolder
 from .metrics.layers import LayerEvents
 from .metrics.steps import StepEvents
+from .precision.profiler import Profiler, ProfileTrigger
 from .ranks.job import Ranks
 from .step.context import Context
 from .step.guard import Guard
@@ -102,6 +105,7 @@ def attach(
     probe = Probe(context, guard, steps, log, progress, placement, ranks)
     integrations = [integration(probe) for integration in INTEGRATIONS]
     tensors = LayerTensors(context, debugger)
+    profiler = Profiler(context, guard, steps.operations, debugger.profiles)
     stops = Stops(context, debugger, tensors)
 
     # Each event goes through this list from top to bottom.
@@ -117,14 +121,18 @@ def attach(
             ResumeChecks(context, log),
             ClipBeforeUnscale(context),
             SilentChecks(context, SILENT_CHECKS),
+            InferenceOverflow(context),
+            Uninitialized(context),
             Verifier(context, log),  # It does not repeat what the checks of a resume have said.
             ranks.replicas,  # They are compared at once after a recovery that the verifier saw.
             Phases(context, progress),
+            profiler,  # It does not repeat what a more specific check has reported.
             stops,  # Every finding has been reported by now.
             tensors,
             LayerEvents(context),  # A step that is stopped for needs its ranges.
             stops.actions,  # A skip that the user asks for at the stop applies to this update.
             log,
+            ProfileTrigger(context, profiler),  # What runs after it is recorded.
         ]
     )
     for integration in integrations:

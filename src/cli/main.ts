@@ -10,6 +10,7 @@ import { addInspect } from "./inspect";
 import { addLint } from "./lint";
 import { addLsp } from "./lsp";
 import { ExitCode, printJson } from "./output";
+import { addProfile } from "./profile";
 import { addReport } from "./report";
 
 const wantsJson = process.argv.includes("--json");
@@ -20,7 +21,17 @@ const program = new Command("ulpscope")
   .exitOverride()
   .configureOutput({ outputError: () => {} });
 
-const commands = [addReport, addInspect, addCheck, addDiff, addAudit, addLint, addDap, addLsp];
+const commands = [
+  addReport,
+  addProfile,
+  addInspect,
+  addCheck,
+  addDiff,
+  addAudit,
+  addLint,
+  addDap,
+  addLsp,
+];
 for (const add of commands) add(program);
 
 // `ulpscope inspect big | head` closes the pipe early, which is no error.

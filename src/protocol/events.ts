@@ -6,6 +6,7 @@ import { event, Location } from "./event";
 import { FindingSchema } from "./finding";
 import { INCIDENT_EVENTS } from "./incident-events";
 import { FloatSchema } from "./json";
+import { PROFILE_EVENTS } from "./profile";
 import { RANK_EVENTS } from "./rank-events";
 import { Count, NamedTensorSchema, TensorSummarySchema } from "./tensor-summary";
 
@@ -131,6 +132,7 @@ const EVENTS = [
   event("end", { steps: Count, exitCode: v.optional(v.number()), error: v.optional(v.string()) }),
   ...DEBUG_EVENTS,
   ...INCIDENT_EVENTS,
+  ...PROFILE_EVENTS,
   ...RANK_EVENTS,
 ] as const;
 

@@ -45,6 +45,8 @@ export const METHODS = {
   step: { params: Nothing, result: Nothing },
   leave: { params: Nothing, result: Nothing },
   cancel: { params: v.object({ interrupt: v.boolean() }), result: Nothing },
+  profile: { params: Nothing, result: Nothing },
+  cancelProfile: { params: Nothing, result: Nothing },
   ...QUERIES,
   tensors: {
     params: v.object({ model: v.string(), module: v.string() }),

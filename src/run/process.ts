@@ -41,6 +41,9 @@ export class ProcessState {
   readonly sources = new Map<string, string | undefined>();
   /** Each hold, with no `until` while it lasts. */
   readonly holds: { stop: EventOf<"stopped">; until?: number }[] = [];
+  readonly profiles: EventOf<"profile">[] = [];
+  /** The latest word on a profile that was asked for, until that profile comes. */
+  profiling?: EventOf<"profiling">;
   readonly verifications: EventOf<"verification">[] = [];
   readonly signals: EventOf<"signal">[] = [];
   /** The latest word on each. */
@@ -176,6 +179,13 @@ export class ProcessState {
         break;
       case "sources":
         for (const { file, sha256 } of event.files) this.sources.set(file, sha256);
+        break;
+      case "profile":
+        this.profiles.push(event);
+        if (event.asked) this.profiling = undefined;
+        break;
+      case "profiling":
+        this.profiling = event;
         break;
       case "layout":
         this.layout = event;

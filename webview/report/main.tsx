@@ -5,6 +5,7 @@ import type { FindingRef } from "../../src/run/pages";
 import type { ReportPage, Target } from "../../src/run/timeline/model";
 import { describeNoFindings } from "../shared/no-findings";
 import "./report.css";
+import { ProfileSection } from "../profile/report-section";
 import { TimelinePlot } from "../timeline/timeline";
 
 const page = decodeInPage<ReportPage>(document.getElementById("report")?.textContent ?? "");
@@ -19,7 +20,7 @@ const opener = {
   },
 };
 
-function Report({ title, progress, timeline, findings, unwatched, caveats }: ReportPage) {
+function Report({ title, progress, timeline, findings, profiles, unwatched, caveats }: ReportPage) {
   const noFindings = describeNoFindings({ unwatched, caveats });
   return (
     <main>
@@ -53,6 +54,7 @@ function Report({ title, progress, timeline, findings, unwatched, caveats }: Rep
           </p>
         ))}
       </section>
+      <ProfileSection profiles={profiles} />
     </main>
   );
 }

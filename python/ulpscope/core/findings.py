@@ -94,6 +94,10 @@ class Findings:
     def first_of(self, wanted: Container[Kind]) -> Finding | None:
         return next((finding for finding in self._all if finding.kind in wanted), None)
 
+    def faults(self) -> list[Finding]:
+        """Lists the errors and warnings so far."""
+        return [finding for finding in self._all if finding.severity != "info"]
+
     def since(self, step: int, phase: Phase) -> Finding | None:
         """Returns the first error or warning of that phase that was seen on `step` or later."""
         faults = (f for f in self._all if f.phase == phase and f.severity != "info")

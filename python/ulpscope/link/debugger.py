@@ -15,6 +15,7 @@ from ..core.redact import redact
 from .breakpoints import Breakpoint, Editor
 from .coordinator import StopCoordinator
 from .events import EventLog
+from .profiles import ProfileRequests
 from .refusal import Refusal
 
 # An editor reads state one byte range at a time. A running trainer waits for the next request, up
@@ -84,6 +85,7 @@ class Debugger:
         self._ready = False
         self._closed = False
         self.pause_requested = False
+        self.profiles = ProfileRequests()
         # From all editors. Replaced and never mutated, so the training thread needs no lock.
         self.breakpoints: tuple[Breakpoint, ...] = ()
 

@@ -44,6 +44,8 @@ _PARAMETERS: dict[str, dict[str, type]] = {
     "continue": {},
     "step": {},
     "leave": {},
+    "profile": {},
+    "cancelProfile": {},
     "cancel": {"interrupt": bool},
     "tensors": {"model": str, "module": str},
     "state": {},
@@ -134,6 +136,10 @@ class Connection:
                 signal.raise_signal(signal.SIGINT)
         elif method == "pause":
             self._debugger.pause(self)
+        elif method == "profile":
+            self._debugger.profiles.ask()
+        elif method == "cancelProfile":
+            self._debugger.profiles.cancel()
         elif method == "ready":
             self._debugger.ready()
         else:

@@ -35,12 +35,17 @@ class LiveTracing:
         self._budget = TimeBudget(_START_UP_SECONDS, 0) if at_start else None
         self._is_following_up = False
         self._operations_left = 0
+        self.inference_calls = 0
 
     def follow_up(self) -> None:
         """Turns tracing on for the next steps, after a fault whose origin was not found."""
         if not self._is_following_up:
             self._is_following_up = True
             self._budget = TimeBudget(_FOLLOW_UP_SECONDS, _FOLLOW_UP_SHARE)
+
+    def follow_inference(self, calls: int) -> None:
+        """Also traces this many of the next calls that have no gradient."""
+        self.inference_calls, self._operations_left = calls, _MAX_OPERATIONS
 
     def end_follow_up(self) -> None:
         if self._is_following_up:

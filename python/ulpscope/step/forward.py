@@ -13,6 +13,7 @@ from ..core.torch_internals import is_being_traced, is_compiled_in_place, withou
 from ..observe.models import is_compiled, unwrap
 from ..observe.nested import floats_in
 from ..replay.attributes import ChangingAttributes
+from ..observe.operations import OperationWatch
 from ..replay.model_call import ModelCall
 from ..replay.replay import Observer
 from .backward import Backward
@@ -55,6 +56,7 @@ class Forward:
         self._changing = ChangingAttributes()  # of the model that was called last
         self._follows_operations = False
         self._modeless_depth: int | None = None  # of the layer that runs with no function mode
+        self._unrecorded_depth: int | None = None  # of the one that a profile cannot look into
 
     @property
     def outermost(self) -> Module | None:
@@ -68,11 +70,13 @@ class Forward:
         if is_compiled(module):
             self._context.models.compiled.add(unwrap(module))
             self._context.gaps.report("compiled", _COMPILED)
-        if (call := self._context.step.open_call) and call.grad_enabled:
+        if self._operations.whole_step and not self._unrecorded_depth:
+            self._pause_recording(module, *self._operations.whole_step)
+        if call := self._context.step.open_call:
             if self._follows_operations and not self._modeless_depth and _needs_no_mode(module):
                 self._modeless_depth = len(self._open)
                 self._operations.in_model.stop()
-            if self._context.step.observers:
+            if self._context.step.observers and call.grad_enabled:
                 self._tell(lambda observer: observer.enter(unwrap(module), args), module)
 
     def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
@@ -84,6 +88,10 @@ class Forward:
         if self._modeless_depth == len(self._open):
             self._modeless_depth = None
             self._operations.in_model.start()
+        if self._unrecorded_depth == len(self._open):
+            self._unrecorded_depth = None
+            if self._operations.whole_step:
+                self._operations.whole_step[0].start()
         self._open.pop()
         if not self._open:
             self.unobserved = None
@@ -94,6 +102,7 @@ class Forward:
         if self._open:
             self._operations.in_model.stop()
         self._open.clear()
+        self._unrecorded_depth = None
         self._context.step.open_call = self._modeless_depth = self.unobserved = None
 
     def _enter_model(self, module: Module, args: tuple[Any, ...]) -> bool:
@@ -128,7 +137,8 @@ class Forward:
                 self._changing.start_learning(states)
 
         is_audited = bool(step.model_hooks) and call.grad_enabled and not trace.dropped_calls
-        is_traced = context.tracing.is_on and call.grad_enabled and not is_compiled(module)
+        is_wanted = call.grad_enabled or context.tracing.inference_calls > 0
+        is_traced = context.tracing.is_on and is_wanted and not is_compiled(module)
         if (is_audited or is_traced) and any(map(is_compiled_in_place, states.layers)):
             context.gaps.report("compiled", _COMPILED)
             is_audited = is_traced = False
@@ -138,7 +148,7 @@ class Forward:
         self._follows_operations = is_audited or call.live is not None
         if self._follows_operations:
             operations.in_model.start()
-        elif not (step.observers and call.grad_enabled):
+        elif not ((step.observers and call.grad_enabled) or operations.whole_step):
             self.unobserved = module
         return True
 
@@ -165,6 +175,16 @@ class Forward:
         is_preparation = call.is_frozen and len(trace.calls) <= _MAX_PREPARING_CALLS
         if (operations.has_loss_code or is_preparation) and not trace.loss_code.is_full:
             operations.in_loss_code.start()
+
+    def _pause_recording(
+        self, module: Module, watch: OperationWatch, note_unseen: Callable[[str], None]
+    ) -> None:
+        is_compiled_code = is_compiled(module) or is_compiled_in_place(module)
+        if watch.is_on and (is_compiled_code or _needs_no_mode(module)):
+            self._unrecorded_depth = len(self._open)
+            watch.stop()
+            fused = f"{type(module).__name__} in evaluation mode"
+            note_unseen(f"the inside of {'compiled code' if is_compiled_code else fused}")
 
     def _tell(self, tell: Callable[[Observer], None], module: Module) -> None:
         if unwrap(module) is not module and not is_compiled(module):

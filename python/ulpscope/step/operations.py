@@ -25,6 +25,8 @@ class Operations:
         self.in_model = OperationWatch(self._model_operation)
         self.in_loss_code = OperationWatch(self._loss_operation)
         self.after_update = OperationWatch(self._operation_after_update)
+        # While a step is profiled: the mode that records it, and whom to tell what that misses.
+        self.whole_step: tuple[OperationWatch, Callable[[str], None]] | None = None
         self.has_loss_code = False  # A model has returned something that can be trained on.
         self.is_call_audited = False
         self._count_after_update = 0

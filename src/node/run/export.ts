@@ -3,6 +3,7 @@ import { readFile, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { Failure } from "../../failure";
 import { findingCard } from "../../run/finding-card";
+import { profilesOfOneRank } from "../../run/profile";
 import { gravestFirst } from "../../run/run";
 import { reportHtml } from "../../run/timeline/html";
 import { traceOf } from "../../run/timeline/perfetto";
@@ -23,6 +24,7 @@ export async function exportReport(run: RunSource, path: string, bundles: string
     progress: runProgress(run),
     timeline: timelineOf(storyOfRun(run), processes, {}, REPORT_BUCKETS),
     findings: gravestFirst(processes).map((it) => findingCard(it, false)),
+    profiles: profilesOfOneRank(processes),
     ...caveatsOfRun(run),
   };
   await write(path, reportHtml(page, { script, style }));

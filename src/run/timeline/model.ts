@@ -1,4 +1,5 @@
 // What the timeline draws. Times are seconds since the run's start.
+import type { Profile } from "../../protocol/profile";
 import type { Caveats, FindingCard, FindingRef } from "../pages";
 
 export type Window = [from: number, to: number];
@@ -94,4 +95,5 @@ export interface ReportPage extends Caveats {
   progress: string;
   timeline: Timeline;
   findings: FindingCard[];
+  profiles: Profile[];
 }

@@ -1,0 +1,75 @@
+"""The time and the peak memory of a precision profile that was asked for.
+
+Each run is a process of its own. Times are of the processor, so that other jobs do not count.
+"""
+
+import argparse
+import hashlib
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+STEPS, PROFILED = 2, 1
+
+
+def train(size: str) -> None:
+    import torch
+    from reference_model import build
+
+    model, _, step = build(size)
+    seconds = []
+    for _ in range(STEPS):
+        started = time.process_time()
+        step()
+        seconds.append(time.process_time() - started)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    digest = hashlib.sha256(torch.get_rng_state().numpy().tobytes())
+    for tensor in model.parameters():
+        digest.update(tensor.detach().numpy().data)
+    mebibytes = peak / (2**20 if sys.platform == "darwin" else 2**10)
+    count = sum(it.numel() for it in model.parameters())
+    facts = {"seconds": seconds, "peak": mebibytes, "hash": digest.hexdigest(), "count": count}
+    print(json.dumps(facts))
+
+
+def measure(size: str, *probe: str) -> Any:
+    command = [sys.executable, *probe, __file__, "--train", size]
+    return json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--train", help=argparse.SUPPRESS)
+    parser.add_argument("sizes", nargs="*", default=["reference", "10x"])
+    args = parser.parse_args()
+    if args.train:
+        train(args.train)
+        return
+    print(
+        "| Model | Parameters | Step, s | Profile, steps | Peak, MiB | Ratio | Same bits | Error |"
+    )
+    for size in args.sizes:
+        plain = measure(size)
+        with tempfile.TemporaryDirectory() as folder:
+            flags = ["--dir", folder, "--no-audits", f"--profile-at={PROFILED}"]
+            probed = measure(size, "-m", "ulpscope", *flags)
+            lines = next(Path(folder).glob("*.ulpscope.jsonl")).read_text().splitlines()
+        profile = next(it for it in map(json.loads, lines) if it["type"] == "profile")
+        step = min(plain["seconds"][1:])
+        cells = [
+            *(size, f"{plain['count'] / 1e6:.0f}M", f"{step:.2f}"),
+            *(f"{probed['seconds'][PROFILED] / step - 1:.1f}", f"{plain['peak']:.0f}"),
+            f"{probed['peak'] / plain['peak']:.3f}",
+            "yes" if plain["hash"] == probed["hash"] else "NO",
+            f"{profile['error']:.2%}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

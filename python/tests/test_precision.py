@@ -1,0 +1,219 @@
+"""The precision profile's numbers, against a float32 copy that the script runs itself."""
+
+import json
+import textwrap
+
+import pytest
+
+from precision import DIGEST
+from trainer import Trainer
+
+# Each is the middle of a model, and has something that a tape could get wrong.
+MIDDLES = {
+    "plain": "return self.fc(x).tanh()",
+    "views": "a, b = self.fc(x).chunk(2, -1); return torch.cat([a * b, a.T.T + b[:1]], -1)",
+    "in place": "h = self.fc(x); h[:, :4] *= 2; h[0] = 0; h += x; return F.silu(h, inplace=True)",
+    "overlapping": "return self.fc(x).unfold(-1, 3, 1).sum(-1).repeat(1, 2)[:, :16]",
+    "detached": "h = self.fc(x); return h + (h.tanh() - h).detach()",
+    "dropout": "return F.dropout(self.fc(x), 0.3)",
+    "attention": "h = self.fc(x)[None, None]; "
+    "return F.scaled_dot_product_attention(h, h, h, dropout_p=0.2)[0, 0]",
+    "batch norm": "return self.norm(self.fc(x))",
+    "tied": "return F.linear(self.fc(x).tanh(), self.fc.weight.T)",
+    "complex": "z = torch.view_as_complex(self.fc(x).float().view(-1, 8, 2)); "
+    "return torch.view_as_real(z * z).flatten(1)",
+    "checkpoint": "return checkpoint(lambda h: self.fc(h).tanh(), x, use_reentrant=False)",
+    "reentrant": "return checkpoint(lambda h: self.fc(h).tanh(), x, use_reentrant=True)",
+}
+
+SCRIPT = """
+    import copy, json
+    from torch.utils.checkpoint import checkpoint
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.fc, self.head = nn.Linear(8, 16), nn.Linear(16, 16), nn.Linear(16, 4)
+            self.norm = nn.BatchNorm1d(16)
+
+        def forward(self, x, middle):
+            return self.head(middle(self, self.stem(x)))
+
+    def gradients(model, middle, batches, is_mixed):
+        model.zero_grad()
+        for x in batches:
+            with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
+                logits = model(x, middle)
+            F.cross_entropy(logits.float(), x[:, :4].argmax(-1)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True)
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+    model = Model()
+    opt = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    errors = []
+    for body in MIDDLES:
+        exec(f"def middle(self, x): {body}")
+        batches = torch.randn(2, 32, 8)
+        with torch.random.fork_rng():
+            exact = gradients(copy.deepcopy(model), middle, batches, False)
+        mixed = gradients(model, middle, batches, True)
+        errors.append(((mixed - exact).norm() / exact.norm()).item())
+        opt.step()
+    print(json.dumps(errors))
+"""
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("precision")
+    script = f"\n    MIDDLES = {list(MIDDLES.values())!r}{SCRIPT}{DIGEST}"
+    flags = [f"--profile-at={step}" for step in range(len(MIDDLES))]
+    return Trainer(folder / "probed", script, flags).finish(), Trainer(
+        folder / "plain", script, None
+    ).finish()
+
+
+def test_profiles_change_no_bit_of_any_of_these(runs):
+    probed, plain = runs
+    assert probed.exit_code == 0
+    assert len(probed.stderr.splitlines()) == 1  # where the run is recorded
+    assert probed.stdout == plain.stdout
+
+
+def test_the_error_is_what_a_float32_copy_gives_and_the_shares_add_up(runs):
+    errors = json.loads(runs[1].stdout.splitlines()[0])
+    for name, error, profile in zip(MIDDLES, errors, runs[0].events("profile"), strict=True):
+        assert profile["error"] == pytest.approx(error, rel=0.15), name
+        assert (profile["faithful"], profile["rough"], profile["unseen"]) == (True, False, []), name
+        assert sum(line["share"] for line in profile["lines"]) == pytest.approx(1, abs=0.01), name
+
+
+LOOP = """
+    model = Model()
+    opt = torch.optim.SGD(model.parameters(), lr=1e-2)
+    for step in range(3):
+        x = torch.randn(64, 16)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(x).float().square().mean()
+        opt.zero_grad()
+        loss.backward()
+        opt.step()
+"""
+
+
+def model_with(middle, before=""):
+    return f"""{before}
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.head = nn.Linear(16, 64), nn.Linear(64, 16)
+
+        def forward(self, x):
+            h = self.stem(x)
+            {middle}
+            return self.head(h)
+    {LOOP}"""
+
+
+def test_a_share_is_what_float32_on_that_line_removes(train):
+    script = model_with("h = (h + 12) - 12  # coarse\n            h = (h.tanh() + 2) - 2  # finer")
+    run = train(script, ["--profile-at", "1", "--no-audits"])
+    (profile,) = run.events("profile")
+    first, second = profile["lines"][:2]
+    assert [first["line"], second["line"]] == [run.line_of("coarse"), run.line_of("finer")]
+    removed = 1 - (first["errorInFloat32"] / profile["error"]) ** 2
+    assert first["share"] == pytest.approx(removed, abs=0.15)
+    assert profile["floor"] < profile["error"] / 2
+
+
+def test_the_scripts_python_runs_once_and_what_it_hides_is_named(train):
+    custom = """
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h):
+            print("forward")
+            return h.view_as(h)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            print("backward")
+            return -gradient
+    """
+    run = train(model_with("h = Reverse.apply(h)", custom), ["--profile-at", "1", "--no-audits"])
+    assert run.stdout.split() == ["forward", "backward"] * 3
+    (profile,) = run.events("profile")
+    assert profile["unseen"] == [{"what": "the backward of Reverse"}]
+    assert profile["faithful"]
+
+
+def test_ddp_and_a_table_that_renormalizes_itself_are_followed(train):
+    script = """
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        layers = nn.Sequential(nn.Embedding(16, 8, max_norm=1.0), nn.GRUCell(8, 8), nn.Linear(8, 4))
+        model = nn.parallel.DistributedDataParallel(layers, find_unused_parameters=True)
+        opt = torch.optim.SGD(model.parameters(), lr=1e-2)
+        for step in range(2):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(torch.randint(16, (32,))).float().square().mean()
+            opt.zero_grad()
+            loss.backward()
+            opt.step()
+    """
+    script = textwrap.dedent(script) + textwrap.dedent(DIGEST)
+    run = train(script)
+    (profile,) = run.events("profile")
+    assert profile["faithful"] and 0 < profile["error"] < 0.02
+    assert run.stdout == train(script, None).stdout
+
+
+def test_a_step_that_does_not_repeat_blames_nothing(train):
+    run = train(model_with("h = (h + 300) - 300; h.register_hook(lambda g: 5 * g)"))
+    assert [it["faithful"] for it in run.events("profile")][:2] == [False, False]
+    assert run.findings == []
+
+
+def test_a_fused_path_in_evaluation_is_left_alone(train):
+    frozen = """
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval().requires_grad_(False)
+    """
+    middle = 'with torch.autocast("cpu", enabled=False): h = h + layer(x[None])[0].repeat(1, 4)'
+    script = model_with(middle, frozen) + DIGEST
+    run = train(script, ["--profile-at", "1"])
+    assert run.stdout == train(script, None).stdout
+    assert "TransformerEncoderLayer in evaluation" in run.events("profile")[0]["unseen"][0]["what"]
+
+
+def test_tf32_products_are_compared_with_wider_ones(train):
+    """There is no TF32 on a CPU, so this checks only that such products are taken as rounding."""
+    pretend = """
+    import tampering
+    tampering.replace("precision.calls", "uses_tf32", lambda name, device: True)
+    """
+    script = model_with("pass", pretend).replace("torch.bfloat16", "enabled=False")
+    (profile,) = train(script, ["--profile-at", "1", "--no-audits"]).events("profile")
+    assert profile["dtypes"] == ["tf32"]
+    assert 0 < profile["error"] == profile["floor"] < 1e-5
+
+
+def test_tensors_on_disk_give_the_same_profile(train):
+    tight = """
+    import tampering
+    for name, value in {"_SMALL": 0, "_UNCHECKED": 0, "_TARGET": -1, "_ALLOWANCE": -1}.items():
+        tampering.replace("precision.store", name, value)
+    """
+    flags = ["--profile-at", "1", "--no-audits"]
+    (roomy,) = train(model_with("pass"), flags).events("profile")
+    (spilled,) = train(model_with("pass", tight), flags).events("profile")
+    assert (spilled["error"], spilled["floor"]) == (roomy["error"], roomy["floor"])
+    assert spilled["exceededPeak"]
+
+    automatic = train(model_with("pass", tight))
+    assert automatic.events("profile") == []
+    assert "more memory than training" in automatic.events("profiling")[0]["message"]
+    assert "not profiled" not in automatic.stderr
+
+
+def test_a_step_that_never_comes_is_said(train):
+    run = train(model_with("pass"), ["--profile-at", "50", "--no-audits"])
+    assert "Step 50 was not profiled, as the run had no such step." in run.stderr

@@ -1,0 +1,175 @@
+"""Records a call of `backward()`: where it starts, and the `.grad` tensors that it fills.
+
+A run differentiates the tape by itself. It cannot do that for a custom autograd function, whose
+backward is the script's Python, so the gradients that the live one returns are kept as leaves.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ..core.torch_internals import is_forward_grad_enabled
+from ..observe.measure import unseen
+from .calls import Call, is_plain, tensors_of
+from .store import Held, Store
+from .tape import Accumulation, Backward, Ref, Tape, Value, sample
+from .values import Values, real_view
+
+# Custom functions whose gradient is that of the operations in their forward.
+_TRANSPARENT = frozenset(
+    {"CheckpointFunctionBackward", "BackwardHookFunctionBackward", "DDPSinkBackward"}
+)
+
+
+def _is_transparent(node: Any) -> bool:
+    return type(node).__name__.lstrip("_") in _TRANSPARENT
+
+
+def _is_custom(node: Any) -> bool:
+    return isinstance(node, BackwardCFunction) and not _is_transparent(node)
+
+
+def is_in_transparent_function() -> bool:
+    """Whether the caller runs without a graph, but will get gradients as if it had one."""
+    if is_forward_grad_enabled():  # They are off inside any custom function.
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_varnames[:1] == ("ctx",):
+            return _is_transparent(frame.f_locals.get("ctx"))
+        frame = frame.f_back
+    return False
+
+
+class BackwardRecorder:
+    def __init__(self, tape: Tape, values: Values, store: Store) -> None:
+        self._tape = tape
+        self._values = values
+        self._store = store
+        # By the number of an autograd node and the position of its output.
+        self._outputs: dict[tuple[int, int], Ref] = {}
+        self._views_of_custom: set[int] = set()
+        self._gradients: dict[Value, Ref] = {}  # by weight
+        self._hooks: list[Any] = []
+
+    def made(self, tensors: list[Tensor], refs: list[Ref]) -> None:
+        if not torch.is_grad_enabled():
+            return  # Asking a view for its node can make one, and the order of nodes matters.
+        for tensor, ref in zip(tensors, refs, strict=True):
+            if (node := tensor.grad_fn) is not None:
+                self._outputs[node._sequence_nr(), tensor.output_nr] = ref
+
+    def viewed(self, sources: list[Tensor], views: list[Tensor]) -> None:
+        for view in views:
+            node: Any = view.grad_fn
+            if node is None or any(view is source for source in sources):
+                continue
+            if not self.passes(sources[0]):
+                self._views_of_custom.add(node._sequence_nr())
+            else:
+                self._outputs[node._sequence_nr(), view.output_nr] = self._values.read(view, True)
+
+    def passes(self, tensor: Tensor) -> bool:
+        """Whether a gradient for this tensor goes to whatever wrote its memory."""
+        node: Any = tensor.grad_fn
+        if node is None:
+            return tensor.requires_grad
+        return not _is_custom(node) and node._sequence_nr() not in self._views_of_custom
+
+    def gradient_of(self, weight: Tensor) -> Ref | None:
+        value = self._values.find(weight) if is_plain(weight) else None
+        return self._gradients.get(value) if value else None
+
+    def before(self, call: Call) -> Callable[[Any], None]:
+        self.remove_hooks()
+        entry = Backward()
+        ends = tensors_of(call.args[0])
+        given = call.kwargs.get("gradient", call.kwargs.get("grad_tensors"))
+        seeds = given if isinstance(given, tuple | list) else [given] * len(ends)
+        for end, seed in zip(ends, seeds, strict=True):
+            if is_plain(end) and self.passes(end) and self._values.is_computed(end):
+                held = None if seed is None else self._snapshot(seed)
+                entry.seeds.append((self._values.read(end, True), held))
+        self._hook_custom_nodes(ends, entry)
+        samples: dict[Value, Tensor] = {}
+        before: dict[Value, Ref] = {}
+        for value, (reference, _) in self._values.weights.items():
+            weight = reference()
+            if weight is None or not weight.requires_grad or not torch.is_grad_enabled():
+                continue
+            node = torch.autograd.graph.get_gradient_edge(weight).node
+            hook = node.register_prehook(functools.partial(_add_sample, samples, value))
+            self._hooks.append((hook, node))  # the node lives only while something refers to it
+            old = weight.grad
+            if old is not None and is_plain(old) and self._values.is_computed(old):
+                before[value] = self._values.read(old, False)
+        return lambda _: self._after(entry, samples, before)
+
+    def remove_hooks(self) -> None:
+        for hook, _ in self._hooks:
+            hook.remove()
+        self._hooks = []
+
+    def _after(
+        self, entry: Backward, samples: dict[Value, Tensor], before: dict[Value, Ref]
+    ) -> None:
+        self.remove_hooks()
+        for value, live_sample in samples.items():
+            reference, ref = self._values.weights[value]
+            weight = reference()
+            if weight is not None and weight.grad is not None and is_plain(weight.grad):
+                after = self._gradients[value] = self._values.made(weight.grad, is_active=False)
+                entry.accumulations.append(Accumulation(ref, before.get(value), after, live_sample))
+        self._tape.entries.append(entry)
+
+    def _hook_custom_nodes(self, ends: list[Tensor], entry: Backward) -> None:
+        waiting: list[Any] = [end.grad_fn for end in ends]
+        seen = set()
+        while waiting:
+            node = waiting.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if _is_custom(node):
+                name = type(node).__name__.removesuffix("Backward")
+                is_compiled = name == "CompiledFunction"
+                what = "the inside of compiled code" if is_compiled else f"the backward of {name}"
+                self._tape.unseen.setdefault(what, None)
+                receivers = [self._receiver(*edge) for edge in node.next_functions]
+                hook = node.register_hook(functools.partial(self._add_seeds, entry, receivers))
+                self._hooks.append((hook, None))
+
+    def _receiver(self, node: Any, position: int) -> Ref | None:
+        if node is None:
+            return None
+        if isinstance(weight := getattr(node, "variable", None), Tensor):
+            return self._values.read(weight, True) if is_plain(weight) else None
+        return self._outputs.get((node._sequence_nr(), position))
+
+    def _add_seeds(self, entry: Backward, receivers: list[Ref | None], sent: Any, _: Any) -> None:
+        # This runs inside the script's backward. A lost seed shows as a step that does not repeat.
+        with contextlib.suppress(Exception), unseen():
+            for ref, gradient in zip(receivers, sent, strict=True):
+                if ref and ref.value.is_active and gradient is not None and is_plain(gradient):
+                    entry.seeds.append((ref, self._snapshot(gradient)))
+
+    def _snapshot(self, gradient: Tensor) -> Held:
+        return self._store.snapshot(real_view(gradient).detach().contiguous().view(-1))
+
+
+def _add_sample(samples: dict[Value, Tensor], weight: Value, gradients: Any) -> None:
+    with contextlib.suppress(Exception), unseen():
+        if gradients[0] is not None and is_plain(gradients[0]):
+            new = sample(real_view(gradients[0]), 256).float()
+            samples[weight] = samples[weight] + new if weight in samples else new

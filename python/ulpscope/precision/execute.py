@@ -1,0 +1,139 @@
+"""Runs one recorded operation, or its backward, as recorded or in float32.
+
+A rounding belongs to the operation that makes the value. So one that runs as recorded, but is given
+a float32 operand in place of a 16-bit one, computes in float32 and rounds only its result.
+Products are the exception, since the hardware rounds their operands too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..observe.operations import CASTS
+from .calls import set_random_state, tensors_of, updates_operands
+from .tape import Op, is_narrow, substitute
+
+# They return values and the indices of those values, with this default dimension.
+_SELECTS = {"topk": (2, -1), "sort": (1, -1), "max": (1, None), "min": (1, None)}
+# They round nothing, though their backward may.
+MOVES = frozenset(
+    {
+        *("cat", "concat", "stack", "clone", "contiguous", "reshape", "flatten", "repeat", "roll"),
+        *("repeat_interleave", "getitem", "index_select", "gather", "embedding", "flip", "pad"),
+        *("where", "masked_fill", "neg", "relu", "abs", "max", "min", "amax", "amin", "topk"),
+    }
+)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if is_narrow(tensor.dtype) else tensor
+
+
+def forward(op: Op, operands: list[Tensor], wide: bool) -> list[Tensor]:
+    """The results, with the decisions that these operands lead to."""
+    with torch.no_grad():
+        inputs, computes_wide = _prepare(op, operands, wide)
+        return _call(op, inputs, computes_wide, wide)
+
+
+def backward(
+    op: Op, operands: list[Tensor], wide: bool, gradients: list[Tensor | None], wanted: list[int]
+) -> list[Tensor | None]:
+    """The gradients of the `wanted` operands. It runs the operation again to get them."""
+    inputs, computes_wide = _prepare(op, operands, wide)
+    for position in wanted:
+        inputs[position] = inputs[position].detach().requires_grad_()
+    with torch.enable_grad():
+        results = _call(op, inputs, computes_wide, wide)
+    pairs = [
+        (result, gradient.to(result.dtype))
+        for result, gradient in zip(results, gradients, strict=True)
+        if gradient is not None and result.requires_grad
+    ]
+    if not pairs:
+        return [None] * len(wanted)
+    outputs, seeds = zip(*pairs, strict=True)
+    leaves = [inputs[position] for position in wanted]
+    found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+    return [
+        it if it is None else _at_most(it.to_dense(), operands[position].dtype)
+        for it, position in zip(found, wanted, strict=True)
+    ]
+
+
+def internal_bytes(op: Op) -> int:
+    """An estimate of what an operation allocates beside its results and gradients."""
+    if "attention" in op.name and (op.random_state is not None or "multi_head" in op.name):
+        query, key = op.operands[:2]  # such a call keeps the whole matrix of scores
+        return 20 * query.numel // max(query.shape[-1], 1) * max(key.shape[:-1])
+    if op.name == "cross_entropy" or op.name.startswith("conv"):
+        return 8 * op.operands[0].numel
+    return 0
+
+
+def _at_most(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undoes the float64 that stands in for float32 under TF32."""
+    return gradient.float() if gradient.dtype == torch.float64 != dtype else gradient
+
+
+def _prepare(op: Op, operands: list[Tensor], wide: bool) -> tuple[list[Tensor], bool]:
+    """The operands in the dtypes to compute in, and whether those are wider than recorded."""
+    pairs = list(zip(operands, op.operands, strict=True))
+    if op.is_fixed or not op.rounds or (op.is_product and not wide):
+        return [tensor.to(ref.value.dtype) for tensor, ref in pairs], False
+    if not wide and all(tensor.dtype == ref.value.dtype for tensor, ref in pairs):
+        return list(operands), False
+    if op.uses_tf32:  # turning TF32 off instead would change a setting that other threads read
+        return [it.double() if it.is_floating_point() else it for it in operands], True
+    return [widen(tensor) for tensor in operands], True
+
+
+def _call(op: Op, inputs: list[Tensor], computes_wide: bool, wide: bool) -> list[Tensor]:
+    operands = [
+        torch.view_as_complex(tensor) if ref.is_complex else tensor
+        for tensor, ref in zip(inputs, op.operands, strict=True)
+    ]
+    if op.written is not None:
+        operands[op.written] = operands[op.written].clone()
+    if updates_operands(op.name, op.kwargs):
+        operands[1:] = [tensor.clone() for tensor in operands[1:]]
+    if op.random_state is not None:
+        set_random_state(op.device, op.random_state)
+    args, kwargs = substitute((op.args, op.kwargs), operands, computes_wide)
+    with _autocast(op, computes_wide):
+        if computes_wide and op.name in CASTS and is_narrow(op.results[0].value.dtype):
+            result = operands[0].to(op.device, torch.float32)
+        else:
+            result = op.function(*args, **kwargs)
+    results = tensors_of(result) if op.written is None else [operands[op.written]]
+    if op.decisions and op.name in _SELECTS and len(results) == 2:
+        results[0] = _selected(op, operands[0])
+    keeps_width = computes_wide and (wide or op.is_exact)
+    outputs = []
+    for tensor, ref in zip(results, op.results, strict=True):
+        tensor = torch.view_as_real(tensor.resolve_conj()) if ref.is_complex else tensor
+        dtype = torch.float32 if keeps_width and is_narrow(ref.value.dtype) else ref.value.dtype
+        outputs.append(tensor.to(ref.value.device, dtype))
+    return outputs
+
+
+def _autocast(op: Op, computes_wide: bool) -> contextlib.AbstractContextManager[Any]:
+    if op.autocast is None or computes_wide:
+        return contextlib.nullcontext()
+    return torch.autocast(op.device.type, op.autocast, cache_enabled=False)
+
+
+def _selected(op: Op, source: Tensor) -> Tensor:
+    """The values at the live step's indices, with which every run goes on."""
+    assert op.decisions
+    position, default = _SELECTS[op.name]
+    dim: Any = op.args[position] if len(op.args) > position else op.kwargs.get("dim", default)
+    dim = op.kwargs.get("axis", dim)
+    indices = op.results[1].window(op.decisions[1].get())
+    if indices.dim() < source.dim():
+        return source.gather(dim, indices.unsqueeze(dim)).squeeze(dim)
+    return source.gather(dim, indices)

@@ -1,0 +1,291 @@
+"""Starts a recording when a profile is asked for or due, and reports what it shows."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn import Module
+
+from ..core import clock, frameworks
+from ..core.console import say
+from ..core.frameworks import Framework
+from ..core.patching import Call, patch
+from ..core.torch_internals import FUNCTION_MODES, MODULES, VIEWS
+from ..link.profiles import ProfileRequests
+from ..observe.measure import unseen
+from ..observe.operations import Finisher, OperationWatch
+from ..observe.optimizers import parameters_of
+from ..step.context import Context
+from ..step.guard import Guard
+from ..step.listener import Listener
+from ..step.operations import Operations
+from ..step.step import Step, Update
+from .calls import is_plain
+from .casts import Casts
+from .names import Namers, named_weights
+from .profile import Json, Profile
+from .recording import Recording, reason_for
+from .schedule import Schedule
+from .store import Abandoned
+from .verdicts import Verdicts
+
+_PART = "the precision profiler"
+_PROGRESS_SECONDS = 0.5
+_RECORDING_SHARE = 0.25  # of the time that an automatic profile may take
+_MAX_CHANGES = 20
+_MAX_REASONS = 8
+
+
+class _Cancelled(Abandoned):
+    pass
+
+
+class Profiler(Listener):
+    """It hears of a step only while it records one. `ProfileTrigger` starts it."""
+
+    part = _PART
+
+    def __init__(
+        self, context: Context, guard: Guard, operations: Operations, requests: ProfileRequests
+    ) -> None:
+        super().__init__(context)
+        self.requests = requests
+        self.schedule = Schedule()
+        self.steps_asked_for = set(context.options.profile_at)
+        self.is_active = 0 in self.steps_asked_for
+        self._guard = guard
+        self._operations = operations
+        self._watch = OperationWatch(self._operation)
+        self._casts = Casts()
+        self._namers = Namers()
+        self._verdicts = Verdicts(context.findings)
+        self._recording: Recording | None = None
+        self._profile: Profile | None = None
+        self._has_run = False
+        self._seconds = 0.0  # that the profile in progress has taken
+        self._limit = 0.0
+        self._said_at = 0.0
+        self._reasons: set[str] = set()
+        guard.on_fork(self._watch.stop)
+        if (context.options.audits or self.steps_asked_for) and not MODULES.missing:
+            for name in ("to", "half", "bfloat16"):
+                patch(Module, name, self._cast)
+
+    def start(self, step: int, *, is_asked_for: bool) -> None:
+        self.steps_asked_for.discard(step)
+        if is_asked_for:
+            self.requests.taken()
+        if reason := self._obstacle(is_asked_for):
+            self._report_failure(step, reason, is_asked_for)
+            return
+        label = self.context.models.label
+        self._recording = Recording(label, self._casts, self._caught, is_asked_for=is_asked_for)
+        self._profile, self._has_run, self._seconds = None, False, 0.0
+        self._limit = self.schedule.seconds_allowed
+        self.is_active = True
+        self._operations.whole_step = self._watch, self._recording.note_unseen
+        self._watch.start()
+        if is_asked_for:
+            self.context.log.emit("profiling", step=step, state="recording")
+
+    def step_begins(self, step: Step) -> None:
+        if self._recording is None:  # The first step has no update before it.
+            self.is_active = False
+            if step.number in self.steps_asked_for:
+                self.start(step.number, is_asked_for=True)
+
+    def renumbered(self, step: int) -> None:
+        if self._recording is None:
+            self.is_active = step in self.steps_asked_for
+
+    def before_numbering(self) -> None:
+        self._watch.stop()
+
+    def before_update(self, update: Update) -> None:
+        recording = self._recording
+        if recording is None or self._has_run:
+            return
+        self._has_run = True
+        if not (recording.is_asked_for or (update.is_sound and update.vitals.gradients_finite)):
+            self._end()
+            self.schedule.retry()
+            return
+        number, started = update.step.number, clock.timer()
+        try:
+            with self._timed():
+                weights = named_weights(self.context.models, self._optimizers(update))
+                self._profile = recording.profile(
+                    weights, lambda it: self._tick(number, started, it)
+                )
+        except _Cancelled:
+            self.context.log.emit("profiling", step=number, state="cancelled")
+            self._end()
+        except Exception as error:
+            self._caught(error)
+            self._report_failure(number, reason_for(error), recording.is_asked_for)
+
+    def update_judged(self, update: Update) -> None:
+        if self._recording:
+            self._watch.start()  # to follow what the optimizer does to lasting tensors
+
+    def after_update(self, update: Update) -> None:
+        context, recording, profile = self.context, self._recording, self._profile
+        if recording is None or context.optimizers.steps_finished < context.optimizers.steps_done:
+            return
+        try:
+            self._watch.stop()
+            with self._timed(), unseen():
+                changes = recording.changes(
+                    self._namers.now(context.models, self._optimizers(update))
+                )
+        finally:
+            self._end()
+        number, is_float32 = update.step.number, bool(profile and not profile.dtypes)
+        if profile and (recording.is_asked_for or not is_float32 or changes):
+            event: Json = profile.to_json()
+            event["state"] = [it.to_json() for it in (changes or [])[:_MAX_CHANGES]]
+            if changes is None:
+                event["unseen"].append({"what": "how lasting tensors changed"})
+            event.update(exceededPeak=recording.has_exceeded_peak, seconds=round(self._seconds, 3))
+            context.log.emit("profile", step=number, asked=recording.is_asked_for, **event)
+        if not recording.is_asked_for:
+            self.schedule.spent(self._seconds, is_float32=is_float32 and not changes)
+        if update.is_sound and update.vitals.gradients_finite:
+            self.schedule.follow_up(self._verdicts.judge(number, profile, changes or []))
+
+    def save_begins(self) -> None:
+        if self._recording and not self._recording.is_asked_for and not self._has_run:
+            self._end()
+            self.schedule.retry()
+
+    def training_ends(self, failed: bool) -> None:
+        if self._recording and self._recording.is_asked_for:
+            self.steps_asked_for.add(self.context.step_number)
+        self._end()
+        for step in sorted(self.steps_asked_for)[:1]:
+            self._report_failure(step, "the run had no such step", is_asked_for=True)
+
+    def _optimizers(self, update: Update) -> list[Any]:
+        others = (it for it in self.context.optimizers.built() if it.state)
+        return list({id(it): it for it in (update.optimizer, *others)}.values())
+
+    def _obstacle(self, is_asked_for: bool) -> str | None:
+        if FUNCTION_MODES.missing or MODULES.missing or VIEWS.missing:
+            return "this version of torch lacks a private name that the profiler needs"
+        with unseen():
+            models = [model for _, model in self.context.models.items()]
+            layers = (layer for model in models for layer in model.modules())
+            weights = (it for o in self.context.optimizers.built() for it in parameters_of(o))
+            is_sharded = any(frameworks.ask(Framework.is_sharded, layer) for layer in layers)
+            if is_sharded or not all(map(is_plain, weights)):
+                return "its weights are sharded, or of a tensor subclass"
+        if _has_compiled() and not is_asked_for:
+            return "the script uses torch.compile, which recording could make compile again"
+        return None
+
+    def _operation(self, name: str, args: tuple[Any, ...], kwargs: Any) -> Finisher | None:
+        recording = self._recording
+        if recording is None or (self._guard.is_busy and name != "backward"):
+            return None
+        if self._seconds > self._limit * _RECORDING_SHARE and not recording.is_asked_for:
+            recording.close("recording it took too long")
+            self._watch.stop()
+            return None
+        started = clock.timer()
+        finish = recording.operation(self._watch.function, name, args, kwargs)
+        self._seconds += clock.timer() - started
+        if finish is None:
+            return None
+
+        def timed(result: object) -> None:
+            with self._timed():
+                finish(result)
+
+        return timed
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = clock.timer()
+        try:
+            yield
+        finally:
+            self._seconds += clock.timer() - started
+
+    def _tick(self, step: int, started: float, done: float) -> None:
+        assert self._recording
+        now = clock.timer()
+        if not self._recording.is_asked_for:
+            if self._seconds + now - started > self._limit:
+                raise Abandoned("it took more time than profiles are given. Use --profile-at")
+        elif self.requests.is_cancelled:
+            raise _Cancelled
+        elif now - self._said_at >= _PROGRESS_SECONDS * (1 + (now - started) / 30):
+            self._said_at = now
+            self.context.log.emit("profiling", step=step, state="running", done=round(done, 3))
+
+    def _end(self) -> None:
+        self._watch.stop()
+        if self._recording:
+            self._recording.close()
+        self._recording = self._profile = self._operations.whole_step = None
+        self.is_active = False
+
+    def _caught(self, error: Exception) -> None:
+        if error is self.context.gaps.scripts_own_error:
+            raise error
+        is_debugging = os.environ.get("ULPSCOPE_DEBUG", "0") not in ("", "0")
+        if is_debugging and not isinstance(error, Abandoned):
+            say("".join(traceback.format_exception(error)))
+
+    def _report_failure(self, step: int, reason: str, is_asked_for: bool) -> None:
+        """An automatic profile that fails is noted in the record, once for each reason."""
+        message = f"Step {step} was not profiled, as {reason}."
+        if is_asked_for:
+            say(message)
+        elif reason in self._reasons or len(self._reasons) >= _MAX_REASONS:
+            return
+        self._reasons.add(reason)
+        self.context.log.emit("profiling", step=step, state="failed", message=message)
+
+    def _cast(self, original: Call, model: Module, *args: Any, **kwargs: Any) -> Any:
+        if not self._guard.is_open:
+            return original(model, *args, **kwargs)
+        attempt = self.context.gaps.attempt
+        after = attempt(_PART, self._casts.before, model)
+        result = original(model, *args, **kwargs)
+        if after:
+            attempt(_PART, after)
+        return result
+
+
+class ProfileTrigger(Listener):
+    """Decides after each step whether to record the next one."""
+
+    part = _PART
+
+    def __init__(self, context: Context, profiler: Profiler) -> None:
+        super().__init__(context)
+        self._profiler = profiler
+
+    def after_update(self, update: Update) -> None:
+        context, profiler = self.context, self._profiler
+        step = context.optimizers.steps_finished
+        if profiler.is_active or step < context.optimizers.steps_done:
+            return
+        # Ranks run the same code, and every other rank waits for one that profiles.
+        is_automatic = context.options.audits and context.identity.rank == 0 and not update.made_by
+        is_due = is_automatic and profiler.schedule.step_ended()
+        is_asked_for = profiler.requests.is_wanted or step in profiler.steps_asked_for
+        if is_due or is_asked_for:
+            profiler.start(step, is_asked_for=is_asked_for)
+
+
+def _has_compiled() -> bool:
+    """It is true if that cannot be told."""
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    return compiler is not None and getattr(compiler, "FRAME_COUNTER", 1) > 0

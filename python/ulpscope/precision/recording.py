@@ -1,0 +1,165 @@
+"""One step's recording, from the end of the last update to the end of this one."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.gaps import describe, is_out_of_memory
+from ..core.torch_internals import is_in_transform
+from ..observe.measure import unseen
+from ..observe.memory import usage
+from . import calls
+from .analysis import Analysis, Progress
+from .calls import Call, Finisher
+from .casts import Casts
+from .places import Labeller, Places
+from .profile import Profile
+from .recorder import Recorder
+from .state import Change, Namer, Shadows
+from .store import Abandoned, Store
+from .tape import Op, Place
+
+_BYTES_PER_OPERATION = 2000  # of Python objects, on the tape and in a plan
+_TAPE_SHARE = 0.015  # of the host's peak memory
+_MIN_OPERATIONS = 2000
+
+
+class Recording:
+    """Nothing that goes wrong in it reaches the script. It ends, and `profile` raises instead."""
+
+    def __init__(
+        self,
+        label: Labeller,
+        casts: Casts,
+        on_error: Callable[[Exception], None],
+        *,
+        is_asked_for: bool,
+    ) -> None:
+        """`on_error` hears of each exception that is caught, and may raise it again."""
+        self._on_error = on_error
+        self.is_asked_for = is_asked_for
+        self._store = Store(may_exceed=is_asked_for)
+        places = Places(label)
+        host = usage(torch.device("cpu"))
+        fitting = int(host.peak * _TAPE_SHARE / _BYTES_PER_OPERATION) if host else 0
+        limit = max(fitting, _MIN_OPERATIONS) * (100 if is_asked_for else 1)
+        self._recorder: Recorder | None = Recorder(self._store, places, limit)
+        self._shadows: Shadows | None = Shadows(places)
+        self._failure = "it has been profiled already"
+        with unseen():
+            for layer, buffer, original in casts.rounded():
+                frame = label(layer)
+                place = (
+                    Place(original.line, frame.model, frame.module)
+                    if frame
+                    else Place(original.line)
+                )
+                self._recorder.rounded_earlier(buffer, original, place)
+
+    def operation(
+        self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Finisher | None:
+        """Hears of a torch function that is about to run, and returns what to give its result."""
+        if name in calls.QUERIES or is_in_transform():
+            return None
+        call = Call(function, name, args, kwargs)
+        with unseen():
+            on_tape = self._recorder and self._on_tape(self._recorder.before, call)
+            on_shadows = self._shadows and self._on_shadows(self._shadows.before, call)
+
+        def finish(result: Any) -> None:
+            with unseen():
+                if on_tape and self._recorder:
+                    self._on_tape(on_tape, result)
+                if on_shadows and self._shadows:
+                    self._on_shadows(on_shadows, result)
+
+        return finish if on_tape or on_shadows else None
+
+    def note_unseen(self, what: str) -> None:
+        if self._recorder:
+            self._recorder.note_unseen(what)
+
+    def profile(self, weights: Iterable[tuple[str, Tensor]], progress: Progress) -> Profile:
+        """Ends the tape and runs it. Call this before the optimizer changes the weights."""
+        recorder, self._recorder = self._recorder, None
+        try:
+            if recorder is None:
+                raise Abandoned(self._failure)
+            with unseen():
+                tape = recorder.finish(weights)
+                with _undisturbed([entry for entry in tape.entries if isinstance(entry, Op)]):
+                    analysis = Analysis(tape, self._store, progress)
+                    return analysis.profile(confirmations=3 if self.is_asked_for else 0)
+        finally:
+            recorder = tape = analysis = None  # type: ignore[assignment]
+            self._store.close()
+
+    @property
+    def has_exceeded_peak(self) -> bool:
+        return self._store.has_exceeded
+
+    def changes(self, name_of: Namer) -> list[Change] | None:
+        """Ends the recording, once the optimizer has stepped. None if state was not followed."""
+        shadows, self._shadows = self._shadows, None
+        with unseen():
+            return shadows.changes(name_of) if shadows else None
+
+    def close(self, reason: str = "its recording was ended") -> None:
+        self._fail(Abandoned(reason))
+        self._shadows = None
+
+    def _on_tape(self, work: Callable[[Any], Any], argument: object) -> Any:
+        try:
+            return work(argument)
+        except Exception as error:
+            self._fail(error)
+            self._on_error(error)
+            return None
+
+    def _on_shadows(self, work: Callable[[Any], Any], argument: object) -> Any:
+        try:
+            return work(argument)
+        except Exception as error:
+            self._shadows = None
+            self._on_error(error)
+            return None
+
+    def _fail(self, error: Exception) -> None:
+        if self._recorder:
+            self._recorder.close()
+            self._recorder, self._failure = None, reason_for(error)
+            self._store.close()
+
+
+def reason_for(error: Exception) -> str:
+    """Completes "The step was not profiled, as ..."."""
+    if isinstance(error, Abandoned):
+        return str(error)
+    return "memory ran out" if is_out_of_memory(error) else f"the profiler met {describe(error)}"
+
+
+@contextlib.contextmanager
+def _undisturbed(ops: list[Op]) -> Iterator[None]:
+    """Shields the runs from the script's settings, and the script's generators from the runs."""
+    drawing = {op.device for op in ops if op.random_state is not None}
+    states = {device: calls.random_state(device) for device in drawing}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        for kind in {op.device.type for op in ops}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        try:
+            yield
+        finally:
+            for device, state in states.items():
+                calls.set_random_state(device, state)

@@ -1,0 +1,180 @@
+"""Holds a profile's tensors, in memory while there is room and otherwise in temporary files."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..observe.memory import release_host_memory, usage
+from ..replay.spill import Extent, SpillFile, bytes_of
+
+# Over training's own peak: where tensors begin to go to a file, and where a profile ends. The rest
+# of 5% is for what kernels allocate for themselves.
+_TARGET, _ALLOWANCE = 0.005, 0.03
+_SMALL = 16 << 10  # bytes; a smaller tensor is not worth a write
+_UNCHECKED = 512 << 10  # bytes that may be allocated between two looks at the memory in use
+_RECORDING_BYTES = 1 << 20  # of small leaves, which stay in memory while the step runs
+_DISK_SHARE = 0.5  # of the free space, which the job's checkpoints may need too
+
+
+class Abandoned(Exception):
+    """The profile cannot be made. The message completes "The step was not profiled, as ..."."""
+
+
+class _File(SpillFile):
+    """It is closed when the last tensor in it has been dropped."""
+
+    size = 0
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class Held:
+    """A flat tensor, which is not written to while it is held."""
+
+    __slots__ = ("__weakref__", "device", "dtype", "extent", "file", "size", "tensor")
+
+    def __init__(self, flat: Tensor) -> None:
+        self.tensor: Tensor | None = flat
+        self.size, self.dtype, self.device = flat.numel(), flat.dtype, flat.device
+        self.file: _File | None = None
+        self.extent = Extent(0, 0)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def get(self) -> Tensor:
+        if self.tensor is not None:
+            return self.tensor
+        assert self.file is not None
+        flat = torch.empty(self.size, dtype=self.dtype, device=self.device)
+        self.file.read(self.extent, bytes_of(flat))
+        return flat
+
+
+class Store:
+    # By device: the peak that the last profile left behind, and training's own peak before it.
+    # Otherwise each profile would raise the limit of the next.
+    _raised: dict[torch.device, tuple[int, int]] = {}  # noqa: RUF012
+
+    def __init__(self, *, may_exceed: bool) -> None:
+        """With `may_exceed`, an operation that does not fit under training's peak still runs."""
+        self._may_exceed = may_exceed
+        self.has_exceeded = False
+        self._file = _File()
+        self._files = weakref.WeakSet([self._file])
+        self._disk_bytes: float | None = None
+        self._resident: deque[weakref.ref[Held]] = deque()  # oldest first
+        self._peaks: dict[torch.device, int] = {}
+        self._unchecked = 0
+        self._recorded_bytes = 0
+
+    def snapshot(self, flat: Tensor) -> Held:
+        """Copies a live tensor, without adding to the memory that the step needs."""
+        held = Held(flat)
+        self.detach(held)
+        return held
+
+    def detach(self, held: Held) -> None:
+        """Replaces a reference to a live tensor with a copy."""
+        if held.tensor is None:
+            return
+        fits = held.bytes < _SMALL and self._recorded_bytes < _RECORDING_BYTES
+        if fits or held.bytes <= 64:
+            self._recorded_bytes += held.bytes
+            held.tensor = held.tensor.clone()
+        else:
+            self._write(held)
+
+    def keep(self, flat: Tensor) -> Held:
+        """Holds a tensor that the profile made, in memory until `make_room` needs the space."""
+        held = Held(flat)
+        if held.bytes >= _SMALL:
+            self._resident.append(weakref.ref(held))
+        return held
+
+    def start_file(self) -> None:
+        """Starts another file, so that what is written next can be freed apart from the rest."""
+        self._file = _File()
+        self._files.add(self._file)
+
+    def make_room(self, device: torch.device, size: int) -> None:
+        """Spills tensors until `size` more bytes fit under the limit."""
+        self._unchecked += size
+        if self._unchecked < _UNCHECKED:
+            return
+        self._unchecked = 0
+        if self._lacks(device, size) <= 0:
+            return
+        if not self._resident and self._lacks(device, size, _ALLOWANCE) <= 0:
+            return
+        self._release(device)
+        # Freeing more than is needed makes this slow path rare.
+        while (lacking := self._lacks(device, 2 * size)) > 0 and self._spill(device, 2 * lacking):
+            self._release(device)
+        if self._lacks(device, size, _ALLOWANCE) > 0:
+            if not self._may_exceed:
+                raise Abandoned("it would have needed more memory than training itself has used")
+            self.has_exceeded = True
+
+    def close(self) -> None:
+        for file in list(self._files):
+            file.close()
+        for device, peak in self._peaks.items():
+            self._release(device)
+            if used := usage(device):
+                self._raised[device] = (used.peak, peak)
+
+    @staticmethod
+    def _release(device: torch.device) -> None:
+        if device.type == "cpu":
+            release_host_memory()
+
+    def _lacks(self, device: torch.device, size: int, allowance: float | None = None) -> int:
+        if (used := usage(device)) is None:
+            return 0
+        if device not in self._peaks:
+            left, own = self._raised.get(device, (0, 0))
+            self._peaks[device] = own if used.peak <= left else used.peak
+        limit = self._peaks[device] * (1 + (_TARGET if allowance is None else allowance))
+        return used.now + size - int(limit)
+
+    def _spill(self, device: torch.device, wanted: int) -> bool:
+        """False if nothing was left to move."""
+        freed = 0
+        for held in self._oldest(device):
+            self._write(held)
+            freed += held.bytes
+            if freed >= wanted:
+                break
+        return freed > 0
+
+    def _oldest(self, device: torch.device) -> Iterator[Held]:
+        for _ in range(len(self._resident)):
+            reference = self._resident.popleft()
+            if (held := reference()) is not None and held.tensor is not None:
+                if held.device == device:
+                    yield held
+                else:
+                    self._resident.append(reference)
+
+    def _write(self, held: Held) -> None:
+        assert held.tensor is not None
+        try:
+            if self._disk_bytes is None:
+                self._disk_bytes = _DISK_SHARE * shutil.disk_usage(tempfile.gettempdir()).free
+            if held.bytes + sum(file.size for file in self._files) > self._disk_bytes:
+                raise OSError
+            held.extent = self._file.write(bytes_of(held.tensor))
+        except OSError:
+            raise Abandoned("the temporary folder has too little room. Set TMPDIR") from None
+        self._file.size += held.bytes
+        held.file, held.tensor = self._file, None
