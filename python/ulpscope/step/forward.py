@@ -12,8 +12,8 @@ from ..core.frameworks import Framework
 from ..core.torch_internals import is_being_traced, is_compiled_in_place, without_function_modes
 from ..observe.models import is_compiled, unwrap
 from ..observe.nested import floats_in
-from ..replay.attributes import ChangingAttributes
 from ..observe.operations import OperationWatch
+from ..replay.attributes import ChangingAttributes
 from ..replay.model_call import ModelCall
 from ..replay.replay import Observer
 from .backward import Backward
