@@ -92,6 +92,16 @@ def test_an_optimizer_with_a_remainder_is_healthy(train, tmp_path):
     assert any(it.get("carried") for it in run.events("profile")[-1]["state"])
 
 
+def test_what_if_gives_the_profiles_verdict_on_a_fault_in_the_clipping(start):
+    run = start(SILENT / "case_36.py", ["--wait"])
+    editor = Editor.attach(run)
+    editor.next_event("resumed")
+    editor.next_event("stopped")
+    answer = editor.ask("whatIf", dtype="float32")
+    assert answer["verdict"] == "precision"
+    assert "With this line in float32" in answer["message"]
+
+
 def test_an_editor_asks_for_a_profile_and_cancels_another(start):
     script = """
         import os, time

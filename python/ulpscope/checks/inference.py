@@ -58,6 +58,7 @@ class InferenceOverflow(Listener):
             if finding.kind is kinds.OVERFLOW:
                 message = f"{finding.explanation.message} {_OUTCOME}"
                 finding.explanation = Explanation(kinds.HIDDEN_OVERFLOW, message)
+                finding.verdict = "undecided"  # The call is over by the time of a stop.
                 self._pending, tracing.inference_calls = finding, 0
         elif bad is None and not self._has_followed_up:
             self._has_followed_up = True

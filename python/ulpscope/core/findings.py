@@ -46,6 +46,8 @@ class Finding:
     from_rank: int | None = None  # where it began, if this rank only received it
     from_finding: Json | None = None  # the `process` and `id` of that rank's finding
     covers: object = None  # the cause of a lesser finding that this one makes redundant
+    # What If's verdict, for a fault that a replay of the paused step would not show.
+    verdict: Literal["precision", "undecided"] | None = None
 
     @property
     def kind(self) -> Kind:

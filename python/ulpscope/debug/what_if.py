@@ -59,6 +59,8 @@ class WhatIf:
 
     def _verdict(self, layers: list[Module] | None, dtype: torch.dtype) -> Json:
         vitals, finding = self._vitals, self._finding
+        if finding and finding.verdict:
+            return verdict(finding.verdict, f"{finding.explanation.message} {finding.fix}")
         if finding and finding.phase == "optimizer" and finding.kind in kinds.NON_FINITE_KINDS:
             return of_update(finding)
         if vitals.loss_finite and vitals.gradients_finite and not self._is_hidden:

@@ -91,6 +91,7 @@ class Verdicts:
                 is_new = True
                 continue
             if first.reported is None:
+                first.finding.verdict = "precision"  # Float32 was measured to cure it.
                 first.reported, is_reported = self._findings.report(first.finding), True
             self._findings.recur(first.reported, step)
         return is_new if is_new or is_reported else None
