@@ -218,11 +218,9 @@ class LogReader(Listener):
 def _first_values(tensor: Tensor) -> Tensor:
     with unseen():
         values = values_of(tensor, widens=False)
-        return (
-            torch.empty(0)
-            if values is None
-            else next(pieces_of(values)).flatten()[:16].to("cpu", copy=True)
-        )
+        if values is None:
+            return torch.empty(0)
+        return next(pieces_of(values)).flatten()[:16].to("cpu", copy=True)
 
 
 def _may_come_from(state: Mapping[str, Any], file: File) -> bool:

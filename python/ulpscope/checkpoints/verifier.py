@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ..core import kinds
 from ..core.budget import TimeBudget
 from ..core.findings import Explanation, Finding
-from ..observe.fingerprint import Fingerprint, Narrow, common_rounding, difference, fingerprints
+from ..observe.fingerprint import Fingerprint, compare, fingerprints
 from ..observe.optimizers import is_plain
 from ..observe.shards import local_shard
 from ..observe.trained import blame_parameters, parameter_of, state_named, trained_weights
@@ -126,7 +126,7 @@ class Verifier(LogReader):
             return  # A start from pretrained weights, which scripts often modify.
         expected = save.weights if save else {name: it for name, it in arrived.items() if it}
         source = f"saved after {save.step:,} steps" if save else "loaded"
-        names, compared, rounded = _compare(held, expected)
+        names, compared, rounded = compare(held, expected)
         unloaded = [n for n, w in weights.items() if w in loads.missing and w not in loads.arrived]
         # With no save to go by, a layer that was added for this run is known by its lack of state.
         had_state = {parameter_of(name) for name in state}
@@ -148,7 +148,7 @@ class Verifier(LogReader):
             message = f"In the resume, {some_of(names)} {how} what was {source}."
             severity = "warning" if loaded_intact else None
         elif save and loads.has_optimizer_state:
-            names, also_compared, rounded = _compare(fingerprints(state), save.state)
+            names, also_compared, rounded = compare(fingerprints(state), save.state)
             compared += also_compared
             how = f"rounded to {rounded}, from" if rounded else "other than"
             what = names and some_of(names)
@@ -173,15 +173,6 @@ class Verifier(LogReader):
             return
         result.finding = known or (findings.report(finding) if is_fault else None)
         result.emit(context.log)
-
-
-def _compare(
-    held: dict[str, Fingerprint], expected: dict[str, Fingerprint]
-) -> tuple[list[str], int, Narrow | None]:
-    """Returns the names that differ, how many were compared, and the rounding that explains all."""
-    names = [name for name, value in held.items() if expected.get(name, value) != value]
-    rounded = common_rounding([difference(held[name], expected[name]) or "other" for name in names])
-    return names, len(held.keys() & expected.keys()), rounded
 
 
 def _agreement(step: int, compared: int, source: str, *, has_save: bool) -> Verification:

@@ -1,6 +1,5 @@
 """Micro-batch gradients that lose their low bits as they are added into a 16-bit `.grad`."""
 
-import contextlib
 import weakref
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core.findings import Explanation, percent
 from ..core.kinds import Kind
-from ..observe.measure import dtype_name, on_gradient, to_host, unseen
+from ..observe.measure import backward_hook, dtype_name, on_gradient, to_host, unseen
 from ..observe.samples import is_narrow, sample
 from ..step.context import Context
 from ..step.step import Step, Update
@@ -35,7 +34,7 @@ class _RoundingError:
         self.total: Tensor | None = None
 
     def add(self, gradient: Tensor | None) -> None:
-        with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
+        with unseen():
             parameter = self.parameter()
             if parameter is None or parameter.grad is None or gradient is None:
                 self.error = None
@@ -66,7 +65,7 @@ class NarrowAccumulation(Check):
         narrow = [t for t in tensors if is_narrow(t) and t.requires_grad and t.is_leaf]
         for parameter in narrow[:: len(narrow) // _PARAMETERS + 1]:
             self._trackers.append(tracker := _RoundingError(parameter))
-            self._hooks.append(on_gradient(parameter, tracker.add))
+            self._hooks.append(on_gradient(parameter, backward_hook(tracker.add)))
 
     def before_update(self, update: Update) -> None:
         self._accumulates = len(update.step.trace.losses) > 1

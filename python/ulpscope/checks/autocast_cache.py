@@ -28,10 +28,9 @@ class StaleAutocastCache(Check):
     in_forward = frozenset({"linear", "conv1d", "conv2d", "conv3d", "matmul", "addmm", "mm"})
     _first_fresh_node: int | None = None  # the first autograd node made after the last update
     _site: Stack = ()
-    _stale: Tensor | None = None
 
     def reset(self) -> None:
-        self._stale = None
+        self._stale: Tensor | None = None
 
     def before_update(self, update: Update) -> None:
         if self._stale is not None:

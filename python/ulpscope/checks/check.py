@@ -62,7 +62,3 @@ class Check(Listener):
         step = self.context.step.number
         finding = Finding(explanation, phase, step, stack, subject, op, evidence(**tensors))
         self.context.findings.report(finding)
-
-
-def place_of(stack: Stack) -> str:
-    return stack[0].name if stack and stack[0].model else "the loss code"

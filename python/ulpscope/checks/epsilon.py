@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ..core import kinds
 from ..core.findings import Explanation, Finding
-from ..core.frames import Stack
+from ..core.frames import Stack, place_of
 from ..observe.measure import Reading, nearest_zero, values_of
 from ..observe.operations import Finisher
 from ..replay.guards import is_zero_in_float16
 from ..step.step import Update
-from .check import Check, FunctionCall, place_of
+from .check import Check, FunctionCall
 
 
 class FlushedEps(Check):

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..core.findings import Explanation, percent
-from ..core.frames import Stack
+from ..core.frames import Stack, place_of
 from ..core.kinds import Kind
 from ..observe.measure import Reading, dtype_name
 from ..observe.operations import CASTS, Finisher
 from ..observe.samples import sample
-from .check import Check, FunctionCall, place_of
+from .check import Check, FunctionCall
 
 FP8_RANGE = Kind(
     "fp8-range",

@@ -56,6 +56,8 @@ class LowHeadroom(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._histories: dict[Frame, _History] = {}
+
+    def reset(self) -> None:
         self._outputs: dict[Frame, tuple[Reading, Stack]] = {}
 
     def layer_output(self, layer: Module, output: Tensor) -> None:
@@ -77,9 +79,6 @@ class LowHeadroom(Check):
         related = (kinds.LOW_HEADROOM, kinds.OVERFLOW, kinds.HIDDEN_OVERFLOW)
         if forecasts and not self.context.findings.first_of(related):
             self._report(*min(forecasts, key=lambda forecast: forecast[0]))
-
-    def reset(self) -> None:
-        self._outputs = {}
 
     def _report(self, steps_left: float, label: Frame, largest: float) -> None:
         reading, stack = self._outputs[label]

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ..core import kinds
 from ..core.findings import Explanation
-from ..core.frames import Stack
+from ..core.frames import Stack, place_of
 from ..observe.measure import Reading, resolve
 from ..replay.explain import finding_for
 from ..replay.provenance import ABSORBERS, Operation, blame
 from ..replay.search import Search
 from ..step.context import Context
 from ..step.step import Update
-from .check import Check, FunctionCall, place_of
+from .check import Check, FunctionCall
 
 # These overflow harmlessly in a hand-written sigmoid or tanh, so they are not reported.
 _SATURATING = {"exp", "expm1", "exp2", "cosh", "sinh"}
@@ -27,6 +27,8 @@ class HiddenOverflow(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._examined: set[object] = set()
+
+    def reset(self) -> None:
         self._suspects: list[tuple[Reading, Stack]] = []
 
     def operation(self, call: FunctionCall) -> None:
@@ -48,9 +50,6 @@ class HiddenOverflow(Check):
                 self._examined |= lines
         elif lines and known:
             self.context.findings.recur(known, update.step.number)
-
-    def reset(self) -> None:
-        self._suspects.clear()
 
     def _examine(self, update: Update) -> bool:
         """Replays the step's calls, and reports the overflows that they hide.

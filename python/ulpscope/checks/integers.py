@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..core.findings import Explanation
-from ..core.frames import Stack
+from ..core.frames import Stack, place_of
 from ..core.kinds import Kind
 from ..observe.measure import Reading, dtype_name, values_of
 from ..observe.operations import CASTS, Finisher
 from ..observe.samples import is_narrow
 from ..replay.provenance import ByStorage
-from .check import Check, FunctionCall, place_of
+from .check import Check, FunctionCall
 
 INTEGER_COLLISION = Kind(
     "integer-collision",

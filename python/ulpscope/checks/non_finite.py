@@ -177,7 +177,7 @@ class NonFinite(Listener):
                 layer = next((at for at, tensor in tensors if tensor is unreduced()), None)
             is_local = bool(layer or unreduced or not vitals.loss_finite)
             facts = {"loss_finite": vitals.loss_finite, "before_reduction": bool(unreduced)}
-            finding = not_found(search, trace, layer, step, update.stack, **facts)
+            finding = not_found(search, layer, step, update.stack, **facts)
         if peers and (remote := peers.remote_finding(finding, update, is_local=is_local)):
             return self._report(remote)
 
@@ -265,8 +265,7 @@ class NonFinite(Listener):
         names = {
             join(label.module or "", name): None
             for call in trace.calls
-            if call.module is not None
-            for layer in call.module.modules()
+            for layer in call.layers()
             if (label := self.context.models.label(layer))
             for name, now in layer.named_buffers(recurse=False)
             if (before := call.buffers.get((id(layer), name))) is not None

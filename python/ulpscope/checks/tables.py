@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..core.findings import Explanation
-from ..core.frames import Stack
+from ..core.frames import Stack, place_of
 from ..observe.measure import Reading, dtype_name, values_of
 from ..observe.operations import CASTS
 from ..replay.provenance import ByStorage
 from ..step.step import Step
-from .check import Check, FunctionCall, place_of
+from .check import Check, FunctionCall
 from .integers import INTEGER_COLLISION
 
 # The fewest positions of which a tenth collide.

@@ -1,6 +1,5 @@
 """float16 gradients so small that the format has only a few values left for them."""
 
-import contextlib
 import functools
 import math
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from ..core import kinds
 from ..core.findings import Explanation, Finding
 from ..core.frames import Frame
 from ..core.kinds import Kind
-from ..observe.measure import Reading, count_nonzero, on_gradient, unseen, values_of
+from ..observe.measure import Reading, backward_hook, count_nonzero, on_gradient, unseen, values_of
 from ..observe.samples import evidence
 from ..observe.vitals import norms
 from ..step.context import Context
@@ -47,15 +46,17 @@ class GradientUnderflow(Check):
         self._bad_steps: list[int] = []
         self._scale_before_faults = math.inf
         self._has_blamed_fault = False
+
+    def reset(self) -> None:
         self._gradients: list[_Gradient] = []
 
     def layer_output(self, layer: Module, output: Tensor) -> None:
         label = self.context.models.label(layer)
         if label and output.dtype == torch.float16 and output.grad_fn is not None:
-            on_gradient(output, functools.partial(self._measure, label))
+            on_gradient(output, backward_hook(self._measure, label))
 
     def _measure(self, layer: Frame, gradient: Tensor | None) -> None:
-        with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
+        with unseen():
             if gradient is not None and (values := values_of(gradient)) is not None:
                 norm = torch.linalg.vector_norm(norms([values])[0])
                 record = functools.partial(self._record, layer, Reading(values))
@@ -90,9 +91,6 @@ class GradientUnderflow(Check):
                 f"The skips drove the loss scale down to {scale:.3g}, and gradients underflow."
             )
             self.context.findings.add_consequence(fault, sentence)
-
-    def reset(self) -> None:
-        self._gradients = []
 
     def _report(self, update: Update, underflowing: list[_Gradient]) -> None:
         if known := self.context.findings.of_kind(GRADIENT_UNDERFLOW):

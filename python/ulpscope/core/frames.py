@@ -25,3 +25,7 @@ class Frame:
 
 
 Stack = tuple[Frame, ...]  # innermost first
+
+
+def place_of(stack: Stack) -> str:
+    return stack[0].name if stack and stack[0].model else "the loss code"

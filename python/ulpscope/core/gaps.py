@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from .console import say
+from .findings import listed
 from .log import Log
 from .redact import redact
 
@@ -53,11 +54,10 @@ class Gaps:
             steps.append(step)
             should_report |= len(steps).bit_count() == 1  # on the 1st, 2nd, 4th... such step
         if should_report:
-            named = ", ".join(map(str, steps[:_MAX_NAMED_STEPS]))
-            more = f" and {len(steps) - _MAX_NAMED_STEPS} more" * (len(steps) > _MAX_NAMED_STEPS)
+            named = listed(list(map(str, steps)), _MAX_NAMED_STEPS)
             lost = STEPS if self._has_lost_a_step else part
             message = (
-                f"The probe ran out of memory on step{'s' * (len(steps) > 1)} {named}{more}, and "
+                f"The probe ran out of memory on step{'s' * (len(steps) > 1)} {named}, and "
                 f"went without {lost} there. It goes on watching."
             )
             self._emit("memory", message, steps[0], unwatched=self._has_lost_a_step)

@@ -47,17 +47,13 @@ def _take(path: str, otherwise: object, *features: Feature) -> Any:
     return found[0]
 
 
-def _nothing(*_: object) -> None:
-    return None
-
-
 # torch.compile
 
 get_eval_frame_callback: Callable[[], object] = COMPILER.take(
-    "torch._C._dynamo.eval_frame:get_eval_frame_callback", _nothing
+    "torch._C._dynamo.eval_frame:get_eval_frame_callback", lambda: None
 )
 set_eval_frame: Callable[[object], object] = COMPILER.take(
-    "torch._C._dynamo.eval_frame:set_eval_frame", _nothing
+    "torch._C._dynamo.eval_frame:set_eval_frame", lambda _: None
 )
 COMPILER.expect(Module, "_compiled_call_impl")
 
@@ -126,7 +122,9 @@ tree_map_only: Callable[..., Any] = _take(
 next_node_number: Callable[[], int] = _take(
     "torch._C._autograd:_get_sequence_nr", lambda: 0, FUNCTION_MODES, REPLAYS
 )
-current_autograd_node: Callable[[], Any] = REPLAYS.take("torch._C:_current_autograd_node", _nothing)
+current_autograd_node: Callable[[], Any] = REPLAYS.take(
+    "torch._C:_current_autograd_node", lambda: None
+)
 is_forward_grad_enabled: Callable[[], bool] = REENTRANCE.take(
     "torch._C:_is_fwd_grad_enabled", lambda: True
 )

@@ -36,9 +36,7 @@ class PausedStep:
     tensors: LayerTensors
 
     def send_tensors(self, requests: list[TensorRequest]) -> None:
-        update = self.step.update
-        finite = update.vitals.loss_finite
-        self.tensors.send_replayed(requests, update.step.trace, update.step.number, backward=finite)
+        self.tensors.send_replayed(requests, backward=self.step.update.vitals.loss_finite)
 
     def answer(self, query: Query) -> None:
         step, params = self.step, query.params
@@ -101,8 +99,7 @@ class PausedStep:
 
     def _what_if(self, params: Json) -> Json:
         layers = self._layers(params) if "layers" in params else None
-        promotions, debugger = self.actions.promotions, self.debugger
-        trial = WhatIf(self.step, self.finding, promotions, lambda: debugger.is_stopped)
+        trial = WhatIf(self.step, self.finding, self.actions.promotions, self.debugger)
         return trial.run(layers, _dtype(params))
 
     def _act(self, params: Json) -> Json:

@@ -126,8 +126,7 @@ class Inspection:
     def _root_of(self, layer: Module | None, at: Json) -> ModelCall:
         given = self.roots[at["root"] :][:1] if "root" in at else []
         for root in (*given, self.update.step.trace.suspect, *reversed(self.roots)):
-            top = root.module if root else None
-            if root and top is not None and (layer is None or layer in top.modules()):
+            if root and root.module is not None and (layer is None or layer in root.layers()):
                 return root
         raise self._not_called(layer)
 

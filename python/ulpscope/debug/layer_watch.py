@@ -6,7 +6,7 @@ gradients are known too.
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -18,11 +18,11 @@ from torch.nn import Module
 from ..core.log import Json
 from ..core.torch_internals import is_forward_grad_enabled
 from ..observe.measure import on_gradient
-from ..observe.models import Models
 from ..observe.nested import floats_in, numbered, tensors_in
 from ..observe.operations import OperationWatch
 from ..observe.source import module_stack
 from ..replay.model_call import ModelCall
+from ..step.context import Context
 from .sites import Site
 from .statistics import statistic
 
@@ -48,14 +48,11 @@ class Visit:
 
 
 class LayerWatch:
-    def __init__(
-        self, sites: Iterable[Site], models: Models, current_call: Callable[[], ModelCall | None]
-    ) -> None:
+    def __init__(self, sites: Iterable[Site], context: Context) -> None:
         self._sites: dict[int, list[Site]] = defaultdict(list)
         for site in sites:
             self._sites[id(site.layer)].append(site)
-        self._models = models
-        self._current_call = current_call
+        self._context = context
         self._counts: Counter[tuple[ModelCall, int]] = Counter()
         self._open: list[Visit] = []
         self._positional: list[tuple[Module, int]] = []
@@ -65,7 +62,7 @@ class LayerWatch:
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if self._operations.is_on:
             self._note_line()
-        if id(module) in self._sites and (call := self._current_call()):
+        if id(module) in self._sites and (call := self._context.step.open_call):
             self._begin_visits(module, call)
         if self._open:
             inputs = tensors_in(args)
@@ -90,8 +87,8 @@ class LayerWatch:
         self._counts[call, id(module)] += 1
         for site in self._sites[id(module)][: _MAX_VISITS - len(self.visits)]:
             if site.stack is None:
-                layers = (frame for frame in module_stack(None, self._models.label) if frame.model)
-                site.stack = (*layers, *call.stack)
+                frames = module_stack(None, self._context.models.label)
+                site.stack = (*(frame for frame in frames if frame.model), *call.stack)
             visit = Visit(site, call, nth, not site.statement or site.statement.always_runs)
             self.visits.append(visit)
             self._open.append(visit)

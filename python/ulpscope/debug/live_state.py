@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 from ..core import frameworks
 from ..core.frameworks import Framework
 from ..core.log import Json
 from ..link.refusal import Refusal
-from ..observe.models import Models, join, layers_of
+from ..observe.measure import dtype_name
+from ..observe.models import join, layers_of
+from ..observe.optimizers import parameters_of
+from ..observe.safetensors import raw_bytes
 from ..observe.shards import local_shard
+from ..step.context import Context
 
 
 class LiveState:
     """Reads the trainer's tensors. Only for the training thread. `release` drops all references."""
 
-    def __init__(
-        self, models: Models, optimizers: Callable[[], list[Optimizer]], step: Callable[[], int]
-    ) -> None:
-        self._models = models
-        self._optimizers = optimizers
-        self.step = step
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.step: Callable[[], int] = lambda: context.optimizers.steps_done - 1
         self._by_name: dict[str, Tensor] | None = None
 
     def listing(self) -> bytes:
@@ -43,28 +43,26 @@ class LiveState:
         if offset % width or length % width or offset + length > tensor.numel() * width:
             raise _changed(name)
         parts = _flat_parts(tensor, offset // width, (offset + length) // width)
-        return b"".join(map(_bytes_of, parts))
+        return b"".join(map(raw_bytes, parts))
 
     def release(self) -> None:
         self._by_name = None
 
     def _walk(self) -> Iterator[tuple[str, Tensor, Json]]:
         """Yields every tensor under its `state_dict()` name, so that names match a saved file's."""
-        models = self._models.items()
+        models = self._context.models.items()
         for model_name, model in models:
             for path, layer in layers_of(model):
                 for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
-                    if tensor is None or is_lazy(tensor):
-                        continue
-                    if key not in layer._non_persistent_buffers_set:
+                    is_saved = key not in layer._non_persistent_buffers_set
+                    if is_saved and tensor is not None and not is_lazy(tensor):
                         name = join(model_name if len(models) > 1 else "", join(path, key))
                         yield name, tensor, _offloaded(layer, key) if tensor.is_meta else {}
 
-        in_use = [optimizer for optimizer in reversed(self._optimizers()) if optimizer.state]
+        in_use = [it for it in reversed(self._context.optimizers.built()) if it.state]
         for number, optimizer in enumerate(in_use):
             prefix = f"optimizer_{number}" if number else "optimizer"
-            parameters = (p for group in optimizer.param_groups for p in group["params"])
-            for index, parameter in enumerate(parameters):
+            for index, parameter in enumerate(parameters_of(optimizer)):
                 # `state` is a defaultdict, so only `get` leaves it as it was.
                 for key, value in optimizer.state.get(parameter, {}).items():
                     if isinstance(value, Tensor):
@@ -78,7 +76,7 @@ def _changed(name: str) -> Refusal:
 def _describe(name: str, tensor: Tensor, offload: Json) -> Json:
     local = local_shard(tensor)
     shape = [] if local.is_nested else list(local.shape)
-    entry: Json = {"name": name, "dtype": str(local.dtype).removeprefix("torch."), "shape": shape}
+    entry: Json = {"name": name, "dtype": dtype_name(local.dtype), "shape": shape}
     if local is not tensor and local.shape != tensor.shape:
         entry["where"] = f"this rank's shard of {list(tensor.shape)}"
     elif local.device.type not in ("cpu", "meta"):
@@ -113,12 +111,3 @@ def _flat_parts(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
         else:
             yield from _flat_parts(tensor[row], inside, inside + count)
         start += count
-
-
-def _bytes_of(part: Tensor) -> bytes:
-    if not part.numel():
-        return b""
-    # Into a buffer of Python's own, since NumPy may not be installed.
-    buffer = bytearray(part.numel() * part.element_size())
-    torch.frombuffer(buffer, dtype=torch.uint8).view(part.dtype).view(part.shape).copy_(part)
-    return bytes(buffer)

@@ -27,7 +27,7 @@ from ..core.torch_internals import (
 )
 from ..link.refusal import Refusal
 from ..observe.nested import floats_in
-from ..observe.operations import OperationWatch
+from ..observe.operations import OperationWatch, autocast_dtype
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -123,10 +123,9 @@ class Promotions:
         def cast_back(tensor: Tensor) -> Tensor:
             if tensor.dtype != precision.dtype:
                 return tensor
-            if _is_autocast(tensor.device.type):
+            if autocast := autocast_dtype(tensor.device.type):
                 # Autocast takes float32 anywhere, but refuses to mix the two 16-bit dtypes.
-                is_foreign = tensor.dtype != torch.get_autocast_dtype(tensor.device.type)
-                return tensor.float() if is_foreign else tensor
+                return tensor if tensor.dtype == autocast else tensor.float()
             return tensor.to(narrow or tensor.dtype)
 
         return tree_map_only(Tensor, cast_back, output)
@@ -177,14 +176,8 @@ class _Widening(OperationWatch):
         self, operands: list[Tensor]
     ) -> contextlib.AbstractContextManager[Any]:
         device = operands[0].device.type if operands else "cpu"
-        if not _is_autocast(device):
+        if not autocast_dtype(device):
             return contextlib.nullcontext()
         # Uncached, since the cache would give back a weight in the dtype that it had outside.
-        enabled = self._dtype != torch.float32
-        return torch.autocast(
-            device, self._dtype if enabled else None, enabled, cache_enabled=False
-        )
-
-
-def _is_autocast(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        dtype = None if self._dtype == torch.float32 else self._dtype
+        return torch.autocast(device, dtype, dtype is not None, cache_enabled=False)

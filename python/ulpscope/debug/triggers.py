@@ -71,7 +71,7 @@ class Triggers:
         if not self._watched:
             return []
         sites = (site for breakpoint in self._watched for site in self._sites[breakpoint])
-        self._watch = LayerWatch(sites, self._context.models, lambda: self._context.step.open_call)
+        self._watch = LayerWatch(sites, self._context)
         return [self._watch]
 
     def bind(self) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.nn import Module
 from ..core import kinds
 from ..core.findings import Finding
 from ..core.log import Json
+from ..link.debugger import Debugger
 from ..link.refusal import Refusal
 from ..observe.measure import Reading, all_finite, contents_of, dtype_name
 from ..observe.nested import floats_in
@@ -31,17 +32,13 @@ _MAX_CALLS = 8  # the most failing model calls of a step that are tried
 
 class WhatIf:
     def __init__(
-        self,
-        step: Inspection,
-        finding: Finding | None,
-        promotions: Promotions,
-        is_paused: Callable[[], bool],
+        self, step: Inspection, finding: Finding | None, promotions: Promotions, debugger: Debugger
     ) -> None:
         self._step = step
         self._vitals = step.update.vitals
         self._finding = finding
         self._promotions = promotions
-        self._is_paused = is_paused
+        self._debugger = debugger
         self._is_hidden = finding is not None and finding.kind is kinds.HIDDEN_OVERFLOW
         self._failing: list[ModelCall] = []
         self._is_minus_infinity_bad: dict[ModelCall, bool] = {}
@@ -122,7 +119,7 @@ class WhatIf:
 
     def _is_finite(self, call: ModelCall, stored_as: torch.dtype | None = None) -> bool | None:
         """Replays a call, and returns whether it is finite, or None if it cannot be replayed."""
-        if not self._is_paused():
+        if not self._debugger.is_stopped:
             raise Refusal("not-stopped", "The run went on before the what-if had finished.")
         self._replays += 1
         if self._is_hidden:

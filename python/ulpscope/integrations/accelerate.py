@@ -1,4 +1,4 @@
-"""Accelerate's offloaded weights."""
+"""Finds where Accelerate has offloaded a weight."""
 
 import os
 from typing import Any

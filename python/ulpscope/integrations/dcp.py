@@ -1,10 +1,10 @@
-"""torch's distributed checkpoints."""
+"""Follows saves and loads of torch's distributed checkpoints."""
 
 from collections import deque
 from typing import Any
 
 from ..checkpoints.log import LOG
-from ..core.patching import Call, argument, patch
+from ..core.patching import Call, argument
 from ..step.listener import Listener
 from .saving import Saving
 
@@ -17,13 +17,10 @@ class DistributedCheckpoints(Saving):
     def install(self) -> None:
         # The steps of saves that other threads have yet to finish, oldest first.
         self._in_flight: deque[int] = deque(maxlen=8)
-        saver, loader = f"{_DCP}.state_dict_saver", f"{_DCP}.state_dict_loader"
-        self.when_imported(saver, lambda it: patch(it, "async_save", self._save_in_background))
-        self.when_imported(saver, lambda it: patch(it, "_save_state_dict", self._save))
-        self.when_imported(loader, lambda it: patch(it, "_load_state_dict", self._load))
-        self.when_imported(
-            f"{_DCP}.filesystem", lambda it: patch(it.FileSystemWriter, "finish", self._finish)
-        )
+        self.patch_later(f"{_DCP}.state_dict_saver", "async_save", self._save_in_background)
+        self.patch_later(f"{_DCP}.state_dict_saver", "_save_state_dict", self._save)
+        self.patch_later(f"{_DCP}.state_dict_loader", "_load_state_dict", self._load)
+        self.patch_later(f"{_DCP}.filesystem", "FileSystemWriter.finish", self._finish)
 
     def _save_in_background(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         self._in_flight.append(self.begin_save())

@@ -1,6 +1,5 @@
-"""DistributedDataParallel: whether it averaged a step's gradients, and what they were before."""
+"""Checks whether DDP averaged a step's gradients, and measures them before it does."""
 
-import contextlib
 import functools
 import gc
 import weakref
@@ -13,19 +12,20 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from ..core.clock import now
-from ..core.patching import Call, patch
+from ..core.patching import patch
 from ..core.torch_internals import (
     REDUCTIONS,
     after_this_backward,
     current_backward_id,
     foreach_norm,
 )
-from ..observe.measure import on_gradient, unseen
+from ..observe.measure import backward_hook, on_gradient, unseen
 from ..observe.models import unwrap
 from ..observe.nested import floats_in
 from ..ranks.job import RANKS
 from ..ranks.layout import spans_job
 from ..replay.model_call import ModelCall
+from ..replay.not_found import world_size
 from ..step.step import MissedAveraging, Update
 from .integration import Integration, Probe
 
@@ -51,15 +51,11 @@ class DDP(Integration):
         self._counted_pass = self._measured_pass = -1  # the ids of backward passes
 
     def install(self) -> None:
-        patch(DistributedDataParallel, "__init__", self._build)
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        patch(DistributedDataParallel, "__init__", self.then(self._add, RANKS))
+        if world_size():
             for built in gc.get_objects():  # before the probe started
                 if issubclass(type(built), DistributedDataParallel):
                     self._add(built)
-
-    def _build(self, original: Call, wrapper: Module, *args: Any, **kwargs: Any) -> None:
-        original(wrapper, *args, **kwargs)
-        self.guard.run_on_any_thread(RANKS, self._add, wrapper)
 
     def _add(self, wrapper: Module) -> None:
         self._wrappers.add(wrapper)
@@ -92,22 +88,17 @@ class DDP(Integration):
         if syncs and wrapper.process_group.size() > 1:
             for tensor in floats_in(output):
                 if tensor.grad_fn is not None:
-                    on_gradient(
-                        tensor, functools.partial(self._backward_began, weakref.ref(wrapper))
-                    )
+                    on_gradient(tensor, backward_hook(self._backward_began, weakref.proxy(wrapper)))
 
-    def _backward_began(self, reference: weakref.ref[Any], _: object) -> None:
-        if (wrapper := reference()) is None:
-            return
-        with contextlib.suppress(Exception):  # This runs inside the user's backward.
-            this_pass = current_backward_id()
-            if this_pass != self._counted_pass and spans_job(wrapper.process_group):
-                self._counted_pass = this_pass
-                self.reductions += 1
-            # DDP copies the averages back in a callback too. It queues that later than this one.
-            if this_pass != self._measured_pass:
-                self._measured_pass = this_pass
-                after_this_backward(functools.partial(self._measure, wrapper))
+    def _backward_began(self, wrapper: Any, _: object) -> None:
+        this_pass = current_backward_id()
+        if this_pass != self._counted_pass and spans_job(wrapper.process_group):
+            self._counted_pass = this_pass
+            self.reductions += 1
+        # DDP copies the averages back in a callback too. It queues that later than this one.
+        if this_pass != self._measured_pass:
+            self._measured_pass = this_pass
+            after_this_backward(backward_hook(self._measure, wrapper))
 
     def _measure(self, wrapper: Any) -> None:
         step = self.context.step
@@ -115,12 +106,9 @@ class DDP(Integration):
         # Gradients that are views of DDP's buckets are overwritten while backward still runs.
         if wrapper.gradient_as_bucket_view:
             return
-        with contextlib.suppress(Exception), unseen():  # This runs inside the user's backward.
-            dense = [
-                p
-                for p in wrapper._module_parameters
-                if type(p.grad) is Tensor and not p.grad.is_sparse
-            ]
+        with unseen():
+            plain = (p for p in wrapper._module_parameters if type(p.grad) is Tensor)
+            dense = [p for p in plain if not p.grad.is_sparse]
             norms = foreach_norm([parameter.grad for parameter in dense], 2, torch.float32)
             step.unreduced = (list(map(weakref.ref, dense)), torch.stack(norms))
 

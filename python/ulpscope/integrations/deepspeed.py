@@ -1,4 +1,4 @@
-"""DeepSpeed, which scales the loss itself, skips steps, and steps its optimizer in pieces."""
+"""Follows DeepSpeed, which scales the loss, skips steps, and steps its optimizer in pieces."""
 
 import math
 import sys
@@ -89,7 +89,7 @@ class _EngineUpdate:
             self.scale = float(getattr(wrapper, "loss_scale_config", wrapper).cur_scale)
 
     def before_piece(self) -> None:
-        """The gradients here are one group's shard, so only DeepSpeed knows the whole norm."""
+        """Checks the step by DeepSpeed's own norm, since the gradients here are only a shard."""
         if not self.is_judged:
             norm = self._norm()
             # A fused optimizer is called on a skipped step too.

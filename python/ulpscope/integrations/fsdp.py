@@ -1,4 +1,4 @@
-"""FSDP and FSDP2: which layers are sharded, and the output of each block on every step."""
+"""Finds the layers that FSDP or FSDP2 has sharded, and measures each block's output."""
 
 import contextlib
 from collections.abc import Iterable
@@ -64,10 +64,8 @@ class FSDP(Integration):
     def first_joint_update(self) -> None:
         """Finds the blocks. A model that cannot be replayed still shows which of them failed."""
         models = self.context.models
-        blocks = (
-            it for _, model in models.items() for it in model.modules() if self.is_sharded(it)
-        )
-        for block in blocks:
+        layers = (layer for _, model in models.items() for layer in model.modules())
+        for block in filter(self.is_sharded, layers):
             # The model's own output says nothing that the loss does not.
             if (label := models.label(unwrap(block))) and label.module:
                 self._labels.setdefault(id(block), label)

@@ -31,7 +31,7 @@ def is_fsdp2(module: Module) -> bool:
 
 
 def parameter_groups(model: Module) -> list[Any]:
-    """FSDP2's own records of the parameters that it gathers together."""
+    """Returns FSDP2's records of the parameters that it gathers together."""
     states = (layer._get_fsdp_state() for layer in model.modules() if is_fsdp2(layer))  # type: ignore[operator]
     groups = (
         group
@@ -124,7 +124,7 @@ def unsharded(module: Module, gathered: WeakIdKeyDictionary) -> Iterator[None]:
 
 
 def _replace_hooks(state: dict[str, Any], policy: Any, device: torch.device | None) -> None:
-    """Of all that FSDP's hooks do, only their casts are left."""
+    """Replaces FSDP's hooks with ones that only cast the inputs and outputs."""
     inputs = policy.param_dtype if policy.cast_forward_inputs else None
 
     def cast(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:

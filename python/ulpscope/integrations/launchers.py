@@ -1,4 +1,4 @@
-"""What launchers say of a process's place in its job. This file does not import torch."""
+"""Reads a process's rank and replica from its launcher. This file does not import torch."""
 
 import os
 import sys

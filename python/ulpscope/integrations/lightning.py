@@ -1,11 +1,11 @@
-"""Lightning and Fabric."""
+"""Follows the saves of Lightning and Fabric, and their calls through DDP."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch.nn import Module
 
-from ..core.patching import Call, argument, patch
+from ..core.patching import Call, argument
 from .saving import Saving
 
 
@@ -14,22 +14,19 @@ class Lightning(Saving):
 
     def install(self) -> None:
         for package in ("lightning.fabric", "lightning_fabric"):
-            self.when_imported(
-                f"{package}.plugins.io.torch_io",
-                lambda it: patch(it.TorchCheckpointIO, "save_checkpoint", self._save),
-            )
+            library = f"{package}.plugins.io.torch_io"
+            self.patch_later(library, "TorchCheckpointIO.save_checkpoint", self._save)
 
     def _save(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        """Lightning saves into a buffer, so `torch.save` never sees the path."""
+        """Records the path, which `torch.save` never sees since Lightning saves to a buffer."""
         result = original(*args, **kwargs)
         self.announce("save", argument(args, kwargs, 2, "path"))
         return result
 
     def only_forwards(self, module: Module) -> bool:
-        """To get through DDP, Lightning makes `forward` stand for `training_step` for one call."""
+        """Detects the `forward` that Lightning redirects to `training_step`, for DDP's sake."""
         return "_ForwardRedirection" in getattr(vars(module).get("forward"), "__qualname__", "")
 
     def saved_step(self, parts: list[Mapping[Any, Any]], path: str | None) -> object:
-        return next(
-            (it.get("global_step") for it in parts if "pytorch-lightning_version" in it), None
-        )
+        own = (part for part in parts if "pytorch-lightning_version" in part)
+        return next((part.get("global_step") for part in own), None)

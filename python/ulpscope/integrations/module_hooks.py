@@ -1,4 +1,4 @@
-"""The probe's two global module hooks, which are removed wherever they are not needed.
+"""Installs the probe's two global module hooks, and removes them where they are not needed.
 
 While any global hook exists, torch sends every layer's call down a slower path. So on an ordinary
 step they are removed for the length of the model's `forward`, and again during backward.
@@ -102,5 +102,5 @@ def _is_on_slow_path(module: Module) -> bool:
 
 
 def _has_compiled() -> bool:
-    """Compiled code checks that the global hooks are as they were, and is compiled again if not."""
+    """Returns whether any code is compiled. A change of the global hooks would recompile it."""
     return _COMPILER in sys.modules and bool(getattr(sys.modules[_COMPILER], "FRAME_COUNTER", 1))

@@ -1,7 +1,7 @@
-"""Monarch's supervision failures, heard on their way to whoever handles them.
+"""Records Monarch's supervision failures before they are handled.
 
-The probe takes no part in the verdict. Setting `unhandled_fault_hook` would not do: scripts replace
-it, and it never hears a failure that an actor's `__supervise__` handles.
+The probe never handles one itself. Setting `unhandled_fault_hook` would not do: scripts replace
+it, and it never gets a failure that an actor's `__supervise__` handles.
 """
 
 import contextlib
@@ -28,12 +28,12 @@ _MAX_REPORT_CHARACTERS = 4000
 
 
 def is_controller() -> bool:
-    """Or an actor, which has the same library. Either may well take no step."""
+    """Returns whether this is a Monarch controller or actor. Either may take no step."""
     return _ACTORS in sys.modules
 
 
 def actor_rank() -> tuple[int, int] | None:
-    """The calling actor's rank and the size of its mesh. `current_rank` would start a client."""
+    """Returns the actor's rank and mesh size. `current_rank` would start a client."""
     with contextlib.suppress(KeyError, AttributeError):
         point = sys.modules[_ACTORS]._context.get(None).actor_instance.rank
         return int(point.rank), int(point.extent.nelements)
@@ -41,7 +41,7 @@ def actor_rank() -> tuple[int, int] | None:
 
 
 class Monarch(Framework):
-    """It is installed before torch is imported, since a controller may never import that."""
+    """Patches Monarch without waiting for torch, which a controller may never import."""
 
     relayed_errors = ("SupervisionError",)
 

@@ -1,11 +1,10 @@
-"""safetensors' files."""
+"""Follows saves and loads of safetensors files."""
 
 import sys
-from types import ModuleType
 from typing import Any
 
 from ..checkpoints.log import LOG
-from ..core.patching import Call, argument, patch
+from ..core.patching import Call, argument
 from .saving import Saving
 
 
@@ -13,11 +12,8 @@ class Safetensors(Saving):
     part = "following safetensors"
 
     def install(self) -> None:
-        self.when_imported("safetensors.torch", self._patch)
-
-    def _patch(self, library: ModuleType) -> None:
-        patch(library, "save_file", self.save_file)
-        patch(library, "load_file", self._load)
+        self.patch_later("safetensors.torch", "save_file", self.save_file)
+        self.patch_later("safetensors.torch", "load_file", self._load)
 
     def _load(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         tensors, file = original(*args, **kwargs), argument(args, kwargs, 0, "filename")

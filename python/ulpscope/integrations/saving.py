@@ -1,4 +1,4 @@
-"""What the integrations of the libraries that save and load have in common."""
+"""Provides the base class for integrations that follow saves and loads."""
 
 import contextlib
 import sys
@@ -40,7 +40,7 @@ class Saving(Integration):
 
     @contextlib.contextmanager
     def checkpoint_phase(self) -> Iterator[None]:
-        """After an exception the phase stays, since that is where the process failed."""
+        """Enters the checkpoint phase. An exception keeps it, to show where the process failed."""
         progress = self.probe.progress
         before = progress.phase
         self.guard.run(PHASES, progress.enter, "checkpoint")
@@ -49,7 +49,7 @@ class Saving(Integration):
 
 
 def is_called_by_torch() -> bool:
-    """torch saves each piece of a distributed checkpoint, and each tensor that is pickled."""
+    """Returns whether torch made this call, as it does for checkpoint shards and pickles."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("ulpscope."):
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""GradScaler and its subclasses."""
+"""Follows GradScaler and its subclasses."""
 
 import sys
 import weakref
@@ -19,7 +19,7 @@ class TorchScalers(Integration):
 
     def install(self) -> None:
         self._patched: weakref.WeakSet[type] = weakref.WeakSet()
-        patch(GradScaler, "__init__", self._build)
+        patch(GradScaler, "__init__", self.then(lambda _: self._patch_family(GradScaler)))
         patch(GradScaler, "load_state_dict", self._load_state)
         self._patch_family(GradScaler)
 
@@ -32,10 +32,6 @@ class TorchScalers(Integration):
                 patch(cls, name, hooks[name])
         for subclass in cls.__subclasses__():
             self._patch_family(subclass)
-
-    def _build(self, original: Call, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        self.guard.run_on_any_thread(self.part, self._patch_family, GradScaler)
 
     def _load_state(self, original: Call, scaler: Any, state_dict: Any) -> None:
         original(scaler, state_dict)

@@ -1,4 +1,4 @@
-"""torch's default process group, and the `join()` context for uneven inputs."""
+"""Follows torch's default process group, and the `join()` context for uneven inputs."""
 
 import os
 import sys

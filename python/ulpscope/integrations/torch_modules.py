@@ -1,4 +1,4 @@
-"""torch's module calls and backward."""
+"""Follows torch's module calls and backward."""
 
 import sys
 import traceback

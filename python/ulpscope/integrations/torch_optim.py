@@ -1,4 +1,4 @@
-"""torch's optimizers, and gradient clipping."""
+"""Follows torch's optimizers, and gradient clipping."""
 
 import itertools
 import sys

@@ -1,4 +1,4 @@
-"""`torch.save` and `torch.load`, state dicts, and casts of whole models."""
+"""Follows `torch.save` and `torch.load`, state dicts, and casts of whole models."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,15 +1,14 @@
-"""torchft's quorums, failed commits and heals.
+"""Records torchft's quorums, failed commits and heals.
 
 Its structured logs name no members and no heal, so this listens to the manager itself.
 """
 
 import os
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from ..core.gaps import describe
-from ..core.patching import Call, patch
+from ..core.patching import Call
 from ..core.private_names import Feature
 from .integration import Integration
 
@@ -17,7 +16,7 @@ _QUORUMS = Feature("torchft's quorums", "Changes of torchft's quorum are not rec
 
 
 class _QuorumClient:
-    """The manager's client, whose own methods are native and cannot be replaced."""
+    """Wraps the manager's client, whose own methods are native and cannot be replaced."""
 
     def __init__(self, client: Any, on_quorum: Callable[[Any], None]) -> None:
         self._client = client
@@ -42,24 +41,15 @@ class Torchft(Integration):
         self._quorum_id: int | None = None
         self._donor: str | None = None
         self._failed_commits = 0
-        self.when_imported("torchft.manager", self._patch_manager)
-        self.when_imported("torchft.local_sgd", self._patch_local)
+        manager = "torchft.manager"
+        self.patch_later(manager, "Manager.__init__", self.then(self._join))
+        self.patch_later(manager, "Manager.should_commit", self._vote)
+        self.patch_later(manager, "Manager._apply_pending_state_dict", self.then(self._healed))
+        for trainer in ("LocalSGD", "DiLoCo"):
+            self.patch_later("torchft.local_sgd", f"{trainer}.__init__", self._build_local)
 
     def _run(self, work: Call, *args: Any) -> None:
         self.guard.run_on_any_thread(self.part, work, *args)
-
-    def _patch_manager(self, module: ModuleType) -> None:
-        patch(module.Manager, "__init__", self._build)
-        patch(module.Manager, "should_commit", self._vote)
-        patch(module.Manager, "_apply_pending_state_dict", self._heal)
-
-    def _patch_local(self, module: ModuleType) -> None:
-        for trainer in (module.LocalSGD, module.DiLoCo):
-            patch(trainer, "__init__", self._build_local)
-
-    def _build(self, original: Call, manager: Any, *args: Any, **kwargs: Any) -> None:
-        original(manager, *args, **kwargs)
-        self._run(self._join, manager)
 
     def _build_local(self, original: Call, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -87,11 +77,6 @@ class Torchft(Integration):
                 self._log.emit("quorum", **fields)
             self._replicas.check_next_update()
 
-    def _heal(self, original: Call, manager: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(manager, *args, **kwargs)
-        self._run(self._healed, manager)
-        return result
-
     def _healed(self, manager: Any) -> None:
         if not manager.errored():
             self.probe.checkpoints.healed(manager.current_step(), "torchft", self._donor)
@@ -112,5 +97,5 @@ class Torchft(Integration):
             self._log.emit("commitFailed", step=manager.current_step(), error=error)
 
     def _is_worth_recording(self) -> bool:
-        """A job that is short of replicas fails to commit, and forms a new quorum, on every try."""
+        """Limits the events, since a job that is short of replicas fails on every try."""
         return self._failed_commits < 16 or self._failed_commits.bit_count() == 1

@@ -1,4 +1,4 @@
-"""transformers' Trainer."""
+"""Reads the step number from a checkpoint of transformers' Trainer."""
 
 import contextlib
 import json
@@ -15,10 +15,7 @@ class Transformers(Integration):
 
     def saved_step(self, parts: list[Mapping[Any, Any]], path: str | None) -> object:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            return (
-                path
-                and json.loads(Path(path).with_name("trainer_state.json").read_bytes())[
-                    "global_step"
-                ]
-            )
+            if path:
+                state = json.loads(Path(path).with_name("trainer_state.json").read_bytes())
+                return state["global_step"]
         return None

@@ -177,10 +177,8 @@ class Reach:
         if not entry.is_new:
             self._save_attributes(table, access)
             if id(owner) not in self.shared and self._host.keeps_state(owner):
-                for part in (
-                    table,
-                    *(it for it in table.values() if type(it) in (list, dict, set)),
-                ):
+                containers = (it for it in table.values() if type(it) in (list, dict, set))
+                for part in (table, *containers):
                     self._journal.save_items(part)
         if type(owner) is _CACHED_FUNCTION:
             self.cached_code.add(getattr(table.get("__wrapped__"), "__code__", None))

@@ -15,9 +15,9 @@ from ..core.log import Json
 from .experts import GroupedProduct
 from .float8 import recipe_of, stored_values
 from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map, product_behind
-from .measure import Reading, dtype_name, on_gradient, unseen, values_of
+from .measure import Reading, backward_hook, dtype_name, on_gradient, unseen, values_of
 from .nested import floats_in, numbered
-from .operations import Finisher, OperationWatch, plain_name
+from .operations import Finisher, OperationWatch, autocast_dtype, plain_name
 from .optimizers import Optimizers
 from .safetensors import safetensors_bytes
 
@@ -33,7 +33,7 @@ class _Call:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     maps: list[LinearMap] = field(default_factory=list)
-    autocast: str | None = None
+    autocast: torch.dtype | None = None
     # Set when the call turned finite inputs into a non-finite output.
     failing_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
 
@@ -54,12 +54,11 @@ class _Call:
         shape = None if source is output else output.shape
 
         def add_gradient(gradient: Tensor | None) -> None:
-            # It runs inside the user's backward, so it must not raise.
-            with contextlib.suppress(Exception), unseen(gradient):
-                if gradient is not None:
+            if gradient is not None:
+                with unseen(gradient):
                     self.add("output.grad", gradient.reshape(shape) if shape else gradient)
 
-        on_gradient(source, add_gradient)
+        on_gradient(source, backward_hook(add_gradient))
 
     def is_finite(self, stem: str) -> bool:
         named = [t for name, t in self.tensors.items() if name.startswith(stem)]
@@ -111,7 +110,7 @@ class Capture:
                 call.follow(first, product_behind(first) if is_linear(module) else first)
             inputs = floats_in((args, kwargs))
             if is_linear(module) and inputs and outputs:
-                call.autocast = _autocast_of(inputs[0])
+                call.autocast = autocast_dtype(inputs[0].device.type)
                 if found := linear_map(module, inputs[0], outputs[0]):
                     call.maps.append(found)
 
@@ -179,17 +178,10 @@ class Capture:
             "class": type(self.layer).__name__,
             "isLinear": isinstance(self.layer, torch.nn.Linear),
             "recipe": recipe_of(self.layer),
-            "autocast": call.autocast,
+            "autocast": call.autocast and dtype_name(call.autocast),
             "maps": [found.to_json(f"product.{index}") for index, found in enumerate(call.maps)],
         }
         return {key: value for key, value in described.items() if value is not None}
-
-
-def _autocast_of(tensor: Tensor) -> str | None:
-    device = tensor.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return dtype_name(torch.get_autocast_dtype(device))
-    return None
 
 
 def _add_all(call: _Call, stem: str, tensors: list[Tensor], first: int = 0) -> None:

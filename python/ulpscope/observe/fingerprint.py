@@ -104,11 +104,16 @@ def difference(copy: Fingerprint, original: Fingerprint) -> Difference | None:
     return "other"
 
 
-def common_rounding(differences: list[Difference]) -> Narrow | None:
-    """Returns the dtype that explains all differences. bfloat16's fraction fits float16's too."""
-    if not differences or "other" in differences:
-        return None
-    return "float16" if "float16" in differences else "bfloat16"
+def compare(
+    own: Mapping[str, Fingerprint], other: Mapping[str, Fingerprint]
+) -> tuple[list[str], int, Narrow | None]:
+    """Returns the names that differ, how many were compared, and the rounding that explains all."""
+    names = [name for name, value in own.items() if other.get(name, value) != value]
+    found = {difference(own[name], other[name]) for name in names}
+    # bfloat16's fraction fits float16's too.
+    rounded: Narrow = "float16" if "float16" in found else "bfloat16"
+    is_rounding = found and "other" not in found
+    return names, len(own.keys() & other.keys()), rounded if is_rounding else None
 
 
 def relative_gap(one: Fingerprint, other: Fingerprint) -> float:

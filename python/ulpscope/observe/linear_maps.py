@@ -3,7 +3,6 @@
 A map takes X [tokens, inputs] through W [outputs, inputs], and gets G [tokens, outputs] back.
 """
 
-import contextlib
 import itertools
 from typing import Any
 
@@ -11,14 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..core.frameworks import has_class
 from ..core.log import Json
 from .experts import GroupedProduct, group_sizes
 from .float8 import stored_values
 from .history import json_float
-from .measure import on_gradient, unseen, values_of
+from .measure import backward_hook, on_gradient, unseen, values_of
 
 MAX_VALUES = 1 << 24  # in one tensor: a 4096 x 4096 weight goes whole
 _RUN = 128  # rows are sampled in runs, so that every block recipe sees real blocks
+# transformers' Conv1D, of GPT-2, is a linear layer that stores [inputs, outputs].
+_TRANSPOSED = ("Conv1D",)
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
 
 
@@ -50,7 +52,7 @@ class LinearMap:
 
     def follow(self, output: Tensor) -> None:
         if output.grad_fn is not None:
-            on_gradient(output, self._add_gradient)
+            on_gradient(output, backward_hook(self._add_gradient))
 
     def to_json(self, prefix: str) -> Json:
         described: Json = {
@@ -74,7 +76,7 @@ class LinearMap:
         return described
 
     def _add_gradient(self, gradient: Tensor | None) -> None:
-        with contextlib.suppress(Exception), unseen():  # it runs inside the user's backward
+        with unseen():
             if gradient is not None and (values := _readable(gradient)) is not None:
                 values = values.reshape(-1, self._outputs)
                 rows, columns = self._rows.to(values.device), self._columns.to(values.device)
@@ -88,12 +90,7 @@ class LinearMap:
 
 
 def is_linear(layer: Module) -> bool:
-    return isinstance(layer, torch.nn.Linear) or _is_transposed(layer)
-
-
-def _is_transposed(layer: Module) -> bool:
-    """transformers' Conv1D, of GPT-2, is a linear layer that stores [inputs, outputs]."""
-    return any(cls.__name__ == "Conv1D" for cls in type(layer).__mro__)
+    return isinstance(layer, torch.nn.Linear) or has_class(layer, _TRANSPOSED)
 
 
 def product_behind(output: Tensor) -> Tensor:
@@ -116,7 +113,7 @@ def linear_map(layer: Module, x: Tensor, output: Tensor) -> LinearMap | None:
         values, weights = _readable(x), None if weight is None else _readable(weight)
         if values is None or weights is None or weights.ndim != 2 or values.ndim == 0:
             return None
-        transposed = _is_transposed(layer)
+        transposed = has_class(layer, _TRANSPOSED)
         shape = weights.shape if transposed else weights.shape[::-1]
         if tuple(shape) != (values.shape[-1], output.shape[-1]):
             return None

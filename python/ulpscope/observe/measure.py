@@ -43,6 +43,16 @@ def on_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> Remova
     return handle
 
 
+def backward_hook(work: Callable[..., object], *bound: object) -> Callable[..., None]:
+    """Makes a hook that never raises, since an error in the user's backward would end the job."""
+
+    def hook(*args: object) -> None:
+        with contextlib.suppress(Exception):
+            work(*bound, *args)
+
+    return hook
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

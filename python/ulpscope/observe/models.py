@@ -44,7 +44,7 @@ def class_name(module: Module) -> str:
 
 
 def layers_of(module: Module) -> Iterator[tuple[str, Module]]:
-    """As `named_modules()`, with the wrappers left out."""
+    """Yields what `named_modules()` does, without the wrappers."""
     seen = set()
     waiting = [("", module)]
     while waiting:
@@ -61,7 +61,7 @@ def join(path: str, name: str) -> str:
 
 
 class LayerStates:
-    """The layers of a module at one moment. It is made with no line of Python for each layer."""
+    """Records the modes and buffers of a module's layers, with no Python for each layer."""
 
     def __init__(self, ids: list[int], layers: list[Any]) -> None:
         self.ids, self.layers = ids, layers  # The layers are weak proxies.
@@ -83,7 +83,7 @@ class Models:
         self.compiled: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def note_child(self, parent: Module, child: Module) -> None:
-        """A script may call only `model.encoder`, and its layers still take `model`'s names."""
+        """Records a layer's parent, so that a call of only `model.encoder` gets full names."""
         if id(parent) in self._labels:
             self._layer_lists.clear()
         elif (label := self._labels.get(id(child))) and label.module:
@@ -104,14 +104,11 @@ class Models:
             with contextlib.suppress(ReferenceError):  # A layer has been deleted.
                 return LayerStates(*cached)
         layers = list(module.modules())
-        self._layer_lists[module] = cached = (
-            list(map(id, layers)),
-            [weakref.proxy(it) for it in layers],
-        )
+        cached = self._layer_lists[module] = list(map(id, layers)), list(map(weakref.proxy, layers))
         return LayerStates(*cached)
 
     def find(self, module: Module) -> Frame | None:
-        """The label of a module that the script called. None if it is no part of any model."""
+        """Returns the label of a module that the script called, or None if it is in no model."""
         if is_compiled(module):
             self.compiled.update(module.children())
         module = unwrap(module)
@@ -162,7 +159,7 @@ class Models:
         return None if top is None else dict(layers_of(top)).get(path)
 
     def tensors(self) -> Iterator[tuple[Frame, torch.Tensor]]:
-        """Every parameter and buffer, labelled with its own name."""
+        """Yields every parameter and buffer, labelled with its own name."""
         for name, model in self.items():
             for path, layer in layers_of(model):
                 for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
@@ -170,7 +167,7 @@ class Models:
                         yield Frame(join(path, key), model=name, module=join(path, key)), tensor
 
     def stored_in(self, model: Module) -> Iterator[tuple[Frame, torch.Tensor, Role]]:
-        """The parameters and buffers of a model or of a part of one, as `tensors` labels them."""
+        """Yields the parameters and buffers of a model or a part of one, with their labels."""
         for layer in model.modules():
             owner = self.label(layer)
             tables: dict[Role, Any] = {"parameter": layer._parameters, "buffer": layer._buffers}
@@ -196,6 +193,6 @@ class Models:
         return chain[-1]
 
     def _free_name(self, stem: str) -> str:
-        """A model built again after its predecessor was dropped takes over the name."""
+        """Returns an unused name. That of a model which has been freed is used again."""
         names = itertools.chain([stem], (f"{stem} {n}" for n in itertools.count(2)))
         return next(name for name in names if name not in self._models)

@@ -38,9 +38,8 @@ class OperationWatch(TorchFunctionMode):
             return func(*args, **kwargs)
         if is_being_recorded():
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "").partition(".")[
-            0
-        ]  # A traced graph calls `exp.default`.
+        # A traced graph calls `exp.default`.
+        name = getattr(func, "__name__", "").partition(".")[0]
         self.function = func
         finish = None if name in ("__get__", "__set__") else self._hook(name, args, kwargs)
         result = func(*args, **kwargs)
@@ -77,6 +76,11 @@ def is_being_recorded() -> bool:
 
 def is_capturing_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
 
 
 def _is_harmless(mode: object) -> bool:

@@ -1,6 +1,5 @@
 """Writes the safetensors format, since the trainer need not have that library, or NumPy."""
 
-import ctypes
 import json
 import struct
 from collections.abc import Mapping
@@ -33,13 +32,19 @@ def safetensors_bytes(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
     offset = 0
     for name, tensor in tensors.items():
         with unseen():
-            # A lazily conjugated or negated view has other values than its memory.
-            dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        span = [offset, offset + dense.nbytes]
-        dtype = SAFETENSORS_DTYPES[dense.dtype]
-        header[name] = {"dtype": dtype, "shape": list(dense.shape), "data_offsets": span}
-        data.append(ctypes.string_at(dense.data_ptr(), dense.nbytes))
-        offset += dense.nbytes
+            data.append(raw_bytes(tensor.detach()))
+        span = [offset, offset + len(data[-1])]
+        dtype = SAFETENSORS_DTYPES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": span}
+        offset = span[1]
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return b"".join([struct.pack("<Q", len(text)), text, *data])
+
+
+def raw_bytes(tensor: Tensor) -> bytearray:
+    """Copies the values in row-major order. A conjugated or negated view has others in memory."""
+    buffer = bytearray(tensor.numel() * tensor.element_size())
+    if buffer:
+        torch.frombuffer(buffer, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+    return buffer

@@ -1,4 +1,4 @@
-"""The check made on every step: loss, gradients and the last update's weights, in one sync."""
+"""Measures each step's loss and gradients, and the last update's weights, with one sync."""
 
 import itertools
 import math
@@ -37,7 +37,7 @@ UNMEASURED = Vitals(None, None, None, None, gradients_finite=True, skipped=False
 
 @dataclass(frozen=True)
 class UpdateAccount:
-    """What a framework says of an update that it scales, clips and skips in its own way."""
+    """Holds a framework's figures for an update that it scales, clips and skips itself."""
 
     framework: str
     grad_norm: float | None  # before clipping, and over all shards
@@ -64,13 +64,13 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
         for tensor in () if groups else tensors:
             if (values := values_of(tensor.coalesce() if tensor.is_sparse else tensor)) is not None:
                 groups[values.device, values.dtype].append(values)
-        return [
-            torch.stack(
-                foreach_norm(_host_pieces(group) if device.type == "cpu" else group, 2, wide)
-            )
-            for (device, dtype), group in groups.items()
-            if dtype.is_floating_point and (wide := torch.promote_types(dtype, torch.float32))
-        ]
+        found = []
+        for (device, dtype), group in groups.items():
+            if dtype.is_floating_point:
+                pieces = _host_pieces(group) if device.type == "cpu" else group
+                wide = torch.promote_types(dtype, torch.float32)
+                found.append(torch.stack(foreach_norm(pieces, 2, wide)))
+        return found
 
 
 def _host_pieces(tensors: list[Tensor]) -> list[Tensor]:
@@ -85,10 +85,10 @@ def _host_pieces(tensors: list[Tensor]) -> list[Tensor]:
     for shape, alike in by_shape.items():
         if shape and (count := _JOINED_VALUES // max(shape.numel(), 1) - 1) > 0:
             pieces += [torch.cat(alike[at : at + count]) for at in range(0, len(alike), count)]
+        elif alike[0].element_size() > 2:
+            pieces += alike
         else:
-            pieces += (
-                alike if alike[0].element_size() > 2 else itertools.chain(*map(pieces_of, alike))
-            )
+            pieces += itertools.chain(*map(pieces_of, alike))
     return pieces
 
 
@@ -100,14 +100,8 @@ def fetch(*groups: Sequence[Tensor]) -> list[list[float]]:
             by_device[tensor.device].append(tensor.reshape(-1))
         # `cat` gives the widest of the dtypes, which holds all of their values.
         numbers = {device: iter(torch.cat(parts).tolist()) for device, parts in by_device.items()}
-        return [
-            [
-                it
-                for tensor in group
-                for it in itertools.islice(numbers[tensor.device], tensor.numel())
-            ]
-            for group in groups
-        ]
+        parts = ((itertools.islice(numbers[t.device], t.numel()) for t in it) for it in groups)
+        return [list(itertools.chain.from_iterable(group)) for group in parts]
 
 
 def take_vitals(
@@ -117,18 +111,12 @@ def take_vitals(
     clips: Sequence[Clip],
     also: Sequence[Tensor],
 ) -> tuple[Vitals, list[float]]:
-    """The step's vitals, and the values of `also`, which ride on the same sync."""
+    """Returns the step's vitals, and the values of `also`, which are read in the same sync."""
     gradients = [it for parameter in parameters_of(optimizer) if (it := parameter.grad) is not None]
     flags = found_inf_flags(scaler, optimizer) if scaler else None
     clip_norms = [clip.norm for clip in clips]
-    loss, sizes, clipped, scales, found, extra = fetch(
-        losses,
-        norms(gradients),
-        clip_norms,
-        [scale_of(scaler)] if scaler else [],
-        flags or [],
-        also,
-    )
+    groups = (losses, norms(gradients), clip_norms, [scale_of(scaler)] if scaler else [])
+    loss, sizes, clipped, scales, found, extra = fetch(*groups, flags or [], also)
     norm = math.hypot(*sizes) if not any(map(math.isnan, sizes)) else math.nan
     if math.isinf(norm) and all_finite(gradients):
         norm = math.hypot(*map(_wide_norm, gradients))  # only the sum of squares overflowed
@@ -138,12 +126,11 @@ def take_vitals(
     inverse = 1.0 if scale is None else 1 / scale if scale else math.nan
     # The gradients may or may not still hold the scale.
     is_unknown = scaler is not None and bool(SCALER.missing)
+    has_clip = len(clips) == 1 and not is_unknown
     vitals = Vitals(
         loss=sum(loss) if loss else None,
         grad_norm=norm * (inverse if flags is None else 1) if sizes and not is_unknown else None,
-        unclipped_grad_norm=clipped[0] * (inverse if clips[0].scaled else 1)
-        if len(clips) == 1 and not is_unknown
-        else None,
+        unclipped_grad_norm=clipped[0] * (inverse if clips[0].scaled else 1) if has_clip else None,
         loss_scale=scale,
         gradients_finite=finite,
         skipped=scaler is not None and (any(found) if flags is not None else not finite),

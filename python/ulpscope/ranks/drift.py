@@ -22,7 +22,7 @@ _NARROW: tuple[Narrow, ...] = ("bfloat16", "float16")
 
 
 @dataclass
-class _Unverified:
+class Unverified:
     recovery: Recovery
     step: int
     prints: Fingerprints
@@ -33,16 +33,13 @@ class Drift:
         self._averaging = averaging
         self._findings = context.findings
         self._log = context.log
-        self.unverified: _Unverified | None = None  # a recovery that awaits its comparison
+        self.unverified: Unverified | None = None  # a recovery that awaits its comparison
         self._agreed_at: int | None = None  # a step, before its update
         self._agreements = 0
         self._finding: Finding | None = None  # while the replicas differ
         # Peers that report their own mismatch. Later updates would hide which side caused it.
         self._outliers: set[Member] = set()
         self._local_mismatch: tuple[Mismatch, Comparison, MissedAveraging] | None = None
-
-    def recovered(self, recovery: Recovery, step: int, prints: Fingerprints) -> None:
-        self.unverified = _Unverified(recovery, step, prints)
 
     def judge(self, comparison: Comparison, order: list[Member], site: Stack) -> None:
         own, peers, step = comparison.own, comparison.peers, comparison.step
@@ -90,7 +87,7 @@ class Drift:
             Verification(pending.step, after, "replicas", "unverified", message).emit(self._log)
 
     def _agreed(
-        self, comparison: Comparison, pending: _Unverified | None, outliers: list[Fingerprints]
+        self, comparison: Comparison, pending: Unverified | None, outliers: list[Fingerprints]
     ) -> None:
         own, step = comparison.own, comparison.step
         # Only a comparison that includes the optimizer's state can clear a finding.
@@ -112,7 +109,7 @@ class Drift:
                 self.unverified = None
 
     def _verify(
-        self, pending: _Unverified, found: Mismatch, message: str, finding: Finding | None
+        self, pending: Unverified, found: Mismatch, message: str, finding: Finding | None
     ) -> None:
         self.unverified = None
         step, after = pending.step, pending.recovery.kind
@@ -155,7 +152,7 @@ class Drift:
 
 
 def _badly_recovered(
-    found: Mismatch, comparison: Comparison, pending: _Unverified, site: Stack
+    found: Mismatch, comparison: Comparison, pending: Unverified, site: Stack
 ) -> Finding:
     own, after = comparison.own, f"After the {pending.recovery.kind},"
     fix = "Restore every replica from the same step, with its optimizer state."
@@ -170,7 +167,7 @@ def _badly_recovered(
     return blame_parameters(found.names, Finding(explanation, "checkpoint", pending.step, stack))
 
 
-def _rounding(found: Mismatch, pending: _Unverified) -> Narrow | None:
+def _rounding(found: Mismatch, pending: Unverified) -> Narrow | None:
     """Returns the dtype that a recovery rounded the weights to, if any.
 
     Updates hide the rounding, so a late comparison uses the weights as they were loaded.

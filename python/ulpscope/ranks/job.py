@@ -39,7 +39,7 @@ class Ranks(Listener):
         super().__init__(context)
         self._debugger = debugger
         self._folder = folder
-        self._layout = Layout(context.models, context.optimizers)
+        self._layout = Layout(context)
         self.replicas = Replicas(context, self._layout)
         self.group: PeerGroup | None = None
         self.spread: Spread | None = None
@@ -123,7 +123,7 @@ class Ranks(Listener):
         stops = GroupStops(group, LaggingRank(self.context.log), self._may_stop_alone)
         self.group = self.replicas.group = group
         self._debugger.coordinator = self._stops = stops
-        self.spread = Spread(group, self._layout, gaps, self._folder.process, stops.expect_stop)
+        self.spread = Spread(group, self._layout, self._folder.process, stops.expect_stop)
         self.is_active = self.replicas.is_active = True
         self._is_described = False
         pollers = [group, stops, self.replicas, *filter(None, [self._mirror])]

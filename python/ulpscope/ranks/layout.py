@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 from ..core import frameworks
 from ..core.frameworks import Framework
 from ..observe.measure import unseen
-from ..observe.models import Models, is_sharded
-from ..observe.optimizers import Optimizers, parameters_of
+from ..observe.models import is_sharded
+from ..observe.optimizers import parameters_of
 from ..observe.trained import trained_weights
+from ..step.context import Context
 
 
 @dataclass
@@ -28,13 +29,12 @@ class Replicated:
 
 
 class Layout:
-    def __init__(self, models: Models, optimizers: Optimizers) -> None:
-        self.models = models
-        self.optimizers = optimizers
+    def __init__(self, context: Context) -> None:
+        self.context = context
 
     @property
     def is_sharded(self) -> bool:
-        return any(is_sharded(model) for _, model in self.models.items())
+        return any(is_sharded(model) for _, model in self.context.models.items())
 
     @property
     def is_data_parallel(self) -> bool:
@@ -52,7 +52,7 @@ class Layout:
     def gradient_sharers(self) -> tuple[int, ...] | None:
         """Returns the ranks whose shards make up the model, if they are the same for all of it."""
         lines = set()
-        for parameter in trained_weights(self.models, self.optimizers).values():
+        for parameter in trained_weights(self.context.models, self.context.optimizers).values():
             placements = getattr(parameter, "placements", ())
             split = [index for index, it in enumerate(placements) if not it.is_replicate()]
             lines.add(ranks_along(parameter, split[0]) if len(split) == 1 else None)

@@ -17,7 +17,7 @@ from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import Recovery, Update
 from .averaging import Averaging
-from .drift import Drift
+from .drift import Drift, Unverified
 from .exchange import REFERENCES, Comparison, Exchange, Fingerprints
 from .groups import ElasticGroup, PeerGroup, WorldGroup, rank_member
 from .layout import Layout
@@ -111,7 +111,7 @@ class Replicas(Listener):
                 {name: prints[name] for name in state if name in prints} if with_state else None,
             )
             if recovery:
-                drift.recovered(recovery, step, own)
+                drift.unverified = Unverified(recovery, step, own)
             exchange.offer(Comparison(group.ticks.now, step, own))
         self._budget.spend(clock.timer() - started + _SECONDS_PER_EXCHANGE)
 

@@ -8,7 +8,6 @@ from typing import Literal
 from ..core import kinds
 from ..core.findings import Explanation, Finding, Phase
 from ..core.frameworks import IN_USE
-from ..core.gaps import Gaps
 from ..step.step import Update
 from .groups import PeerGroup, WorldGroup, default_store
 from .layout import Layout
@@ -22,16 +21,10 @@ _KEPT_KEYS = 64
 
 class Spread:
     def __init__(
-        self,
-        group: PeerGroup,
-        layout: Layout,
-        gaps: Gaps,
-        process: str,
-        expect_stop: Callable[[str], None],
+        self, group: PeerGroup, layout: Layout, process: str, expect_stop: Callable[[str], None]
     ) -> None:
         self._group = group
         self._layout = layout
-        self._gaps = gaps
         self._process = process
         self._expect_stop = expect_stop
         self._update_name: str | None = None  # this update's name in the store, if it has failed
@@ -60,7 +53,7 @@ class Spread:
             self._group.wait_at(f"failed-{name}", timeout=_SKIP_WAIT_SECONDS)
         if self._group.store.get(f"alarm-{name}"):
             self._expect_stop(name)
-            self._gaps.attempt("replaying a sharded model", self._gather_weights)
+            self._layout.context.gaps.attempt("replaying a sharded model", self._gather_weights)
 
     def remote_finding(self, own: Finding, update: Update, *, is_local: bool) -> Finding | None:
         """Returns the finding to report instead of `own`, if the fault began on another rank.

@@ -1,6 +1,7 @@
 """Key-value stores that the ranks share: a folder, or torch's TCPStore.
 
-No call waits for another rank, and none raises. A write that fails is dropped.
+No call waits for another rank, and none raises. A write that fails is dropped, and `get` returns
+None for an absent key. Each member must `arrive` at a barrier at most once.
 """
 
 import contextlib
@@ -10,25 +11,9 @@ import os
 import shutil
 import threading
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-
-
-class Store(Protocol):
-    def put(self, key: str, value: Any) -> None: ...
-
-    def get(self, key: str) -> Any:
-        """Returns None if the key is absent."""
-
-    def remove(self, key: str) -> None: ...
-
-    def arrive(self, barrier: str, member: str) -> None:
-        """Counts a member in at a barrier. Each member must call it at most once."""
-
-    def arrivals(self, barrier: str) -> int: ...
-
-    def discard_barrier(self, barrier: str) -> None: ...
 
 
 class FolderStore:
@@ -126,3 +111,6 @@ class TcpStore:
         except RuntimeError:  # its server has gone, and torch would log every further attempt
             self.close()
             return None
+
+
+Store = FolderStore | TcpStore

@@ -47,7 +47,7 @@ class Ticks:
         """Whether every update follows a collective of all ranks, so that none can run ahead."""
         if self._managers_step:
             return False  # a replica may be left out of any step
-        return any(map(self._holds_joint_weights, self._layout.optimizers.built()))
+        return any(map(self._holds_joint_weights, self._layout.context.optimizers.built()))
 
     def count(self, update: Update) -> None:
         optimizer = update.optimizer

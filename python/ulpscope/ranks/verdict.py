@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..observe.fingerprint import Fingerprint, Narrow, common_rounding, difference, relative_gap
+from ..observe.fingerprint import Narrow, compare, relative_gap
 from .exchange import Fingerprints
 from .groups import Member
 
@@ -18,13 +18,16 @@ class Mismatch:
 
 
 def mismatch(own: Fingerprints, peer: Fingerprints) -> Mismatch | None:
-    weights, weights_compared = _differing(own.weights, peer.weights)
-    states, states_compared = _differing(own.state or {}, peer.state or {})
-    differing, compared = weights or states, weights_compared + states_compared
-    if differing:
-        kinds = [difference(*pair) or "other" for pair in differing.values()]
-        gap = relative_gap(*next(iter(differing.values())))
-        return Mismatch(peer, [*weights, *states], compared, common_rounding(kinds), gap)
+    own_state, peer_state = own.state or {}, peer.state or {}
+    weights, weights_compared, weights_rounded = compare(own.weights, peer.weights)
+    states, states_compared, states_rounded = compare(own_state, peer_state)
+    compared = weights_compared + states_compared
+    if weights:
+        gap = relative_gap(own.weights[weights[0]], peer.weights[weights[0]])
+        return Mismatch(peer, [*weights, *states], compared, weights_rounded, gap)
+    if states:
+        gap = relative_gap(own_state[states[0]], peer_state[states[0]])
+        return Mismatch(peer, states, compared, states_rounded, gap)
     # A part of the state may be missing by design, where the optimizer is sharded.
     if own.state == {} and peer.state and (own.has_recovered or peer.has_recovered):
         return Mismatch(peer, list(peer.state), compared, None, 0.0, lacks_state=True)
@@ -57,11 +60,3 @@ def own_mismatch(
         return found[0] if own.has_recovered else None
     is_earlier = own.owner in order and peer.owner in order[order.index(own.owner) :]
     return None if is_earlier else found[0]
-
-
-def _differing(
-    own: dict[str, Fingerprint], other: dict[str, Fingerprint]
-) -> tuple[dict[str, tuple[Fingerprint, Fingerprint]], int]:
-    """Returns the pairs that differ, by name, and how many were compared."""
-    pairs = {name: (value, other[name]) for name, value in own.items() if name in other}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}, len(pairs)

@@ -53,9 +53,8 @@ class ChangingAttributes:
                     items = value if is_list else [value]
                     storages = (storage_of(it) for it in items if type(it) is Tensor)
                     size = sum(it.nbytes() for it in storages if it is not None)
-                    if set(map(type, items)) <= {Tensor, *_SCALARS} and may_keep(
-                        total + size, device
-                    ):
+                    is_plain = set(map(type, items)) <= {Tensor, *_SCALARS}
+                    if is_plain and may_keep(total + size, device):
                         total += size
                         kept = [it.detach() if type(it) is Tensor else it for it in items]
                         found[key][name] = type(value)(kept) if is_list else kept[0]

@@ -6,9 +6,10 @@ import torch
 
 from ..core import kinds
 from ..core.findings import Explanation, Finding
+from ..core.frames import place_of
 from ..core.log import Json
 from ..observe.measure import Reading, dtype_name
-from .provenance import NORMALISING, POLES, Blame, Operation, Value, hits_zero, is_singular
+from .provenance import NORMALISING, POLES, Blame, Operation, Value
 
 _DOMAINS = {
     "sqrt": "a negative number",
@@ -49,7 +50,7 @@ def finding_for(found: Blame, step: int) -> Finding:
         op=operation.node or operation.name,
         evidence=_evidence(found, operation),
     )
-    if (guard := operation.flushed_eps) and hits_zero(operation):
+    if (guard := operation.flushed_eps) and operation.hits_zero:
         message = f"{finding.explanation.message} Its epsilon of {guard.eps:g} is zero in float16."
         finding.explanation = Explanation(finding.kind, message, kinds.FLUSHED_EPS.fix)
         warning = Explanation(kinds.FLUSHED_EPS, message)
@@ -70,7 +71,7 @@ def _explain(found: Blame, operation: Operation) -> Explanation:
             kinds.NON_FINITE_CONSTANT,
             f"{_subject(operation)} writes {_kind(result)} on purpose, and nothing removes it.",
         )
-    if operation.node and is_singular(operation):
+    if operation.node and operation.is_singular:
         return Explanation(
             kinds.SINGULAR_GRADIENT,
             f"{_subject(operation)} is {_kind(result)}, although its forward value passed: the "
@@ -96,7 +97,7 @@ def _from_outside(found: Blame, operation: Operation) -> Explanation:
 
 
 def _unseen(operation: Operation, result: Reading) -> Explanation:
-    holds, dtype, where = _kind(result), dtype_name(result.dtype), _where(operation)
+    holds, dtype, where = _kind(result), dtype_name(result.dtype), place_of(operation.stack)
     if operation.unseen == "collective":
         message = f"The {operation.name} in {where} gave {holds}, although this rank sent none."
         return Explanation(kinds.NON_FINITE, message, "Look at the other ranks' findings and logs.")
@@ -137,9 +138,9 @@ def _invalid(operation: Operation, result: Reading) -> Explanation | None:
         return Explanation(kinds.INVALID_OPERATION, message, fix)
     if name in _DOMAINS and could_be_negative and (result.has_nan or name not in POLES):
         what = f"got {_DOMAINS[name]}"
-    elif hits_zero(operation) and name.startswith("log"):
+    elif operation.hits_zero and name.startswith("log"):
         what = "took the log of 0"
-    elif hits_zero(operation) and name != "sqrt":
+    elif operation.hits_zero and name != "sqrt":
         what = "computed 0/0" if result.has_nan else "divided by zero"
     elif result.has_nan and name.startswith(_MAY_DIVIDE_BY_COUNT):
         return Explanation(
@@ -207,12 +208,7 @@ def _subject(operation: Operation, *, capital: bool = True) -> str:
         what = f"gradient of {name}"
     else:
         what = _COMMON_NAMES.get(operation.name, f"{operation.name} operation")
-    return f"{'The' if capital else 'the'} {what} in {_where(operation)}"
-
-
-def _where(operation: Operation) -> str:
-    top = operation.stack[0] if operation.stack else None
-    return top.name if top and top.model else "the loss code"
+    return f"{'The' if capital else 'the'} {what} in {place_of(operation.stack)}"
 
 
 def _kind(reading: Reading) -> str:

@@ -5,8 +5,8 @@ is made, on its device. The readings come to the host only if the step fails.
 """
 
 import bisect
-import contextlib
 import dataclasses
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -17,22 +17,12 @@ from torch import Tensor
 
 from ..core.frames import Frame, Stack
 from ..core.torch_internals import FUNCTION_MODES, next_node_number
-from ..observe.measure import Reading, contents_of, resolve
+from ..observe.measure import Reading, backward_hook, contents_of, resolve
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import script_stack
 from .guards import FlushedGuards
-from .provenance import (
-    ABSORBERS,
-    POLES,
-    ByStorage,
-    Operation,
-    Value,
-    is_singular,
-    new_operation,
-    read_nearest_zero,
-    shares_memory,
-)
+from .provenance import POLES, ByStorage, Operation, Value, absorbed_by, read_pole, shares_memory
 from .unseen_writes import COLLECTIVES, HANDS_OUT_MEMORY, UnseenWrites
 
 _LEAF_NODE = 2**64 - 1  # the sequence number of a node that accumulates into `.grad`
@@ -54,7 +44,9 @@ class LiveTrace:
         self._limit = limit
         self._is_inside_model = is_inside_model
         self._values: ByStorage[Value | Callable[[Tensor], Value]] = ByStorage()
-        self._unseen = UnseenWrites(_weakly(self.value_of), stack)
+        # By a weak proxy, so that a finished trace is freed without the garbage collector.
+        value_of = functools.partial(LiveTrace.value_of, weakref.proxy(self))
+        self._unseen = UnseenWrites(value_of, stack)
         self._guards = FlushedGuards()
         self._operations: list[Operation] = []
         # Autograd numbers its nodes in order, so these bounds map a node to its operation.
@@ -87,7 +79,7 @@ class LiveTrace:
     def has_steep_operation(self) -> bool:
         """Whether the derivative of any operation may have been infinite."""
         resolve(it.nearest_zero for it in self._operations if it.nearest_zero)
-        return any(map(is_singular, self._operations))
+        return any(it.is_singular for it in self._operations)
 
     def came_from(self, tensor: Tensor, read: Callable[[Tensor], Value]) -> None:
         """Sets a tensor's origin. `read` runs only on first use, which saves a pass over logits."""
@@ -176,7 +168,7 @@ class LiveTrace:
         tensors = floats_in((args, kwargs))
 
         def read_operands() -> tuple[list[Value], Reading | None]:
-            return [self.value_of(tensor) for tensor in tensors], read_nearest_zero(name, args)
+            return [self.value_of(tensor) for tensor in tensors], read_pole(name, args)
 
         before = read_operands() if in_place else None
         first_node = next_node_number()
@@ -186,7 +178,7 @@ class LiveTrace:
             if not results:
                 return
             arguments = (*args, *kwargs.values())
-            operation = new_operation(name, self._stack(), arguments)
+            operation = Operation.of(name, self._stack(), arguments)
             operation.flushed_eps = self._guards.follow(name, arguments, result, self._stack)
             self._operations.append(operation)
             self._nodes_before.append(first_node)
@@ -194,7 +186,7 @@ class LiveTrace:
             made = [tensor for tensor in results if in_place or not shares_memory(tensor, tensors)]
             if made:
                 operation.operands, operation.nearest_zero = before or read_operands()
-            hidden = ABSORBERS[name](args) if name in ABSORBERS and name != "clamp" else None
+            hidden = absorbed_by(name, args) if name != "clamp" else None
             for tensor, operand in zip(tensors, operation.operands, strict=False):
                 if tensor is hidden:
                     self.absorbed.append(Operation(name, operation.stack, [operand]))
@@ -230,8 +222,8 @@ class LiveTrace:
                 receivers = [receiver for receiver, _ in node.next_functions]
                 # Numbers and not nodes, or the hook would keep its own graph alive.
                 ours = [r._sequence_nr() if self._is_ours(r) else None for r in receivers]
-                hook = _node_hook(weakref.ref(self), node._sequence_nr(), node.name(), ours)
-                node.register_hook(hook)
+                bound = (weakref.proxy(self), node._sequence_nr(), node.name(), ours)
+                node.register_hook(backward_hook(LiveTrace._node_ran, *bound))
                 waiting += receivers
 
     def _is_ours(self, node: Any) -> bool:
@@ -257,27 +249,8 @@ class LiveTrace:
             operation = Operation(node, operation.stack, operands, node=node, unseen="compiled")
         for gradient, receiver in zip(sent, receivers, strict=False):
             if gradient is not None:
-                value = Value(Reading(contents_of(gradient)), operation)
-                (self.outgoing_gradients if receiver is None else self._arriving[receiver]).append(
-                    value
-                )
-
-
-def _node_hook(
-    reference: weakref.ref[LiveTrace], number: int, node: str, receivers: list[int | None]
-) -> Callable[[Any, Any], None]:
-    def hook(sent: Any, received: Any) -> None:
-        with contextlib.suppress(Exception):  # it runs inside the user's backward
-            if trace := reference():
-                trace._node_ran(number, node, receivers, sent, received)
-
-    return hook
-
-
-def _weakly(method: Callable[[Tensor], Value]) -> Callable[[Tensor], Value]:
-    """Wraps a method weakly, so that a finished trace is freed without the garbage collector."""
-    reference = weakref.WeakMethod(method)
-    return lambda tensor: reference()(tensor)  # type: ignore[misc]
+                values = self.outgoing_gradients if receiver is None else self._arriving[receiver]
+                values.append(Value(Reading(contents_of(gradient)), operation))
 
 
 def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:

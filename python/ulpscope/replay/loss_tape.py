@@ -111,9 +111,8 @@ class LossTape:
         if not isinstance(leaf, Tensor):
             return leaf
         with unseen(leaf):
-            self._is_missing_operations |= torch.is_grad_enabled() and self._depends_on_outputs(
-                leaf
-            )
+            if torch.is_grad_enabled() and self._depends_on_outputs(leaf):
+                self._is_missing_operations = True
             held = Held(leaf, leaf.detach(), leaf.numel() * leaf.element_size())
         if not may_keep(self._kept_bytes + held.bytes, leaf.device):
             held.release()

@@ -21,7 +21,7 @@ from ..isolation.barrier import Refused
 from ..observe.measure import unseen
 from ..observe.memory import release_host_memory, usage
 from ..observe.nested import tensors_in
-from .provenance import storage_of
+from .provenance import ByStorage, storage_of
 from .spill import Extent, SpillFile, bytes_of
 
 NO_ROOM = "it would have needed more memory than training itself has used"
@@ -46,9 +46,8 @@ class MemoryLimit:
         self._saved: deque[weakref.ref[_Saved]] = deque()  # oldest first, which backward needs last
         self._by_storage: weakref.WeakValueDictionary[int, _Saved] = weakref.WeakValueDictionary()
         self.keeps_spilled = True  # False where no backward is to follow
-        # Callbacks that save a tensor's metadata when it is spilled, and reattach it on loading.
-        self.tag_of: Callable[[Tensor], object] = lambda _: None
-        self.retag: Callable[[Tensor, Any], None] = lambda _tensor, _tag: None
+        # A tensor's entry here is saved when it is spilled, and put back when it is loaded.
+        self.tags: ByStorage[Any] = ByStorage()
 
     def before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         operands = list(tensors_in((args, kwargs)))
@@ -127,7 +126,7 @@ class MemoryLimit:
                 if self.keeps_spilled and saved.extent is None:
                     saved.extent = write_or_refuse(self._file, saved.data)
                 freed += saved.size
-                saved.tag, saved.data = self.tag_of(saved.data), None
+                saved.tag, saved.data = self.tags.get(saved.data), None
         return freed > 0
 
     def _load(self, saved: _Saved) -> Tensor:
@@ -138,7 +137,7 @@ class MemoryLimit:
             data = torch.empty(saved.size, dtype=torch.uint8, device=saved.device)
         self._file.read(saved.extent, data)
         if saved.tag is not None:
-            self.retag(data, saved.tag)
+            self.tags[data] = saved.tag
         return data
 
     def _result_bytes(

@@ -1,6 +1,5 @@
-"""One call of a model by the script, with what it takes to make the same call again."""
+"""Records one call of a model by the script, with all that is needed to replay it."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from torch.nn import Module
 
 from ..core.frames import Frame
 from ..core.torch_internals import REPLAYS, next_node_number
-from ..observe.measure import Reading, contents_of, on_gradient, unseen
+from ..observe.measure import Reading, backward_hook, contents_of, on_gradient, unseen
 from ..observe.models import LayerStates, is_compiled, unwrap
 from ..observe.source import script_stack
 from .ambient import CPU, RandomState, accelerators, autocast_state
@@ -53,7 +52,7 @@ class ModelCall:
         self.gradient_after: Reading | None = None  # of one weight, once its backward had run
         self.live: LiveTrace | None = None  # if its operations were followed as it ran
 
-        # What the last replay came to.
+        # The outcome of the last replay.
         self.failure: str | None = None  # why it could not be made
         self.error: str | None = None  # what the model raised, if that was why
         self.needs_force = False  # it could be made, but would leave a trace
@@ -84,6 +83,9 @@ class ModelCall:
     def module(self) -> Module | None:
         return self._module()
 
+    def layers(self) -> list[Module]:
+        return [] if (module := self.module) is None else list(module.modules())
+
     @property
     def held(self) -> list[Held]:
         return self._args.held + self._kwargs.held
@@ -102,19 +104,30 @@ class ModelCall:
         self._kwargs = KeptInputs(kwargs, self._find)
         trained = {index: t for index, t in enumerate(outputs) if t.grad_fn is not None}
         for index, tensor in trained.items():
-            on_gradient(tensor, _gradient_keeper(weakref.ref(self), index))
+            on_gradient(tensor, backward_hook(ModelCall._keep_gradient, weakref.proxy(self), index))
         size = sum(tensor.numel() * tensor.element_size() for tensor in trained.values())
         if not (may_keep(size, self.device) or REPLAYS.missing):
             self.tape = LossTape(trained)
         if not trained:
             self.frozen_outputs = [Reading(contents_of(tensor)) for tensor in outputs[:4]]
 
+    def _keep_gradient(self, index: int, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        self.had_backward = True
+        with unseen(gradient):
+            others = sum(_bytes(kept) for at, kept in self.gradients.items() if at != index)
+            if may_keep(others + _bytes(gradient), gradient.device):
+                self.gradients[index] = gradient.detach()
+            else:
+                self.unkept_gradients.add(index)
+
     def arguments(self, rebuild: Callable[[Held], object]) -> tuple[Any, Any]:
-        """The positional and keyword arguments, with `rebuild` applied to tensors and objects."""
+        """Returns the arguments and keywords, with `rebuild` applied to tensors and objects."""
         return self._args.rebuilt(rebuild), self._kwargs.rebuilt(rebuild)
 
     def release(self, *, only_objects: bool = False) -> None:
-        """Gives up what is large. The call can still be replayed while the script holds it."""
+        """Frees large inputs and gradients. A replay still works while the script holds them."""
         for held in self.held:
             if not (only_objects and isinstance(held, Argument)):
                 held.release()
@@ -125,27 +138,13 @@ class ModelCall:
 
 
 def _bytes(tensor: Tensor) -> int:
-    """The gradient of a sum is one value, expanded."""
+    """Returns the memory in use, which is small for an expanded tensor such as a sum's gradient."""
     storage, size = storage_of(tensor), tensor.numel() * tensor.element_size()
     return size if storage is None else min(size, storage.nbytes())
 
 
-def _gradient_keeper(reference: weakref.ref[ModelCall], index: int) -> Callable[[Any], None]:
-    def keep(gradient: Tensor | None) -> None:
-        with contextlib.suppress(Exception), unseen(gradient):  # it runs inside the user's backward
-            if (call := reference()) and gradient is not None:
-                call.had_backward = True
-                others = sum(_bytes(kept) for at, kept in call.gradients.items() if at != index)
-                if may_keep(others + _bytes(gradient), gradient.device):
-                    call.gradients[index] = gradient.detach()
-                else:
-                    call.unkept_gradients.add(index)
-
-    return keep
-
-
 def _small_buffers(states: LayerStates) -> dict[tuple[int, str], Tensor]:
-    """Copies from before the call, since a stateful layer moves them as it runs."""
+    """Copies the small buffers before the call, since a stateful layer changes them as it runs."""
     with unseen():
         return {
             (layer, name): buffer.detach().clone()

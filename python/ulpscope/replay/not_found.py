@@ -1,7 +1,6 @@
 """Builds the finding for a fault whose origin was not found, with the reason and the suspects."""
 
 import torch
-from torch.nn import Module
 
 from ..core import kinds
 from ..core.findings import Explanation, Finding
@@ -11,12 +10,10 @@ from ..observe.models import is_compiled
 from ..observe.source import within
 from .model_call import ModelCall
 from .search import SEARCH_SECONDS, Search
-from .step_trace import StepTrace
 
 
 def not_found(
     search: Search,
-    trace: StepTrace,
     layer: Frame | None,
     step: int,
     stack: Stack,
@@ -25,7 +22,7 @@ def not_found(
     before_reduction: bool,
 ) -> Finding:
     """Builds the finding. `layer` is the first seen to fail, and `stack` is the update's."""
-    call, end = trace.suspect, search.dead_end
+    call, end = search.trace.suspect, search.dead_end
     if end and end.operation and end.operation.stack and not layer:
         stack = end.operation.stack
     elif call:
@@ -37,15 +34,13 @@ def not_found(
     elif search.frozen:
         where = f"so is the output of {search.frozen.label.name}, which is frozen"
     what = "The gradients are" if loss_finite else "The loss is"
-    why, fix = _reason(search, trace, loss_finite, before_reduction)
+    why, fix = _reason(search, loss_finite, before_reduction)
     explanation = Explanation(kinds.NON_FINITE, f"{what} not finite, and {where}. {why}", fix)
     return Finding(explanation, "backward" if loss_finite else "forward", step, stack)
 
 
-def _reason(
-    search: Search, trace: StepTrace, loss_finite: bool, is_local: bool
-) -> tuple[str, str | None]:
-    call, end = trace.suspect, search.dead_end
+def _reason(search: Search, loss_finite: bool, is_local: bool) -> tuple[str, str | None]:
+    call, end = search.trace.suspect, search.dead_end
     if call and call.failure:
         return f"The step could not be replayed, because {call.failure}.", _if_unreplayed(call)
     if end and end.value.role == "input":
@@ -63,7 +58,7 @@ def _reason(
         )
     if search.is_out_of_time:
         return f"Its {SEARCH_SECONDS:g} seconds for replays ran out before the last one.", None
-    if trace.dropped_calls:
+    if search.trace.dropped_calls:
         return "It may lie in one of the first micro-batches, which were too many to keep.", None
     if call is None:
         return "It lies in code that the probe cannot follow.", None
@@ -84,10 +79,9 @@ def _if_unreplayed(call: ModelCall) -> str | None:
 
 def suspects(call: ModelCall, *, in_backward: bool, is_local: bool = False) -> str:
     """Lists what could make a step fail while its replay passes, given the evidence."""
-    layers: list[Module] = list(call.module.modules()) if call.module is not None else []
     found = {
         "a compiled kernel, since the replay ran uncompiled": call.is_compiled
-        or any(is_compiled(layer) or is_compiled_in_place(layer) for layer in layers),
+        or any(is_compiled(layer) or is_compiled_in_place(layer) for layer in call.layers()),
         "the input, which was overwritten after the call began": call.changes_inputs,
         "state that the model's code changes on each call": call.changes_state,
         "another rank": in_backward and not is_local and world_size() > 1,

@@ -70,6 +70,19 @@ class Operation:
     # Set if the probe cannot see inside the operation.
     unseen: Literal["kernel", "collective", "compiled"] | None = None
 
+    @staticmethod
+    def of(name: str, stack: Stack, arguments: tuple[object, ...]) -> Operation:
+        literal = any(isinstance(a, float) and not math.isfinite(a) for a in arguments)
+        return Operation(name, stack, has_infinite_literal=literal)
+
+    @property
+    def hits_zero(self) -> bool:
+        return self.nearest_zero is not None and self.nearest_zero.numbers[:1] == [0]
+
+    @property
+    def is_singular(self) -> bool:
+        return self.name in _STEEP or self.hits_zero
+
 
 @dataclass(frozen=True)
 class FlushedGuard:
@@ -132,20 +145,11 @@ def _blame_of(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
     return Blame(value, operation, deliberate=is_mask and not value.reading.has_nan)
 
 
-def hits_zero(operation: Operation) -> bool:
-    return operation.nearest_zero is not None and operation.nearest_zero.numbers[:1] == [0]
+def absorbed_by(name: str, args: Sequence[object]) -> object:
+    return ABSORBERS[name](args) if name in ABSORBERS else None
 
 
-def is_singular(operation: Operation) -> bool:
-    return operation.name in _STEEP or hits_zero(operation)
-
-
-def new_operation(name: str, stack: Stack, arguments: tuple[object, ...]) -> Operation:
-    literal = any(isinstance(a, float) and not math.isfinite(a) for a in arguments)
-    return Operation(name, stack, has_infinite_literal=literal)
-
-
-def read_nearest_zero(name: str, args: Sequence[object]) -> Reading | None:
+def read_pole(name: str, args: Sequence[object]) -> Reading | None:
     """Reads the smallest magnitude in the operand that must not be zero, for one of POLES."""
     operand = args[POLES[name]] if POLES.get(name, len(args)) < len(args) else None
     if name == "pow" and isinstance(args[-1], int | float) and not _is_exponent_below(1, args):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -96,7 +96,7 @@ class Replayer:
             audit = Audit(self._models) if self._audits is not None and seeds != "small" else None
             tracer = Tracer(sys._getframe(), call.stack, self._models.label)
             sandbox.on_exposure = tracer.unseen.exposed
-            sandbox.limit.tag_of, sandbox.limit.retag = tracer.made.get, tracer.made.__setitem__
+            sandbox.limit.tags = tracer.made
             for label, tensor, role in self._models.stored_in(module):
                 tracer.came_from(tensor, functools.partial(Value, role=role, label=label))
             passes = Passes(call, module, tracer)
@@ -107,7 +107,7 @@ class Replayer:
                     raise _Found
 
             with tracer:
-                with _observed_by(audit) if audit else contextlib.nullcontext():
+                with _observed_by([audit] if audit else []):
                     passes.forward()
                 outcome.outputs = [tracer.value_of(output) for output in passes.outputs.values()]
                 if seeds:
@@ -125,17 +125,18 @@ class Replayer:
             outcome = self._replay(call, work, backward=seeds is not None)
         return outcome
 
-    def observe(self, call: ModelCall, observer: Observer, *, backward: bool) -> None:
-        """Replays a call for `observer`, which also sees each operation if it is a dispatch mode.
+    def observe(self, call: ModelCall, *observers: Observer, backward: bool) -> None:
+        """Replays a call for observers. One that is a dispatch mode also sees each operation.
 
         Backward is skipped if it would give only part of the true gradients.
         """
-        mode = observer if isinstance(observer, TorchDispatchMode) else contextlib.nullcontext()
+        modes = (it for it in observers if isinstance(it, TorchDispatchMode))
+        mode = next(modes, contextlib.nullcontext())
 
         def work(_: Sandbox, module: Module) -> None:
             passes = Passes(call, module)
             with mode:
-                with _observed_by(observer):
+                with _observed_by(observers):
                     passes.forward()
                 if backward and call.has_own_gradients:
                     passes.backward("own", lambda _: None)
@@ -214,22 +215,24 @@ def _with_finite_gradients(model: Module | None) -> set[str]:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(
-        torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True
-    )
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to(dtype, copy=True)
 
 
 @contextlib.contextmanager
-def _observed_by(observer: Observer) -> Iterator[None]:
+def _observed_by(observers: Iterable[Observer]) -> Iterator[None]:
+    def leave(observer: Observer, module: Module, _args: object, kwargs: Any, output: Any) -> None:
+        observer.leave(module, kwargs, output)
+
+    with_kwargs = torch.nn.modules.module._global_forward_hooks_with_kwargs
     with contextlib.ExitStack() as hooks:
-        hooks.enter_context(register_module_forward_pre_hook(observer.enter))
-        leave = lambda module, _args, kwargs, output: observer.leave(module, kwargs, output)  # noqa: E731
-        handle = hooks.enter_context(register_module_forward_hook(leave, with_kwargs=True))
-        hooks.callback(
-            torch.nn.modules.module._global_forward_hooks_with_kwargs.pop, handle.id, None
-        )
-        if isinstance(observer, Audit):
-            operations = OperationWatch(observer.operation)
-            operations.start()
-            hooks.callback(operations.stop)
+        for observer in observers:
+            hooks.enter_context(register_module_forward_pre_hook(observer.enter))
+            hook = functools.partial(leave, observer)
+            handle = hooks.enter_context(register_module_forward_hook(hook, with_kwargs=True))
+            hooks.callback(with_kwargs.pop, handle.id, None)
+            if isinstance(observer, Audit):
+                operations = OperationWatch(observer.operation)
+                operations.start()
+                hooks.callback(operations.stop)
         yield

@@ -97,7 +97,7 @@ class Sandbox:
             reentrant = torch.utils.checkpoint.CheckpointFunction
             apply = staticmethod(_non_reentrant_checkpoint)
             undo.enter_context(temporarily_replaced(reentrant, "apply", apply))
-            undo.callback(self._stand_ins.undo)
+            undo.callback(self._stand_ins.restorers.close)
             undo.callback(self._guard.undo)
             return self.barrier.run(guarded)
 

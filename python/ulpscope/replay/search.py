@@ -7,7 +7,7 @@ from ..observe.measure import all_finite, resolve
 from .live_trace import LiveTrace
 from .model_call import ModelCall
 from .passes import Seeds
-from .provenance import Blame, Operation, Value, blame, hits_zero
+from .provenance import Blame, Operation, Value, blame
 from .step_trace import StepTrace
 
 # The time limit for trying calls in turn. The first call, and any that a NaN leads to, always run.
@@ -17,7 +17,7 @@ _MAX_CALLS_ON_A_SKIP = 4
 
 class Search:
     def __init__(self, trace: StepTrace) -> None:
-        self._trace = trace
+        self.trace = trace
         self._deadline = clock.timer() + SEARCH_SECONDS
         # Why nothing was found, if so.
         self.is_out_of_time = False
@@ -25,7 +25,7 @@ class Search:
         self.frozen: ModelCall | None = None  # the walk ended in this model, which gets no gradient
 
     def bad_loss(self, *also: Value | None) -> Value | None:
-        values = [*(loss.value for loss in self._trace.losses), *filter(None, also)]
+        values = [*(loss.value for loss in self.trace.losses), *filter(None, also)]
         resolve(value.reading for value in values)
         return next((value for value in values if not value.reading.is_finite), None)
 
@@ -38,23 +38,23 @@ class Search:
         found = blame(value)
         is_from_outside = found.came_from_outside and found.value.role in ("input", None)
         if is_from_outside and (frozen := self._frozen_source()):
-            outputs = self._trace.outputs_of(frozen)
+            outputs = self.trace.outputs_of(frozen)
             bad = next((output for output in outputs if output.reading.is_harmful), None)
-            self.frozen = self._trace.suspect = frozen
+            self.frozen = self.trace.suspect = frozen
             return self._if_conclusive(blame(bad)) if bad else None
         return self._if_conclusive(found)
 
     def origin_of_outputs(self) -> Blame | None:
         """Finds the origin from the model's outputs, for a pipeline stage that has no loss."""
-        for call in self.in_time([call for call in self._trace.calls if call.had_backward]):
-            for value in self._trace.outputs_of(call)[:1]:
+        for call in self.in_time([call for call in self.trace.calls if call.had_backward]):
+            for value in self.trace.outputs_of(call)[:1]:
                 if value.reading.is_harmful:
                     return self.origin_of(value)
         return None
 
     def origin_at_any_scale(self) -> Blame | None:
         """Finds a fault that no lower loss scale would fix, on a step that the scaler skipped."""
-        trace = self._trace
+        trace = self.trace
         calls = _likeliest_first(list(trace.calls))[:_MAX_CALLS_ON_A_SKIP]
         traces = [trace.loss_code, *(call.live for call in calls if call.live)]
         seen = [found for live in traces for found in self._live_blames(live)]
@@ -78,7 +78,7 @@ class Search:
 
     def _if_conclusive(self, found: Blame) -> Blame | None:
         """Returns `found`, or None if the walk stopped there only for lack of a trace."""
-        role, operation, call = found.value.role, found.operation, self._trace.suspect
+        role, operation, call = found.value.role, found.operation, self.trace.suspect
         is_overwritten = role == "input" and call and call.changes_inputs and not call.live
         # The replay may have read what the failing call itself stored, which cannot be rewound.
         is_stored = found.came_from_outside and role is None and call and call.changes_state
@@ -91,7 +91,7 @@ class Search:
 
     def _frozen_source(self) -> ModelCall | None:
         """Finds an earlier frozen model with a bad output. The code after one is not traced."""
-        calls, suspect = list(self._trace.calls), self._trace.suspect
+        calls, suspect = list(self.trace.calls), self.trace.suspect
         earlier = calls[: calls.index(suspect)] if suspect in calls else calls
         resolve(reading for call in earlier for reading in call.frozen_outputs)
         # An evaluation that came just before the step is no part of it.
@@ -100,8 +100,8 @@ class Search:
         return next((it for it in frozen if any(r.is_harmful for r in it.frozen_outputs)), None)
 
     def _gradient_blames(self) -> Iterator[Blame]:
-        calls = [call for call in self._trace.calls if has_finite_gradient(call)]
-        yield from self._live_blames(self._trace.loss_code)
+        calls = [call for call in self.trace.calls if has_finite_gradient(call)]
+        yield from self._live_blames(self.trace.loss_code)
         calls = _likeliest_first(calls)
         yield from self._replayed_blames(calls, "own")
         for call in calls:
@@ -113,7 +113,7 @@ class Search:
         return filter(None, (self._if_conclusive(blame(gradient)) for gradient in bad))
 
     def _replayed_blames(self, calls: list[ModelCall], seeds: Seeds) -> Iterator[Blame]:
-        trace, unreplayed = self._trace, None
+        trace, unreplayed = self.trace, None
         for call in self.in_time(calls):
             trace.suspect = call
             outcome = trace.replayer.trace(call, seeds)
@@ -127,7 +127,7 @@ class Search:
 def is_scaled_overflow(operation: Operation) -> bool:
     """Whether a lower loss scale could have cured it, given that a scaled value led to it."""
     is_gradient = operation.name == "grad" or operation.node or operation.is_in_backward
-    return bool(is_gradient) and not hits_zero(operation)
+    return bool(is_gradient) and not operation.hits_zero
 
 
 def _is_incurable(found: Blame) -> bool:

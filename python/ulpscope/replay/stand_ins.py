@@ -22,7 +22,7 @@ class StandIns:
         self._dtype = dtype
         self._parameters: dict[int, Parameter] = {}
         self._layers: set[int] = set()
-        self._restorers = contextlib.ExitStack()
+        self.restorers = contextlib.ExitStack()
         self.made: dict[int, Tensor] = {}  # by their own id
 
     def isolate(self, module: Module) -> list[Module]:
@@ -36,12 +36,9 @@ class StandIns:
             if not isinstance(layer, torch.jit.ScriptModule):
                 state.update({name: copy.copy(state[name]) for name in _TABLES if name in state})
                 self._rewind(state, layer)
-            self._restorers.callback(object.__setattr__, layer, "__dict__", vars(layer))
+            self.restorers.callback(object.__setattr__, layer, "__dict__", vars(layer))
             object.__setattr__(layer, "__dict__", state)
         return layers
-
-    def undo(self) -> None:
-        self._restorers.close()
 
     def _rewind(self, state: dict[str, Any], layer: Module) -> None:
         """Puts the layer's state from before the call into a copy of its attributes."""

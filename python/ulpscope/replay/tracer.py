@@ -15,15 +15,7 @@ from ..observe.nested import floats_in
 from ..observe.operations import plain_name
 from ..observe.source import module_stack, within
 from .guards import FlushedGuards
-from .provenance import (
-    ABSORBERS,
-    ByStorage,
-    Operation,
-    Value,
-    new_operation,
-    read_nearest_zero,
-    shares_memory,
-)
+from .provenance import ByStorage, Operation, Value, absorbed_by, read_pole, shares_memory
 from .unseen_writes import UnseenWrites
 from .write_guard import is_operator, written_by
 
@@ -76,10 +68,10 @@ class Tracer(TorchDispatchMode):
         tensors = floats_in((args[1:] if written and name in _OVERWRITERS else args, inputs))
 
         def read_operands() -> tuple[list[Value], Reading | None]:
-            return [self.value_of(tensor) for tensor in tensors], read_nearest_zero(name, args)
+            return [self.value_of(tensor) for tensor in tensors], read_pole(name, args)
 
         before = read_operands() if written else None
-        hidden = ABSORBERS[name](args) if name in ABSORBERS and node is None else None
+        hidden = absorbed_by(name, args) if node is None else None
         absorbed = self.value_of(hidden) if isinstance(hidden, Tensor) else None
         result = func(*args, **kwargs)
         if "empty" in name or name == "lift_fresh":
@@ -91,7 +83,7 @@ class Tracer(TorchDispatchMode):
         readings = [(t, Reading(contents_of(t), thorough=True)) for t in fresh + floats_in(written)]
         guard = self._guards.follow(name, args, result, self._stack)
         if bad := [(tensor, reading) for tensor, reading in readings if not reading.is_finite]:
-            operation = new_operation(name, self._stack_here(), (*args, *kwargs.values()))
+            operation = Operation.of(name, self._stack_here(), (*args, *kwargs.values()))
             operation.operands, operation.nearest_zero = before or read_operands()
             operation.flushed_eps, operation.is_in_backward = guard, node is not None
             # A block that is computed again for checkpointing is still forward code.

@@ -1,1 +1,1 @@
-"""The training step: what it holds, how it is followed, and how listeners hear of it."""
+"""Follows each training step, holds what is known of it, and notifies the listeners."""

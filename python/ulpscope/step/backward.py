@@ -28,7 +28,7 @@ class Backward:
         self._scalings: set[int] = set()  # since the last backward, by the node that each made
 
     def scaled(self, loss: object, scaled: object, scaler: Any) -> None:
-        """Notes a call of `scaler.scale`. The loss is what went in, not what came out."""
+        """Records a call of `scaler.scale`, so that the loss is reported without the scale."""
         self.scaler = scaler
         self._scalings.add(next_node_number())
         if isinstance(loss, Tensor) and isinstance(scaled, Tensor) and loss.numel() == 1:

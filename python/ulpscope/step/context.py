@@ -1,4 +1,4 @@
-"""What every listener is given."""
+"""Holds the state that all listeners share."""
 
 from collections.abc import Callable
 
@@ -29,7 +29,7 @@ _MAX_DEFERRED = 4096
 
 
 class Context:
-    """What every listener has: the current step, and the parts of the probe that outlast one."""
+    """Holds the current step, and the parts of the probe that last for the whole run."""
 
     def __init__(self, log: EventLog, gaps: Gaps, identity: Identity, options: Options) -> None:
         self.log = log

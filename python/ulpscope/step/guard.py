@@ -1,4 +1,4 @@
-"""The one way from the trainer's code into the probe's."""
+"""Runs the probe's code from hooks and patches, and keeps its errors from the trainer."""
 
 import os
 import threading

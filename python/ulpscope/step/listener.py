@@ -1,4 +1,4 @@
-"""The one way to hear of a step. `wiring.py` lists the listeners, in the order they run."""
+"""Defines a step's events. `wiring.py` lists their listeners, in the order in which they run."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Listener:
         """The script has called a model, for training or not. A step may not have begun yet."""
 
     def step_begins(self, step: Step) -> None:
-        """This is the time to add observers and hooks to the step."""
+        """A step has begun. Add observers and hooks to it here."""
 
     def call_ended(self, call: ModelCall, output: object) -> None: ...
 
@@ -41,10 +41,10 @@ class Listener:
     def backward_ended(self) -> None: ...
 
     def before_numbering(self) -> None:
-        """This is the last chance to change the number of the step that is being updated."""
+        """The step is about to get its final number, which can still be changed here."""
 
     def before_update(self, update: Update) -> None:
-        """This is the time to judge the step, and to report findings."""
+        """The gradients are complete. Check the step and report findings here."""
 
     def update_judged(self, update: Update) -> None:
         """Every listener has judged the step. This is the one place where the trainer may pause."""
@@ -55,7 +55,7 @@ class Listener:
     # These are occasional, and may come at any point of a step.
 
     def clipped(self, function: str, limit: object, is_scaled: bool) -> None:
-        """`is_scaled` says that the gradients still held the loss scale."""
+        """Gradients were clipped. `is_scaled` says that they still held the loss scale."""
 
     def unscale_failed(self, optimizer: Optimizer, scaler: Any) -> None:
         """The scaler has raised, so no update will follow."""

@@ -17,7 +17,7 @@ _SECONDS_PER_OPERATION = 5e-6
 
 
 class Operations:
-    """Has a function mode for each of three places. Only the loss code's is on in every step."""
+    """Holds the three function modes. Only the loss code's is on in every step."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -1,4 +1,4 @@
-"""One training step, and one optimizer's update of it."""
+"""Describes one training step, and one optimizer's update of it."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ from ..replay.step_trace import StepTrace
 
 @dataclass(eq=False)
 class Step:
-    """Everything that is known of a step, from its first model call to its update.
+    """Holds what is known of a step, from its first model call to its update.
 
     Optimizers that step on the same backward pass share one. Where the script calls a model again
     between two optimizers, as a GAN does, each has its own, with the same number.

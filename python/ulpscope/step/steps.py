@@ -34,9 +34,8 @@ class Steps:
         context = self._context
         if context.step.is_over:
             # An update that comes with no call before it has been numbered already.
-            number = (
-                context.optimizers.steps_done - 1 if trace else context.optimizers.steps_finished
-            )
+            optimizers = context.optimizers
+            number = optimizers.steps_done - 1 if trace else optimizers.steps_finished
             is_audited = context.options.audits and context.audits.takes(number)
             context.step = Step(number, trace or context.step.trace.next(), is_audited=is_audited)
             context.tracing.step_begins()
@@ -82,9 +81,8 @@ class Steps:
         step = context.step if position else self.begin(context.step.trace)
         step.number, step.is_over = number, False
         if is_new and not step.trace.calls:  # Compiled code may hide every call of the model.
-            context.gaps.attempt(
-                "naming layers", context.models.find_owners, parameters_of(optimizer)
-            )
+            parameters = parameters_of(optimizer)
+            context.gaps.attempt("naming layers", context.models.find_owners, parameters)
         made_by = account.framework if account else None
         stack = script_stack()
         update = Update(step, optimizer, position, scaler, vitals, stack, made_by, weight_norms)

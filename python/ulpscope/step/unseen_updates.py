@@ -45,7 +45,7 @@ class UnseenUpdates:
         self._version = None if weight is None else version_of(weight)
 
     def backward_begins(self) -> bool:
-        """Whether the script has thrown the last gradients away without a step."""
+        """Returns whether the script has discarded the last gradients without a step."""
         weight, self._weight = self._weight() if self._weight else None, None
         if weight is None or weight.grad is not None:
             return False

@@ -1,4 +1,4 @@
-"""The `verification` event: what was compared with what, and how that came out."""
+"""Writes the `verification` event, which says what was compared and with what result."""
 
 from dataclasses import dataclass, field
 from typing import Literal
