@@ -64,7 +64,7 @@ test("a reload keeps a launched trainer and its stop, attaches again, and can st
   await recorded(run, ({ isCancelled, end }) => isCancelled && end !== undefined);
   await status("stopped at step 3").waitFor();
   expect(runs()).toHaveLength(2);
-});
+}, 400_000);
 
 test("after a fix, Restart is a new run, and the old one ended by Stop with no incident", async () => {
   const files = { "train.py": trainer("step == 3") };

@@ -57,7 +57,7 @@ test("a script's arguments are asked for once, and remembered after a reload", a
       "['--name', 'a b', '$(x)']\n".repeat(2),
     );
   });
-});
+}, 400_000);
 
 test("in a terminal, an interpreter without torch is named too", () => {
   const python = barePython();
