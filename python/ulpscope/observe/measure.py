@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from ..core.log import Json
 from ..core.torch_internals import is_transformed, without_dispatch_modes, without_function_modes
 from .float8 import stored_values
+from .memory import HEAP
 from .shards import local_shard
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -159,6 +160,9 @@ class Reading:
             # On a CPU, checking first costs no sync, and nearly always saves the counting.
             if thorough and values.is_floating_point() and not (values.is_cpu and self.is_finite):
                 self._pending = [*self._pending, *_survey(values)]
+            if values.is_cpu and values.numel() > _HOST_PIECE:
+                resolve([self])
+                HEAP.tensor_read(values.nbytes)
 
     @property
     def numbers(self) -> list[float]:

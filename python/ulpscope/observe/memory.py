@@ -39,6 +39,25 @@ def release_host_memory() -> None:
         _libc().malloc_trim(0)  # type: ignore[attr-defined]
 
 
+class Heap:
+    """Keeps the probe's small allocations from raising the peak of a trainer on the CPU.
+
+    They land between its large tensors, whose freed memory then stays resident but is not reused.
+    """
+
+    is_trimmed = False  # on the steps in which the probe looks at every layer
+    _bytes_read = 0
+
+    def tensor_read(self, size: int) -> None:
+        self._bytes_read += size
+        if self.is_trimmed and self._bytes_read >= 16 << 20:
+            self._bytes_read = 0
+            release_host_memory()
+
+
+HEAP = Heap()
+
+
 @functools.cache
 def _libc() -> object:
     import ctypes  # here, as Python can be built without it

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.gaps import STEPS, is_out_of_memory
+from ..observe.memory import HEAP
 from ..observe.optimizers import has_unscaled_any, is_dry_run, parameters_of
 from ..observe.source import script_stack
 from ..observe.vitals import UNMEASURED, Clip, UpdateAccount, Vitals, take_vitals
@@ -39,6 +40,7 @@ class Steps:
             is_audited = context.options.audits and context.audits.takes(number)
             context.step = Step(number, trace or context.step.trace.next(), is_audited=is_audited)
             context.tracing.step_begins()
+            HEAP.is_trimmed = is_audited or context.tracing.is_on
             self._tell(Listener.step_begins, context.step)
         return context.step
 
