@@ -18,6 +18,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 with tempfile.TemporaryDirectory() as scratch:
     folder = RunFolder(scratch, "train.py", 0)
     record = Record(folder)
+    record.open()
     log = EventLog(record)
     log.emit("start")
 

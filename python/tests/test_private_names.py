@@ -28,10 +28,11 @@ OWNERS = {
 }
 # Tests that run these libraries fail without them.
 OF_OTHER_LIBRARIES = {"_take_model_step", "_global_grad_norm", "_ForwardRedirection", "_hf_hook"}
-DOCUMENTED = {"_getframe", "_current_frames", "_local", "_replace"}
+DOCUMENTED = {"_getframe", "_current_frames", "_local", "_replace", "_exit"}
 # They have tests of their own, or only list what a replay allows.
 ELSEWHERE = (
     *("ranks", "incidents", "link", "session.py", "native.py", "monarch.py", "torchft.py"),
+    "startup",
     *("dcp.py", "ddp.py", "fsdp_weights.py", "torch_distributed.py"),
 )
 

@@ -22,7 +22,9 @@ EXCHANGES = json.loads((FIXTURES / "protocol" / "wire.json").read_text())
 @pytest.fixture
 def probe(tmp_path):
     folder = RunFolder(tmp_path, "train.py", 0)
-    log = events.EventLog(Record(folder))
+    record = Record(folder)
+    record.open()
+    log = events.EventLog(record)
     log.emit("start")
     server = Server(log, Debugger(log), json.loads(SAMPLE[0])["process"])
     yield SimpleNamespace(folder=folder, log=log, url=server.url, token=server.token)

@@ -43,7 +43,8 @@ class Writer:
 
     def __init__(self, folder, rank=0, ranks=1, time=0.0, quota=ALLOWANCE):
         self.folder = RunFolder(folder, "train.py", rank)
-        self.record = Record(self.folder, Quota(quota))
+        self.record = Record(self.folder)
+        self.record.open(Quota(quota))
         self.log = events.EventLog(self.record)
         self.time = 1e9 + time
         place = {**PLACE, "pid": os.getpid()}

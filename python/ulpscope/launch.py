@@ -1,9 +1,11 @@
 """Runs the user's program exactly as if Python had started it directly."""
 
 import builtins
+import contextlib
 import importlib.machinery
 import os
 import runpy
+import shutil
 import sys
 import types
 from dataclasses import dataclass
@@ -20,6 +22,38 @@ class Target:
     @property
     def path(self) -> str:
         return os.path.abspath(self.name)
+
+    @property
+    def is_other_program(self) -> bool:
+        """Whether this names a command on PATH, a binary, or a script in another language."""
+        if self.is_module or self.name.endswith(".py"):
+            return False
+        if not os.path.exists(self.name):
+            return shutil.which(self.name) is not None
+        line = self._first_line()
+        if line.startswith(b"#!"):
+            return b"python" not in line and b" uv " not in line and not self.is_console_script
+        return b"\0" in line or self.name.endswith((".sh", ".bash", ".sbatch", ".slurm", ".bat"))
+
+    @property
+    def is_console_script(self) -> bool:
+        """Whether this is a package's command, such as `accelerate`, which may be a launcher."""
+        if self.is_module or os.path.basename(os.path.dirname(self.path)) != "bin":
+            return False
+        # For a long path, pip writes #!/bin/sh and names Python on the second line.
+        head = self._head()
+        is_python = b"python" in self._first_line() or b"\n'''exec'" in head
+        return head.startswith(b"#!") and is_python
+
+    def _first_line(self) -> bytes:
+        return self._head().partition(b"\n")[0]
+
+    def _head(self) -> bytes:
+        with contextlib.suppress(OSError):
+            if os.path.isfile(self.name):  # Reading a pipe would take the script away from Python.
+                with open(self.name, "rb") as file:
+                    return file.read(256)
+        return b""
 
     def run(self) -> None:
         main = types.ModuleType("__main__")

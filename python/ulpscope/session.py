@@ -8,8 +8,10 @@ import platform
 import re
 import socket
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar
 
+from .core.clock import now
 from .core.console import say
 from .core.gaps import EVERYTHING, NO_STEPS, STEPS, Gaps
 from .core.imports import when_imported
@@ -22,7 +24,7 @@ from .incidents.watchdog import Watchdog
 from .integrations.launchers import read_identity, read_replica
 from .integrations.monarch import Monarch, is_controller
 from .link.debugger import Debugger
-from .link.events import RECORD_FORMAT, EventLog
+from .link.events import EventLog
 from .link.folder import RunFolder
 from .link.quota import Quota
 from .link.record import Record
@@ -40,27 +42,63 @@ class Session:
     _shared: ClassVar[Session | None] = None
 
     @classmethod
-    def shared(cls, options: Options, script: str | None = None) -> Session:
-        if cls._shared is None or cls._shared._pid != os.getpid():
-            cls._shared = cls(options, script or os.path.abspath(sys.argv[0]))
-        return cls._shared
+    def current(cls) -> Session | None:
+        return cls._shared if cls._shared and cls._shared._pid == os.getpid() else None
 
-    def __init__(self, options: Options, script: str) -> None:
+    @classmethod
+    def shared(cls, options: Options, script: str | None = None) -> Session:
+        """Returns this process's session, with its record open. The first call starts it."""
+        session = cls.current()
+        is_new = session is None
+        cls._shared = session = session or cls(options, script)
+        session.open(options.worker_index)
+        if is_new:
+            session._attach_to_torch()
+        return session
+
+    @classmethod
+    def deferred(
+        cls, options: Options, on_training: Callable[[], object], script: str | None = None
+    ) -> Session:
+        """Starts only the hooks. The first backward or update calls `on_training`, to open it."""
+        cls._shared = session = cls(options, script)
+        session._on_training = on_training
+        session._attach_to_torch()
+        return session
+
+    def __init__(self, options: Options, script: str | None) -> None:
         self._pid = os.getpid()
+        self._began = now()
         self._options = options
+        self._script = script
         self._waits = options.wait
+        self._on_training: Callable[[], object] | None = None
         self._probe: Probe | None = None  # set once torch is imported
+        self._server: Server | None = None
         self.is_launcher = False  # its workers do the training
 
-        self._identity = identity = read_identity(options.worker_index or 0)
-        self.folder = RunFolder(options.dir, script, identity.rank)
-        self._record = Record(self.folder, Quota.of(identity.rank, identity.world_size))
+        self._identity = read_identity(0)
+        self.folder = RunFolder(options.dir, script or sys.argv[0], self._identity.rank)
+        self._record = Record(self.folder)
         self._log = EventLog(self._record)
         self._gaps = Gaps(self._log)
         self._debugger = Debugger(self._log)
-        self._log.emit(
-            "start",
-            format=RECORD_FORMAT,
+        self._placement = Placement(self._log)
+        self._progress = Progress(self._log, self._record.heartbeat)
+        self.endings = Endings(self._gaps, self._progress)
+        atexit.register(self.close)
+
+    def open(self, worker_index: int | None = None) -> None:
+        """Opens the record and the socket, and starts watching for failures, unless it has."""
+        if self._log.is_open:
+            return
+        options, identity = self._options, self._identity
+        vars(identity).update(vars(read_identity(worker_index or 0)))
+        script = self._script or os.path.abspath(sys.argv[0])
+        self.folder.name_files(identity.rank)
+        self._log.open(
+            Quota.of(identity.rank, identity.world_size),
+            time=round(self._began, 3),
             process=self.folder.process,
             rank=identity.rank,
             worldSize=identity.world_size,
@@ -73,16 +111,11 @@ class Session:
             cwd=os.getcwd(),
             versions={"ulpscope": __version__, "python": platform.python_version()},
         )
-        self._placement = Placement(self._log, self._record.clock_offset, read_replica())
-        self._progress = Progress(self._log, self._record.heartbeat)
-        self.endings = Endings(self._gaps, self._progress)
+        self._placement.record(self._record.clock_offset, read_replica())
         is_first = identity.rank == 0 and options.parent is None
         self._watchdog = Watchdog(self._log, self._gaps, self._progress, self._record, is_first)
         self._server = self._gaps.attempt("the editor's socket", self._listen)
-        atexit.register(self.close)
         self._watch_for_failures()
-        when_imported("torch", lambda _: self._gaps.attempt(EVERYTHING, self._install))
-
         if options.parent is None:
             say(f"Recording this run in {self.folder.path}")
 
@@ -108,6 +141,9 @@ class Session:
         self.folder.publish(server.url, server.token, server.remote_url)
         return server
 
+    def _attach_to_torch(self) -> None:
+        when_imported("torch", lambda _: self._gaps.attempt(EVERYTHING, self._install))
+
     def _install(self) -> None:
         version = str(sys.modules["torch"].__version__)
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 6):
@@ -116,10 +152,13 @@ class Session:
             return
 
         from .step.context import Context
+        from .step.first_step import FirstStep
         from .wiring import attach
 
         context = Context(self._log, self._gaps, self._identity, self._options)
         self._probe = attach(context, self._debugger, self.folder, self._progress, self._placement)
+        if self._on_training:
+            context.listeners.extend([FirstStep(context, self._on_training)])
 
     def _watch_for_failures(self) -> None:
         attempt, dumps = self._gaps.attempt, Dumps()
@@ -132,7 +171,7 @@ class Session:
 
     def close(self) -> None:
         # A forked child inherits exit handlers, and a worker is closed before they run.
-        if os.getpid() != self._pid or self.endings.is_over:
+        if os.getpid() != self._pid or self.endings.is_over or not self._log.is_open:
             return
         has_failed = self.endings.has_failed
         if probe := self._probe:
@@ -145,8 +184,8 @@ class Session:
             self._gaps.report(
                 NO_STEPS,
                 "No optimizer step was seen, so no training was watched. If the script compiles "
-                "the optimizer's step, compile only the model. If a shell or a cluster starts its "
-                "workers, start each with python -m ulpscope.",
+                "the optimizer's step, compile only the model. If it starts the trainer as "
+                "another process, use python -m ulpscope --exec COMMAND.",
                 unwatched=True,
             )
         self._end_record()

@@ -6,6 +6,7 @@ loader workers and other helpers leave no record.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -19,6 +20,7 @@ from .core.console import say
 from .core.gaps import describe
 from .core.imports import when_imported
 from .core.patching import Call, patch
+from .environment import WATCH, claim_rank
 from .link.folder import PEERS
 from .options import FAULT_EXIT_CODE, Options
 from .session import Session
@@ -29,7 +31,8 @@ import sys
 sys.path.insert(0, root)
 try:
     from ulpscope.workers import Options, Workers
-    Workers(Options(**options), script, is_parent=False).follow()
+    if not Workers.followed:
+        Workers(Options(**options), script, is_parent=False).follow()
 except Exception as error:
     print(f"[ulpscope] This worker is not watched: {error!r}", file=sys.stderr)
 finally:
@@ -40,15 +43,24 @@ finally:
 class Workers:
     followed: ClassVar[Workers | None] = None
 
-    def __init__(self, options: Options, script: str, *, is_parent: bool) -> None:
+    def __init__(self, options: Options, script: str | None, *, is_parent: bool) -> None:
         """`options` are those for the workers, so they name the parent's folder and process."""
         self._options = options
         self._script = script
         self._started_in = os.getpid() if is_parent else None
         self._session: Session | None = None
         self._index: int | None = None
+        self._inherited_rank = os.environ.get("RANK")
         self._has_children = False
-        self._markers = Path(options.dir or "", PEERS, f"workers-of-{options.parent}")
+        self._deferred_in: int | None = None
+
+    @property
+    def _markers(self) -> Path:
+        return Path(self._options.dir or "", PEERS, f"workers-of-{self._options.parent}")
+
+    @property
+    def _is_deferred(self) -> bool:
+        return self._deferred_in == os.getpid()
 
     def follow(self) -> None:
         Workers.followed = self
@@ -57,6 +69,15 @@ class Workers:
         _around("multiprocessing.process", "BaseProcess", "start", self._start)
         _around("subprocess", "Popen", "__init__", self._launch)
         when_imported("torch", self._try_to_patch_torch)
+
+    def defer(self) -> None:
+        """Takes on this process itself, whose session waits to be opened by `wake`."""
+        self._deferred_in = os.getpid()
+        atexit.register(self._detect_launcher)
+
+    def _detect_launcher(self) -> None:
+        if self._is_deferred and self._session:
+            self._session.is_launcher = "started" in self._take_markers()
 
     def wake(self) -> Session | None:
         """Starts this process's probe. Returns None in the parent, or if it was started before."""
@@ -69,7 +90,11 @@ class Workers:
         except Exception as error:
             say(f"This worker is not watched, after {describe(error)}.")
             return None
-        self._mark("started")
+        self.mark("started")
+        if WATCH in os.environ:
+            claim_rank()
+        if self._is_deferred:  # It has a record now, and so is the parent of its own workers.
+            self._options = dataclasses.replace(self._options, parent=self._session.folder.process)
         self._session.wait_if_asked()
         return self._session
 
@@ -98,7 +123,10 @@ class Workers:
             self._markers.parent.rmdir()
         return markers
 
-    def _mark(self, name: str) -> None:
+    def mark(self, name: str) -> None:
+        """Leaves a marker file for the parent, which reads it when its script ends."""
+        if self._options.parent is None:
+            return
         with contextlib.suppress(OSError):
             self._markers.mkdir(parents=True, exist_ok=True)
             (self._markers / name).touch()
@@ -121,16 +149,18 @@ class Workers:
         """Adds the probe to a rank that Lightning or torchrun starts, recognised by LOCAL_RANK."""
         command, environment = args[0] if args else kwargs.get("args"), kwargs.get("env") or {}
         is_rank = environment.get("LOCAL_RANK") not in (None, os.environ.get("LOCAL_RANK"))
-        if is_rank and (watched := _under_probe(command, self._options)):
+        is_followed = WATCH in os.environ  # The child then starts its own probe.
+        if is_rank and not is_followed and (watched := _under_probe(command, self._options)):
             kwargs.pop("args", None)
             args = (watched, *args[1:])
-            self._mark("started")
+            self.mark("started")
         original(popen, *args, **kwargs)
 
     # In the child
 
     def _bootstrap(self, original: Call, process: Any, *args: Any, **kw: Any) -> Any:
         self._index, self._session = _index_of(process), None
+        self._inherited_rank = os.environ.get("RANK")
         run = process.run
 
         def run_and_close() -> None:  # a forked child runs no exit handlers
@@ -147,7 +177,7 @@ class Workers:
     def _ended(self, error: BaseException | None) -> None:
         if self._session:
             if isinstance(error, SystemExit) and error.code == FAULT_EXIT_CODE:
-                self._mark("exited")
+                self.mark("exited")
             self._session.endings.script_ended(error)
             self._session.close()
 
@@ -162,16 +192,22 @@ class Workers:
         from .observe.source import script_stack
 
         def may_train() -> bool:
-            is_unstarted = self._started_in != os.getpid()
+            if self._started_in == os.getpid():
+                return False
             # torch has helpers of its own that join a group, such as a checkpoint's writer.
-            return is_unstarted and bool(script_stack()) and not torch.utils.data.get_worker_info()
+            is_scripts = self._is_deferred or bool(script_stack())
+            return is_scripts and not torch.utils.data.get_worker_info()
 
         def optimizes() -> Session | None:
             if not may_train():
                 return None
+            if self._is_deferred:
+                self.wake()
+                return None  # Its hooks were there before.
             # The child of a rank has inherited its number, and would look like a restart of it.
             in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-            return None if in_group or "RANK" in os.environ else self.wake()
+            is_helper = "RANK" in os.environ and os.environ["RANK"] == self._inherited_rank
+            return None if in_group or is_helper else self.wake()
 
         def build(original: Call, *args: Any, **kwargs: Any) -> None:
             # If the probe has just started, call the method afresh so that its patch runs too.

@@ -43,13 +43,16 @@ export function addReport(program: Command): void {
   program
     .command("report")
     .description("say what went wrong in a run, from its record")
-    .argument("<run>", "a run's folder, or one record in it")
+    .argument("[run]", "a run's folder, one record, or a folder of runs (default: the latest run)")
     .option("--run <n>", "where several jobs used the folder, the nth and not the latest", parseRun)
     .option("--json", "print JSON")
     .option("--html <file>", "also write a self-contained HTML report with the timeline")
     .option("--trace <file>", "also write a trace for ui.perfetto.dev")
-    .action(async (path: string, { json, html, trace, run: number }: Flags) => {
+    .action(async (given: string | undefined, { json, html, trace, run: number }: Flags) => {
       const { RunFolder } = await import("../node/run/folder"); // on need, as it loads `ws`
+      const { runOrLatest } = await import("../node/run/latest");
+      const path = await runOrLatest(given);
+      if (path !== given && !json) process.stdout.write(`Latest run: ${printable(path)}\n\n`);
       const folder = await RunFolder.read(path);
       const run = folder.numbered(number);
       const runs = [...folder.earlier, folder];
@@ -58,7 +61,12 @@ export function addReport(program: Command): void {
       const hasError = findingsOf(run.processes).some(isError);
       const error = hasError ? undefined : whyUnjudged(coverageOfRun(run));
       if (json)
-        printJson({ error, ...asJson(run), runs: runs.map((it) => runJson(it, runs, run)) });
+        printJson({
+          error,
+          folder: folder.key,
+          ...asJson(run),
+          runs: runs.map((it) => runJson(it, runs, run)),
+        });
       else process.stdout.write(asText(run, runs));
       if (error && !json) process.stderr.write(`ulpscope: ${printable(error.message)}\n`);
       process.exitCode = hasError ? ExitCode.findings : error ? ExitCode.failed : ExitCode.ok;

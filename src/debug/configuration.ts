@@ -46,6 +46,7 @@ export interface AttachPlan {
 const LaunchSchema = v.object({
   program: Text,
   module: Text,
+  command: Text,
   args: v.optional(v.array(v.string("a string"), "a list of strings"), () => []),
   cwd: Text,
   env: v.optional(v.record(v.string(), v.nullable(v.string("a string")), "an object"), () => ({})),
@@ -82,10 +83,14 @@ export function launchPlan(args: unknown, probePath: string): LaunchPlan {
   };
 }
 
-function entryOf({ program, module }: { program?: string; module?: string }, cwd: string): Entry {
-  if (program && !module) return { program: resolve(cwd, program) };
-  if (module && !program) return { module };
-  throw invalid('To launch, give either "program" or "module".');
+function entryOf(given: v.InferOutput<typeof LaunchSchema>, cwd: string): Entry {
+  const { program, module, command } = given;
+  if ([program, module, command].filter(Boolean).length === 1) {
+    if (program) return { program: resolve(cwd, program) };
+    if (module) return { module };
+    if (command) return { command };
+  }
+  throw invalid('To launch, give one of "program", "module" and "command".');
 }
 
 function parse<Schema extends v.GenericSchema>(schema: Schema, args: unknown) {

@@ -1,4 +1,5 @@
 import { spawnSync } from "node:child_process";
+import { mkdirSync, utimesSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
 import { cli, scratch } from "../paths";
@@ -29,6 +30,27 @@ test("a fault is reported with its origin and its fix, and exits 1", () => {
   expect(text).toContain("/home/user/train.py:19");
   expect(text).toContain("Fix: Use bfloat16");
   expect(text).toContain("Not watched: Layers inside a compiled region");
+});
+
+test("with no folder, or a folder of runs, the run that was written last is reported", () => {
+  const cwd = scratch();
+  const run = (...words: string[]) =>
+    spawnSync(process.execPath, [cli, "report", ...words], { cwd, encoding: "utf8" });
+  expect(run()).toMatchObject({ status: 2, stderr: expect.stringContaining("There is no run in") });
+  const runs = join(".ulpscope", "runs");
+  for (const [name, record, time] of [
+    ["a", SAMPLE, 2000],
+    ["b", sampleWith({}, 9), 1000],
+  ] as const) {
+    const file = join(cwd, runs, name, "p.ulpscope.jsonl");
+    mkdirSync(join(cwd, runs, name), { recursive: true });
+    writeFileSync(file, record);
+    utimesSync(file, time, time);
+  }
+  for (const words of [[], [runs], [".ulpscope"]]) {
+    const { status, stdout } = run(...words);
+    expect([status, stdout.split("\n")[0]]).toEqual([1, `Latest run: ${join(runs, "a")}`]);
+  }
 });
 
 test("a run without errors exits 0", () => {

@@ -65,6 +65,20 @@ test("the bundled probe needs no install, and its trainer outlives a killed edit
   expect(readFileSync(join(runDir, "launch.log"), "utf8")).toContain("step 75 loss");
 });
 
+test("a launch can name a command, whose trainer needs no install", async () => {
+  vi.stubEnv("PYTHONPATH", undefined);
+  onTestFinished(() => void vi.unstubAllEnvs());
+  const args = ["-c", `python ${caseScript("steady_overflow")}; exit 5`];
+  const { editor, runDir } = await launch({ python: pythonWithoutProbe(), command: "sh", args });
+  const { threadId, description } = await editor.take("stopped");
+  expect(description).toBe("Paused on overflow at step 28");
+  expect((await editor.frames(threadId))[0]?.name).toBe("blocks.2.down");
+  await editor.disconnectRequest();
+  const run = await RunFolder.read(runDir);
+  expect(run.processes.map(({ isCancelled }) => isCancelled)).toEqual([true, true]);
+  expect(storyOfRun(run).incidents).toEqual([]);
+});
+
 test("Stop ends a launched trainer, even a held one, and is no failure", async () => {
   const args = [join(scratch(), "never")];
   const { editor, runDir, pid } = await launch({ program: UNTIL_TOLD, args });
@@ -142,7 +156,7 @@ test.each([
   ],
   ["has no Python", { python: join(scratch(), "python") }, /Could not run .*Set "python"/],
   ["has no script", { program: "absent.py" }, /absent\.py does not exist/],
-  ["is both a script and a module", { module: "m" }, /either "program" or "module"/],
+  ["is both a script and a module", { module: "m" }, /one of "program", "module" and "command"/],
   ["has a string for its arguments", { args: "--lr 1" }, /"args" must be a list of strings/],
 ])("a trainer that %s is explained", async (_case, args, message) => {
   const usual = { cwd: scratch(), program: UNTIL_TOLD };

@@ -68,7 +68,8 @@ class Verifier(LogReader):
     @property
     def _needs_fingerprints(self) -> bool:
         """False after a load, since the loaded weights would be compared with themselves."""
-        return not (self._is_saved or (self._log.loads and self._log.loads.stack))
+        is_loaded = self._log.loads and self._log.loads.stack
+        return self.context.log.is_open and not (self._is_saved or is_loaded)
 
     def _keep_fingerprints(self) -> None:
         context, self._is_saved, self.is_active = self.context, True, True

@@ -5,6 +5,7 @@ written yet, and no rank is in the middle of a collective.
 """
 
 import math
+import sys
 from dataclasses import dataclass, replace
 
 from ..core import kinds
@@ -79,7 +80,7 @@ class Stops(Listener):
                 self._pause(stop, stop.reason)
         if stop.exits:
             say(f"Ending the job with code {FAULT_EXIT_CODE}, as on-fault is exit.")
-            raise SystemExit(FAULT_EXIT_CODE)
+            sys.exit(FAULT_EXIT_CODE)
 
     def _take_faults(self, update: Update) -> list[Fault]:
         """Returns this step's NaN or Inf, and then the new errors and warnings."""

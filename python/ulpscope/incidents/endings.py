@@ -80,12 +80,12 @@ class Endings:
         sys.excepthook = on_exception
         patch(os, "_exit", on_exit)
 
-    def script_ended(self, error: BaseException | None) -> None:
+    def script_ended(self, error: BaseException | None, place: Json | None = None) -> None:
         """Records a failure now, as the launcher may kill the process before exit handlers run."""
         if os.getpid() == self._pid and not (self.is_over or self.has_failed):
-            self._gaps.attempt(_PART, self._record, error)
+            self._gaps.attempt(_PART, self._record, error, place)
 
-    def _record(self, error: BaseException | None) -> None:
+    def _record(self, error: BaseException | None, place: Json | None) -> None:
         self.fields = _end_fields(error)
         if error is None or not self.has_failed:
             return
@@ -96,7 +96,8 @@ class Endings:
         else:
             text = describe(blamed)
         raised = reversed(list(traceback.walk_tb(blamed.__traceback__)))
-        place = script_line(raised if blamed.__traceback__ else traceback.walk_stack(None))
+        if place is None:
+            place = script_line(raised if blamed.__traceback__ else traceback.walk_stack(None))
         self._progress.emit("failure", kind=kind, error=text, **place)
 
 

@@ -45,15 +45,19 @@ def launch(script: str) -> Json:
 
 
 class Placement:
-    def __init__(self, log: EventLog, clock_offset: float, replica: str | None) -> None:
+    def __init__(self, log: EventLog) -> None:
         self._log = log
-        self.replica = replica
+        self.replica: str | None = None
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
         self._restarts = int(restarts) if restarts.isdecimal() else None
+        self._clock_offset: float | None = None
+
+    def record(self, clock_offset: float, replica: str | None) -> None:
+        """Records what is known as the record opens."""
         is_skewed = abs(clock_offset) > _MIN_SKEW_SECONDS
         self._clock_offset = round(clock_offset, 3) if is_skewed else None
         if replica or self._restarts is not None or is_skewed:
-            self.join(replica)
+            self.join(self.replica or replica)
 
     def join(self, replica: str | None) -> None:
         """Records which replica this process belongs to."""

@@ -32,6 +32,8 @@ class Saving(Integration):
         return self.probe.progress.step
 
     def end_save(self, target: object, step: int) -> None:
+        if not self.context.log.is_open:  # It may be converting a checkpoint of some later step.
+            return
         self.guard.run_on_any_thread(LOG, self.probe.checkpoints.saved_steps.add, target, step)
         self.tell(Listener.saved, target)
 

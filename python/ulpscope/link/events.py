@@ -16,11 +16,13 @@ from .heartbeat import RECENT_STEPS
 from .thinning import SHARES, is_metric
 
 if TYPE_CHECKING:
+    from .quota import Quota
     from .record import Record
 
 RECORD_FORMAT = 1
 
 _RECENT_BYTES = 4 << 20
+_MAX_EARLY_EVENTS = 4096
 
 
 def encode(fields: Json) -> str:
@@ -42,7 +44,6 @@ class EventLog:
 
     def __init__(self, record: Record) -> None:
         self._record = record
-        self.quota = record.quota
         self.lock = threading.RLock()  # a signal handler may save a checkpoint mid-emit
         self._recent: deque[str] = deque()
         self._recent_bytes = 0
@@ -51,11 +52,29 @@ class EventLog:
         self._buffered_since_step = 0
         self._steps_to_keep = 0
         self._findings: set[int] = set()
+        self._early: deque[tuple[str, Json]] = deque(maxlen=_MAX_EARLY_EVENTS)
+
+    @property
+    def quota(self) -> Quota:
+        return self._record.quota
+
+    @property
+    def is_open(self) -> bool:
+        """False in a process that has not yet shown that it trains. Its events wait in memory."""
+        return self._record.is_open
+
+    def open(self, quota: Quota, **start: Any) -> None:
+        """Opens the record, and writes the `start` event and then those that have waited."""
+        with self.lock:
+            self._record.open(quota)
+            self.emit("start", format=RECORD_FORMAT, **start)
+            while self._early:
+                self._append(*self._early.popleft())
 
     @property
     def is_full(self) -> bool:
         """Whether thinning has fallen behind, so that routine metrics should be left out."""
-        return self._record.thinner.is_overdue
+        return self.is_open and self._record.thinner.is_overdue
 
     def emit(self, type: str, **fields: Any) -> int:
         """Appends an event, without its fields that are None. Returns its size in bytes."""
@@ -99,6 +118,9 @@ class EventLog:
             self._append("step", step)
 
     def _append(self, type: str, fields: Json) -> int:
+        if not self._record.is_open:
+            self._early.append((type, fields))
+            return 0
         if type not in SHARES:  # Metrics have no free text, and searching would slow each step.
             fields = redact_fields(fields)
         line = encode({"type": type, "seq": self.next, **fields})

@@ -25,8 +25,13 @@ class RunFolder:
         self._is_default = path is None
         # Absolute, since the script may change directory.
         self.path = Path(os.path.abspath(path or Path(".ulpscope", "runs", _run_name(script))))
+        self._token = secrets.token_hex(4)
+        self.name_files(rank)
+
+    def name_files(self, rank: int) -> None:
+        """Names this process and its files after its rank. Call it before the record is opened."""
         self._rank = rank
-        self.process = f"rank{rank}-{secrets.token_hex(4)}"
+        self.process = f"rank{rank}-{self._token}"
         self.record = self.path / f"{self.process}{RECORD_SUFFIX}"
         self._endpoint = self.path / f"{self.process}{ENDPOINT_SUFFIX}"
 
@@ -74,7 +79,7 @@ def torchrun_agent() -> str | None:
 
 
 def _run_name(script: str) -> str:
-    stem = Path(script).name.removesuffix(".py")
+    stem = Path(script).name.removesuffix(".py").removesuffix(".sh")
     if agent := torchrun_agent():
         return f"torchrun-{stem}-{agent}"
     return _shared_name(f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}-{secrets.token_hex(2)}")

@@ -20,13 +20,15 @@ _SLOT_BYTES = 256
 
 
 class Heartbeat:
-    def __init__(self, path: Path, speed: WriteSpeed) -> None:
-        self._path = path
+    def __init__(self, speed: WriteSpeed) -> None:
         self._speed = speed
         self._unwritten: dict[int, bytes] = {}  # by slot, in a slow folder
         self._buffered = 0
         self.descriptor: int | None = None  # for appending
         self._slots: int | None = None
+
+    def open(self, path: Path) -> None:
+        self._path = path
         with contextlib.suppress(OSError):  # the record reports an unwritable folder
             binary = getattr(os, "O_BINARY", 0)
             slots = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | binary, 0o666)

@@ -29,11 +29,11 @@ class Record:
     wait in memory. In a slow folder, metrics are written by `tick`, off the training thread.
     """
 
-    def __init__(self, folder: RunFolder, quota: Quota | None = None) -> None:
-        self._path = folder.record
+    def __init__(self, folder: RunFolder) -> None:
+        self._run_folder = folder
         self.folder = folder.path
-        self.quota = quota or Quota()
-        self.thinner = Thinner(self._path, self.quota, self._closed)
+        self.quota = Quota()
+        self.is_open = False
         self._exists = False
         self._is_gone = False
         self._file: BinaryIO | None = None
@@ -45,6 +45,15 @@ class Record:
         self.speed = WriteSpeed()
         self._has_warned = False
         self.clock_offset = 0.0  # seconds by which the file system's clock is ahead of ours
+        self.heartbeat = Heartbeat(self.speed)
+
+    def open(self, quota: Quota | None = None) -> None:
+        """Creates the folder, the record and the heartbeat file."""
+        folder = self._run_folder
+        self._path = folder.record
+        self.quota = quota or self.quota
+        self.thinner = Thinner(self._path, self.quota, self._closed)
+        self.is_open = True
         try:
             folder.create()
             # Unbuffered, so that a process killed without warning loses nothing.
@@ -53,7 +62,7 @@ class Record:
             self.clock_offset = os.fstat(self._file.fileno()).st_mtime - now()
         except OSError as error:
             self._warn_once(error)
-        self.heartbeat = Heartbeat(self._path.with_name(f"{folder.process}.pulse"), self.speed)
+        self.heartbeat.open(self._path.with_name(f"{folder.process}.pulse"))
 
     @property
     def is_behind(self) -> bool:

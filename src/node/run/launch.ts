@@ -5,7 +5,7 @@ import { once } from "node:events";
 import { existsSync } from "node:fs";
 import { type FileHandle, mkdir, open, stat, writeFile } from "node:fs/promises";
 import { constants } from "node:os";
-import { delimiter, dirname, join, parse, resolve } from "node:path";
+import { delimiter, dirname, isAbsolute, join, parse, resolve } from "node:path";
 import { setTimeout as delay } from "node:timers/promises";
 import { Failure } from "../../failure";
 import { pidExists } from "./pid";
@@ -20,7 +20,7 @@ const OUTPUT_POLL_MS = 100;
 /** How long an interrupted trainer has to close its record before it is killed. */
 const GRACE_MS = 5000;
 
-export type Entry = { program: string } | { module: string };
+export type Entry = { program: string } | { module: string } | { command: string };
 
 export interface LaunchPlan {
   entry: Entry;
@@ -40,7 +40,10 @@ export interface LaunchPlan {
 export function defaultRunDir(cwd: string, entry: Entry, now = new Date()): string {
   const local = new Date(now.getTime() - now.getTimezoneOffset() * 60_000).toISOString();
   const time = local.slice(0, 19).replace(/[-:]/g, "").replace("T", "-");
-  const stem = "program" in entry ? parse(entry.program).name : entry.module;
+  const stem =
+    "module" in entry
+      ? entry.module
+      : parse("program" in entry ? entry.program : entry.command).name;
   return resolve(cwd, RUNS_FOLDER, `${time}-${stem}-${randomBytes(2).toString("hex")}`);
 }
 
@@ -95,7 +98,6 @@ export class LaunchedTrainer {
     const log = await openLog(plan);
     try {
       const tail = new FileTail(join(runDir, LAUNCH_LOG), (await log.stat()).size);
-      const target = "program" in entry ? [entry.program] : ["-m", entry.module];
       const policy = plan.checkpointDtype ? ["--checkpoint-dtype", plan.checkpointDtype] : [];
       const args = [
         "-m",
@@ -104,7 +106,7 @@ export class LaunchedTrainer {
         runDir,
         "--wait",
         ...policy,
-        ...target,
+        ...targetOf(entry),
         ...plan.args,
       ];
       // A pipe or a shared process group would take the trainer down with the editor.
@@ -158,6 +160,11 @@ export class LaunchedTrainer {
   }
 }
 
+function targetOf(entry: Entry): string[] {
+  if ("program" in entry) return [entry.program];
+  return "module" in entry ? ["-m", entry.module] : ["--exec", entry.command];
+}
+
 async function openLog({ cwd, runDir }: LaunchPlan): Promise<FileHandle> {
   try {
     await mkdir(runDir, { recursive: true });
@@ -173,12 +180,17 @@ async function openLog({ cwd, runDir }: LaunchPlan): Promise<FileHandle> {
   }
 }
 
-export function environment({ env, probePath }: LaunchPlan): NodeJS.ProcessEnv {
+export function environment({ entry, env, probePath, python }: LaunchPlan): NodeJS.ProcessEnv {
   // Python buffers what it writes to a file, and on Windows would not write it as UTF-8.
   const merged = { PYTHONUNBUFFERED: "1", PYTHONIOENCODING: "utf-8", ...process.env, ...env };
   const variables: NodeJS.ProcessEnv = Object.fromEntries(
     Object.entries(merged).filter(([, value]) => value !== null),
   );
   variables.PYTHONPATH = [probePath, variables.PYTHONPATH].filter(Boolean).join(delimiter);
+  if ("command" in entry && isAbsolute(python)) {
+    // The interpreter's environment is not activated, and has the command. Windows calls it Path.
+    const name = Object.keys(variables).findLast((it) => it.toUpperCase() === "PATH") ?? "PATH";
+    variables[name] = [dirname(python), variables[name]].filter(Boolean).join(delimiter);
+  }
   return variables;
 }
