@@ -1,13 +1,13 @@
 """The probe that Ulpscope runs inside a PyTorch trainer.
 
-`watch` is the whole public API. `python -m ulpscope train.py` needs not even that.
+`watch` and `on_finding` are the public API. `python -m ulpscope train.py` needs neither.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .options import DEFAULT_PAUSE_TIMEOUT, OnFault, Options
 from .version import __version__
@@ -15,7 +15,25 @@ from .version import __version__
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["__version__", "watch"]
+__all__ = ["__version__", "on_finding", "watch"]
+
+F = TypeVar("F", bound=Callable[[dict[str, Any]], object])
+
+
+def on_finding(callback: F) -> F:
+    """Call `callback` once with each finding of this process, as a dict. Usable as a decorator.
+
+    The dict has `kind`, `severity`, `message`, `fix`, `step`, `rank` and `phase`, and where they
+    apply `module`, `op`, `file` and `line`. Training waits for the callback, and goes on if it
+    raises. This does not start the probe: without one, the callback is never called.
+    """
+    from .core.callbacks import CALLBACKS
+
+    if not callable(callback):
+        raise TypeError(f"on_finding() needs a function, not {type(callback).__name__}.")
+    if callback not in CALLBACKS:
+        CALLBACKS.append(callback)
+    return callback
 
 
 def watch(
@@ -33,6 +51,7 @@ def watch(
     listen: str | None = None,
     tls_cert: str | os.PathLike[str] | None = None,
     tls_key: str | os.PathLike[str] | None = None,
+    notify: str | None = None,
 ) -> None:
     """Watch the training of `model`, from now until the process exits.
 
@@ -52,6 +71,7 @@ def watch(
         listen: "HOST" or "HOST:PORT" on which to listen beside loopback.
         tls_cert: A PEM certificate, to encrypt that socket.
         tls_key: Its key, unless that is in the same file.
+        notify: The URL of a webhook, such as Slack's, to which errors and incidents are posted.
     """
     import torch
 
@@ -74,6 +94,7 @@ def watch(
         listen,
         cert,
         key,
+        notify,
         profile_at=tuple(profile_at),
     )
     woken = Workers.followed.wake() if Workers.followed else None

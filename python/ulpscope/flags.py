@@ -52,6 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--tls-cert", type=os.path.abspath, metavar="FILE", help="encrypt that socket (PEM)")
     add("--tls-key", type=os.path.abspath, metavar="FILE", help="the certificate's key (PEM)")
+    add("--notify", metavar="URL", help="post each error and incident to this webhook, as Slack's")
     add("--parent", help=argparse.SUPPRESS)  # the probe that launched this rank
 
 

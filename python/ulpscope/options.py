@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, get_args
+from urllib.parse import urlsplit
 
 if TYPE_CHECKING:
     from .link.listen import Listen
@@ -31,6 +32,7 @@ class Options:
     # Absolute, since a worker may start in another directory.
     tls_cert: str | None = None
     tls_key: str | None = None
+    notify: str | None = field(default=None, repr=False)  # a secret
     # In a worker: the probe of the process that started it, and its place among its siblings.
     parent: str | None = None
     worker_index: int | None = None
@@ -51,6 +53,11 @@ class Options:
             raise ValueError("A step to profile is a whole number, from 0.")
         if (self.tls_cert or self.tls_key) and not self.listen:
             raise ValueError("TLS is for a socket beyond loopback. Also say where to listen.")
+        if self.notify is not None and not _is_web_address(self.notify):
+            raise ValueError(
+                "The URL to notify must begin with https:// or http://, name a host, and have no "
+                "spaces and no user name."
+            )
         if remote := self.remote:
             remote.check()
 
@@ -77,8 +84,18 @@ class Options:
             "--listen": self.listen,
             "--tls-cert": self.tls_cert,
             "--tls-key": self.tls_key,
+            "--notify": self.notify,
             "--parent": self.parent,
         }
         flags = [f"{flag}={value}" for flag, value in valued.items() if value]
         flags += [f"--profile-at={step}" for step in self.profile_at]
         return flags + ["--wait"] * self.wait + ["--no-audits"] * (not self.audits)
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_host = bool(parts.hostname) and parts.port != 0 and parts.username is None
+    except ValueError:
+        return False
+    return has_host and parts.scheme in ("http", "https") and url.split() == [url]

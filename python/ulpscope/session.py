@@ -15,6 +15,7 @@ from .core.clock import now
 from .core.console import say
 from .core.gaps import EVERYTHING, NO_STEPS, STEPS, Gaps
 from .core.imports import when_imported
+from .core.redact import KNOWN
 from .incidents.dumps import Dumps
 from .incidents.endings import Endings
 from .incidents.placement import Placement, boot, launch
@@ -34,8 +35,11 @@ from .version import __version__
 if TYPE_CHECKING:
     import torch
 
+    from .incidents.notifier import Notifier
     from .integrations.integration import Probe
     from .link.server import Server
+
+_NOTIFYING = "notifications"
 
 
 class Session:
@@ -75,6 +79,7 @@ class Session:
         self._on_training: Callable[[], object] | None = None
         self._probe: Probe | None = None  # set once torch is imported
         self._server: Server | None = None
+        self._notifier: Notifier | None = None
         self.is_launcher = False  # its workers do the training
 
         self._identity = read_identity(0)
@@ -96,6 +101,8 @@ class Session:
         vars(identity).update(vars(read_identity(worker_index or 0)))
         script = self._script or os.path.abspath(sys.argv[0])
         self.folder.name_files(identity.rank)
+        if options.notify:
+            self._gaps.attempt(_NOTIFYING, self._start_notifier, options.notify, script)
         self._log.open(
             Quota.of(identity.rank, identity.world_size),
             time=round(self._began, 3),
@@ -132,6 +139,15 @@ class Session:
     ) -> None:
         if self._probe:
             self._gaps.attempt("watch()", self._probe.context.watch, model, optimizer, name)
+
+    def _start_notifier(self, url: str, script: str) -> None:
+        from .incidents.notifier import Notifier
+
+        KNOWN.add(url)
+        self._notifier = notifier = Notifier(
+            url, self.folder, self._identity, script, self._options.parent, lambda: self.is_launcher
+        )
+        self._log.on_event = lambda *event: self._gaps.attempt(_NOTIFYING, notifier.hear, *event)
 
     def _listen(self) -> Server:
         from .link.server import Server
@@ -210,3 +226,5 @@ class Session:
         else:
             self._record.heartbeat.remove()
         self.folder.withdraw()
+        if self._notifier:
+            self._notifier.close()

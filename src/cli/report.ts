@@ -1,5 +1,5 @@
 import { join } from "node:path";
-import { type Command, InvalidArgumentError } from "commander";
+import { type Command, InvalidArgumentError, Option } from "commander";
 import { exportReport, exportTrace } from "../node/run/export";
 import { coverageOfRun, type RunSource, storyOfRun } from "../node/run/source";
 import { runProgress, runTitle } from "../node/run/title";
@@ -27,6 +27,7 @@ import type { ProcessState } from "../run/process";
 import { findingsOf, isError, type RunFinding, startTime } from "../run/run";
 import { recoveryVerdict } from "../run/verification";
 import { ExitCode, printable, printJson } from "./output";
+import { curvesJson, layersJson } from "./report-measures";
 
 /** Beyond this many, the processes that fared alike share a line. */
 const LISTED_PROCESSES = 16;
@@ -34,6 +35,8 @@ const LISTED_RUNS = 8;
 
 interface Flags {
   json?: boolean;
+  curves?: boolean;
+  layers?: boolean;
   html?: string;
   trace?: string;
   run?: number;
@@ -46,9 +49,12 @@ export function addReport(program: Command): void {
     .argument("[run]", "a run's folder, one record, or a folder of runs (default: the latest run)")
     .option("--run <n>", "where several jobs used the folder, the nth and not the latest", parseRun)
     .option("--json", "print JSON")
+    .addOption(addsToJson("--curves", "the loss, the gradient norm and the loss scale"))
+    .addOption(addsToJson("--layers", "each layer's dtypes and ranges"))
     .option("--html <file>", "also write a self-contained HTML report with the timeline")
     .option("--trace <file>", "also write a trace for ui.perfetto.dev")
-    .action(async (given: string | undefined, { json, html, trace, run: number }: Flags) => {
+    .action(async (given: string | undefined, flags: Flags) => {
+      const { json, html, trace, run: number } = flags;
       const { RunFolder } = await import("../node/run/folder"); // on need, as it loads `ws`
       const { runOrLatest } = await import("../node/run/latest");
       const path = await runOrLatest(given);
@@ -66,11 +72,17 @@ export function addReport(program: Command): void {
           folder: folder.key,
           ...asJson(run),
           runs: runs.map((it) => runJson(it, runs, run)),
+          curves: flags.curves && curvesJson(run.processes),
+          layers: flags.layers && layersJson(run.processes),
         });
       else process.stdout.write(asText(run, runs));
       if (error && !json) process.stderr.write(`ulpscope: ${printable(error.message)}\n`);
       process.exitCode = hasError ? ExitCode.findings : error ? ExitCode.failed : ExitCode.ok;
     });
+}
+
+function addsToJson(flag: string, what: string): Option {
+  return new Option(flag, `print JSON that also has ${what}`).implies({ json: true });
 }
 
 function parseRun(text: string): number {

@@ -53,6 +53,27 @@ test("with no folder, or a folder of runs, the run that was written last is repo
   }
 });
 
+test("the curves and the layers' ranges are added on request", () => {
+  expect(Object.keys(report(SAMPLE_PATH).json)).not.toContain("curves");
+  const words = [cli, "report", SAMPLE_PATH, "--curves", "--layers"];
+  const { curves, layers } = JSON.parse(String(spawnSync(process.execPath, words).stdout));
+  const events = SAMPLE.trim()
+    .split("\n")
+    .map((line) => JSON.parse(line));
+  const steps = events.filter(({ type, optimizer }) => type === "step" && !optimizer);
+  expect(curves[0]).toMatchObject({
+    rank: 0,
+    metric: "loss",
+    steps: steps.map(({ step }) => step),
+    values: steps.map(({ loss }) => (typeof loss === "number" ? loss : null)),
+  });
+  const measured = events.findLast(({ type }) => type === "layers");
+  const isDown = ({ module }: { module: string }) => module === "blocks.0.down";
+  const [output] = measured.layers.find(isDown).outputs;
+  expect(layers.find(isDown).step).toBe(measured.step);
+  expect(layers.find(isDown).tensors).toContainEqual(expect.objectContaining(output));
+});
+
 test("a run without errors exits 0", () => {
   const { code, text, json } = report(folderOf(SAMPLE.replaceAll('"error"', '"warning"')));
   expect([code, json.findings.length]).toEqual([0, 1]);

@@ -23,8 +23,8 @@ test("only the run's socket and the Hub's listing reach the network", () => {
   expect(filesMatching("webview", reaches)).toEqual([]);
 });
 
-test("the probe's only client is the relay between ranks", () => {
+test("the probe's only clients are the relay between ranks and the webhook of --notify", () => {
   const reaches =
     /^\s*(import|from) (urllib\.request|http\.client|requests|httpx|[\w.]*websockets\.\w+\.client)\b|create_connection\(/m;
-  expect(filesMatching("python/ulpscope", reaches)).toEqual(["link/relay.py"]);
+  expect(filesMatching("python/ulpscope", reaches)).toEqual(["link/relay.py", "link/webhook.py"]);
 });

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from . import kinds
+from .callbacks import call_back
 from .console import say
 from .frames import Frame, Stack
 from .identity import Identity
@@ -45,6 +46,7 @@ class Finding:
     also_concerns: list[str] = field(default_factory=list)  # modules that its text already names
     from_rank: int | None = None  # where it began, if this rank only received it
     from_finding: Json | None = None  # the `process` and `id` of that rank's finding
+    is_announced: bool = False  # to the script's callbacks
     covers: object = None  # the cause of a lesser finding that this one makes redundant
     # What If's verdict, for a fault that a replay of the paused step would not show.
     verdict: Literal["precision", "undecided"] | None = None
@@ -193,3 +195,6 @@ class Findings:
             "consequences": finding.consequences + elsewhere,
         }
         self._log.emit("finding", finding=fields)
+        if not finding.is_announced:
+            finding.is_announced = True
+            call_back(fields)

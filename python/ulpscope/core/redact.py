@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import Any
 
 HIDDEN = "(hidden)"
+KNOWN: set[str] = set()  # secrets that the probe itself was given
 
 # The fields of events and replies that can quote the user's text. The others are ids and numbers.
 _TEXT_FIELDS = frozenset({"message", "fix", "error", "report", "consequences"})
@@ -73,7 +74,7 @@ _SHAPES = [
 
 def redact(text: str) -> str:
     """Returns the text with its secrets hidden, those of this process's command line included."""
-    return hide(text, secrets_among(sys.argv, _environment()))
+    return hide(text, KNOWN | secrets_among(sys.argv, _environment()))
 
 
 def redact_fields(value: Any, key: str = "") -> Any:

@@ -6,7 +6,7 @@ import json
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..core.clock import now
@@ -52,6 +52,8 @@ class EventLog:
         self._buffered_since_step = 0
         self._steps_to_keep = 0
         self._findings: set[int] = set()
+        # Called under the lock with each event that is no metric, once its secrets are hidden.
+        self.on_event: Callable[[str, Json], object] | None = None
         self._early: deque[tuple[str, Json]] = deque(maxlen=_MAX_EARLY_EVENTS)
 
     @property
@@ -130,6 +132,8 @@ class EventLog:
         while self._recent_bytes > _RECENT_BYTES and len(self._recent) > 1:
             self._recent_bytes -= len(self._recent.popleft())
         self._record.append(line, is_metric=is_metric(line))
+        if self.on_event and type not in SHARES:
+            self.on_event(type, fields)
         return len(line)
 
     def since(self, start: int) -> tuple[Iterator[str], int]:
