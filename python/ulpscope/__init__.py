@@ -101,3 +101,18 @@ def watch(
     session = woken or Session.shared(options)
     session.watch(model, optimizer, name)
     session.wait_if_asked()
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Watch what a notebook trains from now on. IPython calls this for `%load_ext ulpscope`."""
+    from .notebook import Notebook
+
+    Notebook(shell).load()
+
+
+def unload_ipython_extension(_shell: object) -> None:
+    """End the run, and take the probe out of torch. IPython calls this for `%unload_ext`."""
+    from .notebook import Notebook
+
+    if Notebook.loaded:
+        Notebook.loaded.unload()

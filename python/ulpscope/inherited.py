@@ -17,5 +17,5 @@ def start() -> None:
         workers = Workers(options, None, is_parent=False)
         workers.follow()  # first, so that the record is open when the hooks hear of a group
         session = Session.deferred(options, workers.wake)
-        workers.defer()
+        workers.defer(session)
         ExitStatus(session.endings.script_ended).install()

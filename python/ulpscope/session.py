@@ -80,6 +80,7 @@ class Session:
         self._probe: Probe | None = None  # set once torch is imported
         self._server: Server | None = None
         self._notifier: Notifier | None = None
+        self.is_notebook = False  # its process outlives it
         self.is_launcher = False  # its workers do the training
 
         self._identity = read_identity(0)
@@ -92,6 +93,10 @@ class Session:
         self._progress = Progress(self._log, self._record.heartbeat)
         self.endings = Endings(self._gaps, self._progress)
         atexit.register(self.close)
+
+    @property
+    def probe(self) -> Probe | None:
+        return self._probe
 
     def open(self, worker_index: int | None = None) -> None:
         """Opens the record and the socket, and starts watching for failures, unless it has."""
@@ -180,6 +185,8 @@ class Session:
         attempt, dumps = self._gaps.attempt, Dumps()
         self._progress.beat()
         attempt("the watchdog", self._watchdog.start)
+        if self.is_notebook:  # Handlers for the whole process could not be removed again.
+            return
         attempt("noting crashes", dumps.install, self._record.heartbeat.descriptor)
         attempt("noting signals", Signals(self._gaps, self._progress, dumps).install)
         attempt("following Monarch", Monarch(self._log, self._gaps).install)
@@ -208,6 +215,17 @@ class Session:
         self._debugger.close()
         if self._server:
             self._server.close()
+
+    def detach(self) -> None:
+        """Ends the run in a process that goes on, and may begin another."""
+        self.endings.script_ended(None)
+        self.close()
+        atexit.unregister(self.close)
+        if self._probe:
+            self._probe.guard.detach()
+        if self.is_notebook and self._log.is_open and self._watchdog.has_stopped():
+            self._record.close()
+        Session._shared = self._probe = None
 
     def _end_record(self) -> None:
         if self.endings.is_over:

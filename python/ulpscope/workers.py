@@ -70,9 +70,10 @@ class Workers:
         _around("subprocess", "Popen", "__init__", self._launch)
         when_imported("torch", self._try_to_patch_torch)
 
-    def defer(self) -> None:
+    def defer(self, session: Session) -> None:
         """Takes on this process itself, whose session waits to be opened by `wake`."""
         self._deferred_in = os.getpid()
+        self._options = dataclasses.replace(self._options, dir=str(session.folder.path))
         atexit.register(self._detect_launcher)
 
     def _detect_launcher(self) -> None:

@@ -191,6 +191,11 @@ class CheckpointLog(Listener):
     def healed(self, step: int, basis: str, peer: str | None) -> None:
         self._entry().heal = {"source": "peer", "step": step, "basis": basis, "peer": peer}
 
+    def take_loads(self, loads: Loads) -> None:
+        """Takes over what another run saw being loaded into this run's model."""
+        self.loads = loads
+        self._entry()
+
     def update_judged(self, update: Update) -> None:
         self.loads = None
         self.loads_of.pop(update.optimizer, None)

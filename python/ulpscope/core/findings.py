@@ -4,10 +4,11 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Literal
 
-from . import kinds
+from . import frameworks, kinds
 from .callbacks import call_back
 from .console import say
 from .frames import Frame, Stack
+from .frameworks import Cell, Framework
 from .identity import Identity
 from .kinds import Kind, Severity
 from .log import Json, Log
@@ -84,6 +85,16 @@ def percent(share: float) -> str:
     return f"{min(share, 0.999) * 100:.3g}%" if share < 1 else "100%"
 
 
+def _cell_of(place: Frame) -> Cell | None:
+    return frameworks.ask(Framework.cell_of, place.file) if place.file else None
+
+
+def _where(place: Frame) -> list[str]:
+    if cell := _cell_of(place):
+        return [f"  at {cell.name}, line {place.line}"]
+    return [f"  at {place.file}:{place.line}"] if place.file else []
+
+
 class Findings:
     def __init__(self, log: Log, identity: Identity) -> None:
         self._log = log
@@ -146,6 +157,13 @@ class Findings:
             self._unsent[finding.id] = finding
             self.flush()
 
+    def print_recurring(self, since: int) -> None:
+        """Prints the errors that began before step `since`, and have occurred from it on."""
+        for finding in self._all:
+            if finding.severity == "error" and finding.step < since <= finding.last_step:
+                again = f"error at step {finding.last_step}, as at step {finding.step}"
+                say("\n".join([f"{again}: {finding.explanation.message}", *_where(finding.place)]))
+
     def flush(self) -> None:
         while self._unsent:
             self._emit(self._unsent.pop(next(iter(self._unsent))))
@@ -163,8 +181,7 @@ class Findings:
         place = finding.place
         rank = f", rank {self._identity.rank}" if self._identity.rank else ""
         lines = [f"{finding.severity} at step {finding.step}{rank}: {finding.explanation.message}"]
-        if place.file:
-            lines.append(f"  at {place.file}:{place.line}")
+        lines += _where(place)
         lines += [f"  {sentence}" for sentence in finding.consequences]
         say("\n".join([*lines, f"  Fix: {finding.fix}"]))
         return finding
@@ -187,7 +204,7 @@ class Findings:
             "fromRank": finding.from_rank,
             "fromFinding": finding.from_finding,
             "op": finding.op,
-            "file": place.file,
+            "file": cell.file if (cell := _cell_of(place)) else place.file,
             "line": place.line,
             "count": finding.count,
             "lastStep": finding.last_step,

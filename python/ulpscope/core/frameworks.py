@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from .log import Json
 
@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Cell(NamedTuple):
+    name: str  # as the notebook's tracebacks give it
+    file: str  # a copy of its source
 
 
 class Framework:
@@ -78,6 +83,12 @@ class Framework:
         """Says where the values of a layer's parameter on the meta device are kept."""
         return None
 
+    # Source
+
+    def cell_of(self, file: str) -> Cell | None:
+        """Returns the notebook's cell that was compiled under this file name."""
+        return None
+
     # Checkpoints
 
     def saved_step(self, parts: list[Mapping[Any, Any]], path: str | None) -> object:
@@ -96,6 +107,11 @@ def add(framework: Framework) -> None:
     WRAPPERS.update(framework.wrappers)
     for name in overridden(Framework, framework):
         _answers[name].append(getattr(framework, name))
+
+
+def clear() -> None:
+    IN_USE.clear()
+    _answers.clear()
 
 
 def ask(

@@ -11,12 +11,16 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .patching import on_undo
+
 
 def when_imported(name: str, callback: Callable[[ModuleType], object]) -> None:
     if name in sys.modules:
         callback(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Finder(name, callback))
+        finder = _Finder(name, callback)
+        sys.meta_path.insert(0, finder)
+        on_undo(finder.remove)
 
 
 class _Finder:
@@ -38,9 +42,14 @@ class _Finder:
             spec.loader = _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
         return spec
 
-    def _loaded(self, module: ModuleType) -> None:
-        if self in sys.meta_path:
+    def remove(self) -> bool:
+        """Returns False if it had been removed before."""
+        if is_installed := self in sys.meta_path:
             sys.meta_path.remove(self)
+        return is_installed
+
+    def _loaded(self, module: ModuleType) -> None:
+        if self.remove():
             self._callback(module)
 
 

@@ -23,6 +23,7 @@ class Patch:
 
 
 PATCHES: list[Patch] = []
+_UNDO: list[Callable[[], object]] = []
 
 
 def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: bool = False) -> None:
@@ -31,6 +32,7 @@ def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: boo
     While torch compiles or exports, the original is called directly, unless `in_compiler` is set.
     """
     original = getattr(owner, name)
+    is_inherited = isinstance(owner, type) and name not in vars(owner)
     is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", bool)
 
     # Do not copy the original's attributes: torch.compile would use them to bypass the patch.
@@ -50,6 +52,30 @@ def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: boo
     setattr(owner, name, patched)
     _script_as(original, patched)
     PATCHES.append(Patch(owner, name, original))
+
+    def undo() -> None:
+        if getattr(owner, name) is not patched:  # The script has wrapped it in turn.
+            return
+        if is_inherited:
+            delattr(owner, name)
+            return
+        setattr(owner, name, original)
+        if not isinstance(owner, type):
+            _replace_imported(patched, original)
+
+    on_undo(undo)
+
+
+def on_undo(undo: Callable[[], object]) -> None:
+    """Registers how to remove a hook, for `undo_all`."""
+    _UNDO.append(undo)
+
+
+def undo_all() -> None:
+    """Removes every patch and hook, the latest first. A notebook does so between its runs."""
+    while _UNDO:
+        _UNDO.pop()()
+    PATCHES.clear()
 
 
 @contextlib.contextmanager

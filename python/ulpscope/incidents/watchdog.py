@@ -57,6 +57,7 @@ class Watchdog:
         self._progress = progress
         self._record = record
         self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="ulpscope watchdog", daemon=True)
         # A second lock could deadlock: a signal's handler may end a wait in the middle of an emit.
         self._lock = log.lock
         self._stalled_since: float | None = None  # the start of the stall in `_sample`
@@ -66,7 +67,13 @@ class Watchdog:
         progress.on_long_wait = self._wait_ended
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="ulpscope watchdog", daemon=True).start()
+        self._thread.start()
+
+    def has_stopped(self) -> bool:
+        """Waits a moment for the thread to end, after `stop`."""
+        if self._thread.is_alive():
+            self._thread.join(_BEAT_SECONDS)
+        return not self._thread.is_alive()
 
     def stop(self) -> None:
         self._stopping.set()

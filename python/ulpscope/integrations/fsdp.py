@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.frames import Frame
 from ..core.frameworks import has_class
+from ..core.patching import on_undo
 from ..core.torch_internals import current_autograd_node, get_eval_frame_callback
 from ..observe.measure import Reading
 from ..observe.models import unwrap
@@ -71,6 +72,7 @@ class FSDP(Integration):
                 self._labels.setdefault(id(block), label)
         if self._labels and not self._hook:
             self._hook = register_module_forward_hook(self._leave)
+            on_undo(self._hook.remove)
 
     def after_update(self, update: Update) -> None:
         self._gathered.clear()

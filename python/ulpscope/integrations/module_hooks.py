@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.nn.modules import module as modules
 
 from ..core.imports import when_imported
-from ..core.patching import Call, patch
+from ..core.patching import Call, on_undo, patch
 from ..core.torch_internals import MODULE_HOOKS
 
 _COMPILER = "torch._dynamo.convert_frame"
@@ -27,6 +27,8 @@ class ModuleHooks:
     def __init__(self, enter: Call, leave: Call) -> None:
         first = modules.register_module_forward_pre_hook(enter)
         last = modules.register_module_forward_hook(leave, with_kwargs=True, always_call=True)
+        on_undo(first.remove)
+        on_undo(last.remove)
         self._entries: list[tuple[Any, int, Call]] = [
             (first.hooks_dict_ref(), first.id, enter),
             (last.hooks_dict_ref(), last.id, leave),

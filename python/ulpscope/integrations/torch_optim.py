@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
 from ..core.gaps import STEPS
-from ..core.patching import Call, argument, patch
+from ..core.patching import Call, argument, on_undo, patch
 from .integration import Integration
 
 
@@ -18,8 +18,8 @@ class TorchOptimizers(Integration):
     plain_optimizers = ("torch.",)
 
     def install(self) -> None:
-        optimizers.register_optimizer_step_pre_hook(self._before_step)
-        optimizers.register_optimizer_step_post_hook(self._after_step)
+        on_undo(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
+        on_undo(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
         patch(Optimizer, "__init__", self._build)
         patch(torch.nn.utils, "clip_grad_norm_", self._clip)
         patch(torch.nn.utils, "clip_grad_value_", self._clip)

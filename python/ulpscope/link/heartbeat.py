@@ -26,6 +26,7 @@ class Heartbeat:
         self._buffered = 0
         self.descriptor: int | None = None  # for appending
         self._slots: int | None = None
+        self._opened: list[int] = []
 
     def open(self, path: Path) -> None:
         self._path = path
@@ -35,6 +36,7 @@ class Heartbeat:
             os.write(slots, _padded("") * (1 + RECENT_STEPS))
             self._slots = slots
             self.descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | binary)
+            self._opened = [slots, self.descriptor]
 
     def beat(self, step: int, phase: str, since: float, exit_code: int | None = None) -> None:
         exited = "" if exit_code is None else f',"exitCode":{exit_code:d}'
@@ -67,6 +69,12 @@ class Heartbeat:
                     for descriptor in filter(None, descriptors):
                         os.dup2(devnull.fileno(), descriptor, inheritable=False)
                 self._path.unlink()
+
+    def close(self) -> None:
+        """Frees the descriptors. No other thread may still beat, nor `faulthandler` have one."""
+        self._slots = self.descriptor = None
+        while self._opened:
+            os.close(self._opened.pop())
 
     def _write(self, slot: int, data: bytes) -> None:
         if self._speed.is_slow:

@@ -155,6 +155,14 @@ class Record:
             finally:
                 self._is_writing = False
 
+    def close(self) -> None:
+        """Frees the files, for a process that goes on after its record has ended."""
+        with self._lock, contextlib.suppress(OSError):
+            self._exists = False
+            self.heartbeat.close()
+            if self._file:
+                self._file.close()
+
     def read(self, start: int, stop: int) -> Iterator[str]:
         """Yields the events on disk that are numbered from `start` up to but excluding `stop`."""
         try:

@@ -62,6 +62,8 @@ class Server:
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join(_SHUTDOWN_SECONDS)
+        if not self._thread.is_alive():
+            self._loop.close()
 
     def _open_remote(self, listen: Listen) -> str | None:
         try:

@@ -92,6 +92,10 @@ class Models:
             self._parents[child] = weakref.ref(parent)
             self._definitions[child] = calling_line()
 
+    def take_definitions(self, other: "Models") -> None:
+        """Takes over what another run saw of how layers were built."""
+        self._parents, self._definitions = other._parents, other._definitions
+
     def label(self, module: Module) -> Frame | None:
         return self._labels.get(id(module))
 

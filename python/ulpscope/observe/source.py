@@ -30,6 +30,8 @@ class Owner(enum.IntEnum):
 @functools.cache
 def owner_of(file: str) -> Owner:
     file = os.path.normcase(file)  # Windows spells its library both Lib and lib
+    if file.startswith("<ipython-input-"):
+        return Owner.USER
     if file.startswith(("<", *map(os.path.normcase, (_TORCH, _PROBE)))):
         return Owner.PLUMBING
     if "site-packages" in file or "dist-packages" in file:

@@ -29,7 +29,7 @@ class Guard:
     def __init__(self, gaps: Gaps) -> None:
         self._gaps = gaps
         self._thread = threading.get_ident()
-        self._is_forked = False
+        self._is_detached = False
         self.is_busy = False  # Hooks do nothing meanwhile, since a replay calls modules too.
         self._update_frame: FrameType | None = None
         self._on_inner_step: Callable[[], None] | None = None
@@ -38,7 +38,7 @@ class Guard:
 
     @property
     def is_open(self) -> bool:
-        if self.is_busy or self._is_forked or threading.get_ident() != self._thread:
+        if self.is_busy or self._is_detached or threading.get_ident() != self._thread:
             return False
         return not (self._gaps.is_off(STEPS) or is_being_recorded())
 
@@ -57,7 +57,7 @@ class Guard:
             set_eval_frame(compiler)
 
     def run_on_any_thread(self, part: str, work: Call, *args: Any) -> None:
-        if not self._is_forked:
+        if not self._is_detached:
             self._gaps.attempt(part, work, *args)
 
     def claim_update(
@@ -92,12 +92,16 @@ class Guard:
         self._update_frame = self._on_inner_step = None
         return True
 
-    def on_fork(self, detach: Callable[[], None]) -> None:
+    def detach(self) -> None:
+        """Makes every hook do nothing from now on, for those that cannot be removed."""
+        self._is_detached = True
+
+    def on_fork(self, then: Callable[[], None]) -> None:
         """Leaves a forked child, such as a data loader's worker, unwatched."""
 
         def in_child() -> None:
-            self._is_forked = True
-            detach()
+            self.detach()
+            then()
 
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=in_child)
