@@ -24,7 +24,7 @@ _AVOIDED = 2.5  # how many times smaller an error must get, to count as avoidabl
 _LARGE_IN_A_PRODUCT, _FEW_PRODUCTS = 0.25, 0.25
 _MANY_FLIPS, _MIN_FLIPS = 0.1, 4
 _FEW_SAMPLES = 0.25
-_MAX_REMEDY_LINES = 4
+_MAX_SUSPECTS, _MAX_REMEDY_LINES = 6, 4
 _MAX_LOCAL_TRIALS = 8
 _NEGLIGIBLE = 1e-6  # float32's own noise
 _USUAL_RUNS = 4
@@ -64,7 +64,7 @@ class Analysis:
         self._run(floor, self._plan)
         profile.floor = self._error(floor)
         floor.values.clear()
-        for line in self._suspects()[:confirmations]:
+        for line in list(profile.line_shares())[:confirmations]:
             self._error_with([line])
         if profile.error >= min(
             LARGE_ERROR, max(_LARGE_OVER_A_LOW_FLOOR, _LOW_FLOOR * profile.floor)
@@ -156,9 +156,6 @@ class Analysis:
             if math.isfinite(weight):
                 self._swings[op.place.line] += abs(weight) * (1 - added) / swing
 
-    def _suspects(self) -> list[Line]:
-        return list(self._profile.line_shares())
-
     def _error_with(self, lines: Collection[Line], *, with_products: bool = True) -> float:
         floor = () if with_products else self._graph.floor
         wide = frozenset(op for op in self._graph.ops if op.place.line in lines and op not in floor)
@@ -188,36 +185,46 @@ class Analysis:
                 return math.inf
             return self._error_with(lines, with_products=products)
 
-        # Where the error is far from linear, a large estimate of either sign marks a suspect.
-        shares = profile.line_shares()
-        sizes = {it: max(shares.get(it, 0), self._swings[it]) for it in (*shares, *self._swings)}
-        suspects = sorted((it for it in sizes if sizes[it] >= 0.02), key=lambda it: -sizes[it])
-        suspects = [*overflowing, *suspects]
-        suspects = list(dict.fromkeys([*suspects, *self._readers_of(suspects[:1])]))
-        suspects = suspects[:_MAX_REMEDY_LINES]
-        for count in range(1, len(suspects) + 1):
-            lines = suspects[:count]
-            if left_by(lines) > goal:
+        lines: list[Line] = []
+        for suspect in list(dict.fromkeys([*overflowing, *self._likely_lines()]))[:_MAX_SUSPECTS]:
+            left = left_by([*lines, suspect])
+            if left < math.inf or not math.isfinite(profile.error):
+                lines.append(suspect)
+            if left > goal:
                 continue
             for line in lines[:-1]:
                 if left_by(fewer := [it for it in lines if it != line]) <= goal:
                     lines = fewer
+            if len(lines) > _MAX_REMEDY_LINES:
+                return None
             self._credit(lines, left_by(lines))
             return self._describe_remedy(lines, left_by(lines), self._graph.ops)
         return None
 
-    def _readers_of(self, lines: list[Line]) -> list[Line]:
-        """The lines that round these lines' results again, and so undo what float32 gains."""
-        ops = self._graph.ops
-        made = {ref.value for op in ops if op.place.line in lines for ref in op.results}
-        readers = (op for op in ops if any(ref.value in made for ref in op.operands))
-        return [op.place.line for op in readers if self._roundings.sizes.get(op)]
+    def _likely_lines(self) -> list[Line]:
+        """The lines with large shares, and those next to the first, which may undo its gain."""
+        # Where the error is far from linear, a large estimate of either sign marks a suspect.
+        shares = self._profile.line_shares()
+        sizes = {it: max(shares.get(it, 0), self._swings[it]) for it in (*shares, *self._swings)}
+        ranked = sorted(sizes, key=lambda it: -sizes[it])
+        own = [op for op in self._graph.ops if op.place.line in ranked[:1]]
+        made = {ref.value for op in own for ref in op.results}
+        read = {ref.value for op in own for ref in op.operands}
+        neighbours = [
+            op.place.line
+            for op in self._graph.ops
+            if op.rounds
+            and not op.is_exact
+            and (any(it.value in made for it in op.operands) or op.results[0].value in read)
+        ]
+        large, small = ([it for it in ranked if sizes[it] >= least] for least in (0.1, 0.02))
+        return [*large, *neighbours, *small]
 
     def _credit(self, lines: list[Line], left: float) -> None:
         """Scales the estimated shares, so that these lines together have what was measured."""
         profile = self._profile
         for op in self._graph.ops:
-            if op.place.line in lines and self._roundings.sizes.get(op):
+            if op.place.line in lines and op.rounds:
                 profile.shares.setdefault(op.place, 1e-9)
         theirs = sum(share for place, share in profile.shares.items() if place.line in lines)
         rest = sum(profile.shares.values()) - theirs
@@ -237,7 +244,10 @@ class Analysis:
         roundings, shares = self._roundings, self._profile.shares
         ops = [op for op in ops if op.place.line in lines and op.rounds]
         blamed = []
-        for line in lines:
+        # Each of the lines is needed, so the origin is the overflow or else the first to run.
+        for line in dict.fromkeys(
+            op.place.line for op in (*roundings.overflows, *ops) if op in ops
+        ):
             own = [op for op in ops if op.place.line == line]
             overflow = next((op for op in roundings.overflows if op in own), None)
             rank = lambda op: (shares.get(op.place, 0), roundings.sizes.get(op, 0))  # noqa: E731

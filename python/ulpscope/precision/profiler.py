@@ -36,7 +36,7 @@ from .verdicts import Verdicts
 
 _PART = "the precision profiler"
 _PROGRESS_SECONDS = 0.5
-_RECORDING_SHARE = 0.25  # of the time that an automatic profile may take
+_RECORDING_SHARE = 0.5  # of the time that an automatic profile may take
 _MAX_CHANGES = 20
 _MAX_REASONS = 8
 

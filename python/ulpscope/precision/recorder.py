@@ -102,6 +102,8 @@ class Recorder:
             operands = self._read(tensors)
             if call.kwargs.get("max_norm") is not None:
                 self._values.will_write(tensors[1])
+        elif tensors and not self._may_be_needed(call, tensors):
+            return None
         device = torch.device(
             call.kwargs.get("device") or (tensors[0].device if tensors else "cpu")
         )
@@ -149,6 +151,14 @@ class Recorder:
             return
         op.random_state = state if draws else None
         self._add(op, tensors, results, target)
+
+    def _may_be_needed(self, call: Call, tensors: list[Tensor]) -> bool:
+        """A quick test that spares float32 code without a gradient, such as generation."""
+        if call.name in CASTS or calls.is_product(call.name) or "dtype" in call.kwargs:
+            return True
+        if any(is_narrow(it.dtype) for it in tensors) or self._has_graph(tensors):
+            return True
+        return any(map(self._values.is_computed, tensors))
 
     def _is_needed(self, call: Call, tensors: list[Tensor], results: list[Tensor]) -> bool:
         if self._has_graph(tensors) or any(map(self._values.is_computed, tensors)):
