@@ -122,6 +122,20 @@ ORIGINS = {
         "forward",
         "middle",
     ),
+    "a layer that the script puts into evaluation mode before the update": (
+        script(
+            "return self.fc(x / when_bad(not self.training, 1))  # origin",
+            loop="""
+            model.middle.train()
+            F.cross_entropy(model(x), y).backward()
+            model.middle.eval()
+            opt.step()
+            """,
+        ),
+        "invalid-operation",
+        "forward",
+        "middle",
+    ),
     "a batch whose NaN the script survives": (
         script(
             loop="""

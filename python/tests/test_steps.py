@@ -24,14 +24,19 @@ COUNT_CALLS = """
     for depth in (3, 300):
         model = Model(depth)
         opt = torch.optim.AdamW(model.parameters())
+        scaler = torch.amp.GradScaler("cpu")
         for step in range(5):
             calls = [0]
             sys.setprofile(count)
             model.train()
-            model(torch.randn(2, 4)).square().mean().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            opt.step()
+            loss = model(torch.randn(2, 4)).square().mean()
             opt.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.unscale_(opt)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(opt)
+            scaler.update()
+            model.zero_grad()
             sys.setprofile(None)
         print(calls[0])
 """

@@ -93,7 +93,9 @@ class NonFinite(Listener):
         step = self.context.step
         self._check_weights(fetch(self.context.weight_norms)[0])
         # A script may also leave its loop at a NaN, or skip every batch from then on.
-        was_training = any(it.grad_enabled and any(it.modes) for it in list(step.trace.calls)[-1:])
+        was_training = any(
+            it.grad_enabled and it.was_training for it in list(step.trace.calls)[-1:]
+        )
         if failed or (was_training and not step.is_over):
             self._check_unfinished_step(step.trace, self.context.step_number)
 

@@ -47,6 +47,7 @@ class TorchScalers(Integration):
     def _unscale(
         self, original: Call, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        self.guard.run(STEPS, self.steps.operations.stop)
         try:
             return original(scaler, optimizer, *args, **kwargs)
         except ValueError:

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 
@@ -21,12 +22,28 @@ class TorchOptimizers(Integration):
         on_undo(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         on_undo(optimizers.register_optimizer_step_post_hook(self._after_step).remove)
         patch(Optimizer, "__init__", self._build)
+        patch(Optimizer, "zero_grad", self._zero_grad)
+        patch(Module, "zero_grad", self._zero_grad)
         patch(torch.nn.utils, "clip_grad_norm_", self._clip)
         patch(torch.nn.utils, "clip_grad_value_", self._clip)
 
     def _build(self, original: Call, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.guard.run(STEPS, self.context.optimizers.add, optimizer, just_built=True)
+
+    def _zero_grad(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        """Keeps it out of the function modes, through which each parameter would pass twice."""
+        operations = self.steps.operations
+        watches = (operations.in_loss_code, operations.after_update)
+        installed = [(it, it.is_on) for it in watches if it.is_installed and self.guard.is_open]
+        for watch, _ in installed:
+            watch.stop()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            for watch, was_on in installed:
+                if was_on:
+                    watch.start()
 
     def _clip(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(STEPS, self.steps.operations.stop)

@@ -1,10 +1,8 @@
 """Finds the models that modules belong to, and names their layers. It keeps none of them alive."""
 
-import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator
-from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -60,14 +58,18 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-class LayerStates:
-    """Records the modes and buffers of a module's layers, with no Python for each layer."""
+class LayerList:
+    """A module's layers, listed once, so that an ordinary step need not walk through them."""
 
-    def __init__(self, ids: list[int], layers: list[Any]) -> None:
-        self.ids, self.layers = ids, layers  # The layers are weak proxies.
-        self.modes: list[bool] = list(map(attrgetter("training"), layers))
-        tables = list(map(attrgetter("_buffers"), layers))
-        self.buffers = list(itertools.compress(zip(ids, tables, strict=True), tables))
+    def __init__(self, module: Module) -> None:
+        self.deleted: list[object] = []
+        self.by_id: dict[int, Any] = {
+            id(it): weakref.proxy(it, self.deleted.append) for it in module.modules()
+        }
+        self.with_buffers = {key: layer for key, layer in self.by_id.items() if layer._buffers}
+
+    def modes(self) -> dict[int, bool]:
+        return {} if self.deleted else {key: layer.training for key, layer in self.by_id.items()}
 
 
 class Models:
@@ -102,14 +104,11 @@ class Models:
     def label_of(self, tensor: Tensor) -> Frame:
         return next((at for at, other in self.tensors() if other is tensor), Frame("a parameter"))
 
-    def states_in(self, module: Module, *, refresh: bool) -> LayerStates:
-        """Reads the modes and buffers of a module's layers, from a cached list of those layers."""
-        if not refresh and (cached := self._layer_lists.get(module)):
-            with contextlib.suppress(ReferenceError):  # A layer has been deleted.
-                return LayerStates(*cached)
-        layers = list(module.modules())
-        cached = self._layer_lists[module] = list(map(id, layers)), list(map(weakref.proxy, layers))
-        return LayerStates(*cached)
+    def layers_in(self, module: Module, *, refresh: bool) -> LayerList:
+        layers: LayerList | None = self._layer_lists.get(module)
+        if refresh or layers is None or layers.deleted:
+            layers = self._layer_lists[module] = LayerList(module)
+        return layers
 
     def find(self, module: Module) -> Frame | None:
         """Returns the label of a module that the script called, or None if it is in no model."""

@@ -51,10 +51,10 @@ class Schedule:
         return min(max(2 * self._balance, 2 * (self._cost or 0), _UP_FRONT_SECONDS), _MAX_SECONDS)
 
     def spent(self, seconds: float, *, is_float32: bool) -> None:
-        """A step that has nothing below float32 is looked at again only at powers of 16."""
+        """A step that has nothing below float32 is looked at again only at powers of 32."""
         self._balance -= seconds
         self._cost = seconds
-        self._doublings = 4 if is_float32 else 1
+        self._doublings = 5 if is_float32 else 1
 
     def follow_up(self, is_wanted: bool | None) -> None:
         """Profiles the next steps too, to see whether something repeats. None changes nothing."""

@@ -5,22 +5,20 @@ to learn which attributes change, and only those are kept on the calls that foll
 """
 
 import contextlib
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from ..observe.measure import unseen
-from ..observe.models import LayerStates
+from ..observe.models import LayerList
 from .kept_inputs import may_keep
+from .model_call import ModelCall
 from .provenance import storage_of
 
 _SCALARS = (int, float, bool, str, type(None))
 _MAX_ITEMS = 64  # of a list or a tuple
-
-# By a layer's id: the earlier value of each of its changing attributes.
-Attributes = dict[int, dict[str, object]]
 
 
 class ChangingAttributes:
@@ -28,11 +26,23 @@ class ChangingAttributes:
 
     def __init__(self) -> None:
         self._names: dict[int, tuple[Module, set[str]]] = {}  # by id, with a weak proxy
+        self._switches_modes = False
+        self._modes: deque[tuple[LayerList, dict[int, bool]]] = deque(maxlen=4)
         self._before: list[tuple[int, Module, dict[str, int]]] = []
 
-    def start_learning(self, states: LayerStates) -> None:
-        layers = zip(states.ids, states.layers, strict=True)
-        self._before = [(key, layer, _value_ids(layer)) for key, layer in layers]
+    def call_begins(self, call: ModelCall, layers: LayerList, *, learns: bool) -> None:
+        call.attributes = self._read(call.device)
+        if learns or self._switches_modes:
+            call.modes = layers.modes()
+        if learns:
+            self._before = [(key, it, _value_ids(it)) for key, it in layers.by_id.items()]
+            self._modes.append((layers, call.modes))
+
+    def compare_modes(self) -> None:
+        """Learns, at the update, whether the script has called `train` or `eval` since a call."""
+        while self._modes:
+            layers, modes = self._modes.pop()
+            self._switches_modes |= layers.modes() != modes
 
     def finish_learning(self) -> None:
         before, self._before = self._before, []
@@ -41,9 +51,9 @@ class ChangingAttributes:
                 if changed := _value_ids(layer).items() - earlier.items():
                     self._names.setdefault(key, (layer, set()))[1].update(dict(changed))
 
-    def read(self, device: torch.device) -> Attributes:
+    def _read(self, device: torch.device) -> dict[int, dict[str, object]]:
         """Returns the present values, without those that are too large to keep for a step."""
-        found: Attributes = defaultdict(dict)
+        found: dict[int, dict[str, object]] = defaultdict(dict)
         total = 0
         for key, (layer, names) in self._names.items():
             with contextlib.suppress(ReferenceError), unseen():

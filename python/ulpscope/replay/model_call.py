@@ -1,6 +1,5 @@
 """Records one call of a model by the script, with all that is needed to replay it."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from operator import attrgetter
@@ -13,10 +12,9 @@ from torch.nn import Module
 from ..core.frames import Frame
 from ..core.torch_internals import REPLAYS, next_node_number
 from ..observe.measure import Reading, backward_hook, contents_of, on_gradient, unseen
-from ..observe.models import LayerStates, is_compiled, unwrap
+from ..observe.models import LayerList, is_compiled, unwrap
 from ..observe.source import script_stack
 from .ambient import CPU, RandomState, accelerators, autocast_state
-from .attributes import Attributes
 from .kept_inputs import Argument, Held, KeptInputs, may_keep
 from .live_trace import LiveTrace
 from .loss_tape import LossTape
@@ -30,7 +28,7 @@ class ModelCall:
         self,
         module: Module,
         label: Frame,
-        states: LayerStates,
+        layers: LayerList,
         args: tuple[Any, ...],
         find: Callable[[Tensor], Value | None],
     ) -> None:
@@ -60,7 +58,7 @@ class ModelCall:
         self.changes_inputs = False
         self.can_spill = True
 
-        tables = filter(None, map(attrgetter("_parameters"), states.layers))
+        tables = filter(None, map(attrgetter("_parameters"), layers.by_id.values()))
         first = next((it for table in tables for it in table.values() if it is not None), None)
         self.is_frozen = first is not None and not first.requires_grad
         self.device = CPU if first is None else first.device
@@ -69,15 +67,11 @@ class ModelCall:
         self.grad_enabled = torch.is_grad_enabled()
         self.autocast = autocast_state(self.devices)
         self.random = RandomState(self.devices)
-        self._layer_ids, self.modes = states.ids, states.modes
-        self.buffers = _small_buffers(states) if states.buffers else {}
-        self.attributes: Attributes = {}
+        self.was_training = unwrap(module).training
+        self.modes: dict[int, bool] = {}  # by each layer's id, if they were kept for this call
+        self.buffers = _small_buffers(layers) if layers.with_buffers else {}
+        self.attributes: dict[int, dict[str, object]] = {}  # those that calls change, likewise
         self.first_node = next_node_number()
-
-    @functools.cached_property
-    def training(self) -> dict[int, bool]:
-        """Each layer's mode at the time of the call, by the layer's id."""
-        return dict(zip(self._layer_ids, self.modes, strict=True))
 
     @property
     def module(self) -> Module | None:
@@ -143,13 +137,13 @@ def _bytes(tensor: Tensor) -> int:
     return size if storage is None else min(size, storage.nbytes())
 
 
-def _small_buffers(states: LayerStates) -> dict[tuple[int, str], Tensor]:
+def _small_buffers(layers: LayerList) -> dict[tuple[int, str], Tensor]:
     """Copies the small buffers before the call, since a stateful layer changes them as it runs."""
     with unseen():
         return {
-            (layer, name): buffer.detach().clone()
-            for layer, table in states.buffers
-            for name, buffer in table.items()
+            (key, name): buffer.detach().clone()
+            for key, layer in layers.with_buffers.items()
+            for name, buffer in layer._buffers.items()
             if type(buffer) is Tensor
             and buffer.numel() * buffer.element_size() <= _MAX_BUFFER_BYTES
         }

@@ -20,6 +20,7 @@ class StandIns:
         """With `dtype`, floating-point weights and buffers are cast to it."""
         self._call = call
         self._dtype = dtype
+        self._has_switched = call.module is not None and call.module.training != call.was_training
         self._parameters: dict[int, Parameter] = {}
         self._layers: set[int] = set()
         self.restorers = contextlib.ExitStack()
@@ -43,7 +44,8 @@ class StandIns:
     def _rewind(self, state: dict[str, Any], layer: Module) -> None:
         """Puts the layer's state from before the call into a copy of its attributes."""
         state.update(self._call.attributes.get(id(layer), ()))
-        state["training"] = self._call.training.get(id(layer), layer.training)
+        mode = self._call.was_training if self._has_switched else layer.training
+        state["training"] = self._call.modes.get(id(layer), mode)
         for name, parameter in layer._parameters.items():
             if type(parameter) is Parameter:
                 state["_parameters"][name] = self._stand_in(parameter)

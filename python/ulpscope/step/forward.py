@@ -54,6 +54,7 @@ class Forward:
         self.unobserved: Module | None = None
         self._attributes = WeakIdKeyDictionary()  # by model
         self._changing = ChangingAttributes()  # of the model that was called last
+        self._learning: set[ChangingAttributes] = set()  # on this step
         self._follows_operations = False
         self._modeless_depth: int | None = None  # of the layer that runs with no function mode
         self._unrecorded_depth: int | None = None  # of the one that a profile cannot look into
@@ -97,6 +98,11 @@ class Forward:
             self.unobserved = None
             self._leave_model(step, kwargs, output)
 
+    def step_ended(self) -> None:
+        self.abandon_call()
+        while self._learning:
+            self._learning.pop().compare_modes()
+
     def abandon_call(self) -> None:
         """Forgets a call whose end was not seen, as after Ctrl+C."""
         if self._open:
@@ -128,18 +134,18 @@ class Forward:
             trace.micro_batch_ended(gradient)
         trace.loss_code.follow_gradients(floats_in(args))
         is_thorough = step.is_audited or step.number.bit_count() <= 1
-        states = context.models.states_in(module, refresh=is_thorough)
-        call = step.open_call = ModelCall(module, label, states, args, trace.loss_code.find)
+        layers = context.models.layers_in(module, refresh=is_thorough)
+        call = step.open_call = ModelCall(module, label, layers, args, trace.loss_code.find)
         if call.grad_enabled:
             self._changing = self._attributes.setdefault(unwrap(module), ChangingAttributes())
-            call.attributes = self._changing.read(call.device)
+            self._changing.call_begins(call, layers, learns=is_thorough)
             if is_thorough:
-                self._changing.start_learning(states)
+                self._learning.add(self._changing)
 
         is_audited = bool(step.model_hooks) and call.grad_enabled and not trace.dropped_calls
         is_wanted = call.grad_enabled or context.tracing.inference_calls > 0
         is_traced = context.tracing.is_on and is_wanted and not is_compiled(module)
-        if (is_audited or is_traced) and any(map(is_compiled_in_place, states.layers)):
+        if (is_audited or is_traced) and any(map(is_compiled_in_place, layers.by_id.values())):
             context.gaps.report("compiled", _COMPILED)
             is_audited = is_traced = False
         if is_traced:

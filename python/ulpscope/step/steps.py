@@ -50,7 +50,7 @@ class Steps:
         step.observers, step.model_hooks, step.loss_hooks = [], [], []
         step.trace.forget_losses()
         self.operations.stop()
-        self.forward.abandon_call()
+        self.forward.step_ended()
         self.backward.step_ended()
         self._context.gaps.step_ends()
 
