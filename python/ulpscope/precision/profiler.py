@@ -37,6 +37,7 @@ from .verdicts import Verdicts
 _PART = "the precision profiler"
 _PROGRESS_SECONDS = 0.5
 _RECORDING_SHARE = 0.5  # of the time that an automatic profile may take
+_ALL_RECORDED = 32  # automatic profiles
 _MAX_CHANGES = 20
 _MAX_REASONS = 8
 
@@ -70,6 +71,7 @@ class Profiler(Listener):
         self._seconds = 0.0  # that the profile in progress has taken
         self._limit = 0.0
         self._said_at = 0.0
+        self._recorded = self._next_kept = 0
         self._reasons: set[str] = set()
         guard.on_fork(self._watch.stop)
         if (context.options.audits or self.steps_asked_for) and not MODULES.missing:
@@ -146,7 +148,8 @@ class Profiler(Listener):
         finally:
             self._end()
         number, is_float32 = update.step.number, bool(profile and not profile.dtypes)
-        if profile and (recording.is_asked_for or not is_float32 or changes):
+        has_news = not is_float32 or bool(changes)
+        if profile and (recording.is_asked_for or (has_news and self._has_room_for(number))):
             event: Json = profile.to_json()
             event["state"] = [it.to_json() for it in (changes or [])[:_MAX_CHANGES]]
             if changes is None:
@@ -154,7 +157,7 @@ class Profiler(Listener):
             event.update(exceededPeak=recording.has_exceeded_peak, seconds=round(self._seconds, 3))
             context.log.emit("profile", step=number, asked=recording.is_asked_for, **event)
         if not recording.is_asked_for:
-            self.schedule.spent(self._seconds, is_float32=is_float32 and not changes)
+            self.schedule.spent(self._seconds, is_float32=not has_news)
         if update.is_sound and update.vitals.gradients_finite:
             self.schedule.follow_up(self._verdicts.judge(number, profile, changes or []))
 
@@ -169,6 +172,13 @@ class Profiler(Listener):
         self._end()
         for step in sorted(self.steps_asked_for)[:1]:
             self._report_failure(step, "the run had no such step", is_asked_for=True)
+
+    def _has_room_for(self, step: int) -> bool:
+        """Profiles are never thinned, so a long run records one each time its length doubles."""
+        if self.context.log.is_full or (self._recorded >= _ALL_RECORDED and step < self._next_kept):
+            return False
+        self._recorded, self._next_kept = self._recorded + 1, 2 * step
+        return True
 
     def _optimizers(self, update: Update) -> list[Any]:
         others = (it for it in self.context.optimizers.built() if it.state)
