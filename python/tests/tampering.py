@@ -129,7 +129,3 @@ def record():
 def wait_until_recorded(text):
     while text not in record()._path.read_text() or record().is_behind:
         time.sleep(0.05)
-
-
-def close_session():
-    Session._shared.close()

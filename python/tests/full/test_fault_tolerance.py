@@ -59,7 +59,7 @@ def train(replica, lighthouse):
             manager.report_error(RuntimeError(f"refused {refusals.pop()}"))
         opt.step()
     manager.shutdown()
-    import tampering; tampering.close_session()  # a forked child runs no exit handlers
+    import atexit; atexit._run_exitfuncs()  # a forked child runs no exit handlers
 
 fork = multiprocessing.get_context("fork")
 address = fork.SimpleQueue()

@@ -50,8 +50,8 @@ SCRIPT = """
         print(hashlib.sha256(tensor.numpy()).hexdigest())
 """
 
-# The parts without which the operation at fault cannot be named.
-TRACING = {"following operations", "replays", "reading modules"}
+# The parts without which the operation at fault cannot be named. The first steps need no replay.
+TRACING = {"following operations", "reading modules"}
 
 
 @pytest.fixture(scope="module")

@@ -127,7 +127,7 @@ NON_FINITE = Kind(
     "The loss or the gradients are not finite, and the origin was not found. The finding says why, "
     "and names the suspects that are left. The next steps are traced as they run, so if the fault "
     "comes again, its origin takes this finding's place.",
-    "Look at the layers' ranges on this step, and at the suspects that the finding names.",
+    "Look at the layers' ranges on this step, and at the reason that the finding gives.",
 )
 FROM_ANOTHER_RANK = Kind(
     "from-another-rank",

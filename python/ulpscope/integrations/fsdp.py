@@ -60,7 +60,12 @@ class FSDP(Integration):
         self._gathered.update(Shards(self._groups()).gather(store, name, seconds))
 
     def unsharded(self, model: Module) -> contextlib.AbstractContextManager[object]:
-        return unsharded(model, self._gathered) if self._gathered else contextlib.nullcontext()
+        undo = contextlib.ExitStack()
+        if self._gathered:
+            self.context.gaps.attempt(
+                self.part, undo.enter_context, unsharded(model, self._gathered)
+            )
+        return undo
 
     def first_joint_update(self) -> None:
         """Finds the blocks. A model that cannot be replayed still shows which of them failed."""
