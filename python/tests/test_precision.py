@@ -84,7 +84,8 @@ def test_the_error_is_what_a_float32_copy_gives_and_the_shares_add_up(runs):
     errors = json.loads(runs[1].stdout.splitlines()[0])
     for name, error, profile in zip(MIDDLES, errors, runs[0].events("profile"), strict=True):
         assert profile["error"] == pytest.approx(error, rel=0.15), name
-        assert (profile["faithful"], profile["rough"], profile["unseen"]) == (True, False, []), name
+        assert (profile["faithful"], profile["rough"]) == (True, False), name
+        assert len(profile["unseen"]) == (profile["step"] == 0), name  # its data's preparation
         assert sum(line["share"] for line in profile["lines"]) == pytest.approx(1, abs=0.01), name
 
 

@@ -100,6 +100,8 @@ class Profiler(Listener):
             self.is_active = False
             if step.number in self.steps_asked_for:
                 self.start(step.number, is_asked_for=True)
+            if self._recording:
+                self._recording.note_unseen("what prepared the data before the first model call")
 
     def renumbered(self, step: int) -> None:
         if self._recording is None:
