@@ -69,7 +69,7 @@ tool("vitest", ["run", ...(full ? [] : ["--exclude=test/full/**"])], { env });
 if (full) {
   announce("Testing in the oldest VS Code");
   const PATH = `${oldestCodeServerFolder()}${delimiter}${env.PATH}`;
-  tool("vitest", ["run", "test/editor/main-job", "test/editor/language"], {
+  tool("vitest", ["run", "test/editor/main-job", "test/full/editor/language"], {
     env: { ...env, PATH },
   });
 }

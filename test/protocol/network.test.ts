@@ -16,7 +16,7 @@ test("only the run's socket and the Hub's listing reach the network", () => {
   const reaches =
     /"node:(https?|http2|tls|dgram|dns)"|\b(connect|createConnection)\b.*"node:net"|import\("ws"\)|await fetch\(|telemetry|XMLHttpRequest|sendBeacon/i;
   expect(filesMatching("src", reaches)).toEqual([
-    "node/checkpoints/hub.ts",
+    "node/checkpoints/hub-client.ts",
     "node/run/pinned-tls.ts",
     "node/run/socket.ts",
   ]);

@@ -3,9 +3,9 @@ import { execFileSync } from "node:child_process";
 import { cpSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterAll, afterEach, beforeAll, expect, test, vi } from "vitest";
-import { caseScript, recorded, runTrainer } from "../debug/trainer";
-import { scratch } from "../paths";
-import { Editor, eventually } from "./driver";
+import { caseScript, recorded, runTrainer } from "../../debug/trainer";
+import { Editor, eventually } from "../../editor/driver";
+import { scratch } from "../../paths";
 
 const folder = scratch();
 const own = scratch();

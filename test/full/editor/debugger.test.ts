@@ -3,12 +3,12 @@ import { cpSync, existsSync, mkdirSync, readFileSync, writeFileSync } from "node
 import { join } from "node:path";
 import type { Locator } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
-import { RunFolder } from "../../src/node/run/folder";
-import { RECORD_SUFFIX } from "../../src/protocol/events";
-import { RecordParser } from "../../src/run/record";
-import { endpointIn, recorded, runTrainer } from "../debug/trainer";
-import { root, scratch } from "../paths";
-import { Editor, eventually } from "./driver";
+import { RunFolder } from "../../../src/node/run/folder";
+import { RECORD_SUFFIX } from "../../../src/protocol/events";
+import { RecordParser } from "../../../src/run/record";
+import { endpointIn, recorded, runTrainer } from "../../debug/trainer";
+import { Editor, eventually } from "../../editor/driver";
+import { root, scratch } from "../../paths";
 
 const folder = join(scratch(), "example");
 const runDir = join(folder, "runs", "first");

@@ -3,12 +3,12 @@ import { spawn } from "node:child_process";
 import { copyFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterAll, beforeAll, expect, onTestFinished, test } from "vitest";
-import { endpointFiles, readEndpoint } from "../../src/node/run/endpoints";
-import { RunFolder } from "../../src/node/run/folder";
-import { RemoteRun } from "../../src/node/run/remote";
-import { currentRanks, findingsOf } from "../../src/run/run";
-import { fixtures, scratch, venvPython } from "../paths";
-import { Editor, eventually } from "./driver";
+import { endpointFiles, readEndpoint } from "../../../src/node/run/endpoints";
+import { RunFolder } from "../../../src/node/run/folder";
+import { RemoteRun } from "../../../src/node/run/remote";
+import { currentRanks, findingsOf } from "../../../src/run/run";
+import { Editor, eventually } from "../../editor/driver";
+import { fixtures, scratch, venvPython } from "../../paths";
 
 const folder = scratch();
 const runDir = join(folder, ".ulpscope", "runs", "sharded");

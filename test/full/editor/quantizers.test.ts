@@ -2,8 +2,8 @@
 import { spawn } from "node:child_process";
 import { join } from "node:path";
 import { afterAll, beforeAll, expect, onTestFinished, test } from "vitest";
-import { root, scratch, venvPython } from "../paths";
-import { Editor } from "./driver";
+import { Editor } from "../../editor/driver";
+import { root, scratch, venvPython } from "../../paths";
 
 const folder = scratch();
 let editor: Editor;

@@ -2,9 +2,9 @@
 import { cpSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
-import { endpointIn, recorded, runTrainer } from "../debug/trainer";
-import { root, scratch } from "../paths";
-import { Editor, eventually } from "./driver";
+import { endpointIn, recorded, runTrainer } from "../../debug/trainer";
+import { Editor, eventually } from "../../editor/driver";
+import { root, scratch } from "../../paths";
 
 const folder = join(scratch(), "bf16_plateau");
 const script = join(folder, "train.py");

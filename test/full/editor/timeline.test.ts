@@ -2,9 +2,9 @@
 import { copyFileSync, existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { afterAll, beforeAll, expect, test } from "vitest";
-import { fixtures, scratch } from "../paths";
-import { generateRun } from "../run/generate.mjs";
-import { Editor } from "./driver";
+import { Editor } from "../../editor/driver";
+import { fixtures, scratch } from "../../paths";
+import { generateRun } from "../../run/generate.mjs";
 
 const folder = scratch();
 let editor: Editor;

@@ -4,12 +4,12 @@ import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import type { Locator } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, test } from "vitest";
-import { planSafetensors } from "../../src/checkpoint/safetensors-writer";
-import { ProbeClient } from "../../src/node/run/client";
-import { DTYPES } from "../../src/numeric/dtypes";
-import { endpointIn, recorded, runTrainer } from "../debug/trainer";
-import { fixtures, root, scratch } from "../paths";
-import { Editor, eventually } from "./driver";
+import { planSafetensors } from "../../../src/checkpoint/safetensors-writer";
+import { ProbeClient } from "../../../src/node/run/client";
+import { DTYPES } from "../../../src/numeric/dtypes";
+import { endpointIn, recorded, runTrainer } from "../../debug/trainer";
+import { Editor, eventually } from "../../editor/driver";
+import { fixtures, root, scratch } from "../../paths";
 
 const folder = scratch();
 const fixture = (name: string) => join(fixtures, "checkpoints", name);
