@@ -29,6 +29,24 @@ def test_large_batches_inside_objects_are_not_kept(train):
     assert train(MICRO_BATCHES).findings == []
 
 
+def test_a_replayed_batch_is_freed_without_the_garbage_collector(train):
+    loop = """
+        batch = torch.randn(1 << 22, 4)
+        alive[step] = batch
+        scaler.scale(model(types.SimpleNamespace(x=batch)).mean()).backward()
+        scaler.step(opt)
+        scaler.update()
+        assert len(alive) == 1, list(alive)
+    """
+    setup = """
+        import gc, types, weakref
+        gc.disable()
+        alive, scaler = weakref.WeakValueDictionary(), torch.amp.GradScaler("cpu", init_scale=4.0)
+    """
+    source = script(LOG_OF_ZERO, loop=loop, setup=setup).replace("stem(x)", "stem(x.x[:16])")
+    assert train(source, ["--no-audits"]).findings[0]["kind"] == "invalid-operation"
+
+
 def test_replays_of_many_micro_batches_end_on_time(train):
     setup = "import tampering; replays = tampering.slow_down_replays(0.6)"
     loop = """

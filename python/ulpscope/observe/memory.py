@@ -47,6 +47,15 @@ class Heap:
 
     is_trimmed = False  # on the steps in which the probe looks at every layer
     _bytes_read = 0
+    _level = 0  # resident bytes after the first micro-batch of the step
+
+    def micro_batch_ended(self, *, is_first: bool) -> None:
+        """Frees pages if what is kept of each micro-batch has made the heap grow by 1%."""
+        if used := _resident():
+            if is_first:
+                self._level = used.now
+            elif used.now > self._level + used.peak // 100:
+                release_host_memory()
 
     def tensor_read(self, size: int) -> None:
         self._bytes_read += size

@@ -26,7 +26,8 @@ from .spill import Extent, SpillFile, bytes_of
 
 NO_ROOM = "it would have needed more memory than training itself has used"
 
-_HEADROOM = 0.04  # over the peak; the rest of 5% is for what kernels allocate for themselves
+# Over the peak. The rest of 5% is for the probe's own code, and for what kernels allocate.
+_HEADROOM = 0.025
 _SMALL = 256 << 10  # bytes; smaller results are checked only once they add up to this
 
 

@@ -79,6 +79,9 @@ class Sandbox:
                 return work(module)
 
         with self._undo as undo:
+            # This object is in a reference cycle, so it would keep the batch until a collection.
+            for tensors in (self._reached, self._unsaved, self._stand_ins.made):
+                undo.callback(tensors.clear)
             undo.callback(self._file.close)
             undo.callback(self.limit.close)
             undo.enter_context(without_scripts_dispatch_modes())  # such as a count of FLOPs

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core import frameworks
 from ..core.frameworks import Framework
 from ..core.torch_internals import is_being_traced, is_compiled_in_place, without_function_modes
+from ..observe.memory import HEAP
 from ..observe.models import is_compiled, unwrap
 from ..observe.nested import floats_in
 from ..observe.operations import OperationWatch
@@ -130,6 +131,8 @@ class Forward:
         trace = step.trace
         if trace.calls and not step.keeps_inputs:
             trace.trim(keeps_newest=False)
+            if trace.calls[-1].had_backward and trace.calls[-1].device.type == "cpu":
+                HEAP.micro_batch_ended(is_first=sum(it.had_backward for it in trace.calls) == 1)
         if (gradient := self._backward.updates.gradient) is not None:
             trace.micro_batch_ended(gradient)
         trace.loss_code.follow_gradients(floats_in(args))
