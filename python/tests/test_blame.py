@@ -192,6 +192,19 @@ def test_the_fix_fits_the_operation(train, loss, advice):
     assert advice in train(script(setup=f"objective = {loss}", loop=loop)).findings[0]["fix"]
 
 
+def test_a_weight_that_an_earlier_pass_spoiled_is_not_blamed(train):
+    sam = """
+        F.cross_entropy(model(x), y).backward()
+        [p.data.add_(1e-3 * p.grad) for p in model.parameters()]
+        opt.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        opt.step()
+    """
+    found = train(script(LOG_OF_ZERO, loop=sam), ["--no-audits"]).findings[0]
+    assert (found["kind"], found["step"]) == ("non-finite", BAD_STEP)
+    assert "An earlier pass of this step failed" in found["message"]
+
+
 def test_code_that_cannot_run_twice_is_not_said_to_have_run(train):
     source = script(UNREPEATABLE + LOG_OF_ZERO, setup=TICKS, loop=SCALED)
     (found,) = train(source, ["--no-audits"]).findings

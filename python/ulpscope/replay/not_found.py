@@ -47,6 +47,10 @@ def _reason(search: Search, loss_finite: bool, is_local: bool) -> tuple[str, str
         return "The model's input was overwritten, so it may not have held the value at first.", (
             "Give the model a clone of its input, and run again."
         )
+    if end and end.value.role == "parameter":
+        return "An earlier pass of this step failed, and the weights are no longer finite.", (
+            "Look for the origin in that pass: stop the script when its loss is not finite."
+        )
     if end and end.came_from_outside and end.value.role is None:
         return "A tensor that is read here holds it, but the failing call may have stored it.", (
             "Check the state that the model keeps between calls with torch.isfinite, before a call."

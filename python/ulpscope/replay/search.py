@@ -82,6 +82,9 @@ class Search:
         is_overwritten = role == "input" and call and call.changes_inputs and not call.live
         # The replay may have read what the failing call itself stored, which cannot be rewound.
         is_stored = found.came_from_outside and role is None and call and call.changes_state
+        if role == "parameter" and not all_finite(it.tensor for it in self.trace.dropped_losses):
+            self.dead_end = self.dead_end or found  # That earlier pass may have spoiled the weight.
+            return None
         if role in ("output", "gradient") or not operation:
             return None
         if role == "unfollowed" or operation.unseen == "compiled" or is_overwritten or is_stored:

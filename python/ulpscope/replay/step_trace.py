@@ -41,6 +41,8 @@ class StepTrace:
         self.loss_code = LiveTrace()
         self.calls: deque[ModelCall] = deque()
         self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)
+        # Of passes whose gradients the script threw away, as SAM does with its first.
+        self.dropped_losses: deque[Loss] = deque(maxlen=_MAX_CALLS)
         self.clips: deque[Clip] = deque(maxlen=2)
         self.dropped_calls = False
         self.had_bad_loss = False

@@ -43,6 +43,7 @@ class Backward:
         self._operations.stop()
         trace = self._begin_step().trace
         if self.updates.backward_begins():  # The script has dropped a bad batch.
+            trace.dropped_losses.extend(trace.losses)
             trace.losses.clear()
         ends = floats_in(tensors)
         trace.has_scaled_penalty |= len(self._scalings) > len(ends)
