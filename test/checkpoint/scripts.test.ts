@@ -22,7 +22,7 @@ test.each([
   ["error", "huge-weights", 1],
   ["error", "checksum-mismatch", 1],
   ["error", "uncalled-method", 4],
-  ["warning", "missing-part", 8],
+  ["warning", "missing-part", 9],
   ["warning", "mixed-saves", 2],
 ])("%s %s is never clean", async (severity, kind, count) => {
   const verdicts = await verdictsIn(join(folder, kind));

@@ -58,6 +58,9 @@ def signs():
         save("sound", kind.__name__, state)
         state["optimizer"]["state"][0][key].view(-1)[-1] = -1e-9
         save("negative-variance", kind.__name__, state)
+    state = state_of(*trained(torch.optim.Adam, width=33))
+    del state["optimizer"]["state"][1]["exp_avg_sq"]
+    save("missing-part", "moment", state)
     for folder, value in {"sound": -1e-9, "negative-variance": -0.5}.items():
         model = network(33).bfloat16()
         model[1].running_var[-1] = value

@@ -17,10 +17,28 @@ export const lostWeights: Rule = (subject) => {
   const { checkpoint } = subject;
   const { name, format } = checkpoint;
   if (format === IN_MEMORY_FORMAT || SHARD.test(name) || isDeepSpeedPart(name)) return [];
-  const found = emptyModel(checkpoint) ?? strayMoments(checkpoint) ?? lostAdapter(subject);
+  const found =
+    emptyModel(checkpoint) ??
+    strayMoments(checkpoint) ??
+    lostMoment(checkpoint) ??
+    lostAdapter(subject);
   // Otherwise another rule names the cause.
   return found && holdsWeights(checkpoint) && !checkpoint.tensors.some(isUngathered) ? [found] : [];
 };
+
+/** One parameter lacks one of Adam's moments. Several that do may have another algorithm. */
+function lostMoment({ tensors }: Checkpoint): AuditFinding | undefined {
+  const ownersOf = (moment: RegExp) =>
+    new Set(tensors.flatMap(({ name }) => moment.exec(name)?.[1] ?? []));
+  const [first, second] = [ownersOf(/^(.+)\.exp_avg$/), ownersOf(/^(.+)\.exp_avg_sq(_\w+)?$/)];
+  const owners = new Set([...first, ...second]);
+  const [odd, ...others] = [...owners].filter((it) => !(first.has(it) && second.has(it)));
+  if (odd === undefined || others.length > 0 || owners.size < 3) return undefined;
+  return likelyMissingPart(
+    `"${odd}" has no ${first.has(odd) ? "exp_avg_sq" : "exp_avg"}, though every other parameter has both moments. The first update after a resume would fail.`,
+    `Save the optimizer's state dict as it is. ${ANOTHER}`,
+  );
+}
 
 /** What scripts call their networks. A loss, a transform or a head may have no state. */
 const NETWORK =
