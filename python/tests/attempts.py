@@ -92,6 +92,7 @@ class Job:
         self.run_dir = folder / "run"
         self.script = folder / "train.py"
         self.attempts = 0
+        self.variables = ("RANK", "WORLD_SIZE")
         self.processes = []
 
     def start(self, source=None, ranks=1, flags=(), **more):
@@ -100,7 +101,8 @@ class Job:
         argv = ["--dir", str(self.run_dir), *flags, str(self.script)]
         self.processes = []
         for rank in range(ranks):
-            variables = {"RANK": rank, "WORLD_SIZE": ranks, "ATTEMPT": self.attempts, **more}
+            variables = dict(zip(self.variables, (rank, ranks), strict=True))
+            variables.update(ATTEMPT=self.attempts, **more)
             own = self.folder / f"attempt-{self.attempts}-{rank}"
             own.mkdir()
             arguments = (variables, own, self.script, argv)

@@ -100,6 +100,28 @@ def test_a_replay_leaves_no_trace_on_any_rank(train, wrap):
     assert sorted(run.stdout.splitlines()) == sorted(train(script, None).stdout.splitlines())
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_skip_for_another_ranks_shard_is_a_skip_on_every_rank(train, fused):
+    script = workers(f"""
+        opt = torch.optim.AdamW(shard(model).parameters(), fused={fused})
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+        for step in range(4):
+            opt.zero_grad()
+            scaler.scale(model(torch.randn(4, 8)).square().mean()).backward()
+            if (rank, step) == (1, 2):
+                model.head.bias.grad.to_local().fill_(torch.inf)
+            scaler.step(opt)
+            scaler.update()
+        assert scaler.get_scale() == 2
+        tell(model)
+    """)
+    run = train(script)
+    for record in ranks_of(run):
+        assert [it["step"] for it in record.events("step") if it.get("skipped")] == [2]
+    assert findings_of(run) == []
+    assert sorted(run.stdout.splitlines()) == sorted(train(script, None).stdout.splitlines())
+
+
 def test_a_sharded_model_that_is_too_large_to_gather_is_traced_live(train):
     wrap = f"import tampering; tampering.gather_no_weights(); {FSDP}"
     first, second = ranks_of(train(workers(failing(wrap)), ["--no-audits"]))

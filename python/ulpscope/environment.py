@@ -3,6 +3,7 @@
 import os
 import shlex
 
+from .core.identity import given_rank
 from .flags import parse_options
 from .options import Options
 
@@ -37,8 +38,8 @@ def inherited_options() -> Options | None:
 
 
 def claim_rank() -> None:
-    """Marks this process's rank as watched. Its helpers inherit RANK, and would pass for it."""
-    if "RANK" in os.environ:
+    """Marks this process's rank as watched. Its helpers inherit it, and would pass for it."""
+    if given_rank() is not None:
         os.environ[_WATCHED_RANK] = f"{os.getpid()} {_rank()}"
 
 
@@ -48,5 +49,5 @@ def is_helper_of_a_rank() -> bool:
 
 
 def _rank() -> str:
-    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
-    return ",".join(os.environ.get(name, "") for name in names)
+    names = ("LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
+    return ",".join([given_rank() or "", *(os.environ.get(name, "") for name in names)])

@@ -83,7 +83,7 @@ class Session:
         self.is_notebook = False  # its process outlives it
         self.is_launcher = False  # its workers do the training
 
-        self._identity = read_identity(0)
+        self._identity = read_identity()
         self.folder = RunFolder(options.dir, script or sys.argv[0], self._identity.rank)
         self._record = Record(self.folder)
         self._log = EventLog(self._record)
@@ -103,7 +103,7 @@ class Session:
         if self._log.is_open:
             return
         options, identity = self._options, self._identity
-        vars(identity).update(vars(read_identity(worker_index or 0)))
+        vars(identity).update(vars(read_identity(worker_index)))
         script = self._script or os.path.abspath(sys.argv[0])
         self.folder.name_files(identity.rank)
         if options.notify:

@@ -18,6 +18,7 @@ from typing import Any, ClassVar
 
 from .core.console import say
 from .core.gaps import describe
+from .core.identity import given_rank
 from .core.imports import when_imported
 from .core.patching import Call, patch
 from .environment import WATCH, claim_rank
@@ -50,7 +51,7 @@ class Workers:
         self._started_in = os.getpid() if is_parent else None
         self._session: Session | None = None
         self._index: int | None = None
-        self._inherited_rank = os.environ.get("RANK")
+        self._inherited_rank = given_rank()
         self._has_children = False
         self._deferred_in: int | None = None
 
@@ -161,7 +162,7 @@ class Workers:
 
     def _bootstrap(self, original: Call, process: Any, *args: Any, **kw: Any) -> Any:
         self._index, self._session = _index_of(process), None
-        self._inherited_rank = os.environ.get("RANK")
+        self._inherited_rank = given_rank()
         run = process.run
 
         def run_and_close() -> None:  # a forked child runs no exit handlers
@@ -207,7 +208,7 @@ class Workers:
                 return None  # Its hooks were there before.
             # The child of a rank has inherited its number, and would look like a restart of it.
             in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-            is_helper = "RANK" in os.environ and os.environ["RANK"] == self._inherited_rank
+            is_helper = self._inherited_rank is not None and given_rank() == self._inherited_rank
             return None if in_group or is_helper else self.wake()
 
         def build(original: Call, *args: Any, **kwargs: Any) -> None:

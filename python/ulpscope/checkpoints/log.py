@@ -107,7 +107,7 @@ class CheckpointLog(Listener):
     def __init__(self, context: Context, folder: RunFolder) -> None:
         super().__init__(context)
         self.events = FileEvents(context)
-        self.saved_steps = SavedSteps(folder.path)
+        self.saved_steps = SavedSteps(folder.path, context.identity)
         self.saved_fingerprints = SavedFingerprints(folder.fingerprints, folder.process)
         self.readers: list[LogReader] = []
         self.loads: Loads | None = None

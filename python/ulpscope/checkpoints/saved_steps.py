@@ -9,12 +9,16 @@ import io
 import json
 import os
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import IO
+
+from ..core.identity import Identity
 
 # Hashed at the start, middle and end. A torch archive ends in a checksum of every tensor.
 _SAMPLE_BYTES = 32 << 10
 _MAX_READ_BYTES = 16 << 20
+_MAX_OTHER_RANKS = 64  # whose lists are searched for a file that is not in this rank's or rank 0's
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,11 @@ def _digest(file: IO[bytes]) -> str:
 
 
 class SavedSteps:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "saves.jsonl"
+    """Each rank has a list of its own, since on NFS two hosts' appends overwrite each other."""
+
+    def __init__(self, folder: Path, identity: Identity) -> None:
+        self._folder = folder
+        self._identity = identity
         self._own: list[tuple[FileIdentity, int]] = []  # in case the folder cannot be written
 
     def is_own(self, loaded: FileIdentity) -> bool:
@@ -69,12 +76,20 @@ class SavedSteps:
         self._own = [*self._own[-255:], (saved, step)]
         line = json.dumps({**vars(saved), "step": step})
         # The first newline ends what a killed writer may have left.
-        with contextlib.suppress(OSError), open(self._path, "ab", buffering=0) as file:
-            file.write(f"\n{line}\n".encode())
+        with contextlib.suppress(OSError):
+            if rank := self._identity.rank:
+                self._list_of(rank).parent.mkdir(exist_ok=True)
+            with open(self._list_of(rank), "ab", buffering=0) as file:
+                file.write(f"\n{line}\n".encode())
 
     def step_of(self, loaded: FileIdentity) -> int | None:
         saves = [save for save in self._own if save[0].content == loaded.content]
-        saves += self._read(loaded.content)
+        for rank in sorted({0, self._identity.rank}):
+            saves += self._read(self._list_of(rank), loaded.content)
+        if not saves:
+            with contextlib.suppress(OSError):
+                for path in islice(self._list_of(1).parent.iterdir(), _MAX_OTHER_RANKS):
+                    saves += self._read(path, loaded.content)
         # Some files are the same at every save, such as the state of plain SGD.
         for field in ("modified", "path"):
             if (value := getattr(loaded, field)) is not None:
@@ -84,9 +99,12 @@ class SavedSteps:
         steps = {step for _, step in saves}
         return steps.pop() if len(steps) == 1 else None
 
-    def _read(self, content: str) -> list[tuple[FileIdentity, int]]:
+    def _list_of(self, rank: int) -> Path:
+        return self._folder / (f"saves/{rank}.jsonl" if rank else "saves.jsonl")
+
+    def _read(self, path: Path, content: str) -> list[tuple[FileIdentity, int]]:
         try:
-            with open(self._path, "rb") as file:
+            with open(path, "rb") as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - _MAX_READ_BYTES))
                 lines = [line for line in file if content.encode() in line]
         except OSError:

@@ -36,6 +36,7 @@ _FOLDER_GONE = (
 _BEAT_SECONDS = 0.5
 _BEATS_PER_FOLDER_CHECK = 10  # Every rank asks the file system, which may be shared.
 _USUAL_STEPS_IN_A_STALL = 5
+_FIRST_STEPS_STALL_SECONDS = 4.0  # before any step has been timed
 _STALLS_PER_DOUBLING = 200  # After this many stalls, the threshold for recording one doubles.
 
 _PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -89,6 +90,7 @@ class Watchdog:
             self._record.tick()
             beats += 1
             if beats % _BEATS_PER_FOLDER_CHECK == 0 or self._record.thinner.error:
+                self._record.write_back()
                 self._check_folder()
             if self._record.speed.is_slow:
                 self._gaps.report("slow folder", _SLOW_FOLDER)
@@ -100,7 +102,9 @@ class Watchdog:
         if seconds < SHORTEST_STALL_SECONDS * 2 ** (self._stalls // _STALLS_PER_DOUBLING):
             return False
         usual = self._progress.usual_step_seconds
-        return usual is not None and seconds > _USUAL_STEPS_IN_A_STALL * usual
+        if usual is None:  # It tells who waited for whom, if another rank then gives up.
+            return seconds >= _FIRST_STEPS_STALL_SECONDS and _collectives_launched() is not None
+        return seconds > _USUAL_STEPS_IN_A_STALL * usual
 
     def _check(self) -> None:
         since = self._progress.since
@@ -128,7 +132,9 @@ class Watchdog:
                 self._report(seconds, {**(self._sample if was_seen else {}), "ended": True})
 
     def _report(self, seconds: float, sample: Json) -> None:
-        excused = sample.get("excused") or self._progress.is_outside_training or None
+        # The first steps may take any time, since they compile.
+        may_be_slow = self._progress.is_outside_training or not self._progress.usual_step_seconds
+        excused = sample.get("excused") or may_be_slow or None
         self._progress.emit("stall", seconds=round(seconds, 3), **{**sample, "excused": excused})
 
 

@@ -3,18 +3,20 @@
 import os
 import sys
 
-from ..core.identity import Identity
+from ..core.identity import Identity, from_variables, scheduled_task
 from .monarch import actor_rank
 
 
-def read_identity(default_rank: int) -> Identity:
+def read_identity(worker_index: int | None = None) -> Identity:
+    """`worker_index` counts among the workers of one script, which all inherit its task."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return Identity(distributed.get_rank(), distributed.get_world_size())
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if rank.isdecimal() and size.isdecimal():
-        return Identity(int(rank), int(size))
-    return Identity(*(actor_rank() or (default_rank, 1)))
+    if given := from_variables("RANK", "WORLD_SIZE"):
+        return given
+    if actor := actor_rank():
+        return Identity(*actor)
+    return (worker_index is None and scheduled_task()) or Identity(worker_index or 0, 1)
 
 
 def read_replica() -> str | None:

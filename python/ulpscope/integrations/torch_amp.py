@@ -56,12 +56,31 @@ class TorchScalers(Integration):
 
     def _step(self, original: Call, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         # The optimizer's own hooks do not fire on a skipped step, unless it is fused.
-        if not scaler.is_enabled() or not self.guard.claim_update(sys._getframe()):
+        is_judged = False
+
+        def judge() -> None:
+            nonlocal is_judged
+            if not is_judged:
+                is_judged = True
+                self.guard.run(STEPS, self.steps.before_update, optimizer, scaler)
+
+        if not scaler.is_enabled() or not self.guard.claim_update(sys._getframe(), judge):
             return original(scaler, optimizer, *args, **kwargs)
         try:
-            self.guard.run(STEPS, self.steps.before_update, optimizer, scaler)
+            if _checks_all_ranks(scaler, optimizer):
+                self.guard.run(STEPS, self.steps.operations.stop)
+            else:
+                judge()
             result = original(scaler, optimizer, *args, **kwargs)
+            judge()
             self.guard.run(STEPS, self.steps.after_update)
             return result
         finally:
             self.guard.release_update(sys._getframe())
+
+
+def _checks_all_ranks(scaler: Any, optimizer: Any) -> bool:
+    """Whether another rank's shard may cause a skip, which only the scaler's own check shows."""
+    groups = getattr(optimizer, "param_groups", ())
+    has_shards = any(hasattr(it, "device_mesh") for group in groups for it in group["params"][:1])
+    return has_shards or hasattr(scaler, "process_group")  # as ShardedGradScaler has

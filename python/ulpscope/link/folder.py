@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+from ..core.identity import scheduled_job
 from .rpc import PROTOCOL_VERSION
 
 RECORD_SUFFIX = ".ulpscope.jsonl"
@@ -80,6 +81,8 @@ def torchrun_agent() -> str | None:
 
 def _run_name(script: str) -> str:
     stem = Path(script).name.removesuffix(".py").removesuffix(".sh")
+    if job := scheduled_job():  # Unlike torchrun's agent, it is the same on every host.
+        return re.sub(r"[^\w.-]", "-", f"job-{stem}-{job}")
     if agent := torchrun_agent():
         return f"torchrun-{stem}-{agent}"
     return _shared_name(f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}-{secrets.token_hex(2)}")

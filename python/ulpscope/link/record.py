@@ -44,6 +44,7 @@ class Record:
         self._is_writing = False
         self.speed = WriteSpeed()
         self._has_warned = False
+        self._has_news = False  # more than metrics, since it was last written back
         self.clock_offset = 0.0  # seconds by which the file system's clock is ahead of ours
         self.heartbeat = Heartbeat(self.speed)
 
@@ -104,6 +105,7 @@ class Record:
             if self._retry_at:
                 return
             self.thinner.wrote(len(line) + 1)
+        self._has_news |= not is_metric
         self._backlog.extend(f"{line}\n".encode())
         if is_deferred:
             return
@@ -121,6 +123,22 @@ class Record:
             self.flush()
         self.heartbeat.tick()
         self.thinner.start_if_due()
+        if self._has_news:
+            self.write_back()
+
+    def write_back(self) -> None:
+        """Lets other hosts read what was written. NFS holds that back while the file is open.
+
+        Closing any descriptor of a file sends it to the server, and costs nothing on a local disk.
+        """
+        self._has_news = False
+        copies = []
+        with self._lock, contextlib.suppress(OSError, ValueError):
+            for descriptor in (self.heartbeat.descriptor, self._file and self._file.fileno()):
+                copies += [os.dup(descriptor)] if descriptor else []
+        for copy in copies:  # outside the lock, so that training does not wait for the server
+            with contextlib.suppress(OSError):
+                os.close(copy)
 
     @contextlib.contextmanager
     def _closed(self) -> Iterator[None]:

@@ -141,6 +141,12 @@ def found_inf_flags(scaler: Any, optimizer: Optimizer) -> list[Tensor] | None:
     return list(state["found_inf_per_device"].values())
 
 
+def checked_flags(scaler: Any, optimizer: Optimizer) -> list[Tensor]:
+    """What the scaler has found so far. For a fused optimizer it checks without unscaling."""
+    state = None if SCALER.missing else scaler._per_optimizer_states.get(id(optimizer))
+    return list(state["found_inf_per_device"].values()) if state else []
+
+
 def has_unscaled_any(scaler: Any) -> bool:
     """Returns whether `unscale_` has run. True if unknown, so that clipping is not blamed."""
     if SCALER.missing:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..core.torch_internals import SCALER, foreach_norm
 from .measure import all_finite, are_alike, pieces_of, unseen, values_of
-from .optimizers import found_inf_flags, parameters_of, scale_of
+from .optimizers import checked_flags, found_inf_flags, parameters_of, scale_of
 
 _JOINED_VALUES = 1 << 15
 
@@ -116,7 +116,8 @@ def take_vitals(
     flags = found_inf_flags(scaler, optimizer) if scaler else None
     clip_norms = [clip.norm for clip in clips]
     groups = (losses, norms(gradients), clip_norms, [scale_of(scaler)] if scaler else [])
-    loss, sizes, clipped, scales, found, extra = fetch(*groups, flags or [], also)
+    checked = checked_flags(scaler, optimizer) if scaler else []
+    loss, sizes, clipped, scales, found, extra = fetch(*groups, checked, also)
     norm = math.hypot(*sizes) if not any(map(math.isnan, sizes)) else math.nan
     if math.isinf(norm) and all_finite(gradients):
         norm = math.hypot(*map(_wide_norm, gradients))  # only the sum of squares overflowed

@@ -109,8 +109,10 @@ class WorldGroup(PeerGroup):
         self.size = torch.distributed.get_world_size()
         self.me = rank_member(self.rank)
         server = _tcp_store(default_store())
-        # The first rank to arrive picks the store. torchrun may keep its own over a restart.
-        key = f"ulpscope/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{generation}"
+        self._attempts = f"ulpscope/{self.size}/{generation}"
+        self._attempt = self._claim_attempt()
+        # The first rank to arrive picks the store.
+        key = f"{self._attempts}/{self._attempt}/store"
         uses_folder = server is None or (_is_one_host(server) and os.access(folder.path, os.W_OK))
         offer = {"id": secrets.token_hex(6), "folder": str(folder.path) if uses_folder else None}
         agreed = json.loads(default_store().compare_set(key, "", json.dumps(offer)))
@@ -122,6 +124,26 @@ class WorldGroup(PeerGroup):
         self.store.arrive("joined", self.me.key)
         if agreed == offer:
             _remove_abandoned(folder.path / PEERS)
+
+    def _claim_attempt(self) -> int:
+        """Joins the latest attempt, or begins the next if an earlier process had this rank in it.
+
+        torchrun keeps its store over a restart, and each of its agents counts restarts for itself.
+        """
+        store, attempt = default_store(), 0
+        while self._has_begun(attempt + 1):
+            attempt += 1
+        while store.add(f"{self._attempts}/{attempt}/rank-{self.rank}", 1) > 1:
+            attempt += 1
+        store.add(f"{self._attempts}/{attempt}/ranks", 1)
+        return attempt
+
+    def _has_begun(self, attempt: int) -> bool:
+        return bool(default_store().add(f"{self._attempts}/{attempt}/ranks", 0))
+
+    def is_stale(self) -> bool:
+        """Whether this rank took the place of one that died before it joined the last attempt."""
+        return self._has_begun(self._attempt + 1)
 
     def watched(self) -> int:
         return self.store.arrivals("joined")
@@ -168,7 +190,7 @@ class ElasticGroup(PeerGroup):
     ) -> None:
         super().__init__(ticks)
         job_id = hashlib.sha256(job.encode()).hexdigest()[:12]
-        self.store = FolderStore(folder.path / PEERS / job_id)
+        self.store = FolderStore(folder.path / PEERS / job_id, spans_hosts=True)
         self.me = Member(f"replica {replica}", folder.process)
         self.rank = rank
         self._timeout = timeout

@@ -54,6 +54,11 @@ class Ranks(Listener):
             self._stops.step_begins()
 
     def before_update(self, update: Update) -> None:
+        group = self.group
+        # By its first update, a rank has had a collective with the others, so all have joined.
+        if not self._is_described and isinstance(group, WorldGroup) and group.is_stale():
+            self._leave(failed=True)
+            self._join_world(group.ticks)
         if self.group and self._stops:
             self.group.ticks.count(update)
             self._stops.update_begins(update.step.number)
@@ -71,12 +76,15 @@ class Ranks(Listener):
             return
         check_process_groups(self.context.gaps)
         if self.group is None:
-            world = WorldGroup(self._folder, self._generation, Ticks(self._layout))
-            if isinstance(store := world.store, TcpStore) and self._generation == 1:
-                parts = (world, store, self._folder)
-                self._mirror = Sender(*parts, self.context.log) if world.rank else Collector(*parts)
-            self.context.identity.rank, self.context.identity.world_size = world.rank, world.size
-            self._join(world)
+            self._join_world(Ticks(self._layout))
+
+    def _join_world(self, ticks: Ticks) -> None:
+        world = WorldGroup(self._folder, self._generation, ticks)
+        if isinstance(store := world.store, TcpStore) and self._generation == 1:
+            parts = (world, store, self._folder)
+            self._mirror = Sender(*parts, self.context.log) if world.rank else Collector(*parts)
+        self.context.identity.rank, self.context.identity.world_size = world.rank, world.size
+        self._join(world)
 
     def join_elastic(self, job: str, replica: str, step: Callable[[], int], timeout: float) -> None:
         """Joins a job whose replicas come and go, and agree on the number that `step` returns."""

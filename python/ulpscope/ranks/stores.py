@@ -17,8 +17,9 @@ import torch
 
 
 class FolderStore:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, spans_hosts: bool = False) -> None:
         self.path = path
+        self._spans_hosts = spans_hosts
 
     def put(self, key: str, value: Any) -> None:
         # Written under a temporary name, so that no reader sees a partial value.
@@ -29,6 +30,7 @@ class FolderStore:
             draft.replace(self.path / key)
 
     def get(self, key: str) -> Any:
+        self._refresh(key)
         try:
             with open(os.path.join(self.path, key), "rb") as file:
                 return json.load(file)
@@ -40,6 +42,7 @@ class FolderStore:
             (self.path / key).unlink()
 
     def keys(self, folder: str) -> list[str]:
+        self._refresh(folder)
         try:
             return os.listdir(self.path / folder)
         except OSError:
@@ -60,6 +63,15 @@ class FolderStore:
         shutil.rmtree(self.path, ignore_errors=True)
         with contextlib.suppress(OSError):
             self.path.parent.rmdir()
+
+    def _refresh(self, key: str) -> None:
+        """Opens the key's folder, which makes NFS forget that the key was absent.
+
+        Otherwise it would miss another host's new file for 30 to 60 seconds.
+        """
+        if self._spans_hosts:
+            with contextlib.suppress(OSError):
+                os.close(os.open((self.path / key).parent, os.O_RDONLY))
 
 
 class TcpStore:

@@ -38,6 +38,13 @@ export function failureOf(
     const phase = fate?.phase ?? process.pulse?.phase ?? stall?.phase;
     return { process, step: process.nextStep, phase, stall, fate, time };
   });
+  for (const member of members) {
+    // Where standing still is normal, an abort is a timeout only if there was a rank to wait for.
+    const { fate, stall } = member;
+    if (fate?.kind !== "timeout" || !fate.signal || !stall?.excused) continue;
+    if (members.some((it) => compareLag(it, member) < 0)) continue;
+    member.fate = { ...fate, kind: "crash", text: `crashed with ${fate.signal}` };
+  }
   const failed = members.filter((member): member is Failed => member.fate !== undefined);
   if (failed.length === 0) return undefined;
 
