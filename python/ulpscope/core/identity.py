@@ -39,7 +39,7 @@ def scheduled_task() -> Identity | None:
 def given_rank() -> str | None:
     """Returns the rank that the environment gives, and that a child process would inherit."""
     task = scheduled_task()
-    return os.environ.get("RANK", task and f"task-{task.rank}")
+    return os.environ.get("RANK", f"task-{task.rank}" if task else None)
 
 
 def scheduled_job() -> str | None:
