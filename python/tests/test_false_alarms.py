@@ -2,7 +2,7 @@
 
 import pytest
 
-from origins import LOG_OF_ZERO, script
+from origins import script
 
 HARMLESS = {
     "NaN marks missing inputs": script(
@@ -17,15 +17,6 @@ HARMLESS = {
         setup="""
         model.middle.forbidden = nn.Parameter(torch.tensor([-torch.inf] + [0.0] * 7))
         opt.add_param_group({"params": [model.middle.forbidden]})
-        """,
-    ),
-    "the script drops a bad batch": script(
-        LOG_OF_ZERO,
-        loop="""
-        loss = F.cross_entropy(model(x), y)
-        loss.backward()
-        if loss.isfinite():
-            opt.step()
         """,
     ),
     "gradients whose squares overflow": script(

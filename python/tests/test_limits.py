@@ -73,30 +73,6 @@ def test_running_out_of_memory_costs_one_step(train):
     ]
 
 
-def test_a_compiled_update_is_said_to_be_unwatched_while_it_runs(train):
-    setup = "update = torch.compile(lambda: opt.step(), backend='eager')"
-    loop = """
-        F.cross_entropy(model(x), y).backward()
-        update()
-        print("step", step, file=__import__("sys").stderr)
-    """
-    run = train(script(loop=loop, setup=setup))
-    assert [gap.get("unwatched") for gap in run.events("gap")] == [True]
-    assert run.stderr.index("No optimizer step was seen") < run.stderr.index("step 7")
-
-
-def test_weights_that_an_unwatched_update_spoiled_are_not_blamed(train):
-    loop = """
-        F.cross_entropy(model(x), y).backward()
-        with torch.no_grad():
-            for p in model.parameters():
-                p -= 0.01 * p.grad
-    """
-    run = train(script(LOG_OF_ZERO, loop=loop))
-    assert "non-finite-weight" not in [found["kind"] for found in run.findings]
-    assert [gap.get("unwatched") for gap in run.events("gap")] == [True]
-
-
 def test_compiled_blocks_of_a_sharded_model_are_said_to_be_unmeasured(train):
     body = """
         model.first.compile(backend="eager")

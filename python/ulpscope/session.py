@@ -207,7 +207,7 @@ class Session:
             self._gaps.report(
                 NO_STEPS,
                 "No optimizer step was seen, so no training was watched. If the script compiles "
-                "the optimizer's step, compile only the model. If it starts the trainer as "
+                "its whole step, compile only the model. If it starts the trainer as "
                 "another process, use python -m ulpscope --exec COMMAND.",
                 unwatched=True,
             )

@@ -37,6 +37,7 @@ from .integrations.deepspeed import DeepSpeed
 from .integrations.fsdp import FSDP
 from .integrations.integration import Integration, Probe
 from .integrations.lightning import Lightning
+from .integrations.manual_updates import ManualUpdates
 from .integrations.safetensors import Safetensors
 from .integrations.torch_amp import TorchScalers
 from .integrations.torch_distributed import TorchDistributed
@@ -58,6 +59,7 @@ from .step.steps import Steps
 INTEGRATIONS: list[type[Integration]] = [
     TorchModules,
     TorchOptimizers,
+    ManualUpdates,
     TorchScalers,
     TorchSaves,
     TorchDistributed,

@@ -1,10 +1,12 @@
 """Detects a step with NaN or Inf, finds the origin, and reports it."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -23,7 +25,7 @@ from ..replay.search import SEARCH_SECONDS, Search, is_scaled_overflow
 from ..replay.step_trace import StepTrace
 from ..step.context import Context
 from ..step.listener import Listener
-from ..step.step import Fault, Step, Update
+from ..step.step import BY_SCRIPT, Fault, Step, Update
 from .weights import WeightCheck
 
 # A scaler finds its scale by overflowing, and a healthy scale may be far below 1.
@@ -97,7 +99,16 @@ class NonFinite(Listener):
             it.grad_enabled and it.was_training for it in list(step.trace.calls)[-1:]
         )
         if failed or (was_training and not step.is_over):
-            self._check_unfinished_step(step.trace, self.context.step_number)
+            self._check_unfinished_step(step.trace, self.context.step_number, has_raised=failed)
+
+    def batch_dropped(self) -> None:
+        step = self.context.step
+        if self._ruined_by or not self._budget.has_room:
+            return
+        if found := self._timed(functools.partial(_origin_at_own_scale, Search(step.trace))):
+            finding = finding_for(found, step.number)
+            finding.consequences = ["The script went on to another batch before its update."]
+            self._report(finding)
 
     def _check_weights(self, weight_norms: list[float]) -> Fault | None:
         """Checks the previous update, whose weights have only now been read."""
@@ -190,7 +201,7 @@ class NonFinite(Listener):
             if vague and (vague.place.module or not layer):
                 return self._recur(vague, step)
         finding.also_concerns = poisoned = self._poisoned_buffers(trace)
-        finding.consequences = [_outcome(vitals)]
+        finding.consequences = [_outcome(update)]
         if poisoned:
             stay = "which stay non-finite until they are restored"
             finding.consequences.append(f"It also reached the buffers {listed(poisoned)}, {stay}.")
@@ -214,15 +225,19 @@ class NonFinite(Listener):
         if not vitals.loss_finite:
             return None
         if scale is None:  # Some frameworks skip in bfloat16 too, where no overflow is routine.
-            found = self._timed(search.origin) if self._budget.has_room else None
-            return self._report(finding_for(found, step)) if found else None
+            origin = functools.partial(_origin_at_own_scale, search)
+            if not (found := self._timed(origin) if self._budget.has_room else None):
+                return None
+            finding = finding_for(found, step)
+            finding.consequences = [_outcome(update)]
+            return self._report(finding)
         collapsed = scale < _COLLAPSED_SCALE
         if collapsed and self._latest:  # the cause of the skips has been reported
             return self._recur(self._latest, step)
         may_search = collapsed or self._budget.has_room or any(call.live for call in trace.calls)
         if may_search and (found := self._timed(search.origin_at_any_scale)):
             finding = finding_for(found, step)
-            finding.consequences = [_outcome(vitals)]
+            finding.consequences = [_outcome(update)]
             return self._report(finding)
         if not collapsed:
             self._skips_in_a_row = self._skips_in_a_row + 1 if step == self._last_skip + 1 else 1
@@ -246,11 +261,16 @@ class NonFinite(Listener):
         with self._budget.charged():
             return self.context.gaps.attempt("diagnosis", search)
 
-    def _check_unfinished_step(self, trace: StepTrace, step: int) -> None:
+    def _check_unfinished_step(self, trace: StepTrace, step: int, *, has_raised: bool) -> None:
         """Looks for a NaN in the last step, at which the script may have quit before any update."""
         search = Search(trace)
-        bad = search.bad_loss(trace.loss_code.last_scalar)
-        if bad and not self._ruined_by and (found := search.origin_of(bad)):
+        if self._ruined_by:
+            return
+        if bad := search.bad_loss(trace.loss_code.last_scalar):
+            found = search.origin_of(bad)
+        else:  # The script may have asserted that the gradients' norm is finite.
+            found = search.origin() if trace.losses and has_raised and trace.has_failed() else None
+        if found:
             # An update that was not watched may have written it, long after the true origin.
             if found.value.role == "parameter" and self.context.gaps.has(NO_STEPS):
                 return
@@ -293,13 +313,25 @@ def _last_bad_before_averaging(step: Step) -> weakref.ref[Tensor] | None:
     return next((weight for weight, norm in reversed(list(pairs)) if not math.isfinite(norm)), None)
 
 
-def _outcome(vitals: Vitals) -> str:
+def _origin_at_own_scale(search: Search) -> Blame | None:
+    """Finds an origin, unless it is a routine overflow under a hand-written loss scale."""
+    found = search.origin()
+    is_half = found and found.value.reading.dtype == torch.float16 and not search.bad_loss()
+    if is_half and found and found.operation and is_scaled_overflow(found.operation):
+        return search.origin_at_any_scale()
+    return found
+
+
+def _outcome(update: Update) -> str:
+    vitals = update.vitals
     if vitals.loss is None:
         what = "The gradients were not finite"
     elif vitals.loss_finite:
         what = "The loss stayed finite, but the gradients did not"
     else:
         what = f"The loss became {'NaN' if math.isnan(vitals.loss or 0) else 'infinite'}"
+    if vitals.skipped and update.made_by == BY_SCRIPT:
+        return f"{what}. The script skipped the update."
     if vitals.skipped and vitals.loss_scale is not None:
         return f"{what}. The scaler skipped the step, but a lower loss scale does not cure this."
     return f"{what}."

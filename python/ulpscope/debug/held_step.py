@@ -105,8 +105,8 @@ class PausedStep:
     def _act(self, params: Json) -> Json:
         action, actions, update = params["action"], self.actions, self.step.update
         if action in ("skip", "scale") and update.made_by:
-            cause = f"{update.made_by} scales the loss and steps in its own way"
-            message = f"{cause}, so this cannot be done. Change its configuration and resume."
+            cause = f"This update is made or skipped by {update.made_by}, in its own way"
+            message = f"{cause}, so this cannot be done. Change that, and resume."
             raise Refusal("unsupported", message)
         handlers: dict[str, Callable[[], Json]] = {
             "skip": lambda: actions.skip(update),

@@ -12,7 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.frames import Frame
 from ..core.frameworks import has_class
-from ..core.patching import on_undo
+from ..core.gaps import STEPS
+from ..core.patching import Call, on_undo
 from ..core.torch_internals import current_autograd_node, get_eval_frame_callback
 from ..observe.measure import Reading
 from ..observe.models import unwrap
@@ -24,6 +25,7 @@ from .fsdp_weights import Shards, is_fsdp2, parameter_groups, unsharded
 from .integration import Integration, Probe
 
 _MAX_READINGS = 8192
+_FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 
 
 class FSDP(Integration):
@@ -36,6 +38,14 @@ class FSDP(Integration):
         self._gathered = WeakIdKeyDictionary()  # by shard: its whole value, on a step that failed
         self._labels: dict[int, Frame] = {}  # of the blocks, by id
         self._hook: object = None
+
+    def install(self) -> None:
+        self.patch_later(_FSDP1, "FullyShardedDataParallel.clip_grad_norm_", self._clip)
+
+    def _clip(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        norm = original(*args, **kwargs)
+        self.guard.run(STEPS, self.steps.norm_taken, norm)
+        return norm
 
     def is_sharded(self, layer: Module) -> bool:
         return has_class(layer, ("FSDPModule", *self.wrappers))

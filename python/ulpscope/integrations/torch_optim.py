@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
@@ -17,6 +18,7 @@ from .integration import Integration
 class TorchOptimizers(Integration):
     part = STEPS
     plain_optimizers = ("torch.",)
+    _is_clipping = False
 
     def install(self) -> None:
         on_undo(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
@@ -24,33 +26,61 @@ class TorchOptimizers(Integration):
         patch(Optimizer, "__init__", self._build)
         patch(Optimizer, "zero_grad", self._zero_grad)
         patch(Module, "zero_grad", self._zero_grad)
-        patch(torch.nn.utils, "clip_grad_norm_", self._clip)
-        patch(torch.nn.utils, "clip_grad_value_", self._clip)
+        patch(torch.nn.utils, "clip_grad_norm_", self._clip_by_norm)
+        patch(torch.nn.utils, "clip_grads_with_norm_", self._apply_norm)
+        patch(torch.nn.utils, "clip_grad_value_", self._clip_by_value)
 
     def _build(self, original: Call, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.guard.run(STEPS, self.context.optimizers.add, optimizer, just_built=True)
 
-    def _zero_grad(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        """Keeps it out of the function modes, through which each parameter would pass twice."""
+    def _zero_grad(self, original: Call, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.steps.backward.pending and not self.guard.is_in_update(sys._getframe()):
+            self.guard.run(STEPS, self.steps.skips.gradients_zeroed, owner)
+        # It is kept out of the function modes, through which each parameter would pass twice.
         operations = self.steps.operations
         watches = (operations.in_loss_code, operations.after_update)
         installed = [(it, it.is_on) for it in watches if it.is_installed and self.guard.is_open]
         for watch, _ in installed:
             watch.stop()
         try:
-            return original(*args, **kwargs)
+            return original(owner, *args, **kwargs)
         finally:
             for watch, was_on in installed:
                 if was_on:
                     watch.start()
 
-    def _clip(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+    def _clip_by_norm(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(STEPS, self.steps.operations.stop)
-        norm = original(*args, **kwargs)
-        limit = argument(args, kwargs, 1, "max_norm", "clip_value")
-        self.guard.run(STEPS, self.steps.clipped, original.__name__, limit, norm)
+        self._is_clipping = True
+        try:
+            norm = original(*args, **kwargs)
+        finally:
+            self._is_clipping = False
+        self.guard.run(
+            STEPS, self.steps.clipped, original.__name__, argument(args, kwargs, 1, "max_norm")
+        )
         return norm
+
+    def _clip_by_value(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        self.guard.run(STEPS, self.steps.operations.stop)
+        result = original(*args, **kwargs)
+        self.guard.run(
+            STEPS, self.steps.clipped, original.__name__, argument(args, kwargs, 1, "clip_value")
+        )
+        return result
+
+    def _apply_norm(self, original: Call, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        """Follows the second half of `clip_grad_norm_`, which some trainers call themselves."""
+        weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if not self._is_clipping:
+            self.guard.run(STEPS, self.steps.operations.stop)
+            limit = argument(args, kwargs, 0, "max_norm")
+            self.guard.run(STEPS, self.steps.clipped, "clip_grads_with_norm_", limit)
+        self.guard.run(
+            STEPS, self.steps.norm_taken, argument(args, kwargs, 1, "total_norm"), weights
+        )
+        return original(weights, *args, **kwargs)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self.guard.claim_update(sys._getframe(1)):

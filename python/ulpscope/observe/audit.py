@@ -20,7 +20,7 @@ from .measure import Reading, dtype_name, on_gradient, resolve, unseen
 from .models import Models, layers_of
 from .nested import floats_in, numbered, tensors_in
 from .operations import CASTS, Finisher, plain_name
-from .optimizers import Optimizers
+from .optimizers import Optimizers, gradient_of
 from .samples import evidence
 from .source import calling_line
 
@@ -224,7 +224,7 @@ class _Stored:
 
     def __init__(self, module: Module, optimizers: Optimizers) -> None:
         self._parameters = [
-            (name, it, it.grad, optimizers.gradient_scale(it), optimizers.state_of(it))
+            (name, it, gradient_of(it), optimizers.gradient_scale(it), optimizers.state_of(it))
             for name, it in module.named_parameters(recurse=False)
             if not is_lazy(it)
         ]

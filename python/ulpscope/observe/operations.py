@@ -24,8 +24,9 @@ OperationHook = Callable[[str, tuple[Any, ...], dict[str, Any]], Finisher | None
 
 
 class OperationWatch(TorchFunctionMode):
-    def __init__(self, hook: OperationHook) -> None:
+    def __init__(self, hook: OperationHook, *, sees_assignments: bool = False) -> None:
         self._hook = hook
+        self._ignored = ("__get__",) if sees_assignments else ("__get__", "__set__")
         self.function: Any = None  # the one that is being passed to the hook
         self.is_on = False
         self.is_installed = False  # It may be on torch's stack, even if it is muted.
@@ -41,7 +42,7 @@ class OperationWatch(TorchFunctionMode):
         # A traced graph calls `exp.default`.
         name = getattr(func, "__name__", "").partition(".")[0]
         self.function = func
-        finish = None if name in ("__get__", "__set__") else self._hook(name, args, kwargs)
+        finish = None if name in self._ignored else self._hook(name, args, kwargs)
         result = func(*args, **kwargs)
         if finish:
             finish(args[0] if name == "__setitem__" else result)
@@ -94,6 +95,12 @@ def plain_name(name: str) -> str:
         name = name[3:]
     name = name.strip("_")
     return _SYNONYMS.get(name, name)
+
+
+def is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    if name.startswith("__"):
+        return name == "__setitem__" or (name[2] == "i" and plain_name(name) != name.strip("_"))
+    return name.endswith("_") or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
 
 
 CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "double"})

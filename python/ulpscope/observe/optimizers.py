@@ -19,6 +19,17 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def gradient_of(weight: Tensor) -> Tensor | None:
+    """Returns its `grad`, or else the `main_grad` in which some trainers add up gradients."""
+    gradient = weight.grad
+    return getattr(weight, "main_grad", None) if gradient is None else gradient
+
+
+def gradients_of(weights: list[Tensor]) -> list[Tensor]:
+    found = [it for weight in weights if (it := weight.grad) is not None]
+    return found or [it for it in map(gradient_of, weights) if it is not None]
+
+
 def train_any(optimizers: list[Optimizer], module: torch.nn.Module) -> bool:
     trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
     return not trained.isdisjoint(map(id, module.parameters()))
@@ -73,6 +84,13 @@ class Optimizers:
     def go_on_from(self, step: int) -> None:
         self.steps_done = step
         self._in_this_step = []
+
+    def still_to_step(self, optimizers: list[Optimizer]) -> list[Optimizer]:
+        """Leaves out those that have made their update of an unfinished step."""
+        is_unfinished = self.steps_finished < self.steps_done
+        stepped = set().union(*self._in_this_step) if is_unfinished else set()
+        waiting = [it for it in optimizers if stepped.isdisjoint(map(id, parameters_of(it)))]
+        return waiting or optimizers
 
     def count_step(self, optimizer: Optimizer) -> tuple[int, int]:
         """The step's number, and which of that step's optimizers this is.

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.torch_internals import SCALER, foreach_norm
+from .clips import Clip, separate
 from .measure import all_finite, are_alike, pieces_of, unseen, values_of
-from .optimizers import checked_flags, found_inf_flags, parameters_of, scale_of
+from .optimizers import checked_flags, found_inf_flags, gradients_of, parameters_of, scale_of
 
 _JOINED_VALUES = 1 << 15
 
@@ -31,6 +32,13 @@ class Vitals:
     def loss_finite(self) -> bool:
         return self.loss is None or math.isfinite(self.loss)
 
+    def as_skipped(self) -> "Vitals":
+        """Returns those of a step that the script skipped, whose gradients may be gone already."""
+        finite = self.gradients_finite and math.isfinite(self.unclipped_grad_norm or 0)
+        # A scaler that has been updated no longer tells whether the gradients hold its scale.
+        norm = self.grad_norm if self.loss_scale is None or not finite else None
+        return replace(self, grad_norm=norm, gradients_finite=finite, skipped=True)
+
 
 UNMEASURED = Vitals(None, None, None, None, gradients_finite=True, skipped=False)
 
@@ -47,12 +55,6 @@ class UpdateAccount:
     def applied_to(self, vitals: Vitals) -> Vitals:
         finite = vitals.gradients_finite and math.isfinite(self.grad_norm or 0) and not self.skipped
         return Vitals(vitals.loss, None, self.grad_norm, self.loss_scale, finite, self.skipped)
-
-
-@dataclass(frozen=True)
-class Clip:
-    norm: Tensor  # before clipping
-    scaled: bool
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
@@ -112,13 +114,14 @@ def take_vitals(
     also: Sequence[Tensor],
 ) -> tuple[Vitals, list[float]]:
     """Returns the step's vitals, and the values of `also`, which are read in the same sync."""
-    gradients = [it for parameter in parameters_of(optimizer) if (it := parameter.grad) is not None]
+    weights = parameters_of(optimizer)
+    gradients, clips = gradients_of(weights), separate(clips, weights)
     flags = found_inf_flags(scaler, optimizer) if scaler else None
     clip_norms = [clip.norm for clip in clips]
     groups = (losses, norms(gradients), clip_norms, [scale_of(scaler)] if scaler else [])
     checked = checked_flags(scaler, optimizer) if scaler else []
     loss, sizes, clipped, scales, found, extra = fetch(*groups, checked, also)
-    norm = math.hypot(*sizes) if not any(map(math.isnan, sizes)) else math.nan
+    norm = _combined(sizes)
     if math.isinf(norm) and all_finite(gradients):
         norm = math.hypot(*map(_wide_norm, gradients))  # only the sum of squares overflowed
     finite = math.isfinite(norm) and not any(found)
@@ -127,16 +130,22 @@ def take_vitals(
     inverse = 1.0 if scale is None else 1 / scale if scale else math.nan
     # The gradients may or may not still hold the scale.
     is_unknown = scaler is not None and bool(SCALER.missing)
-    has_clip = len(clips) == 1 and not is_unknown
+    unclipped = [
+        it * inverse if clip.is_scaled else it for it, clip in zip(clipped, clips, strict=True)
+    ]
     vitals = Vitals(
         loss=sum(loss) if loss else None,
         grad_norm=norm * (inverse if flags is None else 1) if sizes and not is_unknown else None,
-        unclipped_grad_norm=clipped[0] * (inverse if clips[0].scaled else 1) if has_clip else None,
+        unclipped_grad_norm=_combined(unclipped) if clips and not is_unknown else None,
         loss_scale=scale,
         gradients_finite=finite,
         skipped=scaler is not None and (any(found) if flags is not None else not finite),
     )
     return vitals, extra
+
+
+def _combined(norms: list[float]) -> float:
+    return math.nan if any(map(math.isnan, norms)) else math.hypot(*norms)
 
 
 def _wide_norm(tensor: Tensor) -> float:

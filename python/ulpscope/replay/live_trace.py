@@ -19,7 +19,7 @@ from ..core.frames import Frame, Stack
 from ..core.torch_internals import FUNCTION_MODES, next_node_number
 from ..observe.measure import Reading, backward_hook, contents_of, resolve
 from ..observe.nested import floats_in
-from ..observe.operations import plain_name
+from ..observe.operations import is_in_place, plain_name
 from ..observe.source import script_stack
 from .guards import FlushedGuards
 from .provenance import POLES, ByStorage, Operation, Value, absorbed_by, read_pole, shares_memory
@@ -149,7 +149,7 @@ class LiveTrace:
     ) -> Callable[[Any], None] | None:
         """Starts to record an operation. Returns what to call with its result, if anything."""
         name = plain_name(raw_name)
-        in_place = _is_in_place(raw_name, kwargs)
+        in_place = is_in_place(raw_name, kwargs)
         if self.is_full:
             return None
         if "empty" in name:
@@ -251,9 +251,3 @@ class LiveTrace:
             if gradient is not None:
                 values = self.outgoing_gradients if receiver is None else self._arriving[receiver]
                 values.append(Value(Reading(contents_of(gradient)), operation))
-
-
-def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
-    if name.startswith("__"):
-        return name == "__setitem__" or (name[2] == "i" and plain_name(name) != name.strip("_"))
-    return name.endswith("_") or bool(kwargs.get("inplace")) or kwargs.get("out") is not None

@@ -46,7 +46,7 @@ class ModelCall:
         self.unkept_gradients: set[int] = set()  # for their size
         self.tape: LossTape | None = None  # with which a replay can make those again
         self.frozen_outputs: list[Reading] = []  # only of a call that gets no gradient
-        self.had_backward = False
+        self.expects_gradient = self.had_backward = False
         self.gradient_after: Reading | None = None  # of one weight, once its backward had run
         self.live: LiveTrace | None = None  # if its operations were followed as it ran
 
@@ -97,6 +97,7 @@ class ModelCall:
         # torch shows keyword arguments to a global hook only after the call.
         self._kwargs = KeptInputs(kwargs, self._find)
         trained = {index: t for index, t in enumerate(outputs) if t.grad_fn is not None}
+        self.expects_gradient = bool(trained)
         for index, tensor in trained.items():
             on_gradient(tensor, backward_hook(ModelCall._keep_gradient, weakref.proxy(self), index))
         size = sum(tensor.numel() * tensor.element_size() for tensor in trained.values())

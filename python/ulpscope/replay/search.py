@@ -31,7 +31,7 @@ class Search:
 
     def origin(self) -> Blame | None:
         if bad := self.bad_loss():
-            return self.origin_of(bad)
+            return self.origin_of(bad) or self._origin_of_last_loss()
         return next(self._gradient_blames(), None)
 
     def origin_of(self, value: Value) -> Blame | None:
@@ -75,6 +75,14 @@ class Search:
                 return
             yield call
             took = clock.timer() - started
+
+    def _origin_of_last_loss(self) -> Blame | None:
+        """Tries the last micro-batch or chunk, if the first ones were too many to keep."""
+        last = self.trace.losses[-1].value
+        found = (
+            None if last.reading.is_finite or not self.trace.dropped_calls else self.origin_of(last)
+        )
+        return found if found and not found.came_from_outside else None
 
     def _if_conclusive(self, found: Blame) -> Blame | None:
         """Returns `found`, or None if the walk stopped there only for lack of a trace."""

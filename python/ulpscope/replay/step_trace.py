@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -10,11 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from ..core.frames import Stack
+from ..observe.clips import Clip
 from ..observe.measure import Reading, all_finite, contents_of, unseen, values_of
+from ..observe.optimizers import gradients_of
 from ..observe.source import script_stack
-from ..observe.vitals import Clip
 from .kept_inputs import may_keep
 from .live_trace import LiveTrace
 from .loss_tape import LossTape
@@ -26,6 +29,7 @@ _MAX_CALLS = 64
 _MAX_CALLS_WITHOUT_GRAD = 12  # a teacher's and an encoder's matter; an evaluation loop's do not
 _MAX_LOSSES = 4096
 _MAX_FOLLOWED_CALLS = 4096
+_READS = frozenset({"item", "tolist", "__bool__", "__float__"})  # These wait for the device.
 
 
 @dataclass
@@ -43,7 +47,11 @@ class StepTrace:
         self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)
         # Of passes whose gradients the script threw away, as SAM does with its first.
         self.dropped_losses: deque[Loss] = deque(maxlen=_MAX_CALLS)
-        self.clips: deque[Clip] = deque(maxlen=2)
+        self.clips: deque[Clip] = deque(maxlen=_MAX_CALLS)
+        # The latest loss, if the script has read a value since, as it does to drop a bad batch.
+        self.read_loss: Value | None = None
+        # Calls that the next step had made before it was clear that this one was over.
+        self.early_calls: list[ModelCall] = []
         self.dropped_calls = False
         self.had_bad_loss = False
         # A scaled value went to `autograd.grad`, so the loss itself depends on scaled gradients.
@@ -58,17 +66,39 @@ class StepTrace:
 
     def next(self) -> StepTrace:
         """Returns the next step's trace."""
+        if self.early_calls:  # Their loss code is in this trace, which therefore goes on.
+            self.calls, self.early_calls, self._failed = deque(self.early_calls), [], []
+            self.suspect, self.had_bad_loss = None, False
+            self.loss_code.outgoing_gradients.clear()
+            self.forget_replays()
+            return self
         trace = StepTrace(self.replayer)
         # A GAN's generator runs before one optimizer steps, and gets its gradient after.
         awaiting = [call for call in self.calls if call.grad_enabled and not call.had_backward]
-        trace.calls.extend(awaiting[-1:])
+        for call in awaiting[-1:]:
+            call.expects_gradient = False  # It may never get one, and must not keep a mode on.
+            trace.calls.append(call)
         return trace
 
     def forget_losses(self) -> None:
         """Keeps a second optimizer from counting the first one's losses and clipping as its own."""
         self.losses.clear()
         self.clips.clear()
-        self.loss_code.last_scalar = None
+        if not self.early_calls:
+            self.loss_code.last_scalar = self.read_loss = None
+
+    def trained_models(self) -> list[Module]:
+        models = (call.module for call in self.calls if call.had_backward)
+        return list({id(it): it for it in models if it is not None}.values())
+
+    def calls_since_backward(self) -> list[ModelCall]:
+        calls = list(itertools.takewhile(lambda it: not it.had_backward, reversed(self.calls)))
+        return calls[::-1] if any(call.grad_enabled for call in calls) else []
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a call still awaits its gradient, as when a loss is computed in chunks."""
+        return any(call.expects_gradient and not call.had_backward for call in self.calls)
 
     def add_call(self, call: ModelCall, results: list[Tensor]) -> None:
         self._calls_seen += 1
@@ -82,7 +112,8 @@ class StepTrace:
             if len(idle) > _MAX_CALLS_WITHOUT_GRAD:
                 self.calls.remove(idle[0])
         if len(self.calls) > _MAX_CALLS:
-            oldest = next((it for it in self.calls if it not in self._failed), self.calls[0])
+            others = [it for it in self.calls if it not in self._failed] or [self.calls[0]]
+            oldest = next((it for it in others if it.had_backward), others[0])
             self.dropped_calls |= oldest.grad_enabled
             self.calls.remove(oldest)
 
@@ -98,6 +129,8 @@ class StepTrace:
         self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[Any], None] | None:
         """Starts to record an operation of the loss code. Returns a callback for its result."""
+        if name in _READS and (loss := self.loss_code.last_scalar):
+            self.read_loss = loss
         follow = self.loss_code.operation(name, args, kwargs)
         if not self._tapes:
             return follow
@@ -111,6 +144,7 @@ class StepTrace:
         return finish
 
     def backward_begins(self, ends: list[Tensor]) -> None:
+        self.read_loss = None
         self.loss_code.follow_gradients(ends)
         while self._tapes:
             self._tapes.pop().backward_begins(ends)
@@ -144,7 +178,7 @@ class StepTrace:
                 return
             if is_on_host and not (self._failed or is_checked):
                 is_checked = True
-                if self._has_failed():
+                if self.has_failed():
                     self._failed = [it for it in calls if it.gradient_after is None] or calls[-1:]
             if call not in self._failed and (call.had_backward or not call.grad_enabled):
                 call.release()
@@ -156,12 +190,13 @@ class StepTrace:
             if call.had_backward and not may_keep(call.bytes, call.device):
                 call.release()
 
-    def _has_failed(self) -> bool:
-        models = {id(call.module): call.module for call in self.calls if call.had_backward}
-        weights = (p for model in models.values() if model is not None for p in model.parameters())
+    def has_failed(self) -> bool:
+        """Returns whether a loss or a gradient is not finite. On a device it costs a sync."""
         if any(reading.is_harmful for call in self.calls for reading in call.frozen_outputs):
             return True
-        gradients = [p.grad for p in weights if p.grad is not None]
+        gradients = gradients_of(
+            [it for model in self.trained_models() for it in model.parameters()]
+        )
         return not all_finite([*(loss.tensor for loss in self.losses), *gradients])
 
     def outputs_of(self, call: ModelCall) -> list[Value]:

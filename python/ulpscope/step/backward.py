@@ -11,16 +11,25 @@ from ..observe.nested import floats_in
 from .context import Context
 from .listener import Listener
 from .operations import Operations
+from .pending_gradients import PendingGradients
+from .skips import Skips
 from .step import Step
-from .unseen_updates import UnseenUpdates
 
 
 class Backward:
-    def __init__(self, context: Context, operations: Operations, begin: Callable[[], Step]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        operations: Operations,
+        begin: Callable[[], Step],
+        pending: PendingGradients,
+        skips: Skips,
+    ) -> None:
         self._context = context
         self._operations = operations
         self._begin_step = begin
-        self.updates = UnseenUpdates(context.gaps)
+        self.pending = pending
+        self.skips = skips
         self._scaled: weakref.ref[Tensor] | None = None
         self._unscaled: Tensor | None = None
         self._declared: tuple[Tensor, int] | None = None
@@ -41,10 +50,10 @@ class Backward:
     def begins(self, tensors: object) -> None:
         self._context.listeners.tell(Listener.backward_begins)
         self._operations.stop()
+        if self.pending:
+            self.skips.check()  # The script may have set each gradient to None by hand.
+            self._operations.stop()
         trace = self._begin_step().trace
-        if self.updates.backward_begins():  # The script has dropped a bad batch.
-            trace.dropped_losses.extend(trace.losses)
-            trace.losses.clear()
         ends = floats_in(tensors)
         trace.has_scaled_penalty |= len(self._scalings) > len(ends)
         self._scalings.clear()
@@ -59,15 +68,15 @@ class Backward:
                 trace.add_loss(tensor)
 
     def ended(self) -> None:
-        self._context.listeners.tell(Listener.backward_ended)
         step = self._context.step
-        modules = (call.module for call in reversed(step.trace.calls) if call.had_backward)
-        if (module := next(modules, None)) is not None:
-            self.updates.backward_ended(module)
+        self.pending.backward_ended(step.trace.trained_models())
         if not step.keeps_inputs:
             step.trace.trim(keeps_newest=True)
+        if step.trace.awaits_backward and not step.trace.loss_code.is_full:
+            self._operations.follow_loss_code()
+        self._context.listeners.tell(Listener.backward_ended)
 
     def step_ended(self) -> None:
         self.scaler = None
         self._scalings.clear()
-        self.updates.step_seen()
+        self.pending.clear()

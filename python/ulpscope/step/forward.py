@@ -123,6 +123,8 @@ class Forward:
             label = context.models.find(module)
         if label is None:
             return False
+        if context.step.trace.read_loss:
+            self._backward.skips.model_called(unwrap(module))
         context.listeners.tell(Listener.model_called)
         for watch in (operations.in_loss_code, operations.after_update):
             if watch.is_installed:
@@ -133,7 +135,7 @@ class Forward:
             trace.trim(keeps_newest=False)
             if trace.calls[-1].had_backward and trace.calls[-1].device.type == "cpu":
                 HEAP.micro_batch_ended(is_first=sum(it.had_backward for it in trace.calls) == 1)
-        if (gradient := self._backward.updates.gradient) is not None:
+        if (gradient := self._backward.pending.gradient) is not None:
             trace.micro_batch_ended(gradient)
         trace.loss_code.follow_gradients(floats_in(args))
         is_thorough = step.is_audited or step.number.bit_count() <= 1

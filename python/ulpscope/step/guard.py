@@ -60,20 +60,27 @@ class Guard:
         if not self._is_detached:
             self._gaps.attempt(part, work, *args)
 
+    def is_in_update(self, caller: FrameType) -> bool:
+        """Returns whether the frame that claimed an update is still on the stack.
+
+        The stack decides and not a flag, since no hook tells of a step that ended in an exception.
+        """
+        frame = caller if self._update_frame else None
+        while frame and frame is not self._update_frame:
+            frame = frame.f_back
+        return frame is not None
+
     def claim_update(
         self, caller: FrameType, on_inner_step: Callable[[], None] | None = None
     ) -> bool:
         """Starts an update. Returns False inside another, as when one optimizer wraps a second.
 
-        The stack decides and not a flag, since no hook tells of a step that ended in an exception.
         `on_inner_step` is called whenever an optimizer is about to step inside this update.
         """
-        frame = caller if self._update_frame else None
-        while frame and frame is not self._update_frame:
-            frame = frame.f_back
-        if frame and self._on_inner_step:
+        is_inner = self.is_in_update(caller)
+        if is_inner and self._on_inner_step:
             self._on_inner_step()
-        if frame or self.is_busy:
+        if is_inner or self.is_busy:
             return False
         self._update_frame, self._on_inner_step = caller, on_inner_step
         self._thread = threading.get_ident()

@@ -57,6 +57,9 @@ class Listener:
     def clipped(self, function: str, limit: object, is_scaled: bool) -> None:
         """Gradients were clipped. `is_scaled` says that they still held the loss scale."""
 
+    def batch_dropped(self) -> None:
+        """The script has left a batch whose loss or gradients are not finite. The step goes on."""
+
     def unscale_failed(self, optimizer: Optimizer, scaler: Any) -> None:
         """The scaler has raised, so no update will follow."""
 

@@ -37,6 +37,10 @@ class Operations:
             if watch.is_installed:
                 watch.stop()
 
+    def follow_loss_code(self) -> None:
+        self.has_loss_code = True
+        self.in_loss_code.start()
+
     def follow_until_next_step(self) -> None:
         """Follows what a script does after the update, such as an EMA or the casts for a save."""
         step = self._context.step

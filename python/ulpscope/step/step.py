@@ -19,6 +19,8 @@ from ..replay.model_call import ModelCall
 from ..replay.replay import Observer
 from ..replay.step_trace import StepTrace
 
+BY_SCRIPT = "the script"  # for `Update.made_by`
+
 
 @dataclass(eq=False)
 class Step:
@@ -94,7 +96,7 @@ class Update:
     scaler: Any
     vitals: Vitals
     stack: Stack
-    # The framework that scales, clips and skips this update in its own way, if one does.
+    # The framework or script that makes or skips this update in its own way, if one does.
     made_by: str | None
     weight_norms: list[float]  # after the update before, if they were measured
 

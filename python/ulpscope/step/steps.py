@@ -1,23 +1,28 @@
 """Begins, numbers and ends each step, and takes it through its update."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.gaps import STEPS, is_out_of_memory
+from ..observe.clips import Clip, whole_norm
 from ..observe.memory import HEAP
 from ..observe.optimizers import has_unscaled_any, is_dry_run, parameters_of
 from ..observe.source import script_stack
-from ..observe.vitals import UNMEASURED, Clip, UpdateAccount, Vitals, take_vitals
+from ..observe.vitals import UNMEASURED, UpdateAccount, Vitals, take_vitals
+from ..replay.model_call import ModelCall
 from ..replay.step_trace import StepTrace
 from .backward import Backward
 from .context import Context
 from .forward import Forward
 from .listener import Listener
 from .operations import Operations
-from .step import Step, Update
+from .pending_gradients import PendingGradients
+from .skips import Skips
+from .step import BY_SCRIPT, Step, Update
 
 
 class Steps:
@@ -25,7 +30,9 @@ class Steps:
         self._context = context
         self._tell = context.listeners.tell
         self.operations = Operations(context)
-        self.backward = Backward(context, self.operations, self.begin)
+        pending = PendingGradients()
+        self.skips = Skips(context, pending, self._skip)
+        self.backward = Backward(context, self.operations, self.begin, pending, self.skips)
         self.forward = Forward(context, self.operations, self.backward, self.begin)
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._update: Update | None = None  # between `before_update` and `after_update`
@@ -54,15 +61,29 @@ class Steps:
         self.backward.step_ended()
         self._context.gaps.step_ends()
 
-    def clipped(self, function: str, limit: object, norm: object) -> None:
-        scaler = self.backward.scaler
-        is_scaled = bool(scaler) and not has_unscaled_any(scaler)
-        if type(norm) is Tensor:
-            self._context.step.trace.clips.append(Clip(norm, is_scaled))
-        self._tell(Listener.clipped, function, limit, is_scaled)
+    def pass_over(self, steps: int) -> None:
+        """Counts steps whose updates were not seen. The calls since backward begin the next."""
+        optimizers, trace = self._context.optimizers, self._context.step.trace
+        trace.early_calls = trace.calls_since_backward()
+        optimizers.go_on_from(optimizers.steps_done + steps)
+        self.end()
+
+    def norm_taken(self, norm: object, weights: Sequence[Tensor] | None = None) -> None:
+        """Keeps the gradients' norm before clipping. Without `weights`, it is that of them all."""
+        if (whole := whole_norm(norm)) is not None:
+            self._context.step.trace.clips.append(Clip(whole, self._is_scaled(), weights))
+
+    def clipped(self, function: str, limit: object) -> None:
+        self._tell(Listener.clipped, function, limit, self._is_scaled())
 
     def before_update(
-        self, optimizer: Optimizer, scaler: Any = None, account: UpdateAccount | None = None
+        self,
+        optimizer: Optimizer,
+        scaler: Any = None,
+        account: UpdateAccount | None = None,
+        *,
+        made_by: str | None = None,
+        is_skipped: bool = False,
     ) -> None:
         """Measures the step with one sync, and lets every listener judge it."""
         context, optimizers = self._context, self._context.optimizers
@@ -73,7 +94,9 @@ class Steps:
             return
         vitals, weight_norms = self._measure(optimizer, scaler)
         if account:
-            vitals = account.applied_to(vitals)
+            vitals, made_by = account.applied_to(vitals), account.framework
+        elif is_skipped:
+            vitals = vitals.as_skipped()
         elif context.step.is_over and not vitals.grad_norm:
             return  # Some libraries step with zero gradients, only to create the state.
         self._tell(Listener.before_numbering)
@@ -85,7 +108,8 @@ class Steps:
         if is_new and not step.trace.calls:  # Compiled code may hide every call of the model.
             parameters = parameters_of(optimizer)
             context.gaps.attempt("naming layers", context.models.find_owners, parameters)
-        made_by = account.framework if account else None
+        if not (is_skipped or position):
+            self.skips.step_applied()
         stack = script_stack()
         update = Update(step, optimizer, position, scaler, vitals, stack, made_by, weight_norms)
         optimizers.begin(scaler, vitals.loss_scale)
@@ -109,6 +133,21 @@ class Steps:
         self.operations.stop()
         self._tell(Listener.training_ends, failed)
         self._context.findings.flush()
+
+    def _is_scaled(self) -> bool:
+        return bool(self.backward.scaler) and not has_unscaled_any(self.backward.scaler)
+
+    def _skip(self, optimizers: list[Optimizer], early_calls: list[ModelCall]) -> None:
+        """Ends a step whose update the script has left out."""
+        scaler = self.backward.scaler
+        self._context.step.trace.early_calls = early_calls
+        for optimizer in optimizers:
+            self.before_update(optimizer, scaler, made_by=BY_SCRIPT, is_skipped=True)
+            self.after_update()
+        if early_calls:
+            self.operations.stop()
+            self.begin()
+            self.operations.follow_loss_code()
 
     def _measure(self, optimizer: Optimizer, scaler: Any) -> tuple[Vitals, list[float]]:
         context, trace = self._context, self._context.step.trace

@@ -1,0 +1,143 @@
+"""Follows a script that writes its weights itself, or with a class that is no torch optimizer."""
+
+import weakref
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ..core.gaps import STEPS
+from ..core.torch_internals import version_of
+from ..observe.measure import unseen
+from ..observe.nested import floats_in
+from ..observe.operations import OperationWatch, is_in_place
+from ..observe.optimizers import train_any
+from ..observe.shards import local_shard
+from ..replay.provenance import storage_of
+from ..step.step import BY_SCRIPT, Update
+from .integration import Integration, Probe
+
+_KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
+# Where an optimizer exists, one write proves little: SAM moves the weights between two passes.
+_WRITES_BESIDE_AN_OPTIMIZER = 3
+
+
+class ManualUpdate(Optimizer):
+    """Stands for the script's own update wherever the probe needs an optimizer. It never steps."""
+
+    def __init__(self, models: list[Module]) -> None:
+        # `Optimizer.__init__` would import the compiler, and keep the weights alive.
+        self._models = [weakref.ref(model) for model in models]
+        self.state, self.defaults = defaultdict(dict), {}
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        models = (model for it in self._models if (model := it()) is not None)
+        weights = {id(it): it for model in models for it in model.parameters() if it.requires_grad}
+        return [{"params": list(weights.values())}]
+
+
+class ManualUpdates(Integration):
+    """Takes the first write to a weight after a backward pass as the start of the update.
+
+    Compiled code hides that write. Once it has, the update is expected after as many backward
+    passes as came before the last one.
+    """
+
+    part = "following updates without an optimizer"
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._watch = OperationWatch(self._operation, sees_assignments=True)
+        self._stand_ins: dict[tuple[int, ...], ManualUpdate] = {}  # by the ids of their models
+        self._storages: set[int] | None = None  # of the weights that await an update
+        self._weight: tuple[weakref.ref[Tensor], int | None] | None = None  # and its version
+        self._passes = self._hidden_writes = 0
+        self._passes_per_update: int | None = None
+        self.guard.on_fork(self._watch.stop)
+
+    def model_called(self) -> None:
+        if self._watch.is_installed:
+            self._watch.stop()
+        self.steps.after_update()
+
+    def save_begins(self) -> None:
+        if self.is_active and self.context.step.is_over:
+            self.model_called()
+
+    def training_ends(self, failed: bool) -> None:
+        if self.is_active:
+            self.model_called()
+
+    def backward_begins(self) -> None:
+        self.model_called()
+        last, self._weight = self._weight, None
+        if last is None or (weight := last[0]()) is None or version_of(weight) == last[1]:
+            return
+        passes, self._passes = self._passes, 0
+        self._hidden_writes += 1
+        if self._hidden_writes >= (_WRITES_BESIDE_AN_OPTIMIZER if self._optimizers() else 1):
+            missed, self._hidden_writes, self._passes_per_update = self._hidden_writes, 0, passes
+            message = (
+                "The weights are written by compiled code, so the step's check comes at the end "
+                f"of its last backward pass. The {missed} step{'s' * (missed > 1)} that showed "
+                "this had no check."
+            )
+            self.context.gaps.report("compiled updates", message, unwatched=True)
+            self.steps.pass_over(missed)
+
+    def backward_ended(self) -> None:
+        if not (weights := self.steps.backward.pending.weights):
+            return
+        self._passes += 1
+        self._weight = weakref.ref(weights[0]), version_of(weights[0])
+        if self._passes == self._passes_per_update:
+            self._begin_update()
+        elif not (self._passes_per_update or self._optimizers()):
+            self._storages = None
+            self._watch.start()
+
+    def before_update(self, update: Update) -> None:
+        self._watch.stop()
+        self._weight, self._passes, self._hidden_writes = None, 0, 0
+        self.is_active = update.made_by == BY_SCRIPT
+
+    def _operation(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if name == "__set__":
+            is_write = getattr(self._watch.function.__self__, "__name__", None) == "data"
+        else:
+            is_write = is_in_place(name, kwargs) and name not in _KEEP_VALUES
+        if is_write:
+            self.guard.run(STEPS, self._written, kwargs.get("out", args[:1]))
+
+    def _written(self, targets: object) -> None:
+        with unseen():
+            if self._storages is None:
+                weights = (it for model in self._models() for it in model.parameters())
+                self._storages = {_storage(it) for it in weights if it.requires_grad} - {0}
+            is_weight = not self._storages.isdisjoint(map(_storage, floats_in(targets)))
+        if is_weight:
+            self._begin_update()
+
+    def _begin_update(self) -> None:
+        self._watch.stop()
+        models = self._models()
+        own = [it for it in self._optimizers() if any(train_any([it], model) for model in models)]
+        key = tuple(map(id, models))
+        if not own and key not in self._stand_ins:
+            self._stand_ins[key] = ManualUpdate(models)
+        optimizer = own[0] if own else self._stand_ins[key]
+        self.steps.before_update(optimizer, self.steps.backward.scaler, made_by=BY_SCRIPT)
+
+    def _models(self) -> list[Module]:
+        return self.context.step.trace.trained_models()
+
+    def _optimizers(self) -> list[Optimizer]:
+        return [it for it in self.context.optimizers.built() if not isinstance(it, ManualUpdate)]
+
+
+def _storage(tensor: Tensor) -> int:
+    storage = storage_of(local_shard(tensor))
+    return 0 if storage is None else storage.data_ptr()

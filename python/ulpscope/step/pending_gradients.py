@@ -1,0 +1,60 @@
+"""Follows the gradients that await an update, by one weight of each model."""
+
+import weakref
+from collections.abc import Iterable
+
+from torch import Tensor
+from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..core.torch_internals import version_of
+from ..observe.optimizers import gradient_of
+
+
+class PendingGradients:
+    def __init__(self) -> None:
+        self._chosen = WeakIdKeyDictionary()  # by model: a weak reference to its weight
+        # By each weight's id: the weight, and its version as backward ended.
+        self._pending: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}
+        self._zeroed: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._pending)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [it for weight, _ in self._pending.values() if (it := weight()) is not None]
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """That of an early layer, which nearly every NaN reaches."""
+        return next(map(gradient_of, self.weights[:1]), None)
+
+    @property
+    def were_weights_written(self) -> bool:
+        return any(version_of(it) != self._pending[id(it)][1] for it in self.weights)
+
+    @property
+    def are_discarded(self) -> bool:
+        return all(id(it) in self._zeroed or gradient_of(it) is None for it in self.weights)
+
+    def backward_ended(self, models: Iterable[Module]) -> None:
+        self.clear()
+        for model in models:
+            chosen = self._chosen.get(model)
+            weight = chosen and chosen()
+            # A search on every step would walk through all the layers of a frozen base model.
+            if weight is None or gradient_of(weight) is None:
+                trained = (it for it in model.parameters() if gradient_of(it) is not None)
+                if (weight := next(trained, None)) is None:
+                    continue
+                chosen = self._chosen[model] = weakref.ref(weight)
+            self._pending[id(weight)] = chosen, version_of(weight)
+
+    def zeroed(self, weights: Iterable[Tensor], *, is_final: bool) -> None:
+        """Notes a `zero_grad`. It leaves `main_grad` alone, where only a final one counts."""
+        ids = {id(it) for it in self.weights if is_final or not hasattr(it, "main_grad")}
+        self._zeroed.update(ids.intersection(map(id, weights)))
+
+    def clear(self) -> None:
+        self._pending, self._zeroed = {}, set()
