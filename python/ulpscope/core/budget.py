@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 from . import clock
 
+# Of the run's time, as the probe clocks it. With the caches that they evict, they come to 1%.
+AUDITS_SHARE, PROFILES_SHARE = 0.006, 0.002
+
 
 class Budget:
     """Allows `up_front` seconds of work at the start, and after that `share` of the run's time."""
@@ -54,6 +57,7 @@ class StrideBudget(Budget):
     """
 
     _last_step: int | None = None
+    _is_full, _full_cost = False, 0.0
 
     @property
     def is_spent(self) -> bool:
@@ -69,7 +73,13 @@ class StrideBudget(Budget):
         self.begin(step)
         return True
 
+    def mark_full(self) -> None:
+        """Notes that this step gets the costlier kind of work, which the stride must allow for."""
+        self._is_full = True
+
     def begin(self, step: int) -> None:
+        if self._is_full:
+            self._is_full, self._full_cost = False, self._last_cost
         self._last_step, self._last_cost, self._as_of = step, 0.0, clock.timer()
 
     def stride_at(self, step: int) -> int:
@@ -77,5 +87,5 @@ class StrideBudget(Budget):
         if not self.is_spent or self._last_step is None or step <= self._last_step:
             return 1
         step_seconds = max(clock.timer() - self._as_of, 1e-9) / (step - self._last_step)
-        steps = math.ceil(self._last_cost / (self._share * step_seconds))
+        steps = math.ceil(max(self._last_cost, self._full_cost) / (self._share * step_seconds))
         return 1 << max(steps - 1, 0).bit_length()

@@ -88,7 +88,8 @@ class Stops(Listener):
         faults = [update.fault] if update.fault else []
         for finding in sorted(new, key=lambda finding: finding.severity != "error"):
             is_listed = bool(faults) and faults[0].finding is finding
-            is_hidden = finding.kind is kinds.HIDDEN_OVERFLOW  # The step is finite in spite of it.
+            # A step may be finite in spite of a hidden overflow, or of a batch that was dropped.
+            is_hidden = finding.kind is kinds.HIDDEN_OVERFLOW or not update.fault
             is_reported = is_listed or (finding.kind in kinds.NON_FINITE_KINDS and not is_hidden)
             if finding.severity != "info" and not is_reported:
                 faults.append(Fault(finding, finding.stack, is_new=True))

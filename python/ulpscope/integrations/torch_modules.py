@@ -69,9 +69,9 @@ class TorchModules(Integration):
             self.steps.operations.after_update.stop()
 
     def _register_child(self, parent: Module, _name: str, child: Module | None) -> None:
-        if child is not None and not torch.compiler.is_compiling():
-            note = self.context.models.note_child
-            self.guard.run_on_any_thread("naming layers", note, parent, child)
+        models = self.context.models
+        if not (child is None or torch.compiler.is_compiling() or models.is_slice(parent, child)):
+            self.guard.run_on_any_thread("naming layers", models.note_child, parent, child)
 
     def _backward(self, original: Call, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if self._forward.outermost is not None:

@@ -23,10 +23,11 @@ RECORD_FORMAT = 1
 
 _RECENT_BYTES = 4 << 20
 _MAX_EARLY_EVENTS = 4096
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
 def encode(fields: Json) -> str:
-    return json.dumps(_json_safe(fields), separators=(",", ":"), allow_nan=False)
+    return _ENCODER.encode(_json_safe(fields))
 
 
 def _json_safe(value: Any) -> Any:

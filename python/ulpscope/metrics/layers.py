@@ -24,6 +24,8 @@ class LayerEvents(Listener):
 
     def step_begins(self, step: Step) -> None:
         if step.needs_ranges or (step.is_audited and self._pace.takes(step.number)):
+            if step.is_audited:
+                self.context.audits.mark_full()
             troubled = None if step.needs_ranges else self._troubled
             step.ranges = Audit(self.context.models, troubled, self.context.audits.charged)
             step.observers.append(step.ranges)

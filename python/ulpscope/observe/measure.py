@@ -25,17 +25,29 @@ _COMMON = {torch.float32, torch.bfloat16, torch.float16}
 _HOST_PIECE, _DEVICE_PIECE = 1 << 18, 1 << 22
 
 
-@contextlib.contextmanager
-def unseen(operand: Tensor | None = None) -> Iterator[None]:
+class unseen:
     """Hides the probe's operations from torch modes, such as selective checkpointing's op counter.
 
     It also bypasses subclasses such as DTensor, whose kernels would then read a null pointer. So
     compute only on what `values_of` returns, or pass the tensor as `operand`.
     """
-    needs_dispatch = operand is not None and dispatches_itself(operand)
-    hidden = contextlib.nullcontext if needs_dispatch else without_dispatch_modes
-    with without_function_modes(), hidden():
-        yield
+
+    __slots__ = ("_dispatch", "_functions", "_needs_dispatch")
+
+    def __init__(self, operand: Tensor | None = None) -> None:
+        self._needs_dispatch = operand is not None and dispatches_itself(operand)
+
+    def __enter__(self) -> None:
+        self._functions = without_function_modes()
+        self._functions.__enter__()
+        self._dispatch = None if self._needs_dispatch else without_dispatch_modes()
+        if self._dispatch:
+            self._dispatch.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        if self._dispatch:
+            self._dispatch.__exit__(None, None, None)
+        self._functions.__exit__(None, None, None)
 
 
 def on_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> RemovableHandle:
@@ -73,13 +85,13 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def are_alike(tensors: list[Tensor]) -> bool:
     """Returns whether all are ordinary, with one dtype and device. No Python runs for each."""
-    return (
-        bool(tensors)
-        and _is_ordinary(tensors[0])
-        and set(map(type, tensors)).issubset(_PLAIN)
-        and len(set(map(attrgetter("dtype", "device", "layout"), tensors))) == 1
-        and all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
-    )
+    if not (tensors and _is_ordinary(tensors[0]) and set(map(type, tensors)).issubset(_PLAIN)):
+        return False
+    kinds = (set(map(it, tensors)) for it in (attrgetter("dtype"), Tensor.get_device))
+    try:
+        return all(len(it) == 1 for it in kinds) and all(map(Tensor.data_ptr, tensors))
+    except RuntimeError:  # A sparse tensor has no data pointer.
+        return False
 
 
 def is_opaque(tensor: Tensor) -> bool:

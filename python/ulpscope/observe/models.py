@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import frameworks
+from ..core.by_identity import ByIdentity
 from ..core.frames import Frame
 from ..core.frameworks import WRAPPERS, Framework
 from ..core.log import Json, Log
@@ -80,16 +81,19 @@ class Models:
         self._labels: dict[int, Frame] = {}  # by the layer's id, for as long as it lives
         self._parents = WeakIdKeyDictionary()
         self._definitions = WeakIdKeyDictionary()
-        self._layer_lists = WeakIdKeyDictionary()
+        self._layer_lists: ByIdentity[LayerList] = ByIdentity()
         # What torch.compile has wrapped, so that the calls inside it are not seen.
         self.compiled: weakref.WeakSet[Module] = weakref.WeakSet()
+
+    def is_slice(self, parent: Module, child: Module) -> bool:
+        """Returns whether a known layer is only listed again, as by `self.layers[:n]`."""
+        label = self._labels.get(id(child))
+        return bool(label and label.module) and id(parent) not in self._labels
 
     def note_child(self, parent: Module, child: Module) -> None:
         """Records a layer's parent, so that a call of only `model.encoder` gets full names."""
         if id(parent) in self._labels:
             self._layer_lists.clear()
-        elif (label := self._labels.get(id(child))) and label.module:
-            return  # A slice such as `self.layers[:n]` registers each layer again, on every step.
         if self._parent_of(child) is None:
             self._parents[child] = weakref.ref(parent)
             self._definitions[child] = calling_line()
@@ -105,9 +109,9 @@ class Models:
         return next((at for at, other in self.tensors() if other is tensor), Frame("a parameter"))
 
     def layers_in(self, module: Module, *, refresh: bool) -> LayerList:
-        layers: LayerList | None = self._layer_lists.get(module)
+        layers = self._layer_lists.get(module)
         if refresh or layers is None or layers.deleted:
-            layers = self._layer_lists[module] = LayerList(module)
+            layers = self._layer_lists.set(module, LayerList(module))
         return layers
 
     def find(self, module: Module) -> Frame | None:

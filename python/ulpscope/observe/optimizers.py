@@ -1,9 +1,11 @@
 """The optimizers and the scaler: which step this is, and what a gradient is multiplied by."""
 
+import itertools
 import math
 import weakref
 from collections import deque
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from .shards import local_shard
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(itertools.chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
 
 
 def gradient_of(weight: Tensor) -> Tensor | None:
@@ -61,7 +63,7 @@ class Optimizers:
         self._lately_in_a_step: deque[int] = deque([1], maxlen=2)
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._built_since_step: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._in_this_step: list[set[int]] = []
+        self._in_this_step: list[weakref.ref[Optimizer]] = []
         self._owners: dict[int, Optimizer] | None = None
         self._scaler: Any = None
         self.loss_scale = 1.0
@@ -88,7 +90,7 @@ class Optimizers:
     def still_to_step(self, optimizers: list[Optimizer]) -> list[Optimizer]:
         """Leaves out those that have made their update of an unfinished step."""
         is_unfinished = self.steps_finished < self.steps_done
-        stepped = set().union(*self._in_this_step) if is_unfinished else set()
+        stepped = set().union(*map(_weight_ids, self._in_this_step if is_unfinished else ()))
         waiting = [it for it in optimizers if stepped.isdisjoint(map(id, parameters_of(it)))]
         return waiting or optimizers
 
@@ -99,8 +101,8 @@ class Optimizers:
         built, as after a resume, starts the next.
         """
         self.has_stepped = True
-        own = set(map(id, parameters_of(optimizer)))
-        repeats = any(own & other or not (own and other) for other in self._in_this_step)
+        own = weakref.ref(optimizer)
+        repeats = own in self._in_this_step or any(_overlap(own, it) for it in self._in_this_step)
         if repeats or not self._in_this_step or optimizer in self._built_since_step:
             if self._in_this_step:
                 self._lately_in_a_step.append(len(self._in_this_step))
@@ -143,6 +145,17 @@ class Optimizers:
         if self._owners is None:
             self._owners = {id(p): o for o in self.built() for p in parameters_of(o)}
         return self._owners.get(id(parameter))
+
+
+def _weight_ids(reference: weakref.ref[Optimizer]) -> set[int]:
+    optimizer = reference()
+    return set() if optimizer is None else set(map(id, parameters_of(optimizer)))
+
+
+def _overlap(first: weakref.ref[Optimizer], second: weakref.ref[Optimizer]) -> bool:
+    """Returns whether they share a weight. One that is empty or gone counts as sharing."""
+    own, other = _weight_ids(first), _weight_ids(second)
+    return not (own and other and own.isdisjoint(other))
 
 
 def scale_of(scaler: Any) -> Tensor:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from ..core import clock
+from ..core.budget import PROFILES_SHARE
 
 _UP_FRONT_SECONDS = 10.0
-_SHARE_OF_RUN = 0.002
+_START_UP_STEPS, _SECONDS_AFTER_START_UP = 64, 1.0  # What is left of the above then lapses.
 _FIRST_GUESS = 8.0  # step times, until a profile has been timed
 _LONGEST_STRIDE = 1024
 _FOLLOW_UPS = 6  # An error in few samples does not show on every step.
@@ -36,7 +37,9 @@ class Schedule:
         self._step_seconds = min(self._step_seconds, elapsed)
         cost = _FIRST_GUESS * self._step_seconds if self._cost is None else self._cost
         # The cap stops hours of waiting from paying for a long stretch of slow steps.
-        self._balance = min(self._balance + _SHARE_OF_RUN * elapsed, max(_UP_FRONT_SECONDS, cost))
+        self._balance = min(self._balance + PROFILES_SHARE * elapsed, max(_UP_FRONT_SECONDS, cost))
+        if steps == _START_UP_STEPS + 1:
+            self._balance = min(self._balance, _SECONDS_AFTER_START_UP)
         if self._follow_ups and self._follow_ups_left and self._balance > -_UP_FRONT_SECONDS:
             self._follow_ups -= 1
             self._follow_ups_left -= 1

@@ -16,6 +16,7 @@ from ..observe.nested import held_tensors
 from .provenance import Value
 
 _PLAIN = (int, float, str, type(None), torch.dtype, torch.device)
+_LEAVES = {Tensor, bool, *_PLAIN}
 _SMALL = 1 << 20  # bytes; so little is always kept
 _SHARE_OF_PEAK = 0.015
 _MAX_BYTES = 256 << 20
@@ -68,15 +69,22 @@ class Argument(Held):
 
 
 class KeptInputs:
-    def __init__(self, arguments: object, find: Callable[[Tensor], Value | None]) -> None:
+    def __init__(
+        self, arguments: tuple[Any, ...] | dict[str, Any], find: Callable[[Tensor], Value | None]
+    ) -> None:
+        items = list(arguments.values() if isinstance(arguments, dict) else arguments)
+        self._names = list(arguments) if isinstance(arguments, dict) else None
         # Flat, since a container may check its contents, as a PackedSequence does.
-        leaves, self._shape = tree_flatten(arguments)
+        is_flat = _LEAVES.issuperset(map(type, items))
+        self._shape: Any
+        leaves, self._shape = (items, None) if is_flat else tree_flatten(items)
         self._leaves = [_keep(leaf, find) for leaf in leaves]
         self.held = [leaf for leaf in self._leaves if isinstance(leaf, Held)]
 
     def rebuilt(self, rebuild: Callable[[Held], object]) -> Any:
-        leaves = (rebuild(leaf) if isinstance(leaf, Held) else leaf for leaf in self._leaves)
-        return tree_unflatten(leaves, self._shape)
+        leaves = [rebuild(leaf) if isinstance(leaf, Held) else leaf for leaf in self._leaves]
+        items = leaves if self._shape is None else tree_unflatten(leaves, self._shape)
+        return tuple(items) if self._names is None else dict(zip(self._names, items, strict=True))
 
 
 def _keep(leaf: object, find: Callable[[Tensor], Value | None]) -> object:

@@ -43,6 +43,7 @@ class ModelCall:
 
         # Of its outputs, by their position among the floating-point ones.
         self.gradients: dict[int, Tensor] = {}
+        self._gradient_bytes: dict[int, int] = {}
         self.unkept_gradients: set[int] = set()  # for their size
         self.tape: LossTape | None = None  # with which a replay can make those again
         self.frozen_outputs: list[Reading] = []  # only of a call that gets no gradient
@@ -91,7 +92,7 @@ class ModelCall:
 
     @property
     def bytes(self) -> int:
-        return sum(held.bytes for held in self.held) + sum(map(_bytes, self.gradients.values()))
+        return sum(map(attrgetter("bytes"), self.held)) + sum(self._gradient_bytes.values())
 
     def finish(self, kwargs: dict[str, Any], outputs: list[Tensor]) -> None:
         # torch shows keyword arguments to a global hook only after the call.
@@ -111,9 +112,9 @@ class ModelCall:
             return
         self.had_backward = True
         with unseen(gradient):
-            others = sum(_bytes(kept) for at, kept in self.gradients.items() if at != index)
-            if may_keep(others + _bytes(gradient), gradient.device):
-                self.gradients[index] = gradient.detach()
+            sizes = self._gradient_bytes | {index: _bytes(gradient)}
+            if may_keep(sum(sizes.values()), gradient.device):
+                self.gradients[index], self._gradient_bytes = gradient.detach(), sizes
             else:
                 self.unkept_gradients.add(index)
 
@@ -126,9 +127,9 @@ class ModelCall:
         for held in self.held:
             if not (only_objects and isinstance(held, Argument)):
                 held.release()
-        for index, gradient in list(self.gradients.items()):
-            if _bytes(gradient) > _MAX_BUFFER_BYTES:
-                del self.gradients[index]
+        for index, size in list(self._gradient_bytes.items()):
+            if size > _MAX_BUFFER_BYTES:
+                del self.gradients[index], self._gradient_bytes[index]
                 self.unkept_gradients.add(index)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from ..core.budget import StrideBudget
+from ..core.budget import AUDITS_SHARE, StrideBudget
 from ..core.findings import Findings
 from ..core.frames import Stack
 from ..core.gaps import Gaps
@@ -23,8 +23,6 @@ from .listener import Listeners
 from .step import Step
 
 _AUDIT_UP_FRONT_SECONDS = 5.0
-# As the probe clocks it. With the caches that an audit evicts, it comes to nearly 1%.
-_AUDIT_SHARE_OF_RUN = 0.006
 _MAX_DEFERRED = 4096
 
 
@@ -42,7 +40,7 @@ class Context:
         self.optimizers = Optimizers()
         self.replayer = Replayer(self.models)
         self.tracing = LiveTracing(self.models, at_start=options.audits)
-        self.audits = StrideBudget(_AUDIT_UP_FRONT_SECONDS, _AUDIT_SHARE_OF_RUN)
+        self.audits = StrideBudget(_AUDIT_UP_FRONT_SECONDS, AUDITS_SHARE)
         self.step = Step(0, StepTrace(self.replayer), is_over=True)
         # These are still on their device, and are read at the next update, to spare a sync.
         self.weight_norms: list[Tensor] = []

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import frameworks
+from ..core.by_identity import ByIdentity
 from ..core.frameworks import Framework
 from ..core.torch_internals import is_being_traced, is_compiled_in_place, without_function_modes
 from ..observe.memory import HEAP
@@ -53,7 +53,7 @@ class Forward:
         self._open: list[Module] = []
         # The model that is being called, if nothing needs to hear of the layers inside it.
         self.unobserved: Module | None = None
-        self._attributes = WeakIdKeyDictionary()  # by model
+        self._attributes: ByIdentity[ChangingAttributes] = ByIdentity()  # by model
         self._changing = ChangingAttributes()  # of the model that was called last
         self._learning: set[ChangingAttributes] = set()  # on this step
         self._follows_operations = False
@@ -142,7 +142,8 @@ class Forward:
         layers = context.models.layers_in(module, refresh=is_thorough)
         call = step.open_call = ModelCall(module, label, layers, args, trace.loss_code.find)
         if call.grad_enabled:
-            self._changing = self._attributes.setdefault(unwrap(module), ChangingAttributes())
+            known, model = self._attributes, unwrap(module)
+            self._changing = known.get(model) or known.set(model, ChangingAttributes())
             self._changing.call_begins(call, layers, learns=is_thorough)
             if is_thorough:
                 self._learning.add(self._changing)

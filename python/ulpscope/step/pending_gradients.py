@@ -5,15 +5,15 @@ from collections.abc import Iterable
 
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.weak import WeakIdKeyDictionary
 
+from ..core.by_identity import ByIdentity
 from ..core.torch_internals import version_of
 from ..observe.optimizers import gradient_of
 
 
 class PendingGradients:
     def __init__(self) -> None:
-        self._chosen = WeakIdKeyDictionary()  # by model: a weak reference to its weight
+        self._chosen: ByIdentity[weakref.ref[Tensor]] = ByIdentity()  # by model
         # By each weight's id: the weight, and its version as backward ended.
         self._pending: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}
         self._zeroed: set[int] = set()
@@ -42,13 +42,13 @@ class PendingGradients:
         self.clear()
         for model in models:
             chosen = self._chosen.get(model)
-            weight = chosen and chosen()
+            weight = chosen() if chosen else None
             # A search on every step would walk through all the layers of a frozen base model.
-            if weight is None or gradient_of(weight) is None:
+            if chosen is None or weight is None or gradient_of(weight) is None:
                 trained = (it for it in model.parameters() if gradient_of(it) is not None)
                 if (weight := next(trained, None)) is None:
                     continue
-                chosen = self._chosen[model] = weakref.ref(weight)
+                chosen = self._chosen.set(model, weakref.ref(weight))
             self._pending[id(weight)] = chosen, version_of(weight)
 
     def zeroed(self, weights: Iterable[Tensor], *, is_final: bool) -> None:
