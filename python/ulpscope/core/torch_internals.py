@@ -4,6 +4,7 @@ Those that only `ranks/`, `incidents/` or one integration needs are declared the
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -199,3 +200,9 @@ MODULES.expect(Module(), "_modules", "_parameters", "_buffers")
 MODULE_HOOKS.expect(Module(), "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 LIVE_STATE.expect(Module(), "_non_persistent_buffers_set")
 SCALER.expect(torch.amp.GradScaler("cpu"), "_scale", "_growth_tracker", "_per_optimizer_states")
+
+
+def has_compiled() -> bool:
+    """Returns whether any code has been compiled. It is true if that cannot be told."""
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    return compiler is not None and bool(getattr(compiler, "FRAME_COUNTER", 1))

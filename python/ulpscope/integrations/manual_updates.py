@@ -50,7 +50,7 @@ class ManualUpdates(Integration):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
-        self._watch = OperationWatch(self._operation, sees_assignments=True)
+        self._watch = OperationWatch(self._operation, sees_attributes=True)
         self._stand_ins: dict[tuple[int, ...], ManualUpdate] = {}  # by the ids of their models
         self._storages: set[int] | None = None  # of the weights that await an update
         self._weight: tuple[weakref.ref[Tensor], int | None] | None = None  # and its version

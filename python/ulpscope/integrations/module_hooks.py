@@ -1,11 +1,11 @@
 """Installs the probe's two global module hooks, and removes them where they are not needed.
 
 While any global hook exists, torch sends every layer's call down a slower path. So on an ordinary
-step they are removed for the length of the model's `forward`, and again during backward.
+step they are removed for the length of the model's `forward`, and again during backward. They stay
+once any code is compiled, since a change of the global hooks would recompile it.
 """
 
 import functools
-import sys
 import traceback
 import warnings
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from torch.nn.modules import module as modules
 
 from ..core.imports import when_imported
 from ..core.patching import Call, on_undo, patch
-from ..core.torch_internals import MODULE_HOOKS
+from ..core.torch_internals import MODULE_HOOKS, has_compiled
 
 _COMPILER = "torch._dynamo.convert_frame"
 _OTHER_HOOKS = ("_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -47,13 +47,13 @@ class ModuleHooks:
         """
         inner = hook_caller.f_back and hook_caller.f_back.f_locals.get("inner")
         names = hook_caller.f_code.co_freevars
-        if inner and "forward_call" in names and not _has_compiled():
+        if inner and "forward_call" in names and not has_compiled():
             cell = inner.__closure__[names.index("forward_call")]
             cell.cell_contents = functools.partial(self._call_without, cell.cell_contents)
 
     def remove_during_backward(self, backward: Call) -> Call:
         """Wraps a backward pass, in which checkpointed layers are called again."""
-        return backward if _has_compiled() else functools.partial(self._call_without, backward)
+        return backward if has_compiled() else functools.partial(self._call_without, backward)
 
     def _call_without(self, work: Call, /, *args: Any, **kwargs: Any) -> Any:
         # Other global hooks keep the slow path on anyway, and their order must not change.
@@ -101,8 +101,3 @@ class _Delayed:
 def _is_on_slow_path(module: Module) -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is vars(modules))
     return any(it.f_code.co_name == "inner" and it.f_locals.get("self") is module for it in frames)
-
-
-def _has_compiled() -> bool:
-    """Returns whether any code is compiled. A change of the global hooks would recompile it."""
-    return _COMPILER in sys.modules and bool(getattr(sys.modules[_COMPILER], "FRAME_COUNTER", 1))

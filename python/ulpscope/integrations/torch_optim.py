@@ -57,10 +57,14 @@ class TorchOptimizers(Integration):
             norm = original(*args, **kwargs)
         finally:
             self._is_clipping = False
-        self.guard.run(
-            STEPS, self.steps.clipped, original.__name__, argument(args, kwargs, 1, "max_norm")
-        )
+        limit, order = argument(args, kwargs, 1, "max_norm"), argument(args, kwargs, 2, "norm_type")
+        self.guard.run(STEPS, self._clipped_by_norm, limit, order, norm)
         return norm
+
+    def _clipped_by_norm(self, limit: object, order: object, norm: object) -> None:
+        self.steps.clipped("clip_grad_norm_", limit)
+        if isinstance(limit, int | float) and order in (None, 2) and type(norm) is Tensor:
+            self.steps.clipped_by_l2_norm(limit)
 
     def _clip_by_value(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(STEPS, self.steps.operations.stop)

@@ -1,5 +1,6 @@
 """Combines a step's calls of gradient clipping into the norm before clipping."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,19 @@ class Clip:
     norm: Tensor
     is_scaled: bool  # The gradients still held the loss scale.
     weights: Sequence[Tensor] | None  # those that were clipped, if that is known
+    limit: float | None = None  # Set if `norm` is known to be the L2 norm of exactly those.
+
+    def covers(self, weights: list[Tensor]) -> bool:
+        """Returns whether the clipped gradients are those of these weights, and no others."""
+        clipped = self.weights or []
+        if len(clipped) == len(weights) and all(map(operator.is_, clipped, weights)):
+            return True
+        with_gradient = {id(it) for it in clipped if it.grad is not None}
+        return with_gradient == {id(it) for it in weights if it.grad is not None} != set()
+
+    def clipped(self, norm: float) -> float:
+        """Returns the norm after clipping, by torch's formula."""
+        return norm * min((self.limit or 0) / (norm + 1e-6), 1)
 
 
 def whole_norm(norm: object) -> Tensor | None:

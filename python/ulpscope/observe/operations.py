@@ -24,9 +24,9 @@ OperationHook = Callable[[str, tuple[Any, ...], dict[str, Any]], Finisher | None
 
 
 class OperationWatch(TorchFunctionMode):
-    def __init__(self, hook: OperationHook, *, sees_assignments: bool = False) -> None:
+    def __init__(self, hook: OperationHook, *, sees_attributes: bool = False) -> None:
         self._hook = hook
-        self._ignored = ("__get__",) if sees_assignments else ("__get__", "__set__")
+        self._ignored = () if sees_attributes else ("__get__", "__set__")
         self.function: Any = None  # the one that is being passed to the hook
         self.is_on = False
         self.is_installed = False  # It may be on torch's stack, even if it is muted.

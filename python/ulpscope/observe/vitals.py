@@ -112,10 +112,23 @@ def take_vitals(
     losses: Sequence[Tensor],
     clips: Sequence[Clip],
     also: Sequence[Tensor],
+    is_untouched: bool,
 ) -> tuple[Vitals, list[float]]:
-    """Returns the step's vitals, and the values of `also`, which are read in the same sync."""
+    """Returns the step's vitals, and the values of `also`, which are read in the same sync.
+
+    `is_untouched` says that the gradients are as the last clip left them.
+    """
     weights = parameters_of(optimizer)
-    gradients, clips = gradients_of(weights), separate(clips, weights)
+    clips = separate(clips, weights)
+    if is_untouched and len(clips) == 1 and clips[0].covers(weights):
+        # The clip's own norm spares a pass over the gradients, unless it shows a fault.
+        loss, (norm,), extra = fetch(losses, [clips[0].norm], also)
+        if math.isfinite(norm):
+            total = sum(loss) if loss else None
+            return Vitals(
+                total, clips[0].clipped(norm), norm, None, gradients_finite=True, skipped=False
+            ), extra
+    gradients = gradients_of(weights)
     flags = found_inf_flags(scaler, optimizer) if scaler else None
     clip_norms = [clip.norm for clip in clips]
     groups = (losses, norms(gradients), clip_norms, [scale_of(scaler)] if scaler else [])

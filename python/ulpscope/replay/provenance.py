@@ -177,7 +177,7 @@ class ByStorage(Generic[T]):
             self._entries[storage._cdata] = (StorageWeakRef(storage), entry)
 
     def get(self, tensor: Tensor) -> T | None:
-        storage = storage_of(tensor)
+        storage = storage_of(tensor) if self._entries else None
         found = None if storage is None else self._entries.get(storage._cdata)
         return found[1] if found else None
 

@@ -126,7 +126,7 @@ class Forward:
         if context.step.trace.read_loss:
             self._backward.skips.model_called(unwrap(module))
         context.listeners.tell(Listener.model_called)
-        for watch in (operations.in_loss_code, operations.after_update):
+        for watch in (operations.in_loss_code, operations.after_clip, operations.after_update):
             if watch.is_installed:
                 watch.stop()
         step = self._begin_step()

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..core.torch_internals import LAYERS
+from ..observe.measure import unseen
+from ..observe.nested import tensors_in
 from ..observe.operations import Finisher, OperationHook, OperationWatch
 from .context import Context
 
@@ -17,7 +19,7 @@ _SECONDS_PER_OPERATION = 5e-6
 
 
 class Operations:
-    """Holds the three function modes. Only the loss code's is on in every step."""
+    """Holds the function modes. An ordinary step has those of the loss code and after clipping."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -25,6 +27,8 @@ class Operations:
         self.in_model = OperationWatch(self._model_operation)
         self.in_loss_code = OperationWatch(self._loss_operation)
         self.after_update = OperationWatch(self._operation_after_update)
+        # It stays on for as long as the script has not touched the gradients that it clipped.
+        self.after_clip = OperationWatch(self._operation_after_clip, sees_attributes=True)
         # While a step is profiled: the mode that records it, and whom to tell what that misses.
         self.whole_step: tuple[OperationWatch, Callable[[str], None]] | None = None
         self.has_loss_code = False  # A model has returned something that can be trained on.
@@ -33,7 +37,7 @@ class Operations:
 
     def stop(self) -> None:
         self.has_loss_code = False
-        for watch in (self.in_loss_code, self.in_model, self.after_update):
+        for watch in (self.in_loss_code, self.in_model, self.after_clip, self.after_update):
             if watch.is_installed:
                 watch.stop()
 
@@ -66,6 +70,11 @@ class Operations:
         follow = self._attempt(_LOSS, step.trace.loss_operation, function, *call)
         audit = self._audit(step.loss_hooks, call) if step.loss_hooks else None
         return _both(follow and functools.partial(self._attempt, _LOSS, follow), audit)
+
+    def _operation_after_clip(self, name: str, args: tuple[Any, ...], kwargs: Any) -> None:
+        with unseen():
+            if name == "backward" or any(it.dim() for it in tensors_in((args, kwargs))):
+                self.after_clip.stop()
 
     def _operation_after_update(self, *call: Any) -> Finisher | None:
         self._count_after_update += 1

@@ -1,13 +1,16 @@
 """Begins, numbers and ends each step, and takes it through its update."""
 
+import dataclasses
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.gaps import STEPS, is_out_of_memory
+from ..core.torch_internals import has_compiled
 from ..observe.clips import Clip, whole_norm
 from ..observe.memory import HEAP
 from ..observe.optimizers import has_unscaled_any, is_dry_run, parameters_of
@@ -73,6 +76,15 @@ class Steps:
         if (whole := whole_norm(norm)) is not None:
             self._context.step.trace.clips.append(Clip(whole, self._is_scaled(), weights))
 
+    def clipped_by_l2_norm(self, limit: float) -> None:
+        """Lets the clip's norm serve as the step's, if the gradients stay as they are now."""
+        clips = self._context.step.trace.clips
+        is_exact = len(clips) == 1 and clips[0].norm.dtype is torch.float32
+        # Compiled code could change them unseen. The first step is where it is compiled.
+        if is_exact and self._context.optimizers.has_stepped and not has_compiled():
+            clips[0] = dataclasses.replace(clips[0], limit=limit)
+            self.operations.after_clip.start()
+
     def clipped(self, function: str, limit: object) -> None:
         self._tell(Listener.clipped, function, limit, self._is_scaled())
 
@@ -87,12 +99,13 @@ class Steps:
     ) -> None:
         """Measures the step with one sync, and lets every listener judge it."""
         context, optimizers = self._context, self._context.optimizers
+        is_untouched = self.operations.after_clip.is_on and scaler is None
         self.operations.stop()
-        if is_dry_run(optimizer):
+        if optimizer not in self._stepped and is_dry_run(optimizer):
             context.deferred.clear()
             self.end()
             return
-        vitals, weight_norms = self._measure(optimizer, scaler)
+        vitals, weight_norms = self._measure(optimizer, scaler, is_untouched)
         if account:
             vitals, made_by = account.applied_to(vitals), account.framework
         elif is_skipped:
@@ -149,11 +162,15 @@ class Steps:
             self.begin()
             self.operations.follow_loss_code()
 
-    def _measure(self, optimizer: Optimizer, scaler: Any) -> tuple[Vitals, list[float]]:
+    def _measure(
+        self, optimizer: Optimizer, scaler: Any, is_untouched: bool
+    ) -> tuple[Vitals, list[float]]:
         context, trace = self._context, self._context.step.trace
         losses = [loss.tensor for loss in trace.losses]
         try:
-            return take_vitals(optimizer, scaler, losses, trace.clips, context.weight_norms)
+            return take_vitals(
+                optimizer, scaler, losses, trace.clips, context.weight_norms, is_untouched
+            )
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
