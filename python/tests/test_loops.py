@@ -289,3 +289,25 @@ def test_all_ranks_record_the_whole_norm_and_the_scripts_skip(train, name):
         norms = [it["unclippedGradNorm"] for it in steps if not it.get("skipped")]
         assert norms == pytest.approx(ast.literal_eval(run.stdout), rel=1e-4)
     assert [it["step"] for it in records[1].findings] == [3]
+
+
+AFTER_CLIPPING = {
+    "nothing": "norm.item()",
+    "noise": "for p in model.parameters(): p.grad.data.add_(0.5)",
+    "a new gradient": "model.head.bias.grad = torch.ones(3)",
+    "another backward pass": "again.backward()",
+}
+
+
+@pytest.mark.parametrize("name", AFTER_CLIPPING)
+def test_the_norm_is_that_which_the_optimizer_gets(train, name):
+    setup = """
+        class Printing(torch.optim.SGD):
+            def step(self):
+                print(torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item())
+        opt = Printing(model.parameters())
+    """
+    loop = f"again = model(x).sum()\n{BACKWARD}norm = {CLIP}\n{AFTER_CLIPPING[name]}\nopt.step()"
+    run = train(script(loop=loop, setup=setup))
+    norms = [it["gradNorm"] for it in run.events("step")]
+    assert norms == pytest.approx(list(map(float, run.stdout.split())), rel=1e-4)

@@ -202,7 +202,7 @@ class Debugger:
                 editor.stopped_for.clear()
 
     def take_requests(self) -> list[TensorRequest]:
-        return list(self._dequeue(self._requests))
+        return list(self._dequeue(self._requests)) if self._requests else []
 
     def _dequeue(self, queue: list[R]) -> Iterator[R]:
         """Empties the queue, and yields each request that has not been cancelled meanwhile."""

@@ -34,7 +34,11 @@ def _json_safe(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, dict):
-        return {key: _json_safe(item) for key, item in value.items() if item is not None}
+        return {
+            key: item if type(item) in (int, str) else _json_safe(item)
+            for key, item in value.items()
+            if item is not None
+        }
     if isinstance(value, list | tuple):
         return [_json_safe(item) for item in value]
     return value

@@ -99,4 +99,7 @@ def _owner(frame: FrameType | None) -> Owner:
 
 
 def _function(frame: FrameType) -> Frame:
-    return Frame(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno)
+    return _frame(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno)
+
+
+_frame = functools.lru_cache(1024)(Frame)  # Each step meets the same few.

@@ -66,6 +66,8 @@ class Operations:
             return self._attempt(LIVE, work, *args)
 
     def _loss_operation(self, *call: Any) -> Finisher | None:
+        if call[0] == "backward":
+            return None
         step, function = self._context.step, self.in_loss_code.function
         follow = self._attempt(_LOSS, step.trace.loss_operation, function, *call)
         audit = self._audit(step.loss_hooks, call) if step.loss_hooks else None
