@@ -26,6 +26,7 @@ from .source import calling_line
 
 _MAX_TENSORS = 4  # of a layer's inputs, and of its outputs
 _MAX_CALLS = 64  # of one layer in one step; a recurrent cell may have thousands
+_BATCH = 1024  # Layers whose weights are read with one sync. It bounds the readings' memory.
 
 _PRODUCTS = (
     "linear",
@@ -147,22 +148,22 @@ class Audit:
         models = [(name, list(layers_of(model))) for name, model in self._models.items()]
         ran = [(n, layers) for n, layers in models if any(id(m) in self._layers for _, m in layers)]
         for name, layers in ran or models:
-            stored = [_Stored(module, optimizers) for _, module in layers]
-            parts: list[_Stored | _Layer] = [*stored, *self._layers.values()]
-            resolve(reading for part in parts for reading in part.readings())
-            for own in stored:
-                own.count_non_finite()
-            resolve(reading for own in stored for reading in own.readings())
-            described = [
-                {
-                    "module": path,
-                    "recipe": recipe_of(module),
-                    **self._calls_json(module),
-                    **own.to_json(),
-                }
-                for (path, module), own in zip(layers, stored, strict=True)
-            ]
+            batches = (layers[at : at + _BATCH] for at in range(0, len(layers), _BATCH))
+            described = [it for batch in batches for it in self._describe(batch, optimizers)]
             yield {"model": name, "layers": described}
+
+    def _describe(self, layers: list[tuple[str, Module]], optimizers: Optimizers) -> list[Json]:
+        stored = [_Stored(module, optimizers) for _, module in layers]
+        called = (layer for _, it in layers if (layer := self._layers.get(id(it))))
+        parts: list[_Stored | _Layer] = [*stored, *called]
+        resolve(reading for part in parts for reading in part.readings())
+        for own in stored:
+            own.count_non_finite()
+        resolve(reading for own in stored for reading in own.readings())
+        return [
+            {"module": path, "recipe": recipe_of(it), **self._calls_json(it), **own.to_json()}
+            for (path, it), own in zip(layers, stored, strict=True)
+        ]
 
     def _calls_json(self, module: Module) -> Json:
         layer = self._layers.get(id(module))

@@ -168,12 +168,15 @@ class Reading:
             values = values_of(tensor, widens=False)
             if values is None:
                 return
-            self._pending = _extremes(values)
-            # On a CPU, checking first costs no sync, and nearly always saves the counting.
-            if thorough and values.is_floating_point() and not (values.is_cpu and self.is_finite):
-                self._pending = [*self._pending, *_survey(values)]
-            if values.is_cpu and values.numel() > _HOST_PIECE:
-                resolve([self])
+            counts = thorough and values.is_floating_point()
+            if not values.is_cpu:
+                self._pending = [*_extremes(values), *(_survey(values) if counts else ())]
+                return
+            # Here reading costs no sync. It frees the results, and mostly saves the counting.
+            self._numbers = [it.item() for it in _extremes(values)]
+            if counts and not self.is_finite:
+                self._numbers += [it.item() for it in _survey(values)]
+            if values.numel() > _HOST_PIECE:
                 HEAP.tensor_read(values.nbytes)
 
     @property
