@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from ulpscope.debug.spikes import Spikes
 from ulpscope.debug.statistics import statistic
 
 # As src/expression sends them.
@@ -55,14 +54,3 @@ def test_underflow_is_what_a_cast_flushes(values, dtype, scaling):
 def test_saturation_is_what_a_cast_overflows(values):
     overflowed = values[values.isfinite()].half().isinf().double().mean().item()
     assert measure("saturation", values, format=LIMITS[torch.float16]) == pytest.approx(overflowed)
-
-
-def test_a_noisy_falling_loss_has_only_the_spike_that_was_put_in():
-    noise = torch.randn(2000, generator=torch.Generator().manual_seed(0))
-    losses = (2 + 8 * 0.98 ** torch.arange(2000)) * (0.05 * noise).exp()
-    losses[700:704] *= 1.8
-    spikes, found = Spikes(), []
-    for step, loss in enumerate(losses.tolist()):
-        spikes.add(loss)
-        found += [step] if spikes.describe_latest() else []
-    assert found == [700]

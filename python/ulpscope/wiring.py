@@ -52,6 +52,7 @@ from .metrics.layers import LayerEvents
 from .metrics.steps import StepEvents
 from .precision.profiler import Profiler, ProfileTrigger
 from .ranks.job import Ranks
+from .spikes.listener import Spikes
 from .step.context import Context
 from .step.guard import Guard
 from .step.steps import Steps
@@ -109,13 +110,14 @@ def attach(
     tensors = LayerTensors(context, debugger)
     profiler = Profiler(context, guard, steps.operations, debugger.profiles)
     stops = Stops(context, debugger, tensors)
+    step_events = StepEvents(context, debugger)
 
     # Each event goes through this list from top to bottom.
     context.listeners.extend(
         [
             Numbering(context, log),  # Every other listener sees the number after a resume.
             *integrations,
-            StepEvents(context, debugger),
+            step_events,
             ranks,  # A failing step is named to the other ranks by the count that is made here.
             NonFinite(context, lambda: ranks.spread, stops.triggers.needs_origin),
             # The next four report nothing on a step in which the one above found NaN or Inf.
@@ -129,6 +131,7 @@ def attach(
             ranks.replicas,  # They are compared at once after a recovery that the verifier saw.
             Phases(context, progress),
             profiler,  # It does not repeat what a more specific check has reported.
+            Spikes(context, step_events.logits),
             stops,  # Every finding has been reported by now.
             tensors,
             LayerEvents(context),  # A step that is stopped for needs its ranges.

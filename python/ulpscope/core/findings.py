@@ -51,6 +51,9 @@ class Finding:
     covers: object = None  # the cause of a lesser finding that this one makes redundant
     # What If's verdict, for a fault that a replay of the paused step would not show.
     verdict: Literal["precision", "undecided"] | None = None
+    key: object = None  # It tells apart findings of one kind, where their line does not.
+    details: Json = field(default_factory=dict)  # more fields for the record
+    is_quiet: bool = False  # Another rank prints it.
 
     @property
     def kind(self) -> Kind:
@@ -72,7 +75,7 @@ class Finding:
     @property
     def cause(self) -> object:
         """The key for merging findings. Layers that fail on the same line share one cause."""
-        return self.kind.name, self.phase, self.place.file, self.place.line
+        return self.key or (self.kind.name, self.phase, self.place.file, self.place.line)
 
 
 def listed(names: list[str], most: int = _MAX_NAMED) -> str:
@@ -110,8 +113,8 @@ class Findings:
         return next((finding for finding in self._all if finding.kind in wanted), None)
 
     def faults(self) -> list[Finding]:
-        """Lists the errors and warnings so far."""
-        return [finding for finding in self._all if finding.severity != "info"]
+        """Lists the errors and warnings so far, without spikes, which a fault may have caused."""
+        return [it for it in self._all if it.severity != "info" and it.kind is not kinds.LOSS_SPIKE]
 
     def since(self, step: int, phase: Phase) -> Finding | None:
         """Returns the first error or warning of that phase that was seen on `step` or later."""
@@ -151,6 +154,19 @@ class Findings:
             if finding.count.bit_count() == 1:  # so a run that stays broken writes few lines
                 self.flush()
 
+    def revise(self, known: Finding, finding: Finding) -> Finding:
+        """Replaces a finding. The new one is printed only if its severity is another."""
+        if known.id < 0:
+            return known
+        finding.id, finding.count, finding.last_step = known.id, known.count, known.last_step
+        if finding.severity == known.severity:
+            self._all[known.id], finding.is_announced = finding, True
+        else:
+            self._publish(finding, replacing=known)
+        self._unsent[finding.id] = finding
+        self.flush()
+        return finding
+
     def add_consequence(self, finding: Finding, sentence: str) -> None:
         if len(finding.consequences) < 2 * _MAX_NAMED and finding.id >= 0:
             finding.consequences.append(sentence)
@@ -176,7 +192,7 @@ class Findings:
         finding.id = replacing.id if replacing else len(self._all)
         self._all[finding.id : finding.id + 1] = [finding]
         self.new.append(finding)
-        if finding.from_rank is not None:
+        if finding.from_rank is not None or finding.is_quiet:
             return finding  # that rank has printed it
         place = finding.place
         rank = f", rank {self._identity.rank}" if self._identity.rank else ""
@@ -210,6 +226,7 @@ class Findings:
             "lastStep": finding.last_step,
             "evidence": finding.evidence,
             "consequences": finding.consequences + elsewhere,
+            **finding.details,
         }
         self._log.emit("finding", finding=fields)
         if not finding.is_announced:

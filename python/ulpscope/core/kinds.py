@@ -230,6 +230,18 @@ DTYPE_POLICY = Kind(
     "Save in the configured dtype, or change --checkpoint-dtype.",
 )
 
+# The loss or the gradient norm jumps.
+
+LOSS_SPIKE = Kind(
+    "loss-spike",
+    "info",
+    "The loss or the gradient norm jumped far above its usual noise. The finding's `cause` is "
+    "`batch`, `weights`, `precision` or `unknown`. It is a warning if the run does not recover. "
+    "See [The loss spiked. Why?](spikes.md)",
+    "Nothing, if the run recovers and spikes are rare. Otherwise resume from the checkpoint that "
+    "the finding names, with the cause removed.",
+)
+
 # Replicas disagree.
 
 REPLICA_DRIFT = Kind(

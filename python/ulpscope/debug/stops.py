@@ -62,7 +62,6 @@ class Stops(Listener):
         step.observers += observers or []
 
     def before_update(self, update: Update) -> None:
-        self.triggers.spikes.add(None if update.position else update.vitals.loss)
         if not self._has_updated:
             self._has_updated = True
             self.context.gaps.attempt(_SOURCES, self._sources.record)

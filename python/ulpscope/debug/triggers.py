@@ -20,7 +20,6 @@ from .inspection import Inspection
 from .layer_watch import LayerWatch, Visit
 from .names import title
 from .sites import Site, bind
-from .spikes import Spikes
 
 _NOT_CALLED = (
     "It did not run on step {}. It may be unused, called under no_grad, or inside a compiled "
@@ -54,7 +53,6 @@ class Triggers:
     def __init__(self, context: Context, debugger: Debugger) -> None:
         self._context = context
         self._debugger = debugger
-        self.spikes = Spikes()
         self._sites: dict[Breakpoint, list[Site]] = {}
         self._bound_to: object = None
         self._never_reached: set[Breakpoint] = set()
@@ -133,10 +131,8 @@ class Triggers:
             scale = f" at a loss scale of {vitals.loss_scale:g}" if vitals.loss_scale else ""
             message = f"The gradients are not finite{scale}, so this update is skipped."
             yield Hit(breakpoint, "skipped", message=message)
-        elif breakpoint.on == "spike" and vitals.loss is not None and vitals.loss_finite:
-            spike = self.spikes.describe_latest()
-            if spike and breakpoint.once(number):
-                yield Hit(breakpoint, "spike", message=spike)
+        elif breakpoint.on == "spike" and step.update.spike and breakpoint.once(number):
+            yield Hit(breakpoint, "spike", message=step.update.spike)
 
     def _is_hit_on_step(self, hit: Hit, step: Inspection) -> bool:
         finding = hit.fault.finding if hit.fault else None

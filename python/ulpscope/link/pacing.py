@@ -36,6 +36,9 @@ class StepPace:
         self._was_healthy = True
         self._latest = 0
 
+    def takes(self, step: int) -> bool:
+        return self._stride.takes(step)
+
     def record(self, *, is_healthy: bool, force: bool, step: int, **fields: Any) -> None:
         has_jumped = step - self._latest not in (0, 1)  # by a resume or a rollback
         has_changed = is_healthy != self._was_healthy and not self._log.is_full

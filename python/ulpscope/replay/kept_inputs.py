@@ -1,6 +1,9 @@
 """The arguments of a model call, kept for a replay as far as memory allows."""
 
+from __future__ import annotations
+
 import contextlib
+import copy
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +54,16 @@ class Held:
         if self.bytes > _SMALL // 16:
             self._kept, self.bytes = None, 0
 
+    def copied(self) -> Held:
+        """Returns a copy that the script cannot change, as it would by reusing a buffer."""
+        value, twin = self.value, copy.copy(self)
+        if type(value) is Tensor:
+            with unseen():
+                twin._kept = value.detach().clone()
+        elif isinstance(value, Tensor) or self.bytes:
+            raise Refused(f"its batch holds a {type(value).__name__}, which cannot be copied")
+        return twin
+
 
 class Argument(Held):
     """A tensor argument. It is kept detached, so that its autograd graph can be freed."""
@@ -66,6 +79,13 @@ class Argument(Held):
     @property
     def has_changed(self) -> bool:
         return version_of(self.value) != self._version
+
+    def copied(self) -> Held:
+        if self.has_changed:
+            raise Refused("its inputs were changed in place")
+        twin = Argument(super().copied().value, None)
+        twin.requires_grad = self.requires_grad
+        return twin
 
 
 class KeptInputs:
@@ -85,6 +105,12 @@ class KeptInputs:
         leaves = [rebuild(leaf) if isinstance(leaf, Held) else leaf for leaf in self._leaves]
         items = leaves if self._shape is None else tree_unflatten(leaves, self._shape)
         return tuple(items) if self._names is None else dict(zip(self._names, items, strict=True))
+
+    def copied(self) -> KeptInputs:
+        twin = copy.copy(self)
+        twin._leaves = [it.copied() if isinstance(it, Held) else it for it in self._leaves]
+        twin.held = [leaf for leaf in twin._leaves if isinstance(leaf, Held)]
+        return twin
 
 
 def _keep(leaf: object, find: Callable[[Tensor], Value | None]) -> object:

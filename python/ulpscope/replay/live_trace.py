@@ -72,6 +72,10 @@ class LiveTrace:
         return len(self._operations)
 
     @property
+    def latest_stack(self) -> Stack:
+        return self._operations[-1].stack if self._operations else ()
+
+    @property
     def is_full(self) -> bool:
         return len(self._operations) >= self._limit
 

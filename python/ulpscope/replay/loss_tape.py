@@ -1,16 +1,20 @@
 """Records the operations from a model's outputs to the loss, to run them again without Python.
 
-The gradient of large logits is too large to keep. With this tape a replay makes it again.
+With this tape a replay gets the loss, and the gradient of logits that was too large to keep.
 """
 
+from __future__ import annotations
+
+import copy
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.frames import Stack
 from ..core.torch_internals import tree_flatten, tree_unflatten
 from ..isolation.barrier import Refused
 from ..observe.measure import unseen
@@ -19,104 +23,166 @@ from .ambient import AutocastState, autocast_as, autocast_state
 from .kept_inputs import Held, may_keep
 
 _MAX_OPERATIONS = 512
+_MAX_SPARE_BYTES = 256 << 10  # of operands, where no replay's backward depends on the tape
+_NESTING = {list, tuple, dict}
 
 
-@dataclass(frozen=True)
-class _Slot:
+class _Slot(int):
     """Identifies a tensor that the tape computes. Model outputs are numbered by position."""
 
-    number: int
 
-
-@dataclass
+@dataclass(slots=True)
 class _Operation:
     function: Callable[..., Any]
     leaves: list[object]
-    shape: Any
+    shape: Any  # of the arguments' tree or, if they are flat, a list of the keywords
     results: list[_Slot]
     grad_enabled: bool
     autocast: AutocastState
+    stack: Stack
 
 
 class LossTape:
-    def __init__(self, outputs: dict[int, Tensor]) -> None:
+    def __init__(self, outputs: dict[int, Tensor], *, is_needed: bool) -> None:
+        """`is_needed` says that the outputs' gradients are too large to keep."""
         # By the tensor's id, with whether it had a gradient when it was made.
-        self._slots: dict[int, tuple[weakref.ref[Tensor], _Slot, bool]] = {}
-        for index, tensor in outputs.items():
-            self._assign(tensor, _Slot(index))
+        self._slots: dict[int, tuple[weakref.ref[Tensor], _Slot, bool]] = {
+            id(it): (weakref.ref(it), _Slot(index), True) for index, it in outputs.items()
+        }
         self._output_nodes = {_number(tensor.grad_fn) for tensor in outputs.values()}
+        self._is_needed = is_needed
         self._is_missing_operations = False
         self._next = max(outputs) + 1
         self._operations: list[_Operation] = []
-        self._kept_bytes = 0
+        self.bytes = 0
         self._loss: _Slot | None = None
+        self._unscaled: _Slot | None = None
 
     @property
     def is_complete(self) -> bool:
         """Whether the tape reaches the loss. Compiled code or a custom function breaks it."""
         return self._loss is not None and not self._is_missing_operations
 
-    def record(self, function: Any, args: Any, kwargs: Any, result: object) -> None:
+    def record(self, function: Any, args: Any, kwargs: Any, result: object, stack: Stack) -> None:
         """Adds an operation to the tape. If it is in place, `result` is the tensor it wrote."""
-        results = tensors_in(result)
+        results = [result] if isinstance(result, Tensor) else tensors_in(result)
         if self._loss is not None or len(self._operations) >= _MAX_OPERATIONS or not results:
             return
-        leaves, shape = tree_flatten((args, kwargs))
+        leaves: list[Any] = [*args, *kwargs.values()]
+        shape: Any = list(kwargs)
+        if not _NESTING.isdisjoint(map(type, leaves)):
+            leaves, shape = tree_flatten((args, kwargs))
+        tensors = {at: self._slot_of(it) for at, it in enumerate(leaves) if isinstance(it, Tensor)}
         # A function among the arguments would be the user's Python.
-        if not any(map(self._slot_of, leaves)) or any(map(callable, leaves)):
+        if set(tensors.values()) <= {None} or any(map(callable, leaves)):
             return
-        leaves = [self._slot_of(leaf) or self._keep(leaf) for leaf in leaves]
-        slots = [_Slot(self._next + index) for index in range(len(results))]
+        for at, slot in tensors.items():
+            leaves[at] = self._keep(leaves[at]) if slot is None else slot
+        slots = list(map(_Slot, range(self._next, self._next + len(results))))
         self._next += len(slots)
         for tensor, slot in zip(results, slots, strict=True):
-            self._assign(tensor, slot)
-        state = torch.is_grad_enabled(), autocast_state([results[0].device])
+            self._slots[id(tensor)] = weakref.ref(tensor), slot, tensor.requires_grad
+        state = torch.is_grad_enabled(), autocast_state([results[0].device]), stack
         self._operations.append(_Operation(function, leaves, shape, slots, *state))
+
+    def loss_scaled(self, loss: Tensor) -> None:
+        self._unscaled = self._slot_of(loss)
 
     def backward_begins(self, ends: list[Tensor]) -> None:
         if len(ends) == 1 and ends[0].numel() == 1 and not self.is_complete:
             self._loss = self._slot_of(ends[0])
 
-    def run(self, outputs: dict[int, Tensor]) -> Tensor:
-        """Recomputes the loss. Empties `outputs`, so that each is freed after its last use."""
-        assert self._loss is not None
-        needed, plan = {self._loss}, []
+    def run(
+        self,
+        outputs: dict[int, Tensor],
+        *,
+        is_scaled: bool = True,
+        before: Callable[[Stack], None] = lambda _: None,
+    ) -> Tensor:
+        """Recomputes the loss. Empties `outputs`, so that each is freed after its last use.
+
+        `before` is told where in the script each operation was, just before it runs.
+        """
+        loss, plan = self._plan(is_scaled=is_scaled)
+        values = {_Slot(index): outputs.pop(index) for index in list(outputs)}
+        for operation, last_used in plan:
+            before(operation.stack)
+            values.update(_run(operation, values))
+            for slot in last_used:
+                del values[slot]
+        return values[loss]
+
+    def release(self) -> None:
+        """Frees large operands. The tape still runs while the script holds them."""
+        for operation in self._operations:
+            for leaf in operation.leaves:
+                if isinstance(leaf, Held):
+                    leaf.release()
+
+    def copied(self) -> LossTape:
+        """Returns a tape with copies of the operands. Raises `Refused` if one is gone."""
+        twin = copy.copy(self)
+        twin._operations = [
+            replace(it, leaves=[at.copied() if isinstance(at, Held) else at for at in it.leaves])
+            for it, _ in self._plan(is_scaled=False)[1]
+        ]
+        return twin
+
+    def with_factors_of(self, other: LossTape) -> LossTape | None:
+        """Returns this tape with the other's numeric factors, such as the weight of a term.
+
+        That is the tape itself if they are the same, and None if the operations differ.
+        """
+        own, others = ([it for it, _ in tape._plan(is_scaled=False)[1]] for tape in (self, other))
+        outlines = [[(it.function, len(it.leaves)) for it in tape] for tape in (own, others)]
+        if outlines[0] != outlines[1]:
+            return None
+        twin, differs = copy.copy(self), False
+        twin._operations = [replace(it, leaves=list(it.leaves)) for it in own]
+        for operation, model in zip(twin._operations, others, strict=True):
+            # Other integers are shapes and indices.
+            name = getattr(operation.function, "__name__", "")
+            kinds = (int, float) if "mul" in name or "div" in name else (float,)
+            for at, number in enumerate(model.leaves):
+                if type(number) in kinds and type(operation.leaves[at]) in kinds:
+                    differs |= operation.leaves[at] != number
+                    operation.leaves[at] = number
+        return twin if differs else self
+
+    def _plan(self, *, is_scaled: bool) -> tuple[_Slot, list[tuple[_Operation, set[_Slot]]]]:
+        """Returns the loss, and the operations that it needs, each with what it uses last."""
+        loss = self._loss if is_scaled or self._unscaled is None else self._unscaled
+        assert loss is not None
+        needed, plan = {loss}, []
         for operation in reversed(self._operations):
             if not needed.isdisjoint(operation.results):
                 used = {leaf for leaf in operation.leaves if isinstance(leaf, _Slot)}
                 plan.append((operation, used - needed))
                 needed |= used
-        values = {_Slot(index): outputs.pop(index) for index in list(outputs)}
-        for operation, last_used in reversed(plan):
-            values.update(_run(operation, values))
-            for slot in last_used:
-                del values[slot]
-        return values[self._loss]
+        return loss, plan[::-1]
 
-    def _slot_of(self, leaf: object) -> _Slot | None:
+    def _slot_of(self, leaf: Tensor) -> _Slot | None:
         """Returns a tensor's slot, unless an unrecorded custom function has given it a gradient."""
         reference, slot, had_gradient = self._slots.get(id(leaf), (None, None, False))
-        if reference is None or (tensor := reference()) is not leaf or tensor is None:
-            return None
-        return slot if had_gradient == tensor.requires_grad else None
-
-    def _assign(self, tensor: Tensor, slot: _Slot) -> None:
-        self._slots[id(tensor)] = weakref.ref(tensor), slot, tensor.requires_grad
+        is_known = reference is not None and reference() is leaf
+        return slot if is_known and had_gradient == leaf.requires_grad else None
 
     def _depends_on_outputs(self, tensor: Tensor) -> bool:
         nodes = nodes_behind([tensor], first=min(self._output_nodes))
         return not self._output_nodes.isdisjoint(map(_number, nodes))
 
-    def _keep(self, leaf: object) -> object:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        with unseen(leaf):
-            if torch.is_grad_enabled() and self._depends_on_outputs(leaf):
-                self._is_missing_operations = True
-            held = Held(leaf, leaf.detach(), leaf.numel() * leaf.element_size())
-        if not may_keep(self._kept_bytes + held.bytes, leaf.device):
+    def _keep(self, leaf: Tensor) -> Held:
+        kept = leaf
+        if leaf.requires_grad:
+            with unseen(leaf):
+                if torch.is_grad_enabled() and self._depends_on_outputs(leaf):
+                    self._is_missing_operations = True
+                kept = leaf.detach()
+        held = Held(leaf, kept, leaf.numel() * leaf.element_size())
+        total = self.bytes + held.bytes
+        if total > _MAX_SPARE_BYTES and not (self._is_needed and may_keep(total, leaf.device)):
             held.release()
-        self._kept_bytes += held.bytes
+        self.bytes += held.bytes
         return held
 
 
@@ -144,7 +210,12 @@ def _run(operation: _Operation, values: dict[_Slot, Tensor]) -> dict[_Slot, Tens
                 raise Refused("an operand of the loss was too large to keep") from None
         return values[leaf] if isinstance(leaf, _Slot) else leaf
 
-    args, kwargs = tree_unflatten(map(resolved, operation.leaves), operation.shape)
+    leaves, shape = list(map(resolved, operation.leaves)), operation.shape
+    if isinstance(shape, list):
+        count = len(leaves) - len(shape)
+        args, kwargs = leaves[:count], dict(zip(shape, leaves[count:], strict=True))
+    else:
+        args, kwargs = tree_unflatten(leaves, shape)
     with torch.set_grad_enabled(operation.grad_enabled), autocast_as(operation.autocast):
         result = operation.function(*args, **kwargs)
     results = tensors_in(args[0] if result is None else result)

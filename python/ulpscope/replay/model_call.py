@@ -1,5 +1,6 @@
 """Records one call of a model by the script, with all that is needed to replay it."""
 
+import copy
 import weakref
 from collections.abc import Callable
 from operator import attrgetter
@@ -46,6 +47,7 @@ class ModelCall:
         self._gradient_bytes: dict[int, int] = {}
         self.unkept_gradients: set[int] = set()  # for their size
         self.tape: LossTape | None = None  # with which a replay can make those again
+        self.loss_tape: LossTape | None = None  # the same, but also where the gradients are kept
         self.frozen_outputs: list[Reading] = []  # only of a call that gets no gradient
         self.expects_gradient = self.had_backward = False
         self.gradient_after: Reading | None = None  # of one weight, once its backward had run
@@ -102,8 +104,10 @@ class ModelCall:
         for index, tensor in trained.items():
             on_gradient(tensor, backward_hook(ModelCall._keep_gradient, weakref.proxy(self), index))
         size = sum(tensor.numel() * tensor.element_size() for tensor in trained.values())
-        if not (may_keep(size, self.device) or REPLAYS.missing):
-            self.tape = LossTape(trained)
+        if trained and not REPLAYS.missing:
+            is_needed = not may_keep(size, self.device)
+            self.loss_tape = LossTape(trained, is_needed=is_needed)
+            self.tape = self.loss_tape if is_needed else None
         if not trained:
             self.frozen_outputs = [Reading(contents_of(tensor)) for tensor in outputs[:4]]
 
@@ -122,11 +126,23 @@ class ModelCall:
         """Returns the arguments and keywords, with `rebuild` applied to tensors and objects."""
         return self._args.rebuilt(rebuild), self._kwargs.rebuilt(rebuild)
 
+    def copy_inputs(self) -> tuple[KeptInputs, KeptInputs]:
+        """Copies the arguments, for a later step. Raises `Refused` if it cannot."""
+        return self._args.copied(), self._kwargs.copied()
+
+    def with_inputs(self, inputs: tuple[KeptInputs, KeptInputs]) -> "ModelCall":
+        """Returns a call of the model in this call's state, with other arguments."""
+        other = copy.copy(self)
+        other._args, other._kwargs = inputs
+        return other
+
     def release(self, *, only_objects: bool = False) -> None:
         """Frees large inputs and gradients. A replay still works while the script holds them."""
         for held in self.held:
             if not (only_objects and isinstance(held, Argument)):
                 held.release()
+        if self.loss_tape and not self.tape:
+            self.loss_tape.release()
         for index, size in list(self._gradient_bytes.items()):
             if size > _MAX_BUFFER_BYTES:
                 del self.gradients[index], self._gradient_bytes[index]

@@ -71,9 +71,21 @@ class Passes:
         Parameters that are named in `without` are skipped.
         """
         parameters = [p for name, p in self._module.named_parameters() if name not in without]
-        leaves = [leaf for leaf in (*self._leaves, *parameters) if leaf.requires_grad]
         with torch.enable_grad():
             ends = self._ends(seeds)
+        self._run_backward(ends, [*self._leaves, *parameters], check)
+
+    def backward_from(self, loss: Tensor, check: Callable[[Tensor], None]) -> None:
+        """Runs backward from a loss, and calls `check` on each parameter's gradient."""
+        self._run_backward([(loss, None)], list(self._module.parameters()), check)
+
+    def _run_backward(
+        self,
+        ends: list[tuple[Tensor, Tensor | None]],
+        leaves: list[Tensor],
+        check: Callable[[Tensor], None],
+    ) -> None:
+        leaves = [leaf for leaf in leaves if leaf.requires_grad]
         self.outputs.clear()  # the script may still hold its own, and logits are large
         if not ends or not leaves:
             return

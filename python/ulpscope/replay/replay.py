@@ -163,6 +163,10 @@ class Replayer:
 
         return self._replay(call, work, backward=seeds is not None, dtype=dtype)
 
+    def run(self, call: ModelCall, work: Callable[[Passes], T], *, backward: bool) -> T | None:
+        """Lets `work` run a call's passes. Returns None, and sets `call.failure`, if it fails."""
+        return self._replay(call, lambda _, module: work(Passes(call, module)), backward=backward)
+
     def in_float32(
         self, call: ModelCall, layer: Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
     ) -> object:

@@ -105,7 +105,7 @@ class StepTrace:
         if self._calls_seen % _MAX_FOLLOWED_CALLS == 0:  # a long evaluation, with no step to end it
             self.loss_code = LiveTrace()
         self.calls.append(call)
-        self._tapes.extend(filter(None, [call.tape]))
+        self._tapes.extend(filter(None, [call.loss_tape]))
         if not call.grad_enabled:  # an object among the arguments of generation may be a KV cache
             call.release(only_objects=True)
             idle = [other for other in self.calls if not other.grad_enabled]
@@ -139,9 +139,13 @@ class StepTrace:
             if follow:
                 follow(result)
             for tape in self._tapes:
-                tape.record(function, args, kwargs, result)
+                tape.record(function, args, kwargs, result, self.loss_code.latest_stack)
 
         return finish
+
+    def loss_scaled(self, loss: Tensor) -> None:
+        for tape in self._tapes:
+            tape.loss_scaled(loss)
 
     def backward_begins(self, ends: list[Tensor]) -> None:
         self.read_loss = None

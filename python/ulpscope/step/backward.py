@@ -42,6 +42,7 @@ class Backward:
         self._scalings.add(next_node_number())
         if isinstance(loss, Tensor) and isinstance(scaled, Tensor) and loss.numel() == 1:
             self._scaled, self._unscaled = weakref.ref(scaled), loss.detach()
+            self._context.step.trace.loss_scaled(loss)
 
     def declare_loss(self, loss: Tensor, divisor: int) -> None:
         """Takes the next loss from a framework that goes on to scale it in its own way."""

@@ -105,6 +105,7 @@ class Update:
     has_ruined_weights: bool = False
     recovery: Recovery | None = None
     missed_averaging: MissedAveraging | None = None
+    spike: str | None = None  # describes the spike that begins on this step
     is_stopping: bool = False
     shows_fault: bool = False  # The layer ranges should be those of the model call that failed.
 

@@ -1,0 +1,208 @@
+"""Looks for what changed the weights before a spike."""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ..core.findings import listed, percent
+from ..core.frames import Frame
+from ..step.context import Context
+from ..step.step import Update
+from .track import Track, trained_parameters
+from .weights import Change, Snapshot, adam_update, changes_since
+
+Logit = tuple[int, float, Frame | None]  # a step, its largest attention logit, and the layer
+
+_RATE_JUMP = 2.0
+_RATE_STEPS = 16  # A higher rate may take this many to show in the loss.
+_UNUSUAL = 2.5  # times a parameter's usual change
+_CERTAIN = 8.0
+_STALE = 1.05  # Adam's update, in units of the learning rate
+_LARGE_LOGIT, _HARMFUL_LOGIT, _LOGIT_GROWTH = 20.0, 1e3, 4.0
+_FEW_VALUES = 64  # The usual change of a smaller parameter is itself noisy.
+
+
+@dataclass
+class Mechanism:
+    name: str
+    sentence: str
+    fix: str
+    subject: Frame | None = None
+    # It would be strange in a healthy run, so it can be blamed where nothing can be rerun.
+    is_strong: bool = True
+    is_direct: bool = False  # The script did it.
+    began: int | None = None
+
+
+class Mechanisms:
+    def __init__(self, context: Context, update: Update, tracks: Iterable[Track]) -> None:
+        self._context = context
+        self._update = update
+        self._step = update.step.number
+        self._tracks = [(it, optimizer) for it in tracks if (optimizer := it.optimizer())]
+        self._groups = {
+            id(parameter): (track, optimizer, index)
+            for track, optimizer in self._tracks
+            for index, group in enumerate(optimizer.param_groups)
+            for parameter in group["params"]
+        }
+        self.has_compared = False
+
+    def find(self, snapshots: Sequence[Snapshot], logits: Sequence[Logit]) -> list[Mechanism]:
+        """Returns what it finds, the likeliest cause first."""
+        changes: list[Change] = []
+        if len(snapshots) > 1:
+            self.has_compared = True
+            now = Snapshot(self._step, trained_parameters(self._update))
+            # The latest snapshot may be from after the change began.
+            for before, last in zip(snapshots, list(snapshots)[1:], strict=False):
+                changes += changes_since(self._context, before, last, now)
+        unusual = [it for it in changes if it.ratio >= _UNUSUAL]
+        unusual.sort(
+            key=lambda it: -it.ratio * it.relative * min(it.parameter.numel(), _FEW_VALUES)
+        )
+        rate, logit = self._rate_jump(unusual), grown_logits(logits)
+        written = self._write(unusual)
+        stale = self._stale_state(unusual)
+        found = [it for it in (written, rate, stale, logit) if it]
+        if unusual and not (written or rate or stale):
+            found.append(self._outsized(unusual[0], changes))
+        return found
+
+    def _write(self, unusual: list[Change]) -> Mechanism | None:
+        written = [it for it in unusual if it.was_written or it.size > self._most_by_optimizer(it)]
+        if not written:
+            return None
+        change = written[0]
+        others = list(dict.fromkeys(it.label.name for it in written))[1:]
+        also = f" The same goes for {listed(others)}." if others else ""
+        return Mechanism(
+            "write",
+            f"The script wrote to {change.label.name}: {_describe(change)}, which its optimizer "
+            f"did not do.{also}",
+            "Find the code that changes this parameter outside the optimizer, such as a load, a "
+            "new initialisation or pruning.",
+            change.label,
+            is_direct=True,
+        )
+
+    def _most_by_optimizer(self, change: Change) -> float:
+        """Returns a generous bound on the change that the optimizer can have made."""
+        if id(change.parameter) not in self._groups:
+            # A framework may train a copy of it.
+            return math.inf if change.parameter.requires_grad else 0.0
+        track, optimizer, index = self._groups[id(change.parameter)]
+        group = optimizer.param_groups[index]
+        rates = [it[index] for step, it in track.rates if change.since <= step and index < len(it)]
+        update = adam_update(optimizer, group, change.parameter)
+        if update is None or not rates or not all(map(math.isfinite, rates)):
+            return math.inf
+        each = 3 * max(update, 0.5) + abs(group["weight_decay"]) * change.weight_size
+        # A 16-bit weight moves by a whole rounding step or not at all.
+        rounding = 2 if change.parameter.element_size() < 4 else 1
+        return float(rounding * each * statistics.fmean(rates) * (self._step - change.since))
+
+    def _rate_jump(self, unusual: list[Change]) -> Mechanism | None:
+        jumps = [it for track, _ in self._tracks for it in _rate_jumps(track, self._step)]
+        if not jumps:
+            return None
+        _, step, low, high = max(jumps)
+        most = f" {_named(unusual[0])} changed most: {_describe(unusual[0])}." if unusual else ""
+        return Mechanism(
+            "learning-rate",
+            f"The learning rate rose from {low:.3g} to {high:.3g}, on step {step}.{most}",
+            "Lower the learning rate, or warm up to it. Check the schedule at that step.",
+            unusual[0].label if unusual else None,
+            is_direct=True,
+            began=step,
+        )
+
+    def _stale_state(self, unusual: list[Change]) -> Mechanism | None:
+        updates = []
+        for change in unusual[:32]:
+            if id(change.parameter) in self._groups:
+                _, optimizer, index = self._groups[id(change.parameter)]
+                size = adam_update(optimizer, optimizer.param_groups[index], change.parameter)
+                updates += [(size, change, optimizer)] if size else []
+        for size, change, optimizer in updates:
+            name, fix = change.label.name, "Lower beta2, or clip the updates as StableAdamW does."
+            if (count := _updates_made(optimizer, change)) <= self._step - change.since:
+                what = f"Adam's state for {name} was started anew {count} updates ago"
+                fix = "Keep the optimizer's state, or warm the learning rate up again."
+            elif size > _STALE:
+                what = f"Adam's second moment for {name} is too small for its gradients"
+            else:
+                continue
+            last = f"Its last update was {size:.2g} times the learning rate"
+            sentence = f"{what}. {last}, and {_describe(change)}."
+            return Mechanism("optimizer-state", sentence, fix, change.label)
+        return None
+
+    def _outsized(self, change: Change, changes: list[Change]) -> Mechanism:
+        is_alone = change.ratio >= _CERTAIN > 4 * statistics.median(it.ratio for it in changes)
+        is_unbounded = math.isinf(self._most_by_optimizer(change))
+        how = "an outsized update" + (" or a write by the script" * (is_alone and is_unbounded))
+        return Mechanism(
+            "update",
+            f"{_named(change)} had {how}: {_describe(change)}.",
+            "Clip the gradients, or lower the learning rate.",
+            change.label,
+            is_strong=change.ratio >= _CERTAIN and change.parameter.numel() >= _FEW_VALUES,
+        )
+
+
+def grown_logits(logits: Sequence[Logit]) -> Mechanism | None:
+    if len(logits) < 2:
+        return None
+    _, latest, layer = logits[-1]
+    # Past the level that is known to do harm, a slow growth counts too.
+    before = list(logits)[: len(logits) // 2 if latest >= _HARMFUL_LOGIT else -1]
+    step, earlier, _ = sorted(before, key=lambda it: it[1])[len(before) // 2]
+    if latest < max(_LARGE_LOGIT, _LOGIT_GROWTH * earlier):
+        return None
+    where = f", in {layer.name}," if layer and layer.model else ""
+    return Mechanism(
+        "attention-logits",
+        f"The largest attention logit{where} has grown to {latest:.3g}, from {earlier:.3g} on "
+        f"step {step}.",
+        "Normalise the queries and keys, cap the logits, or lower the learning rate.",
+        layer if where else None,
+        is_strong=latest >= _HARMFUL_LOGIT,
+    )
+
+
+def _rate_jumps(track: Track, now: int) -> Iterator[tuple[float, int, float, float]]:
+    """Yields each group's rise: its factor, its first step, and the rates before and after."""
+    # This step's own rate has yet to be used.
+    rows = [(step, rates) for step, rates in track.rates if step < now]
+    for index in range(min((len(rates) for _, rates in rows), default=0)):
+        series = [(step, rates[index]) for step, rates in rows]
+        (low_at, low), *recent = series[-_RATE_STEPS - 1 :]
+        for step, rate in recent:
+            # A linear warm-up from step 0 also doubles, but only as the step's number does.
+            if rate >= max(_RATE_JUMP, 1.5 * (step + 1) / (low_at + 1)) * low > 0:
+                high = max(it for _, it in recent)
+                yield high / low, step, low, high
+                break
+            if rate <= low:
+                low_at, low = step, rate
+
+
+def _updates_made(optimizer: Optimizer, change: Change) -> int:
+    state: Any = optimizer.state[change.parameter]
+    return int(state["step"])
+
+
+def _named(change: Change) -> str:
+    return f"The parameter {change.label.name}"
+
+
+def _describe(change: Change) -> str:
+    size = change.size / change.weight_size if change.weight_size else math.inf
+    by = f"{percent(size)} of" if size < 1 else f"{size:.3g} times" if size < 1e3 else "more than"
+    usual = f"{change.ratio:.0f} times as much as usual"
+    return f"since step {change.since} it has moved by {by} its own size, {usual}"

@@ -1,0 +1,65 @@
+"""Keeps what is needed of one optimizer's ordinary steps to explain a spike."""
+
+import weakref
+from collections import deque
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..core.budget import StrideBudget
+from ..isolation.barrier import Refused
+from ..observe.optimizers import parameters_of
+from ..step.step import Update
+from .reruns import EarlierBatch
+from .series import Series
+from .spike import Spike
+from .weights import Snapshot
+
+STRIDE = 8  # the least number of steps between snapshots
+_UP_FRONT_SECONDS, _SHARE_OF_RUN = 0.25, 0.001
+_MIN_AGE = 3  # The weights have just been fitted to a later batch, which therefore says little.
+
+
+class Track:
+    """It lasts as long as the parameters do, also if the script builds a new optimizer for them."""
+
+    def __init__(self, first_parameter: Tensor, optimizer: Optimizer) -> None:
+        self.first_parameter = weakref.ref(first_parameter)
+        self.optimizer = weakref.ref(optimizer)
+        self.loss = Series(least_rise=0.2)
+        self.gradient_norm = Series(least_rise=3.0)
+        self.rates: deque[tuple[int, list[float]]] = deque(maxlen=64)  # by step, for each group
+        self.spikes: list[Spike] = []  # from which the run has yet to recover
+        self.failed_at: int | None = None  # the step since which the loss has not been finite
+        self.snapshots: deque[Snapshot] = deque(maxlen=3)
+        self._batches: deque[EarlierBatch] = deque(maxlen=2)
+        self._no_batch = "none had been kept yet"
+        self._budget = StrideBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
+
+    def keep(self, update: Update, loss: float) -> None:
+        """Takes a snapshot of the weights and a copy of the batch, if the budget allows."""
+        step = update.step.number
+        if not self._budget.takes(step):
+            return
+        with self._budget.charged():
+            self.snapshots.append(Snapshot(step, trained_parameters(update)))
+            if len(self._batches) > 1:
+                self._batches.popleft()
+            try:
+                self._batches.append(EarlierBatch.of(update, loss))
+            except Refused as reason:
+                self._no_batch = str(reason)
+
+    def batch_before(self, step: int) -> EarlierBatch:
+        """Raises `Refused` if there is none."""
+        for batch in reversed(self._batches):
+            if batch.step <= step - _MIN_AGE:
+                return batch
+        raise Refused(self._no_batch)
+
+
+def trained_parameters(update: Update) -> list[Tensor]:
+    """Returns those of the models that got gradients, or else the optimizer's."""
+    models = {id(it.module): it.module for it in update.step.trace.calls if it.had_backward}
+    found = [it for model in models.values() if model is not None for it in model.parameters()]
+    return list({id(it): it for it in found or parameters_of(update.optimizer)}.values())

@@ -1,0 +1,144 @@
+"""Samples the weights now and then, and finds what has changed them since."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..core.frames import Frame
+from ..core.torch_internals import version_of
+from ..observe.gradient_shares import norm_of
+from ..observe.measure import unseen, values_of
+from ..step.context import Context
+
+_SAMPLE = 64  # values of each parameter
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+
+
+class Snapshot:
+    """Each parameter's norm and some of its values. They stay on their device until a spike."""
+
+    def __init__(self, step: int, parameters: list[Tensor]) -> None:
+        self.step = step
+        self.versions: dict[int, int | None] = {}
+        self._rows: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
+        parts: dict[torch.device, list[Tensor]] = defaultdict(list)
+        with unseen():
+            for parameter in parameters:
+                values = values_of(parameter)
+                if values is not None and values.is_floating_point():
+                    sample = _sample(values)
+                    parts[values.device] += [norm_of(values)[None], sample]
+                    self._rows[values.device].append((id(parameter), len(sample)))
+                    self.versions[id(parameter)] = version_of(parameter)
+            self._values = {device: torch.cat(it) for device, it in parts.items()}
+
+    def read(self) -> dict[int, tuple[float, list[float]]]:
+        """Returns the norm and the values, by the parameter's id."""
+        found = {}
+        for device, rows in self._rows.items():
+            with unseen():
+                numbers = iter(self._values[device].tolist())
+            for key, count in rows:
+                found[key] = next(numbers), [next(numbers) for _ in range(count)]
+        return found
+
+
+@dataclass
+class Change:
+    """How a parameter has changed since a snapshot. Sizes are root mean squares."""
+
+    label: Frame
+    parameter: Tensor
+    since: int
+    size: float
+    usual: float  # what the interval before leads one to expect
+    weight_size: float
+    was_written: bool  # Its version counter has moved further than those of the others.
+
+    @property
+    def ratio(self) -> float:
+        return self.size / self.usual
+
+    @property
+    def relative(self) -> float:
+        return self.size / max(self.weight_size, self.size / 10)
+
+
+def changes_since(
+    context: Context, before: Snapshot, last: Snapshot, now: Snapshot
+) -> list[Change]:
+    """Compares the change from `last` to `now` with that from `before` to `last`."""
+    values = [it.read() for it in (before, last, now)]
+    known = set(values[0]).intersection(*values[1:])
+    with unseen():
+        labelled = {
+            id(it): (label, it) for label, it in context.models.tensors() if id(it) in known
+        }
+    # The steps may all go one way, or each its own.
+    longer = (now.step - last.step) / max(last.step - before.step, 1)
+    stretch = max(longer, math.sqrt(longer))
+    earlier_writes, writes = _extra_writes(before, last), _extra_writes(last, now)
+    changes = []
+    for key, (label, parameter) in labelled.items():
+        with unseen():
+            local = values_of(parameter)
+        first, second, third = (it[key] for it in values)
+        if local is not None and len(first[1]) == len(second[1]) == len(third[1]):
+            root = math.sqrt(local.numel())
+            size, weight_size = _distance(second, third, root), second[0] / root
+            # A change under a thousandth of the weight is too small to blame, however unusual.
+            usual = max(_distance(first, second, root) * stretch, 1e-3 * weight_size, 1e-12)
+            was_written = key in writes and key not in earlier_writes
+            if 0 < size < math.inf:
+                change = Change(label, parameter, last.step, size, usual, weight_size, was_written)
+                changes.append(change)
+    return changes
+
+
+def adam_update(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> float | None:
+    """Returns the root mean square of Adam's last update, in units of the learning rate.
+
+    It stays under 1 while the second moment keeps up with the gradients.
+    """
+    state = optimizer.state.get(parameter) or {}
+    tensors = [state.get(it) for it in ("exp_avg", "exp_avg_sq")]
+    if not (isinstance(optimizer, _ADAMS) and all(map(torch.is_tensor, tensors))):
+        return None
+    with unseen():
+        first, second = map(values_of, tensors)  # type: ignore[arg-type]
+        count = float(state.get("step", 0))
+        if first is None or second is None or count < 1:
+            return None
+        debias = [1 - float(beta) ** count for beta in group["betas"]]
+        denominator = (_sample(second, 1024).float() / debias[1]).sqrt() + group["eps"]
+        ratios = _sample(first, 1024).float() / debias[0] / denominator
+        return float(ratios.square().mean().sqrt())
+
+
+def _sample(values: Tensor, most: int = _SAMPLE) -> Tensor:
+    stride = values.numel() // most | 1  # It is odd, so that it does not stay in one column.
+    if values.is_contiguous():
+        return values.view(-1)[::stride]
+    return values.take(torch.arange(0, values.numel(), stride, device=values.device))
+
+
+def _distance(
+    one: tuple[float, list[float]], other: tuple[float, list[float]], root: float
+) -> float:
+    """The norms show a change of a few rows, which the sample may miss."""
+    return max(math.dist(one[1], other[1]) / math.sqrt(len(one[1])), abs(one[0] - other[0]) / root)
+
+
+def _extra_writes(earlier: Snapshot, later: Snapshot) -> set[int]:
+    pairs = ((key, earlier.versions.get(key), it) for key, it in later.versions.items())
+    counts = {key: new - old for key, old, new in pairs if old is not None and new is not None}
+    typical = statistics.median_low(counts.values()) if counts else 0
+    return {key for key, count in counts.items() if count > typical}
