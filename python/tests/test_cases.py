@@ -48,8 +48,10 @@ def test_the_only_finding_is_the_origin(train, name, flags, tmp_path):
     else:
         run = train(CASES / name, flags, exit_code=expected["exit_code"])
     findings = [finding for record in records_of(run.run_dir) for finding in record.findings]
-    assert len(findings) == 1, run.stderr
-    (found,) = findings
+    found, *others = findings
+    # The spike that a fault causes is a finding too, which must blame the same line.
+    same = ("loss-spike", "precision", found["line"])
+    assert [(it["kind"], it.get("cause"), it["line"]) for it in others] in ([], [same]), run.stderr
     assert found["severity"] != "info"
     assert found["step"] == (run.first_bad_loss if name in CHAOTIC else expected["onset_step"])
     assert (found["phase"], found.get("module")) == (expected["phase"], expected["module"])

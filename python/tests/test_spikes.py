@@ -15,7 +15,7 @@ def test_a_noisy_falling_loss_has_only_the_spike_that_was_put_in():
     noise = torch.randn(2000, generator=torch.Generator().manual_seed(0))
     losses = (2 + 8 * 0.98 ** torch.arange(2000)) * (0.05 * noise).exp()
     losses[700] *= 1.8
-    series = Series(least_rise=0.2)
+    series = Series(least_rise=0.2, margin=2)
     assert [step for step, loss in enumerate(losses.tolist()) if series.add(loss)] == [700]
     assert not series.has_wandered
 

@@ -26,8 +26,9 @@ class Level:
 
 
 class Series:
-    def __init__(self, least_rise: float) -> None:
-        """`least_rise` is a share of the usual value, so a smooth series has no tiny spikes."""
+    def __init__(self, least_rise: float, margin: float) -> None:
+        """A spike rises by `least_rise` times the usual value, and `margin` times a common rise."""
+        self._margin = margin
         self._least_rise = least_rise
         self.values: deque[float] = deque(maxlen=_WINDOW)
         self.level: Level | None = None
@@ -70,7 +71,7 @@ class Series:
         noise = _CHANGE_TO_DEVIATION * statistics.median(map(abs, changes[-32:]))
         common_rise = sorted(changes)[-1 - _RARE_RISES]
         least = max(self._least_rise * abs(usual), _OF_PROGRESS * progress)
-        limit = usual + max(_DEVIATIONS * noise, 2 * common_rise, least)
+        limit = usual + max(_DEVIATIONS * noise, self._margin * common_rise, least)
         tolerance = max(2 * noise, self._least_rise * abs(usual), 2 * _OF_PROGRESS * progress)
         self.level = Level(usual, noise, limit, tolerance)
         if is_settled:
