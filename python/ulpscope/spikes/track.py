@@ -27,7 +27,7 @@ class Track:
         self.first_parameter = weakref.ref(first_parameter)
         self.optimizer = weakref.ref(optimizer)
         self.loss = Series(least_rise=0.2, margin=2)
-        self.gradient_norm = Series(least_rise=5, margin=4)  # It has a heavier tail.
+        self.gradient_norm = Series(least_rise=9, margin=4)  # It has a heavier tail.
         self.rates: deque[tuple[int, list[float]]] = deque(maxlen=64)  # by step, for each group
         self.spikes: list[Spike] = []  # from which the run has yet to recover
         self.failed_at: int | None = None  # the step since which the loss has not been finite
