@@ -12,6 +12,7 @@ from .local import Count, Watched
 from .plan import Graph, Plan
 from .profile import LocalError, Profile, Remedy
 from .shares import Nudged, Recorded, Reference, errors_of
+from .split import split
 from .store import Abandoned, Store
 from .sums import distance, norm
 from .tape import Line, Op, Place, Tape, is_narrow
@@ -28,6 +29,9 @@ _MAX_SUSPECTS, _MAX_REMEDY_LINES = 6, 4
 _MAX_LOCAL_TRIALS = 8
 _NEGLIGIBLE = 1e-6  # float32's own noise
 _USUAL_RUNS = 4
+# What an operation may need for each element of its largest tensor, with its backward and copies.
+_BYTES_PER_ELEMENT = 48
+_LEAST_PART = 1 << 16
 
 # Told the share of the work that is done. It may raise, which ends the profile.
 Progress = Callable[[float], None]
@@ -35,7 +39,9 @@ Progress = Callable[[float], None]
 
 class Analysis:
     def __init__(self, tape: Tape, store: Store, progress: Progress) -> None:
-        self._graph = Graph(tape)
+        devices = {ref.value.device for _, ref in tape.gradients}
+        room = min((store.room(device) for device in devices), default=0)
+        self._graph = Graph(split(tape, max(room // _BYTES_PER_ELEMENT, _LEAST_PART)))
         self._store = store
         self._progress = progress
         self._expected_runs = _USUAL_RUNS
@@ -82,22 +88,21 @@ class Analysis:
 
     def _error(self, run: Watched, each: list[tuple[str, float]] | None = None) -> float:
         """The relative L2 error of what the optimizer gets. `each` is given every weight's own."""
-        errors, truths = [], []
-        for _, ref in self._graph.tape.gradients:
+        errors: dict[str, float] = defaultdict(float)
+        truths: dict[str, float] = defaultdict(float)
+        for name, ref in self._graph.tape.gradients:  # A large weight's comes in pieces.
             self._store.make_room(ref.value.device, 8 * ref.value.size)
             truth = self._reference.read(ref)
-            errors.append(distance(run.read(ref), truth))
-            truths.append(norm(truth))
-        total = math.hypot(*truths)
+            errors[name] = math.hypot(errors[name], distance(run.read(ref), truth))
+            truths[name] = math.hypot(truths[name], norm(truth))
+        total = math.hypot(*truths.values())
         if not math.isfinite(total):
             raise Abandoned("its gradients are not finite in float32 either")
         if each is not None:
             # Some gradients are zero but for noise, such as that of the bias of attention's keys.
-            names = (name for name, _ in self._graph.tape.gradients)
-            rows = zip(names, errors, truths, strict=True)
-            each += [(name, error / truth) for name, error, truth in rows if truth > 1e-4 * total]
+            each += [(name, errors[name] / it) for name, it in truths.items() if it > 1e-4 * total]
             each.sort(key=lambda row: -row[1])
-        return math.hypot(*errors) / total if total else float(any(errors))
+        return math.hypot(*errors.values()) / total if total else float(any(errors.values()))
 
     def _describe(self, recorded: Recorded) -> None:
         graph, profile = self._graph, self._profile
@@ -235,7 +240,7 @@ class Analysis:
 
     def _may_promote(self, lines: list[Line]) -> bool:
         """Whether most of the step's products keep their dtype with these lines in float32."""
-        floor = self._graph.floor
+        floor = {op.whole or op for op in self._graph.floor}
         work = {op: op.results[0].numel * max(op.operands[0].shape[-1:], default=1) for op in floor}
         moved = sum(size for op, size in work.items() if op.place.line in lines)
         return moved <= _FEW_PRODUCTS * sum(work.values())
@@ -322,5 +327,6 @@ def _by_place(weights: dict[Op, float]) -> dict[Place, float]:
 
 
 def _format_of(op: Op) -> str:
+    op = op.whole or op
     dtypes = (ref.value.dtype for ref in (*op.results, *op.operands))
     return next((dtype_name(dtype) for dtype in dtypes if is_narrow(dtype)), "tf32")

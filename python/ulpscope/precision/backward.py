@@ -21,9 +21,10 @@ from ..core.torch_internals import is_forward_grad_enabled
 from ..observe.measure import unseen
 from .calls import Call, is_plain, tensors_of
 from .store import Held, Store
-from .tape import Accumulation, Backward, Ref, Tape, Value, sample
+from .tape import Accumulation, Backward, Ref, Tape, Value, sample, sample_stride
 from .values import Values, real_view
 
+_SAMPLE = 256
 # Custom functions whose gradient is that of the operations in their forward.
 _TRANSPARENT = frozenset(
     {"CheckpointFunctionBackward", "BackwardHookFunctionBackward", "DDPSinkBackward"}
@@ -129,7 +130,10 @@ class BackwardRecorder:
             weight = reference()
             if weight is not None and weight.grad is not None and is_plain(weight.grad):
                 after = self._gradients[value] = self._values.made(weight.grad, is_active=False)
-                entry.accumulations.append(Accumulation(ref, before.get(value), after, live_sample))
+                stride = sample_stride(ref.numel, _SAMPLE)
+                entry.accumulations.append(
+                    Accumulation(ref, before.get(value), after, live_sample, stride)
+                )
         self._tape.entries.append(entry)
 
     def _hook_custom_nodes(self, ends: list[Tensor], entry: Backward) -> None:
@@ -171,5 +175,5 @@ class BackwardRecorder:
 def _add_sample(samples: dict[Value, Tensor], weight: Value, gradients: Any) -> None:
     with contextlib.suppress(Exception), unseen():
         if gradients[0] is not None and is_plain(gradients[0]):
-            new = sample(real_view(gradients[0]), 256).float()
+            new = sample(real_view(gradients[0]), _SAMPLE).float()
             samples[weight] = samples[weight] + new if weight in samples else new

@@ -70,6 +70,8 @@ def internal_bytes(op: Op) -> int:
     if "attention" in op.name and (op.random_state is not None or "multi_head" in op.name):
         query, key = op.operands[:2]  # such a call keeps the whole matrix of scores
         return 20 * query.numel // max(query.shape[-1], 1) * max(key.shape[:-1])
+    if op.whole and op.is_product:
+        return 6 * sum(ref.numel for ref in op.operands)
     if op.name == "cross_entropy" or op.name.startswith("conv"):
         return 8 * op.operands[0].numel
     return 0

@@ -71,6 +71,8 @@ class Graph:
                 self.from_weights.update(outputs)
                 if entry.is_product and entry.rounds:
                     self.floor.add(entry)
+            if entry.is_in_floor:
+                self.floor.add(entry)
             if entry.rounds or not self._rounded.isdisjoint(inputs):
                 self._rounded.update(outputs)
 

@@ -156,7 +156,7 @@ class Profiler(Listener):
             event["state"] = [it.to_json() for it in (changes or [])[:_MAX_CHANGES]]
             if changes is None:
                 event["unseen"].append({"what": "how lasting tensors changed"})
-            event.update(exceededPeak=recording.has_exceeded_peak, seconds=round(self._seconds, 3))
+            event["seconds"] = round(self._seconds, 3)
             context.log.emit("profile", step=number, asked=recording.is_asked_for, **event)
         if not recording.is_asked_for:
             self.schedule.spent(self._seconds, is_float32=not has_news)

@@ -44,7 +44,7 @@ class Recording:
         """`on_error` hears of each exception that is caught, and may raise it again."""
         self._on_error = on_error
         self.is_asked_for = is_asked_for
-        self._store = Store(may_exceed=is_asked_for)
+        self._store = Store()
         places = Places(label)
         host = usage(torch.device("cpu"))
         fitting = int(host.peak * _TAPE_SHARE / _BYTES_PER_OPERATION) if host else 0
@@ -100,10 +100,6 @@ class Recording:
         finally:
             recorder = tape = analysis = None  # type: ignore[assignment]
             self._store.close()
-
-    @property
-    def has_exceeded_peak(self) -> bool:
-        return self._store.has_exceeded
 
     def changes(self, name_of: Namer) -> list[Change] | None:
         """Ends the recording, once the optimizer has stepped. None if state was not followed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from . import execute
 from .plan import Plan, Task
-from .store import Abandoned, Held, Store
+from .store import Abandoned, Held, NoRoom, Store
 from .tape import Accumulation, Backward, Op, Ref, Value, is_narrow
 
 
@@ -29,16 +30,21 @@ class Run:
         self.store.start_file()
         for index, task in enumerate(plan.tasks):
             tick(index / len(plan.tasks))
-            if task.op and task.backward:
-                self._backward(task.op, task)
-            elif task.op:
-                self.forward(task.op)
+            if task.op:
+                self._operation(task.op, task)
             elif task.backward and task.ends:
                 self._accumulate(task.backward)
             elif task.backward:
                 self._seed(task.backward)
             for value in plan.frees.get(index, ()):
                 self.values.pop(value, None)
+
+    def _operation(self, op: Op, task: Task) -> None:
+        try:
+            self._backward(op, task) if task.backward else self.forward(op)
+        except NoRoom as error:
+            file, line = op.place.line
+            raise NoRoom(error.lacking, f"{op.name} at {os.path.basename(file)}:{line}") from None
 
     def read(self, ref: Ref) -> Tensor:
         held = self.values.get(ref.value) or ref.value.data

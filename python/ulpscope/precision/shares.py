@@ -22,7 +22,7 @@ from .plan import Graph, Task
 from .run import Run
 from .store import Held, Store
 from .sums import difference, dot, norm
-from .tape import Accumulation, Backward, Op, Ref, Value, sample
+from .tape import Accumulation, Backward, Op, Ref, Value, every
 
 _NUDGE = (
     1e-3  # of a weight's norm, at most: small enough to be linear, and far above float32's noise
@@ -97,11 +97,11 @@ class Recorded(Watched):
                 self.roundings.gradients[op, task.backward, position] = held
 
     def accumulated(self, accumulation: Accumulation, gradient: Tensor) -> None:
-        ours, live = sample(gradient, 256).float(), accumulation.live_sample
+        stride, live = accumulation.sample_stride, accumulation.live_sample
+        ours = every(gradient, stride, accumulation.sample_start).float()
         both = ours.isfinite() & live.isfinite()
-        weight = gradient.numel() / max(len(live), 1)
-        self._mismatch += weight * norm((ours - live)[both]) ** 2
-        self._live += weight * norm(live[both]) ** 2
+        self._mismatch += stride * norm((ours - live)[both]) ** 2
+        self._live += stride * norm(live[both]) ** 2
 
     def _rounding(self, op: Op, low: Tensor, wide: Tensor) -> Held | None:
         rounding, length, overflows = difference(low, wide)

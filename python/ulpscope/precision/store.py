@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import shutil
+import sys
 import tempfile
 import weakref
 from collections import deque
@@ -25,6 +27,15 @@ _DISK_SHARE = 0.5  # of the free space, which the job's checkpoints may need too
 
 class Abandoned(Exception):
     """The profile cannot be made. The message completes "The step was not profiled, as ..."."""
+
+
+class NoRoom(Abandoned):
+    def __init__(self, lacking: int, needer: str = "it") -> None:
+        self.lacking = lacking
+        super().__init__(
+            f"{needer} would have needed {lacking / 2**20:,.0f} MiB more memory than training itself "
+            "has used. Profile a run with a smaller batch"
+        )
 
 
 class _File(SpillFile):
@@ -51,6 +62,13 @@ class Held:
     def bytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    def part(self, start: int, stop: int) -> Held:
+        part, width = copy.copy(self), self.dtype.itemsize
+        part.size = stop - start
+        part.tensor = None if self.tensor is None else self.tensor[start:stop]
+        part.extent = Extent(self.extent.start + start * width, part.bytes)
+        return part
+
     def get(self) -> Tensor:
         if self.tensor is not None:
             return self.tensor
@@ -65,10 +83,7 @@ class Store:
     # Otherwise each profile would raise the limit of the next.
     _raised: dict[torch.device, tuple[int, int]] = {}  # noqa: RUF012
 
-    def __init__(self, *, may_exceed: bool) -> None:
-        """With `may_exceed`, an operation that does not fit under training's peak still runs."""
-        self._may_exceed = may_exceed
-        self.has_exceeded = False
+    def __init__(self) -> None:
         self._file = _File()
         self._files = weakref.WeakSet([self._file])
         self._disk_bytes: float | None = None
@@ -120,10 +135,13 @@ class Store:
         # Freeing more than is needed makes this slow path rare.
         while (lacking := self._lacks(device, 2 * size)) > 0 and self._spill(device, 2 * lacking):
             self._release(device)
-        if self._lacks(device, size, _ALLOWANCE) > 0:
-            if not self._may_exceed:
-                raise Abandoned("it would have needed more memory than training itself has used")
-            self.has_exceeded = True
+        if (lacking := self._lacks(device, size, _ALLOWANCE)) > 0:
+            raise NoRoom(lacking)
+
+    def room(self, device: torch.device) -> int:
+        """The bytes that a profile may add to what is in use now."""
+        self._release(device)
+        return -self._lacks(device, 0, _ALLOWANCE) if usage(device) else sys.maxsize
 
     def close(self) -> None:
         for file in list(self._files):

@@ -7,6 +7,7 @@ leaves only: inputs, weights, random draws and decisions.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -111,6 +112,16 @@ class Op:
     rounds: bool = False  # whether it involves a format narrower than float32
     is_fixed: bool = False  # it cannot be run in float32, so every run has it as recorded
     is_exact: bool = False  # it only moves values, and so keeps the width that it is given
+    # For a part of an operation that was too large to run at once.
+    whole: Op | None = None
+    is_in_floor: bool = False
+    is_elementwise: bool = False  # It rounds an operand that the other parts share.
+
+    def part(self, operands: list[Ref], result: Ref, **changes: Any) -> Op:
+        whole = self.whole or self
+        return dataclasses.replace(
+            self, operands=operands, results=[result], whole=whole, **changes
+        )
 
     @property
     def flows(self) -> bool:
@@ -128,6 +139,8 @@ class Accumulation(NamedTuple):
     before: Ref | None
     after: Ref
     live_sample: Tensor  # of the gradient that the live backward added
+    sample_stride: int
+    sample_start: int = 0
 
 
 @dataclass(eq=False)
@@ -135,6 +148,8 @@ class Backward:
     # The gradients that it starts from: that of the loss, which is None for ones, and those that
     # came out of code that could not be recorded.
     seeds: list[tuple[Ref, Held | None]] = field(default_factory=list)
+    # Those that the recorded backward of a custom function computes, each after its receiver.
+    computed_seeds: list[tuple[Ref, Ref]] = field(default_factory=list)
     accumulations: list[Accumulation] = field(default_factory=list)
 
 
@@ -165,9 +180,17 @@ def substitute(template: Any, operands: list[Tensor], wide: bool) -> Any:
     return torch.float32 if wide and kind is torch.dtype and is_narrow(template) else template
 
 
+def sample_stride(size: int, count: int) -> int:
+    return size // count | 1  # odd, so that it does not stay in one column
+
+
 def sample(tensor: Tensor, count: int = 1024) -> Tensor:
     """A copy of evenly spread values, the same ones for any tensor of this shape."""
-    stride = tensor.numel() // count | 1  # odd, so that it does not stay in one column
+    return every(tensor, sample_stride(tensor.numel(), count))
+
+
+def every(tensor: Tensor, stride: int, start: int = 0) -> Tensor:
     if tensor.is_contiguous():
-        return tensor.detach().view(-1)[::stride].clone()
-    return tensor.detach().take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
+        return tensor.detach().view(-1)[start::stride].clone()
+    positions = torch.arange(start, max(tensor.numel(), start), stride, device=tensor.device)
+    return tensor.detach().take(positions)
