@@ -1,6 +1,7 @@
-"""What the profiler blames in healthy fine-tuning of Hub models, and whether it changes a bit.
+"""The warnings that healthy fine-tuning of Hub models gets on default settings.
 
-A warning needs two profiles that blame a line. This counts a line that even one profile blames.
+A CPU takes far longer for these steps than the hardware that they are trained on. So the probe's
+clock is slowed, and its time budget then allows the automatic profiles that a real job would get.
 """
 
 import argparse
@@ -10,19 +11,24 @@ import os
 import runpy
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from fine_tune import MODELS
 
 SCRIPT = str(Path(__file__).with_name("fine_tune.py"))
+SLOWER = 100
 
 
-def train(folder: str, probe: list[str], arguments: list[str]) -> None:
+def train(folder: str, probe: bool, arguments: list[str]) -> None:
     with open(Path(folder, "output"), "w") as output, open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 2)
         sys.stdout = output
         if probe:
-            sys.argv = ["ulpscope", "--dir", folder, *probe, SCRIPT, *arguments]
+            from ulpscope.core import clock
+
+            clock.timer = lambda: time.process_time() / SLOWER
+            sys.argv = ["ulpscope", "--dir", folder, SCRIPT, *arguments]
             runpy.run_module("ulpscope", run_name="__main__")
         else:
             sys.argv = [SCRIPT, *arguments]
@@ -30,7 +36,7 @@ def train(folder: str, probe: list[str], arguments: list[str]) -> None:
         sys.stdout = sys.__stdout__
 
 
-def run(folder: str, probe: list[str], arguments: list[str]) -> str:
+def run(folder: str, probe: bool, arguments: list[str]) -> str:
     """The hash of the weights and of the random state."""
     process = multiprocessing.get_context("fork").Process(
         target=train, args=(folder, probe, arguments)
@@ -40,27 +46,27 @@ def run(folder: str, probe: list[str], arguments: list[str]) -> str:
     return Path(folder, "output").read_text().split()[-1]
 
 
-def row(family: str, mode: str, step: int) -> list[str]:
-    arguments = [family, mode, f"--steps={step + 2}"]
+def row(family: str, mode: str, steps: int) -> list[str]:
+    arguments = [family, mode, f"--steps={steps}"]
     with tempfile.TemporaryDirectory() as folder:
-        plain = run(folder, [], arguments)
-        probed = run(folder, [f"--profile-at={step}"], arguments)
+        plain = run(folder, False, arguments)
+        probed = run(folder, True, arguments)
         lines = next(Path(folder).glob("*.ulpscope.jsonl")).read_text().splitlines()
     events = list(map(json.loads, lines))
-    profile = next((it for it in events if it["type"] == "profile" and it["asked"]), None)
-    if profile is None:
-        return [family, mode, *(it["message"] for it in events if "message" in it)]
-    remedies = [
-        it["remedy"] for it in (profile, *profile["flips"], *profile["samples"]) if "remedy" in it
+    profiles = [it for it in events if it["type"] == "profile"]
+    findings = {it["finding"]["id"]: it["finding"] for it in events if it["type"] == "finding"}
+    blamed = [
+        f"{Path(line['file']).name}:{line['line']} on step {profile['step']}"
+        for profile in profiles
+        for it in (profile, *profile["flips"], *profile["samples"], *profile["focus"])
+        for line in it.get("remedy", {}).get("lines", [])
     ]
-    blamed = [f"{Path(it['file']).name}:{it['line']}" for each in remedies for it in each["lines"]]
-    first = profile["lines"][0]
     return [
-        *(family, mode, f"{profile['error']:.1%}", f"{profile['floor']:.1%}"),
-        f"{first.get('module', '')} {first['share']:.0%}{' (rough)' * profile['rough']}",
+        *(family, mode),
+        ", ".join(f"{it['step']}: {it['error']:.1%} ({it['floor']:.1%})" for it in profiles),
         ", ".join(blamed) or "none",
-        ", ".join({it["finding"]["kind"] for it in events if it["type"] == "finding"}) or "none",
-        "; ".join(it["what"] for it in profile["unseen"]) or "nothing",
+        "; ".join(f"{it['kind']}: {it['message']}" for it in findings.values()) or "none",
+        "; ".join(it["message"] for it in events if it["type"] == "profiling") or "none",
         "yes" if plain == probed else "NO",
     ]
 
@@ -69,14 +75,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(MODELS))
     parser.add_argument("--mode", choices=["autocast", "bfloat16"])
-    parser.add_argument("--step", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=5)
     args = parser.parse_args()
     import transformers.modeling_utils  # noqa: F401 - once, for all the runs
 
-    print("| Model | Mode | Error | Floor | First line | Blamed | Findings | Unseen | Same bits |")
+    print("| Model | Mode | Step: error (floor) | Blamed | Findings | Given up | Same bits |")
     for family in args.families:
         for mode in [args.mode] if args.mode else ["autocast", "bfloat16"]:
-            print(f"| {' | '.join(row(family, mode, args.step))} |", flush=True)
+            print(f"| {' | '.join(row(family, mode, args.steps))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ Text is this project's licence. Images and speech are synthetic, with a natural 
 
 import argparse
 import hashlib
+import resource
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from torch import Tensor
 
 MODELS = {
     "gpt2": ("distilbert/distilgpt2", "CausalLM"),
+    "neox": ("EleutherAI/pythia-14m", "CausalLM"),
     "llama": ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM"),
     "distilbert": ("distilbert/distilbert-base-uncased", "MaskedLM"),
     "bert": ("sentence-transformers/all-MiniLM-L6-v2", "SequenceClassification"),
+    "albert": ("albert/albert-base-v2", "SequenceClassification"),
     "t5": ("google-t5/t5-small", "Seq2SeqLM"),
     "dinov2": ("facebook/dinov2-small", "ImageClassification"),
-    "resnet": ("microsoft/resnet-50", "ImageClassification"),
+    "resnet": ("microsoft/resnet-18", "ImageClassification"),
     "whisper": ("openai/whisper-tiny", "SpeechSeq2Seq"),
     "wav2vec2": ("facebook/wav2vec2-base-960h", "CTC"),
 }
@@ -105,7 +108,7 @@ def main() -> None:
     digest = hashlib.sha256(torch.get_rng_state().numpy().tobytes())
     for tensor in model.state_dict().values():
         digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    print(digest.hexdigest())
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, digest.hexdigest())
 
 
 if __name__ == "__main__":

@@ -143,7 +143,8 @@ def test_the_scripts_python_runs_once_and_what_it_hides_is_named(train):
     run = train(model_with("h = Reverse.apply(h)", custom), ["--profile-at", "1", "--no-audits"])
     assert run.stdout.split() == ["forward", "backward"] * 3
     (profile,) = run.events("profile")
-    assert profile["unseen"] == [{"what": "the backward of Reverse"}]
+    (unseen,) = profile["unseen"]
+    assert unseen["what"].endswith("goes into the backward of Reverse")
     assert profile["faithful"]
 
 
@@ -197,22 +198,81 @@ def test_tf32_products_are_compared_with_wider_ones(train):
     assert 0 < profile["error"] == profile["floor"] < 1e-5
 
 
-def test_tensors_on_disk_give_the_same_profile(train):
-    tight = """
-    import tampering
-    for name, value in {"_SMALL": 0, "_UNCHECKED": 0, "_TARGET": -1, "_ALLOWANCE": -1}.items():
-        tampering.replace("precision.store", name, value)
-    """
-    flags = ["--profile-at", "1", "--no-audits"]
-    (roomy,) = train(model_with("pass"), flags).events("profile")
-    (spilled,) = train(model_with("pass", tight), flags).events("profile")
-    assert (spilled["error"], spilled["floor"]) == (roomy["error"], roomy["floor"])
-    assert spilled["exceededPeak"]
+LARGE = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(100, 16, padding_idx=70)
+            self.conv = nn.Conv2d(16, 16, 1, bias=False)
+            self.across = nn.Parameter(torch.randn(16, 16) / 4)
+            self.head = nn.Linear(16, 100)
+            self.head.weight = self.table.weight
 
-    automatic = train(model_with("pass", tight))
-    assert automatic.events("profile") == []
+        def forward(self, ids):
+            h = self.conv(self.table(ids).mT[..., None])[:, :, 2:, 0].mT.tanh() @ self.across
+            return self.head(h) / 4
+
+    model = Model().to(DTYPE)
+    opt = torch.optim.SGD(model.parameters(), lr=1e-2)
+    for step in range(2):
+        opt.zero_grad()
+        for ids in torch.randint(100, (2, 3, 9)):
+            with torch.autocast("cpu", torch.bfloat16, enabled=DTYPE == torch.float32):
+                logits = model(ids)[:, 1:].contiguous().float()
+            F.cross_entropy(logits.view(-1, 100), ids[:, 3:].flatten(), ignore_index=5).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=True)
+        opt.step()
+"""
+TIGHT = """
+    import tampering
+    for name, value in {"_SMALL": 0, "_UNCHECKED": 0, "_TARGET": -1}.items():
+        tampering.replace("precision.store", name, value)
+    tampering.replace("precision.trials", "_LEAST_PART", 200)
+    tampering.replace("precision.trials", "_BYTES_PER_ELEMENT", 1 << 40)
+"""
+
+
+@pytest.mark.parametrize("dtype", ["torch.float32", "torch.bfloat16"])
+def test_operations_in_parts_and_tensors_on_disk_give_the_same_profile(train, dtype):
+    script, flags = LARGE.replace("DTYPE", dtype), ["--profile-at", "1", "--no-audits"]
+    (roomy,) = train("\n" * TIGHT.count("\n") + script, flags).events("profile")
+    (tight,) = train(TIGHT + script, flags).events("profile")
+    assert (tight["faithful"], tight["dtypes"]) == (True, ["bfloat16"])
+    for figure in ("error", "floor"):
+        # The CPU sums a convolution's gradient over the batch in 16 bits, and the parts do not.
+        assert tight[figure] == pytest.approx(roomy[figure], rel=0.1)
+    shares = [{it["line"]: it["share"] for it in each["lines"]} for each in (roomy, tight)]
+    assert shares[1] == pytest.approx(shares[0], abs=0.1)
+
+
+def test_a_profile_that_does_not_fit_is_given_up(train):
+    script = model_with("pass", TIGHT.replace('"_TARGET"', '"_ALLOWANCE"'))
+    asked = train(script, ["--profile-at", "1", "--no-audits"])
+    assert "MiB more memory than training" in asked.stderr
+    automatic = train(script)
+    assert asked.events("profile") == automatic.events("profile") == []
     assert "more memory than training" in automatic.events("profiling")[0]["message"]
     assert "not profiled" not in automatic.stderr
+
+
+@pytest.mark.parametrize("result", ["graph", "aot_eager(graph, inputs)"])
+def test_a_script_that_compiles_is_profiled_around_that_and_compiles_no_more(train, result):
+    compiled = f"""
+    from torch._dynamo.backends.debugging import aot_eager
+    graphs = []
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return {result}
+    squash = torch.compile(lambda h: h.tanh(), backend=backend)
+    with torch.autocast("cpu", torch.bfloat16):
+        squash(torch.randn(64, 64, dtype=torch.bfloat16, requires_grad=True) * 1)
+    """
+    script = model_with("h = (squash(h) + 100) - 100  # coarse", compiled)
+    script += f"    print(len(graphs)){DIGEST}"
+    run = train(script)
+    assert [it["line"] for it in run.findings] == [run.line_of("# coarse")]
+    profiled = train(script, ["--no-audits", "--profile-at=1"])
+    assert profiled.stdout == train(script, ["--no-audits"]).stdout
 
 
 def test_a_step_that_never_comes_is_said(train):

@@ -10,7 +10,6 @@ from .checks.autocast_cache import StaleAutocastCache
 from .checks.buffers import PoisonedBuffer
 from .checks.check import Check
 from .checks.clipping import ClipBeforeUnscale
-from .checks.ema import LostEmaUpdate
 from .checks.epsilon import FlushedEps
 from .checks.fp8 import Fp8Range
 from .checks.headroom import LowHeadroom
@@ -22,7 +21,6 @@ from .checks.non_finite import NonFinite
 from .checks.silent import SilentChecks
 from .checks.tables import RoundedTable
 from .checks.underflow import GradientUnderflow
-from .checks.uninitialized import Uninitialized
 from .core import frameworks
 from .core.torch_internals import FEATURES
 from .debug.layer_tensors import LayerTensors
@@ -86,7 +84,6 @@ SILENT_CHECKS: list[type[Check]] = [
     GradientUnderflow,
     NarrowAccumulation,
     LostUpdate,
-    LostEmaUpdate,
     LowHeadroom,
 ]
 
@@ -126,7 +123,7 @@ def attach(
             ClipBeforeUnscale(context),
             SilentChecks(context, SILENT_CHECKS),
             InferenceOverflow(context),
-            Uninitialized(context),
+            *profiler.checks,
             Verifier(context, log),  # It does not repeat what the checks of a resume have said.
             ranks.replicas,  # They are compared at once after a recovery that the verifier saw.
             Phases(context, progress),

@@ -45,6 +45,8 @@ export const PROFILE_EVENTS = [
     /** The shares come from a first-order estimate that did not add up on this step. */
     rough: v.optional(v.boolean(), false),
     remedy: v.optional(RemedySchema),
+    /** The loss, or one weight's gradient, where only that is far off. */
+    focus: list(v.object({ name: v.string(), error: FloatSchema, remedy: RemedySchema })),
     weights: list(v.object({ name: v.string(), error: FloatSchema })),
     withoutGradient: list(v.string()),
     flips: list(LocalErrorSchema),
@@ -60,10 +62,12 @@ export const PROFILE_EVENTS = [
         carried: v.optional(v.boolean(), false),
       }),
     ),
+    /** Frozen weights, and buffers of frozen layers, that changed in the step. */
+    frozen: list(v.object({ name: v.string(), ...Location })),
     unseen: list(v.object({ what: v.string(), ...Location })),
     /** Whether running the recorded step again gave the live step's gradients. */
     faithful: v.optional(v.boolean(), true),
-    /** It took more memory than training had, which only a profile that was asked for may. */
+    /** It took more memory than training had. Only earlier probes allowed that. */
     exceededPeak: v.optional(v.boolean(), false),
     runs: v.optional(Count),
     seconds: v.optional(v.number()),

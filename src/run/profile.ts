@@ -119,6 +119,10 @@ function tidy(nodes: ProfileNode[]): ProfileNode[] {
 /** What the profile says beside the shares. Empty sections are left out. */
 export function profileSections(profile: Profile): { title: string; remarks: Remark[] }[] {
   const sections = {
+    "Far off by itself": profile.focus.map(({ name, error, remedy }) => ({
+      source: remedy.lines[0],
+      text: `${capitalized(name)} is ${formatError(error)} off.${remedied(remedy)}`,
+    })),
     "Decisions that differ from fp32's": profile.flips.map((it) => ({
       source: it,
       text: `${it.wrong} of ${counted(it.total, "result")} of ${it.op}, and ${it.floor ?? 0} with only the products rounded.${remedied(it.remedy)}`,
@@ -130,13 +134,12 @@ export function profileSections(profile: Profile): { title: string; remarks: Rem
     "Lasting tensors": profile.state
       .filter(({ kept, drifted }) => kept < MOSTLY_KEPT || drifted)
       .map((it) => ({ source: it, text: describeChange(it) })),
+    "Frozen, but changed": profile.frozen.map((it) => ({ source: sourceOf(it), text: it.name })),
     Weights: weightRemarks(profile),
-    "Not seen": [
-      ...profile.unseen.map(({ what, file, line }) => ({
-        source: file === undefined || line === undefined ? undefined : { file, line },
-        text: `${what.charAt(0).toUpperCase()}${what.slice(1)}.`,
-      })),
-    ],
+    "Not seen": profile.unseen.map((it) => ({
+      source: sourceOf(it),
+      text: `${capitalized(it.what)}.`,
+    })),
     Notes: notes(profile).map((text) => ({ text })),
   };
   return Object.entries<Remark[]>(sections)
@@ -165,6 +168,14 @@ function notes({ rough, exceededPeak }: Profile): string[] {
     rough && "The shares are rough, as the error is far from a sum of small roundings.",
     exceededPeak && "This profile took more memory than training itself had used.",
   ].filter((note) => typeof note === "string");
+}
+
+function sourceOf({ file, line }: Partial<SourceLine>): SourceLine | undefined {
+  return file === undefined || line === undefined ? undefined : { file, line };
+}
+
+function capitalized(text: string): string {
+  return `${text.charAt(0).toUpperCase()}${text.slice(1)}`;
 }
 
 function remedied(remedy: Profile["remedy"]): string {

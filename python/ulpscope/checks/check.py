@@ -30,9 +30,8 @@ class FunctionCall:
 class Check(Listener):
     """A listener for audited steps. It gets their updates only if loss and weights were finite."""
 
-    # The torch functions to pass to `operation`: in forward and the loss code, and between steps.
+    # The torch functions to pass to `operation`: in forward and the loss code.
     in_forward: ClassVar[frozenset[str]] = frozenset()
-    between_steps: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -36,6 +36,8 @@ class _Window:
     def __init__(self, step: int, start: Tensor) -> None:
         self.first_step = step
         self.samples = 0
+        # For a parameter of a few values, such as a temperature: a full step of Adam rounds away.
+        self.is_below_a_step = False
         self._start = start
         self._still = torch.ones_like(start, dtype=torch.bool)
         self._update_counts = torch.zeros_like(start, dtype=torch.int16)
@@ -74,7 +76,8 @@ class LostUpdate(Check):
         lost = []
         for parameter, window in complete:
             still, updated = next(counts), next(counts)
-            if updated >= _MIN_VALUES and still >= _MIN_SHARE * updated:
+            is_enough = updated >= _MIN_VALUES or (updated > 0 and window.is_below_a_step)
+            if is_enough and still >= _MIN_SHARE * updated:
                 lost.append((still / updated, parameter, window))
         if lost:
             self._report(update, sorted(lost, key=lambda entry: -entry[0]))
@@ -97,7 +100,10 @@ class LostUpdate(Check):
             # Its step follows the gradient's size, and float32 would lose a tiny one too.
             updated = rate * gradient.float().abs() > weights.float().abs() * 2.0**-20
         if parameter not in self._windows:
-            self._windows[parameter] = _Window(update.step.number, weights)
+            self._windows[parameter] = window = _Window(update.step.number, weights)
+            if len(weights) < _MIN_VALUES and "Adam" in type(update.optimizer).__name__:
+                half_gap = float(weights.abs().min()) * torch.finfo(weights.dtype).eps / 4
+                window.is_below_a_step = rate < half_gap
         window = self._windows[parameter]
         window.add(weights, updated)
         steps: int = update.step.number - window.first_step

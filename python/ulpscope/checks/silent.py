@@ -9,7 +9,7 @@ from torch.nn import Module
 from ..core.torch_internals import is_in_transform
 from ..observe.measure import to_host, unseen
 from ..observe.nested import floats_in
-from ..observe.operations import Finisher, OperationHook, plain_name
+from ..observe.operations import Finisher, plain_name
 from ..step.context import Context
 from ..step.listener import Listener, Listeners
 from ..step.step import Step, Update
@@ -24,8 +24,9 @@ class SilentChecks(Listener):
         self._all = [check(context) for check in checks]
         self._listeners = Listeners(context.gaps)
         self._listeners.extend(self._all)
-        self._in_forward = self._hook_for(lambda check: check.in_forward)
-        self._between_steps = self._hook_for(lambda check: check.between_steps)
+        every = {name for check in self._all for name in check.in_forward}
+        by_name = {name: [it for it in self._all if name in it.in_forward] for name in every}
+        self._in_forward = functools.partial(self._operation, by_name)
         self._needs_reset = True
 
     def step_begins(self, step: Step) -> None:
@@ -35,7 +36,6 @@ class SilentChecks(Listener):
             step.observers.append(self)
             step.model_hooks.append(self._in_forward)
             step.loss_hooks.append(self._in_forward)
-            step.after_update_hooks.append(self._between_steps)
             with self.context.audits.charged(), unseen():
                 self._listeners.tell(Listener.step_begins, step)
 
@@ -70,11 +70,6 @@ class SilentChecks(Listener):
             self._needs_reset = False
             for check in self._all:
                 self._attempt(check, check.reset)
-
-    def _hook_for(self, names: Callable[[Check], frozenset[str]]) -> OperationHook:
-        every = {name for check in self._all for name in names(check)}
-        by_name = {name: [check for check in self._all if name in names(check)] for name in every}
-        return functools.partial(self._operation, by_name)
 
     def _operation(
         self, by_name: dict[str, list[Check]], name: str, args: tuple[Any, ...], kwargs: Any

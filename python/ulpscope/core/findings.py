@@ -50,7 +50,7 @@ class Finding:
     is_announced: bool = False  # to the script's callbacks
     covers: object = None  # the cause of a lesser finding that this one makes redundant
     # What If's verdict, for a fault that a replay of the paused step would not show.
-    verdict: Literal["precision", "undecided"] | None = None
+    verdict: Literal["precision", "data-or-maths", "undecided"] | None = None
     key: object = None  # It tells apart findings of one kind, where their line does not.
     details: Json = field(default_factory=dict)  # more fields for the record
     is_quiet: bool = False  # Another rank prints it.

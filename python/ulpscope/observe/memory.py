@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 import torch
 
+_RESIDENT = re.compile(rb"VmHWM:\s*(\d+) kB\s+VmRSS:\s*(\d+)(?:[^F]*File:\s*(\d+))?")
+
 
 @dataclass(frozen=True)
 class Usage:
     now: int  # bytes
     peak: int
+    mapped: int = 0  # of `now`: pages of files, such as a library's code
 
 
 def usage(device: torch.device) -> Usage | None:
@@ -27,10 +30,12 @@ def usage(device: torch.device) -> Usage | None:
 def _resident() -> Usage | None:
     try:
         with open("/proc/self/status", "rb", buffering=0) as file:
-            found = re.search(rb"VmHWM:\s*(\d+) kB\s+VmRSS:\s*(\d+)", file.read(4096))
+            found = _RESIDENT.search(file.read(4096))
     except OSError:
         return None
-    return Usage(int(found[2]) << 10, int(found[1]) << 10) if found else None
+    return (
+        Usage(int(found[2]) << 10, int(found[1]) << 10, int(found[3] or 0) << 10) if found else None
+    )
 
 
 def release_host_memory() -> None:

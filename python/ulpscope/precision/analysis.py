@@ -4,109 +4,77 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
-from ..observe.measure import dtype_name
-from . import local
+from . import local, remedies
 from .local import Count, Watched
-from .plan import Graph, Plan
-from .profile import LocalError, Profile, Remedy
-from .shares import Nudged, Recorded, Reference, errors_of
-from .split import split
-from .store import Abandoned, Store
-from .sums import distance, norm
-from .tape import Line, Op, Place, Tape, is_narrow
+from .plan import needed
+from .profile import Focus, LocalError, Profile, Remedy
+from .remedies import MAX_LINES, may_promote
+from .shares import Nudged, Recorded, errors_of
+from .store import Abandoned, Held, Store
+from .sums import norm
+from .tape import Line, Op, Place, Tape, Value
+from .trials import Errors, Progress, Trials
 
 LARGE_ERROR = 0.05
 _LARGE_OVER_A_LOW_FLOOR, _LOW_FLOOR = 0.02, 8.0  # the error, and how many times the floor it is
 _AVOIDED = 2.5  # how many times smaller an error must get, to count as avoidable
-# A product is what the dtype was chosen for. It is blamed only for an error this large, and only
-# if it is a small part of all products.
-_LARGE_IN_A_PRODUCT, _FEW_PRODUCTS = 0.25, 0.25
+# A product is what the dtype was chosen for. It is blamed only if it is a small part of all
+# products, and for an error of at least this size that it makes so many times smaller.
+_IN_A_PRODUCT = ((0.25, 5.0), (0.1, 10.0))
+_LARGE_IN_THE_LOSS, _LARGE_IN_A_WEIGHT = 0.1, 0.25
+_MIN_WEIGHT = 16  # values; a few may all be near zero by chance
 _MANY_FLIPS, _MIN_FLIPS = 0.1, 4
 _FEW_SAMPLES = 0.25
-_MAX_SUSPECTS, _MAX_REMEDY_LINES = 6, 4
 _MAX_LOCAL_TRIALS = 8
 _NEGLIGIBLE = 1e-6  # float32's own noise
 _USUAL_RUNS = 4
-# What an operation may need for each element of its largest tensor, with its backward and copies.
-_BYTES_PER_ELEMENT = 48
-_LEAST_PART = 1 << 16
-
-# Told the share of the work that is done. It may raise, which ends the profile.
-Progress = Callable[[float], None]
 
 
 class Analysis:
-    def __init__(self, tape: Tape, store: Store, progress: Progress) -> None:
-        devices = {ref.value.device for _, ref in tape.gradients}
-        room = min((store.room(device) for device in devices), default=0)
-        self._graph = Graph(split(tape, max(room // _BYTES_PER_ELEMENT, _LEAST_PART)))
-        self._store = store
-        self._progress = progress
-        self._expected_runs = _USUAL_RUNS
-        self._profile = Profile(unseen=tape.unseen, without_gradient=tape.without_gradient)
-        self._trials: dict[frozenset[Op], float] = {}
-
-    def profile(self, *, confirmations: int) -> Profile:
+    def __init__(self, tape: Tape, store: Store, progress: Progress, confirmations: int) -> None:
         """`confirmations` is how many of the first lines to try in float32, even if all is well."""
-        graph, profile = self._graph, self._profile
+        self._trials = Trials(tape, store, progress, _USUAL_RUNS + confirmations)
+        self._graph, self._store = self._trials.graph, store
+        self._confirmations = confirmations
+        self._profile = Profile(unseen=tape.unseen, without_gradient=tape.without_gradient)
+
+    def profile(self) -> Profile:
+        graph, trials, profile = self._graph, self._trials, self._profile
         if not graph.backwards:
             raise Abandoned("no backward pass that led to its gradients could be recorded")
         if not any(op.rounds for op in graph.ops):
             return profile
-        self._expected_runs += confirmations
-        self._plan = graph.plan()
-        recorded = Recorded(self._store, graph)
-        self._run(recorded, self._plan)
-        self._roundings = recorded.roundings
-        through_constants = graph.plan(through_constants=True)
-        self._reference = Reference(self._store, graph, self._roundings)
-        self._run(self._reference, through_constants)
-        profile.error = self._error(recorded, profile.weights)
+        recorded = trials.begin()
+        self._roundings, self._reference = trials.roundings, trials.reference
+        errors = trials.errors_of(recorded)
+        profile.error = errors.total
+        profile.weights = sorted(errors.by_weight.items(), key=lambda row: -row[1])
         self._describe(recorded)
-        self._share_out(recorded, through_constants)
+        self._share_out(recorded)
         floor = Watched(self._store, graph, lambda op: op not in graph.floor)
-        self._run(floor, self._plan)
-        profile.floor = self._error(floor)
+        trials.run(floor, trials.plan)
+        least = trials.errors_of(floor)
+        profile.floor = least.total
         floor.values.clear()
-        for line in list(profile.line_shares())[:confirmations]:
-            self._error_with([line])
+        for line in list(profile.line_shares())[: self._confirmations]:
+            trials.with_lines([line])
         if profile.error >= min(
             LARGE_ERROR, max(_LARGE_OVER_A_LOW_FLOOR, _LOW_FLOOR * profile.floor)
         ):
             profile.remedy = self._remedy()
+        if profile.is_faithful and not profile.remedy and math.isfinite(profile.error):
+            profile.loss = self._focus_on_loss(errors, least)
+            profile.weight = None if profile.loss else self._focus_on_weight(errors, least)
         self._count_flips(recorded, floor)
         self._count_samples(recorded)
+        profile.runs, profile.in_float32 = trials.runs, trials.in_float32
         return profile
-
-    def _run(self, run: Watched, plan: Plan) -> None:
-        done = self._profile.runs
-        self._expected_runs = max(self._expected_runs, done + 1)
-        run.run(plan, lambda share: self._progress((done + share) / self._expected_runs))
-        self._profile.runs += 1
-
-    def _error(self, run: Watched, each: list[tuple[str, float]] | None = None) -> float:
-        """The relative L2 error of what the optimizer gets. `each` is given every weight's own."""
-        errors: dict[str, float] = defaultdict(float)
-        truths: dict[str, float] = defaultdict(float)
-        for name, ref in self._graph.tape.gradients:  # A large weight's comes in pieces.
-            self._store.make_room(ref.value.device, 8 * ref.value.size)
-            truth = self._reference.read(ref)
-            errors[name] = math.hypot(errors[name], distance(run.read(ref), truth))
-            truths[name] = math.hypot(truths[name], norm(truth))
-        total = math.hypot(*truths.values())
-        if not math.isfinite(total):
-            raise Abandoned("its gradients are not finite in float32 either")
-        if each is not None:
-            # Some gradients are zero but for noise, such as that of the bias of attention's keys.
-            each += [(name, errors[name] / it) for name, it in truths.items() if it > 1e-4 * total]
-            each.sort(key=lambda row: -row[1])
-        return math.hypot(*errors.values()) / total if total else float(any(errors.values()))
 
     def _describe(self, recorded: Recorded) -> None:
         graph, profile = self._graph, self._profile
-        profile.dtypes = sorted({_format_of(op) for op in graph.ops if op.rounds})
+        profile.dtypes = sorted({remedies.format_of(op) for op in graph.ops if op.rounds})
         gradients = graph.tape.gradients
         profile.is_zeroed = profile.error > 0 and not any(
             recorded.read(ref).any() for _, ref in gradients
@@ -119,22 +87,17 @@ class Analysis:
             what = f"what makes the live gradients differ by {recorded.mismatch:.0%} from the rerun"
             profile.unseen[what] = None
 
-    def _share_out(self, recorded: Recorded, plan: Plan) -> None:
+    def _share_out(self, recorded: Recorded) -> None:
         graph, profile, roundings = self._graph, self._profile, self._roundings
         errors, length, truth = errors_of(recorded, self._reference, graph)
         recorded.values.clear()
         weights: dict[Op, float] = {}
         raw_error = length / truth if truth else 0.0
         if _NEGLIGIBLE < raw_error < math.inf:
-            nudged = Nudged(self._reference, errors)
-            self._run(nudged, plan)
-            scale = nudged.step * length**2
-            weights = {
-                op: (it - self._reference.sums[op]) / scale for op, it in nudged.sums.items()
-            }
+            weights = self._shares_of(errors, length)
             profile.explained = sum(weights.values())
-        roundings.values.clear()
-        roundings.gradients.clear()
+            weights.update(self._shares_in_custom(weights, 1 - profile.explained))
+        self._errors = errors
         before = _by_place(weights)
         # An overflow is no small change. It takes whatever the small ones leave unexplained.
         overflows = [op for op in roundings.overflows if op not in graph.after_backward]
@@ -161,69 +124,96 @@ class Analysis:
             if math.isfinite(weight):
                 self._swings[op.place.line] += abs(weight) * (1 - added) / swing
 
-    def _error_with(self, lines: Collection[Line], *, with_products: bool = True) -> float:
-        floor = () if with_products else self._graph.floor
-        wide = frozenset(op for op in self._graph.ops if op.place.line in lines and op not in floor)
-        if wide not in self._trials:
-            run = Watched(self._store, self._graph, wide.__contains__)
-            self._run(run, self._plan)
-            self._trials[wide] = self._error(run)
-        if len(lines) == 1 and not any(op.place.line in lines for op in floor):
-            self._profile.in_float32[next(iter(lines))] = self._trials[wide]
-        return self._trials[wide]
+    def _shares_of(self, errors: dict[Value, Held], length: float) -> dict[Op, float]:
+        """Each operation's share of these gradients' errors, whose norm is `length`."""
+        nudged = Nudged(self._reference, errors)
+        self._trials.run(nudged, self._trials.plan_through_constants)
+        scale = nudged.step * length**2
+        return {op: (it - self._reference.sums[op]) / scale for op, it in nudged.sums.items()}
+
+    def _shares_in_custom(self, known: dict[Op, float], rest: float) -> dict[Op, float]:
+        """Nothing differentiates a custom backward, so its roundings share the rest by size."""
+        results = [seed.computed.value for seed in self._graph.seeds if seed.computed]
+        ops = [it for it in needed(self._graph.entries, results) if isinstance(it, Op)]
+        inside = (op for op in ops if not op.flows)
+        sizes = {op: min(self._roundings.sizes.get(op, 0), 1e3) ** 2 for op in inside}
+        total = sum(sizes.values())
+        if not (total and rest > 0):
+            return {}
+        return {op: known.get(op, 0) + rest * size / total for op, size in sizes.items()}
 
     def _remedy(self) -> Remedy | None:
-        """The fewest of the first lines that avoid most of the error, if up to four do."""
         profile, overflows = self._profile, self._roundings.overflows
-        goal = profile.error / _AVOIDED if math.isfinite(profile.error) else 1.0
-        may_blame_products = profile.error >= _LARGE_IN_A_PRODUCT
-        if profile.floor > goal and not (may_blame_products or overflows):
-            return None
-        overflowing = [op.place.line for op in overflows[:1]]
+        is_finite = math.isfinite(profile.error)
+        goal = profile.error / _AVOIDED if is_finite else 1.0
+        gain = next((gain for least, gain in _IN_A_PRODUCT if profile.error >= least), None)
         if profile.floor > goal and not overflows:
-            goal /= 2  # Where the floor is high, any change of rounding moves the error a lot.
+            if gain is None:
+                return None
+            # Where the floor is high, any change of rounding moves the error a lot.
+            goal = profile.error / gain if is_finite else goal
+        overflowing = [op.place.line for op in overflows[:1]]
 
         def left_by(lines: list[Line]) -> float:
             others = [line for line in lines if line not in overflowing]
-            products = not others or (may_blame_products and self._may_promote(others))
+            products = not others or (gain is not None and may_promote(self._graph, others))
             if profile.floor > goal and not products:
                 return math.inf
-            return self._error_with(lines, with_products=products)
+            return self._trials.with_lines(lines, with_products=products).total
 
-        lines: list[Line] = []
-        for suspect in list(dict.fromkeys([*overflowing, *self._likely_lines()]))[:_MAX_SUSPECTS]:
-            left = left_by([*lines, suspect])
-            if left < math.inf or not math.isfinite(profile.error):
-                lines.append(suspect)
-            if left > goal:
-                continue
-            for line in lines[:-1]:
-                if left_by(fewer := [it for it in lines if it != line]) <= goal:
-                    lines = fewer
-            if len(lines) > _MAX_REMEDY_LINES:
-                return None
-            self._credit(lines, left_by(lines))
-            return self._describe_remedy(lines, left_by(lines), self._graph.ops)
+        # Where the error is far from linear, a large estimate of either sign marks a suspect.
+        shares = profile.line_shares()
+        sizes = {it: max(shares.get(it, 0), self._swings[it]) for it in (*shares, *self._swings)}
+        suspects = [*overflowing, *remedies.with_neighbours(self._graph, sizes)]
+        if not (lines := remedies.fewest(suspects, left_by, goal, is_finite=is_finite)):
+            return None
+        self._credit(lines, left_by(lines))
+        return self._describe_remedy(lines, left_by(lines), self._graph.ops)
+
+    def _focus_on_loss(self, errors: Errors, floor: Errors) -> Focus | None:
+        """A loss near zero is easily far off, so its lines must harm the gradients too."""
+        goal = errors.loss / (2 * _AVOIDED)
+        if not (errors.loss >= _LARGE_IN_THE_LOSS and floor.loss <= goal):
+            return None
+        if errors.total**2 - floor.total**2 < LARGE_ERROR**2:
+            return None
+        entries = needed(self._graph.entries, self._graph.losses)
+        ops = [it for it in entries if isinstance(it, Op) and it not in self._graph.floor]
+        nearest = (op.place.line for op in reversed(ops) if self._roundings.sizes.get(op))
+        return self._focus("the loss", lambda it: it.loss, errors, list(nearest))
+
+    def _focus_on_weight(self, errors: Errors, floor: Errors) -> Focus | None:
+        """Adam gives each weight a step of the same size, however small its gradient is."""
+        sizes: dict[str | None, int] = defaultdict(int)
+        for value in self._errors:
+            sizes[value.name] += value.size
+        for name, error in self._profile.weights:
+            is_large = error >= max(_LARGE_IN_A_WEIGHT, _AVOIDED * errors.total)
+            is_avoidable = floor.by_weight[name] * 2 * _AVOIDED <= error
+            if is_large and is_avoidable and sizes[name] >= _MIN_WEIGHT:
+                own = {value: it for value, it in self._errors.items() if value.name == name}
+                if not (length := math.hypot(*(norm(it.get()) for it in own.values()))):
+                    return None
+                lines: dict[Line, float] = defaultdict(float)
+                for op, share in self._shares_of(own, length).items():
+                    lines[op.place.line] += abs(share) if math.isfinite(share) else 0
+                suspects = remedies.with_neighbours(self._graph, lines)
+                measure = lambda it: it.by_weight[name]  # noqa: B023, E731
+                return self._focus(f"the gradient of {name}", measure, errors, suspects)
         return None
 
-    def _likely_lines(self) -> list[Line]:
-        """The lines with large shares, and those next to the first, which may undo its gain."""
-        # Where the error is far from linear, a large estimate of either sign marks a suspect.
-        shares = self._profile.line_shares()
-        sizes = {it: max(shares.get(it, 0), self._swings[it]) for it in (*shares, *self._swings)}
-        ranked = sorted(sizes, key=lambda it: -sizes[it])
-        own = [op for op in self._graph.ops if op.place.line in ranked[:1]]
-        made = {ref.value for op in own for ref in op.results}
-        read = {ref.value for op in own for ref in op.operands}
-        neighbours = [
-            op.place.line
-            for op in self._graph.ops
-            if op.rounds
-            and not op.is_exact
-            and (any(it.value in made for it in op.operands) or op.results[0].value in read)
-        ]
-        large, small = ([it for it in ranked if sizes[it] >= least] for least in (0.1, 0.02))
-        return [*large, *neighbours, *small]
+    def _focus(
+        self, name: str, measure: Callable[[Errors], float], errors: Errors, suspects: list[Line]
+    ) -> Focus | None:
+        def left_by(lines: list[Line]) -> float:
+            return measure(self._trials.with_lines(lines, with_products=False))
+
+        error = measure(errors)
+        if not (
+            lines := remedies.fewest(suspects, left_by, error / (2 * _AVOIDED), is_finite=True)
+        ):
+            return None
+        return Focus(name, error, self._describe_remedy(lines, left_by(lines), self._graph.ops))
 
     def _credit(self, lines: list[Line], left: float) -> None:
         """Scales the estimated shares, so that these lines together have what was measured."""
@@ -238,41 +228,9 @@ class Analysis:
             whole, part = (1 - kept, theirs) if place.line in lines else (kept, rest)
             profile.shares[place] = whole * share / part if part > 0 else 0.0
 
-    def _may_promote(self, lines: list[Line]) -> bool:
-        """Whether most of the step's products keep their dtype with these lines in float32."""
-        floor = {op.whole or op for op in self._graph.floor}
-        work = {op: op.results[0].numel * max(op.operands[0].shape[-1:], default=1) for op in floor}
-        moved = sum(size for op, size in work.items() if op.place.line in lines)
-        return moved <= _FEW_PRODUCTS * sum(work.values())
-
     def _describe_remedy(self, lines: list[Line], left: float, ops: list[Op]) -> Remedy:
-        roundings, shares = self._roundings, self._profile.shares
-        ops = [op for op in ops if op.place.line in lines and op.rounds]
-        blamed = []
-        # Each of the lines is needed, so the origin is the overflow or else the first to run.
-        for line in dict.fromkeys(
-            op.place.line for op in (*roundings.overflows, *ops) if op in ops
-        ):
-            own = [op for op in ops if op.place.line == line]
-            overflow = next((op for op in roundings.overflows if op in own), None)
-            rank = lambda op: (shares.get(op.place, 0), roundings.sizes.get(op, 0))  # noqa: E731
-            blamed.append(overflow or max(own, key=rank))
-        first = blamed[0]
-        results = {ref.value for op in ops for ref in op.results}
-        cancelling = (
-            op.place.line
-            for op in self._graph.ops
-            if op in roundings.cancellations and any(it.value in results for it in op.operands)
-        )
-        return Remedy(
-            [op.place for op in blamed],
-            left,
-            first.name,
-            "optimizer" if first in self._graph.after_backward else "forward",
-            _format_of(first),
-            first in roundings.overflows,
-            next(cancelling, None),
-        )
+        ops = [op for op in ops if op.place.line in lines]
+        return remedies.describe(self._graph, self._roundings, self._profile.shares, ops, left)
 
     def _count_flips(self, recorded: Watched, floor: Watched) -> None:
         reference, found = self._reference, self._profile.flips
@@ -306,12 +264,12 @@ class Analysis:
         plan = self._graph.plan_for(op)
         ops = [task.op for task in plan.tasks if task.op and self._roundings.sizes.get(task.op)]
         nearest = list(dict.fromkeys(it.place.line for it in reversed(ops)))
-        nearest = [line for line in nearest if self._may_promote([line])][:_MAX_REMEDY_LINES]
+        nearest = [line for line in nearest if may_promote(self._graph, [line])][:MAX_LINES]
         trials = [[line] for line in nearest]
         trials += [nearest[:size][::-1] for size in range(2, len(nearest) + 1)]
         for lines in trials[:_MAX_LOCAL_TRIALS]:
             run = Watched(self._store, self._graph, lambda it: it.place.line in lines)  # noqa: B023
-            self._run(run, plan)
+            self._trials.run(run, plan)
             left = measure(op, run, self._reference)
             if left.total and left.share * 2 * _AVOIDED <= count.share:
                 return self._describe_remedy(lines, left.share, ops)
@@ -324,9 +282,3 @@ def _by_place(weights: dict[Op, float]) -> dict[Place, float]:
     for op, weight in weights.items():
         totals[op.place] += weight
     return defaultdict(float, {place: it for place, it in totals.items() if 0 < it < math.inf})
-
-
-def _format_of(op: Op) -> str:
-    op = op.whole or op
-    dtypes = (ref.value.dtype for ref in (*op.results, *op.operands))
-    return next((dtype_name(dtype) for dtype in dtypes if is_narrow(dtype)), "tf32")

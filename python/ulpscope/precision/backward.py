@@ -1,7 +1,7 @@
 """Records a call of `backward()`: where it starts, and the `.grad` tensors that it fills.
 
-A run differentiates the tape by itself. It cannot do that for a custom autograd function, whose
-backward is the script's Python, so the gradients that the live one returns are kept as leaves.
+A run differentiates the tape by itself. The backward of a custom autograd function is the script's
+Python, so its operations go on the tape too, with the live gradient that it is given as a leaf.
 """
 
 from __future__ import annotations
@@ -19,11 +19,13 @@ from torch.autograd.function import BackwardCFunction
 
 from ..core.torch_internals import is_forward_grad_enabled
 from ..observe.measure import unseen
+from ..observe.operations import OperationWatch
 from .calls import Call, is_plain, tensors_of
 from .store import Held, Store
-from .tape import Accumulation, Backward, Ref, Tape, Value, sample, sample_stride
+from .tape import Accumulation, Backward, Ref, Seed, Tape, Value, sample, sample_stride
 from .values import Values, real_view
 
+COMPILED = "the inside of compiled code"
 _SAMPLE = 256
 # Custom functions whose gradient is that of the operations in their forward.
 _TRANSPARENT = frozenset(
@@ -53,13 +55,18 @@ def is_in_transparent_function() -> bool:
 
 
 class BackwardRecorder:
-    def __init__(self, tape: Tape, values: Values, store: Store) -> None:
+    def __init__(
+        self, tape: Tape, values: Values, store: Store, inner: OperationWatch | None
+    ) -> None:
+        self._inner = inner
+        self.is_inside_custom = False
         self._tape = tape
         self._values = values
         self._store = store
         # By the number of an autograd node and the position of its output.
         self._outputs: dict[tuple[int, int], Ref] = {}
         self._views_of_custom: set[int] = set()
+        self._unrecorded: set[int] = set()  # nodes whose results the tape has only as leaves
         self._gradients: dict[Value, Ref] = {}  # by weight
         self._hooks: list[Any] = []
 
@@ -75,10 +82,10 @@ class BackwardRecorder:
             node: Any = view.grad_fn
             if node is None or any(view is source for source in sources):
                 continue
-            if not self.passes(sources[0]):
-                self._views_of_custom.add(node._sequence_nr())
-            else:
+            if self.passes(sources[0]) and self.read(sources[0]).flows:
                 self._outputs[node._sequence_nr(), view.output_nr] = self._values.read(view, True)
+            else:
+                self._views_of_custom.add(node._sequence_nr())
 
     def passes(self, tensor: Tensor) -> bool:
         """Whether a gradient for this tensor goes to whatever wrote its memory."""
@@ -87,9 +94,24 @@ class BackwardRecorder:
             return tensor.requires_grad
         return not _is_custom(node) and node._sequence_nr() not in self._views_of_custom
 
+    def read(self, tensor: Tensor) -> Ref:
+        """An operand of an operation that autograd follows."""
+        passes = self.passes(tensor)
+        ref = self._values.read(tensor, passes)
+        if passes and ref.value.data and not ref.flows and tensor.grad_fn is not None:
+            self._unrecorded.add(tensor.grad_fn._sequence_nr())
+        return ref
+
     def gradient_of(self, weight: Tensor) -> Ref | None:
         value = self._values.find(weight) if is_plain(weight) else None
         return self._gradients.get(value) if value else None
+
+    def gives_up_on(self, call: Call) -> bool:
+        """A custom backward that runs autograd again, as a checkpoint does, is not followed."""
+        if self.is_inside_custom and (torch.is_grad_enabled() or call.name in ("backward", "grad")):
+            self._leave_custom()
+            return True
+        return False
 
     def before(self, call: Call) -> Callable[[Any], None]:
         self.remove_hooks()
@@ -100,8 +122,11 @@ class BackwardRecorder:
         for end, seed in zip(ends, seeds, strict=True):
             if is_plain(end) and self.passes(end) and self._values.is_computed(end):
                 held = None if seed is None else self._snapshot(seed)
-                entry.seeds.append((self._values.read(end, True), held))
-        self._hook_custom_nodes(ends, entry)
+                is_loss = seed is None and end.numel() == 1
+                entry.seeds.append(Seed(self._values.read(end, True), held, is_loss=is_loss))
+            elif end.grad_fn is not None and self.passes(end):
+                self._unrecorded.add(end.grad_fn._sequence_nr())
+        self._hook_unrecorded_nodes(ends, entry)
         samples: dict[Value, Tensor] = {}
         before: dict[Value, Ref] = {}
         for value, (reference, _) in self._values.weights.items():
@@ -120,6 +145,7 @@ class BackwardRecorder:
         for hook, _ in self._hooks:
             hook.remove()
         self._hooks = []
+        self._leave_custom()
 
     def _after(
         self, entry: Backward, samples: dict[Value, Tensor], before: dict[Value, Ref]
@@ -136,23 +162,45 @@ class BackwardRecorder:
                 )
         self._tape.entries.append(entry)
 
-    def _hook_custom_nodes(self, ends: list[Tensor], entry: Backward) -> None:
-        waiting: list[Any] = [end.grad_fn for end in ends]
-        seen = set()
+    def _hook_unrecorded_nodes(self, ends: list[Tensor], entry: Backward) -> None:
+        """Hooks the nodes that send a gradient to the tape from outside it."""
+        waiting: list[tuple[Any, bool]] = [(end.grad_fn, False) for end in ends]
+        seen, hooked = set(), set()
         while waiting:
-            node = waiting.pop()
-            if node is None or node in seen:
+            node, is_outside = waiting.pop()
+            if node is None or (node, is_outside) in seen or hasattr(node, "variable"):
                 continue
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            if _is_custom(node):
-                name = type(node).__name__.removesuffix("Backward")
-                is_compiled = name == "CompiledFunction"
-                what = "the inside of compiled code" if is_compiled else f"the backward of {name}"
+            seen.add((node, is_outside))
+            is_outside |= _is_custom(node) or node._sequence_nr() in self._unrecorded
+            edges = node.next_functions
+            receivers = [self._receiver(*edge) if is_outside else None for edge in edges]
+            pairs = zip(edges, receivers, strict=True)
+            waiting += [(earlier, is_outside and ref is None) for (earlier, _), ref in pairs]
+            if not is_outside or node in hooked:
+                continue
+            hooked.add(node)
+            name = type(node).__name__.removesuffix("Backward")
+            if name == "CompiledFunction":
+                self._tape.unseen.setdefault(COMPILED, None)
+            elif _is_custom(node):
+                what = f"the error of the gradient that goes into the backward of {name}"
                 self._tape.unseen.setdefault(what, None)
-                receivers = [self._receiver(*edge) for edge in node.next_functions]
+                self._hooks.append((node.register_prehook(self._enter_custom), None))
+            elif not self._tape.unseen:
+                self._tape.unseen["code that torch ran by itself, such as TorchScript"] = None
+            if _is_custom(node) or any(receivers):
                 hook = node.register_hook(functools.partial(self._add_seeds, entry, receivers))
                 self._hooks.append((hook, None))
+
+    def _enter_custom(self, _gradients: Any) -> None:
+        if self._inner:
+            self.is_inside_custom = True
+            self._inner.start()
+
+    def _leave_custom(self) -> None:
+        self.is_inside_custom = False
+        if self._inner:
+            self._inner.stop()
 
     def _receiver(self, node: Any, position: int) -> Ref | None:
         if node is None:
@@ -163,10 +211,16 @@ class BackwardRecorder:
 
     def _add_seeds(self, entry: Backward, receivers: list[Ref | None], sent: Any, _: Any) -> None:
         # This runs inside the script's backward. A lost seed shows as a step that does not repeat.
+        was_followed = self.is_inside_custom
+        self._leave_custom()
         with contextlib.suppress(Exception), unseen():
             for ref, gradient in zip(receivers, sent, strict=True):
                 if ref and ref.value.is_active and gradient is not None and is_plain(gradient):
-                    entry.seeds.append((ref, self._snapshot(gradient)))
+                    seed = Seed(ref, self._snapshot(gradient))
+                    if was_followed and self._values.is_computed(gradient):
+                        computed = self._values.read(gradient, False)
+                        seed.computed = computed if computed.shape == ref.shape else None
+                    entry.seeds.append(seed)
 
     def _snapshot(self, gradient: Tensor) -> Held:
         return self._store.snapshot(real_view(gradient).detach().contiguous().view(-1))

@@ -39,11 +39,14 @@ class Watched(Run):
         self.graph = graph
         self.decisions: dict[Op, Tensor] = {}
         self.rows: dict[Op, Tensor] = {}
+        self.loss = 0.0  # the sum over all micro-batches
 
     def computed(self, op: Op, operands: list[Tensor], results: list[Tensor]) -> None:
         result = results[-1]
         if op in self.graph.after_backward or not result.numel():
             return
+        if op.results[-1].value in self.graph.losses:
+            self.loss += float(result.sum())
         if op.decisions and len(self.decisions) < _MAX_WATCHED:
             self.decisions[op] = _choices(op, result)
         elif op.rounds and len(self.rows) < _MAX_WATCHED and self._is_data(op, result):

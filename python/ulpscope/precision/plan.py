@@ -33,6 +33,8 @@ class Graph:
         self.backwards = [entry for entry in self.entries if isinstance(entry, Backward)]
         # The gradient of each weight, as the last backward left it.
         self.raw = {it.weight.value: it for entry in self.backwards for it in entry.accumulations}
+        self.seeds = [seed for entry in self.backwards for seed in entry.seeds]
+        self.losses = {it.receiver.value for it in self.seeds if it.is_loss}
         self.floor: set[Op] = set()  # products that involve weights, which the dtype was chosen for
         self.after_backward: set[Op] = set()
         self.from_weights: set[Value] = set()
@@ -79,7 +81,7 @@ class Graph:
     def _reverse(
         self, earlier: list[Op | Backward], entry: Backward, through_constants: bool
     ) -> list[Task]:
-        reached = {ref.value for ref, _ in entry.seeds}
+        reached = {seed.receiver.value for seed in entry.seeds}
         tasks = [Task(None, entry)]
         for op in reversed(earlier):
             if not isinstance(op, Op) or reached.isdisjoint(ref.value for ref in op.results):
@@ -107,7 +109,8 @@ def needed(entries: list[Op | Backward], targets: Iterable[Value]) -> list[Op | 
         else:
             if wanted.isdisjoint(it.after.value for it in entry.accumulations):
                 continue
-            wanted.update(ref.value for ref, _ in entry.seeds)
+            wanted.update(seed.receiver.value for seed in entry.seeds)
+            wanted.update(seed.computed.value for seed in entry.seeds if seed.computed)
             wanted.update(it.before.value for it in entry.accumulations if it.before)
         kept.append(entry)
     return kept[::-1]
@@ -120,6 +123,8 @@ def _with_frees(tasks: list[Task], kept: list[Value]) -> Plan:
             refs = task.op.operands if task.backward else task.op.operands + task.op.results
         elif task.backward and task.ends:
             refs = [it.before for it in task.backward.accumulations if it.before]
+        elif task.backward:
+            refs = [seed.computed for seed in task.backward.seeds if seed.computed]
         else:
             continue
         last.update((ref.value, index) for ref in refs)

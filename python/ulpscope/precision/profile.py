@@ -56,6 +56,18 @@ class LocalError:
 
 
 @dataclass
+class Focus:
+    """A figure that is far off although the whole gradient has no remedy, and what restores it."""
+
+    name: str
+    error: float
+    remedy: Remedy
+
+    def to_json(self) -> Json:
+        return {"name": self.name, "error": _short(self.error), "remedy": self.remedy.to_json()}
+
+
+@dataclass
 class Profile:
     error: float = 0.0
     floor: float = 0.0
@@ -66,6 +78,8 @@ class Profile:
     # The share of the squared error that the first-order estimates add up to, before scaling.
     explained: float | None = None
     remedy: Remedy | None = None  # only where the error is large and these lines avoid most of it
+    loss: Focus | None = None  # only where the loss itself is far off
+    weight: Focus | None = None  # only where one weight's gradient is far worse than the whole
     weights: list[tuple[str, float]] = field(default_factory=list)  # each one's own error
     without_gradient: list[str] = field(default_factory=list)
     is_zeroed: bool = False  # the optimizer gets only zeros, where in float32 it would not
@@ -113,6 +127,7 @@ class Profile:
             "sites": [{**_place(it), "share": _short(s)} for it, s in sites if s >= _LEAST_SHARE],
             "rough": self.is_rough,
             "remedy": self.remedy and self.remedy.to_json(),
+            "focus": [it.to_json() for it in (self.loss, self.weight) if it],
             "weights": [{"name": n, "error": _short(e)} for n, e in self.weights[:_MAX_LISTED]],
             "withoutGradient": self.without_gradient[:_MAX_LISTED],
             "flips": [it.to_json() for it in self.flips[:_MAX_LISTED]],

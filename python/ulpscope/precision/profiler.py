@@ -9,32 +9,44 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from ..core import clock, frameworks
 from ..core.console import say
 from ..core.frameworks import Framework
-from ..core.patching import Call, patch
+from ..core.patching import Call as Original
+from ..core.patching import patch
 from ..core.torch_internals import FUNCTION_MODES, MODULES, VIEWS
 from ..link.profiles import ProfileRequests
 from ..observe.measure import unseen
-from ..observe.operations import Finisher, OperationWatch
+from ..observe.operations import Finisher
 from ..observe.optimizers import parameters_of
 from ..step.context import Context
 from ..step.guard import Guard
 from ..step.listener import Listener
 from ..step.operations import Operations
 from ..step.step import Step, Update
-from .calls import is_plain
+from .averages import Averages
+from .backward import COMPILED
+from .calls import QUERIES, Call, is_plain
 from .casts import Casts
+from .frozen import Frozen
+from .lapse import Lapse
 from .names import Namers, named_weights
 from .profile import Json, Profile
+from .reach import Reach
+from .recorder import Recorder
 from .recording import Recording, reason_for
+from .round_trips import RoundTrips
 from .schedule import Schedule
+from .setup import Setup
 from .store import Abandoned
+from .uninitialized import Uninitialized
 from .verdicts import Verdicts
+from .watch import UncompiledWatch, can_step_aside
 
 _PART = "the precision profiler"
+_FROZEN = "the check of frozen weights"
 _PROGRESS_SECONDS = 0.5
 _RECORDING_SHARE = 0.5  # of the time that an automatic profile may take
 _ALL_RECORDED = 32  # automatic profiles
@@ -61,7 +73,15 @@ class Profiler(Listener):
         self.is_active = 0 in self.steps_asked_for
         self._guard = guard
         self._operations = operations
-        self._watch = OperationWatch(self._operation)
+        self._watch = UncompiledWatch(self._operation, self._skipped_compiled)
+        self._in_backward = UncompiledWatch(self._operation_in_backward, self._skipped_compiled)
+        uninitialized, self._round_trips = Uninitialized(context), RoundTrips(context)
+        self._setup = Setup(context, guard, uninitialized)
+        self.averages = Averages(context, operations)
+        # The other checks of lasting tensors, which `wiring.py` lists before this one.
+        self.checks = [self._setup, uninitialized, self._round_trips, self.averages]
+        self._reach, self._frozen = Reach(context.models), Frozen(context.models)
+        self._lapses: list[Lapse] = []
         self._casts = Casts()
         self._namers = Namers()
         self._verdicts = Verdicts(context.findings)
@@ -85,9 +105,15 @@ class Profiler(Listener):
         if reason := self._obstacle(is_asked_for):
             self._report_failure(step, reason, is_asked_for)
             return
-        label = self.context.models.label
-        self._recording = Recording(label, self._casts, self._caught, is_asked_for=is_asked_for)
-        self._profile, self._has_run, self._seconds = None, False, 0.0
+        models = self.context.models
+        self._profile, self._has_run, self._seconds, self._lapses = None, False, 0.0, []
+        self._recording = Recording(
+            models.label, self._caught, is_asked_for=is_asked_for, inner=self._in_backward
+        )
+        with self._timed(), unseen():
+            weights = (it for _, it in models.tensors() if isinstance(it, Parameter))
+            self._recording.begin_with(self._setup.unchanged(weights), self._casts)
+            self._frozen.begin()
         self._limit = self.schedule.seconds_allowed
         self.is_active = True
         self._operations.whole_step = self._watch, self._recording.note_unseen
@@ -124,7 +150,9 @@ class Profiler(Listener):
             with self._timed():
                 weights = named_weights(self.context.models, self._optimizers(update))
                 self._profile = recording.profile(
-                    weights, lambda it: self._tick(number, started, it)
+                    weights,
+                    lambda done: self._tick(number, started, done),
+                    lambda recorder: self._examine(recorder, update),
                 )
         except _Cancelled:
             self.context.log.emit("profiling", step=number, state="cancelled")
@@ -147,6 +175,7 @@ class Profiler(Listener):
                 changes = recording.changes(
                     self._namers.now(context.models, self._optimizers(update))
                 )
+                frozen, lapses = self._frozen.end(context.optimizers.built())
         finally:
             self._end()
         number, is_float32 = update.step.number, bool(profile and not profile.dtypes)
@@ -156,12 +185,15 @@ class Profiler(Listener):
             event["state"] = [it.to_json() for it in (changes or [])[:_MAX_CHANGES]]
             if changes is None:
                 event["unseen"].append({"what": "how lasting tensors changed"})
+            event["frozen"] = frozen
             event["seconds"] = round(self._seconds, 3)
             context.log.emit("profile", step=number, asked=recording.is_asked_for, **event)
         if not recording.is_asked_for:
             self.schedule.spent(self._seconds, is_float32=not has_news)
         if update.is_sound and update.vitals.gradients_finite:
-            self.schedule.follow_up(self._verdicts.judge(number, profile, changes or []))
+            self.schedule.follow_up(
+                self._verdicts.judge(update, profile, changes or [], self._lapses + lapses)
+            )
 
     def save_begins(self) -> None:
         if self._recording and not self._recording.is_asked_for and not self._has_run:
@@ -174,6 +206,11 @@ class Profiler(Listener):
         self._end()
         for step in sorted(self.steps_asked_for)[:1]:
             self._report_failure(step, "the run had no such step", is_asked_for=True)
+
+    def _examine(self, recorder: Recorder, update: Update) -> None:
+        self._lapses = self._reach.lapses(
+            recorder, update.optimizer, self.context.optimizers.built()
+        )
 
     def _has_room_for(self, step: int) -> bool:
         """Profiles are never thinned, so a long run records one each time its length doubles."""
@@ -196,20 +233,34 @@ class Profiler(Listener):
             is_sharded = any(frameworks.ask(Framework.is_sharded, layer) for layer in layers)
             if is_sharded or not all(map(is_plain, weights)):
                 return "its weights are sharded, or of a tensor subclass"
-        if _has_compiled() and not is_asked_for:
+        if not (can_step_aside() or is_asked_for) and _has_compiled():
             return "the script uses torch.compile, which recording could make compile again"
         return None
 
+    def _skipped_compiled(self) -> None:
+        if self._recording:
+            self._recording.note_unseen(COMPILED)
+
     def _operation(self, name: str, args: tuple[Any, ...], kwargs: Any) -> Finisher | None:
-        recording = self._recording
-        if recording is None or (self._guard.is_busy and name != "backward"):
+        if self._guard.is_busy and name != "backward":
+            return None
+        return self._record(Call(self._watch.function, name, args, kwargs))
+
+    def _operation_in_backward(self, name: str, args: Any, kwargs: Any) -> Finisher | None:
+        return self._record(Call(self._in_backward.function, name, args, kwargs))
+
+    def _record(self, call: Call) -> Finisher | None:
+        if (recording := self._recording) is None:
             return None
         if self._seconds > self._limit * _RECORDING_SHARE and not recording.is_asked_for:
             recording.close("recording it took too long")
             self._watch.stop()
             return None
         started = clock.timer()
-        finish = recording.operation(self._watch.function, name, args, kwargs)
+        finish = recording.operation(call)
+        if call.raw_name not in QUERIES:
+            with unseen():
+                self.context.gaps.attempt(_FROZEN, self._frozen.operation, call)
         self._seconds += clock.timer() - started
         if finish is None:
             return None
@@ -242,6 +293,7 @@ class Profiler(Listener):
 
     def _end(self) -> None:
         self._watch.stop()
+        self._frozen.cancel()
         if self._recording:
             self._recording.close()
         self._recording = self._profile = self._operations.whole_step = None
@@ -264,13 +316,15 @@ class Profiler(Listener):
         self._reasons.add(reason)
         self.context.log.emit("profiling", step=step, state="failed", message=message)
 
-    def _cast(self, original: Call, model: Module, *args: Any, **kwargs: Any) -> Any:
+    def _cast(self, original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
         if not self._guard.is_open:
             return original(model, *args, **kwargs)
         attempt = self.context.gaps.attempt
-        after = attempt(_PART, self._casts.before, model)
+        afters = [
+            attempt(_PART, it, model) for it in (self._casts.before, self._round_trips.before_cast)
+        ]
         result = original(model, *args, **kwargs)
-        if after:
+        for after in filter(None, afters):
             attempt(_PART, after)
         return result
 
@@ -286,6 +340,8 @@ class ProfileTrigger(Listener):
 
     def after_update(self, update: Update) -> None:
         context, profiler = self.context, self._profiler
+        if update.step.is_audited or profiler.averages.shadows:
+            context.gaps.attempt(Averages.part, profiler.averages.step_ended, update.step)
         step = context.optimizers.steps_finished
         if profiler.is_active or step < context.optimizers.steps_done:
             return

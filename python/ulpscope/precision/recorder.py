@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..core.torch_internals import version_of
-from ..observe.operations import CASTS
+from ..observe.operations import CASTS, OperationWatch
 from . import calls
 from .backward import BackwardRecorder, is_in_transparent_function
 from .calls import Call, Finisher, is_plain, tensors_of, updates_operands
@@ -32,19 +32,23 @@ _FINITENESS = frozenset({"isnan", "isinf", "isfinite", "isposinf", "isneginf"})
 
 
 class Recorder:
-    def __init__(self, store: Store, places: Places, max_operations: int) -> None:
+    def __init__(
+        self, store: Store, places: Places, max_operations: int, inner: OperationWatch | None = None
+    ) -> None:
+        """`inner` is the mode to switch on inside the backward of a custom function."""
         self.tape = Tape()
         self._store = store
         self._places = places
         self._max_operations = max_operations
-        self._values = Values(store)
-        self._backward = BackwardRecorder(self.tape, self._values, store)
+        self.values = Values(store)
+        self._backward = BackwardRecorder(self.tape, self.values, store, inner)
+        self.detached_at: dict[Value, Place] = {}
 
     def rounded_earlier(self, buffer: Tensor, original: Original, place: Place) -> None:
         """Puts the cast that rounded a buffer on the tape, as if it were part of this step."""
         flat = original.values.to(buffer.device).flatten()
         source = Value(len(flat), flat.dtype, flat.device, data=self._store.snapshot(flat))
-        result = self._values.made(buffer, is_active=False)
+        result = self.values.made(buffer, is_active=False)
         operand = Ref(source, result.shape, result.stride, 0)
         is_bfloat16 = torch.equal(flat.bfloat16().to(buffer.dtype), buffer.flatten())
         args = (Slot(0), torch.bfloat16 if is_bfloat16 else torch.float16)
@@ -54,6 +58,8 @@ class Recorder:
 
     def before(self, call: Call) -> Finisher | None:
         """Hears of a call, and returns what to call with its result."""
+        if self._backward.gives_up_on(call):
+            return None
         if call.raw_name == "backward":
             return self._backward.before(call)
         if call.function is torch.autograd.grad:
@@ -66,13 +72,15 @@ class Recorder:
     def finish(self, weights: Iterable[tuple[str, Tensor]]) -> Tape:
         """Ends the tape with the gradients that the optimizers are about to use."""
         self.close()
-        self._values.check_weights()
+        self.values.check_weights()
         for name, weight in weights:
             gradient = weight.grad
+            if is_plain(weight) and (value := self.values.find(weight)):
+                value.name = name
             if gradient is None:
                 self.tape.without_gradient += [name] if weight.requires_grad else []
-            elif is_plain(gradient) and self._values.is_computed(gradient):
-                self.tape.gradients.append(Gradient(name, self._values.read(gradient, False)))
+            elif is_plain(gradient) and self.values.is_computed(gradient):
+                self.tape.gradients.append(Gradient(name, self.values.read(gradient, False)))
             elif ref := self._backward.gradient_of(weight):
                 self.tape.gradients.append(Gradient(name, ref))
                 self.tape.unseen.setdefault("what changed the gradients after backward", None)
@@ -91,17 +99,17 @@ class Recorder:
             return None
         operands = None
         if target is not None:
-            self._values.will_write(target)
-            is_needed = any(map(self._values.is_computed, tensors)) or self._has_graph(tensors)
+            self.values.will_write(target)
+            is_needed = any(map(self.values.is_computed, tensors)) or self._has_graph(tensors)
             if not is_needed or call.name in ("set", "resize", "resize_as"):
-                self._values.forget(target)
+                self.values.forget(target)
                 return None
             operands = self._read(tensors)
-            self._values.will_write(target)  # It may have become a leaf only now.
+            self.values.will_write(target)  # It may have become a leaf only now.
         elif updates_operands(call.name, call.kwargs):
             operands = self._read(tensors)
             if call.kwargs.get("max_norm") is not None:
-                self._values.will_write(tensors[1])
+                self.values.will_write(tensors[1])
         elif tensors and not self._may_be_needed(call, tensors):
             return None
         device = torch.device(
@@ -130,12 +138,14 @@ class Recorder:
             changed = [tensor for tensor, version in pairs if version_of(tensor) != version]
             if changed and operands is None:  # To run it again could write to a live weight.
                 for tensor in changed:
-                    self._values.forget(tensor)
+                    self.values.forget(tensor)
                 self.note_unseen(f"the inside of {call.name}")
                 return
             storages = [tensor.untyped_storage() for tensor in tensors]
             if any(it.untyped_storage() is other for it in results for other in storages):
                 self._backward.viewed(tensors, results)
+                if call.name == "detach" and (value := self.values.find(results[0])):
+                    self.detached_at[value] = self._places.here()
                 return
         draws = call.kwargs.get("generator") or not torch.equal(state, calls.random_state(device))
         is_layer = any(word in call.name for word in _RANDOM_LAYERS) or results[0].requires_grad
@@ -143,11 +153,11 @@ class Recorder:
         if (is_layer or not draws) and self._is_needed(call, tensors, results):
             has_graph = any(it.requires_grad for it in results) or not torch.is_grad_enabled()
             if operands is None and not has_graph:
-                operands = [self._values.read(tensor, False) for tensor in tensors]
+                operands = [self.values.read(tensor, False) for tensor in tensors]
             op = self._operation(call, tensors, operands)
         if op is None:
             if target is not None:
-                self._values.forget(target)
+                self.values.forget(target)
             return
         op.random_state = state if draws else None
         self._add(op, tensors, results, target)
@@ -158,10 +168,10 @@ class Recorder:
             return True
         if any(is_narrow(it.dtype) for it in tensors) or self._has_graph(tensors):
             return True
-        return any(map(self._values.is_computed, tensors))
+        return any(map(self.values.is_computed, tensors))
 
     def _is_needed(self, call: Call, tensors: list[Tensor], results: list[Tensor]) -> bool:
-        if self._has_graph(tensors) or any(map(self._values.is_computed, tensors)):
+        if self._has_graph(tensors) or any(map(self.values.is_computed, tensors)):
             return True
         if call.name in _SELECTIONS:
             return False
@@ -172,7 +182,7 @@ class Recorder:
         try:
             args, kwargs = calls.template_of((call.args, call.kwargs), [])
         except TypeError:
-            if any(map(self._values.is_computed, tensors)):
+            if any(map(self.values.is_computed, tensors)):
                 self.note_unseen(f"the inside of {call.name}")
             return None
         if len(self.tape.entries) >= self._max_operations:
@@ -186,7 +196,7 @@ class Recorder:
         if target is None:
             has_graph = op.flows and (results[0].requires_grad or not torch.is_grad_enabled())
             op.results = [
-                self._values.made(it, is_active=has_graph and _is_inexact(it)) for it in results
+                self.values.made(it, is_active=has_graph and _is_inexact(it)) for it in results
             ]
             if not any(ref.value.is_active for ref in op.results):
                 op.operands = [ref._replace(flows=False) for ref in op.operands]
@@ -196,7 +206,7 @@ class Recorder:
                 op.written = next(index for index, it in enumerate(tensors) if it is target)
             old = op.operands[op.written].value
             is_active = (op.flows and _is_inexact(target)) or old.is_active
-            op.results = [self._values.overwritten(target, old, is_active=is_active)]
+            op.results = [self.values.overwritten(target, old, is_active=is_active)]
         kind = op.device.type
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             op.autocast = torch.get_autocast_dtype(kind)
@@ -204,6 +214,7 @@ class Recorder:
         op.is_product = calls.is_product(op.name)
         op.uses_tf32 = op.is_product and calls.uses_tf32(op.name, op.device)
         op.rounds = op.uses_tf32 or any(map(is_narrow, dtypes))
+        op.is_in_floor = op.is_product and op.rounds and self._backward.is_inside_custom
         if any(dtype.is_floating_point and dtype.itemsize == 1 for dtype in dtypes):
             op.is_fixed = True
             self.note_unseen("the rounding to 8 bits, which the float32 step has too")
@@ -231,21 +242,21 @@ class Recorder:
     def _read(self, tensors: list[Tensor]) -> list[Ref]:
         if not torch.is_grad_enabled():
             flows = is_in_transparent_function()
-            return [self._values.read(tensor, flows) for tensor in tensors]
-        return [self._values.read(tensor, self._backward.passes(tensor)) for tensor in tensors]
+            return [self.values.read(tensor, flows) for tensor in tensors]
+        return [self._backward.read(tensor) for tensor in tensors]
 
     def _unrecorded(self, call: Call, tensors: list[Tensor], is_foreign: bool) -> Finisher | None:
         """A collective or a custom operator may write any operand, without raising its version."""
         plain = list(filter(is_plain, tensors))
-        is_known = any(map(self._values.is_computed, plain))
+        is_known = any(map(self.values.is_computed, plain))
         is_collective = "distributed" in (getattr(call.function, "__module__", None) or "")
         schema = getattr(call.function, "_schema", None)
         may_write = (
             is_collective or calls.writes_lists(call) or getattr(schema, "is_mutable", False)
         )
         for tensor in plain if may_write else filter(is_plain, tensors_of(call.target)):
-            self._values.will_write(tensor)
-            self._values.forget(tensor)
+            self.values.will_write(tensor)
+            self.values.forget(tensor)
 
         def finish(result: Any) -> None:
             if may_write or tensors_of(result):

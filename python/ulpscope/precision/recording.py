@@ -14,8 +14,9 @@ from ..core.gaps import describe, is_out_of_memory
 from ..core.torch_internals import is_in_transform
 from ..observe.measure import unseen
 from ..observe.memory import usage
+from ..observe.operations import OperationWatch
 from . import calls
-from .analysis import Analysis, Progress
+from .analysis import Analysis
 from .calls import Call, Finisher
 from .casts import Casts
 from .places import Labeller, Places
@@ -23,7 +24,8 @@ from .profile import Profile
 from .recorder import Recorder
 from .state import Change, Namer, Shadows
 from .store import Abandoned, Store
-from .tape import Op, Place
+from .tape import Op, Place, Value
+from .trials import Progress
 
 _BYTES_PER_OPERATION = 2000  # of Python objects, on the tape and in a plan
 _TAPE_SHARE = 0.015  # of the host's peak memory
@@ -36,39 +38,42 @@ class Recording:
     def __init__(
         self,
         label: Labeller,
-        casts: Casts,
         on_error: Callable[[Exception], None],
         *,
         is_asked_for: bool,
+        inner: OperationWatch | None = None,
     ) -> None:
-        """`on_error` hears of each exception that is caught, and may raise it again."""
+        """`on_error` hears of each exception that is caught, and may raise it again.
+
+        `inner` is the mode to switch on inside the backward of a custom function.
+        """
         self._on_error = on_error
+        self._label = label
         self.is_asked_for = is_asked_for
         self._store = Store()
         places = Places(label)
         host = usage(torch.device("cpu"))
         fitting = int(host.peak * _TAPE_SHARE / _BYTES_PER_OPERATION) if host else 0
         limit = max(fitting, _MIN_OPERATIONS) * (100 if is_asked_for else 1)
-        self._recorder: Recorder | None = Recorder(self._store, places, limit)
+        self._recorder: Recorder | None = Recorder(self._store, places, limit, inner)
         self._shadows: Shadows | None = Shadows(places)
         self._failure = "it has been profiled already"
-        with unseen():
-            for layer, buffer, original in casts.rounded():
-                frame = label(layer)
-                place = (
-                    Place(original.line, frame.model, frame.module)
-                    if frame
-                    else Place(original.line)
-                )
-                self._recorder.rounded_earlier(buffer, original, place)
 
-    def operation(
-        self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Finisher | None:
+    def begin_with(self, setup: tuple[list[Op], dict[Any, list[Value]]], casts: Casts) -> None:
+        """Puts the roundings from before the step in front of the tape."""
+        assert self._recorder
+        operations, results = setup
+        self._recorder.tape.entries += operations
+        self._recorder.values.adopt(results)
+        for layer, buffer, original in casts.rounded():
+            frame = self._label(layer)
+            place = Place(original.line, *((frame.model, frame.module) if frame else ()))
+            self._recorder.rounded_earlier(buffer, original, place)
+
+    def operation(self, call: Call) -> Finisher | None:
         """Hears of a torch function that is about to run, and returns what to give its result."""
-        if name in calls.QUERIES or is_in_transform():
+        if call.raw_name in calls.QUERIES or is_in_transform():
             return None
-        call = Call(function, name, args, kwargs)
         with unseen():
             on_tape = self._recorder and self._on_tape(self._recorder.before, call)
             on_shadows = self._shadows and self._on_shadows(self._shadows.before, call)
@@ -86,7 +91,12 @@ class Recording:
         if self._recorder:
             self._recorder.note_unseen(what)
 
-    def profile(self, weights: Iterable[tuple[str, Tensor]], progress: Progress) -> Profile:
+    def profile(
+        self,
+        weights: Iterable[tuple[str, Tensor]],
+        progress: Progress,
+        examine: Callable[[Recorder], None] = lambda _: None,
+    ) -> Profile:
         """Ends the tape and runs it. Call this before the optimizer changes the weights."""
         recorder, self._recorder = self._recorder, None
         try:
@@ -94,11 +104,12 @@ class Recording:
                 raise Abandoned(self._failure)
             with unseen():
                 tape = recorder.finish(weights)
+                examine(recorder)
                 with _undisturbed([entry for entry in tape.entries if isinstance(entry, Op)]):
-                    analysis = Analysis(tape, self._store, progress)
-                    return analysis.profile(confirmations=3 if self.is_asked_for else 0)
+                    confirmations = 3 if self.is_asked_for else 0
+                    return Analysis(tape, self._store, progress, confirmations).profile()
         finally:
-            recorder = tape = analysis = None  # type: ignore[assignment]
+            recorder = tape = None  # type: ignore[assignment]
             self._store.close()
 
     def changes(self, name_of: Namer) -> list[Change] | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import execute
 from .plan import Plan, Task
 from .store import Abandoned, Held, NoRoom, Store
-from .tape import Accumulation, Backward, Op, Ref, Value, is_narrow
+from .tape import Accumulation, Backward, Op, Ref, Seed, Value, is_narrow
 
 
 class Run:
@@ -53,6 +53,9 @@ class Run:
 
     def computed(self, op: Op, operands: list[Tensor], results: list[Tensor]) -> None:
         """Hears of an operation that has run."""
+
+    def seeding(self, seed: Seed) -> None:
+        """Hears of a gradient that a backward is about to start from."""
 
     def arrived(self, op: Op, gradients: list[Tensor | None]) -> None:
         """Hears of the gradients of an operation's results."""
@@ -108,10 +111,16 @@ class Run:
         return flat
 
     def _seed(self, entry: Backward) -> None:
-        for ref, held in entry.seeds:
+        for seed in entry.seeds:
+            ref = seed.receiver
             self.store.make_room(ref.value.device, 12 * ref.value.size)
-            seed = held.get() if held else torch.ones(ref.shape, device=ref.value.device)
-            self._add(ref, seed.view(ref.shape))
+            self.seeding(seed)
+            if seed.computed:
+                self._add(ref, self.read(seed.computed))
+            elif seed.live:
+                self._add(ref, seed.live.get().view(ref.shape))
+            else:
+                self._add(ref, torch.ones(ref.shape, device=ref.value.device))
 
     def _backward(self, op: Op, task: Task) -> None:
         self.store.make_room(op.device, self._bytes_for(op, task.wanted))

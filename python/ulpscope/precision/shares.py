@@ -21,14 +21,15 @@ from .local import Watched
 from .plan import Graph, Task
 from .run import Run
 from .store import Held, Store
-from .sums import difference, dot, norm
-from .tape import Accumulation, Backward, Op, Ref, Value, every
+from .sums import difference, distance, dot, norm
+from .tape import Accumulation, Backward, Op, Ref, Seed, Value, every
 
 _NUDGE = (
     1e-3  # of a weight's norm, at most: small enough to be linear, and far above float32's noise
 )
 _LEAST_WEIGHT = 2e-3  # stands for the size of weights that start at zero
 _OTHER_DRAWS = 0.2  # a difference this large between two dtypes is another dropout mask
+_SAME_GRADIENT = 0.01
 _CANCELLING = 16.0
 _SUMS = ("add", "sub", "rsub")
 
@@ -80,6 +81,12 @@ class Recorded(Watched):
         size = self.roundings.sizes.get(op, 0.0)
         op.is_fixed = op.random_state is not None and _OTHER_DRAWS < size < math.inf
         op.is_exact = not size and op.name in execute.MOVES
+
+    def seeding(self, seed: Seed) -> None:
+        if seed.computed and seed.live:
+            live = seed.live.get().view(seed.receiver.shape)
+            if not distance(self.read(seed.computed), live) <= _SAME_GRADIENT * norm(live):
+                seed.computed = None
 
     def differentiated(
         self,
@@ -161,7 +168,7 @@ class Nudged(_Projecting):
 
     def __init__(self, reference: Reference, errors: dict[Value, Held]) -> None:
         super().__init__(reference.store, reference.graph, reference._roundings)
-        self._constants, reference.constants = reference.constants, {}
+        self._constants = reference.constants
         self._errors = errors
         self.step = math.inf
         for value, held in errors.items():

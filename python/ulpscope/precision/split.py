@@ -20,7 +20,7 @@ from .calls import tensors_of
 from .pieces import Pieces, as_operand, fresh, narrowed, outer_axis
 from .plan import Graph
 from .split_products import Products
-from .tape import Accumulation, Backward, Gradient, Op, Ref, Slot, Tape, is_narrow, substitute
+from .tape import Accumulation, Backward, Gradient, Op, Ref, Seed, Slot, Tape, is_narrow, substitute
 
 _ELEMENTWISE = frozenset(
     {
@@ -80,7 +80,9 @@ class _Splitter:
         }
         for it in (it for entry in graph.backwards for it in entry.accumulations):
             refs = filter(None, (it.weight, it.before, it.after))
-            is_plain = all(ref.covers and ref.stride == fresh(ref, ref.shape).stride for ref in refs)
+            is_plain = all(
+                ref.covers and ref.stride == fresh(ref, ref.shape).stride for ref in refs
+            )
             if layouts.pop(it.weight.value, None) and is_plain:
                 layouts[it.weight.value] = it.weight
         for ref in layouts.values():
@@ -89,8 +91,10 @@ class _Splitter:
     def _backward(self, entry: Backward) -> None:
         pieces, place = self._pieces, self._graph.ops[-1].place
         read = functools.partial(pieces.read, place=place)
-        new = Backward([(read(ref), seed) for ref, seed in entry.seeds])
-        new.computed_seeds = [(read(ref), read(seed)) for ref, seed in entry.computed_seeds]
+        new = Backward()
+        for seed in entry.seeds:
+            computed = seed.computed and read(seed.computed)
+            new.seeds.append(Seed(read(seed.receiver), seed.live, computed, seed.is_loss))
         for it in entry.accumulations:
             axis = outer_axis(it.weight)
             if axis is None or not pieces.of(it.weight.value):

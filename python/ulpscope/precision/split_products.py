@@ -69,7 +69,9 @@ class Products:
         for part in self._pieces.ranges(it.weight, it.outputs, it.weight.numel):
             result = fresh(it.result, narrowed(it.result, it.channels, part).shape)
             weight, bias = narrowed(it.weight, it.outputs, part), it.bias
-            self._emit(it._replace(weight=weight, bias=bias and narrowed(bias, 0, part), result=result))
+            self._emit(
+                it._replace(weight=weight, bias=bias and narrowed(bias, 0, part), result=result)
+            )
             results.append(as_operand(result))
         self._pieces.concatenate(results, it.channels, self._pieces.made(it.result), it.op.place)
 

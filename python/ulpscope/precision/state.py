@@ -31,7 +31,7 @@ from .tape import Place, is_narrow, sample, substitute
 
 _SAMPLE = 128
 _SHIFT = 2.0**-6  # of the second shadow's start
-_MAX_SHADOWS = 1024
+_LEAST_KEPT, _LONG_MEMORY = 0.25, 0.995
 _MAX_ORIGINS = 16  # a value that comes from more is an activation, as a rule
 _MIN_AMONG_OTHERS = 16  # values, for the shifts of other tensors to average out
 _MAX_WHOLE = 1 << 17  # values, of an operation that cannot be repeated on a sample
@@ -75,6 +75,7 @@ class Change:
     place: Place
     op: str
     dtype: str
+    size: int
     values: int  # of the sample, that would have changed
     kept: float  # the part of float32's change that it has, along that change
     # The share of its values that moved, although in float32 they end where they began.
@@ -82,6 +83,11 @@ class Change:
     memory: float  # the part of a difference in its old values that is still in its new ones
     is_carried: bool = False  # another tensor holds what it lost, as in Kahan summation
     owner: Any = field(default=None, repr=False)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether most of its change was lost, in a way that adds up over steps."""
+        return self.kept <= _LEAST_KEPT and not self.is_carried and self.memory >= _LONG_MEMORY
 
     def to_json(self) -> Json:
         return {
@@ -98,15 +104,22 @@ class Change:
 
 # Given a storage and an offset in it: a name, a role, and whatever else the caller wants back.
 Namer = Callable[[Any, int], tuple[str, str, Any] | None]
-_Key = tuple[int, int]
+_Key = tuple[int, int, bool]
 
 
 def _key(tensor: Tensor) -> _Key:
-    return int(tensor.storage_offset()), tensor.numel()
+    return int(tensor.storage_offset()), tensor.numel(), tensor.is_contiguous()
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    layouts = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(tensor.is_contiguous(memory_format=layout) for layout in layouts)
 
 
 class Shadows:
-    def __init__(self, places: Places) -> None:
+    def __init__(self, places: Places, limit: int = 1024) -> None:
+        """`limit` is the most tensors to follow."""
+        self._limit = limit
         self._places = places
         self._shadows: weakref.WeakKeyDictionary[Any, dict[_Key, _Shadow]] = (
             weakref.WeakKeyDictionary()
@@ -134,7 +147,7 @@ class Shadows:
             if not (origin := _predecessor(shadow)):
                 continue
             name, role, owner = name_of(storage, key[0]) or (None, "tensor", None)
-            if role != "gradient" and (change := _change(shadow, origin, name, role)):
+            if role != "gradient" and (change := _change(shadow, origin, name, role, key[1])):
                 change.is_carried = any(_offsets(gap, it) for it in gaps[origin] if it is not gap)
                 change.owner = owner
                 changes.append(change)
@@ -164,10 +177,10 @@ class Shadows:
         if _key(tensor) in self._shadows.get(storage, ()):
             return True
         is_lasting = is_narrow(tensor.dtype) and storage not in self._fresh
-        return is_lasting and tensor.is_contiguous() and len(self._shadows) < _MAX_SHADOWS
+        return is_lasting and _is_dense(tensor) and len(self._shadows) < self._limit
 
     def _shadow(self, tensor: Tensor) -> _Shadow:
-        if not (tensor.is_contiguous() and self._matters(tensor)):
+        if not (_is_dense(tensor) and self._matters(tensor)):
             values = widen(sample(tensor, _SAMPLE))
             return _Shadow(values, values, frozenset())
         storage = tensor.untyped_storage()
@@ -246,7 +259,7 @@ class Shadows:
         for position, tensor in enumerate(written or fresh):
             storage = tensor.untyped_storage()
             shadow = exact[position] if exact and position < len(exact) else None
-            if shadow is None or not (tensor.is_contiguous() and tensor.is_floating_point()):
+            if shadow is None or not (_is_dense(tensor) and tensor.is_floating_point()):
                 if written:  # by something that cannot be followed, so it is no longer judged
                     self._shadows.pop(storage, None)
                     self._fresh.add(storage)
@@ -283,7 +296,9 @@ def _predecessor(shadow: _Shadow) -> _Origin | None:
     return gone[0] if len(gone) == 1 and gone[0].start.shape == shadow.exact.shape else None
 
 
-def _change(shadow: _Shadow, origin: _Origin, name: str | None, role: str) -> Change | None:
+def _change(
+    shadow: _Shadow, origin: _Origin, name: str | None, role: str, size: int
+) -> Change | None:
     assert shadow.actual is not None and shadow.place
     start = origin.start.to(shadow.exact.device).double()
     wanted, got = shadow.exact.double() - start, shadow.actual.double() - start
@@ -300,7 +315,7 @@ def _change(shadow: _Shadow, origin: _Origin, name: str | None, role: str) -> Ch
     kept = float((got[due] / wanted[due]).mean()) if values else 1.0
     memory = _memory(shadow, origin)
     dtype = dtype_name(shadow.actual.dtype)
-    return Change(name, role, shadow.place, shadow.op, dtype, values, kept, drifted, memory)
+    return Change(name, role, shadow.place, shadow.op, dtype, size, values, kept, drifted, memory)
 
 
 def _memory(shadow: _Shadow, origin: _Origin) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import shutil
 import sys
 import tempfile
@@ -33,8 +34,8 @@ class NoRoom(Abandoned):
     def __init__(self, lacking: int, needer: str = "it") -> None:
         self.lacking = lacking
         super().__init__(
-            f"{needer} would have needed {lacking / 2**20:,.0f} MiB more memory than training itself "
-            "has used. Profile a run with a smaller batch"
+            f"{needer} would have needed {math.ceil(lacking / 2**20):,} MiB more memory than "
+            "training itself has used. Profile a run with a smaller batch"
         )
 
 
@@ -89,8 +90,10 @@ class Store:
         self._disk_bytes: float | None = None
         self._resident: deque[weakref.ref[Held]] = deque()  # oldest first
         self._peaks: dict[torch.device, int] = {}
+        self._mapped: dict[torch.device, int] = {}
         self._unchecked = 0
         self._recorded_bytes = 0
+        self.written_bytes = 0
 
     def snapshot(self, flat: Tensor) -> Held:
         """Copies a live tensor, without adding to the memory that the step needs."""
@@ -162,8 +165,11 @@ class Store:
         if device not in self._peaks:
             left, own = self._raised.get(device, (0, 0))
             self._peaks[device] = own if used.peak <= left else used.peak
+            self._mapped[device] = used.mapped
+        # The code of float32 kernels comes into memory too, and no spill makes room for it.
+        now = used.now - max(used.mapped - self._mapped[device], 0)
         limit = self._peaks[device] * (1 + (_TARGET if allowance is None else allowance))
-        return used.now + size - int(limit)
+        return now + size - int(limit)
 
     def _spill(self, device: torch.device, wanted: int) -> bool:
         """False if nothing was left to move."""
@@ -195,4 +201,5 @@ class Store:
         except OSError:
             raise Abandoned("the temporary folder has too little room. Set TMPDIR") from None
         self._file.size += held.bytes
+        self.written_bytes += held.bytes
         held.file, held.tensor = self._file, None

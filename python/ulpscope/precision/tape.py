@@ -45,6 +45,7 @@ class Value:
     data: Held | None = None  # of a leaf
     is_active: bool = False  # whether it is on a gradient's path to a weight
     is_weight: bool = False
+    name: str | None = None  # of a weight that is trained
 
 
 class Ref(NamedTuple):
@@ -144,12 +145,20 @@ class Accumulation(NamedTuple):
 
 
 @dataclass(eq=False)
+class Seed:
+    """A gradient that a backward starts from: the loss's, or one that a custom function returns."""
+
+    receiver: Ref
+    live: Held | None  # None for ones
+    # The same gradient as the function's recorded operations compute it. It is dropped if that is
+    # not the live one, as when a kernel has written to their tensors.
+    computed: Ref | None = None
+    is_loss: bool = False
+
+
+@dataclass(eq=False)
 class Backward:
-    # The gradients that it starts from: that of the loss, which is None for ones, and those that
-    # came out of code that could not be recorded.
-    seeds: list[tuple[Ref, Held | None]] = field(default_factory=list)
-    # Those that the recorded backward of a custom function computes, each after its receiver.
-    computed_seeds: list[tuple[Ref, Ref]] = field(default_factory=list)
+    seeds: list[Seed] = field(default_factory=list)
     accumulations: list[Accumulation] = field(default_factory=list)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +39,7 @@ class Values:
         )
         # Weights are too large to copy, so the tape refers to them. Each has its version here.
         self._borrowed: dict[Value, int | None] = {}
+        self._adopted: set[Value] = set()
         self.weights: dict[Value, tuple[weakref.ref[Tensor], Ref]] = {}  # those that are trained
 
     def find(self, tensor: Tensor) -> Value | None:
@@ -52,6 +54,18 @@ class Values:
                 return value
         return None
 
+    def computed(self) -> list[tuple[Any, list[Value]]]:
+        """Each storage that holds results of the tape, with those."""
+        storages = list(self._by_storage.items())
+        found = [(storage, [it for it in each if it.data is None]) for storage, each in storages]
+        return [(storage, values) for storage, values in found if values]
+
+    def adopt(self, earlier: dict[Any, list[Value]]) -> None:
+        """Takes over the results of another tape, whose operations go in front of this one."""
+        for storage, values in earlier.items():
+            self._by_storage[storage] = list(values)
+            self._adopted.update(values)
+
     def is_computed(self, tensor: Tensor) -> bool:
         """Whether the tape has the operation that made it."""
         value = self.find(tensor)
@@ -62,6 +76,8 @@ class Values:
         value = self.find(tensor)
         root = tensor if tensor._base is None else tensor._base
         is_trained = root.requires_grad and root.is_leaf and root.dtype == tensor.dtype
+        if value in self._adopted and (is_trained or isinstance(root, Parameter)):
+            value = None
         if is_trained and value and not value.is_active:
             # `weight.data = ...` starts a new weight, and `input.requires_grad_()` does not.
             value = None if isinstance(root, Parameter) or value.data else value

@@ -11,6 +11,8 @@ from ..core.findings import Explanation, Finding, Findings, Phase, listed
 from ..core.frames import Frame
 from ..core.kinds import Kind
 from ..observe.operations import CASTS
+from ..step.step import Update
+from .lapse import Lapse
 from .profile import LocalError, Profile, Remedy
 from .state import Change
 from .tape import Line, Place
@@ -18,8 +20,9 @@ from .tape import Line, Place
 PRECISION_LOSS = Kind(
     "precision-loss",
     "warning",
-    "In two profiled steps, the gradients or some samples of the data were far off those of the "
-    "same step in float32, and running at most four lines in float32 removed most of that.",
+    "In two profiled steps, the gradients, those of one weight, the loss or some samples of the "
+    "data were far off those of the same step in float32, and running at most four lines in "
+    "float32 removed most of that.",
     "Compute the named lines in float32: call .float() on their operands, outside autocast, and "
     "cast back only after the result has been used.",
 )
@@ -43,13 +46,12 @@ STATE_DRIFT = Kind(
     "state-drift",
     "warning",
     "In two profiled steps, a 16-bit tensor changed although in float32 it ends the step as it "
-    "began, as when an adapter is merged into frozen weights and subtracted again.",
+    "began, as when an adapter is merged into frozen weights and subtracted again. Or float32 "
+    "weights were cast to 16 bits and back during training.",
     "Restore the tensor from a copy, or leave it alone and compute the sum in a new tensor.",
 )
 
 _OWN_KINDS = (PRECISION_LOSS, FLIPPED_DECISIONS, LOST_STATE_UPDATE, STATE_DRIFT)
-_LEAST_KEPT = 0.25
-_LONG_MEMORY = 0.995
 _MIN_VALUES = 4
 _MAX_SUSPICIONS = 32
 _MIN_DRIFT = 0.02
@@ -74,13 +76,19 @@ class Verdicts:
         self._findings = findings
         self._earlier: list[_Suspicion] = []
 
-    def judge(self, step: int, profile: Profile | None, changes: list[Change]) -> bool | None:
+    def judge(
+        self, update: Update, profile: Profile | None, changes: list[Change], lapses: list[Lapse]
+    ) -> bool | None:
         """Reports what has now shown twice.
 
         Returns True if something has shown for the first time, and else False if something has
         been reported.
         """
+        step = update.step.number
         suspicions = [*(_of_profile(step, profile) if profile else ()), *_of_state(step, changes)]
+        if profile and profile.remedy and profile.is_zeroed:
+            lapses = [it for it in lapses if it.phase != "optimizer"]
+        suspicions += [_of_lapse(update, it) for it in lapses]
         is_new = is_reported = False
         for it in suspicions:
             if self._is_explained(it.finding):
@@ -91,7 +99,8 @@ class Verdicts:
                 is_new = True
                 continue
             if first.reported is None:
-                first.finding.verdict = "precision"  # Float32 was measured to cure it.
+                is_rounding = first.finding.kind in (*_OWN_KINDS, kinds.HIDDEN_OVERFLOW)
+                first.finding.verdict = "precision" if is_rounding else "data-or-maths"
                 first.reported, is_reported = self._findings.report(first.finding), True
             self._findings.recur(first.reported, step)
         return is_new if is_new or is_reported else None
@@ -127,6 +136,11 @@ def _of_profile(step: int, profile: Profile) -> Iterator[_Suspicion]:
         kind = kinds.HIDDEN_OVERFLOW if remedy.overflows else PRECISION_LOSS
         yield _blame(step, kind, remedy, harm, f"the error is {_percent(remedy.left)}")
         return
+    if focus := profile.loss or profile.weight:
+        harm = f"{focus.name} is {_percent(focus.error)} off that of float32"
+        outcome = f"the error is {_percent(focus.remedy.left)}"
+        yield _blame(step, PRECISION_LOSS, focus.remedy, harm, outcome)
+        return
     for it in profile.flips:
         if it.remedy:
             harm = (
@@ -160,7 +174,9 @@ def _blame(step: int, kind: Kind, remedy: Remedy, harm: str, outcome: str) -> _S
     fix = "Keep this buffer out of the model's cast, or put its float32 values back afterwards."
     explanation = Explanation(kind, message, fix if is_cast else None)
     phase: Phase = "optimizer" if remedy.phase == "optimizer" else "forward"
-    finding = Finding(explanation, phase, step, (_frame(first),), op=None if is_cast else remedy.op)
+    finding = Finding(
+        explanation, phase, step, (frame_of(first),), op=None if is_cast else remedy.op
+    )
     return _Suspicion(frozenset(place.line for place in remedy.places), finding)
 
 
@@ -186,7 +202,9 @@ def _of_state(step: int, changes: list[Change]) -> Iterator[_Suspicion]:
             )
             explanation = Explanation(LOST_STATE_UPDATE, message, _FIXES.get(role))
         subject = worst.owner.label if worst.owner else None
-        finding = Finding(explanation, "optimizer", step, (_frame(worst.place),), subject, worst.op)
+        finding = Finding(
+            explanation, "optimizer", step, (frame_of(worst.place),), subject, worst.op
+        )
         if named := [it.name for it in others if it.name]:
             finding.consequences = [f"The same holds for {listed(named)}."]
             finding.also_concerns = [
@@ -195,17 +213,22 @@ def _of_state(step: int, changes: list[Change]) -> Iterator[_Suspicion]:
         yield _Suspicion(frozenset([line]), finding, role)
 
 
+def _of_lapse(update: Update, lapse: Lapse) -> _Suspicion:
+    stack = (frame_of(lapse.place),) if lapse.place else update.stack
+    finding = Finding(lapse.explanation, lapse.phase, update.step.number, stack, lapse.subject)
+    line = Line(finding.place.file or "", finding.place.line or 0)
+    return _Suspicion(frozenset([line]), finding, "lapse")
+
+
 def _is_lost(step: int, change: Change) -> bool:
-    if change.kept > _LEAST_KEPT or change.is_carried or not change.memory >= _LONG_MEMORY:
-        return False
-    if change.values < (1 if change.role == "buffer" else _MIN_VALUES):
+    if not change.is_lost or change.values < (1 if change.role == "buffer" else _MIN_VALUES):
         return False
     if change.role == "optimizer state":
         return step * (1 - change.memory) >= _MIN_DECAY
     return change.owner is None or change.owner.is_judged
 
 
-def _frame(place: Place) -> Frame:
+def frame_of(place: Place) -> Frame:
     name = place.module or place.model or "the script"
     return Frame(name, place.line.file, place.line.line, place.model, place.module)
 
