@@ -83,6 +83,8 @@ describe("audit", () => {
     ["pruned.safetensors", [], true],
     ["triangle.safetensors", [], true],
     ["padded.safetensors", ["info zero-rows"], true],
+    ["hole.safetensors", ["error zero-hole"], false],
+    ["pruned_rows.safetensors", [], true],
     ["legacy_tail.pt", ["error zero-tail"], false],
   ];
   let verdicts: Awaited<ReturnType<typeof verdictsIn>>;

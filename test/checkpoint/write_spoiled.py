@@ -263,6 +263,15 @@ def zeros():
     with torch.serialization.skip_data():
         torch.save(layers, "skipped.pt")
 
+    wide = {f"{i}.weight": torch.randn(96, 200) for i in range(2)}
+    save_file(wide, "hole.safetensors")
+    with open("hole.safetensors", "r+b") as file:
+        file.seek(8192)
+        file.write(bytes(4096))
+    wide["0.weight"][10:40] = 0
+    wide["1.weight"][40:, 150:] = wide["1.weight"][50:60] = 0
+    save_file(wide | {"z.weight": torch.randn(8, 8)}, "pruned_rows.safetensors")
+
     embedding = torch.randn(128, 32)
     embedding[-2:] = 0
     endings = {

@@ -9,12 +9,10 @@ import { IN_MEMORY_FORMAT } from "../remote";
 import { roleOf } from "../roles";
 import type { ByteSource } from "../source";
 import { type AuditFinding, finding, naming } from "./finding";
+import { holeIn, MAX_ZERO_SHARE, MIN_RUN } from "./holes";
 import type { Measured, Rule } from "./subject";
 
 const FIX = "Copy or download it again, or resume from an earlier checkpoint.";
-/** Where under a quarter of the values are zero, this many in a row are no chance. */
-const MIN_RUN = 16;
-const MAX_ZERO_SHARE = 0.25;
 /** A vocabulary is padded to a round size with up to this share of rows, which may be zeros. */
 const MAX_PADDING = 1 / 32;
 const EMBEDDING = /embed|wte|lm_head|shared|(^|\.)(output|head)\./;
@@ -43,10 +41,21 @@ export const unwrittenValues: Rule = ({ kernels, tensors, checkpoint, step }) =>
   for (const [file, chunks] of checkpoint.chunkFiles ?? []) {
     files.set(file, measureTail(kernels, chunks()));
   }
-  return [...files].flatMap(
-    ([file, own]) => judgeTail(file, own.sort(byPlace), weights, step) ?? [],
-  );
+  return [...files].flatMap(([file, own]) => {
+    const tail = judgeTail(file, own.sort(byPlace), weights, step);
+    const hole = tail?.severity === "error" ? undefined : firstHole(own);
+    return [tail ?? [], hole ?? []].flat();
+  });
 };
+
+function firstHole(tensors: Measured[]): AuditFinding | undefined {
+  for (const tensor of tensors) {
+    const isJudged = tensor.file && isLearned(tensor);
+    const hole = isJudged && tensor.dtype.kind === "float" && holeIn(tensor);
+    if (hole) return hole;
+  }
+  return undefined;
+}
 
 /** The last chunk of a file that is not all zeros, and those after it. */
 function measureTail(kernels: Kernels, chunks: StoredTensor[]): Measured[] {
