@@ -81,6 +81,11 @@ STATE = {
         "tally.numpy()[0] += 1; n = 1",
         "tally",
     ),
+    "torch's settings": (
+        "",
+        "n = 1 + torch.backends.cudnn.benchmark; torch.backends.cudnn.benchmark ^= True",
+        "torch.backends.cudnn.benchmark",
+    ),
     "auxiliary losses": ("", "auxiliary.append(x.float().square().mean()); n = 1", "auxiliary"),
     "forward hook": (
         "model.stem.register_forward_hook(lambda *call: auxiliary.append(call[2].float().mean()))",

@@ -26,6 +26,7 @@ from .ambient import CPU, RandomState
 from .memory_limit import MemoryLimit
 from .model_call import ModelCall
 from .provenance import ByStorage
+from .settings import restoring_settings
 from .spill import SpillFile
 from .stand_ins import StandIns
 from .unseen_writes import HANDS_OUT_MEMORY
@@ -92,6 +93,7 @@ class Sandbox:
                 raise Refused("the model is sharded across ranks")
             undo.callback(RandomState(call.devices).restore_torch, call.devices)
             call.random.restore_torch(call.devices)
+            undo.enter_context(restoring_settings())
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
             # On a device's own thread, backward would run the user's code unseen.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
