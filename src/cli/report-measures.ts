@@ -1,5 +1,5 @@
 // What `report --json` adds on request: the curves and the layer ranges that the editor shows.
-import { dashboardOf } from "../run/dashboard";
+import { chartsOf } from "../run/dashboard";
 import { headroomBits } from "../run/headroom";
 import { LayerTree, tensorsOf } from "../run/layers";
 import type { ProcessState } from "../run/process";
@@ -8,7 +8,7 @@ import { currentRanks } from "../run/run";
 /** For each rank, across its restarts. A long curve keeps the extremes of each span of steps. */
 export function curvesJson(processes: readonly ProcessState[]) {
   return currentRanks(processes).flatMap((process) =>
-    dashboardOf(process, processes).charts.flatMap(({ metric, lines }) =>
+    chartsOf(process, processes).flatMap(({ metric, lines }) =>
       lines.map(({ optimizer, steps, values }) => ({
         ...whose(process),
         metric,

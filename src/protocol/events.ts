@@ -99,7 +99,12 @@ const EVENTS = [
     gradNorm: v.optional(FloatSchema),
     unclippedGradNorm: v.optional(FloatSchema),
     lossScale: v.optional(FloatSchema),
+    /** The largest of the optimizer's groups. */
+    learningRate: v.optional(FloatSchema),
     skipped: v.optional(v.boolean(), false),
+    /** These two are measured on some audited steps. The shares are of the squared norm. */
+    gradientShares: v.optional(v.array(v.object({ layer: v.string(), share: v.number() }))),
+    attentionLogit: v.optional(FloatSchema),
   }),
   event("layers", { step: Count, model: v.string(), layers: v.array(LayerMeasuresSchema) }),
   event("finding", { finding: FindingSchema }),

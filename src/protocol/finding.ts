@@ -31,5 +31,17 @@ export const FindingSchema = v.object({
   evidence: v.optional(v.array(NamedTensorSchema), () => []),
   /** What followed from this cause, a sentence each. */
   consequences: v.optional(v.array(v.string()), () => []),
+  /** The rest is of a `loss-spike`. Its cause is "batch", "weights", "precision" or "unknown". */
+  cause: v.optional(v.string()),
+  /** What changed the weights. */
+  mechanism: v.optional(v.string()),
+  /** Its own step, and those of later spikes that are only counted on it. */
+  spikes: v.optional(v.array(Count)),
+  /** Positions in the batch. */
+  microBatch: v.optional(Count),
+  samples: v.optional(v.array(Count)),
+  tokens: v.optional(v.array(Count)),
+  /** The path of the last save before a spike from which the run has not recovered. */
+  checkpoint: v.optional(v.string()),
 });
 export type Finding = v.InferOutput<typeof FindingSchema>;

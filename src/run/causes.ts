@@ -1,6 +1,7 @@
 // One cause is one finding, however many ranks it shows on.
 import type { Finding } from "../protocol/finding";
 import type { ProcessState } from "./process";
+import { groupSpikes, isSpike, joinSpike } from "./spikes";
 
 const NAMED_SPANS = 6;
 
@@ -17,6 +18,8 @@ export interface Cause extends Sighting {
 
 interface Group {
   first: Sighting;
+  /** Replaces the first one's finding, where other ranks add to it. */
+  joined?: Finding;
   /** By lane. A restart of a rank that meets the fault again is another finding. */
   own: Map<string, Sighting>;
   reached: ProcessState[];
@@ -24,7 +27,8 @@ interface Group {
 
 /** Keeps the order of `sightings`. */
 export function causesOf(sightings: readonly Sighting[]): Cause[] {
-  const groups = groupAlike(sightings.filter(({ finding }) => finding.fromRank === undefined));
+  const own = sightings.filter(({ finding }) => finding.fromRank === undefined);
+  const groups = groupAlike(own.filter(({ finding }) => !isSpike(finding)));
   const errors = groups.filter(({ first }) => isNumericError(first.finding));
 
   // Where the ranks could not talk, those that only received a NaN found no origin for it.
@@ -47,9 +51,22 @@ export function causesOf(sightings: readonly Sighting[]): Cause[] {
     return !origin;
   });
   const order = new Map(sightings.map((sighting, index) => [sighting, index]));
-  return [...groups.filter((group) => !explained.has(group)), ...groupAlike(orphans)]
+  const spikes = groupSpikes(own.filter(({ finding }) => isSpike(finding))).map(spikeGroup);
+  return [...groups.filter((group) => !explained.has(group)), ...groupAlike(orphans), ...spikes]
     .sort((a, b) => (order.get(a.first) ?? 0) - (order.get(b.first) ?? 0))
     .map(summarize);
+}
+
+/** Ranks that did not find the same cause were only reached by the spike. */
+function spikeGroup(sightings: Sighting[]): Group {
+  const first = sightings[0] as Sighting;
+  const alike = sightings.filter(({ finding }) => finding.cause === first.finding.cause);
+  return {
+    first,
+    joined: joinSpike(sightings),
+    own: new Map(alike.map((it) => [it.process.lane, it])),
+    reached: sightings.map(({ process }) => process),
+  };
 }
 
 function groupAlike(sightings: readonly Sighting[]): Group[] {
@@ -118,8 +135,9 @@ function stepOf({ finding }: Sighting): number {
   return finding.step ?? 0;
 }
 
-function summarize({ first, own, reached }: Group): Cause {
-  const { finding, process } = first;
+function summarize({ first, joined, own, reached }: Group): Cause {
+  const { process } = first;
+  const finding = joined ?? first.finding;
   const processes = [...own.values()].map((sighting) => sighting.process);
   const ranks = [...new Set(processes.map(({ rank }) => rank))].sort((a, b) => a - b);
   const others = processes.filter((other) => other !== process);

@@ -3,20 +3,24 @@ import { checkpointsAmong } from "../checkpoint/saves";
 import type { EventOf } from "../protocol/events";
 import { counted } from "../protocol/format";
 import { checkpointName, describeFinding } from "./describe";
+import type { ShareMap } from "./gradient-shares";
 import type { HeadroomMap } from "./headroom-history";
 import { groupBy } from "./incidents/attempts";
+import type { FindingRef } from "./pages";
 import type { ProcessState } from "./process";
 import { attemptsUpTo, joinAttempts } from "./restarts";
+import { findingsOf } from "./run";
 import { joinRanges, type Line, type StepRange } from "./series";
 import { wholeGradNorm } from "./shards";
+import { isSpike } from "./spikes";
 
 /** About one for every two pixels of a full-size chart. */
 const BUCKETS = 600;
 const LISTED_PER_KIND = 50;
 const SKIPS_LISTED = 10;
 
-export type Metric = "loss" | "gradNorm" | "lossScale";
-export type MarkKind = "skipped" | "nonFinite" | "finding" | "checkpoint" | "restart";
+export type Metric = "loss" | "gradNorm" | "lossScale" | "learningRate" | "attentionLogit";
+export type MarkKind = "skipped" | "nonFinite" | "finding" | "spike" | "checkpoint" | "restart";
 
 export interface Chart {
   metric: Metric;
@@ -40,11 +44,15 @@ export interface ListedEvent extends Mark {
   text: string;
   /** A checkpoint's file. */
   path?: string;
+  finding?: FindingRef;
 }
 
 export interface Dashboard {
   charts: Chart[];
   marks: Mark[];
+  /** A click on one of these steps opens its finding. */
+  spikes: { step: number; finding: FindingRef }[];
+  shares: { title: string; map: ShareMap }[];
   headroom?: HeadroomMap;
   /** Latest first. */
   events: ListedEvent[];
@@ -52,19 +60,22 @@ export interface Dashboard {
   unlisted: number;
 }
 
-/** `process` comes with the earlier attempts of its rank, in all but the headroom. */
+/** `process` comes with the earlier attempts of its rank, in all but the heat maps. */
 export function dashboardOf(
   process: ProcessState,
   processes: readonly ProcessState[] = [process],
 ): Dashboard {
   const attempts = attemptsUpTo(process, processes);
-  const all = [...restartEvents(attempts), ...attempts.flatMap(eventsOf)];
+  const spikes = spikeEvents(processes);
+  const all = [...restartEvents(attempts), ...attempts.flatMap(eventsOf), ...spikes];
   const kinds = groupBy(all, ({ kind }) => kind);
   const lastStep = attempts.reduce((last, it) => Math.max(last, it.metrics.latestStep ?? 0), 0);
   const listable = kinds.map((ofKind) => withSkipsSummed(ofKind, attempts));
   const events = listable.flatMap((ofKind) => ofKind.slice(-LISTED_PER_KIND));
   return {
-    charts: chartsOf(process, attempts, processes),
+    charts: chartsOf(process, processes, attempts),
+    spikes: spikes.map(({ first, finding }) => ({ step: first, finding })),
+    shares: sharesOf(process),
     headroom: process.headroom.map(),
     marks: kinds.flatMap((ofKind) => {
       const { kind } = ofKind[0] as ListedEvent;
@@ -76,10 +87,10 @@ export function dashboardOf(
   };
 }
 
-function chartsOf(
+export function chartsOf(
   process: ProcessState,
-  attempts: ProcessState[],
   processes: readonly ProcessState[],
+  attempts = attemptsUpTo(process, processes),
 ): Chart[] {
   const optimizers = new Map(attempts.flatMap(({ metrics }) => [...metrics.optimizers]));
   const sharesScale = attempts.every(({ metrics }) => metrics.sharesScale);
@@ -91,6 +102,8 @@ function chartsOf(
   const titles: [Metric, string][] = [
     ["loss", "Loss"],
     ["gradNorm", isOfShard ? "Gradient norm of this rank's shard" : norm],
+    ["learningRate", "Learning rate"],
+    ["attentionLogit", "Largest attention logit"],
     ["lossScale", "Loss scale"],
   ];
   return titles.flatMap(([metric, title]) => {
@@ -114,6 +127,31 @@ function chartsOf(
   });
 }
 
+function sharesOf({ metrics, layout }: ProcessState): Dashboard["shares"] {
+  return [...metrics.optimizers].flatMap(([optimizer, { shares }]) => {
+    const map = shares.map();
+    const whose = metrics.optimizers.size > 1 ? `, optimizer ${optimizer + 1}` : "";
+    const shard = layout?.sharded ? " of this rank's shard" : "";
+    return map ? { title: `Share of the gradient norm${shard}${whose}`, map } : [];
+  });
+}
+
+/** Of the whole run, since another rank may be the one that explains a spike. */
+function spikeEvents(processes: readonly ProcessState[]) {
+  return findingsOf(processes).flatMap(({ finding, process }) =>
+    (isSpike(finding) ? (finding.spikes ?? []) : []).map((step) => {
+      const isLasting = finding.severity !== "info" && step === finding.step;
+      const text = describeFinding(step === finding.step ? finding : { ...finding, module: "" });
+      return {
+        kind: isLasting ? ("finding" as const) : ("spike" as const),
+        ...at(step),
+        text: isLasting ? `${text}, not recovered` : text,
+        finding: { process: process.id, id: finding.id },
+      };
+    }),
+  );
+}
+
 const at = (step: number) => ({ first: step, last: step });
 const lengthOf = ({ first, last }: StepRange) => last - first + 1;
 
@@ -130,7 +168,7 @@ function eventsOf(process: ProcessState): ListedEvent[] {
   const { metrics, findings } = process;
   return [
     ...[...findings.values()].flatMap(({ finding }): ListedEvent[] => {
-      if (finding.step === undefined || finding.severity === "info") return [];
+      if (finding.step === undefined || finding.severity === "info" || isSpike(finding)) return [];
       return [{ kind: "finding", ...at(finding.step), text: describeFinding(finding) }];
     }),
     ...metrics.nonFinite.map(

@@ -67,7 +67,9 @@ export function describeKind({ kind }: Finding): string {
 
 /** "overflow in blocks.2.down", "lost update in norm.weight", or just the kind. */
 export function describeFinding(finding: Finding): string {
-  return describeKind(finding) + (finding.module ? ` in ${finding.module}` : "");
+  const cause = finding.cause === "unknown" ? undefined : finding.cause;
+  const from = cause ? ` from ${cause === "precision" ? cause : `the ${cause}`}` : "";
+  return describeKind(finding) + from + (finding.module ? ` in ${finding.module}` : "");
 }
 
 const OPERATIONS: [aten: RegExp, words: string][] = [

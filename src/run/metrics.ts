@@ -1,4 +1,5 @@
 import type { EventOf } from "../protocol/events";
+import { ShareHistory } from "./gradient-shares";
 import { addStep, insertStep, Series, type StepRange } from "./series";
 import { StepTable } from "./step-table";
 
@@ -7,6 +8,9 @@ export interface OptimizerMetrics {
   /** Before clipping where that is known, because a clipped norm is a flat line. */
   gradNorm: Series;
   lossScale: Series;
+  learningRate: Series;
+  attentionLogit: Series;
+  shares: ShareHistory;
   latest: EventOf<"step">;
 }
 
@@ -36,6 +40,9 @@ export class Metrics {
         loss: new Series(),
         gradNorm: new Series(),
         lossScale: new Series(),
+        learningRate: new Series(),
+        attentionLogit: new Series(),
+        shares: new ShareHistory(),
         latest: event,
       };
       this.optimizers.set(event.optimizer, metrics);
@@ -44,6 +51,9 @@ export class Metrics {
     metrics.loss.add(step, loss);
     metrics.gradNorm.add(step, gradNormOf(event));
     metrics.lossScale.add(step, event.lossScale);
+    metrics.learningRate.add(step, event.learningRate);
+    metrics.attentionLogit.add(step, event.attentionLogit);
+    metrics.shares.add(event);
 
     this.latestStep = step;
     this.hasMeasures ||= loss !== undefined || gradNormOf(event) !== undefined;
@@ -61,6 +71,8 @@ export class Metrics {
     metrics?.loss.addEarlier(step, event.loss);
     metrics?.gradNorm.addEarlier(step, gradNormOf(event));
     metrics?.lossScale.addEarlier(step, event.lossScale);
+    metrics?.learningRate.addEarlier(step, event.learningRate);
+    metrics?.attentionLogit.addEarlier(step, event.attentionLogit);
 
     const isBad = isBadStep(event);
     if (event.skipped) insertStep(this.skipped, step);

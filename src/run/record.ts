@@ -62,7 +62,10 @@ function plainStep(json: unknown): EventOf<"step"> | undefined {
     isNumberOrAbsent(it.loss) &&
     isNumberOrAbsent(it.gradNorm) &&
     isNumberOrAbsent(it.unclippedGradNorm) &&
-    isNumberOrAbsent(it.lossScale);
+    isNumberOrAbsent(it.lossScale) &&
+    isNumberOrAbsent(it.learningRate) &&
+    isNumberOrAbsent(it.attentionLogit) &&
+    it.gradientShares === undefined;
   if (!isPlain) return undefined;
   it.skipped = false;
   return it as EventOf<"step">;

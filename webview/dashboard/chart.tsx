@@ -18,12 +18,16 @@ const STRIDES: Record<string, number> = {
   End: Infinity,
 };
 const NO_CURSOR = { left: -10, top: -10 };
+/** In CSS pixels, to either side of a link's step. */
+const REACH = 10;
 
 interface ChartProps {
   chart: Chart;
   backdrop: Backdrop;
   /** Only the lowest chart numbers the steps. */
   showSteps: boolean;
+  /** Steps that open something when they are clicked. */
+  links?: { step: number; open(): void }[];
 }
 
 /** Changes whenever a chart has to be made again, since its series and axes are set once. */
@@ -42,7 +46,7 @@ export function stepRange(charts: Chart[], marks: Mark[]): [number, number] {
   return [first, Math.max(first + 1, ...ends)];
 }
 
-export function ChartView({ chart, backdrop, showSteps }: ChartProps) {
+export function ChartView({ chart, backdrop, showSteps, links = [] }: ChartProps) {
   const box = useRef<HTMLDivElement>(null);
   const plot = useRef<uPlot>(null);
   const latestBackdrop = useRef(backdrop);
@@ -71,7 +75,19 @@ export function ChartView({ chart, backdrop, showSteps }: ChartProps) {
   }, []);
   useLayoutEffect(() => plot.current?.setData(data), [data]);
 
+  function linkNear(left: number | undefined) {
+    const away = ({ step }: { step: number }) =>
+      Math.abs((plot.current?.valToPos(step, "x") ?? NaN) - (left ?? NaN));
+    return links.filter((it) => away(it) <= REACH).sort((a, b) => away(a) - away(b))[0];
+  }
+
+  /** By the pointer's own position, since uPlot has no cursor over the glyphs above the plot. */
+  function linkUnder({ clientX }: MouseEvent) {
+    return linkNear(clientX - (plot.current?.over.getBoundingClientRect().left ?? NaN));
+  }
+
   function moveCursor(event: KeyboardEvent): void {
+    if (event.key === "Enter" && hovered !== null) linkNear(plot.current?.cursor.left)?.open();
     const stride = STRIDES[event.key];
     if (!stride || !plot.current) return;
     event.preventDefault();
@@ -110,10 +126,12 @@ export function ChartView({ chart, backdrop, showSteps }: ChartProps) {
         class="plot"
         role="application"
         aria-label={`${chart.title} by step`}
-        aria-description="The arrows, Page Up, Page Down, Home and End read its values."
+        aria-description="The arrows, Page Up, Page Down, Home and End read its values. Enter opens a spike's finding."
         // biome-ignore lint/a11y/noNoninteractiveTabindex: it takes the keys that move its cursor
         tabIndex={0}
         onKeyDown={moveCursor}
+        onClick={(event) => linkUnder(event)?.open()}
+        onMouseMove={(event) => event.currentTarget.classList.toggle("on-link", !!linkUnder(event))}
         onBlur={() => plot.current?.setCursor(NO_CURSOR)}
       />
     </figure>

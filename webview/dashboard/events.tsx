@@ -1,5 +1,6 @@
 import { counted } from "../../src/protocol/format";
 import type { Dashboard, ListedEvent, Mark, MarkKind } from "../../src/run/dashboard";
+import type { Target } from "../../src/run/timeline/model";
 import { Breakable } from "../shared/breakable";
 import type { Ask } from "../shared/run-page";
 import { MARK_KINDS, MARK_STYLES } from "./marks";
@@ -30,7 +31,9 @@ export function EventList({ dashboard, ask }: { dashboard: Dashboard; ask: Ask }
   return (
     <section class="events" aria-label="Events">
       <h2>Events by step</h2>
-      {events.length === 0 && <p class="muted">No skipped step, error, warning or checkpoint.</p>}
+      {events.length === 0 && (
+        <p class="muted">No skipped step, spike, error, warning or checkpoint.</p>
+      )}
       <ol>
         {events.map((event, index) => (
           <EventRow key={events.length - index} event={event} ask={ask} />
@@ -42,17 +45,21 @@ export function EventList({ dashboard, ask }: { dashboard: Dashboard; ask: Ask }
 }
 
 function EventRow({ event, ask }: { event: ListedEvent; ask: Ask }) {
-  const { kind, first, last, text, path } = event;
+  const { kind, first, last, text, path, finding } = event;
+  const target: Target | undefined =
+    path === undefined
+      ? finding && { type: "openFinding", finding }
+      : { type: "openCheckpoint", path };
   return (
     <li>
       <span class="steps muted">{first === last ? first : `${first}–${last}`}</span>
       <Glyph kind={kind} />
-      {path === undefined ? (
+      {target === undefined ? (
         <span>
           <Breakable text={text} />
         </span>
       ) : (
-        <button type="button" class="link" onClick={() => ask({ type: "openCheckpoint", path })}>
+        <button type="button" class="link" onClick={() => ask(target)}>
           <Breakable text={text} />
         </button>
       )}

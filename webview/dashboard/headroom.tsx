@@ -1,8 +1,6 @@
 import { counted } from "../../src/protocol/format";
 import type { HeadroomCell, HeadroomMap } from "../../src/run/headroom-history";
-import type { StepRange } from "../../src/run/series";
-import { CellReader } from "../shared/cell-reader";
-import "./headroom.css";
+import { type HeatCell, HeatMap } from "./heat-map";
 
 /** With this many bits or more, a cell is as pale as it gets. */
 const PLENTY = 12;
@@ -10,86 +8,43 @@ const LEGEND_BITS = [12, 8, 4, 2, 0];
 
 export function HeadroomView({ map }: { map: HeadroomMap }) {
   const { columns, rows, roomier } = map;
-  const ticks = new Set([0, 0.25, 0.5, 0.75].map((at) => Math.floor(at * columns.length)));
-  const tipOf = (row: number, column: number) => {
-    const [{ layer, cells }, range] = [
-      rows[row] as HeadroomMap["rows"][number],
-      columns[column] as StepRange,
-    ];
-    return `${layer}, ${steps(range)}: ${describeCell(cells[column] ?? null)}`;
-  };
   return (
-    <section class="headroom">
-      <CellReader
-        label="Headroom cells"
-        count={rows.length * columns.length}
-        columns={columns.length}
-        tipOf={(cell) => tipOf(Math.floor(cell / columns.length), cell % columns.length)}
-      />
-      <h2>
-        Headroom{" "}
-        <span class="muted">
-          how many times each layer's largest output can double before it overflows
+    <HeatMap
+      name="headroom"
+      title="Headroom"
+      meaning="how many times each layer's largest output can double before it overflows"
+      columns={columns}
+      summaryTitle="least"
+      rows={rows.map(({ layer, cells }) => ({
+        layer,
+        cells: cells.map(heatCell),
+        summary: least(cells),
+      }))}
+    >
+      {LEGEND_BITS.map((bits) => (
+        <span key={bits}>
+          <span class="swatch" style={shade(bits)} /> {bits === PLENTY ? `${bits}+ bits` : bits}
         </span>
-      </h2>
-      <table aria-label="Headroom by layer and step" style={{ "--columns": columns.length }}>
-        <thead>
-          <tr class="muted">
-            <th scope="col">measured on step</th>
-            {columns.map(({ first }, index) => (
-              <th key={first} scope="col" class="step">
-                {ticks.has(index) && first}
-              </th>
-            ))}
-            <th scope="col" class="least">
-              least
-            </th>
-          </tr>
-        </thead>
-        <tbody>
-          {rows.map(({ layer, cells }, row) => (
-            <tr key={layer}>
-              <th scope="row" data-tip={layer}>
-                <bdi>{layer}</bdi>
-              </th>
-              {columns.map((column, index) => (
-                <Cell key={column.first} cell={cells[index] ?? null} tip={tipOf(row, index)} />
-              ))}
-              <td class="least">{least(cells)}</td>
-            </tr>
-          ))}
-        </tbody>
-      </table>
-      <p class="legend muted">
-        {LEGEND_BITS.map((bits) => (
-          <span key={bits}>
-            <span class="swatch" style={shade(bits)} /> {bits === PLENTY ? `${bits}+ bits` : bits}
-          </span>
-        ))}
-        <span>
-          <span class="swatch overflow">×</span> overflow
-        </span>
-        <span>
-          <span class="swatch unknown" /> NaN, or not measured
-        </span>
-        {roomier > 0 && (
-          <span class="unit">{counted(roomier, "layer")} with more headroom not shown</span>
-        )}
-      </p>
-    </section>
+      ))}
+      <span>
+        <span class="swatch overflow">×</span> overflow
+      </span>
+      <span>
+        <span class="swatch unknown" /> NaN, or not measured
+      </span>
+      {roomier > 0 && (
+        <span class="unit">{counted(roomier, "layer")} with more headroom not shown</span>
+      )}
+    </HeatMap>
   );
 }
 
-function Cell({ cell, tip }: { cell: HeadroomCell; tip: string }) {
-  if (cell === null) return <td class="unknown" data-tip={tip} />;
-  if (cell === "overflow") {
-    return (
-      <td class="overflow" data-tip={tip}>
-        ×
-      </td>
-    );
-  }
-  return <td style={shade(cell)} aria-label={describeCell(cell)} data-tip={tip} />;
+function heatCell(cell: HeadroomCell): HeatCell {
+  const text = describeCell(cell);
+  if (cell === null) return { text, class: "unknown" };
+  return cell === "overflow"
+    ? { text, class: "overflow", glyph: "×" }
+    : { text, style: shade(cell) };
 }
 
 function describeCell(cell: HeadroomCell): string {
@@ -106,8 +61,4 @@ function shade(bits: number) {
 function least(cells: HeadroomCell[]): string {
   if (cells.includes("overflow")) return "overflow";
   return Math.min(...cells.filter((cell) => typeof cell === "number")).toFixed(1);
-}
-
-function steps({ first, last }: StepRange): string {
-  return first === last ? `step ${first}` : `steps ${first}–${last}`;
 }

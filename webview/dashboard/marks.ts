@@ -13,6 +13,7 @@ interface MarkStyle {
 export const MARK_STYLES: Record<MarkKind, MarkStyle> = {
   finding: { glyph: "▼", label: "error or warning", color: "--vscode-charts-red" },
   nonFinite: { glyph: "×", label: "NaN or Inf", color: "--vscode-charts-red" },
+  spike: { glyph: "▲", label: "spike", color: "--vscode-charts-purple" },
   restart: { glyph: "◇", label: "restart", color: "--vscode-foreground" },
   skipped: { glyph: "▽", label: "skipped step", color: "--vscode-charts-yellow" },
   // Not green: the save may hold NaN.
