@@ -133,3 +133,50 @@ def test_an_editor_asks_for_a_profile_and_cancels_another(start):
     (run.folder / "done").touch()
     assert run.finish().exit_code == 0
     assert len(run.events("profile")) == 1
+
+
+STOPPED = """
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, h: h.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+    class Middle(nn.Module):
+        def forward(self, h):
+            return F.dropout(WRAP((h + 100) - 100), 0.1)  # coarse
+    model = nn.Sequential(nn.Linear(16, 64), Middle(), nn.Linear(64, 16))
+    opt = torch.optim.SGD(model.parameters(), lr=1e-2)
+    for step in range(3):
+        opt.zero_grad()
+        for x in torch.randn(2, 64, 16):
+            with torch.autocast("cpu", torch.bfloat16):
+                out = model(x)
+            (out - x).square().mean().backward()
+        opt.step()
+"""
+
+
+def stopped_at_first_step(start, script):
+    run = start(script + DIGEST, ["--no-audits", "--wait"])
+    editor = Editor.attach(run, [{"on": "layer", "layer": "0"}])
+    editor.next_event("stopped", reason="breakpoint")
+    return run, editor
+
+
+def test_the_stopped_step_gets_the_profile_that_recording_it_gives(start, train):
+    script = STOPPED.replace("WRAP", "")
+    run, editor = stopped_at_first_step(start, script)
+    assert editor.ask("profileStop") == {"step": 0}
+    editor.ask("leave")
+    recorded = train(script + DIGEST, ["--no-audits", "--profile-at=0"])
+    assert run.finish().stdout == recorded.stdout
+    (ours,), (theirs,) = run.events("profile"), recorded.events("profile")
+    assert ours["replayed"] and ours["lines"][0]["line"] == run.line_of("# coarse")
+    assert ours["error"] == pytest.approx(theirs["error"], rel=1e-3)
+    assert {it["line"] for it in ours["lines"]} == {it["line"] for it in theirs["lines"]}
+
+
+def test_a_stopped_step_that_cannot_be_profiled_says_which_one_is(start):
+    run, editor = stopped_at_first_step(start, STOPPED.replace("WRAP", "Same.apply"))
+    assert editor.ask("profileStop") == {"step": 1}
+    editor.ask("leave")
+    assert [it["step"] for it in run.finish().events("profile")] == [1]
+    assert "The next step will be" in run.events("profiling")[0]["message"]

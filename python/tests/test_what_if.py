@@ -212,10 +212,14 @@ def test_a_fault_that_no_replay_shows_is_not_reproducible(start):
     [
         ("(out.abs() * 0 + 30000).sum()", "precision"),
         ("out[out > 1e4].mean()", "data-or-maths"),
-        ("(out.float() * 0).log().sum()", "undecided"),  # rounding may have made such a zero
+        ("(out.float() * 0).log().sum()", "data-or-maths"),
+        ("((out * 1e-5) ** 2).float().log().sum()", "precision"),
+        ("(out + 20).exp().mean()", "precision"),
+        ("(out - out.detach()).square().sum().sqrt()", "data-or-maths"),  # only in backward
+        ("(out * ((torch.ones(4).half() * 1e-5) ** 2).log()).sum()", "precision"),
     ],
 )
-def test_the_loss_code_is_judged_by_its_failing_operation(start, loss, expected):
+def test_the_loss_code_is_run_again_in_float32(start, loss, expected):
     script = f"""
         model = nn.Linear(4, 4).half()
         opt = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -224,6 +228,34 @@ def test_the_loss_code_is_judged_by_its_failing_operation(start, loss, expected)
         opt.step()
     """
     assert held(start, script)[1].ask("whatIf", dtype="float32")["verdict"] == expected
+
+
+HALF_MOMENT = """
+    class Scaled(torch.optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= 0.01 * weight.grad / (weight.grad.half() ** 2 + 1e-12).sqrt()
+"""
+
+
+@pytest.mark.parametrize(
+    ("dtype", "optimizer", "expected"),
+    [
+        ("float16", "torch.optim.RMSprop(model.parameters())", "precision"),
+        ("bfloat16", "torch.optim.Adam(model.parameters(), eps=0)", "data-or-maths"),
+        ("float32", "Scaled(model.parameters(), {})", "precision"),
+    ],
+)
+def test_the_optimizer_is_run_again_in_float32(start, dtype, optimizer, expected):
+    script = f"""{HALF_MOMENT}
+    model = nn.Linear(4, 4).to(torch.{dtype})
+    opt = {optimizer}
+    for step in range(2):
+        model(torch.eye(4, dtype=torch.{dtype})[:2]).sum().backward()
+        opt.step()
+    """
+    found = held(start, script, step=1)[1].ask("whatIf", dtype="float32")
+    assert (found["verdict"], "Run again" in found["message"]) == (expected, True)
 
 
 SCALED = """

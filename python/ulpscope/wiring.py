@@ -49,6 +49,7 @@ from .link.folder import RunFolder
 from .metrics.layers import LayerEvents
 from .metrics.steps import StepEvents
 from .precision.profiler import Profiler, ProfileTrigger
+from .precision.stopped import StoppedSteps
 from .ranks.job import Ranks
 from .spikes.listener import Spikes
 from .step.context import Context
@@ -106,7 +107,7 @@ def attach(
     integrations = [integration(probe) for integration in INTEGRATIONS]
     tensors = LayerTensors(context, debugger)
     profiler = Profiler(context, guard, steps.operations, debugger.profiles)
-    stops = Stops(context, debugger, tensors)
+    stops = Stops(context, debugger, tensors, StoppedSteps(context, profiler))
     step_events = StepEvents(context, debugger)
 
     # Each event goes through this list from top to bottom.

@@ -10,7 +10,6 @@ import { Verdicts } from "./debugging/verdicts";
 import { registerExample } from "./example";
 import { registerLanguage } from "./language/register";
 import { registerPages } from "./pages/register";
-import { registerProfile } from "./profile/register";
 import { registerRunActions } from "./runs/actions";
 import { attachToWaitingRuns, notifyOfFaults } from "./runs/alerts";
 import { RunCatalog } from "./runs/catalog";
@@ -44,7 +43,6 @@ export function activate(context: vscode.ExtensionContext): void {
     ...registerPages({ extensionUri, catalog, sessions, focus, tensorViews, verdicts, shelf }),
     ...registerCheckpoints(context, focus, tensorViews, shelf),
     ...registerLanguage(context.asAbsolutePath("dist"), focus),
-    ...registerProfile(extensionUri, focus),
     ...registerExample(context),
     attachToWaitingRuns(catalog, sessions),
     notifyOfFaults(catalog, sessions, launchedRuns, focus),

@@ -120,6 +120,7 @@ export const QUERIES = {
     result: Bytes,
   },
   source: { params: v.object({ file: v.string() }), result: v.object({ text: v.string() }) },
+  profileStop: { params: v.object({}), result: v.object({ step: Count }) },
   whatIf: {
     params: v.object({ dtype: Dtype, layers: v.optional(Layers) }),
     result: v.object({

@@ -28,6 +28,8 @@ export const PROFILE_EVENTS = [
   event("profile", {
     step: Count,
     asked: v.optional(v.boolean(), false),
+    /** It was made at a stop, from a replay of the model and its loss. */
+    replayed: v.optional(v.boolean(), false),
     error: FloatSchema,
     floor: FloatSchema,
     dtypes: list(v.string()),
@@ -74,7 +76,7 @@ export const PROFILE_EVENTS = [
   }),
   event("profiling", {
     step: Count,
-    /** "recording", "running", "cancelled" or "failed". */
+    /** "waiting", "recording", "running", "cancelled" or "failed". */
     state: v.string(),
     done: v.optional(v.number()),
     message: v.optional(v.string()),
@@ -85,18 +87,3 @@ export type Profile = v.InferOutput<(typeof PROFILE_EVENTS)[0]>;
 export type Profiling = v.InferOutput<(typeof PROFILE_EVENTS)[1]>;
 export type ProfileLine = Profile["lines"][number];
 export type SourceLine = Pick<ProfileLine, "file" | "line">;
-
-export interface ToProfilePage {
-  title: string;
-  /** Oldest first. */
-  steps: number[];
-  profile?: Profile;
-  isLive: boolean;
-  /** Of a profile that was asked for and has not come. */
-  pending?: Pick<Profiling, "state" | "done" | "message">;
-}
-
-export type FromProfilePage =
-  | { type: "ready" | "profile" | "cancel" }
-  | { type: "show"; step: number }
-  | ({ type: "open" | "keep" } & SourceLine);

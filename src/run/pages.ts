@@ -1,5 +1,6 @@
 // The messages between the extension and a run's two pages: the overview and the run page.
 
+import type { Profile, Profiling, SourceLine } from "../protocol/profile";
 import type { Coverage } from "./coverage";
 import type { Chart, Dashboard, Mark } from "./dashboard";
 import type { Link, Target, Timeline, TimelineView } from "./timeline/model";
@@ -63,6 +64,21 @@ export interface Findings extends Caveats {
   selected?: FindingRef;
 }
 
+export interface ProfileContent {
+  /** Oldest first. */
+  choices: Pick<Profile, "seq" | "step">[];
+  profile?: Profile;
+  isLive: boolean;
+  stoppedAt?: number;
+  /** Of a profile that was asked for and has not come. */
+  pending?: Pick<Profiling, "state" | "done" | "message">;
+}
+
+export type ProfileRequest =
+  | { action: "stopped" | "next" | "cancel" }
+  | { action: "show"; seq: number }
+  | ({ action: "open" | "keep" } & SourceLine);
+
 /**
  * What each tab of the run page is sent. To add a tab, name it here. The compiler then asks for its
  * content in src/extension/pages/run-page.ts, and for its component in webview/run/main.tsx.
@@ -71,6 +87,7 @@ export interface TabContents {
   curves: Dashboard;
   findings: Findings;
   timeline: Timeline;
+  profile: ProfileContent;
 }
 export type Tab = keyof TabContents;
 
@@ -144,4 +161,5 @@ export type PageRequest =
   | { type: "checkLayer"; finding: FindingRef }
   | { type: "takeOffer"; verdict: string; offer: number }
   | { type: "view"; view: TimelineView }
+  | { type: "profile"; request: ProfileRequest }
   | Target;

@@ -1,4 +1,5 @@
 // A precision profile in words and as a tree, the same in the terminal, the editor and the report.
+import type { LayerName } from "../protocol/debug-wire";
 import { counted, formatShare, shortDtype } from "../protocol/format";
 import type { Profile, ProfileLine, SourceLine } from "../protocol/profile";
 import type { ProcessState } from "./process";
@@ -49,7 +50,12 @@ export function profilesOfOneRank(processes: readonly ProcessState[]): Profile[]
   return profiled.flatMap((it) => (it.lane === lane ? it.profiles : []));
 }
 
-export function describeProfile({ error, floor, dtypes, remedy, faithful }: Profile): string {
+export function describeProfile(profile: Profile): string {
+  const replay = profile.replayed ? "This covers the model and its loss, replayed at a stop. " : "";
+  return replay + describeError(profile);
+}
+
+function describeError({ error, floor, dtypes, remedy, faithful }: Profile): string {
   if (!faithful) {
     return `The rerun did not give the live step's gradients, so the step's error is unknown. In the part that was seen, it is ${formatError(error)}.`;
   }
@@ -80,6 +86,23 @@ export function describeGain(profile: Profile, line: ProfileLine): string | unde
 export function isWorthKeeping({ error, remedy }: Profile, line: ProfileLine): boolean {
   const isInRemedy = remedy?.lines.some((it) => isSameLine(it, line));
   return isInRemedy || (line.errorInFloat32 ?? Infinity) < 0.95 * error;
+}
+
+/** The layers in which the line runs. Promoting a whole model is no remedy for one line. */
+export function layersOfLine({ sites }: Profile, line: SourceLine): LayerName[] {
+  return sites.flatMap(({ model, module, ...site }) =>
+    model && module && isSameLine(site, line) ? [{ model, module }] : [],
+  );
+}
+
+/** The text of a line with float32 in place of the 16-bit dtype that it casts to, if it names one. */
+export function castInFloat32(text: string, { ops }: ProfileLine): string | undefined {
+  const isModelsCast = ops.some((op) => op.startsWith("the cast of"));
+  if (isModelsCast || text.includes("autocast")) return undefined;
+  const edited = text
+    .replace(/\btorch\.(bfloat16|float16|half)\b/g, "torch.float32")
+    .replace(/\.(bfloat16|half)\(\)/g, ".float()");
+  return edited === text ? undefined : edited;
 }
 
 /** Modules and their lines, each level with the largest share first. */

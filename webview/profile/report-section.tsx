@@ -6,14 +6,16 @@ import { StepPicker } from "./step-picker";
 
 /** The profiles in the exported report. */
 export function ProfileSection({ profiles }: { profiles: Profile[] }) {
-  const [step, setStep] = useState<number>();
-  const profile = profiles.findLast((it) => it.step === step) ?? leadingProfile(profiles);
+  const [picked, pick] = useState<number>();
+  const profile = profiles[picked ?? -1] ?? leadingProfile(profiles);
+  // They may come from several processes, whose events are numbered apart.
+  const choices = profiles.map(({ step }, index) => ({ seq: index, step }));
   if (!profile) return null;
   return (
     <section aria-label="Precision profile">
       <header class="profile-heading">
         <h2>Precision profile</h2>
-        <StepPicker steps={profiles.map((it) => it.step)} step={profile.step} onPick={setStep} />
+        <StepPicker choices={choices} seq={profiles.indexOf(profile)} onPick={pick} />
       </header>
       <ProfileView key={profile.seq} profile={profile} />
     </section>

@@ -1,17 +1,19 @@
+import type { Profile } from "../../src/protocol/profile";
+
 interface Props {
-  steps: number[];
-  step: number;
-  onPick(step: number): void;
+  choices: Pick<Profile, "seq" | "step">[];
+  seq: number;
+  onPick(seq: number): void;
 }
 
-export function StepPicker({ steps, step, onPick }: Props) {
+export function StepPicker({ choices, seq, onPick }: Props) {
   return (
     <label>
       Step{" "}
-      <select value={step} onChange={({ currentTarget }) => onPick(Number(currentTarget.value))}>
-        {[...new Set(steps)].map((it) => (
-          <option key={it} value={it}>
-            {it}
+      <select value={seq} onChange={({ currentTarget }) => onPick(Number(currentTarget.value))}>
+        {choices.map((it) => (
+          <option key={it.seq} value={it.seq}>
+            {it.step}
           </option>
         ))}
       </select>

@@ -4,6 +4,7 @@ import type { RunPage, Tab, TabContents } from "../../src/run/pages";
 import type { Timeline } from "../../src/run/timeline/model";
 import { CurvesTab } from "../dashboard/curves";
 import { FindingsTab } from "../findings/findings";
+import { ProfileTab } from "../profile/tab";
 import { Button } from "../shared/controls";
 import { type Ask, type TabProps, useRunPage } from "../shared/run-page";
 import "../shared/run-page.css";
@@ -18,6 +19,7 @@ const TABS: {
   curves: { title: "Curves", View: CurvesTab },
   findings: { title: "Findings", View: FindingsTab },
   timeline: { title: "Timeline", View: TimelineTab },
+  profile: { title: "Profile", View: ProfileTab },
 };
 const NAMES = Object.keys(TABS) as Tab[];
 

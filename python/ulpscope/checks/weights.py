@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import kinds
-from ..core.findings import Explanation, Finding
+from ..core.findings import BrokenUpdate, Explanation, Finding
 from ..core.frames import Frame, Stack
 from ..observe.measure import Reading, dtype_name, is_opaque, resolve
 from ..observe.optimizers import parameters_of
@@ -26,6 +26,7 @@ class _Written:
     optimizer: weakref.ref[Optimizer]
     step: int
     stack: Stack
+    grad_norm: float | None
 
 
 class WeightCheck:
@@ -64,7 +65,9 @@ class WeightCheck:
         is_proven = optimizer in self._proven and not step.is_audited
         if not (is_proven and _must_stay_finite(optimizer, update.vitals)):
             self._context.weight_norms = norms(parameters_of(optimizer))
-            self._update = _Written(weakref.ref(optimizer), step.number, update.stack)
+            self._update = _Written(
+                weakref.ref(optimizer), step.number, update.stack, update.vitals.grad_norm
+            )
 
     def read(self, values: list[float]) -> tuple[_Written, list[Tensor]] | None:
         """Takes the weights' norms, and returns the last update with any weights that it broke."""
@@ -105,6 +108,9 @@ class WeightCheck:
         finding = Finding(explanation, "optimizer", update.step, update.stack, label)
         finding.op = f"{type(optimizer).__name__}.step"
         finding.evidence = evidence(**{str(name): tensor for name, tensor in tensors.items()})
+        finding.broken_update = BrokenUpdate(
+            update.optimizer, weakref.ref(parameter), update.grad_norm
+        )
         return finding
 
 

@@ -1,8 +1,8 @@
 """Collects, prints and records findings: one per cause, however many steps or layers it hits."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from . import frameworks, kinds
 from .callbacks import call_back
@@ -29,6 +29,15 @@ class Explanation:
     severity: Severity | None = None
 
 
+@dataclass(frozen=True)
+class BrokenUpdate:
+    """An update that made a weight NaN or infinite. The references are weak."""
+
+    optimizer: Callable[[], Any]
+    weight: Callable[[], Any]
+    grad_norm: float | None
+
+
 @dataclass
 class Finding:
     explanation: Explanation
@@ -49,6 +58,7 @@ class Finding:
     from_finding: Json | None = None  # the `process` and `id` of that rank's finding
     is_announced: bool = False  # to the script's callbacks
     covers: object = None  # the cause of a lesser finding that this one makes redundant
+    broken_update: BrokenUpdate | None = None
     # What If's verdict, for a fault that a replay of the paused step would not show.
     verdict: Literal["precision", "data-or-maths", "undecided"] | None = None
     key: object = None  # It tells apart findings of one kind, where their line does not.

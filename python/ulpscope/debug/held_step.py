@@ -17,6 +17,7 @@ from .layer_tensors import LayerTensors
 from .names import all_layers, callable_parts, matches, reference
 from .promotion import DTYPES
 from .reproduction import reproduction
+from .reruns import Reruns
 from .sources import Sources
 from .triggers import Hit, Triggers
 from .what_if import WhatIf
@@ -34,6 +35,7 @@ class PausedStep:
     actions: Actions
     sources: Sources
     tensors: LayerTensors
+    reruns: Reruns
 
     def send_tensors(self, requests: list[TensorRequest]) -> None:
         self.tensors.send_replayed(requests, backward=self.step.update.vitals.loss_finite)
@@ -49,6 +51,9 @@ class PausedStep:
             "tensor": lambda: step.pack(params["expression"], params["at"], params["name"]),
             "source": lambda: self.sources.read(params["file"]),
             "whatIf": lambda: self._what_if(params),
+            "profileStop": lambda: self.reruns.profile(
+                step.update, lambda: self.debugger.is_stopped
+            ),
             "act": lambda: self._act(params),
             "reproduction": lambda: self._reproduce(params["at"], params["withBatch"]),
         }
@@ -99,7 +104,7 @@ class PausedStep:
 
     def _what_if(self, params: Json) -> Json:
         layers = self._layers(params) if "layers" in params else None
-        trial = WhatIf(self.step, self.finding, self.actions.promotions, self.debugger)
+        trial = WhatIf(self.step, self.finding, self.actions.promotions, self.debugger, self.reruns)
         return trial.run(layers, _dtype(params))
 
     def _act(self, params: Json) -> Json:

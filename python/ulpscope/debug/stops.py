@@ -21,6 +21,7 @@ from .actions import Actions
 from .held_step import PausedStep
 from .inspection import Inspection
 from .layer_tensors import LayerTensors
+from .reruns import Reruns
 from .sources import Sources
 from .triggers import Hit, Triggers
 
@@ -42,10 +43,13 @@ class Stop:
 class Stops(Listener):
     part = STEPS
 
-    def __init__(self, context: Context, debugger: Debugger, tensors: LayerTensors) -> None:
+    def __init__(
+        self, context: Context, debugger: Debugger, tensors: LayerTensors, reruns: Reruns
+    ) -> None:
         super().__init__(context)
         self._debugger = debugger
         self._tensors = tensors
+        self._reruns = reruns
         self.triggers = Triggers(context, debugger)
         self.actions = Actions(context)
         self._sources = Sources(context)
@@ -141,6 +145,7 @@ class Stops(Listener):
             self.actions,
             self._sources,
             self._tensors,
+            self._reruns,
         )
         debugger.wait_at_stop(
             reason,

@@ -22,6 +22,10 @@ _IN_ANY_DTYPE = (
 _BOUNDED = {"add", "sub", "mul", "div", "square", "sum", "mean", "norm", "var", "mse_loss"} | {
     *("matmul", "mm", "bmm", "addmm", "linear", "einsum")
 }
+_NOT_FROM_FRESH_STATE = (
+    "The optimizer does not fail again from fresh state, so look at the state that it had loaded, "
+    "and at that step's learning rate."
+)
 
 
 def verdict(name: Verdict, message: str) -> Json:
@@ -29,17 +33,17 @@ def verdict(name: Verdict, message: str) -> Json:
 
 
 def of_update(finding: Finding) -> Json:
-    """Judges a fault in the optimizer. It cannot be replayed, since the old weights are gone."""
+    """Judges a fault in the optimizer. It is for one that a stand-in did not reproduce."""
     dtype, cause = finding.evidence[0]["dtype"], finding.explanation.message
     if finding.kind is kinds.OPTIMIZER_EPS and dtype == "float16":
         return verdict("precision", f"{cause} No layer's promotion cures that. {finding.fix}")
     if dtype in ("float32", "float64"):
         return verdict("data-or-maths", f"The update failed in {dtype}. {cause}")
-    return verdict("undecided", f"The optimizer made the fault, and is not replayed. {finding.fix}")
+    return verdict("undecided", f"{cause} {_NOT_FROM_FRESH_STATE}")
 
 
 def of_loss_code(finding: Finding, calls: Iterable[ModelCall]) -> Json:
-    """Judges a fault outside any layer from its measured operands, since it cannot be replayed."""
+    """Judges a fault outside any layer from its measured operands, if it cannot be rerun."""
     dtypes = {tensor["dtype"] for tensor in finding.evidence}
     cause = finding.explanation.message
     if finding.kind in _IN_ANY_DTYPE:

@@ -23,8 +23,10 @@ from ..replay.search import has_finite_gradient
 from .inspection import UNKEPT_GRADIENT, Inspection
 from .names import callable_children, counterparts, reference, titles
 from .promotion import Precision, Promotions
+from .reruns import Reruns
 from .search import smallest_cure
-from .verdicts import of_loss_code, of_update, verdict
+from .update_trial import judge_update
+from .verdicts import of_loss_code, verdict
 
 _SEARCH_SECONDS = 120
 _MAX_CALLS = 8  # the most failing model calls of a step that are tried
@@ -32,8 +34,14 @@ _MAX_CALLS = 8  # the most failing model calls of a step that are tried
 
 class WhatIf:
     def __init__(
-        self, step: Inspection, finding: Finding | None, promotions: Promotions, debugger: Debugger
+        self,
+        step: Inspection,
+        finding: Finding | None,
+        promotions: Promotions,
+        debugger: Debugger,
+        reruns: Reruns,
     ) -> None:
+        self._reruns = reruns
         self._step = step
         self._vitals = step.update.vitals
         self._finding = finding
@@ -59,7 +67,7 @@ class WhatIf:
         if finding and finding.verdict:
             return verdict(finding.verdict, f"{finding.explanation.message} {finding.fix}")
         if finding and finding.phase == "optimizer" and finding.kind in kinds.NON_FINITE_KINDS:
-            return of_update(finding)
+            return judge_update(finding, self._step)
         if vitals.loss_finite and vitals.gradients_finite and not self._is_hidden:
             return verdict("sound", "Nothing is NaN or infinite on this step, so nothing to cure.")
         weights = _weights_of(dict.fromkeys(call.module for call in self._step.roots))
@@ -198,6 +206,8 @@ class WhatIf:
         if failure:
             why = f"The step could not be replayed, because {failure}."
         elif finding and finding.op and not self._is_in_model:
+            if found := self._reruns.judge_loss(self._step.update, finding.place):
+                return verdict(found[0], f"{finding.explanation.message} {found[1]}")
             return of_loss_code(finding, self._step.roots)
         elif finding is None and self._vitals.skipped:
             why = "The scaled gradient overflowed before it reached a layer. That is routine."

@@ -31,6 +31,7 @@ _QUERIES: dict[str, dict[str, type]] = {
     "tensor": {"expression": dict, "at": dict, "name": str},
     "source": {"file": str},
     "whatIf": {"dtype": str},
+    "profileStop": {},
     "act": {"action": str},
     "reproduction": {"at": dict, "withBatch": bool},
 }

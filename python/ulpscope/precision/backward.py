@@ -21,7 +21,7 @@ from ..core.torch_internals import is_forward_grad_enabled
 from ..observe.measure import unseen
 from ..observe.operations import OperationWatch
 from .calls import Call, is_plain, tensors_of
-from .store import Held, Store
+from .store import Abandoned, Held, Store
 from .tape import Accumulation, Backward, Ref, Seed, Tape, Value, sample, sample_stride
 from .values import Values, real_view
 
@@ -59,7 +59,7 @@ class BackwardRecorder:
         self, tape: Tape, values: Values, store: Store, inner: OperationWatch | None
     ) -> None:
         self._inner = inner
-        self.is_inside_custom = False
+        self.is_inside_custom = self.is_assumed = False
         self._tape = tape
         self._values = values
         self._store = store
@@ -140,6 +140,21 @@ class BackwardRecorder:
             if old is not None and is_plain(old) and self._values.is_computed(old):
                 before[value] = self._values.read(old, False)
         return lambda _: self._after(entry, samples, before)
+
+    def assume(self, loss: Tensor) -> None:
+        """Adds the backward pass from a replayed loss, for which autograd does not run."""
+        entry = Backward([Seed(self.read(loss), None, is_loss=True)])
+        self._hook_unrecorded_nodes([loss], entry)
+        is_recorded = not self._hooks and self._values.is_computed(loss)
+        self.remove_hooks()
+        if not is_recorded:
+            raise Abandoned("only a live backward pass shows the gradients of its custom code")
+        for value, (_, ref) in self._values.weights.items():
+            after = ref._replace(value=Value(value.size, value.dtype, value.device))
+            before, self._gradients[value] = self._gradients.get(value), after
+            entry.accumulations.append(Accumulation(ref, before, after, None, 1))
+        self._tape.entries.append(entry)
+        self.is_assumed = True
 
     def remove_hooks(self) -> None:
         for hook, _ in self._hooks:

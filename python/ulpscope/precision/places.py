@@ -21,6 +21,8 @@ class Places:
     def __init__(self, label: Labeller) -> None:
         self._label = label
         self._known: dict[Place, Place] = {}
+        # In a replay: the frame at which it began, and the script's line that this stands for.
+        self.outside: tuple[FrameType, Line] | None = None
 
     def here(self) -> Place:
         """The innermost module, and the line in it that is most nearly the user's own.
@@ -31,7 +33,8 @@ class Places:
         best: FrameType | None = None
         best_owner = Owner.PLUMBING
         frame: FrameType | None = sys._getframe(1)
-        while frame:
+        boundary, outer = self.outside or (None, Line("", 0))
+        while frame and frame is not boundary:
             if frame.f_code is _MODULE_CALL:
                 label = label or self._label(frame.f_locals["self"])
                 if label and best:
@@ -39,6 +42,6 @@ class Places:
             elif (owner := owner_of(frame.f_code.co_filename)) < best_owner:
                 best, best_owner = frame, owner
             frame = frame.f_back
-        line = Line(best.f_code.co_filename, best.f_lineno) if best else Line("", 0)
+        line = Line(best.f_code.co_filename, best.f_lineno) if best else outer
         place = Place(line, label.model, label.module) if label else Place(line)
         return self._known.setdefault(place, place)

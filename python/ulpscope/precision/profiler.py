@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.nn import Module, Parameter
@@ -102,7 +102,7 @@ class Profiler(Listener):
         self.steps_asked_for.discard(step)
         if is_asked_for:
             self.requests.taken()
-        if reason := self._obstacle(is_asked_for):
+        if reason := self.obstacle(is_asked_for=is_asked_for):
             self._report_failure(step, reason, is_asked_for)
             return
         models = self.context.models
@@ -207,6 +207,33 @@ class Profiler(Listener):
         for step in sorted(self.steps_asked_for)[:1]:
             self._report_failure(step, "the run had no such step", is_asked_for=True)
 
+    def report_recorded(self, step: int) -> bool:
+        """At a stop: reports the profile that this step has had already, if it has had one."""
+        if self._profile:
+            self.context.log.emit("profile", step=step, asked=True, **self._profile.to_json())
+        return self._profile is not None
+
+    def report_replayed(
+        self, update: Update, recording: Recording, is_stopped: Callable[[], bool]
+    ) -> None:
+        number, started, log = update.step.number, clock.timer(), self.context.log
+        self.requests.is_cancelled = False
+
+        def tick(done: float) -> None:
+            self.requests.is_cancelled |= not is_stopped()
+            self._say_progress(number, started, done)
+
+        try:
+            weights = named_weights(self.context.models, self._optimizers(update))
+            event = recording.profile(weights, tick).to_json()
+            seconds = round(clock.timer() - started, 3)
+            log.emit("profile", step=number, asked=True, replayed=True, seconds=seconds, **event)
+        except _Cancelled:
+            log.emit("profiling", step=number, state="cancelled")
+        except Exception as error:
+            self._caught(error)
+            self._report_failure(number, reason_for(error), is_asked_for=True)
+
     def _examine(self, recorder: Recorder, update: Update) -> None:
         self._lapses = self._reach.lapses(
             recorder, update.optimizer, self.context.optimizers.built()
@@ -223,7 +250,7 @@ class Profiler(Listener):
         others = (it for it in self.context.optimizers.built() if it.state)
         return list({id(it): it for it in (update.optimizer, *others)}.values())
 
-    def _obstacle(self, is_asked_for: bool) -> str | None:
+    def obstacle(self, *, is_asked_for: bool) -> str | None:
         if FUNCTION_MODES.missing or MODULES.missing or VIEWS.missing:
             return "this version of torch lacks a private name that the profiler needs"
         with unseen():
@@ -281,13 +308,16 @@ class Profiler(Listener):
 
     def _tick(self, step: int, started: float, done: float) -> None:
         assert self._recording
-        now = clock.timer()
-        if not self._recording.is_asked_for:
-            if self._seconds + now - started > self._limit:
-                raise Abandoned("it took more time than profiles are given. Use --profile-at")
-        elif self.requests.is_cancelled:
+        if self._recording.is_asked_for:
+            self._say_progress(step, started, done)
+        elif self._seconds + clock.timer() - started > self._limit:
+            raise Abandoned("it took more time than profiles are given. Use --profile-at")
+
+    def _say_progress(self, step: int, started: float, done: float) -> None:
+        if self.requests.is_cancelled:
             raise _Cancelled
-        elif now - self._said_at >= _PROGRESS_SECONDS * (1 + (now - started) / 30):
+        now = clock.timer()
+        if now - self._said_at >= _PROGRESS_SECONDS * (1 + (now - started) / 30):
             self._said_at = now
             self.context.log.emit("profiling", step=step, state="running", done=round(done, 3))
 

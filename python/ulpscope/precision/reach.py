@@ -51,10 +51,9 @@ class Reach:
             it.weight.value: it.live_sample for entry in backwards for it in entry.accumulations
         }
         values = {id(weight): recorder.values.find(weight) for weight in own}
-        got = [reached[value] for value in values.values() if value in reached]
-        if not any(it.grad is not None and it.grad.any() for it in own) and any(
-            map(torch.any, got)
-        ):
+        samples = (reached.get(value) for value in values.values() if value)
+        had_gradients = any(it is not None and it.any() for it in samples)
+        if not any(it.grad is not None and it.grad.any() for it in own) and had_gradients:
             return [self._zeroed(recorder, backwards[-1])]
         idle = [
             weight

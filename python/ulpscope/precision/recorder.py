@@ -69,6 +69,9 @@ class Recorder:
             return self._before(call)
         return calls.for_each_part(call, self._before)
 
+    def differentiate(self, loss: Tensor) -> None:
+        self._backward.assume(loss)
+
     def finish(self, weights: Iterable[tuple[str, Tensor]]) -> Tape:
         """Ends the tape with the gradients that the optimizers are about to use."""
         self.close()
@@ -77,7 +80,10 @@ class Recorder:
             gradient = weight.grad
             if is_plain(weight) and (value := self.values.find(weight)):
                 value.name = name
-            if gradient is None:
+            if self._backward.is_assumed:
+                ref = self._backward.gradient_of(weight)
+                self.tape.gradients += [Gradient(name, ref)] if ref else []
+            elif gradient is None:
                 self.tape.without_gradient += [name] if weight.requires_grad else []
             elif is_plain(gradient) and self.values.is_computed(gradient):
                 self.tape.gradients.append(Gradient(name, self.values.read(gradient, False)))

@@ -24,7 +24,7 @@ from .profile import Profile
 from .recorder import Recorder
 from .state import Change, Namer, Shadows
 from .store import Abandoned, Store
-from .tape import Op, Place, Value
+from .tape import Op, Place, Tape, Value
 from .trials import Progress
 
 _BYTES_PER_OPERATION = 2000  # of Python objects, on the tape and in a plan
@@ -51,7 +51,8 @@ class Recording:
         self._label = label
         self.is_asked_for = is_asked_for
         self._store = Store()
-        places = Places(label)
+        self.places = places = Places(label)
+        self.replayed_losses: list[float] = []
         host = usage(torch.device("cpu"))
         fitting = int(host.peak * _TAPE_SHARE / _BYTES_PER_OPERATION) if host else 0
         limit = max(fitting, _MIN_OPERATIONS) * (100 if is_asked_for else 1)
@@ -87,9 +88,18 @@ class Recording:
 
         return finish if on_tape or on_shadows else None
 
-    def note_unseen(self, what: str) -> None:
-        if self._recorder:
+    def note_unseen(self, what: str, *, here: bool = True) -> None:
+        if self._recorder and here:
             self._recorder.note_unseen(what)
+        elif self._recorder:
+            self._recorder.tape.unseen[what] = None
+
+    def differentiate(self, loss: Tensor) -> None:
+        """Puts a backward pass on the tape that is not run live."""
+        if self._recorder:
+            self._on_tape(self._recorder.differentiate, loss)
+        if not self._recorder:
+            raise Abandoned(self._failure)
 
     def profile(
         self,
@@ -98,6 +108,16 @@ class Recording:
         examine: Callable[[Recorder], None] = lambda _: None,
     ) -> Profile:
         """Ends the tape and runs it. Call this before the optimizer changes the weights."""
+        with self.finished(weights, examine) as (tape, store):
+            return Analysis(tape, store, progress, 3 if self.is_asked_for else 0).profile()
+
+    @contextlib.contextmanager
+    def finished(
+        self,
+        weights: Iterable[tuple[str, Tensor]],
+        examine: Callable[[Recorder], None] = lambda _: None,
+    ) -> Iterator[tuple[Tape, Store]]:
+        """Ends the tape, which may be run inside this block."""
         recorder, self._recorder = self._recorder, None
         try:
             if recorder is None:
@@ -106,8 +126,7 @@ class Recording:
                 tape = recorder.finish(weights)
                 examine(recorder)
                 with _undisturbed([entry for entry in tape.entries if isinstance(entry, Op)]):
-                    confirmations = 3 if self.is_asked_for else 0
-                    return Analysis(tape, self._store, progress, confirmations).profile()
+                    yield tape, self._store
         finally:
             recorder = tape = None  # type: ignore[assignment]
             self._store.close()

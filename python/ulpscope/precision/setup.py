@@ -99,6 +99,7 @@ class Setup(Listener):
                 if 0 < storage.nbytes() <= 4 * _MAX_ELEMENTS:
                     self._results[storage] = values, _checksum(storage)
         self._recorder.tape.entries.clear()
+        self._recorder.values.clear()
         self._store.start_file()  # The last one is closed once nothing in it is needed.
 
     def _operation(self, name: str, args: tuple[Any, ...], kwargs: Any) -> Finisher | None:

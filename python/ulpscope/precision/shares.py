@@ -105,6 +105,8 @@ class Recorded(Watched):
 
     def accumulated(self, accumulation: Accumulation, gradient: Tensor) -> None:
         stride, live = accumulation.sample_stride, accumulation.live_sample
+        if live is None:
+            return
         ours = every(gradient, stride, accumulation.sample_start).float()
         both = ours.isfinite() & live.isfinite()
         self._mismatch += stride * norm((ours - live)[both]) ** 2

@@ -106,7 +106,9 @@ class _Splitter:
                 count = len(range(first, weight.numel, it.sample_stride))
                 before = it.before and read(narrowed(it.before, axis, part))
                 after = pieces.made(narrowed(it.after, axis, part))
-                live = it.live_sample[-skipped : count - skipped]
+                live = (
+                    None if it.live_sample is None else it.live_sample[-skipped : count - skipped]
+                )
                 new.accumulations.append(
                     Accumulation(read(weight), before, after, live, it.sample_stride, first)
                 )

@@ -139,7 +139,7 @@ class Accumulation(NamedTuple):
     weight: Ref
     before: Ref | None
     after: Ref
-    live_sample: Tensor  # of the gradient that the live backward added
+    live_sample: Tensor | None  # of the gradient that the live backward added, if one ran
     sample_stride: int
     sample_start: int = 0
 

@@ -31,11 +31,16 @@ class Errors(NamedTuple):
     loss: float
 
 
+def fitted(tape: Tape, store: Store) -> Graph:
+    """The tape's graph, with operations in parts where they need more memory than is left."""
+    devices = {ref.value.device for _, ref in tape.gradients}
+    room = min((store.room(device) for device in devices), default=0)
+    return Graph(split(tape, max(room // _BYTES_PER_ELEMENT, _LEAST_PART)))
+
+
 class Trials:
     def __init__(self, tape: Tape, store: Store, progress: Progress, expected_runs: int) -> None:
-        devices = {ref.value.device for _, ref in tape.gradients}
-        room = min((store.room(device) for device in devices), default=0)
-        self.graph = Graph(split(tape, max(room // _BYTES_PER_ELEMENT, _LEAST_PART)))
+        self.graph = fitted(tape, store)
         self.store = store
         self.runs = 0
         self.in_float32: dict[Line, float] = {}  # the error with each line that was tried alone

@@ -34,16 +34,15 @@ class Values:
     def __init__(self, store: Store) -> None:
         self._store = store
         # A storage has several values if it is a flat buffer, of which each weight is a part.
-        self._by_storage: weakref.WeakKeyDictionary[object, list[Value]] = (
-            weakref.WeakKeyDictionary()
-        )
+        # It is no WeakKeyDictionary, whose callbacks a replay takes for the script's and undoes.
+        self._by_storage: dict[int, tuple[weakref.ref[Any], list[Value]]] = {}
         # Weights are too large to copy, so the tape refers to them. Each has its version here.
         self._borrowed: dict[Value, int | None] = {}
         self._adopted: set[Value] = set()
         self.weights: dict[Value, tuple[weakref.ref[Tensor], Ref]] = {}  # those that are trained
 
     def find(self, tensor: Tensor) -> Value | None:
-        known = self._by_storage.get(tensor.untyped_storage())
+        known = self._of(tensor.untyped_storage())
         if not known:
             return None
         real = real_view(tensor)
@@ -56,14 +55,17 @@ class Values:
 
     def computed(self) -> list[tuple[Any, list[Value]]]:
         """Each storage that holds results of the tape, with those."""
-        storages = list(self._by_storage.items())
+        storages = [(reference(), each) for reference, each in self._by_storage.values()]
         found = [(storage, [it for it in each if it.data is None]) for storage, each in storages]
-        return [(storage, values) for storage, values in found if values]
+        return [(storage, values) for storage, values in found if values and storage is not None]
+
+    def clear(self) -> None:
+        self._by_storage.clear()
 
     def adopt(self, earlier: dict[Any, list[Value]]) -> None:
         """Takes over the results of another tape, whose operations go in front of this one."""
         for storage, values in earlier.items():
-            self._by_storage[storage] = list(values)
+            self._of(storage)[:] = values
             self._adopted.update(values)
 
     def is_computed(self, tensor: Tensor) -> bool:
@@ -103,7 +105,7 @@ class Values:
 
     def will_write(self, tensor: Tensor) -> None:
         """Copies the weights in this storage, while they are still as the tape saw them."""
-        for value in self._by_storage.get(tensor.untyped_storage(), ()):
+        for value in self._of(tensor.untyped_storage()):
             if value.data and value in self._borrowed:
                 del self._borrowed[value]
                 self._store.detach(value.data)
@@ -122,6 +124,12 @@ class Values:
             if version_of(flat) != version:
                 raise Abandoned("code that could not be recorded changed its weights")
 
+    def _of(self, storage: Any) -> list[Value]:
+        known = self._by_storage.get(id(storage))
+        if known is None or known[0]() is not storage:
+            known = self._by_storage[id(storage)] = weakref.ref(storage), []
+        return known[1]
+
     def _leaf(self, tensor: Tensor) -> Value:
         real = real_view(tensor)
         start, size = _span(real)
@@ -136,15 +144,15 @@ class Values:
             value.data = self._store.snapshot(flat)
         if value.is_active:
             self.weights[value] = weakref.ref(tensor), _ref(value, tensor)
-        self._by_storage.setdefault(tensor.untyped_storage(), []).append(value)
+        self._of(tensor.untyped_storage()).append(value)
         return value
 
     def _add(self, tensor: Tensor, value: Value) -> None:
         self._drop(tensor, value.start, value.size)
-        self._by_storage.setdefault(tensor.untyped_storage(), []).append(value)
+        self._of(tensor.untyped_storage()).append(value)
 
     def _drop(self, tensor: Tensor, start: int, size: int) -> None:
-        if known := self._by_storage.get(tensor.untyped_storage()):
+        if known := self._of(tensor.untyped_storage()):
             dtype = real_view(tensor).dtype
             known[:] = [
                 it

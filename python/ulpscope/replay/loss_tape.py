@@ -19,11 +19,16 @@ from ..core.torch_internals import tree_flatten, tree_unflatten
 from ..isolation.barrier import Refused
 from ..observe.measure import unseen
 from ..observe.nested import tensors_in
+from ..observe.samples import is_narrow
 from .ambient import AutocastState, autocast_as, autocast_state
 from .kept_inputs import Held, may_keep
 
 _MAX_OPERATIONS = 512
 _MAX_SPARE_BYTES = 256 << 10  # of operands, where no replay's backward depends on the tape
+_UNREPEATABLE = (
+    *("rand", "dropout", "uniform", "bernoulli", "multinomial", "gumbel"),
+    *("exponential", "poisson", "empty"),
+)
 _NESTING = {list, tuple, dict}
 
 
@@ -55,6 +60,8 @@ class LossTape:
         self._next = max(outputs) + 1
         self._operations: list[_Operation] = []
         self.bytes = 0
+        # Whether to record 16-bit arithmetic on targets too, for a what-if at a stop.
+        self.follows_targets = False
         self._loss: _Slot | None = None
         self._unscaled: _Slot | None = None
 
@@ -74,7 +81,10 @@ class LossTape:
             leaves, shape = tree_flatten((args, kwargs))
         tensors = {at: self._slot_of(it) for at, it in enumerate(leaves) if isinstance(it, Tensor)}
         # A function among the arguments would be the user's Python.
-        if set(tensors.values()) <= {None} or any(map(callable, leaves)):
+        is_apart = set(tensors.values()) <= {None}
+        if self.follows_targets and not any(leaves[at].requires_grad for at in tensors):
+            is_apart = self._leaves_out(function, results, is_apart=is_apart)
+        if is_apart or any(map(callable, leaves)):
             return
         for at, slot in tensors.items():
             leaves[at] = self._keep(leaves[at]) if slot is None else slot
@@ -84,6 +94,16 @@ class LossTape:
             self._slots[id(tensor)] = weakref.ref(tensor), slot, tensor.requires_grad
         state = torch.is_grad_enabled(), autocast_state([results[0].device]), stack
         self._operations.append(_Operation(function, leaves, shape, slots, *state))
+
+    def _leaves_out(self, function: Any, results: list[Tensor], *, is_apart: bool) -> bool:
+        """For an operation without a gradient. One that draws numbers is kept as its result."""
+        name = getattr(function, "__name__", "")
+        if name.rstrip("_") == "normal" or any(word in name for word in _UNREPEATABLE):
+            for tensor in results:
+                self._slots.pop(id(tensor), None)
+            return True
+        writes = name == "__setitem__" or name.startswith("__i") or name[-2:].count("_") == 1
+        return is_apart and (writes or not is_narrow(results[0]))
 
     def loss_scaled(self, loss: Tensor) -> None:
         self._unscaled = self._slot_of(loss)

@@ -174,6 +174,8 @@ class Forward:
         trace.loss_code.follow_gradients(floats_in(kwargs))
         outputs = floats_in(output)
         call.finish(kwargs, outputs)
+        if step.keeps_inputs and call.loss_tape:
+            call.loss_tape.follows_targets = True
         self._changing.finish_learning()
         if call.live:
             context.gaps.attempt(LIVE, context.tracing.end, call, output)

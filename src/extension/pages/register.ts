@@ -17,7 +17,7 @@ interface Parts extends OverviewParts {
 export function registerPages(parts: Parts): vscode.Disposable[] {
   const { extensionUri, focus } = parts;
   const onRequest = (request: PageRequest) => serve(request, runPanel, parts);
-  const runPanel: RunPanel = new RunPanel(extensionUri, focus, onRequest);
+  const runPanel: RunPanel = new RunPanel(extensionUri, focus, parts.sessions, onRequest);
   return [
     runPanel,
     vscode.window.registerWebviewViewProvider("ulpscope.overview", overviewView(parts, onRequest)),
@@ -27,6 +27,11 @@ export function registerPages(parts: Parts): vscode.Disposable[] {
       openDashboard: () => runPanel.open("curves"),
       openFindings: () => runPanel.open("findings"),
       openTimeline: () => runPanel.open("timeline"),
+      showProfile: () => runPanel.open("profile"),
+      profilePrecision() {
+        runPanel.open("profile");
+        return runPanel.profiles.profile();
+      },
     }),
   ];
 }
@@ -49,6 +54,8 @@ async function serve(request: PageRequest, runPanel: RunPanel, parts: Parts): Pr
     }
     case "openTab":
       return runPanel.open(request.tab);
+    case "profile":
+      return runPanel.profiles.serve(request.request);
     case "takeOffer":
       return verdicts.take(request.verdict, request.offer);
     case "openCheckpoint":

@@ -1,19 +1,128 @@
+// Keep in fp32: in the live run, by promoting the line's layers, or for good, by editing the line.
 import * as vscode from "vscode";
-import type { Profile, SourceLine } from "../../protocol/profile";
-import { describeGain, isSameLine, lineTitle } from "../../run/profile";
-import { linkFreeText } from "../text";
+import { Failure } from "../../failure";
+import { globOf } from "../../protocol/debug-wire";
+import { counted } from "../../protocol/format";
+import type { Profile, ProfileLine, SourceLine } from "../../protocol/profile";
+import {
+  castInFloat32,
+  describeGain,
+  isSameLine,
+  layersOfLine,
+  lineTitle,
+} from "../../run/profile";
+import { HeldRun } from "../debugging/held-run";
+import type { DebugSessions } from "../debugging/sessions";
+import { hasLiveTensors } from "../runs/check-layer";
+import type { Focus, Shown } from "../runs/focus";
+import { openSource } from "../runs/navigation";
+import { iconFreeText, linkFreeText } from "../text";
 
-const CASTS = /^(to|type|type_as|half|bfloat16)$/;
+const POLL_MS = 200;
 
-/** Says what keeping a line in float32 gains, and how. Only its author knows which edit is right. */
-export async function keepInFloat32(profile: Profile, source: SourceLine): Promise<void> {
+interface Live {
+  shown: Shown;
+  focus: Focus;
+  sessions: DebugSessions;
+  /** Profiles the next step, which shows what the change gained. */
+  measure(): Promise<void>;
+}
+
+interface Choice extends vscode.QuickPickItem {
+  take(): Thenable<unknown>;
+}
+
+/** Opens the line in another group than the page's, so that both stay in view. */
+export async function openBeside(source: SourceLine): Promise<void> {
+  const isShown = vscode.window.visibleTextEditors[0]?.viewColumn;
+  await openSource(source, isShown ?? vscode.ViewColumn.Beside);
+}
+
+export async function keepInFloat32(
+  profile: Profile,
+  source: SourceLine,
+  live: Live,
+): Promise<void> {
   const line = profile.lines.find((it) => isSameLine(it, source));
   if (!line) return;
-  const how = line.ops.some((op) => op.startsWith("the cast of"))
+  // A live run on another machine can be changed without its source.
+  const editor = await openBeside(source).then(
+    () => vscode.window.activeTextEditor,
+    () => undefined,
+  );
+  const title = `With ${lineTitle(line)} in fp32: ${describeGain(profile, line)}`;
+  const choices = [editor && edit(editor, line), promotion(profile, line, live), advice(line)];
+  const items = choices.filter((it) => it !== undefined);
+  await (await vscode.window.showQuickPick(items, { title }))?.take();
+}
+
+function edit(editor: vscode.TextEditor, line: ProfileLine): Choice | undefined {
+  if (line.line > editor.document.lineCount) return undefined;
+  const { text, range } = editor.document.lineAt(line.line - 1);
+  const edited = castInFloat32(text, line);
+  if (edited === undefined) return undefined;
+  return {
+    label: "Change the cast in the source",
+    description: "for the next run",
+    detail: iconFreeText(edited.trim()),
+    take: () => editor.edit((builder) => builder.replace(range, edited)),
+  };
+}
+
+function promotion(profile: Profile, line: ProfileLine, live: Live): Choice | undefined {
+  const layers = layersOfLine(profile, line);
+  const [first] = layers;
+  if (!first || !hasLiveTensors(live.shown)) return undefined;
+  const name = layers.length > 1 ? counted(layers.length, "layer") : first.module || first.model;
+  return {
+    label: iconFreeText(`Keep ${name} in fp32 in this run`),
+    description: "from the next step",
+    detail: "The whole layer runs in fp32. The next step is profiled, to show the gain.",
+    async take() {
+      const wasRunning = !live.shown.process.stop;
+      const run = await held(live);
+      if (!run) return;
+      try {
+        const action = { action: "promote", layers: layers.map(globOf), dtype: "float32" } as const;
+        void vscode.window.showInformationMessage(linkFreeText(await run.act(action)));
+        await live.measure();
+      } finally {
+        if (wasRunning) await run.resume();
+      }
+    },
+  };
+}
+
+/** A run is changed only at a stop, so one that is running is paused for it. */
+function held({ shown, sessions, focus }: Live): Thenable<HeldRun | undefined> {
+  const options = {
+    location: vscode.ProgressLocation.Notification,
+    title: "Waiting for the end of the step",
+    cancellable: true,
+  };
+  return vscode.window.withProgress(options, async (_, token) => {
+    await sessions.attach(shown.run);
+    let isPausing = false;
+    while (!token.isCancellationRequested) {
+      const run = await HeldRun.now(sessions, focus, shown.run).catch(() => undefined);
+      if (run) return run;
+      if (!hasLiveTensors(shown)) throw new Failure("not-running", "The run has ended.");
+      if (!isPausing && !shown.process.stop) {
+        const paused = sessions.of(shown.run)?.customRequest("pause", { threadId: 1 });
+        isPausing = await Promise.resolve(paused).then(
+          () => paused !== undefined,
+          () => false,
+        );
+      }
+      await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    }
+    return undefined;
+  });
+}
+
+function advice({ ops }: ProfileLine): Choice {
+  const detail = ops.some((op) => op.startsWith("the cast of"))
     ? "Keep the buffer out of this cast, or put its float32 values back afterwards."
-    : line.ops.every((op) => CASTS.test(op))
-      ? "Cast to float32 here, and to 16 bits only after the value has been used."
-      : "Call .float() on its operands. If it has a matrix product, also put it under torch.autocast(device, enabled=False).";
-  const gain = `With ${lineTitle(line)} in fp32, the gradients' error on step ${profile.step} went ${describeGain(profile, line)}.`;
-  await vscode.window.showInformationMessage(linkFreeText(`${gain} ${how}`), "Close");
+    : "Call .float() on its operands. Put a matrix product under torch.autocast(device, enabled=False).";
+  return { label: "Edit the line yourself", detail, take: async () => {} };
 }

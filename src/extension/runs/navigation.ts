@@ -8,13 +8,14 @@ import type { Finding } from "../../protocol/finding";
 import { whereSaveIs } from "../checkpoints/saves";
 import { configuredMappings } from "./path-mappings";
 
-export async function openSource({
-  file,
-  line = 1,
-}: Pick<Finding, "file" | "line">): Promise<void> {
+export async function openSource(
+  { file, line = 1 }: Pick<Finding, "file" | "line">,
+  viewColumn?: vscode.ViewColumn,
+): Promise<void> {
   if (!file) return;
   const start = new vscode.Position(Math.max(0, line - 1), 0);
   await vscode.window.showTextDocument(existing(file), {
+    viewColumn,
     selection: new vscode.Range(start, start),
   });
 }
