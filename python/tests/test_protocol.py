@@ -42,6 +42,8 @@ def test_the_exchanges(probe):
 
 def fields(value, path=""):
     """Every path into a JSON value, with the kind of what lies there."""
+    if path in ("settings.versions", "settings.flags", "settings.layers[].values"):
+        return {(path, "any names")}
     if isinstance(value, dict):
         return {found for key, item in value.items() for found in fields(item, f"{path}.{key}")}
     if isinstance(value, list):

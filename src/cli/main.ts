@@ -4,6 +4,7 @@ import { version } from "../../package.json";
 import { asFailure, Failure } from "../failure";
 import { addAudit } from "./audit";
 import { addCheck } from "./check";
+import { addCompare } from "./compare";
 import { addDap } from "./dap";
 import { addDiff } from "./diff";
 import { addInspect } from "./inspect";
@@ -24,6 +25,7 @@ const program = new Command("ulpscope")
 const commands = [
   addReport,
   addProfile,
+  addCompare,
   addInspect,
   addCheck,
   addDiff,

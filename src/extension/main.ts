@@ -2,6 +2,7 @@ import type * as vscode from "vscode";
 import { registerCheckpoints } from "./checkpoints/register";
 import { Shelf } from "./checkpoints/shelf";
 import { showingFailure } from "./commands";
+import { registerCompare } from "./compare/register";
 import { registerDebugCommands } from "./debugging/commands";
 import { LaunchedRuns } from "./debugging/launched-runs";
 import { registerDebugging } from "./debugging/register";
@@ -43,6 +44,7 @@ export function activate(context: vscode.ExtensionContext): void {
     ...registerPages({ extensionUri, catalog, sessions, focus, tensorViews, verdicts, shelf }),
     ...registerCheckpoints(context, focus, tensorViews, shelf),
     ...registerLanguage(context.asAbsolutePath("dist"), focus),
+    ...registerCompare(extensionUri, catalog),
     ...registerExample(context),
     attachToWaitingRuns(catalog, sessions),
     notifyOfFaults(catalog, sessions, launchedRuns, focus),

@@ -33,6 +33,8 @@ const ParameterSchema = v.object({
 
 const LayerMeasuresSchema = v.object({
   module: v.string(),
+  /** Its place among the layers, by when their first calls returned. */
+  order: v.optional(Count),
   /** The dtype in which the layer's own arithmetic ran. Absent for a container. */
   compute: v.optional(v.string()),
   /** The low-precision recipe that the layer already trains with, which its dtypes hide. */
@@ -56,6 +58,8 @@ const FrameSchema = v.object({
   module: v.optional(v.string()),
   ...Location,
 });
+
+const Settings = v.record(v.string(), v.union([v.string(), v.number(), v.boolean()]));
 
 const EVENTS = [
   event("start", {
@@ -107,6 +111,16 @@ const EVENTS = [
     attentionLogit: v.optional(FloatSchema),
   }),
   event("layers", { step: Count, model: v.string(), layers: v.array(LayerMeasuresSchema) }),
+  event("settings", {
+    step: Count,
+    /** What has changed may have done so on any step from this one on. Absent in the first. */
+    since: v.optional(Count),
+    versions: v.optional(Settings),
+    flags: v.optional(Settings),
+    layers: v.optional(
+      v.array(v.object({ model: v.string(), module: v.string(), values: Settings })),
+    ),
+  }),
   event("finding", { finding: FindingSchema }),
   event("checkpoint", {
     action: v.picklist(["save", "load"]),

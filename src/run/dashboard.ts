@@ -30,6 +30,8 @@ export interface Chart {
 
 export interface OptimizerLine extends Line {
   optimizer: number;
+  /** What to call it, if it is not an optimizer's. */
+  label?: string;
   /** Absent for an optimizer that has yet to take the step that is held. */
   latest?: number;
   /** The steps of earlier attempts that were made again after a restart. */

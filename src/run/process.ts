@@ -1,10 +1,11 @@
 import type { EventOf, RunEvent } from "../protocol/events";
 import type { Finding } from "../protocol/finding";
 import type { Pulse } from "../protocol/incident-events";
+import type { FullRecord } from "./compare/full-record";
 import { HeadroomHistory } from "./headroom-history";
 import { Metrics } from "./metrics";
 import type { Dump, LastWords } from "./pulse";
-import { parseEvent } from "./record";
+import { parseEvent, parseJson } from "./record";
 
 /** More than a thinned record has. A socket sends every one, for as long as the run lasts. */
 const MOST_PACES = 80_000;
@@ -62,7 +63,11 @@ export class ProcessState {
   private readonly latestMeasures = new Map<string, EventOf<"layers">>();
   private readonly unparsedMeasures = new Map<string, () => RunEvent | string>();
 
-  constructor(readonly id: string) {}
+  /** `full` takes every step and audit, for a comparison. */
+  constructor(
+    readonly id: string,
+    readonly full?: FullRecord,
+  ) {}
 
   /** The latest measures of each model. */
   get measures(): ReadonlyMap<string, EventOf<"layers">> {
@@ -133,11 +138,14 @@ export class ProcessState {
         break;
       case "step":
         this.metrics.add(event);
+        this.full?.add(event);
         break;
       case "backfill":
         for (const fields of event.steps) {
           const step = parseEvent({ type: "step", seq: event.seq, ...fields });
-          if (typeof step !== "string" && step.type === "step") this.metrics.addEarlier(step);
+          if (typeof step === "string" || step.type !== "step") continue;
+          this.metrics.addEarlier(step);
+          this.full?.addEarlier(step);
         }
         break;
       case "model":
@@ -146,7 +154,11 @@ export class ProcessState {
         break;
       case "layers":
         this.addMeasures(event);
+        this.full?.addAudit(event.step, event.model, () => event);
         this.layerRevision++;
+        break;
+      case "settings":
+        this.full?.settings.push(event);
         break;
       case "finding":
         this.addFinding(event);
@@ -232,8 +244,9 @@ export class ProcessState {
   }
 
   /** Only each model's latest is kept, and it is parsed when someone asks. */
-  deferMeasures(model: string, parse: () => RunEvent | string): void {
+  deferMeasures(model: string, parse: () => RunEvent | string, step: number): void {
     this.unparsedMeasures.set(model, parse);
+    this.full?.addAudit(step, String(parseJson(model)), parse);
     this.revision++;
     this.layerRevision++;
   }

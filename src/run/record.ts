@@ -108,7 +108,11 @@ export class RecordParser {
    */
   constructor(
     private readonly name: string,
-    private readonly onDeferred?: (model: string, parse: () => RunEvent | string) => void,
+    private readonly onDeferred?: (
+      model: string,
+      parse: () => RunEvent | string,
+      step: number,
+    ) => void,
     private readonly repeats = new Repeats(),
   ) {}
 
@@ -130,6 +134,11 @@ export class RecordParser {
       }
     }
     return events;
+  }
+
+  /** Counts a line that the caller has read in its own way. */
+  skipLine(): void {
+    this.lineCount++;
   }
 
   /** While its writer runs, a last line without a newline is not cut short, only unfinished. */
@@ -155,12 +164,16 @@ export class RecordParser {
   }
 
   private defer(line: string): boolean {
-    const model = MEASURES_HEAD.exec(line)?.[1];
+    const [head = "", model] = MEASURES_HEAD.exec(line) ?? [];
     if (model === undefined || !this.onDeferred) return false;
     if (!this.defersMeasures && this.isSampled(model, line.length)) return false;
     // A copy, or the line would keep the whole piece that it was cut from in memory.
     const copy = ` ${line}`.trim();
-    this.onDeferred(` ${model}`.trim(), () => parseText(copy));
+    this.onDeferred(
+      ` ${model}`.trim(),
+      () => parseText(copy),
+      Number(/"step":(\d+)/.exec(head)?.[1]),
+    );
     return true;
   }
 

@@ -109,12 +109,15 @@ export function ChartView({ chart, backdrop, showSteps, links = [] }: ChartProps
             before the restart <Reading value={undone} />
           </span>
         )}
-        {chart.lines.map(({ optimizer, latest }, index) => (
+        {chart.lines.map(({ optimizer, label, latest }, index) => (
           <span key={optimizer} class="value">
             {chart.lines.length > 1 && (
-              <span class="muted" data-tip="Optimizers are counted in the order that they step">
-                <Stroke color={lineColor(index)} dash={lineDash(index)} /> optimizer {optimizer + 1}
-                :{" "}
+              <span
+                class="muted"
+                data-tip={label ? undefined : "Optimizers are counted in the order that they step"}
+              >
+                <Stroke color={lineColor(index)} dash={lineDash(index)} />{" "}
+                {label ?? `optimizer ${optimizer + 1}`}:{" "}
               </span>
             )}
             <Reading value={hovered === null ? latest : pointed[index]} />

@@ -10,7 +10,9 @@ from ..step.context import Context
 from ..step.listener import Listener
 from ..step.operations import MEASURING
 from ..step.step import Step, Update
+from .settings import SettingEvents
 
+_SETTINGS = "recording versions and flags"
 _MAX_REPLAYED_CALLS = 4
 
 
@@ -20,9 +22,12 @@ class LayerEvents(Listener):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._pace = LayersPace(context.log)
+        self._settings = SettingEvents(context)
+        self._lacks_settings = True
         self._troubled: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def step_begins(self, step: Step) -> None:
+        step.needs_ranges |= step.number in self.context.options.profile_at
         if step.needs_ranges or (step.is_audited and self._pace.takes(step.number)):
             if step.is_audited:
                 self.context.audits.mark_full()
@@ -36,6 +41,10 @@ class LayerEvents(Listener):
 
     def before_update(self, update: Update) -> None:
         context, step, fault = self.context, update.step, update.fault
+        if step.is_audited or self._lacks_settings:
+            self._lacks_settings = False
+            with context.audits.charged():
+                context.gaps.attempt(_SETTINGS, self._settings.record, update)
         shows_fault = update.shows_fault or bool(fault and fault.is_new and fault.is_non_finite)
         audit, step.ranges = step.ranges, None
         if not (audit or shows_fault or update.is_stopping):

@@ -46,6 +46,7 @@ _NOT_ARITHMETIC = {*CASTS, "detach"}
 @dataclass
 class _Layer:
     calls: int = 0
+    order: int | None = None  # in which its first call returned, among the layers
     is_counted: bool = True
     called_at: Json = field(default_factory=dict)
     inputs: dict[int, list[Reading]] = field(default_factory=lambda: defaultdict(list))
@@ -96,7 +97,9 @@ class Audit:
         layer = self._layers[id(module)]
         self._read(layer, layer.inputs, kwargs, first=self._open.pop()[1])
         self._read(layer, layer.outputs, output)
-        self._finished.setdefault(id(module), self._models.label(module))
+        if layer.order is None:
+            layer.order = len(self._finished)
+            self._finished[id(module)] = self._models.label(module)
         first = next(iter(floats_in(output)), None)
         if first is not None and first.grad_fn is not None and layer.calls <= _MAX_CALLS:
             on_gradient(first, lambda gradient: self._read_gradient(layer, gradient))
@@ -177,6 +180,7 @@ class Audit:
         offsets = layer.expert_offsets
         return {
             **layer.called_at,
+            "order": layer.order,
             "compute": compute and dtype_name(compute),
             "tokensPerExpert": None if offsets is None else group_sizes(offsets),
             "inputs": _named("input", layer.inputs),

@@ -31,20 +31,21 @@ export class RunFolder implements RunSource {
   constructor(
     readonly key: string,
     private readonly onlyRecord?: string,
+    private readonly inFull = false,
   ) {
     this.attachTo = { runDir: key };
   }
 
   /** Reads a run folder or one record, and fails if there is nothing in it to show. */
-  static async read(path: string): Promise<RunFolder> {
+  static async read(path: string, { inFull = false } = {}): Promise<RunFolder> {
     const target = resolve(path);
     const found = await stat(target).catch(({ code }: NodeJS.ErrnoException) => {
       const cause = code === "ENOENT" ? "does not exist" : `cannot be read (${code})`;
       throw new Failure("not-found", `${path} ${cause}. Give a run's folder, or a record in one.`);
     });
     const run = found.isDirectory()
-      ? new RunFolder(target)
-      : new RunFolder(dirname(target), target);
+      ? new RunFolder(target, undefined, inFull)
+      : new RunFolder(dirname(target), target, inFull);
     await run.refresh();
     if (run.processes.length > 0) return run;
 
@@ -113,7 +114,7 @@ export class RunFolder implements RunSource {
 
   private async catchUp(): Promise<boolean> {
     const records = (await this.recordPaths()).map(
-      (path) => this.records.get(path) ?? new RecordFile(path, this.repeats),
+      (path) => this.records.get(path) ?? new RecordFile(path, this.repeats, this.inFull),
     );
     let changed = records.length !== this.records.size;
     const waiting = records.values();

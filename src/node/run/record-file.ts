@@ -3,6 +3,8 @@ import { basename, dirname, join } from "node:path";
 import { RECORD_SUFFIX } from "../../protocol/events";
 import { PULSE_SUFFIX } from "../../protocol/incident-events";
 import { ENDPOINT_SUFFIX } from "../../protocol/wire";
+import { FullRecord } from "../../run/compare/full-record";
+import { takeRoutineSteps } from "../../run/compare/routine-steps";
 import { ProcessState } from "../../run/process";
 import { hasDump, parseLastWords, parsePulse } from "../../run/pulse";
 import { type Problem, RecordParser } from "../../run/record";
@@ -30,10 +32,12 @@ class Reading {
   }
 
   catchUp(): ReturnType<FileTail["read"]> {
-    const read = () =>
-      this.tail.read((text) => {
-        for (const event of this.parser.push(text)) this.process.apply(event);
-      });
+    const onText = (text: string) => {
+      for (const event of this.parser.push(text)) this.process.apply(event);
+    };
+    const { full } = this.process;
+    const rest = { onText, onTaken: () => this.parser.skipLine() };
+    const read = () => this.tail.read(full ? (text) => takeRoutineSteps(text, full, rest) : onText);
     // On NFS, a file that is replaced while we have it open goes stale.
     return read().catch((error) => (error.code === "ESTALE" ? read() : Promise.reject(error)));
   }
@@ -53,8 +57,12 @@ export class RecordFile {
   constructor(
     readonly path: string,
     private readonly repeats: Repeats,
+    inFull = false,
   ) {
-    this.process = new ProcessState(basename(path, RECORD_SUFFIX));
+    this.process = new ProcessState(
+      basename(path, RECORD_SUFFIX),
+      inFull ? new FullRecord() : undefined,
+    );
     this.reading = new Reading(path, this.process, repeats);
   }
 
@@ -113,7 +121,12 @@ export class RecordFile {
 
   /** From the start, so that a follower holds no more than the thinned record does. */
   private async readAgain(): Promise<void> {
-    const reading = new Reading(this.path, new ProcessState(this.process.id), this.repeats);
+    const { id, full } = this.process;
+    const reading = new Reading(
+      this.path,
+      new ProcessState(id, full && new FullRecord()),
+      this.repeats,
+    );
     if ((await reading.catchUp()) === "replaced") return;
     this.process.become(reading.process);
     reading.process = this.process;
