@@ -51,6 +51,7 @@ from .metrics.steps import StepEvents
 from .precision.profiler import Profiler, ProfileTrigger
 from .precision.stopped import StoppedSteps
 from .ranks.job import Ranks
+from .sensitivity.listener import Sensitivity
 from .spikes.listener import Spikes
 from .step.context import Context
 from .step.guard import Guard
@@ -132,6 +133,7 @@ def attach(
             Spikes(context, step_events.logits),
             stops,  # Every finding has been reported by now.
             tensors,
+            Sensitivity(context, debugger),
             LayerEvents(context),  # A step that is stopped for needs its ranges.
             stops.actions,  # A skip that the user asks for at the stop applies to this update.
             log,

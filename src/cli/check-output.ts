@@ -10,9 +10,14 @@ import type { LayerRow } from "../quantize/model/rows";
 import {
   conclusionOf,
   describeDecision,
+  effectColumns,
   errorOf,
+  keyOf,
   type ModelTable,
   recipesIn,
+  tableAsJson,
+  tableAsMarkdown,
+  worstFirst,
 } from "../quantize/model/table";
 import { describePort } from "../quantize/portability";
 import {
@@ -96,10 +101,26 @@ export function printLayer(layer: LayerRanking): void {
   if (configuration) for (const line of ["", ...configuration.split("\n")]) printLine(line);
 }
 
-export function printModel(table: ModelTable): void {
+export function printModelAs(
+  { json, markdown }: { json?: boolean; markdown?: boolean },
+  title: string,
+  unordered: ModelTable,
+): void {
+  // Threads finish in any order, and equal rows should not.
+  const rows = unordered.rows.toSorted((a, b) =>
+    a.name.localeCompare(b.name, "en", { numeric: true }),
+  );
+  const table = { ...unordered, rows: worstFirst(rows) };
+  if (json) process.stdout.write(tableAsJson(table));
+  else if (markdown) process.stdout.write(tableAsMarkdown(title, table));
+  else printModel(table);
+}
+
+function printModel(table: ModelTable): void {
   const columns: Column<LayerRow>[] = [
     { title: "Layer", cell: ({ name }) => name },
     { title: "Shape", cell: ({ shape }) => formatShape(shape) },
+    ...effectColumns(table).map((column): Column<LayerRow> => ({ ...column, align: "right" })),
     ...recipesIn(table).map(
       ({ recipe, label }): Column<LayerRow> => ({
         title: label,
@@ -112,6 +133,7 @@ export function printModel(table: ModelTable): void {
       cell: (row) => [describeDecision(row), row.reason].filter(Boolean).join(": "),
     },
   ];
+  if (table.effects) printLine(`${keyOf(table)}:`);
   printTable(columns, table.rows);
   printLine(`\n${conclusionOf(table)}`);
   printLine("--markdown and --json add the torchao configuration.");

@@ -1,4 +1,4 @@
-import { statSync } from "node:fs";
+import { readdirSync, statSync } from "node:fs";
 import { basename } from "node:path";
 import { type Command, InvalidArgumentError, Option } from "commander";
 import { Failure } from "../failure";
@@ -9,25 +9,31 @@ import {
   liveLocation,
 } from "../node/tensors/check-threads";
 import { runJob } from "../node/tensors/run-job";
+import { RECORD_SUFFIX } from "../protocol/events";
+import { FP8_RECIPES } from "../protocol/fp8-wire";
 import { defaultRecipes, RECIPE_NAMES } from "../quantize/catalog";
+import { parseBudget } from "../quantize/effect";
 import type { Explanation } from "../quantize/explain";
 import type { LayerRow } from "../quantize/model/rows";
-import { type ModelTable, tableAsJson, tableAsMarkdown, worstFirst } from "../quantize/model/table";
 import type { RecipeOptions } from "../quantize/recipe";
 import { mostTroubled } from "../quantize/report";
 import { verdict } from "../quantize/verdict";
-import { printExplanation, printLayer, printLine, printModel, printRanking } from "./check-output";
+import {
+  printExplanation,
+  printLayer,
+  printLine,
+  printModelAs,
+  printRanking,
+} from "./check-output";
+import type { RunFlags } from "./check-run";
 import { printJson } from "./output";
 import { withProgressBar } from "./progress";
 
-interface Flags extends Omit<RecipeOptions, "seed"> {
+interface Flags extends Omit<RecipeOptions, "seed">, RunFlags {
   tensor?: string;
-  recipe?: string[];
   stochastic?: number;
   explain?: boolean;
   dump?: string;
-  json?: boolean;
-  markdown?: boolean;
 }
 
 export function addCheck(program: Command): void {
@@ -37,8 +43,8 @@ export function addCheck(program: Command): void {
   );
   program
     .command("check")
-    .description("rank low-precision recipes on one tensor, or on every layer")
-    .argument("<path>", "a checkpoint")
+    .description("rank low-precision recipes on one tensor, on every layer, or on a live run")
+    .argument("<path>", "a checkpoint, or the folder of a run that is training")
     .option("--tensor <name>", "the tensor, as `inspect` lists it; without it, every weight matrix")
     .option("--recipe <name>", 'a recipe to try, or "all"; may be repeated', collect)
     .option(
@@ -53,6 +59,11 @@ export function addCheck(program: Command): void {
     )
     .option("--explain", "say where each recipe's error lies, and how its fp8 bytes travel")
     .option("--dump <file>", "write one recipe's codes and scales as safetensors")
+    .option("--budget <error>", "for a run: the gradients' error to accept (default: 10%)", budget)
+    .addOption(
+      new Option("--layer <name>", "for a run: only this layer").conflicts(["recipe", "markdown"]),
+    )
+    .option("--rank <n>", "for a run: the rank to ask", rank)
     .option("--json", "print JSON")
     .addOption(
       new Option("--markdown", "print the table of layers as Markdown").conflicts([
@@ -60,10 +71,54 @@ export function addCheck(program: Command): void {
         "tensor",
       ]),
     )
-    .addHelpText("after", `\nRecipes:\n${recipes.join("\n")}`)
-    .action((path: string, flags: Flags) =>
-      flags.tensor === undefined ? checkAll(path, flags) : checkOne(path, flags.tensor, flags),
+    .addHelpText(
+      "after",
+      `\nRecipes:\n${recipes.join("\n")}\n\nFor a run: ${FP8_RECIPES.join(", ")}`,
+    )
+    .action(check);
+}
+
+/** A run's folder may hold a checkpoint too, which is what is checked once the run is over. */
+async function check(path: string, flags: Flags): Promise<void> {
+  const { tensor, dump, explain, offsets, amaxHistory, stochastic, torchao } = flags;
+  const isGiven = (flag: unknown) => flag !== undefined;
+  const isForFile = [tensor, dump, explain, offsets, amaxHistory, stochastic, torchao].some(
+    isGiven,
+  );
+  const isForRun = [flags.budget, flags.layer, flags.rank].some(isGiven);
+  // On need, as it loads `ws`.
+  const runs = !isForFile && holdsRecord(path) ? await import("./check-run") : undefined;
+  const run = await runs?.runAt(path);
+  if (run && runs?.isLive(run)) return runs.checkRun(run, flags);
+  const over = run && runs?.runIsOver(run);
+  if (isForRun) {
+    const message =
+      "--budget, --layer and --rank are for a run that is training, and do not go with a checkpoint's flags.";
+    throw over ?? new Failure("usage", message);
+  }
+  if (tensor !== undefined) return checkOne(path, tensor, flags);
+  await checkAll(path, flags).catch((error) => Promise.reject(over ?? error));
+}
+
+function holdsRecord(path: string): boolean {
+  try {
+    return (
+      path.endsWith(RECORD_SUFFIX) || readdirSync(path).some((it) => it.endsWith(RECORD_SUFFIX))
     );
+  } catch {
+    return false; // It is no folder, and reading it as a checkpoint will say what it is.
+  }
+}
+
+function budget(text: string): number {
+  const found = parseBudget(text);
+  if (found !== undefined) return found;
+  throw new InvalidArgumentError("Give a share above zero, as in 5% or 0.05.");
+}
+
+function rank(text: string): number {
+  if (/^\d+$/.test(text)) return Number(text);
+  throw new InvalidArgumentError("It must be a whole number.");
 }
 
 function collect(value: string, earlier: string[] = []): string[] {
@@ -134,12 +189,7 @@ async function checkAll(path: string, flags: Flags): Promise<void> {
   await withProgressBar("Checking", (onProgress) =>
     checkWeights(input, { onProgress, onParts: (found) => rows.push(...found) }),
   );
-  // Threads finish in any order, and equal rows should not.
-  rows.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
-  const table: ModelTable = { basis: "weights", rows: worstFirst(rows) };
-  if (flags.json) process.stdout.write(tableAsJson(table));
-  else if (flags.markdown) process.stdout.write(tableAsMarkdown(basename(path), table));
-  else printModel(table);
+  printModelAs(flags, basename(path), { basis: "weights", rows });
 }
 
 function planDump(path: string, to: string, [recipe, ...others]: string[] = []) {

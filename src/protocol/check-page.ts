@@ -1,3 +1,4 @@
+import type { Fp8Question } from "../quantize/effect";
 import type { Explanation } from "../quantize/explain";
 import type { LayerRanking } from "../quantize/layer/rank";
 import type { ModelTable } from "../quantize/model/table";
@@ -39,6 +40,8 @@ export type FromCheckPage =
 export interface ToModelPage {
   title: string;
   table: ModelTable;
+  /** What a live check asks. */
+  question: Fp8Question;
   progress:
     | { phase: "checking"; fraction: number }
     | { phase: "done" | "cancelled" }
@@ -47,6 +50,7 @@ export interface ToModelPage {
 
 export type FromModelPage =
   | { type: "ready" | "cancel" | "again" }
+  | { type: "ask"; question: Fp8Question }
   | { type: "open"; name: string }
   | { type: "export"; format: "json" | "markdown" }
   | { type: "copy"; text: string };

@@ -1,6 +1,7 @@
 // JSON-RPC 2.0 between an editor and one probe. docs/protocol.md gives the meaning.
 import * as v from "valibot";
 import { BindingSchema, BreakpointSchema, QUERIES } from "./debug-wire";
+import { FP8_METHODS } from "./fp8-wire";
 import { Count } from "./tensor-summary";
 
 export const PROTOCOL_VERSION = 1;
@@ -48,8 +49,13 @@ export const METHODS = {
   profile: { params: Nothing, result: Nothing },
   cancelProfile: { params: Nothing, result: Nothing },
   ...QUERIES,
+  ...FP8_METHODS,
   tensors: {
-    params: v.object({ model: v.string(), module: v.string() }),
+    params: v.object({
+      model: v.string(),
+      module: v.string(),
+      operandsOnly: v.optional(v.boolean()),
+    }),
     result: v.object({ bytes: Count }),
   },
   state: { params: Nothing, result: v.object({ bytes: Count, step: Count }) },
@@ -91,6 +97,7 @@ export const ProbeMessageSchema = v.union([
     method: v.literal("bound"),
     params: v.object({ breakpoints: v.array(BindingSchema) }),
   }),
+  v.object({ method: v.literal("progress"), params: v.object({ done: v.number() }) }),
   v.object({
     id: v.nullable(Count),
     error: v.object({

@@ -4,7 +4,9 @@ import { counted, formatShape } from "../../src/protocol/format";
 import type { LayerRow } from "../../src/quantize/model/rows";
 import {
   describeDecision,
+  effectColumns,
   errorOf,
+  keyOf,
   type ModelTable,
   needsCare,
   recipesIn,
@@ -26,12 +28,14 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
   const [sorting, setSorting] = useState({ title: "Decision", isReversed: false });
   const [listed, setListed] = useState(ROWS_AT_ONCE);
   const recipes = recipesIn(table);
+  const effects = effectColumns(table);
   const sqnrOf = ({ results }: LayerRow, recipe: string) =>
     results.find((it) => it.recipe === recipe)?.sqnrDb ?? Infinity;
   const columns: [string, Order][] = [
     ["Layer", (a, b) => BY_NAME.compare(a.name, b.name)],
     ["Decision", () => 0],
     ["Shape", (a, b) => elementCount(b.shape) - elementCount(a.shape)],
+    ...effects.map(({ title, size }): [string, Order] => [title, (a, b) => size(b) - size(a) || 0]),
     ...recipes.map(({ recipe, label }): [string, Order] => [
       label,
       (a, b) => sqnrOf(a, recipe) - sqnrOf(b, recipe) || 0,
@@ -45,10 +49,7 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
   return (
     <section class="ranking">
       <table class="layers" aria-label="Layers">
-        <caption class="muted">
-          RMS error of each{" "}
-          {table.basis === "weights" ? "weight" : "layer's worst matrix multiplication"}, by recipe
-        </caption>
+        <caption class="muted">{keyOf(table)}</caption>
         <thead>
           <tr>
             {columns.map(([title]) => {
@@ -87,6 +88,11 @@ export function LayerTable({ table, open }: { table: ModelTable; open(name: stri
                 {row.decision === "keep" ? "keep high precision" : describeDecision(row)}
               </td>
               <td>{formatShape(row.shape)}</td>
+              {effects.map(({ title, cell }) => (
+                <td key={title} class="effect">
+                  {cell(row)}
+                </td>
+              ))}
               {recipes.map(({ recipe }) => (
                 <td key={recipe}>{errorOf(row, recipe)}</td>
               ))}

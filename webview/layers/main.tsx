@@ -11,6 +11,7 @@ import { Button } from "../shared/controls";
 import { connectToHost } from "../shared/host";
 import { Notice } from "../shared/notice";
 import { LayerTable } from "./layer-table";
+import { QuestionForm } from "./question";
 
 const host = connectToHost<ToModelPage, FromModelPage>();
 
@@ -60,6 +61,12 @@ function ModelPage() {
           </Button>
         </div>
       </header>
+      {table.basis === "products" && (
+        <QuestionForm
+          question={state.question}
+          ask={(question) => host.post({ type: "ask", question })}
+        />
+      )}
       <Status {...state} />
       {table.rows.length > 0 && (
         <LayerTable table={table} open={(name) => host.post({ type: "open", name })} />
@@ -79,7 +86,8 @@ function Status({ table, progress }: ToModelPage) {
         <p role="status">
           <progress value={progress.fraction} aria-label="Progress" /> Checked {soFar},{" "}
           {Math.floor(progress.fraction * 100)}% of the work.
-          {table.basis === "products" && " The trainer sends the others over its next steps."}
+          {table.basis === "products" &&
+            " Training waits while the step is replayed for each layer, and the decisions are not final."}
         </p>
       );
     case "cancelled":
@@ -101,7 +109,9 @@ function Status({ table, progress }: ToModelPage) {
         </Notice>
       );
     case "done": {
-      const tone = table.rows.every(({ decision }) => decision === "convert") ? "ok" : "info";
+      const isMeasured = table.effects && !table.effects.failure;
+      const converts = table.rows.every(({ decision }) => decision === "convert");
+      const tone = table.effects?.failure ? "warning" : isMeasured && converts ? "ok" : "info";
       return (
         <Notice tone={tone} role="status" label="Verdict">
           <p class="verdict">{conclusionOf(table)}</p>

@@ -76,7 +76,7 @@ class LayerTensors(Listener):
             message = f"The run has no layer {request.module!r} in a model {request.model!r}."
             request.answer.set_exception(Refusal("unknown-layer", f"{message} Pick one in Layers."))
             return None
-        return Capture(layer)
+        return Capture(layer, operands_only=request.operands_only)
 
     def _answer(self, request: TensorRequest, capture: Capture, replay: Call | None = None) -> None:
         try:

@@ -18,6 +18,10 @@ class StopCoordinator:
             return None
         return "exit" if request == "exit" else "own"
 
+    def collective_timeout(self) -> float:
+        """Returns the seconds for which other ranks wait for this one before they fail."""
+        return math.inf
+
     def seconds_left(self) -> float:
         """Returns how long a stop may last before another rank's collective would time out."""
         return math.inf

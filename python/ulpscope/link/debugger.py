@@ -17,6 +17,7 @@ from .coordinator import StopCoordinator
 from .events import EventLog
 from .profiles import ProfileRequests
 from .refusal import Refusal
+from .trials import TrialRequest, TrialRunner
 
 # An editor reads state one byte range at a time. A running trainer waits for the next request, up
 # to a total for each step, so that all of a small model is read at the same step.
@@ -29,6 +30,7 @@ _MAX_DISCONNECTED = 8  # editors whose hit counts are kept, in case they reconne
 class TensorRequest:
     model: str
     module: str
+    operands_only: bool
     answer: Future[bytes] = field(default_factory=Future)
 
 
@@ -56,7 +58,7 @@ class Query:
     answer: Future[Json | bytes] = field(default_factory=Future)
 
 
-R = TypeVar("R", TensorRequest, _StateRequest, Query)
+R = TypeVar("R", TensorRequest, _StateRequest, Query, TrialRequest)
 
 
 class StopHandler(Protocol):
@@ -75,6 +77,8 @@ class Debugger:
         self._disconnected: deque[Editor] = deque(maxlen=_MAX_DISCONNECTED)
         self._requests: list[TensorRequest] = []
         self._queries: list[Query] = []
+        self._trials: list[TrialRequest] = []
+        self.trial_runner: TrialRunner | None = None
         self._state: State | None = None
         self._state_requests: list[_StateRequest] = []
         self._stop_reason: str | None = None
@@ -150,12 +154,18 @@ class Debugger:
             self._changed.notify()
         return query.answer
 
-    def request_tensors(self, model: str, module: str) -> Future[bytes]:
-        return self._enqueue(self._requests, TensorRequest(model, module)).answer
+    def request_tensors(self, model: str, module: str, operands_only: bool) -> Future[bytes]:
+        return self._enqueue(self._requests, TensorRequest(model, module, operands_only)).answer
 
     def request_state(self, read: Callable[[State], bytes]) -> Future[tuple[bytes, int]]:
         """Runs `read` on the training thread. The future gets its result and the step number."""
         return self._enqueue(self._state_requests, _StateRequest(read)).answer
+
+    def request_trials(self, request: TrialRequest) -> None:
+        if self.trial_runner is None:
+            raise _not_training()
+        self._enqueue(self._trials, request)
+        self.trial_runner.wake()
 
     def _enqueue(self, queue: list[R], request: R) -> R:
         self.coordinator.check_can_answer()
@@ -195,6 +205,11 @@ class Debugger:
         with self._changed:
             return self._seconds_to_wait() > 0
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the trainer is inside a stop, even one that is about to end."""
+        return self._stop_reason is not None
+
     def forget_stops(self) -> None:
         """Lets old findings stop the run again. Called after the user has changed the run."""
         with self._changed:
@@ -203,6 +218,13 @@ class Debugger:
 
     def take_requests(self) -> list[TensorRequest]:
         return list(self._dequeue(self._requests)) if self._requests else []
+
+    @property
+    def has_trials(self) -> bool:
+        return bool(self._trials)
+
+    def take_trials(self) -> list[TrialRequest]:
+        return list(self._dequeue(self._trials))
 
     def _dequeue(self, queue: list[R]) -> Iterator[R]:
         """Empties the queue, and yields each request that has not been cancelled meanwhile."""
@@ -299,7 +321,15 @@ class Debugger:
         else:
             for request in requests:
                 request.answer.set_exception(_not_training())
+        if handler and self.trial_runner:
+            self.trial_runner.answer(self.take_trials())
+        else:
+            self._refuse_trials()
         self._serve_queries(handler)
+
+    def _refuse_trials(self) -> None:
+        for request in self.take_trials():
+            request.answer.set_exception(_not_training())
 
     def _serve_queries(self, handler: StopHandler | None) -> None:
         for query in self._dequeue(self._queries):
@@ -312,7 +342,7 @@ class Debugger:
         """Blocks until there are requests to serve (True) or the stop is over (False)."""
         with self._changed:
             while (left := self._seconds_to_wait()) > 0:
-                if self._requests or self._state_requests or self._queries:
+                if self._requests or self._state_requests or self._queries or self._trials:
                     return True
                 # Wait in short intervals, since Ctrl+C does not interrupt a wait on Windows.
                 self._changed.wait(min(left, 1.0))
@@ -328,6 +358,7 @@ class Debugger:
 
     def close(self) -> None:
         self._closed = True
+        self._refuse_trials()
         self._answer_state()
         for request in self.take_requests():
             request.answer.set_exception(_not_training())

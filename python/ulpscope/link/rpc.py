@@ -13,11 +13,13 @@ from .breakpoints import specs_in
 from .debugger import Debugger
 from .events import EventLog, encode
 from .refusal import Refusal
+from .trials import TrialRequest
 
 PROTOCOL_VERSION = 1
 
 _FRAME_BYTES = 1 << 20
 _BATCH_SECONDS = 0.05  # events are gathered this long, so a fast trainer rarely yields the GIL
+_PROGRESS_SECONDS = 0.25
 _MAX_TASKS = 64
 _MAX_GRACE_SECONDS = 60
 _MAX_RANGE_BYTES = 8 << 20
@@ -35,8 +37,14 @@ _QUERIES: dict[str, dict[str, type]] = {
     "act": {"action": str},
     "reproduction": {"at": dict, "withBatch": bool},
 }
+# It answers these at a stop, or else at its next update.
+_TRIALS: dict[str, dict[str, type]] = {
+    "fp8Effects": {"recipe": str, "from": int},
+    "fp8Choice": {"recipe": str, "order": list, "errors": list},
+}
 _PARAMETERS: dict[str, dict[str, type]] = {
     **_QUERIES,
+    **_TRIALS,
     "hello": {"protocol": int},
     "subscribe": {"from": int},
     "setBreakpoints": {"breakpoints": list},
@@ -112,7 +120,7 @@ class Connection:
             self._cursor = max(params["from"], 0)
             await self._reply(request_id, next=self._log.next)
             self._start(self._stream_events())
-        elif method in ("tensors", "state", "stateBytes", *_QUERIES):
+        elif method in ("tensors", "state", "stateBytes", *_QUERIES, *_TRIALS):
             if len(self._tasks) >= _MAX_TASKS:
                 raise Refusal("busy", "Too many requests are waiting. Let some of them finish.")
             self._start(self._send_data(request_id, method, params))
@@ -184,8 +192,11 @@ class Connection:
         if method in _QUERIES:
             found = await asyncio.wrap_future(debugger.ask(self, method, params))
             return (found, {}) if isinstance(found, bytes) else (None, found)
+        if method in _TRIALS:
+            return None, await self._try(TrialRequest(method, params))
         if method == "tensors":
-            layer = debugger.request_tensors(params["model"], params["module"])
+            operands_only = params.get("operandsOnly") is True
+            layer = debugger.request_tensors(params["model"], params["module"], operands_only)
             return await asyncio.wrap_future(layer), {}
         if method == "state":
             answer = debugger.request_state(lambda state: state.listing())
@@ -196,6 +207,22 @@ class Connection:
             answer = debugger.request_state(lambda state: state.read(name, offset, length))
         data, step = await asyncio.wrap_future(answer)
         return data, {"step": step}
+
+    async def _try(self, request: TrialRequest) -> Json:
+        """Waits for the answer, and reports the trainer's progress meanwhile."""
+        self._debugger.request_trials(request)
+        answer, reported = asyncio.wrap_future(request.answer), 0.0
+        try:
+            while not (await asyncio.wait([answer], timeout=_PROGRESS_SECONDS))[0]:
+                if reported != (reported := request.progress):
+                    params = {"done": reported}
+                    await self._send(
+                        encode({"jsonrpc": "2.0", "method": "progress", "params": params})
+                    )
+            return answer.result()
+        finally:
+            request.is_cancelled = True
+            answer.cancel()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

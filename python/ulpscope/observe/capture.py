@@ -30,6 +30,7 @@ _MAX_MAPS = 3  # a gated expert has three
 
 @dataclass
 class _Call:
+    has_operands_only: bool = False
     tensors: dict[str, Tensor] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     maps: list[LinearMap] = field(default_factory=list)
@@ -38,6 +39,8 @@ class _Call:
     failing_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
 
     def add(self, name: str, tensor: Tensor, note: str = "") -> None:
+        if self.has_operands_only:
+            return
         with unseen():
             values = values_of(tensor.to_dense() if tensor.is_sparse else stored_values(tensor))
             if values is None or not values.is_floating_point():
@@ -68,8 +71,10 @@ class _Call:
 class Capture:
     """Keeps the tensors of a layer's first call, live or replayed, or of its first failing one."""
 
-    def __init__(self, layer: Module) -> None:
+    def __init__(self, layer: Module, *, operands_only: bool = False) -> None:
+        """`operands_only` leaves out all but the operands of its matrix products."""
         self.layer = layer
+        self._operands_only = operands_only
         self.calls = 0
         self._kept: _Call | None = None
         self._open: list[tuple[_Call, tuple[Any, ...]]] = []
@@ -84,7 +89,7 @@ class Capture:
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if module is self.layer:
             self.calls += 1
-            call = _Call()
+            call = _Call(self._operands_only)
             if self.calls <= _MAX_CALLS and not self.failing_arguments:
                 _add_all(call, "input", floats_in(args))
             self._open.append((call, args))
@@ -139,7 +144,7 @@ class Capture:
     def to_bytes(self, step: int, optimizers: Optimizers, note: str | None, facts: Json) -> bytes:
         """`facts` are added to the description of the layer."""
         self._watch.stop()  # in case the layer raised
-        call = self._kept or _Call()
+        call = self._kept or _Call(self._operands_only)
         notes = [note] if note else []
         if self._kept is None and not note:
             notes.append("This layer was not called on this step, so it has no input or output.")

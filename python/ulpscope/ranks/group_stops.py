@@ -80,6 +80,9 @@ class GroupStops(StopCoordinator):
         self._is_at_update = verdict is not None
         return verdict
 
+    def collective_timeout(self) -> float:
+        return self._group.timeout()
+
     def seconds_left(self) -> float:
         spent = time.monotonic() - self._awaited_since
         return max(_SHARE_OF_TIMEOUT * self._group.timeout() - spent, 0)

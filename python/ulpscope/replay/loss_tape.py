@@ -62,6 +62,7 @@ class LossTape:
         self.bytes = 0
         # Whether to record 16-bit arithmetic on targets too, for a what-if at a stop.
         self.follows_targets = False
+        self.keeps_large_operands = False  # for a replay that the user has asked for
         self._loss: _Slot | None = None
         self._unscaled: _Slot | None = None
 
@@ -200,7 +201,8 @@ class LossTape:
                 kept = leaf.detach()
         held = Held(leaf, kept, leaf.numel() * leaf.element_size())
         total = self.bytes + held.bytes
-        if total > _MAX_SPARE_BYTES and not (self._is_needed and may_keep(total, leaf.device)):
+        is_large = total > _MAX_SPARE_BYTES and not self.keeps_large_operands
+        if is_large and not (self._is_needed and may_keep(total, leaf.device)):
             held.release()
         self.bytes += held.bytes
         return held

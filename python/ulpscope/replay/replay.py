@@ -72,6 +72,14 @@ class Replayer:
             self._is_forced, self._limits_memory = before
 
     @contextlib.contextmanager
+    def limiting_memory(self, is_limited: bool) -> Iterator[None]:
+        before, self._limits_memory = self._limits_memory, is_limited
+        try:
+            yield
+        finally:
+            self._limits_memory = before
+
+    @contextlib.contextmanager
     def auditing(self, is_wanted: bool) -> Iterator[Audits]:
         """Makes traces in this block also measure the layers, to save a second replay at a stop.
 

@@ -1,6 +1,7 @@
 // Keep in fp32: in the live run, by promoting the line's layers, or for good, by editing the line.
 import * as vscode from "vscode";
 import { Failure } from "../../failure";
+import { hasLiveTensors } from "../../node/run/live-layers";
 import { globOf } from "../../protocol/debug-wire";
 import { counted } from "../../protocol/format";
 import type { Profile, ProfileLine, SourceLine } from "../../protocol/profile";
@@ -13,7 +14,6 @@ import {
 } from "../../run/profile";
 import { HeldRun } from "../debugging/held-run";
 import type { DebugSessions } from "../debugging/sessions";
-import { hasLiveTensors } from "../runs/check-layer";
 import type { Focus, Shown } from "../runs/focus";
 import { openSource } from "../runs/navigation";
 import { iconFreeText, linkFreeText } from "../text";

@@ -1,11 +1,11 @@
 import type * as vscode from "vscode";
 import { Failure } from "../../failure";
+import { hasLiveTensors } from "../../node/run/live-layers";
 import type { Profile } from "../../protocol/profile";
 import type { ProfileContent, ProfileRequest } from "../../run/pages";
 import type { ProcessState } from "../../run/process";
 import { leadingProfile } from "../../run/profile";
 import type { DebugSessions } from "../debugging/sessions";
-import { hasLiveTensors } from "../runs/check-layer";
 import type { Focus, Shown } from "../runs/focus";
 import { keepInFloat32, openBeside } from "./keep";
 import { LineShares } from "./line-shares";

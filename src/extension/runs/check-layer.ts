@@ -1,10 +1,11 @@
 import * as vscode from "vscode";
 import { Failure } from "../../failure";
+import { hasLiveTensors, linearLayersOf, liveTensorsOf } from "../../node/run/live-layers";
 import { runProgress, runTitle } from "../../node/run/title";
 import { describeDtypes, describeHealth, joinParts } from "../../run/describe";
 import { type Layer, layerTitle } from "../../run/layers";
-import { isRunning, savedCheckpoints } from "../../run/run";
-import type { LiveTensors, TensorViews } from "../tensors/register";
+import { savedCheckpoints } from "../../run/run";
+import type { TensorViews } from "../tensors/register";
 import { iconFreeText, linkFreeText } from "../text";
 import type { Focus, Shown } from "./focus";
 import { openCheckpoint } from "./navigation";
@@ -12,7 +13,7 @@ import { openCheckpoint } from "./navigation";
 /** Opens Check Layer on a layer's live tensors, over a connection that only watches. */
 export async function checkLayer(views: TensorViews, shown: Shown, layer: Layer): Promise<void> {
   if (!hasLiveTensors(shown)) return explainNoLiveTensors(shown);
-  views.checkLive(tensorsOf(shown, layer));
+  views.checkLive(liveTensorsOf(shown, layer));
 }
 
 /** Opens Check All Layers on the linear and MoE layers of the run that is shown. */
@@ -25,55 +26,8 @@ export async function checkAllLayers(views: TensorViews, focus: Focus): Promise<
     );
   }
   if (!hasLiveTensors(shown)) return explainNoLiveTensors(shown);
-  const layers = focus.layersOf(shown.process).all().filter(makesProducts);
-  if (layers.length === 0) {
-    throw new Failure(
-      "no-linear-layers",
-      "The trainer has not called a linear or MoE layer yet. If it has one, try again in a moment.",
-    );
-  }
-  const hasSeveralModels = new Set(layers.map(({ model }) => model)).size > 1;
-  views.checkAllLive(
-    runTitle(shown.run),
-    layers.map((layer) => ({
-      ...tensorsOf(shown, layer),
-      model: hasSeveralModels ? layer.model : undefined,
-      title:
-        hasSeveralModels && layer.module ? `${layer.model}: ${layer.module}` : layerTitle(layer),
-    })),
-  );
-}
-
-function makesProducts({ class: name, measures }: Layer): boolean {
-  const hasMatrix = measures?.parameters.some(
-    (it) => it.name === "weight" && it.shape.length === 2,
-  );
-  return Boolean(
-    measures?.tokensPerExpert ||
-      /Linear|^Conv1D$/.test(name) ||
-      (hasMatrix && !/Embed|Norm/.test(name)),
-  );
-}
-
-function tensorsOf({ run, process }: Shown, layer: Layer): LiveTensors {
-  return {
-    title: layerTitle(layer),
-    measures: layer.measures,
-    async load(signal) {
-      const client = await run.connect(process);
-      try {
-        return await client.tensors({ model: layer.model, module: layer.module }, signal);
-      } finally {
-        client.close();
-      }
-    },
-  };
-}
-
-export function hasLiveTensors({ run, process }: Shown): boolean {
-  const status = run.statusOf(process);
-  // A silent trainer may only be slow, so it is worth a try.
-  return isRunning(status) || status === "silent";
+  const layers = linearLayersOf(shown, focus.layersOf(shown.process).all());
+  views.checkAllLive(runTitle(shown.run), layers);
 }
 
 export async function explainNoLiveTensors({ run }: Shown): Promise<void> {

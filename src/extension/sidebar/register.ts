@@ -1,17 +1,12 @@
 import type * as vscode from "vscode";
 import { Failure } from "../../failure";
+import { hasLiveTensors } from "../../node/run/live-layers";
 import type { Layer } from "../../run/layers";
 import { gravestFirst, isFault } from "../../run/run";
 import { registerCommands } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
 import type { RunCatalog } from "../runs/catalog";
-import {
-  checkAllLayers,
-  checkLayer,
-  explainNoLiveTensors,
-  hasLiveTensors,
-  pickLayer,
-} from "../runs/check-layer";
+import { checkAllLayers, checkLayer, explainNoLiveTensors, pickLayer } from "../runs/check-layer";
 import type { Focus } from "../runs/focus";
 import { openSource } from "../runs/navigation";
 import type { TensorViews } from "../tensors/register";

@@ -4,8 +4,15 @@ import type { Followed } from "../../node/checkpoints/followed";
 import { checkCapture } from "../../node/tensors/check-threads";
 import type { Location } from "../../node/tensors/location";
 import { runJob } from "../../node/tensors/run-job";
-import type { CheckState, Explained, FromCheckPage, ToCheckPage } from "../../protocol/check-page";
+import type {
+  CheckedTensors,
+  CheckState,
+  Explained,
+  FromCheckPage,
+  ToCheckPage,
+} from "../../protocol/check-page";
 import { RECIPE_NAMES } from "../../quantize/catalog";
+import type { LayerRanking } from "../../quantize/layer/rank";
 import { Page } from "../page";
 import { whenOutdated } from "./outdated";
 
@@ -20,6 +27,8 @@ export interface Subject {
   file?: Followed;
   /** May wait for the trainer. */
   locate(signal: AbortSignal): Promise<Location>;
+  /** Has the trainer measure what converting the layer does to the model. */
+  addEffects?(layer: LayerRanking, signal: AbortSignal): Promise<LayerRanking>;
 }
 
 /** The Check page. There is one at most, and each new check takes it over. */
@@ -28,6 +37,7 @@ export class CheckPanel implements vscode.Disposable {
   private subject?: Subject;
   /** Kept, so that heat maps and further recipes are of the same step. */
   private location?: Location;
+  private effects?: LayerRanking["effects"];
   private state: CheckState = { phase: "waiting" };
   private explained?: Explained;
   private work = new AbortController();
@@ -110,11 +120,20 @@ export class CheckPanel implements vscode.Disposable {
       });
       onProgress(0);
       const input = { location, tensor, recipes: which === "all" ? RECIPE_NAMES : undefined };
-      const checked =
+      const checked: CheckedTensors =
         tensor === undefined
           ? await checkCapture(input, { signal, onProgress })
           : { tensors: (await runJob("report", input, { signal, onProgress })).reports };
-      report({ phase: "done", hasAllRecipes: which === "all", ...checked });
+      const done = { phase: "done", hasAllRecipes: which === "all", ...checked } as const;
+      const { layer } = checked;
+      if (!layer?.maps.length || !subject.addEffects) return report(done);
+      if (which === "default" || !this.effects) {
+        const pending = { budget: Infinity, byRecipe: {}, isPending: true };
+        report({ ...done, layer: { ...layer, effects: pending } });
+        this.effects = undefined;
+        this.effects = (await subject.addEffects(layer, signal)).effects;
+      }
+      report({ ...done, layer: { ...layer, effects: this.effects } });
     } catch (error) {
       report({ phase: "failed", message: asFailure(error).message });
     }

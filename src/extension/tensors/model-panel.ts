@@ -2,6 +2,8 @@ import * as vscode from "vscode";
 import { asFailure } from "../../failure";
 import type { Followed } from "../../node/checkpoints/followed";
 import type { FromModelPage, ToModelPage } from "../../protocol/check-page";
+import { DEFAULT_QUESTION, type Fp8Question } from "../../quantize/effect";
+import type { ModelEffects } from "../../quantize/model/budget";
 import type { LayerRow } from "../../quantize/model/rows";
 import {
   type ModelTable,
@@ -18,11 +20,15 @@ export interface ModelSubject {
   basis: ModelTable["basis"];
   /** The checkpoint on disk that is checked. */
   file?: Followed;
-  run(options: {
-    signal: AbortSignal;
-    onProgress(fraction: number): void;
-    onParts(rows: LayerRow[]): void;
-  }): Promise<void>;
+  /** A live check ends with all of its rows again, as the budget has decided them. */
+  run(
+    options: {
+      signal: AbortSignal;
+      onProgress(fraction: number): void;
+      onParts(rows: LayerRow[]): void;
+    },
+    question: Fp8Question,
+  ): Promise<{ rows: LayerRow[]; effects: ModelEffects } | undefined>;
   /** Shows one row's layer on the Check page. */
   open(name: string): unknown;
 }
@@ -34,9 +40,12 @@ const EXPORTS = {
 
 /** The Check All Layers page. There is one at most, and each new check takes it over. */
 export class ModelPanel implements vscode.Disposable {
+  /** The last that the user asked. Check Layer takes its budget. */
+  question = DEFAULT_QUESTION;
   private view?: { panel: vscode.WebviewPanel; page: Page<ToModelPage, FromModelPage> };
   private subject?: ModelSubject;
   private rows: LayerRow[] = [];
+  private effects?: ModelEffects;
   private progress: ToModelPage["progress"] = { phase: "checking", fraction: 0 };
   private work = new AbortController();
 
@@ -77,6 +86,9 @@ export class ModelPanel implements vscode.Disposable {
         return this.update(this.progress);
       case "again":
         return this.run(subject);
+      case "ask":
+        this.question = message.question;
+        return this.run(subject);
       case "open":
         return subject.open(message.name);
       case "export":
@@ -97,6 +109,7 @@ export class ModelPanel implements vscode.Disposable {
       if (!signal.aborted) this.update(progress);
     };
     this.rows = [];
+    this.effects = undefined;
     report({ phase: "checking", fraction: 0 });
     try {
       await subject.file?.mark();
@@ -105,13 +118,18 @@ export class ModelPanel implements vscode.Disposable {
         this.rows = [];
         this.update({ phase: "outdated", message });
       });
-      await subject.run({
-        signal,
-        onProgress: (fraction) => report({ phase: "checking", fraction }),
-        onParts: (rows) => {
-          if (!signal.aborted) this.rows = worstFirst(this.rows.concat(rows));
+      const live = await subject.run(
+        {
+          signal,
+          onProgress: (fraction) => report({ phase: "checking", fraction }),
+          onParts: (rows) => {
+            if (!signal.aborted) this.rows = worstFirst(this.rows.concat(rows));
+          },
         },
-      });
+        this.question,
+      );
+      if (live && !signal.aborted)
+        [this.rows, this.effects] = [worstFirst(live.rows), live.effects];
       report({ phase: "done" });
     } catch (error) {
       report({ phase: "failed", message: asFailure(error).message });
@@ -122,7 +140,7 @@ export class ModelPanel implements vscode.Disposable {
     { title, basis }: ModelSubject,
     format: keyof typeof EXPORTS,
   ): Promise<void> {
-    const table = { basis, rows: this.rows };
+    const table = { basis, rows: this.rows, effects: this.effects };
     const { filter, extension } = EXPORTS[format];
     const folder = vscode.workspace.workspaceFolders?.[0]?.uri;
     const target = await vscode.window.showSaveDialog({
@@ -139,6 +157,7 @@ export class ModelPanel implements vscode.Disposable {
     this.progress = progress;
     if (!this.subject) return;
     const { title, basis } = this.subject;
-    this.view?.page.post({ title, table: { basis, rows: this.rows }, progress });
+    const { rows, effects, question } = this;
+    this.view?.page.post({ title, table: { basis, rows, effects }, question, progress });
   }
 }

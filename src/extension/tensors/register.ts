@@ -1,6 +1,7 @@
 import * as vscode from "vscode";
 import { checkWeights, liveLocation } from "../../node/tensors/check-threads";
-import { checkLiveLayers, type LiveTensors } from "../../node/tensors/live-layers";
+import { checkLiveModel, withLayerEffects } from "../../node/tensors/live-effects";
+import type { LiveTensors } from "../../node/tensors/live-layers";
 import type { Location } from "../../node/tensors/location";
 import { follow } from "../checkpoints/saves";
 import { CheckPanel } from "./check-panel";
@@ -22,17 +23,20 @@ export function registerTensorViews(context: vscode.ExtensionContext): TensorVie
   context.subscriptions.push(checks, models);
 
   const views: TensorViews = {
-    checkLive: ({ title, load }) =>
+    checkLive: ({ title, load, trainer }) =>
       checks.show({
         title,
         tab: title,
         locate: async (signal) => liveLocation(await load(signal)),
+        addEffects:
+          trainer &&
+          ((layer, signal) => withLayerEffects(layer, trainer, models.question.budget, signal)),
       }),
     checkAllLive: (title, layers) =>
       models.show({
         title,
         basis: "products",
-        run: (options) => checkLiveLayers(layers, options),
+        run: (options, question) => checkLiveModel(layers, question, options),
         open(name) {
           const layer = layers.find((it) => it.title === name);
           if (layer) views.checkLive(layer);
@@ -57,7 +61,10 @@ export function registerTensorViews(context: vscode.ExtensionContext): TensorVie
         title: titleOf(location),
         basis: "weights",
         file,
-        run: (options) => checkWeights({ location: current() }, options),
+        async run(options) {
+          await checkWeights({ location: current() }, options);
+          return undefined;
+        },
         open: (name) => views.checkTensor(current(), name),
       });
     },

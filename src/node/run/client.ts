@@ -40,6 +40,8 @@ export class ProbeClient {
   heardAt = performance.now();
   /** Hears where this connection's breakpoints stand, whenever that changes. */
   onBound?: (bindings: Binding[]) => void;
+  /** Hears how much of a long request is done, from 0 to 1. */
+  onProgress?: (fraction: number) => void;
 
   private readonly pending = new Map<number, PendingRequest>();
   private nextId = 1;
@@ -91,8 +93,12 @@ export class ProbeClient {
     return !this.closeCause;
   }
 
-  request<M extends Method>(method: M, params: Params<M>): Promise<Result<M>> {
-    return this.send(method, params);
+  request<M extends Method>(
+    method: M,
+    params: Params<M>,
+    signal?: AbortSignal,
+  ): Promise<Result<M>> {
+    return this.send(method, params, { signal });
   }
 
   /** Passes on every event whose `seq` is at least `from`. Resolves once the history is through. */
@@ -185,6 +191,7 @@ export class ProbeClient {
     const message = parsed.output;
     if ("method" in message) {
       if (message.method === "events") this.onEvents?.(message.params.events);
+      else if (message.method === "progress") this.onProgress?.(message.params.done);
       else this.onBound?.(message.params.breakpoints);
     } else if ("result" in message) {
       this.pending.get(message.id)?.resolve(message.result);

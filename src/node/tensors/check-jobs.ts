@@ -76,10 +76,10 @@ export const checkJobs = {
   },
 
   /** Ranks training recipes on a live layer's products. Gives nothing for other tensors. */
-  rankLayer(input: { location: Location }, { kernels, progress }: JobContext) {
+  rankLayer(input: { location: Location; only?: string }, { kernels, progress }: JobContext) {
     return withCheckpoint(input.location, (capture) => {
       const layer = capturedLayer(capture.metadata);
-      return layer && rankLayer(kernels, capture, layer, progress);
+      return layer && rankLayer(kernels, capture, layer, progress, input.only);
     });
   },
 

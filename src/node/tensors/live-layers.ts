@@ -2,10 +2,17 @@
 import { Failure } from "../../failure";
 import { elementCount } from "../../numeric/tensor";
 import { type LayerRow, rowOfLayer } from "../../quantize/model/rows";
+import type { ProbeClient } from "../run/client";
 import { liveLocation } from "./check-threads";
 import { type JobOptions, runJob } from "./run-job";
 
 type Shaped = readonly { shape: readonly number[] }[];
+
+/** The way to a layer's trainer, for questions about the whole model. */
+export interface LiveTrainer {
+  name: { model: string; module: string };
+  connect(): Promise<ProbeClient>;
+}
 
 export interface LiveTensors {
   title: string;
@@ -13,8 +20,10 @@ export interface LiveTensors {
   model?: string;
   /** As last audited. Without them, the layer is taken to be large. */
   measures?: { parameters: Shaped; inputs: Shaped; outputs: Shaped };
+  /** Absent for tensors that are no layer's. */
+  trainer?: LiveTrainer;
   /** Resolves to safetensors bytes. May wait for the trainer's next step. */
-  load(signal: AbortSignal): Promise<Uint8Array>;
+  load(signal: AbortSignal, operandsOnly?: boolean): Promise<Uint8Array>;
 }
 
 /** What the captures of one step may take, here and in the trainer. */
@@ -23,10 +32,11 @@ const BATCH_BYTES = 512 * 2 ** 20;
 const MOST_IN_BATCH = 48;
 const THREADS = 2;
 
-/** Rows come through `onParts`, and are named by the layers' titles. */
+/** Rows come through `onParts`, and are named by the layers' titles. Each is judged by `recipe`. */
 export async function checkLiveLayers(
   layers: readonly LiveTensors[],
   options: JobOptions<LayerRow>,
+  { recipe, ranksOthers = true }: { recipe?: string; ranksOthers?: boolean } = {},
 ): Promise<void> {
   const { dist } = options;
   const stop = new AbortController();
@@ -37,16 +47,22 @@ export async function checkLiveLayers(
       const waiting = batch.map(({ title, model, load }) => ({
         title,
         model,
-        bytes: load(signal),
+        bytes: load(signal, true),
       }));
       // A load that fails is reported when its turn comes.
       for (const { bytes } of waiting) bytes.catch(() => {});
       const work = async () => {
         for (let next = waiting.shift(); next; next = waiting.shift()) {
           const location = liveLocation(await next.bytes);
-          const ranking = await runJob("rankLayer", { location }, { signal, dist });
+          const ranking = await runJob(
+            "rankLayer",
+            { location, only: ranksOthers ? undefined : recipe },
+            { signal, dist },
+          );
           if (!ranking) throw probeTooOld();
-          options.onParts?.([{ ...rowOfLayer(ranking), name: next.title, model: next.model }]);
+          options.onParts?.([
+            { ...rowOfLayer(ranking, recipe), name: next.title, model: next.model },
+          ]);
           options.onProgress?.(++done / layers.length);
         }
       };

@@ -1,7 +1,15 @@
 // A layer's ranking as a decision in words, with the code that carries it out.
+import { FP8_RECIPES } from "../../protocol/fp8-wire";
+import { describeEffect, formatGradientError } from "../effect";
 import { conversionCode, exclusionCode } from "../offered-code";
 import { formatError, grouped, type Remark } from "../verdict";
-import { describeRecordedRecipe, PRODUCT_LABELS, PRODUCTS, planRecordedAs } from "./plans";
+import {
+  describeRecordedRecipe,
+  labelOfPlan,
+  PRODUCT_LABELS,
+  PRODUCTS,
+  planRecordedAs,
+} from "./plans";
 import type { LayerRanking, MapRanking, PlanResult } from "./rank";
 
 /**
@@ -16,7 +24,7 @@ const [USUAL, LIMIT] = [USUAL_DB, TOLERABLE_DB].map((sqnrDb) => formatError({ sq
 export const RANKING_KEY = `A tick means at most the usual ${USUAL} error, and shapes that the kernels accept. Over the limit of ${LIMIT}, a layer should stay in high precision. Both are rules of thumb. The advice weighs speed too, and is among torchao's float8 recipes, so it is seldom the first row.`;
 
 /** torchao's float8 recipes, fastest first. */
-const CHOICES = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "moe"];
+const CHOICES = [...FP8_RECIPES, "moe"];
 
 export interface Advice {
   severity: "ok" | "warning" | "error" | "info";
@@ -46,8 +54,57 @@ function float8Choices(maps: readonly MapRanking[]): PlanResult[] {
   return CHOICES.flatMap((name) => results.filter(({ recipe }) => recipe === name));
 }
 
-export function adviseOn(layer: LayerRanking): Advice {
-  const choices = float8Choices(layer.maps);
+/** With `only`, that recipe is judged, and no other is offered. Experts have just one. */
+export function adviseOn(layer: LayerRanking, only?: string): Advice {
+  const { effects } = layer;
+  const all = float8Choices(layer.maps).filter(
+    ({ recipe }) => !only || recipe === only || recipe === "moe",
+  );
+  const own = adviseOnProducts(layer, all, only !== undefined);
+  if (!effects || own.severity === "info") return own;
+
+  const { budget, byRecipe, isPending, failure } = effects;
+  const isOver = (recipe: string) => (byRecipe[recipe]?.gradientError ?? 0) > budget;
+  const left = all.filter(({ recipe }) => !isOver(recipe));
+  const advice = own.recipe && isOver(own.recipe) ? adviseOnProducts(layer, left, true) : own;
+  const limit = `the budget of ${formatGradientError(budget)}`;
+  const measured = Object.entries(byRecipe).map(
+    ([recipe, effect]) =>
+      `With only this layer in ${labelOfPlan(recipe)}, ${describeEffect(effect).replace("the", "the model's")} (step ${effect.step}), which is ${isOver(recipe) ? "over" : "within"} ${limit}.`,
+  );
+  const notes = [
+    ...measured,
+    ...(isPending ? ["Its effect on the model's loss and gradients is being measured…"] : []),
+    ...(failure ? [`Its effect on the model was not measured. ${failure}`] : []),
+  ].join(" ");
+  if (own.recipe && !advice.recipe) {
+    const sentence = `${describeRunning(layer)}Keep this layer in high precision. ${notes}`;
+    return { severity: "error", sentence, configuration: exclusion(layer) };
+  }
+  const isUnsure = advice.severity === "ok" && (isPending || failure);
+  const severity = isUnsure ? "info" : advice.severity;
+  return { ...advice, severity, sentence: `${advice.sentence} ${notes}`.trimEnd() };
+}
+
+/** The recipe whose effect on the model the advice still lacks. A layer to keep gets one figure. */
+export function nextRecipeToTry(layer: LayerRanking): string | undefined {
+  const tried = Object.keys(layer.effects?.byRecipe ?? {});
+  const { recipe } = adviseOn(layer);
+  if (recipe) return tried.includes(recipe) ? undefined : recipe;
+  const names = float8Choices(layer.maps).map((it) => it.recipe);
+  const preferred = [planRecordedAs(layer.recipe)?.name, "rowwise", "moe"];
+  return tried.length > 0 ? undefined : preferred.find((it) => it && names.includes(it));
+}
+
+function describeRunning(layer: LayerRanking): string {
+  if (!layer.recipe) return "";
+  const running = planRecordedAs(layer.recipe)?.name;
+  const current = worstResults(layer.maps).find(({ recipe }) => recipe === running);
+  return `It already runs ${describeRecordedRecipe(layer.recipe)}${current ? `, with ${harmOf(current)}` : ""}. `;
+}
+
+/** `isNarrowed` says that some recipes were left out of `choices`. */
+function adviseOnProducts(layer: LayerRanking, choices: PlanResult[], isNarrowed: boolean): Advice {
   const best = choices.toSorted((a, b) => b.sqnrDb - a.sqnrDb || 0)[0];
   if (!best)
     return {
@@ -55,10 +112,7 @@ export function adviseOn(layer: LayerRanking): Advice {
       sentence: "No matrix multiplication of this layer could be measured on this step.",
     };
   const running = planRecordedAs(layer.recipe)?.name;
-  const current = worstResults(layer.maps).find(({ recipe }) => recipe === running);
-  const already = layer.recipe
-    ? `It already runs ${describeRecordedRecipe(layer.recipe)}${current ? `, with ${harmOf(current)}` : ""}. `
-    : "";
+  const already = describeRunning(layer);
 
   const blocker = best.obstacles.find(({ blocks }) => blocks);
   if (blocker) {
@@ -79,9 +133,11 @@ export function adviseOn(layer: LayerRanking): Advice {
     const other = rescue
       ? ` On hardware that has it, ${rescue.label} would do, with ${harmOf(rescue)}.`
       : "";
+    const harm = `${best.label} leaves ${harmOf(best)}, and the limit is ${LIMIT}.`;
     return {
       severity: "error",
-      sentence: `${already}Keep this layer in high precision: even ${best.label} leaves ${harmOf(best)}, and the limit is ${LIMIT}.${other}`,
+      sentence: `${already}Keep this layer in high precision: ${isNarrowed ? "" : "even "}${harm}${other}`,
+      reason: isNarrowed ? already + harm : undefined,
       configuration: exclusion(layer),
     };
   }
@@ -93,7 +149,7 @@ export function adviseOn(layer: LayerRanking): Advice {
   const sentences = [
     pick.recipe !== running && `This layer can go to ${pick.label}, with ${harmOf(pick)}.`,
     pick.sqnrDb >= USUAL_DB
-      ? `That is the fastest float8 recipe within the usual ${USUAL} error.`
+      ? `That is ${isNarrowed ? "" : "the fastest float8 recipe "}within the usual ${USUAL} error.`
       : `That is over the usual ${USUAL} but within the limit of ${LIMIT}, so watch the loss.`,
     fastest &&
       fastest !== pick &&

@@ -128,6 +128,10 @@ export function planRecordedAs(id: string | undefined): Plan | undefined {
   return [...LINEAR_PLANS, ...EXPERT_PLANS].find((plan) => (plan.recordedAs ?? plan.label) === id);
 }
 
+export function labelOfPlan(name: string): string {
+  return [...LINEAR_PLANS, ...EXPERT_PLANS].find((plan) => plan.name === name)?.label ?? name;
+}
+
 export function describeRecordedRecipe(id: string): string {
   return planRecordedAs(id)?.label ?? id;
 }

@@ -7,6 +7,7 @@ import { scan } from "../../numeric/scan";
 import { type Progress, stage } from "../../numeric/tensor";
 import { amaxHistory, type CapturedLayer, type LinearMap } from "../../protocol/captured-layer";
 import { counted, shortDtype } from "../../protocol/format";
+import type { Effect } from "../../protocol/fp8-wire";
 import { recipeNamed } from "../catalog";
 import { decibels } from "../check";
 import { describeEmptyExperts } from "../experts";
@@ -51,16 +52,25 @@ export interface LayerRanking
   maps: MapRanking[];
   /** Tokens per expert on earlier audited steps, oldest first. */
   routing: { step: number; tokens: number[] }[];
+  /** What converting only this layer does to the model, as far as the trainer was asked. */
+  effects?: {
+    budget: number;
+    byRecipe: Record<string, Effect & { step: number }>;
+    isPending?: boolean;
+    failure?: string;
+  };
 }
 
 /** Multiplications for each product and recipe: 256 x 256 cells of a 4096-wide layer. */
 const BUDGET = 2 ** 28;
 
+/** With `only`, just that recipe is measured, or for experts their one float8 recipe. */
 export function rankLayer(
   kernels: Kernels,
   capture: Checkpoint,
   layer: CapturedLayer,
   progress: Progress,
+  only?: string,
 ): LayerRanking {
   const { module, isLinear, recipe, history, maps } = layer;
   return {
@@ -75,6 +85,7 @@ export function rankLayer(
         layer,
         map,
         stage(progress, index / maps.length, (index + 1) / maps.length),
+        only,
       ),
     ),
     routing: history.flatMap(({ step, tokensPerExpert: tokens }) =>
@@ -89,6 +100,7 @@ function rankMap(
   layer: CapturedLayer,
   map: LinearMap,
   progress: Progress,
+  only: string | undefined,
 ): MapRanking {
   const histories = {
     input: amaxHistory(layer, "input"),
@@ -96,9 +108,10 @@ function rankMap(
     gradient: amaxHistory(layer, "output.grad"),
   };
   const hasHistory = histories.input && histories.weight && (histories.gradient || !map.gradient);
-  const plans = map.experts
+  const all = map.experts
     ? EXPERT_PLANS
     : LINEAR_PLANS.filter(({ name }) => hasHistory || name !== "delayed");
+  const plans = all.filter(({ name }) => !only || name === only || name === "moe");
   const recipeFor = (name: string, operand: Operand) =>
     name === TENSORWISE_POWER_OF_TWO
       ? tensorwisePowerOfTwo()

@@ -3,6 +3,7 @@ import { Failure } from "../../failure";
 import type { Kernels } from "../../numeric/kernels";
 import type { Progress } from "../../numeric/tensor";
 import { formatShare, shortDtype } from "../../protocol/format";
+import type { Effect } from "../../protocol/fp8-wire";
 import { checkTensor, type TensorCheck } from "../check";
 import { adviseOn, worstResults } from "../layer/advice";
 import type { LayerRanking } from "../layer/rank";
@@ -24,8 +25,10 @@ export interface LayerRow {
   decision: "convert" | "keep" | "unknown";
   /** Why it is kept, could not be judged, or needs care. */
   reason?: string;
-  /** For a live layer that can be converted, the fastest recipe that serves. */
+  /** For a live layer that can be converted, its recipe. */
   recipe?: string;
+  /** What converting only this layer does to a live model. */
+  effect?: Effect;
   /** Best first. */
   results: {
     recipe: string;
@@ -98,8 +101,8 @@ function reasonToKeep({ shape, results }: TensorCheck): string | undefined {
   return `${judged.label} flushes ${formatShare(judged.underflow)} of its non-zero values to zero, and the limit is ${formatShare(WEIGHT_LIMITS.underflow)}.`;
 }
 
-export function rowOfLayer(layer: LayerRanking): LayerRow {
-  const { severity, recipe, sentence, reason } = adviseOn(layer);
+export function rowOfLayer(layer: LayerRanking, only?: string): LayerRow {
+  const { severity, recipe, sentence, reason } = adviseOn(layer, only);
   const [first] = layer.maps;
   const experts = first?.tokensPerExpert ? [first.tokensPerExpert.length] : [];
   const results = worstResults(layer.maps)

@@ -1,15 +1,43 @@
 // The whole model's table: its order, its conclusion and its exports.
 import { counted, formatShape } from "../../protocol/format";
 import { toJson } from "../../protocol/json";
+import { formatGradientError, formatLossChange } from "../effect";
 import { TOLERABLE_DB } from "../layer/advice";
 import { type Conversion, conversionCode } from "../offered-code";
 import { formatError } from "../verdict";
+import { describeEffects, type ModelEffects } from "./budget";
 import { type LayerRow, WEIGHT_LIMITS } from "./rows";
 
 export interface ModelTable {
   /** What the errors are of: stored weights, or the worst of each live layer's products. */
   basis: "weights" | "products";
   rows: LayerRow[];
+  /** Of a live model, once all of its layers have been checked. */
+  effects?: ModelEffects;
+}
+
+export interface EffectColumn {
+  title: string;
+  /** Larger is worse. */
+  size(row: LayerRow): number;
+  cell(row: LayerRow): string;
+}
+
+const EFFECT_COLUMNS: EffectColumn[] = [
+  {
+    title: "Model's gradients",
+    size: ({ effect }) => effect?.gradientError ?? -1,
+    cell: ({ effect }) => (effect ? formatGradientError(effect.gradientError) : "-"),
+  },
+  {
+    title: "Model's loss",
+    size: ({ effect }) => effect?.lossChange ?? -Infinity,
+    cell: ({ effect }) => (effect ? formatLossChange(effect.lossChange) : "-"),
+  },
+];
+
+export function effectColumns({ rows }: ModelTable): EffectColumn[] {
+  return rows.some(({ effect }) => effect) ? EFFECT_COLUMNS : [];
 }
 
 const DECISIONS = { keep: "keep", convert: "convert", unknown: "not judged" } as const;
@@ -31,6 +59,7 @@ export function worstFirst(rows: readonly LayerRow[]): LayerRow[] {
     (a, b) =>
       ORDER.indexOf(a.decision) - ORDER.indexOf(b.decision) ||
       Number(needsCare(b)) - Number(needsCare(a)) ||
+      (b.effect?.gradientError ?? 0) - (a.effect?.gradientError ?? 0) ||
       figureOf(a) - figureOf(b) ||
       0,
   );
@@ -51,18 +80,31 @@ export function errorOf({ results }: LayerRow, recipe: string): string {
   return result ? formatError(result) : "-";
 }
 
-export function conclusionOf({ basis, rows }: ModelTable): string {
+export function conclusionOf({ basis, rows, effects }: ModelTable): string {
   const count = (decision: LayerRow["decision"]) =>
     rows.filter((row) => row.decision === decision).length;
   const unknown = count("unknown") > 0 ? ` Another ${count("unknown")} could not be judged.` : "";
   const careful = rows.filter(needsCare).length;
   const care = careful > 0 ? `, ${careful} of them with care` : "";
+  const ofProducts = `Each error is the largest in the layer's three matrix multiplications, on one step, and the limit is ${formatError({ sqnrDb: TOLERABLE_DB })}.`;
   const scope =
     basis === "weights"
-      ? `The errors are of the weights alone, and the limit is ${formatError(WEIGHT_LIMITS)}. Activations and gradients often decide, so check a live run too.`
-      : `Each error is the largest in the layer's three matrix multiplications, on one step, and the limit is ${formatError({ sqnrDb: TOLERABLE_DB })}.`;
+      ? `The errors are of the weights alone, and the limit is ${formatError(WEIGHT_LIMITS)}. Weights alone cannot say which layers can go to fp8: layers with the same error here may differ widely in what they do to the loss and the gradients. Check a live run to measure that.`
+      : [
+          ...(effects ? describeEffects(effects) : []),
+          ...(!effects || effects.failure ? [ofProducts] : []),
+        ].join(" ");
   const keep = count("keep") > 0 ? `keep ${count("keep")} in high precision and ` : "";
   return `Of ${counted(rows.length, "layer")}, ${keep}convert ${count("convert")} to fp8${care}.${unknown} ${scope}`;
+}
+
+/** How to read the figures. */
+export function keyOf(table: ModelTable): string {
+  if (table.basis === "weights") return "RMS error of each weight, by recipe";
+  const products = "RMS error of each layer's worst matrix multiplication, by recipe";
+  return effectColumns(table).length > 0
+    ? `The change in the model's gradients and loss with only that layer in fp8, and then the ${products}`
+    : products;
 }
 
 /** Python that converts the layers that can take it, each with its own recipe. */
@@ -82,19 +124,22 @@ export function configurationOf({ rows }: ModelTable): string | undefined {
 
 export function tableAsJson(table: ModelTable): string {
   const keep = table.rows.filter(({ decision }) => decision === "keep").map(({ name }) => name);
-  const { basis, rows: layers } = table;
-  return `${toJson({ basis, conclusion: conclusionOf(table), keep, layers, configuration: configurationOf(table) }, 2)}\n`;
+  const { basis, effects, rows: layers } = table;
+  return `${toJson({ basis, conclusion: conclusionOf(table), effects, keep, layers, configuration: configurationOf(table) }, 2)}\n`;
 }
 
 export function tableAsMarkdown(title: string, table: ModelTable): string {
   const recipes = recipesIn(table);
   const line = (cells: string[]) => `| ${cells.map(plainText).join(" | ")} |`;
-  const header = ["Layer", "Shape", "Decision", ...recipes.map(({ label }) => label), "Why"];
+  const effects = effectColumns(table);
+  const figures = [...effects.map((it) => it.title), ...recipes.map(({ label }) => label)];
+  const header = ["Layer", "Shape", "Decision", ...figures, "Why"];
   const rows = table.rows.map((row) =>
     line([
       row.name,
       formatShape(row.shape),
       describeDecision(row),
+      ...effects.map(({ cell }) => cell(row)),
       ...recipes.map(({ recipe }) => errorOf(row, recipe)),
       row.reason ?? "",
     ]),
@@ -103,6 +148,7 @@ export function tableAsMarkdown(title: string, table: ModelTable): string {
   const blocks = [
     `# Low-precision check of ${plainText(title)}`,
     conclusionOf(table),
+    `${keyOf(table)}:`,
     [line(header), `|${" --- |".repeat(header.length)}`, ...rows].join("\n"),
     // No name can close the fence, since each is quoted on a line of its own.
     ...(configuration ? [`\`\`\`python\n${configuration}\n\`\`\``] : []),

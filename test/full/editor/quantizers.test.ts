@@ -24,10 +24,20 @@ test("a live float8 MoE is ranked layer by layer and expert by expert", async ()
   await editor.page.getByRole("treeitem").filter({ hasText: "fp8 MoE rowwise" }).waitFor();
   await editor.runCommand("Ulpscope: Check All Layers");
   const model = await editor.webview("text=Of 4 layers");
-  expect(await model.getByRole("table").innerText()).toMatch(
-    /router.*keep.*multiples of 16.*experts.*backward fails/s,
-  );
+  expect(await model.getByRole("table").innerText()).toMatch(/router.*keep.*multiples of 16/s);
+  await model.getByText(/With all 4 in fp8, the gradients change by [\d.]+%/).waitFor();
   await editor.screenshot("check-all-layers");
+
+  const budget = model.getByLabel("Budget for the gradients' error");
+  await budget.fill("0.01");
+  await budget.press("Enter");
+  await model.getByText("No layer goes to fp8 rowwise within a budget of 0.01%").waitFor();
+  await budget.fill("200");
+  await model.getByRole("button", { name: "Apply" }).click();
+  await model.getByText("The budget for the gradients is 200%").waitFor();
+  expect(await model.getByRole("table").innerText()).toMatch(/experts.*backward fails/s);
+  await editor.setTheme("light");
+  await editor.screenshot("check-all-layers-light");
 
   const names = () => model.getByRole("rowheader").allInnerTexts();
   const byName = model.getByRole("button", { name: "Layer" });
@@ -41,6 +51,11 @@ test("a live float8 MoE is ranked layer by layer and expert by expert", async ()
   expect(await check.locator("main").innerText()).toMatch(
     /already runs fp8 MoE rowwise.*multiplications of up.*backward fails.*multiplications of down/s,
   );
+  await check
+    .getByText(/only this layer in fp8 MoE rowwise, the model's gradients change/)
+    .waitFor();
+  await editor.screenshot("check-experts-light");
+  await editor.setTheme("dark");
   await editor.screenshot("check-experts");
 
   await check.getByRole("tab", { name: "up", exact: true }).click();
