@@ -6,44 +6,33 @@ clock is slowed, and its time budget then allows the automatic profiles that a r
 
 import argparse
 import json
-import multiprocessing
-import os
 import runpy
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from fine_tune import MODELS
-
 SCRIPT = str(Path(__file__).with_name("fine_tune.py"))
 SLOWER = 100
+FAMILIES = ["neox", "gpt2", "bert", "albert", "t5", "dinov2", "resnet", "wav2vec2"]
 
 
-def train(folder: str, probe: bool, arguments: list[str]) -> None:
-    with open(Path(folder, "output"), "w") as output, open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        sys.stdout = output
-        if probe:
-            from ulpscope.core import clock
+def train(folder: str, arguments: list[str]) -> None:
+    from ulpscope.core import clock
 
-            clock.timer = lambda: time.process_time() / SLOWER
-            sys.argv = ["ulpscope", "--dir", folder, SCRIPT, *arguments]
-            runpy.run_module("ulpscope", run_name="__main__")
-        else:
-            sys.argv = [SCRIPT, *arguments]
-            runpy.run_path(SCRIPT, run_name="__main__")
-        sys.stdout = sys.__stdout__
+    clock.timer = lambda: time.process_time() / SLOWER
+    sys.argv = ["ulpscope", "--dir", folder, SCRIPT, *arguments]
+    runpy.run_module("ulpscope", run_name="__main__")
 
 
-def run(folder: str, probe: bool, arguments: list[str]) -> str:
-    """The hash of the weights and of the random state."""
-    process = multiprocessing.get_context("fork").Process(
-        target=train, args=(folder, probe, arguments)
-    )
-    process.start()
-    process.join()
-    return Path(folder, "output").read_text().split()[-1]
+def run(folder: str, probe: bool, arguments: list[str]) -> list[str]:
+    """The peak memory, and the hash of the weights and of the random state."""
+    program = [__file__, "--train", folder] if probe else [SCRIPT]
+    done = subprocess.run([sys.executable, *program, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout.split()[-2:]
 
 
 def row(family: str, mode: str, steps: int) -> list[str]:
@@ -67,19 +56,23 @@ def row(family: str, mode: str, steps: int) -> list[str]:
         ", ".join(blamed) or "none",
         "; ".join(f"{it['kind']}: {it['message']}" for it in findings.values()) or "none",
         "; ".join(it["message"] for it in events if it["type"] == "profiling") or "none",
-        "yes" if plain == probed else "NO",
+        "yes" if plain[1] == probed[1] else "NO",
+        f"{int(probed[0]) / int(plain[0]):.3f}",
     ]
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["--train"]:
+        train(sys.argv[2], sys.argv[3:])
+        return
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=list(MODELS))
+    parser.add_argument("families", nargs="*", default=FAMILIES)
     parser.add_argument("--mode", choices=["autocast", "bfloat16"])
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
-    import transformers.modeling_utils  # noqa: F401 - once, for all the runs
-
-    print("| Model | Mode | Step: error (floor) | Blamed | Findings | Given up | Same bits |")
+    print(
+        "| Model | Mode | Step: error (floor) | Blamed | Findings | Given up | Same bits | Peak |"
+    )
     for family in args.families:
         for mode in [args.mode] if args.mode else ["autocast", "bfloat16"]:
             print(f"| {' | '.join(row(family, mode, args.steps))} |", flush=True)

@@ -42,6 +42,27 @@ def speed_up_bfloat16() -> object:
         torch.addmm(bias.float(), left.float(), right.float(), **scales, out=wide)
         return wide.to(left.dtype)
 
+    def bmm(left: Tensor, right: Tensor) -> Tensor:
+        wide = torch.empty(*left.shape[:2], right.shape[2])
+        return torch.bmm(left.float(), right.float(), out=wide).to(left.dtype)
+
+    def convolution(x: Tensor, weight: Tensor, size: Any, bias: Tensor | None, *rest: Any) -> Any:
+        wide = x.float(), weight.float(), size, None if bias is None else bias.float()
+        result = torch.ops.aten._slow_conv2d_forward.output(*wide, *rest, output=torch.empty(0))
+        return result.to(x.dtype)
+
+    def convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Any:
+        wide = [it.float() for it in (gradient, x, weight)]
+        results = [torch.empty(0) for _ in range(3)]
+        names = dict(zip(("grad_input", "grad_weight", "grad_bias"), results, strict=True))
+        torch.ops.aten._slow_conv2d_backward.grad_input(*wide, *rest[:-1], **names)
+        return tuple(
+            it.to(x.dtype) if on else None for it, on in zip(results, rest[-1], strict=True)
+        )
+
+    library.impl("_slow_conv2d_forward", convolution, "CPU")
+    library.impl("bmm", bmm, "CPU")
+    library.impl("_slow_conv2d_backward.output_mask", convolution_backward, "CPU")
     library.impl("mm", mm, "CPU")
     library.impl("addmm", addmm, "CPU")
     return library

@@ -202,7 +202,7 @@ class BackwardRecorder:
                 self._tape.unseen.setdefault(what, None)
                 self._hooks.append((node.register_prehook(self._enter_custom), None))
             elif not self._tape.unseen:
-                self._tape.unseen["code that torch ran by itself, such as TorchScript"] = None
+                self._tape.unseen["code that was not recorded, such as TorchScript"] = None
             if _is_custom(node) or any(receivers):
                 hook = node.register_hook(functools.partial(self._add_seeds, entry, receivers))
                 self._hooks.append((hook, None))

@@ -88,6 +88,8 @@ class Profiler(Listener):
         self._recording: Recording | None = None
         self._profile: Profile | None = None
         self._has_run = False
+        # Where a second optimizer has a backward of its own, as in a GAN, profiles take turns.
+        self._waits_for_second = self._saw_second_backward = False
         self._seconds = 0.0  # that the profile in progress has taken
         self._limit = 0.0
         self._said_at = 0.0
@@ -114,6 +116,7 @@ class Profiler(Listener):
             weights = (it for _, it in models.tensors() if isinstance(it, Parameter))
             self._recording.begin_with(self._setup.unchanged(weights), self._casts)
             self._frozen.begin()
+        self._waits_for_second, self._saw_second_backward = self._saw_second_backward, False
         self._limit = self.schedule.seconds_allowed
         self.is_active = True
         self._operations.whole_step = self._watch, self._recording.note_unseen
@@ -133,12 +136,17 @@ class Profiler(Listener):
         if self._recording is None:
             self.is_active = step in self.steps_asked_for
 
+    def backward_begins(self) -> None:
+        self._saw_second_backward |= self._has_run
+
     def before_numbering(self) -> None:
         self._watch.stop()
 
     def before_update(self, update: Update) -> None:
         recording = self._recording
         if recording is None or self._has_run:
+            return
+        if self._waits_for_second and not update.position:
             return
         self._has_run = True
         if not (recording.is_asked_for or (update.is_sound and update.vitals.gradients_finite)):
@@ -148,7 +156,8 @@ class Profiler(Listener):
         number, started = update.step.number, clock.timer()
         try:
             with self._timed():
-                weights = named_weights(self.context.models, self._optimizers(update))
+                optimizers = [update.optimizer] if update.position else self._optimizers(update)
+                weights = named_weights(self.context.models, optimizers)
                 self._profile = recording.profile(
                     weights,
                     lambda done: self._tick(number, started, done),

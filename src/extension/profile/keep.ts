@@ -73,7 +73,7 @@ function promotion(profile: Profile, line: ProfileLine, live: Live): Choice | un
   const layers = layersOfLine(profile, line);
   const [first] = layers;
   if (!first || !hasLiveTensors(live.shown)) return undefined;
-  const name = layers.length > 1 ? counted(layers.length, "layer") : first.module || first.model;
+  const name = layers.length > 1 ? counted(layers.length, "layer") : `layer ${first.module}`;
   return {
     label: iconFreeText(`Keep ${name} in fp32 in this run`),
     description: "from the next step",
@@ -123,6 +123,6 @@ function held({ shown, sessions, focus }: Live): Thenable<HeldRun | undefined> {
 function advice({ ops }: ProfileLine): Choice {
   const detail = ops.some((op) => op.startsWith("the cast of"))
     ? "Keep the buffer out of this cast, or put its float32 values back afterwards."
-    : "Call .float() on its operands. Put a matrix product under torch.autocast(device, enabled=False).";
+    : "Call .float() on its operands, and turn autocast off around a matrix product.";
   return { label: "Edit the line yourself", detail, take: async () => {} };
 }

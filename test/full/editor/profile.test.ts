@@ -99,7 +99,7 @@ test("a layer is kept in fp32 in the live run, and a stopped step is profiled", 
   expect((await asked(1))?.error).toBeGreaterThan(0.1);
 
   await view.getByRole("button", { name: "Keep in fp32" }).first().click();
-  const choice = page.locator(".quick-input-widget").getByText("Keep 1 in fp32 in this run");
+  const choice = page.locator(".quick-input-widget").getByText("Keep layer 1 in fp32 in this run");
   await choice.waitFor();
   await editor.screenshot("profile-keep");
   await choice.click();
