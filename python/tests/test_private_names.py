@@ -6,6 +6,7 @@ full/test_missing_names.py takes each away in turn.
 import ast
 import logging
 import multiprocessing
+import pkgutil
 import runpy
 
 import torch
@@ -24,6 +25,7 @@ OWNERS = {
     "_register_builtin": lambda: torch.jit._builtins,
     "_run_module_as_main": lambda: runpy,
     "_update_default_pg": lambda: torch.distributed.distributed_c10d,
+    "_maybe_set_eval_frame": lambda: pkgutil.resolve_name("torch._dynamo.eval_frame"),
     "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None, backend="eager"),
 }
 # Tests that run these libraries fail without them.

@@ -48,8 +48,9 @@ from .link.debugger import Debugger
 from .link.folder import RunFolder
 from .metrics.layers import LayerEvents
 from .metrics.steps import StepEvents
-from .precision.profiler import Profiler, ProfileTrigger
+from .precision.profiler import Profiler
 from .precision.stopped import StoppedSteps
+from .precision.trigger import ProfileTrigger
 from .ranks.job import Ranks
 from .sensitivity.listener import Sensitivity
 from .spikes.listener import Spikes

@@ -82,7 +82,7 @@ def _stand_in(optimizer: Any, weight: Tensor, weights: list[Any]) -> Any:
     twin = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name != "step":  # A scheduler's wrapper would step the real one.
-            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
+            vars(twin)[name] = OrderedDict() if name.endswith("hooks") else value
     group = next(it for it in optimizer.param_groups if any(p is weight for p in it["params"]))
     twin.param_groups, twin.state = [{**copy.copy(group), "params": weights}], defaultdict(dict)
     if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state as it is built.

@@ -154,7 +154,7 @@ def _is_watchable(tensor: Tensor | None) -> bool:
 
 
 def _key(tensor: Tensor) -> tuple[int, int]:
-    return tensor.untyped_storage()._cdata, int(tensor.storage_offset())
+    return tensor.untyped_storage().data_ptr(), int(tensor.storage_offset())
 
 
 def _differ(old: Tensor, new: Tensor) -> bool:
@@ -178,4 +178,5 @@ def _names(watched: list[_Watched]) -> str:
 
 
 def _to_json(it: _Watched) -> Json:
-    return {"name": it.label.name, **(it.writer.line._asdict() if it.writer else {})}
+    file, line = it.writer.line if it.writer else (None, None)
+    return {"name": it.label.name, "file": file, "line": line}

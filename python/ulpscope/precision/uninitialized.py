@@ -127,7 +127,7 @@ class Uninitialized(Listener):
             self.context.findings.report(Finding(explanation, "forward", step, first.stack, label))
 
     def _used(self, name: str, args: tuple[Any, ...], kwargs: Any) -> Finisher | None:
-        if name in calls.QUERIES or name.endswith("_like") or name.startswith("new_"):
+        if name in calls.QUERIES or name.endswith("like") or name.startswith("new_"):
             return None
         call = Call(_nothing, name, args, kwargs)
         with unseen():

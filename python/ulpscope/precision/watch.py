@@ -74,10 +74,7 @@ class _Switching:
             setattr(compiler, _SWITCH, self._original)
 
     def _install(self, compiler: Any) -> None:
-        if not can_step_aside():
-            for watch in self._watches:
-                watch.stop()
-        elif self._watches and getattr(compiler, _SWITCH) != self._switch:
+        if can_step_aside() and self._watches and getattr(compiler, _SWITCH) != self._switch:
             self._original = getattr(compiler, _SWITCH)
             compiler.skip_code(_Switching._switch.__code__)
             setattr(compiler, _SWITCH, self._switch)
