@@ -197,3 +197,22 @@ def test_the_run_is_the_same(train, kinds, fault, flags):
     watched, plain = train(script, flags), train(script, None)
     assert watched.stdout == plain.stdout
     assert bool(watched.findings) != (fault == "a routine skip") or "never shows" in fault
+
+
+def test_a_model_that_looks_up_builtins_can_still_print_and_warn_after_a_replay(train):
+    run = train("""
+        import builtins, warnings
+        TABLES = {"print": vars(builtins), "warn": vars(warnings)}
+        class Net(nn.Linear):
+            def forward(self, x, gain):
+                assert all(table[name] for name, table in TABLES.items())
+                return super().forward(x) / gain
+        model = Net(2, 2)
+        opt = torch.optim.SGD(model.parameters())
+        model(torch.ones(2), 0.0).sum().backward()
+        opt.step()
+        print("printed")
+        warnings.warn("warned")
+    """)
+    assert [it["op"] for it in run.findings] == ["div"]
+    assert (run.stdout, "UserWarning: warned" in run.stderr) == ("printed\n", True)

@@ -75,8 +75,9 @@ class Barrier:
         """Runs `work` and undoes its effects. Raises a refusal even if the model caught it."""
         self.reach.shared = shared_objects(self._is_users)
         with contextlib.ExitStack() as undo:
-            undo.callback(self.journal.undo)
+            # The journal may save the muted functions, so it must put them back before they go.
             undo.enter_context(_muted())
+            undo.callback(self.journal.undo)
             undo.enter_context(_profiling(self._event))
             result = contextvars.copy_context().run(work)
         self.check()
