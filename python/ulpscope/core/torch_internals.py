@@ -187,11 +187,15 @@ is_in_transform: Callable[[], bool] = TRANSFORMS.take(
     "torch._C:_are_functorch_transforms_active", lambda: False
 )
 _fx = TRANSFORMS.take("torch.fx._symbolic_trace")
-TRANSFORMS.take("torch.fx._symbolic_trace:_is_fx_tracing_flag")
+# Later versions of torch keep the flag for each thread.
+_is_in_fx: Callable[[], bool] | None = getattr(_fx, "_get_is_fx_tracing", None)
+if _is_in_fx is None:
+    TRANSFORMS.take("torch.fx._symbolic_trace:_is_fx_tracing_flag")
 
 
 def is_being_traced() -> bool:
-    return is_in_transform() or getattr(_fx, "_is_fx_tracing_flag", False)
+    is_in_fx = _is_in_fx() if _is_in_fx else getattr(_fx, "_is_fx_tracing_flag", False)
+    return is_in_fx or is_in_transform()
 
 
 # Modules and scalers

@@ -1,6 +1,7 @@
 """Finds the layers that FSDP or FSDP2 has sharded, and measures each block's output."""
 
 import contextlib
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -71,10 +72,18 @@ class FSDP(Integration):
 
     def unsharded(self, model: Module) -> contextlib.AbstractContextManager[object]:
         undo = contextlib.ExitStack()
-        if self._gathered:
-            self.context.gaps.attempt(
-                self.part, undo.enter_context, unsharded(model, self._gathered)
-            )
+
+        def unshard() -> None:
+            weights = self._gathered
+            # Trainers use FSDP2 on one device too, for its mixed precision.
+            if not weights and self.context.identity.world_size == 1:
+                weights = WeakIdKeyDictionary()
+                weights.update(Shards(parameter_groups(model)).if_whole())
+            if weights:
+                undo.enter_context(unsharded(model, weights))
+
+        if self._gathered or "torch.distributed.fsdp" in sys.modules:
+            self.context.gaps.attempt(self.part, unshard)
         return undo
 
     def first_joint_update(self) -> None:

@@ -7,6 +7,7 @@ training group is never used, so a rank that does not come costs time and nothin
 import contextlib
 import datetime
 import functools
+import math
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -45,19 +46,21 @@ class Shards:
     """The sharded parameters of some models, each with the dtype that it computes in."""
 
     def __init__(self, groups: list[Any]) -> None:
-        held = [(p, group) for group in groups for p in group.fsdp_params]
+        held = [p for group in groups for p in group.fsdp_params]
         self._shards = [
-            (p.sharded_param, group.mp_policy.param_dtype or p.sharded_param.dtype)
-            for p, group in held
+            (p.sharded_param, p.mp_policy.param_dtype or p.sharded_param.dtype) for p in held
         ]
-        lines = {ranks_along(shard, shard.device_mesh.ndim - 1) for shard, _ in self._shards}
+        self._axes = [p.fsdp_placement.dim for p in held]
+        lines = set(map(_holders_of, held))
         size = sum(shard.numel() * dtype.itemsize for shard, dtype in self._shards)
-        # Tensor parallelism would call collectives in the replay, and a float8 shard is a subclass.
-        is_plain = all(
-            not p.is_dtensor and type(local_shard(p.sharded_param)) is Tensor for p, _ in held
-        )
         # The ranks that hold the shards. It is empty if those cannot be gathered.
-        self.ranks = lines.pop() if is_plain and len(lines) == 1 and size <= MAX_BYTES else ()
+        self.ranks = lines.pop() if len(lines) == 1 and size <= MAX_BYTES else ()
+
+    def if_whole(self) -> list[tuple[Tensor, Tensor]]:
+        """Returns what `gather` would, if this rank holds every shard."""
+        shards = self._shards if len(self.ranks) == 1 else []
+        with unseen(), torch.no_grad():
+            return [(shard, local_shard(shard).to(dtype)) for shard, dtype in shards]
 
     def gather(self, store: Any, occasion: str, seconds: float) -> list[tuple[Tensor, Tensor]]:
         """Returns each shard with its whole value. It raises RuntimeError if a rank is late."""
@@ -82,8 +85,8 @@ class Shards:
             if any(other != plan for other in gather(torch.tensor([plan], device="cpu"))):
                 return []
             gathered = []
-            for shard, dtype in self._shards:
-                axis, local = shard.placements[-1].dim, local_shard(shard)
+            for (shard, dtype), axis in zip(self._shards, self._axes, strict=True):
+                local = local_shard(shard)
                 shape = list(shard.shape)
                 shape[axis] = -(-shape[axis] // len(ranks))  # the last shards may be short
                 padded = torch.zeros(shape, dtype=dtype, device="cpu")
@@ -92,6 +95,23 @@ class Shards:
                 joined = torch.cat(gather(padded), axis).narrow(axis, 0, shard.shape[axis])
                 gathered.append((shard, joined.contiguous()))
         return gathered
+
+
+def _holders_of(parameter: Any) -> tuple[int, ...]:
+    """Returns the ranks whose shards make up a parameter, or none if a replay cannot use it."""
+    shard = parameter.sharded_param
+    if type(local_shard(shard)) is not Tensor:  # as a float8 shard is not
+        return ()
+    if not parameter.is_dtensor:
+        return ranks_along(shard, shard.device_mesh.ndim - 1)
+    # Under `spmd_types` a parameter is stored on the whole mesh, but computes as a plain tensor.
+    # Tensor parallelism would split it further, and call collectives in the replay.
+    group = getattr(parameter.mesh_info, "shard_process_group", None)
+    if group is None or not getattr(parameter, "is_spmd_types", False):
+        return ()
+    sizes = zip(shard.placements, shard.device_mesh.shape, strict=True)
+    pieces = math.prod(size for placement, size in sizes if not placement.is_replicate())
+    return tuple(torch.distributed.get_process_group_ranks(group)) if pieces == group.size() else ()
 
 
 @contextlib.contextmanager
