@@ -36,6 +36,7 @@ from .integrations.fsdp import FSDP
 from .integrations.integration import Integration, Probe
 from .integrations.lightning import Lightning
 from .integrations.manual_updates import ManualUpdates
+from .integrations.megatron import Megatron
 from .integrations.safetensors import Safetensors
 from .integrations.torch_amp import TorchScalers
 from .integrations.torch_distributed import TorchDistributed
@@ -43,6 +44,7 @@ from .integrations.torch_modules import TorchModules
 from .integrations.torch_optim import TorchOptimizers
 from .integrations.torch_saves import TorchSaves
 from .integrations.torchft import Torchft
+from .integrations.torchtitan import Torchtitan
 from .integrations.transformers import Transformers
 from .link.debugger import Debugger
 from .link.folder import RunFolder
@@ -71,8 +73,10 @@ INTEGRATIONS: list[type[Integration]] = [
     Accelerate,
     DeepSpeed,
     Lightning,
+    Megatron,
     Safetensors,
     Torchft,
+    Torchtitan,
     Transformers,
 ]
 

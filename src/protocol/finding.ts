@@ -27,6 +27,8 @@ export const FindingSchema = v.object({
   /** How many steps showed it, and the last of them. */
   count: v.optional(Count, 1),
   lastStep: v.optional(Count),
+  /** The number of `step` in the log of a trainer that has a count of its own. */
+  trainerStep: v.optional(Count),
   /** The operands and the result of `op`, or the tensors that show the fault. */
   evidence: v.optional(v.array(NamedTensorSchema), () => []),
   /** What followed from this cause, a sentence each. */

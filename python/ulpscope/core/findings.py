@@ -56,6 +56,7 @@ class Finding:
     also_concerns: list[str] = field(default_factory=list)  # modules that its text already names
     from_rank: int | None = None  # where it began, if this rank only received it
     from_finding: Json | None = None  # the `process` and `id` of that rank's finding
+    trainer_step: tuple[str, int] | None = None  # a trainer's name, and its number for the step
     is_announced: bool = False  # to the script's callbacks
     covers: object = None  # the cause of a lesser finding that this one makes redundant
     broken_update: BrokenUpdate | None = None
@@ -108,11 +109,18 @@ def _where(place: Frame) -> list[str]:
     return [f"  at {place.file}:{place.line}"] if place.file else []
 
 
+def _in_the_log(finding: Finding) -> list[str]:
+    name, number = finding.trainer_step or ("", finding.step)
+    return [f"In {name}'s own count, this is step {number}."] if number != finding.step else []
+
+
 class Findings:
     def __init__(self, log: Log, identity: Identity) -> None:
         self._log = log
         self._identity = identity
         self.new: list[Finding] = []  # new since the last time that a stop was considered
+        # The name of a trainer with a count of its own, and how far that is ahead of the probe's.
+        self.trainer: tuple[str, int] | None = None
         self._all: list[Finding] = []
         self._unsent: dict[int, Finding] = {}
 
@@ -202,13 +210,15 @@ class Findings:
         finding.id = replacing.id if replacing else len(self._all)
         self._all[finding.id : finding.id + 1] = [finding]
         self.new.append(finding)
+        if self.trainer and finding.step + self.trainer[1] > 0:
+            finding.trainer_step = self.trainer[0], finding.step + self.trainer[1]
         if finding.from_rank is not None or finding.is_quiet:
             return finding  # that rank has printed it
         place = finding.place
         rank = f", rank {self._identity.rank}" if self._identity.rank else ""
         lines = [f"{finding.severity} at step {finding.step}{rank}: {finding.explanation.message}"]
         lines += _where(place)
-        lines += [f"  {sentence}" for sentence in finding.consequences]
+        lines += [f"  {sentence}" for sentence in finding.consequences + _in_the_log(finding)]
         say("\n".join([*lines, f"  Fix: {finding.fix}"]))
         return finding
 
@@ -222,6 +232,7 @@ class Findings:
             "message": finding.explanation.message,
             "fix": finding.fix,
             "step": finding.step,
+            "trainerStep": finding.trainer_step and finding.trainer_step[1],
             "rank": self._identity.rank,
             "phase": finding.phase,
             "model": place.model,
@@ -235,7 +246,7 @@ class Findings:
             "count": finding.count,
             "lastStep": finding.last_step,
             "evidence": finding.evidence,
-            "consequences": finding.consequences + elsewhere,
+            "consequences": finding.consequences + elsewhere + _in_the_log(finding),
             **finding.details,
         }
         self._log.emit("finding", finding=fields)

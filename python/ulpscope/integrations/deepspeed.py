@@ -16,16 +16,17 @@ from ..core.patching import Call, argument, patch
 from ..core.private_names import Feature
 from ..observe.vitals import UpdateAccount
 from ..step.guard import CALLS
-from .integration import Integration
+from .counted_steps import CountedSteps
 
 # Without this hook its steps would be miscounted, and its routine skips taken for faults.
 _UPDATES = Feature(STEPS, "Training under DeepSpeed is not watched.")
 _NORMS = Feature("DeepSpeed's norm", "Gradients are checked only in part, and have no norm.")
 
 
-class DeepSpeed(Integration):
+class DeepSpeed(CountedSteps):
     part = "following DeepSpeed"
     wrappers = ("DeepSpeedEngine",)
+    trainer_name, counter = "DeepSpeed", "global_steps"
 
     def install(self) -> None:
         self.when_imported("deepspeed.runtime.engine", self._patch)
@@ -40,10 +41,15 @@ class DeepSpeed(Integration):
         return next((part.get("global_steps") for part in parts if "ds_version" in part), None)
 
     def _patch(self, library: ModuleType) -> None:
+        patch(library.DeepSpeedEngine, "__init__", self.then(self._built))
         patch(library.DeepSpeedEngine, "backward", self._backward)
         _UPDATES.expect(library.DeepSpeedEngine, "_take_model_step")
         if not _UPDATES.missing:
             patch(library.DeepSpeedEngine, "_take_model_step", self._update)
+
+    def _built(self, engine: Any) -> None:
+        if engine.optimizer is not None:  # A reference model or a teacher has an engine too.
+            self.follow(engine)
 
     def _backward(self, original: Call, engine: Any, *args: Any, **kwargs: Any) -> Any:
         def declare() -> None:

@@ -26,7 +26,7 @@ class TorchModules(Integration):
         self._hooks = ModuleHooks(self._enter, self._leave)
         register = torch.nn.modules.module.register_module_module_registration_hook
         on_undo(register(self._register_child).remove)
-        patch(torch.autograd, "backward", self._backward)
+        patch(torch.autograd, "backward", self.backward)
 
     # Inside a compiled region these two must be empty, or they would break its graph.
 
@@ -73,7 +73,8 @@ class TorchModules(Integration):
         if not (child is None or torch.compiler.is_compiling() or models.is_slice(parent, child)):
             self.guard.run_on_any_thread("naming layers", models.note_child, parent, child)
 
-    def _backward(self, original: Call, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def backward(self, original: Call, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        """The patch for any function that runs a backward pass from `tensors`."""
         if self._forward.outermost is not None:
             self.guard.run(CALLS, self._forget_interrupted_call)
         if not self.guard.is_open or self._forward.outermost is not None:

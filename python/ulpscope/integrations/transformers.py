@@ -1,4 +1,4 @@
-"""Reads the step number from a checkpoint of transformers' Trainer."""
+"""Reads the step number of transformers' Trainer, as it trains and from its checkpoints."""
 
 import contextlib
 import json
@@ -6,12 +6,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .integration import Integration
+from ..core.patching import Call
+from .counted_steps import CountedSteps
 
 
-class Transformers(Integration):
+class Transformers(CountedSteps):
     part = "following transformers"
     plain_optimizers = ("transformers.",)
+    trainer_name, counter = "Trainer", "state.global_step"
+
+    def install(self) -> None:
+        self.patch_later("transformers.trainer", "Trainer.train", self._train)
+
+    def _train(self, original: Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        self.guard.run(self.part, self.follow, trainer)
+        result = original(trainer, *args, **kwargs)
+        self.guard.run(self.part, self.stop_following)
+        return result
 
     def saved_step(self, parts: list[Mapping[Any, Any]], path: str | None) -> object:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):

@@ -32,7 +32,7 @@ class Backward:
         self.skips = skips
         self._scaled: weakref.ref[Tensor] | None = None
         self._unscaled: Tensor | None = None
-        self._declared: tuple[Tensor, int] | None = None
+        self._declared: tuple[Tensor | None, int] | None = None
         self.scaler: Any = None  # the one that scaled this step's loss
         self._scalings: set[int] = set()  # since the last backward, by the node that each made
 
@@ -44,9 +44,9 @@ class Backward:
             self._scaled, self._unscaled = weakref.ref(scaled), loss.detach()
             self._context.step.trace.loss_scaled(loss)
 
-    def declare_loss(self, loss: Tensor, divisor: int) -> None:
-        """Takes the next loss from a framework that goes on to scale it in its own way."""
-        self._declared = (loss.detach(), divisor)
+    def declare_loss(self, loss: Tensor | None, divisor: int) -> None:
+        """Takes the next pass's loss, if it has one, from a framework that goes on to scale it."""
+        self._declared = (None if loss is None else loss.detach(), divisor)
 
     def begins(self, tensors: object) -> None:
         self._context.listeners.tell(Listener.backward_begins)
@@ -62,7 +62,8 @@ class Backward:
         declared, self._declared = self._declared, None
         for tensor in ends:
             if declared:
-                trace.add_loss(*declared)
+                if declared[0] is not None:
+                    trace.add_loss(declared[0], declared[1])
             elif self._unscaled is not None and self._scaled and self._scaled() is tensor:
                 trace.add_loss(self._unscaled)
             elif tensor.numel() == 1:

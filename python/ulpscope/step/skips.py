@@ -80,7 +80,8 @@ class Skips:
         if not (pending and pending.are_discarded):
             return
         is_written, optimizers = pending.were_weights_written, self._optimizers_of(pending.weights)
-        if not (optimizers or is_written) and context.optimizers.has_stepped:
+        has_others = context.optimizers.has_stepped or context.optimizers.built()
+        if has_others and not (optimizers or is_written):
             pending.clear()  # The optimizer holds copies, to which the gradients may have moved.
             return
         is_usual = bool(self._lately_discarded) and all(self._lately_discarded)

@@ -45,6 +45,7 @@ class Step:
     keeps_inputs: bool = False  # Whatever their size, since an editor may stop on this step.
 
     # Measurements.
+    stated_loss: Tensor | None = None  # a trainer's own, where the losses do not add up to it
     open_call: ModelCall | None = None
     ranges: Audit | None = None
     layer_events: list[Json] = field(default_factory=list)

@@ -38,6 +38,7 @@ class Steps:
         self.backward = Backward(context, self.operations, self.begin, pending, self.skips)
         self.forward = Forward(context, self.operations, self.backward, self.begin)
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.account: UpdateAccount | None = None  # of a framework whose update is under way
         self._update: Update | None = None  # between `before_update` and `after_update`
 
     def begin(self, trace: StepTrace | None = None) -> Step:
@@ -106,7 +107,7 @@ class Steps:
             self.end()
             return
         vitals, weight_norms = self._measure(optimizer, scaler, is_untouched)
-        if account:
+        if account := account or self.account:
             vitals, made_by = account.applied_to(vitals), account.framework
         elif is_skipped:
             vitals = vitals.as_skipped()
@@ -166,7 +167,8 @@ class Steps:
         self, optimizer: Optimizer, scaler: Any, is_untouched: bool
     ) -> tuple[Vitals, list[float]]:
         context, trace = self._context, self._context.step.trace
-        losses = [loss.tensor for loss in trace.losses]
+        stated, context.step.stated_loss = context.step.stated_loss, None
+        losses = [loss.tensor for loss in trace.losses] if stated is None else [stated]
         try:
             return take_vitals(
                 optimizer, scaler, losses, trace.clips, context.weight_norms, is_untouched

@@ -1,0 +1,164 @@
+"""Follows Megatron-core, which has its own DDP, backward call, loss scale, clipping and skips."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from ..core.frameworks import IN_USE, has_class
+from ..core.gaps import STEPS
+from ..core.patching import Call, argument, patch
+from ..observe.measure import unseen
+from ..observe.vitals import UpdateAccount
+from ..ranks.layout import spans_job
+from ..step.guard import CALLS
+from .integration import Integration
+from .torch_modules import TorchModules
+
+# With these set, a layer's backward adds to `main_grad` in a kernel that torch does not see.
+_FUSIONS = ("gradient_accumulation_fusion", "fuse_wgrad_accumulation")
+
+
+class Megatron(Integration):
+    part = "following Megatron"
+    wrappers = ("_BaseDataParallel", "Float16Module")
+
+    def install(self) -> None:
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._tokens: list[Tensor] = []  # of this step's micro-batches, if their losses are sums
+        self._patched: weakref.WeakSet[type] = weakref.WeakSet()
+        self._is_updating = False
+        self._scale: float | None = None
+        self.patch_later(
+            "megatron.core.distributed.distributed_data_parallel",
+            "DistributedDataParallel.__init__",
+            self.then(self._wrappers.add),
+        )
+        self.when_imported("megatron.core.pipeline_parallel.schedules", self._patch_schedules)
+        self.when_imported("megatron.core.optimizer.optimizer", self._patch_optimizers)
+
+    def only_forwards(self, module: Module) -> bool:
+        return bool(self._wrappers) and has_class(module, self.wrappers)
+
+    def replicated_models(self) -> list[Module]:
+        groups = ((it, getattr(it, "dp_cp_group", None)) for it in self._wrappers)
+        return [wrapper.module for wrapper, group in groups if group and spans_job(group)]
+
+    @contextlib.contextmanager
+    def unsharded(self, model: Module) -> Iterator[None]:
+        """Keeps a replay from gathering the weights again, and from adding to `main_grad`."""
+        with contextlib.ExitStack() as undo:
+
+            def replace(owner: Module, name: str, value: object) -> None:
+                if before := vars(owner).get(name):
+                    undo.callback(vars(owner).__setitem__, name, before)
+                    vars(owner)[name] = value
+
+            for wrapper in self._wrappers:
+                replace(wrapper, "param_to_bucket_group", {})
+                for layer in wrapper.modules():
+                    for name in _FUSIONS:
+                        replace(layer, name, False)
+            yield
+
+    # The loss
+
+    def _patch_schedules(self, library: ModuleType) -> None:
+        modules = next(it for it in IN_USE if isinstance(it, TorchModules))
+        patch(library, "custom_backward", modules.backward)  # It calls the engine itself.
+        patch(library, "backward_step", self._backward_step)
+        patch(library, "forward_step_calc_loss", self._compute_loss)
+
+    def _compute_loss(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        def count_tokens() -> None:
+            config = argument(args, kwargs, 3, "config")
+            if config.calculate_per_token_loss and torch.is_grad_enabled():
+                self._tokens.append(result[1])
+
+        result = original(*args, **kwargs)
+        self.guard.run(self.part, count_tokens)
+        return result
+
+    def _backward_step(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        def declare() -> None:
+            output = _first(argument(args, kwargs, 1, "output_tensor"))
+            # A stage before the last has freed its output, and left one arbitrary value in it.
+            is_loss = _first(argument(args, kwargs, 2, "output_tensor_grad")) is None
+            if output.requires_grad:
+                self.steps.backward.declare_loss(output if is_loss else None, 1)
+
+        self.guard.run(CALLS, declare)
+        return original(*args, **kwargs)
+
+    # The update
+
+    def _patch_optimizers(self, library: ModuleType) -> None:
+        for cls in (
+            library.MixedPrecisionOptimizer,
+            library.FP32Optimizer,
+            library.ChainedOptimizer,
+        ):
+            patch(cls, "step", self._step)
+
+    def _step(self, original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lets the hooks of the optimizers inside follow the update, with Megatron's figures."""
+        if self._is_updating:
+            return original(optimizer, *args, **kwargs)
+        self._is_updating = True
+        try:
+            self.guard.run(self.part, self._begin_update, optimizer)
+            result = original(optimizer, *args, **kwargs)
+            self.guard.run(STEPS, self._end_update, optimizer, result)
+            return result
+        finally:
+            self._is_updating, self.steps.account = False, None
+
+    def _begin_update(self, optimizer: Any) -> None:
+        self.steps.operations.stop()
+        if (cls := type(optimizer)) not in self._patched:  # Some subclasses have their own norm.
+            self._patched.add(cls)
+            patch(cls, "get_grad_norm", self._take_norm)
+        step, tokens, self._tokens = self.context.step, self._tokens, []
+        with unseen():
+            if tokens and (losses := [it.tensor for it in step.trace.losses]):
+                count = torch.stack(tokens).sum().clamp(min=1)
+                step.stated_loss = torch.stack(losses).sum() / count
+            # The scale changes before the optimizers inside step.
+            is_scaled = any(getattr(it, "grad_scaler", None) for it in _parts_of(optimizer))
+            self._scale = float(optimizer.get_loss_scale()) if is_scaled else None
+        self.steps.account = UpdateAccount("Megatron", None, self._scale, skipped=False)
+
+    def _take_norm(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        def keep() -> None:
+            self.steps.account = UpdateAccount("Megatron", float(norm), self._scale, skipped=False)
+
+        norm = original(*args, **kwargs)
+        if self._is_updating and norm is not None:
+            self.guard.run(self.part, keep)
+        return norm
+
+    def _end_update(self, optimizer: Any, result: tuple[Any, ...]) -> None:
+        """Records a skip, on which none of the optimizers inside has stepped."""
+        if result[0]:
+            return
+        norm = None if result[1] is None else float(result[1])
+        account = UpdateAccount("Megatron", norm, self._scale, skipped=True)
+        for part in _parts_of(optimizer):
+            if isinstance(part.optimizer, Optimizer):
+                self.steps.before_update(part.optimizer, None, account)
+                self.steps.after_update()
+
+
+def _parts_of(optimizer: Any) -> list[Any]:
+    chained = getattr(optimizer, "chained_optimizers", None)
+    return [optimizer] if chained is None else [it for part in chained for it in _parts_of(part)]
+
+
+def _first(tensors: Any) -> Any:
+    return tensors[0] if isinstance(tensors, list) else tensors
