@@ -4,6 +4,7 @@ import { createHash } from "node:crypto";
 import { existsSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
+import { trainersPython } from "./environments.mjs";
 import { root, venv, venvPython } from "./paths.mjs";
 import { findPython } from "./python.mjs";
 import { announce, npm, run } from "./shell.mjs";
@@ -18,7 +19,10 @@ export function setup({ full = false } = {}) {
     run(findPython(), ["-m", "venv", venv]);
   }
   installPython("dev", "torch and the test libraries (a few GB)");
-  if (full) installPython("full", "the libraries of the slow tests");
+  if (full) {
+    installPython("full", "the libraries of the slow tests");
+    trainersPython();
+  }
   announce("Building");
   run(process.execPath, ["scripts/build.mjs"]);
 }

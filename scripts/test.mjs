@@ -4,7 +4,7 @@ import { tmpdir } from "node:os";
 import { delimiter, dirname, join } from "node:path";
 import { findChromium } from "./chromium.mjs";
 import { findCodeServer, oldestCodeServerFolder } from "./code-server.mjs";
-import { oldestPython } from "./oldest-python.mjs";
+import { oldestPython } from "./environments.mjs";
 import { root, venvPython } from "./paths.mjs";
 import { setup } from "./setup.mjs";
 import { announce, run, tool } from "./shell.mjs";

@@ -1,0 +1,168 @@
+"""Other people's trainers, at their current releases, through their usual launchers.
+
+They run in .tools/trainers, which `npm run test:full` installs. The scripts are in trainers/.
+"""
+
+import json
+import math
+import os
+import shlex
+import shutil
+import socket
+import statistics
+from pathlib import Path
+
+import pytest
+
+from commands import line_of, report, run
+from ranks import records_of
+
+SCRIPTS = Path(__file__).with_name("trainers")
+PROJECT = Path(__file__).parents[3]
+BIN = PROJECT / ".tools" / "trainers" / "bin"
+
+TORCHRUN = "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port PORT"
+ONE_RANK = "env RANK=0 LOCAL_RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=PORT python"
+TITAN = "-m torchtitan.train --module titan_recipe --config recipe"
+# Megatron would compile its fused activations, for a minute.
+MEGATRON = f"env TORCHDYNAMO_DISABLE=1 {TORCHRUN} train_megatron.py"
+TRL_SFT = """trl sft --model_name_or_path model --trust_remote_code --dataset_name data --use_peft
+    --lora_r 4 --max_steps 4 --per_device_train_batch_size 2 --gradient_accumulation_steps 2
+    --train_sampling_strategy sequential --learning_rate 1e-3 --max_grad_norm 0.05 --use_cpu
+    --logging_steps 1 --logging_nan_inf_filter false --save_steps 4 --report_to none
+    --output_dir output"""
+
+# name: the command, the file with the faulty line, the rank at fault, and whether it counts from 1
+TRAINERS = {
+    "trl-sft-lora": (TRL_SFT, "common.py", 0, True),
+    "trl-grpo": ("accelerate launch --cpu train_grpo.py", "train_grpo.py", 0, True),
+    "diffusers": (
+        "accelerate launch --cpu --mixed_precision bf16 train_diffusers.py",
+        "common.py",
+        0,
+        False,
+    ),
+    "timm": (f"{TORCHRUN} train_timm.py", "common.py", 1, False),
+    "torchtitan": (f"{TORCHRUN} {TITAN}", "common.py", 1, True),
+    "megatron": (f"{MEGATRON} bfloat16 fused distributed", "common.py", 1, False),
+    "deepspeed": (
+        "deepspeed --num_gpus 1 --master_addr 127.0.0.1 --master_port PORT train_deepspeed.py",
+        "common.py",
+        0,
+        True,
+    ),
+}
+
+
+class Training:
+    def __init__(self, folder, command, *, is_watched=True, fault=""):
+        assert BIN.exists(), "npm run test:full installs the trainers"
+        self.folder, self._fault = folder, fault
+        shutil.copytree(SCRIPTS, folder, ignore=shutil.ignore_patterns("__pycache__"))
+        if command == TRL_SFT:
+            self._run(["python", "tiny_llama.py"]).check_returncode()
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = str(server.getsockname()[1])
+        words = shlex.split(command.replace(" PORT", f" {port}").replace("=PORT", f"={port}"))
+        probe = ["python", "-m", "ulpscope", "--dir", "run", "--exec"] if is_watched else []
+        self.done = self._run([*probe, *words])
+        assert not (folder / "outside").exists(), (folder / "outside").read_text()
+
+    def _run(self, words):
+        return run(
+            self.folder,
+            words,
+            PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            PYTHONPATH=f"{PROJECT / 'python'}{os.pathsep}{self.folder}",
+            FAULT=self._fault,
+            HF_HOME=str(self.folder / "cache"),
+            HF_HUB_OFFLINE="1",
+            HF_HUB_DISABLE_TELEMETRY="1",
+            WANDB_MODE="disabled",
+            DS_ACCELERATOR="cpu",
+        )
+
+    @property
+    def log(self):
+        """The trainer's own step number, loss and norm before clipping, for each step."""
+        if state := next(self.folder.glob("output/*/trainer_state.json"), None):
+            history = json.loads(state.read_text())["log_history"]
+            return [(it["step"], it["loss"], it["grad_norm"]) for it in history if "loss" in it]
+        lines = (self.folder / "log-0.jsonl").read_text().splitlines()
+        return [tuple(json.loads(line).values()) for line in lines]
+
+    @property
+    def ranks(self):
+        return [it.events("step") for it in records_of(self.folder / "run") if it.events("step")]
+
+    def assert_quiet(self):
+        assert self.done.returncode == 0, self.done.stderr
+        said = [line for line in self.done.stderr.splitlines() if "[ulpscope]" in line]
+        assert len(said) == 1, said
+        told = report(self.folder, "run")
+        assert (told["findings"], told["incidents"], told["watched"]) == ([], [], "all")
+
+    def assert_matches_its_log(self, tolerance=1e-5):
+        steps = list(zip(*self.ranks, strict=True))
+        assert len(steps) == 4
+        for ranks, (_, loss, norm) in zip(steps, self.log, strict=True):
+            recorded = statistics.mean(it["loss"] for it in ranks if "loss" in it)
+            assert recorded == pytest.approx(loss, rel=tolerance, abs=1e-6)
+            for event in ranks:
+                expected = None if math.isnan(norm) else pytest.approx(norm, rel=1e-5)
+                assert event.get("unclippedGradNorm") == expected
+                assert event.get("skipped", False) == math.isnan(norm)
+
+    def assert_found(self, file, rank):
+        (found,) = report(self.folder, "run")["findings"]
+        line = line_of("# origin", (SCRIPTS / file).read_text())
+        place = (Path(found["file"]).name, found["line"], found["step"], found["rank"])
+        assert place == (file, line, 2, rank), self.done.stderr
+        return found
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_healthy_run_is_quiet_and_the_same_and_matches_the_log(tmp_path, name):
+    watched = Training(tmp_path / "watched", TRAINERS[name][0])
+    watched.assert_quiet()
+    watched.assert_matches_its_log()
+    assert watched.log == Training(tmp_path / "plain", TRAINERS[name][0], is_watched=False).log
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_planted_fault_gets_its_line(tmp_path, name):
+    command, file, rank, counts_from_one = TRAINERS[name]
+    training = Training(tmp_path / "watched", command, fault="1")
+    found = training.assert_found(file, rank)
+    assert found.get("trainerStep") == (3 if counts_from_one else None)
+    assert ("own count, this is step 3." in training.done.stderr) == counts_from_one
+    assert training.log[1][0] == 1 + counts_from_one
+
+
+def test_torchtitan_on_one_device(tmp_path):
+    Training(tmp_path / "watched", f"{ONE_RANK} {TITAN}", fault="1").assert_found("common.py", 0)
+
+
+def test_megatrons_replays_on_skipped_steps_change_nothing(tmp_path):
+    """In float16 the first steps overflow, and each is replayed to see whether that is routine."""
+    command = f"env TORCHDYNAMO_DISABLE=1 {ONE_RANK} train_megatron.py float16 fused per-token"
+    watched = Training(tmp_path / "watched", command)
+    watched.assert_quiet()
+    watched.assert_matches_its_log()
+    assert {it.get("skipped", False) for it in watched.ranks[0]} == {True, False}
+    plain = Training(tmp_path / "plain", command, is_watched=False)
+    assert watched.done.stdout == plain.done.stdout != ""
+
+
+def test_megatrons_first_pipeline_stage_has_no_loss(tmp_path):
+    watched = Training(tmp_path / "watched", f"{MEGATRON} bfloat16 pipeline")
+    watched.assert_quiet()
+    watched.assert_matches_its_log()
+    assert not any("loss" in event for event in watched.ranks[0])
+
+
+def test_the_ranks_of_mpiexec_need_no_process_group(tmp_path):
+    command = "mpiexec -localhost 127.0.0.1 -n 2 python train_alone.py"
+    training = Training(tmp_path / "watched", command, fault="1")
+    training.assert_found("common.py", 1)
+    assert [len(steps) for steps in training.ranks] == [4, 4]

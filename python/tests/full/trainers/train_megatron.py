@@ -1,0 +1,101 @@
+"""Megatron-core's GPT, DDP, optimizer and schedule. Arguments: the dtype, then any options."""
+
+import hashlib
+import sys
+
+import common
+import cuda_on_cpu  # noqa: F401
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+
+dtype, options = getattr(torch, sys.argv[1]), sys.argv[2:]
+precision = {"bf16": dtype is torch.bfloat16, "fp16": dtype is torch.float16, "params_dtype": dtype}
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+stages = 2 if "pipeline" in options else 1
+parallel_state.initialize_model_parallel(pipeline_model_parallel_size=stages)
+first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
+torch.manual_seed(0)
+model_parallel_cuda_manual_seed(0)
+config = TransformerConfig(
+    num_layers=2,
+    hidden_size=32,
+    num_attention_heads=2,
+    pipeline_model_parallel_size=stages,
+    pipeline_dtype=dtype,
+    use_cpu_initialization=True,
+    deallocate_pipeline_outputs=True,  # as in Megatron-LM. It bypasses torch.autograd.backward.
+    gradient_accumulation_fusion="fused" in options,
+    calculate_per_token_loss="per-token" in options,
+    **precision,
+)
+spec = get_gpt_layer_local_spec()
+model = GPTModel(config, spec, len(common.WORDS), 8, pre_process=first, post_process=last)
+if first:
+    model.embedding.word_embeddings.register_forward_hook(
+        lambda _, args, x: common.unit_length(x * (args[0] != common.BLANK)[..., None])
+    )
+if dtype is not torch.float32:
+    model = Float16Module(config, model)
+is_sharded = {"use_distributed_optimizer": "distributed" in options}
+ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, **is_sharded)
+model = DistributedDataParallel(config, ddp, model)
+settings = OptimizerConfig(
+    lr=1e-3, clip_grad=0.1, initial_loss_scale=2**20, hysteresis=1, **is_sharded, **precision
+)
+optimizer = get_megatron_optimizer(settings, [model])
+config.grad_scale_func, config.finalize_model_grads_func = (
+    optimizer.scale_loss,
+    finalize_model_grads,
+)
+config.no_sync_func = model.no_sync
+generator = torch.Generator().manual_seed(rank // stages)
+
+
+def forward_step(batches, model):
+    tokens = next(batches)
+
+    def loss_of(losses):
+        total = losses.float().sum()
+        return total, torch.tensor(losses.numel(), dtype=torch.int), {"sum": total.item()}
+
+    positions = torch.arange(8).expand(2, 8)
+    mask = torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
+    return model(tokens[:, :-1], positions, mask, labels=tokens[:, 1:]), loss_of
+
+
+for step in range(common.STEPS):
+    batches = torch.randint(common.BLANK + 1, len(common.WORDS), (2, 2, 9), generator=generator)
+    if (step, rank) == (common.BAD_STEP, torch.distributed.get_world_size() - 1):
+        batches[0, 1, 3] = common.BLANK
+    model.zero_grad_buffer()
+    optimizer.zero_grad()
+    parts = get_forward_backward_func()(
+        forward_step_func=forward_step,
+        data_iterator=iter(batches),
+        model=[model],
+        num_microbatches=2,
+        seq_length=8,
+        micro_batch_size=2,
+    )
+    _, norm, _ = optimizer.step()
+    gradients = torch.cat([it.main_grad.flatten() for it in model.parameters()])
+    print(step, hashlib.sha256(gradients.numpy()).hexdigest())
+    loss = torch.tensor(sum(part["sum"] for part in parts) / 32)
+    torch.distributed.all_reduce(loss)
+    common.log(
+        step, loss / parallel_state.get_data_parallel_world_size(), "nan" if norm is None else norm
+    )
+torch.distributed.barrier()
