@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.frameworks import IN_USE, has_class
 from ..core.gaps import STEPS
@@ -31,6 +32,8 @@ class Megatron(Integration):
 
     def install(self) -> None:
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # By a stage's output, which a pipeline frees before backward: its value, if it is a loss.
+        self._losses = WeakIdKeyDictionary()
         self._tokens: list[Tensor] = []  # of this step's micro-batches, if their losses are sums
         self._patched: weakref.WeakSet[type] = weakref.WeakSet()
         self._is_updating = False
@@ -76,22 +79,23 @@ class Megatron(Integration):
         patch(library, "forward_step_calc_loss", self._compute_loss)
 
     def _compute_loss(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        def count_tokens() -> None:
-            config = argument(args, kwargs, 3, "config")
-            if config.calculate_per_token_loss and torch.is_grad_enabled():
-                self._tokens.append(result[1])
+        def keep() -> None:
+            output, tokens = result
+            if isinstance(output, Tensor) and output.requires_grad and output.numel() == 1:
+                with unseen():
+                    self._losses[output] = output.detach()
+                if argument(args, kwargs, 3, "config").calculate_per_token_loss:
+                    self._tokens.append(tokens)
 
         result = original(*args, **kwargs)
-        self.guard.run(self.part, count_tokens)
+        self.guard.run(self.part, keep)
         return result
 
     def _backward_step(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         def declare() -> None:
             output = _first(argument(args, kwargs, 1, "output_tensor"))
-            # A stage before the last has freed its output, and left one arbitrary value in it.
-            is_loss = _first(argument(args, kwargs, 2, "output_tensor_grad")) is None
             if output.requires_grad:
-                self.steps.backward.declare_loss(output if is_loss else None, 1)
+                self.steps.backward.declare_loss(self._losses.pop(output, None), 1)
 
         self.guard.run(CALLS, declare)
         return original(*args, **kwargs)

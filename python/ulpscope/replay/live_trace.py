@@ -29,6 +29,8 @@ _LEAF_NODE = 2**64 - 1  # the sequence number of a node that accumulates into `.
 _MAX_UNFOLLOWED_NODES = 64
 # Each stands for many operations, of which a live trace sees none.
 _OPAQUE_NODES = ("CompiledFunction", "CheckpointFunction")
+# Set on a weight whose backward has added to `main_grad` itself, and returned uninitialized memory.
+_FUSED = "grad_added_to_main_grad"
 
 
 class LiveTrace:
@@ -226,7 +228,8 @@ class LiveTrace:
                 receivers = [receiver for receiver, _ in node.next_functions]
                 # Numbers and not nodes, or the hook would keep its own graph alive.
                 ours = [r._sequence_nr() if self._is_ours(r) else None for r in receivers]
-                bound = (weakref.proxy(self), node._sequence_nr(), node.name(), ours)
+                fused = _fused_weights(receivers) if self._is_inside_model else {}
+                bound = (weakref.proxy(self), node._sequence_nr(), node.name(), ours, fused)
                 node.register_hook(backward_hook(LiveTrace._node_ran, *bound))
                 waiting += receivers
 
@@ -237,7 +240,13 @@ class LiveTrace:
         return passed > 0 and passed % 2 == 0
 
     def _node_ran(
-        self, number: int, node: str, receivers: list[int | None], sent: Any, received: Any
+        self,
+        number: int,
+        node: str,
+        receivers: list[int | None],
+        fused: dict[int, weakref.ref[Tensor]],
+        sent: Any,
+        received: Any,
     ) -> None:
         at = bisect.bisect_right(self._nodes_after, number)
         operands = self._arriving.pop(number, None) or [
@@ -251,7 +260,13 @@ class LiveTrace:
             operation = Operation(node, (), operands, node=node)
         if node.startswith(_OPAQUE_NODES):
             operation = Operation(node, operation.stack, operands, node=node, unseen="compiled")
-        for gradient, receiver in zip(sent, receivers, strict=False):
-            if gradient is not None:
+        for index, (gradient, receiver) in enumerate(zip(sent, receivers, strict=False)):
+            is_placeholder = index in fused and getattr(fused[index](), _FUSED, False)
+            if gradient is not None and not is_placeholder:
                 values = self.outgoing_gradients if receiver is None else self._arriving[receiver]
                 values.append(Value(Reading(contents_of(gradient)), operation))
+
+
+def _fused_weights(receivers: list[Any]) -> dict[int, weakref.ref[Tensor]]:
+    weights = enumerate(getattr(receiver, "variable", None) for receiver in receivers)
+    return {at: weakref.ref(it) for at, it in weights if it is not None and hasattr(it, _FUSED)}

@@ -84,7 +84,9 @@ def recipe():
     torch.distributed.init_process_group("gloo")
     own = f"data-{os.environ['RANK']}"
     common.write_tokenizer(own)
-    common.write_texts(f"{own}/texts.jsonl", words=15, bad_row=32 + 5)
+    common.write_texts(
+        f"{own}/texts.jsonl", words=15, bad_row=32 * (int(os.environ["WORLD_SIZE"]) - 1) + 5
+    )
     source = IndexedJsonlSource.Config(patterns=(f"{own}/texts.jsonl",))
     texts = data.SingleDatasetConfig(source=source, processor=TextProcessor.Config())
 

@@ -28,6 +28,7 @@ stages = 2 if "pipeline" in options else 1
 parallel_state.initialize_model_parallel(pipeline_model_parallel_size=stages)
 first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
 torch.manual_seed(0)
+torch.use_deterministic_algorithms(True)  # It fills Megatron's placeholder gradients with NaN.
 model_parallel_cuda_manual_seed(0)
 config = TransformerConfig(
     num_layers=2,
@@ -53,7 +54,7 @@ is_sharded = {"use_distributed_optimizer": "distributed" in options}
 ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, **is_sharded)
 model = DistributedDataParallel(config, ddp, model)
 settings = OptimizerConfig(
-    lr=1e-3, clip_grad=0.1, initial_loss_scale=2**20, hysteresis=1, **is_sharded, **precision
+    lr=1e-3, clip_grad=0.1, initial_loss_scale=2**15, hysteresis=1, **is_sharded, **precision
 )
 optimizer = get_megatron_optimizer(settings, [model])
 config.grad_scale_func, config.finalize_model_grads_func = (
