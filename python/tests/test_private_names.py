@@ -29,7 +29,10 @@ OWNERS = {
     "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None, backend="eager"),
 }
 # Tests that run these libraries fail without them.
-OF_OTHER_LIBRARIES = {"_take_model_step", "_global_grad_norm", "_ForwardRedirection", "_hf_hook"}
+OF_OTHER_LIBRARIES = {
+    *("_take_model_step", "_global_grad_norm", "_ForwardRedirection", "_hf_hook"),
+    "_BaseDataParallel",
+}
 DOCUMENTED = {"_getframe", "_current_frames", "_local", "_replace", "_exit"}
 # They have tests of their own, or only list what a replay allows.
 ELSEWHERE = (

@@ -28,4 +28,6 @@ class CountedSteps(Integration):
             self.context.findings.trainer = self.trainer_name, number - step.number
 
     def before_update(self, update: Update) -> None:
-        self.step_begins(update.step)  # A resume may have changed either number since.
+        # A resume may have changed either number. After a skip, the trainer may have counted it.
+        if not (update.made_by and update.vitals.skipped):
+            self.step_begins(update.step)
