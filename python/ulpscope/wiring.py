@@ -135,7 +135,7 @@ def attach(
             ranks.replicas,  # They are compared at once after a recovery that the verifier saw.
             Phases(context, progress),
             profiler,  # It does not repeat what a more specific check has reported.
-            Spikes(context, step_events.logits),
+            Spikes(context, step_events.logits, log.resumed_from),
             stops,  # Every finding has been reported by now.
             tensors,
             Sensitivity(context, debugger),

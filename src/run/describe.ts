@@ -65,10 +65,15 @@ export function describeKind({ kind }: Finding): string {
   return kind.replace(/[-_]/g, " ").replace(/\bnan\b/, "NaN");
 }
 
+const CAUSES = new Map<string | undefined, string>([
+  ["batch", " from the batch"],
+  ["weights", " from a weight change"],
+  ["precision", " from rounding"],
+]);
+
 /** "overflow in blocks.2.down", "lost update in norm.weight", or just the kind. */
 export function describeFinding(finding: Finding): string {
-  const cause = finding.cause === "unknown" ? undefined : finding.cause;
-  const from = cause ? ` from ${cause === "precision" ? cause : `the ${cause}`}` : "";
+  const from = CAUSES.get(finding.cause) ?? "";
   return describeKind(finding) + from + (finding.module ? ` in ${finding.module}` : "");
 }
 

@@ -69,6 +69,26 @@ def test_an_outsized_update_follows_a_gradient_that_the_script_changed(train):
     assert (finding["step"], finding["mechanism"], finding["module"]) == (45, "update", "2.weight")
 
 
+def test_a_resumed_run_names_the_checkpoint_that_it_came_from(train):
+    run = train(
+        small("""
+        for step in range(90):
+            if step == 20:
+                torch.save({"model": model.state_dict(), "opt": opt.state_dict()}, "own.pt")
+                os.renames("own.pt", "kept/start.pt")
+            if step == 25:
+                state = torch.load("kept/start.pt")
+                model.load_state_dict(state["model"])
+                opt.load_state_dict(state["opt"])
+            if step == 70:
+                opt.param_groups[0]["lr"] = 2.0
+            fit(*batch())
+        """)
+    )
+    [finding] = spikes_of(run)
+    assert finding["checkpoint"] == str(run.folder / "kept" / "start.pt")
+
+
 def test_a_spike_in_the_gradient_norm_alone_is_placed(train):
     run = train(
         small("""
@@ -152,5 +172,5 @@ def test_a_sharded_model_is_explained_without_a_rerun(train):
     for record in ranks_of(run):
         [finding] = spikes_of(record)
         assert verdict(finding) == (46, "warning", "weights", "learning-rate")
-        assert "sharded" in finding["message"]
+        assert "sharded" in " ".join(finding["consequences"])
     assert run.stderr.count("warning at step 46") == 1

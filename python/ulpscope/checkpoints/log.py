@@ -191,6 +191,10 @@ class CheckpointLog(Listener):
     def healed(self, step: int, basis: str, peer: str | None) -> None:
         self._entry().heal = {"source": "peer", "step": step, "basis": basis, "peer": peer}
 
+    def resumed_from(self) -> object:
+        """Returns the path of the checkpoint that the coming update goes on from, or None."""
+        return self.loads.restore.get("path") if self.loads and self.loads.restore else None
+
     def take_loads(self, loads: Loads) -> None:
         """Takes over what another run saw being loaded into this run's model."""
         self.loads = loads

@@ -26,7 +26,7 @@ from .spike import Diagnosis, Jump
 from .track import Track
 
 # Shares of a spike's rise that are left in a rerun.
-GONE, PRESENT = 0.25, 0.5
+_NEGLIGIBLE, GONE, PRESENT = 0.02, 0.25, 0.5
 
 _BATCH_FIX = (
     "Look at these samples in your data, and filter them or skip the batch. Clipping the gradients "
@@ -52,7 +52,7 @@ class Inquiry:
         self._count = 1  # of micro-batches
         self._own = math.nan  # the worst micro-batch's value
         self._are_weights_at_fault = False
-        self._is_rerun = False  # whether the experiment on the weights was made
+        self._is_decided = False  # by a rerun, which then overrules other evidence
 
     def diagnose(self, tracks: Sequence[Track], logits: Sequence[Logit]) -> Diagnosis:
         found = None
@@ -64,13 +64,13 @@ class Inquiry:
         if self._inside and (largest := self._inside.attention.largest()):
             logits = [*(it for it in logits if it[0] < step), (step, *largest)]
         if found and found.cause == "precision":
-            found.sentences += [it.sentence for it in filter(None, [grown_logits(logits)])]
+            found.notes += [it.sentence for it in filter(None, [grown_logits(logits)])]
             return found
-        if found and self._is_rerun:
+        if found and self._is_decided:
             return found
         search = Mechanisms(self._context, self._update, tracks)
         mechanisms = search.find(self._track.snapshots, logits)
-        blamed = [it for it in mechanisms if it.is_strong and not self._is_rerun]
+        blamed = [it for it in mechanisms if it.is_strong and not self._is_decided]
         if found and not blamed:
             return found
         if blamed := mechanisms if self._are_weights_at_fault else blamed:
@@ -90,7 +90,7 @@ class Inquiry:
         try:
             earlier = self._track.batch_before(self._jump.step)
             if self._has_other_code(batch, earlier):
-                self._is_rerun = True
+                self._is_decided = True
                 return None
             backward = not self._is_of_loss
             rerun = self._reruns.run_earlier(earlier, batch.call, backward=backward, mode=Inside)
@@ -101,22 +101,20 @@ class Inquiry:
                 return None
             rest = where.rest * self._own * self._count
             return self._of_batch(batch, where, f"The others have the usual loss, {rest:.4g}.")
-        self._is_rerun = True
         if self._is_of_loss:
             value = loss_with(earlier, rerun, self._count)
-            left, is_spike = self._jump.share_of_rise(value), value > self._jump.level.limit
+            left, is_high = self._jump.share_of_rise(value), value > self._jump.level.limit
         else:
             value = rerun.gradient_norm
-            left, is_spike = value / self._own, False
+            left, is_high = value / self._own, False
         tried = f"On these weights the batch of step {earlier.step} gives {value:.4g}"
         # A quarter of a huge rise is still a spike.
-        if left <= GONE and not is_spike:
+        if left <= (_NEGLIGIBLE if is_high else GONE):
+            self._is_decided = True
             where = self._positions(batch, result, rerun)
             return self._of_batch(batch, where, f"{tried}, so the weights are not at fault.")
-        self._are_weights_at_fault = is_spike or left >= PRESENT
-        verdict = (
-            "so the batch is not at fault" if self._are_weights_at_fault else "which is between"
-        )
+        self._is_decided = self._are_weights_at_fault = left >= (GONE if is_high else PRESENT)
+        verdict = "so the batch is not at fault" if self._is_decided else "which does not decide it"
         self._notes.insert(0, f"{tried}, {verdict}.")
         return None
 
@@ -219,10 +217,10 @@ class Inquiry:
     def _of_weights(self, mechanisms: list[Mechanism]) -> Diagnosis:
         first = mechanisms[0]
         sure = "is" if self._are_weights_at_fault else "seems to be"
-        sentences = [f"The cause {sure} a change of the weights."]
-        sentences += [*(it.sentence for it in mechanisms), *self._notes, self._share()]
+        sentences = [f"The cause {sure} a change of the weights.", first.sentence]
         subject = next((it.subject for it in mechanisms if it.subject), None)
         found = Diagnosis("weights", sentences, first.fix, subject=subject, began=first.began)
+        found.notes = [*(it.sentence for it in mechanisms[1:]), *self._notes, self._share()]
         found.details["mechanism"], found.is_direct = first.name, first.is_direct
         return found
 

@@ -5,7 +5,7 @@ import math
 import statistics
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..isolation.barrier import Refused
 from ..observe.learning_rates import learning_rates
@@ -33,10 +33,13 @@ _MAX_OPEN = 4
 class Spikes(Listener):
     part = "watching for spikes"
 
-    def __init__(self, context: Context, logits: Sequence[Logit]) -> None:
-        """`logits` is filled by whoever measures the attention logits."""
+    def __init__(
+        self, context: Context, logits: Sequence[Logit], resumed_from: Callable[[], object]
+    ) -> None:
+        """Another listener fills `logits`. `resumed_from` gives the path of the latest resume."""
         super().__init__(context)
         self._logits = logits
+        self._resumed_from = resumed_from
         self._tracks: dict[int, Track] = {}  # by the id of the optimizer's first parameter
         self._reruns = Reruns(context)
         self._saves: deque[Save] = deque(maxlen=256)
@@ -73,6 +76,8 @@ class Spikes(Listener):
 
     def renumbered(self, step: int) -> None:
         self._end_all()
+        if save := Save.of(self._resumed_from(), step):
+            self._saves.append(save)
 
     def training_ends(self, failed: bool) -> None:
         self._end_all()
@@ -129,8 +134,7 @@ class Spikes(Listener):
                 track.spikes.remove(spike)
                 self._reports.recovered(spike, update.step.number)
         elif spike.age == _ONE_EVENT:
-            track.loss.start_anew()
-            track.gradient_norm.start_anew()
+            track.start_anew()
             if spike.has_harmed_weights is False or not spike.loss_jump:
                 track.spikes.remove(spike)
                 self._judge(spike, track)

@@ -144,8 +144,7 @@ class Mechanisms:
 
     def _outsized(self, change: Change, changes: list[Change]) -> Mechanism:
         is_alone = change.ratio >= _CERTAIN > 4 * statistics.median(it.ratio for it in changes)
-        is_unbounded = math.isinf(self._most_by_optimizer(change))
-        how = "an outsized update" + (" or a write by the script" * (is_alone and is_unbounded))
+        how = "an outsized update" + (" or a write by the script" * is_alone)
         return Mechanism(
             "update",
             f"{_named(change)} had {how}: {_describe(change)}.",

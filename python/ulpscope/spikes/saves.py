@@ -55,7 +55,8 @@ def last_intact(saves: Iterable[Save], step: int) -> Save | None:
         largest = max(files, key=lambda it: it.size)
         folder = os.path.dirname(largest.path)
         inside = [it for it in everything if os.path.dirname(it.path) == folder]
-        has_own_folder = len(inside) > 1 and all(it.step == at for it in inside)
+        is_numbered = any(map(str.isdigit, os.path.basename(folder)))
+        has_own_folder = is_numbered and len(inside) > 1 and all(it.step == at for it in inside)
         return Save(at, folder) if has_own_folder else largest
     return None
 

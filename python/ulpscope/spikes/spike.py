@@ -38,6 +38,7 @@ class Diagnosis:
     subject: Frame | None = None
     op: str | None = None
     details: Json = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # further evidence
     # The cause lies outside the course of training, so even a loss that wanders is judged by it.
     is_direct: bool = False
     began: int | None = None  # the first step that it affected, if that is before the jump
@@ -89,6 +90,7 @@ class Spike:
             diagnosis.stack or self.stack,
             diagnosis.subject,
             diagnosis.op,
+            consequences=list(filter(None, diagnosis.notes)),
             key=self,
             details=details,
             # Replicas share their weights, so they would all print the same.

@@ -16,7 +16,7 @@ from .spike import Spike
 from .weights import Snapshot
 
 STRIDE = 8  # the least number of steps between snapshots
-_UP_FRONT_SECONDS, _SHARE_OF_RUN = 0.25, 0.001
+_UP_FRONT_SECONDS, _SHARE_OF_RUN = 0.25, 0.0005
 _MIN_AGE = 3  # The weights have just been fitted to a later batch, which therefore says little.
 
 
@@ -34,21 +34,33 @@ class Track:
         self.snapshots: deque[Snapshot] = deque(maxlen=3)
         self._batches: deque[EarlierBatch] = deque(maxlen=2)
         self._no_batch = "none had been kept yet"
-        self._budget = StrideBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
+        self._snapshot_budget = StrideBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
+        self._batch_budget = StrideBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
 
     def keep(self, update: Update, loss: float) -> None:
-        """Takes a snapshot of the weights and a copy of the batch, if the budget allows."""
+        """Takes a snapshot of the weights and a copy of the batch, as their budgets allow."""
         step = update.step.number
-        if not self._budget.takes(step):
-            return
-        with self._budget.charged():
-            self.snapshots.append(Snapshot(step, trained_parameters(update)))
-            if len(self._batches) > 1:
-                self._batches.popleft()
-            try:
-                self._batches.append(EarlierBatch.of(update, loss))
-            except Refused as reason:
-                self._no_batch = str(reason)
+        if self._snapshot_budget.takes(step):
+            with self._snapshot_budget.charged():
+                self.snapshots.append(Snapshot(step, trained_parameters(update)))
+        if self._batch_budget.takes(step):
+            with self._batch_budget.charged():
+                self._keep_batch(update, loss)
+
+    def start_anew(self) -> None:
+        """Takes the present as usual, after a spike. The earlier batches may be of other data."""
+        self.loss.start_anew()
+        self.gradient_norm.start_anew()
+        self._batches.clear()
+        self._no_batch = "none had been kept since the last spike"
+
+    def _keep_batch(self, update: Update, loss: float) -> None:
+        if len(self._batches) > 1:
+            self._batches.popleft()
+        try:
+            self._batches.append(EarlierBatch.of(update, loss))
+        except Refused as reason:
+            self._no_batch = str(reason)
 
     def batch_before(self, step: int) -> EarlierBatch:
         """Raises `Refused` if there is none."""

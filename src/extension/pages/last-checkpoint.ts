@@ -9,12 +9,15 @@ type Save = Pick<Tracker, "path" | "step" | "condition">;
 
 /**
  * `saves` are oldest first, and `missing` counts those that are not on this machine. An audit reads
- * only the file, so a save from after `errorStep` is pointed out even if it is clean.
+ * only the file, so a save from after `errorStep` is pointed out even if it is clean. `safeStep`
+ * replaces it where the harm came before it showed.
  */
 export function lastCheckpoint(
   saves: readonly Save[],
   missing: number,
   errorStep: number | undefined,
+  trouble = "error",
+  safeStep = errorStep,
 ): CheckpointLine {
   const verdictOf = ({ condition }: Save) =>
     condition.state === "audited" ? verdictOn(condition.findings) : undefined;
@@ -25,13 +28,13 @@ export function lastCheckpoint(
   const pending = newer.filter(isPending).length;
   const unfit = newer.length - pending;
   const noun = best ? "newer save" : "save";
-  const isAfterError = (best?.step ?? -Infinity) > (errorStep ?? Infinity);
+  const isAfterError = (best?.step ?? -Infinity) > (safeStep ?? Infinity);
   const before = saves.findLast(
-    (it) => verdictOf(it)?.isClean && (it.step ?? Infinity) <= (errorStep ?? -Infinity),
+    (it) => verdictOf(it)?.isClean && (it.step ?? Infinity) <= (safeStep ?? -Infinity),
   );
   const sentences = [
     best && best !== clean && `It is ${verdictOf(best)?.words}.`,
-    isAfterError && `It was saved after the error on step ${errorStep}.`,
+    isAfterError && `It was saved after the ${trouble} on step ${errorStep}.`,
     isAfterError && before && `The last before that is ${checkpointName(before.path)}.`,
     unfit > 0 && `${counted(unfit, noun)} cannot be trusted.`,
     pending > 0 && `${counted(pending, noun)} not audited.`,

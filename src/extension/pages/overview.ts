@@ -5,7 +5,8 @@ import { dashboardOf } from "../../run/dashboard";
 import { failureCard, findingCard } from "../../run/finding-card";
 import { nextSteps, troublesOf } from "../../run/overview";
 import type { CheckpointLine, Overview, OverviewPage, PageRequest } from "../../run/pages";
-import { currentRanks, findingsOf, isError } from "../../run/run";
+import { currentRanks, findingsOf, isError, isFault, type RunFinding } from "../../run/run";
+import { isSpike } from "../../run/spikes";
 import { savesOf } from "../checkpoints/saves";
 import type { Shelf } from "../checkpoints/shelf";
 import type { DebugSessions } from "../debugging/sessions";
@@ -83,6 +84,11 @@ function overviewOf(shown: Shown, parts: OverviewParts): Overview {
 function checkpointOf(run: RunSource, shelf: Shelf): CheckpointLine | undefined {
   const series = shelf.series.find(({ id }) => id === run.key);
   if (!series && savesOf(run).length > 0) return undefined;
-  const errorStep = findingsOf(run.processes).find(isError)?.finding.step;
-  return lastCheckpoint(series?.checkpoints ?? [], series?.missing ?? 0, errorStep);
+  const isHarm = (it: RunFinding) => isError(it) || (isFault(it) && isSpike(it.finding));
+  const harm = findingsOf(run.processes).find(isHarm)?.finding;
+  const [saves, missing] = [series?.checkpoints ?? [], series?.missing ?? 0];
+  if (!harm || !isSpike(harm)) return lastCheckpoint(saves, missing, harm?.step);
+  // The weights that show a spike have been harmed already, so the finding knows better.
+  const named = saves.find(({ path }) => path === harm.checkpoint);
+  return lastCheckpoint(saves, missing, harm.step, "spike", named?.step);
 }

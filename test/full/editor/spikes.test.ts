@@ -21,7 +21,9 @@ afterAll(() => editor?.close());
 
 test("the curves show the signals, and a click on a spike opens its finding", async () => {
   await editor.showSidebar();
-  await (await editor.webview("h1")).getByRole("button", { name: "Curves" }).click();
+  const overview = await editor.webview("h1");
+  await overview.getByText("The last before that is 100.pt").waitFor();
+  await overview.getByRole("button", { name: "Curves" }).click();
   const page = await editor.webview(".curves");
   expect(await page.locator("figcaption .title").allInnerTexts()).toEqual([
     "Loss",
