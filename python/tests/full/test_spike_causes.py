@@ -20,7 +20,15 @@ CAUSES = {
 }
 NOISY = [
     *("one_sample", "two_samples", "harder_data", "alternating_data", "curriculum", "folds"),
-    *("warm_restarts", "heavy_tails", "gan", "reinforce", "q_learning", "diffusion"),
+    *(
+        "warm_restarts",
+        "heavy_tails",
+        "gan",
+        "reinforce",
+        "q_learning",
+        "bootstrapping",
+        "diffusion",
+    ),
 ]
 
 

@@ -79,7 +79,7 @@ class Inquiry:
         if not mechanisms:
             same = " and no parameter moved much more than usual" * search.has_compared
             notes.append(f"The learning rate did not jump{same}.")
-        if self._are_weights_at_fault:
+        if self._are_weights_at_fault and self._is_of_loss:
             notes.append("A buffer or an attribute of the model may have changed.")
         return Diagnosis("unknown", ["The cause is unknown.", *notes, self._share()], _UNKNOWN_FIX)
 

@@ -108,6 +108,7 @@ class Spikes(Listener):
             high = level.usual + min(level.tolerance, 3 * level.noise)
             calm_step -= next((age for age, it in earlier if it <= high), _ONE_EVENT)
         spike = Spike(jump, level, self._diagnose(track, update, jump), update.stack, calm_step)
+        spike.may_rise = _makes_own_targets(update)
         if jump.signal == "loss":
             spike.loss_jump, spike.peak = jump, jump.value
         track.spikes = [*track.spikes[1 - _MAX_OPEN :], spike]
@@ -122,6 +123,11 @@ class Spikes(Listener):
 
     def _follow(self, spike: Spike, track: Track, update: Update, jump: Jump | None) -> None:
         spike.age += 1
+        if spike.age == 1:  # An evaluation may look the same, but not on two steps in a row.
+            is_early = (
+                spike.diagnosis.cause == "unknown" and len(track.loss.values) < 2 * _ONE_EVENT
+            )
+            spike.may_rise = is_early or (spike.may_rise and _makes_own_targets(update))
         level, loss = spike.loss_level, update.vitals.loss
         if level and loss is not None and loss > level.limit and spike.age < _ONE_EVENT:
             spike.peak = max(spike.peak, loss)
@@ -178,8 +184,10 @@ class Spikes(Listener):
         left, earlier = (_rise_left(spike, track, half, ago) for ago in (0, half))
         has_rivals = sum(bool(it.loss.values) for it in self._tracks.values()) > 1
         spike.is_lasting = False
-        if (has_rivals or track.loss.has_wandered) and not spike.diagnosis.is_direct:
-            spike.outcome = f"This loss also rises by itself, so it need not come back: {level}."
+        if (
+            has_rivals or spike.may_rise or track.loss.has_wandered
+        ) and not spike.diagnosis.is_direct:
+            spike.outcome = f"This loss may rise by itself, so it need not come back: {level}."
         elif not _is_harm(spike):
             spike.outcome = f"The loss stays higher, as it would after a change of data: {level}."
         elif left < _STILL_FALLING * earlier and left < _NEAR * spike.loss_level.tolerance:
@@ -211,6 +219,13 @@ def _rise_left(spike: Spike, track: Track, count: int, ago: int = 0) -> float:
         series, level = track.loss, spike.loss_level
     values = series.recent(count + ago)[ago:] or series.recent(count)
     return statistics.median(values) - level.usual - level.tolerance
+
+
+def _makes_own_targets(update: Update) -> bool:
+    """Returns whether the step also ran a model of the trained class with no gradient."""
+    calls = update.step.trace.calls
+    trained = {type(it.module) for it in calls if it.had_backward}
+    return any(type(it.module) in trained for it in calls if not it.grad_enabled)
 
 
 def _is_harm(spike: Spike) -> bool:

@@ -62,9 +62,7 @@ class Mechanisms:
             for before, last in zip(snapshots, list(snapshots)[1:], strict=False):
                 changes += changes_since(self._context, before, last, now)
         unusual = [it for it in changes if it.ratio >= _UNUSUAL]
-        unusual.sort(
-            key=lambda it: -it.ratio * it.relative * min(it.parameter.numel(), _FEW_VALUES)
-        )
+        unusual.sort(key=_importance, reverse=True)
         rate, logit = self._rate_jump(unusual), grown_logits(logits)
         written = self._write(unusual)
         stale = self._stale_state(unusual)
@@ -99,7 +97,7 @@ class Mechanisms:
         group = optimizer.param_groups[index]
         rates = [it[index] for step, it in track.rates if change.since <= step and index < len(it)]
         update = adam_update(optimizer, group, change.parameter)
-        if update is None or not rates or not all(map(math.isfinite, rates)):
+        if update is None or update > _STALE or not rates or not all(map(math.isfinite, rates)):
             return math.inf
         each = 3 * max(update, 0.5) + abs(group["weight_decay"]) * change.weight_size
         # A 16-bit weight moves by a whole rounding step or not at all.
@@ -189,6 +187,11 @@ def _rate_jumps(track: Track, now: int) -> Iterator[tuple[float, int, float, flo
                 break
             if rate <= low:
                 low_at, low = step, rate
+
+
+def _importance(change: Change) -> float:
+    """A bias often moves most for its size, but seldom matters most."""
+    return min(change.ratio, 20) * change.relative * math.sqrt(min(change.parameter.numel(), 4096))
 
 
 def _updates_made(optimizer: Optimizer, change: Change) -> int:

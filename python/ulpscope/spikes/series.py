@@ -11,7 +11,7 @@ _WINDOW = 128  # steps
 _MIN_HISTORY = 16
 _REFRESH = 8  # steps between updates of the level, so that most steps only compare two floats
 _SPANS = (8, 32, 64)  # The lowest of their medians is the level, so a slow rise does not lift it.
-_DEVIATIONS = 8
+_DEVIATIONS = 6
 _CHANGE_TO_DEVIATION = 1.4826 / math.sqrt(2)  # for normal noise
 _RARE_RISES = 2  # More than this many rises of one size in the window are noise.
 _OF_PROGRESS = 0.01  # A rise is negligible under this share of the fall since the start.
@@ -72,9 +72,9 @@ class Series:
         common_rise = sorted(changes)[-1 - _RARE_RISES]
         least = max(self._least_rise * abs(usual), _OF_PROGRESS * progress)
         limit = usual + max(_DEVIATIONS * noise, self._margin * common_rise, least)
-        tolerance = max(2 * noise, self._least_rise * abs(usual), 2 * _OF_PROGRESS * progress)
+        tolerance = max(2 * noise, self._least_rise * abs(usual) / 2, 2 * _OF_PROGRESS * progress)
         self.level = Level(usual, noise, limit, tolerance)
         if is_settled:
             self._lowest = min(self._lowest, usual)
-            has_risen = usual > self._lowest + 2 * tolerance
+            has_risen = usual > self._lowest + 3 * tolerance
             self.has_wandered |= has_risen or min(values[-32:]) < 0 < max(values[-32:])

@@ -54,6 +54,8 @@ class Spike:
     loss_jump: Jump | None = None  # It may come some steps after the gradient norm's.
     peak: float = 0.0  # of the loss
     age: int = 0  # in updates
+    # Its targets move, as in reinforcement learning, or it is too early to know that they do not.
+    may_rise: bool = False
     is_followed_up: bool = False
     # What the steps after it showed of the weights. None if that could not be told.
     has_harmed_weights: bool | None = None

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ..core.frames import Frame
 from ..core.torch_internals import version_of
 from ..observe.gradient_shares import norm_of
-from ..observe.measure import unseen, values_of
+from ..observe.measure import pieces_of, to_host, unseen, values_of
 from ..step.context import Context
 
 _SAMPLE = 64  # values of each parameter
@@ -115,16 +115,19 @@ def adam_update(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) 
     with unseen():
         first, second = map(values_of, tensors)  # type: ignore[arg-type]
         count = float(state.get("step", 0))
-        if first is None or second is None or count < 1:
+        if first is None or second is None or first.shape != second.shape or count < 1:
             return None
         debias = [1 - float(beta) ** count for beta in group["betas"]]
-        denominator = (_sample(second, 1024).float() / debias[1]).sqrt() + group["eps"]
-        ratios = _sample(first, 1024).float() / debias[0] / denominator
-        return float(ratios.square().mean().sqrt())
+        # All of it, since a few values with a tiny second moment may make the whole update.
+        norms = [
+            (mean.float() / ((square.float() / debias[1]).sqrt() + group["eps"])).norm()
+            for mean, square in zip(pieces_of(first), pieces_of(second, first), strict=True)
+        ]
+        return math.hypot(*to_host(norms)) / debias[0] / math.sqrt(first.numel())
 
 
-def _sample(values: Tensor, most: int = _SAMPLE) -> Tensor:
-    stride = values.numel() // most | 1  # It is odd, so that it does not stay in one column.
+def _sample(values: Tensor) -> Tensor:
+    stride = values.numel() // _SAMPLE | 1  # It is odd, so that it does not stay in one column.
     if values.is_contiguous():
         return values.view(-1)[::stride]
     return values.take(torch.arange(0, values.numel(), stride, device=values.device))
