@@ -170,7 +170,7 @@ class Spikes(Listener):
             spike.has_harmed_weights = jump.share_of_rise(value) >= PRESENT
             gives = f"on step {jump.step} the batch of step {earlier.step} gives {value:.4g}"
             if spike.diagnosis.cause == "batch" and spike.has_harmed_weights:
-                spike.aftermath = f"Its update harmed the weights: {gives}."
+                spike.aftermath = f"After it the weights are at fault too: {gives}."
             elif spike.diagnosis.cause == "batch":
                 spike.aftermath = f"The batch of step {jump.step} has a high loss too."
 
