@@ -123,7 +123,7 @@ def adam_update(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) 
             (mean.float() / ((square.float() / debias[1]).sqrt() + group["eps"])).norm()
             for mean, square in zip(pieces_of(first), pieces_of(second, first), strict=True)
         ]
-        return math.hypot(*to_host(norms)) / debias[0] / math.sqrt(first.numel())
+        return math.hypot(*to_host(norms)) / float(debias[0]) / math.sqrt(first.numel())
 
 
 def _sample(values: Tensor) -> Tensor:
