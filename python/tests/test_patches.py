@@ -10,8 +10,8 @@ SURVEY = """
     if NAMES is None:
         from ulpscope.core.patching import PATCHES
         NAMES = sorted({
-            f"{it.owner.__module__}:{it.owner.__qualname__}.{it.name}" if isinstance(it.owner, type)
-            else f"{it.owner.__name__}:{it.name}" for it in PATCHES
+            f"{owner.__module__}:{owner.__qualname__}.{name}" if isinstance(owner, type)
+            else f"{owner.__name__}:{name}" for owner, name in PATCHES
         })
     # Calls that really work. Any other function gets too many arguments, and must fail alike.
     CALLS = {

@@ -30,7 +30,7 @@ class Target:
             return False
         if not os.path.exists(self.name):
             return shutil.which(self.name) is not None
-        line = self._first_line()
+        line = self._head().partition(b"\n")[0]
         if line.startswith(b"#!"):
             return b"python" not in line and b" uv " not in line and not self.is_console_script
         return b"\0" in line or self.name.endswith((".sh", ".bash", ".sbatch", ".slurm", ".bat"))
@@ -42,11 +42,8 @@ class Target:
             return False
         # For a long path, pip writes #!/bin/sh and names Python on the second line.
         head = self._head()
-        is_python = b"python" in self._first_line() or b"\n'''exec'" in head
+        is_python = b"python" in head.partition(b"\n")[0] or b"\n'''exec'" in head
         return head.startswith(b"#!") and is_python
-
-    def _first_line(self) -> bytes:
-        return self._head().partition(b"\n")[0]
 
     def _head(self) -> bytes:
         with contextlib.suppress(OSError):

@@ -43,7 +43,7 @@ class PoisonedBuffer(Check):
             if label in before and _was_poisoned(before[label], now)
         ]
         # After a NaN in the loss, that finding lists these buffers instead.
-        if poisoned and not self.context.findings.first_of(kinds.NON_FINITE_KINDS):
+        if poisoned and not self.context.findings.of_kind(*kinds.NON_FINITE_KINDS):
             self._report(update, poisoned)
 
     def _read(self) -> dict[Frame, Reading]:

@@ -77,7 +77,7 @@ class LowHeadroom(Check):
                 if (left := history.steps_left()) is not None:
                     forecasts.append((left, label, largest))
         related = (kinds.LOW_HEADROOM, kinds.OVERFLOW, kinds.HIDDEN_OVERFLOW)
-        if forecasts and not self.context.findings.first_of(related):
+        if forecasts and not self.context.findings.of_kind(*related):
             self._report(*min(forecasts, key=lambda forecast: forecast[0]))
 
     def _report(self, steps_left: float, label: Frame, largest: float) -> None:

@@ -66,7 +66,7 @@ class GradientUnderflow(Check):
         self._gradients.append(_Gradient(layer, reading, norm / math.sqrt(nonzero or 1)))
 
     def before_update(self, update: Update) -> None:
-        fault = self.context.findings.first_of(kinds.NON_FINITE_KINDS)
+        fault = self.context.findings.of_kind(*kinds.NON_FINITE_KINDS)
         if fault is None:
             self._scale_before_faults = update.vitals.loss_scale or math.inf
         if not self._gradients or update.vitals.skipped:

@@ -1,6 +1,6 @@
 """Collects, prints and records findings: one per cause, however many steps or layers it hits."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -124,10 +124,7 @@ class Findings:
         self._all: list[Finding] = []
         self._unsent: dict[int, Finding] = {}
 
-    def of_kind(self, kind: Kind) -> Finding | None:
-        return next((finding for finding in self._all if finding.kind is kind), None)
-
-    def first_of(self, wanted: Container[Kind]) -> Finding | None:
+    def of_kind(self, *wanted: Kind) -> Finding | None:
         return next((finding for finding in self._all if finding.kind in wanted), None)
 
     def faults(self) -> list[Finding]:
@@ -136,8 +133,7 @@ class Findings:
 
     def since(self, step: int, phase: Phase) -> Finding | None:
         """Returns the first error or warning of that phase that was seen on `step` or later."""
-        faults = (f for f in self._all if f.phase == phase and f.severity != "info")
-        return next((finding for finding in faults if finding.last_step >= step), None)
+        return next((f for f in self.faults() if f.phase == phase and f.last_step >= step), None)
 
     def report(self, finding: Finding, *, replacing: Finding | None = None) -> Finding:
         """Adds a finding, or merges it into an earlier one. Returns the one that is kept."""

@@ -8,21 +8,12 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
 Call = Callable[..., Any]
 
-
-@dataclass(frozen=True)
-class Patch:
-    owner: ModuleType | type
-    name: str
-    original: Call
-
-
-PATCHES: list[Patch] = []
+PATCHES: list[tuple[ModuleType | type, str]] = []  # each replaced function's owner and name
 _UNDO: list[Callable[[], object]] = []
 
 
@@ -51,7 +42,7 @@ def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: boo
         patched.__module__, patched.__qualname__ = owner.__name__, name
     setattr(owner, name, patched)
     _script_as(original, patched)
-    PATCHES.append(Patch(owner, name, original))
+    PATCHES.append((owner, name))
 
     def undo() -> None:
         if getattr(owner, name) is not patched:  # The script has wrapped it in turn.

@@ -19,14 +19,15 @@ class Feature:
         try:
             return pkgutil.resolve_name(path)
         except (ImportError, AttributeError):
-            self._add_missing(path.replace(":", "."))
+            self.missing.append(path.replace(":", "."))
             return otherwise
 
     def expect(self, owner: object, *attributes: str) -> None:
         """Adds to `missing` each of these attributes that `owner` lacks."""
+        name = getattr(owner, "__name__", type(owner).__name__)
         for attribute in attributes:
             if not hasattr(owner, attribute):
-                self._add_missing(f"{getattr(owner, '__name__', type(owner).__name__)}.{attribute}")
+                self.missing.append(f"{name}.{attribute}")
 
     def check(self, gaps: Gaps) -> bool:
         """Returns whether the feature can work. If not, reports that and turns its part off."""
@@ -36,9 +37,5 @@ class Feature:
 
     @property
     def absence(self) -> str:
-        cause = f"The probe needs {', '.join(self.missing)}, which the installed version lacks."
-        return f"{self._loss} {cause}"
-
-    def _add_missing(self, name: str) -> None:
-        if name not in self.missing:
-            self.missing.append(name)
+        names = ", ".join(dict.fromkeys(self.missing))
+        return f"{self._loss} The probe needs {names}, which the installed version lacks."

@@ -1,12 +1,12 @@
 """Hashes the run's source files, so that an editor can tell when its own copies differ."""
 
-import contextlib
 import hashlib
 import os
 import sys
 import time
 
 from ..core.log import Json
+from ..isolation.native import attributes_of
 from ..link.refusal import Refusal
 from ..observe.source import Owner, owner_of
 from ..step.context import Context
@@ -31,10 +31,8 @@ class Sources:
         files = [code.co_filename for code in codes if code]
         wanted = [file for file in files if owner_of(file) != Owner.PLUMBING]
         for module in [sys.modules.get("__main__"), *list(sys.modules.values())]:
-            file = None
-            with contextlib.suppress(AttributeError):
-                # Not `getattr`, which would make a lazy module import itself.
-                file = object.__getattribute__(module, "__dict__").get("__file__")
+            # Not `getattr`, which would make a lazy module import itself.
+            file = attributes_of(module).get("__file__")
             if isinstance(file, str) and file.endswith(".py") and owner_of(file) == Owner.USER:
                 wanted.append(file)
         new = [file for file in dict.fromkeys(wanted) if file not in self._seen]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import CellType, MemberDescriptorType
 from typing import Any
 
+from ..core.patching import Call
 from .native import native_base
 
 _ABSENT = object()
@@ -17,6 +18,7 @@ _MAX_COPIED_BYTES = 4 << 20  # of one array
 
 # Called with an object and its saved state. Returns whether it had anything to undo.
 Restorer = Callable[[Any, Any], object]
+_Accessors = tuple[Call, Call, Call]  # They get, set and delete one member of an object.
 
 
 @dataclass
@@ -55,14 +57,17 @@ class Journal:
     def save_keys(self, table: dict[str, Any], keys: Iterable[str]) -> None:
         """Saves only these keys of a dict, since another thread may be setting others."""
         for key in keys:
-            self.save(table, ("key", key), lambda t: (key, t.get(key, _ABSENT)), _put_key)  # noqa: B023
+            self._save_member(table, key, _KEYS)
 
     def save_class_attributes(self, cls: type, names: Iterable[str]) -> None:
         for name in names:
-            self.save(cls, name, lambda c: (name, vars(c).get(name, _ABSENT)), _put_in_class)  # noqa: B023
+            self._save_member(cls, name, _CLASS_ATTRIBUTES)
 
     def save_slot(self, owner: object, slot: MemberDescriptorType) -> None:
-        self.save(owner, slot, lambda it: (slot, slot_value(it, slot)), _put_in_slot)
+        self._save_member(owner, slot, _SLOTS)
+
+    def _save_member(self, target: object, key: object, accessors: _Accessors) -> None:
+        self.save(target, (key,), lambda it: (accessors, key, accessors[0](it, key)), _put_member)
 
     def save_cell(self, cell: CellType) -> None:
         self.save_slot(cell, _CELL_CONTENTS)
@@ -132,25 +137,14 @@ def _put_pairs(base: Any, table: Any, pairs: Mapping[Any, Any]) -> None:
         (base if base is collections.OrderedDict else dict).__setitem__(table, key, value)
 
 
-def _put_key(table: dict[str, Any], saved: tuple[str, object]) -> bool:
-    key, value = saved
-    if table.get(key, _ABSENT) is value:
+def _put_member(target: object, saved: tuple[_Accessors, object, object]) -> bool:
+    (get, put, delete), key, value = saved
+    if get(target, key) is value:
         return False
     if value is _ABSENT:
-        del table[key]
+        delete(target, key)
     else:
-        table[key] = value
-    return True
-
-
-def _put_in_class(cls: type, saved: tuple[str, object]) -> bool:
-    name, value = saved
-    if vars(cls).get(name, _ABSENT) is value:
-        return False
-    if value is _ABSENT:
-        type.__delattr__(cls, name)
-    else:
-        type.__setattr__(cls, name, value)
+        put(target, key, value)
     return True
 
 
@@ -161,15 +155,9 @@ def slot_value(owner: object, slot: MemberDescriptorType) -> object:
         return _ABSENT
 
 
-def _put_in_slot(owner: object, saved: tuple[MemberDescriptorType, object]) -> bool:
-    slot, value = saved
-    if slot_value(owner, slot) is value:
-        return False
-    if value is _ABSENT:
-        slot.__delete__(owner)
-    else:
-        slot.__set__(owner, value)
-    return True
+_KEYS = (lambda it, key: it.get(key, _ABSENT), operator.setitem, operator.delitem)
+_CLASS_ATTRIBUTES = (lambda it, key: vars(it).get(key, _ABSENT), type.__setattr__, type.__delattr__)
+_SLOTS = (slot_value, lambda it, key, to: key.__set__(it, to), lambda it, key: key.__delete__(it))
 
 
 def _put_in_array(array: Any, values: Any) -> bool:

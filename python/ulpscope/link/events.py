@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import threading
@@ -147,10 +148,5 @@ class EventLog:
             stop = self.next
             oldest = stop - len(self._recent)
             recent = [self._recent[seq - stop] for seq in range(max(start, oldest), stop)]
-
-        def lines() -> Iterator[str]:
-            if start < oldest:
-                yield from self._record.read(start, oldest)
-            yield from recent
-
-        return lines(), max(start, stop)
+        older = self._record.read(start, oldest) if start < oldest else ()
+        return itertools.chain(older, recent), max(start, stop)

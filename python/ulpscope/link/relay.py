@@ -31,6 +31,9 @@ else:
     from .._vendor.websockets.asyncio.client import connect
     from .._vendor.websockets.exceptions import WebSocketException
 
+# Outside the logging tree: at DEBUG, websockets would log the token with the handshake.
+SILENT = logging.Logger("ulpscope", logging.CRITICAL + 1)
+
 _PROCESS = re.compile(r"rank\d+-[0-9a-f]+")
 _LOOPBACK_URL = re.compile(r"ws://127\.0\.0\.1:\d+")
 _POLL_SECONDS = 0.25
@@ -81,7 +84,7 @@ async def _proxy(editor: ServerConnection, folder: Path, process: str) -> bool:
             proxy=None,
             compression=None,
             max_size=None,
-            logger=logging.Logger("ulpscope", logging.CRITICAL + 1),  # it would log the token
+            logger=SILENT,
         )
     except (WebSocketException, OSError, asyncio.TimeoutError):
         return False  # it was killed, and left its endpoint file behind

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import hmac
 import importlib.util
-import logging
 import secrets
 import socket
 import ssl
@@ -19,7 +18,7 @@ from ..core.console import say
 from .debugger import Debugger
 from .events import EventLog
 from .listen import Listen
-from .relay import relay
+from .relay import SILENT, relay
 from .rpc import Connection
 
 # The probe inside the extension carries its own websockets.
@@ -82,8 +81,6 @@ class Server:
         self._loop.run_until_complete(self._serve())
 
     async def _serve(self) -> None:
-        # Outside the logging tree: at DEBUG, websockets would log the token with the handshake.
-        silent = logging.Logger("ulpscope", logging.CRITICAL + 1)
         async with contextlib.AsyncExitStack() as servers:
             for bound, tls in self._sockets.items():
                 server = serve(
@@ -97,7 +94,7 @@ class Server:
                     ping_timeout=_PING_SECONDS,
                     close_timeout=1,
                     server_header="ulpscope",
-                    logger=silent,
+                    logger=SILENT,
                 )
                 await servers.enter_async_context(server)
             await self._closing.wait()

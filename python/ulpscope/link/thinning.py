@@ -111,9 +111,8 @@ class Thinning:
 
     def _add_step(self, step: int, *, is_bad: bool) -> None:
         steps = self._metrics["step"]
-        if (
-            not steps.steps
-        ):  # The first steps align the ranks' clocks, and show a restart's recovery.
+        # The first steps align the ranks' clocks, and show a restart's recovery.
+        if not steps.steps:
             steps.needed.update(range(step, step + RECENT_STEPS))
         if is_bad != self._was_bad:
             steps.changes.add(step)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..core.log import Json
+from ..link.events import encode
 from .experts import GroupedProduct
 from .float8 import recipe_of, stored_values
 from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map, product_behind
@@ -175,18 +175,17 @@ class Capture:
             for index, found in enumerate(call.maps)
             for role, tensor in found.tensors.items()
         }
-        metadata["layer"] = json.dumps({**self._describe(call), **facts})
+        metadata["layer"] = encode({**self._describe(call), **facts})
         return safetensors_bytes({**call.tensors, **operands}, metadata)
 
     def _describe(self, call: _Call) -> Json:
-        described = {
+        return {
             "class": type(self.layer).__name__,
             "isLinear": isinstance(self.layer, torch.nn.Linear),
             "recipe": recipe_of(self.layer),
             "autocast": call.autocast and dtype_name(call.autocast),
             "maps": [found.to_json(f"product.{index}") for index, found in enumerate(call.maps)],
         }
-        return {key: value for key, value in described.items() if value is not None}
 
 
 def _add_all(call: _Call, stem: str, tensors: list[Tensor], first: int = 0) -> None:

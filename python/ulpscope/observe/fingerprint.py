@@ -4,9 +4,9 @@ They are computed where the tensor lives, from this rank's shard, and come to th
 """
 
 import functools
+import itertools
 import math
 import struct
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal, TypeVar
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .measure import unseen, values_of
+from .vitals import fetch
 
 K = TypeVar("K")
 
@@ -33,30 +34,23 @@ _NARROW: dict[Narrow, tuple[int, float]] = {"bfloat16": (16, 2.0**-133), "float1
 
 def fingerprints(tensors: Mapping[K, Tensor]) -> dict[K, Fingerprint]:
     """Fingerprints tensors with one transfer per device. Those with no local values are omitted."""
-    by_device: dict[torch.device, dict[K, tuple[list[Tensor], Tensor]]] = defaultdict(dict)
-    prints = {}
     with unseen(), torch.no_grad():
-        for key, tensor in tensors.items():
-            if not tensor.is_sparse and (values := values_of(tensor)) is not None:
-                by_device[values.device][key] = _measure(values.reshape(-1))
-        for measured in by_device.values():
-            hashes = torch.stack([part for parts, _ in measured.values() for part in parts])
-            samples = torch.cat([sample for _, sample in measured.values()]).view(torch.int32)
-            numbers = torch.cat([hashes, samples]).tolist()
-            next_hash, next_sample = iter(numbers), iter(numbers[len(hashes) :])
-            for key, (parts, sample) in measured.items():
-                total = sum(next(next_hash) * (2 * i + 1) for i in range(len(parts))) & _MASK
-                words = [next(next_sample) for _ in range(len(sample))]
-                prints[key] = struct.pack(f">Q{len(words)}i", total, *words).hex()
-    return {key: prints[key] for key in tensors if key in prints}
+        dense = ((key, values_of(it)) for key, it in tensors.items() if not it.is_sparse)
+        measured = {key: _measure(it.reshape(-1)) for key, it in dense if it is not None}
+    numbers, prints = iter(fetch(*itertools.chain(*measured.values()))), {}
+    for key, hashes, words in zip(measured, numbers, numbers, strict=True):
+        total = sum(int(it) * (2 * index + 1) for index, it in enumerate(hashes)) & _MASK
+        prints[key] = struct.pack(f">Q{len(words)}i", total, *words).hex()
+    return prints
 
 
-def _measure(flat: Tensor) -> tuple[list[Tensor], Tensor]:
+def _measure(flat: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the hash of each chunk, and the bits of the samples."""
     parts = (flat,) if len(flat) <= _CHUNK else flat.split(_CHUNK)
     stride = len(flat) // _SAMPLES | 1
     # A view would keep alive the flat copy of every channels-last weight.
     samples = flat[::stride][:_SAMPLES].to(torch.float32, copy=True)
-    return [_hash(part) for part in parts], samples
+    return [_hash(part) for part in parts], [samples.view(torch.int32)]
 
 
 def _hash(values: Tensor) -> Tensor:

@@ -40,11 +40,5 @@ def _entry(layer: Json) -> Json | None:
     return {"amax": amax, **({"tokensPerExpert": tokens} if tokens else {})}
 
 
-def _amax(summary: Json) -> float | str:
-    return json_float(math.inf if summary.get("inf") else max(summary["max"], -summary["min"]))
-
-
-def json_float(number: float) -> float | str:
-    if math.isnan(number):
-        return "NaN"
-    return "Infinity" if math.isinf(number) else number
+def _amax(summary: Json) -> float:
+    return math.inf if summary.get("inf") else float(max(summary["max"], -summary["min"]))

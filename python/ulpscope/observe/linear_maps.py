@@ -14,7 +14,6 @@ from ..core.frameworks import has_class
 from ..core.log import Json
 from .experts import GroupedProduct, group_sizes
 from .float8 import stored_values
-from .history import json_float
 from .measure import backward_hook, on_gradient, unseen, values_of
 
 MAX_VALUES = 1 << 24  # in one tensor: a 4096 x 4096 weight goes whole
@@ -45,7 +44,7 @@ class LinearMap:
         self._offsets = list(itertools.accumulate(map(len, kept)))
         self._is_sampled = len(self._rows) < self._tokens or len(self._columns) < self._outputs
 
-        self._amax: dict[str, float | str] = {}
+        self._amax: dict[str, float] = {}
         self.tensors: dict[str, Tensor] = {}
         self._keep("input", x, x[self._rows.to(x.device)])
         self._keep("weight", weight, weight.index_select(axis, self._columns.to(weight.device)))
@@ -86,7 +85,7 @@ class LinearMap:
         self.tensors[role] = sample.cpu().contiguous()
         if self._is_sampled:
             low, high = torch.aminmax(whole)
-            self._amax[role] = json_float(torch.maximum(high, -low).item())
+            self._amax[role] = torch.maximum(high, -low).item()
 
 
 def is_linear(layer: Module) -> bool:

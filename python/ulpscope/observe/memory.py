@@ -1,7 +1,6 @@
 """How much memory this process uses on a device, and the most that it has used."""
 
 import contextlib
-import functools
 import re
 from dataclasses import dataclass
 
@@ -41,7 +40,9 @@ def _resident() -> Usage | None:
 def release_host_memory() -> None:
     """Hands freed memory back to the system. glibc keeps it, and it then counts as resident."""
     with contextlib.suppress(ImportError, OSError, AttributeError, TypeError):
-        _libc().malloc_trim(0)  # type: ignore[attr-defined]
+        import ctypes  # here, as Python can be built without it
+
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Heap:
@@ -70,10 +71,3 @@ class Heap:
 
 
 HEAP = Heap()
-
-
-@functools.cache
-def _libc() -> object:
-    import ctypes  # here, as Python can be built without it
-
-    return ctypes.CDLL(None)
