@@ -268,11 +268,16 @@ class NonFinite(Listener):
             return
         if bad := search.bad_loss(trace.loss_code.last_scalar):
             found = search.origin_of(bad)
-        else:  # The script may have asserted that the gradients' norm is finite.
-            found = search.origin() if trace.losses and has_raised and trace.has_failed() else None
+        elif not (trace.losses and trace.has_failed()):
+            return
+        else:  # The script may have asserted that the gradients' norm is finite, or left its loop.
+            found = search.origin() if has_raised else _origin_at_own_scale(search)
         if found:
             # An update that was not watched may have written it, long after the true origin.
-            if found.value.role == "parameter" and self.context.gaps.has(NO_STEPS):
+            models = [it.module for it in trace.calls if it.grad_enabled]
+            is_repeated = len(set(map(id, models))) < len(models)
+            was_unseen = is_repeated and not self.context.optimizers.has_stepped
+            if found.value.role == "parameter" and (was_unseen or self.context.gaps.has(NO_STEPS)):
                 return
             finding = finding_for(found, step)
             finding.consequences = ["The script ended before this step finished."]

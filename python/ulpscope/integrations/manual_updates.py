@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from ..core.gaps import STEPS
-from ..core.torch_internals import version_of
+from ..core.torch_internals import has_compiled, version_of
 from ..observe.measure import unseen
 from ..observe.nested import floats_in
 from ..observe.operations import OperationWatch, is_in_place
@@ -52,10 +52,14 @@ class ManualUpdates(Integration):
         super().__init__(probe)
         self._watch = OperationWatch(self._operation, sees_attributes=True)
         self._stand_ins: dict[tuple[int, ...], ManualUpdate] = {}  # by the ids of their models
-        self._storages: set[int] | None = None  # of the weights that await an update
+        # Of the weights that await an update, each with the id of its model.
+        self._storages: dict[int, int] | None = None
         self._weight: tuple[weakref.ref[Tensor], int | None] | None = None  # and its version
         self._passes = self._hidden_writes = 0
         self._passes_per_update: int | None = None
+        # Beside an optimizer: whether a write was seen since the last pass, and is the update.
+        self._saw_write = self._is_by_hand = False
+        self._written_first: weakref.WeakSet[Module] = weakref.WeakSet()  # in some update
         self.guard.on_fork(self._watch.stop)
 
     def model_called(self) -> None:
@@ -74,19 +78,30 @@ class ManualUpdates(Integration):
     def backward_begins(self) -> None:
         self.model_called()
         last, self._weight = self._weight, None
-        if last is None or (weight := last[0]()) is None or version_of(weight) == last[1]:
+        is_seen, self._saw_write = self._saw_write, False
+        weight = last[0]() if last else None
+        if not (is_seen or (last and weight is not None and version_of(weight) != last[1])):
             return
+        skips, has_optimizer = self.steps.skips, bool(self._optimizers())
+        if has_optimizer and not (skips.is_zeroed_by_optimizer or has_compiled()):
+            return  # It is an inner loop, as in first-order MAML, and the optimizer's step follows.
         passes, self._passes = self._passes, 0
         self._hidden_writes += 1
-        if self._hidden_writes >= (_WRITES_BESIDE_AN_OPTIMIZER if self._optimizers() else 1):
-            missed, self._hidden_writes, self._passes_per_update = self._hidden_writes, 0, passes
-            message = (
+        if self._hidden_writes < (_WRITES_BESIDE_AN_OPTIMIZER if has_optimizer else 1):
+            return
+        missed, self._hidden_writes = self._hidden_writes, 0
+        if is_seen:
+            missed, self._is_by_hand = max(missed, skips.discards), True
+            cause = "The script writes the weights itself, and does not step its optimizer."
+        else:
+            self._passes_per_update = passes
+            cause = (
                 "The weights are written by compiled code, so the step's check comes at the end "
-                f"of its last backward pass. The {missed} step{'s' * (missed > 1)} that showed "
-                "this had no check."
+                "of its last backward pass."
             )
-            self.context.gaps.report("compiled updates", message, unwatched=True)
-            self.steps.pass_over(missed)
+        message = f"{cause} The {missed} step{'s' * (missed > 1)} that showed this had no check."
+        self.context.gaps.report("compiled updates", message, unwatched=True)
+        self.steps.pass_over(missed)
 
     def backward_ended(self) -> None:
         if not (weights := self.steps.backward.pending.weights):
@@ -95,9 +110,11 @@ class ManualUpdates(Integration):
         self._weight = weakref.ref(weights[0]), version_of(weights[0])
         if self._passes == self._passes_per_update:
             self._begin_update()
-        elif not (self._passes_per_update or self._optimizers()):
-            self._storages = None
-            self._watch.start()
+        elif not self._passes_per_update:
+            may_be_idle = self.steps.skips.is_zeroed_by_optimizer and not has_compiled()
+            if self._is_by_hand or may_be_idle or not self._optimizers():
+                self._storages = None
+                self._watch.start()
 
     def before_update(self, update: Update) -> None:
         self._watch.stop()
@@ -115,15 +132,25 @@ class ManualUpdates(Integration):
     def _written(self, targets: object) -> None:
         with unseen():
             if self._storages is None:
-                weights = (it for model in self._models() for it in model.parameters())
-                self._storages = {_storage(it) for it in weights if it.requires_grad} - {0}
-            is_weight = not self._storages.isdisjoint(map(_storage, floats_in(targets)))
-        if is_weight:
-            self._begin_update()
+                weights = ((it, id(model)) for model in self._models() for it in model.parameters())
+                self._storages = {_storage(it): model for it, model in weights if it.requires_grad}
+            written = {self._storages.get(it) for it in map(_storage, floats_in(targets)) if it}
+        if (model := next((it for it in self._models() if id(it) in written), None)) is None:
+            return
+        if self._is_by_hand or not self._optimizers():
+            self._begin_update(model)
+        else:
+            self._saw_write = True
+            self._watch.stop()
 
-    def _begin_update(self) -> None:
+    def _begin_update(self, first: Module | None = None) -> None:
+        """`first` is the model that is about to be written."""
         self._watch.stop()
         models = self._models()
+        if first is not None:
+            # A GAN's generator sends gradients through a model that has updates of its own.
+            models = [it for it in models if it is first or it not in self._written_first]
+            self._written_first.add(first)
         own = [it for it in self._optimizers() if any(train_any([it], model) for model in models)]
         key = tuple(map(id, models))
         if not own and key not in self._stand_ins:

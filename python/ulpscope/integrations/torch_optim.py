@@ -81,9 +81,8 @@ class TorchOptimizers(Integration):
             self.guard.run(STEPS, self.steps.operations.stop)
             limit = argument(args, kwargs, 0, "max_norm")
             self.guard.run(STEPS, self.steps.clipped, "clip_grads_with_norm_", limit)
-        self.guard.run(
-            STEPS, self.steps.norm_taken, argument(args, kwargs, 1, "total_norm"), weights
-        )
+        norm = argument(args, kwargs, 1, "total_norm")
+        self.guard.run(STEPS, self.steps.norm_taken, norm, weights, is_own=self._is_clipping)
         return original(weights, *args, **kwargs)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Any:

@@ -1,21 +1,26 @@
 """Combines a step's calls of gradient clipping into the norm before clipping."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.optim import Optimizer
 
+from .optimizers import parameters_of
 from .shards import local_shard
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Clip:
     """The norm by which the script clipped some gradients."""
 
     norm: Tensor
     is_scaled: bool  # The gradients still held the loss scale.
     weights: Sequence[Tensor] | None  # those that were clipped, if that is known
+    passes: int = 0  # the step's backward passes before it
+    is_own: bool = False  # The norm is that of `weights` alone, and not one that they share.
     limit: float | None = None  # Set if `norm` is known to be the L2 norm of exactly those.
 
     def covers(self, weights: list[Tensor]) -> bool:
@@ -44,16 +49,33 @@ def separate(clips: Sequence[Clip], weights: list[Tensor]) -> list[Clip]:
     """Returns the clips whose squared norms add up to that of these weights' gradients.
 
     A script may clip each of several parts by its own norm, or all of them by one shared norm. If
-    it clips the same weights twice, only the first call saw them unclipped.
+    it clips the same weights twice, the first call after the last backward pass counts.
     """
     if len(clips) <= 1:
         return list(clips)
-    chosen: list[Clip] = []
+    chosen: dict[int, Clip] = {}  # by the address of the norm
     unclipped = set(map(id, weights))
-    for clip in clips:
-        own = unclipped if clip.weights is None else set(map(id, clip.weights))
-        is_shared = any(clip.norm.data_ptr() == it.norm.data_ptr() for it in chosen)
-        if not (is_shared or unclipped.isdisjoint(own)):
-            chosen.append(clip)
-        unclipped = unclipped - own
-    return chosen
+    for clip in sorted(clips, key=lambda it: -it.passes):
+        own = unclipped.copy() if clip.weights is None else set(map(id, clip.weights))
+        if not unclipped.isdisjoint(own):
+            chosen.setdefault(clip.norm.data_ptr(), clip)
+        unclipped -= own
+    return list(chosen.values())
+
+
+def left_out(clips: list[Clip], weights: list[Tensor]) -> list[Tensor]:
+    """Returns the weights that no clip's norm covers, if the script has clipped only some."""
+    clipped = [it.weights or () for it in clips if it.is_own]
+    if len(clipped) < len(clips) or not 0 < sum(map(len, clipped)) < len(weights):
+        return []
+    ids = set(map(id, itertools.chain(*clipped)))
+    others = [it for it in weights if id(it) not in ids]
+    return others if len(others) < len(weights) else []
+
+
+def of_others(clips: Sequence[Clip], optimizer: Optimizer, every: list[Optimizer]) -> list[Clip]:
+    """Returns the clips that concern only the weights of other optimizers."""
+    own = set(map(id, parameters_of(optimizer)))
+    apart = [it for it in clips if it.weights and own.isdisjoint(map(id, it.weights))]
+    held = {id(it) for other in every for it in parameters_of(other)} if apart else set()
+    return [it for it in apart if not held.isdisjoint(map(id, it.weights or ()))]

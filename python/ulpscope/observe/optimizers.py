@@ -61,7 +61,7 @@ class Optimizers:
         self.steps_done = 0  # includes a step whose update has begun
         self.has_stepped = False
         self._lately_in_a_step: deque[int] = deque([1], maxlen=2)
-        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._built_since_step: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._in_this_step: list[weakref.ref[Optimizer]] = []
         self._owners: dict[int, Optimizer] | None = None
@@ -69,13 +69,13 @@ class Optimizers:
         self.loss_scale = 1.0
 
     def add(self, optimizer: Optimizer, *, just_built: bool = False) -> None:
-        self._known.add(optimizer)
+        self.known.add(optimizer)
         if just_built:
             self._built_since_step.add(optimizer)
 
     def built(self) -> list[Optimizer]:
         """Returns the fully constructed optimizers. Those with the most state come last."""
-        built = [optimizer for optimizer in self._known if hasattr(optimizer, "param_groups")]
+        built = [optimizer for optimizer in self.known if hasattr(optimizer, "param_groups")]
         return sorted(built, key=lambda optimizer: len(optimizer.state))
 
     @property

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.torch_internals import SCALER, foreach_norm
-from .clips import Clip, separate
+from .clips import Clip, left_out, separate
 from .measure import all_finite, are_alike, pieces_of, unseen, values_of
 from .optimizers import checked_flags, found_inf_flags, gradients_of, parameters_of, scale_of
 
@@ -133,7 +133,8 @@ def take_vitals(
     clip_norms = [clip.norm for clip in clips]
     groups = (losses, norms(gradients), clip_norms, [scale_of(scaler)] if scaler else [])
     checked = checked_flags(scaler, optimizer) if scaler else []
-    loss, sizes, clipped, scales, found, extra = fetch(*groups, checked, also)
+    others = norms(gradients_of(rest)) if clips and (rest := left_out(clips, weights)) else []
+    loss, sizes, clipped, scales, found, left, extra = fetch(*groups, checked, others, also)
     norm = _combined(sizes)
     if math.isinf(norm) and all_finite(gradients):
         norm = math.hypot(*map(_wide_norm, gradients))  # only the sum of squares overflowed
@@ -146,6 +147,7 @@ def take_vitals(
     unclipped = [
         it * inverse if clip.is_scaled else it for it, clip in zip(clipped, clips, strict=True)
     ]
+    unclipped += [it * (inverse if flags is None else 1) for it in left]
     vitals = Vitals(
         loss=sum(loss) if loss else None,
         grad_norm=norm * (inverse if flags is None else 1) if sizes and not is_unknown else None,

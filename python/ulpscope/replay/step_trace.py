@@ -30,6 +30,7 @@ _MAX_CALLS_WITHOUT_GRAD = 12  # a teacher's and an encoder's matter; an evaluati
 _MAX_LOSSES = 4096
 _MAX_FOLLOWED_CALLS = 4096
 _READS = frozenset({"item", "tolist", "__bool__", "__float__"})  # These wait for the device.
+_TESTS = frozenset({"isnan", "isinf", "isfinite"})
 
 
 @dataclass
@@ -47,9 +48,10 @@ class StepTrace:
         self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)
         # Of passes whose gradients the script threw away, as SAM does with its first.
         self.dropped_losses: deque[Loss] = deque(maxlen=_MAX_CALLS)
-        self.clips: deque[Clip] = deque(maxlen=_MAX_CALLS)
+        self.clips: deque[Clip] = deque(maxlen=_MAX_LOSSES)  # A script may clip each weight alone.
         # The latest loss, if the script has read a value since, as it does to drop a bad batch.
         self.read_loss: Value | None = None
+        self._tested: Value | None = None  # the latest that the script gave to one of `_TESTS`
         # Calls that the next step had made before it was clear that this one was over.
         self.early_calls: list[ModelCall] = []
         self.dropped_calls = False
@@ -85,7 +87,7 @@ class StepTrace:
         self.losses.clear()
         self.clips.clear()
         if not self.early_calls:
-            self.loss_code.last_scalar = self.read_loss = None
+            self.loss_code.last_scalar = self.read_loss = self._tested = None
 
     def trained_models(self) -> list[Module]:
         models = (call.module for call in self.calls if call.had_backward)
@@ -129,8 +131,10 @@ class StepTrace:
         self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[Any], None] | None:
         """Starts to record an operation of the loss code. Returns a callback for its result."""
-        if name in _READS and (loss := self.loss_code.last_scalar):
-            self.read_loss = loss
+        if name in _READS:
+            self.read_loss = self.loss_code.last_scalar or self._tested
+        elif name in _TESTS and args and isinstance(args[0], Tensor):
+            self._tested = self.loss_code.find(args[0]) if args[0].requires_grad else self._tested
         follow = self.loss_code.operation(name, args, kwargs)
         if not self._tapes:
             return follow
@@ -143,12 +147,19 @@ class StepTrace:
 
         return finish
 
+    def take_bad_reading(self) -> Value | None:
+        """Returns the loss that the script has read, or the output that it tested, if it is bad."""
+        loss, tested, self.read_loss, self._tested = self.read_loss, self._tested, None, None
+        if loss and not (loss.reading.shape or loss.reading.is_finite):
+            return loss
+        return tested if tested and tested.reading.is_harmful else None
+
     def loss_scaled(self, loss: Tensor) -> None:
         for tape in self._tapes:
             tape.loss_scaled(loss)
 
     def backward_begins(self, ends: list[Tensor]) -> None:
-        self.read_loss = None
+        self.read_loss = self._tested = None
         self.loss_code.follow_gradients(ends)
         while self._tapes:
             self._tapes.pop().backward_begins(ends)

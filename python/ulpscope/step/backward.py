@@ -51,8 +51,8 @@ class Backward:
     def begins(self, tensors: object) -> None:
         self._context.listeners.tell(Listener.backward_begins)
         self._operations.stop()
-        if self.pending:
-            self.skips.check()  # The script may have set each gradient to None by hand.
+        if self.pending or self.pending.have_moved:
+            self.skips.backward_begins()
             self._operations.stop()
         trace = self._begin_step().trace
         ends = floats_in(tensors)

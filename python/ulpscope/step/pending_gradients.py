@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from ..core.by_identity import ByIdentity
 from ..core.torch_internals import version_of
+from ..observe.measure import Reading
 from ..observe.optimizers import gradient_of
 
 
@@ -17,6 +18,8 @@ class PendingGradients:
         # By each weight's id: the weight, and its version as backward ended.
         self._pending: dict[int, tuple[weakref.ref[Tensor], int | None]] = {}
         self._zeroed: set[int] = set()
+        # They were discarded, but the optimizer holds copies, to which they may have moved.
+        self.have_moved = False
 
     def __bool__(self) -> bool:
         return bool(self._pending)
@@ -35,8 +38,23 @@ class PendingGradients:
         return any(version_of(it) != self._pending[id(it)][1] for it in self.weights)
 
     @property
-    def are_discarded(self) -> bool:
-        return all(id(it) in self._zeroed or gradient_of(it) is None for it in self.weights)
+    def kept(self) -> list[Tensor]:
+        """The weights whose gradients the script has not discarded."""
+        remaining = (it for it in self.weights if id(it) not in self._zeroed)
+        return [it for it in remaining if gradient_of(it) is not None]
+
+    def is_kept_by(self, model: Module) -> bool:
+        chosen = self._chosen.get(model)
+        return any(chosen and it is chosen() for it in self.kept)
+
+    def look_for_zeros(self) -> None:
+        """Notes gradients that the script has zeroed by hand. On a device it costs a sync."""
+        for weight in self.kept:
+            if (gradient := gradient_of(weight)) is not None and Reading(gradient).numbers == [
+                0,
+                0,
+            ]:
+                self._zeroed.add(id(weight))
 
     def backward_ended(self, models: Iterable[Module]) -> None:
         self.clear()
@@ -57,4 +75,4 @@ class PendingGradients:
         self._zeroed.update(ids.intersection(map(id, weights)))
 
     def clear(self) -> None:
-        self._pending, self._zeroed = {}, set()
+        self._pending, self._zeroed, self.have_moved = {}, set(), False

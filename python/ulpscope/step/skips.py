@@ -2,16 +2,19 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ..core.frames import Stack
 from ..core.gaps import NO_STEPS
+from ..core.torch_internals import has_compiled
 from ..observe.measure import all_finite
-from ..observe.optimizers import parameters_of
+from ..observe.optimizers import gradients_of, parameters_of
 from ..replay.model_call import ModelCall
 from ..replay.step_trace import Loss
 from .context import Context
@@ -20,7 +23,14 @@ from .pending_gradients import PendingGradients
 
 # In a row. One pass proves little: SAM moves the weights, and an attack drops the gradients.
 _PASSES_THAT_WROTE = 4
-_PASSES_BEFORE_ANY_STEP = 100
+_PASSES_WITHOUT_A_STEP = 100
+
+
+class _Applied(NamedTuple):
+    """Where the script made the calls that led to an update."""
+
+    calls: list[tuple[str, Stack]]  # each with its model's name
+    passes: list[Stack]  # of `backward`
 
 
 class Skips:
@@ -36,32 +46,39 @@ class Skips:
         self._context = context
         self._pending = pending
         self._skip = skip
-        self._discards = self._writes = 0  # since the last update
+        self.discards = self._writes = 0  # since the last update
+        self.is_zeroed_by_optimizer = False  # the last time that gradients awaited an update
         self._lately_discarded: deque[bool] = deque(maxlen=2)  # on the last applied steps
-        self._usual_calls: list[str] = []  # the models that the last applied step trained
+        self._applied: deque[_Applied] = deque(maxlen=8)
 
-    def step_applied(self) -> None:
-        calls = self._context.step.trace.calls
-        self._usual_calls = [call.label.name for call in calls if call.had_backward]
-        self._lately_discarded.append(self._discards > 0)
-        self._discards = self._writes = 0
+    def update_applied(self, position: int) -> None:
+        trace = self._context.step.trace
+        calls = [(call.label.name, call.stack) for call in trace.calls if call.had_backward]
+        self._applied.append(_Applied(calls, [loss.stack for loss in trace.losses]))
+        if not position:
+            self._lately_discarded.append(self.discards > 0)
+            self.discards = self._writes = 0
 
     def model_called(self, model: Module) -> None:
         """Checks for a loss that the script has read and then left without a backward pass."""
         context, trace = self._context, self._context.step.trace
         calls = [it for it in trace.calls if it.module is model and it.grad_enabled]
-        if not (calls and trace.read_loss) or calls[-1].had_backward:
+        if not calls or calls[-1].had_backward or not (loss := trace.take_bad_reading()):
             return
-        loss, trace.read_loss = trace.read_loss, None
-        if loss.reading.is_finite:
-            return
+        last, name = calls[-1], calls[-1].label.name
+        usual = next((it for it in reversed(self._applied) if (name, last.stack) in it.calls), None)
+        if not (usual or last.was_training):
+            return  # It is an evaluation without `no_grad`.
         # With micro-batches the step goes on. A rank that drops a batch alone must count as the
         # others do.
-        is_whole_step = self._usual_calls.count(calls[-1].label.name) == 1 and not self._pending
-        optimizers = self._optimizers_of(list(model.parameters()))
+        count = sum(it == name for it, _ in usual.calls) if usual else 0
+        is_whole_step = usual and (count == 1 or (len(usual.passes) == 1 and len(calls) >= count))
+        models = (it.module for it in trace.calls if it.grad_enabled)
+        weights = [it for called in models if called is not None for it in called.parameters()]
+        optimizers = self._optimizers_of(weights)
         number = math.nan if loss.reading.has_nan else math.inf
-        trace.losses.append(Loss(torch.tensor(number, device="cpu"), loss, calls[-1].stack))
-        if is_whole_step and optimizers and context.identity.world_size == 1:
+        trace.losses.append(Loss(torch.tensor(number, device="cpu"), loss, last.stack))
+        if is_whole_step and optimizers and not self._pending and context.identity.world_size == 1:
             self._skip(optimizers, [])
             trace.calls.clear()
         else:
@@ -70,26 +87,51 @@ class Skips:
 
     def gradients_zeroed(self, owner: Module | Optimizer) -> None:
         """Runs just before `zero_grad`, when gradients await an update."""
+        self.is_zeroed_by_optimizer = not isinstance(owner, Module)
         weights = owner.parameters() if isinstance(owner, Module) else parameters_of(owner)
         self._pending.zeroed(weights, is_final=bool(self._context.step.trace.clips))
-        self.check()
+        self._check()
 
-    def check(self) -> None:
+    def backward_begins(self) -> None:
+        """Runs before a further pass. If an update usually comes first, it looks for a skip."""
+        pending, trace = self._pending, self._context.step.trace
+        if trace.losses and self._is_update_due():
+            known = self._context.optimizers
+            if pending.have_moved:
+                waiting = known.still_to_step(known.built())
+                copies = gradients_of([it for other in waiting for it in parameters_of(other)])
+                is_skip = bool(trace.clips) or trace.has_failed() or not all_finite(copies)
+            else:
+                pending.look_for_zeros()
+                # A GAN's script goes on to its other model, and zeroes only that one's gradients.
+                kept = pending.kept
+                models = [it for it in trace.trained_models() if pending.is_kept_by(it)]
+                waiting = self._optimizers_of([it for one in models for it in one.parameters()])
+                is_skip = 0 < len(kept) < len(pending.weights) and self._has_failed()
+            if is_skip and waiting and (trace.clips or self._is_alike_on_all_ranks()):
+                self._skip(waiting, trace.calls_since_backward())
+        self._check()  # The script may have set each gradient to None by hand.
+
+    def _check(self) -> None:
         """Ends the step as skipped, or else forgets its losses, if its gradients are discarded."""
         context, pending, trace = self._context, self._pending, self._context.step.trace
-        if not (pending and pending.are_discarded):
+        if not pending or pending.kept:
             return
-        is_written, optimizers = pending.were_weights_written, self._optimizers_of(pending.weights)
+        trained = [it for model in trace.trained_models() for it in model.parameters()]
+        optimizers = self._optimizers_of([*trained, *pending.weights])
+        is_written = pending.were_weights_written
         has_others = context.optimizers.has_stepped or context.optimizers.built()
         if has_others and not (optimizers or is_written):
-            pending.clear()  # The optimizer holds copies, to which the gradients may have moved.
+            pending.clear()
+            pending.have_moved = True
             return
-        is_usual = bool(self._lately_discarded) and all(self._lately_discarded)
+        is_usual = all(self._lately_discarded or [self.discards])
         if optimizers and not (is_written or is_usual):
-            # A script that takes a norm and then discards the gradients has judged them by it.
-            was_judged = bool(trace.clips and self._lately_discarded)
-            has_failed = trace.has_failed() or not all_finite(it.norm for it in trace.clips)
-            if was_judged or (has_failed and (trace.clips or self._is_alike_on_all_ranks())):
+            # A script that takes a step's norm and then discards the gradients has judged them.
+            was_judged = bool(trace.clips) and self._is_update_due()
+            has_failed = self._has_failed()
+            is_shared = trace.clips or self._is_alike_on_all_ranks()
+            if was_judged or (has_failed and is_shared and self._is_training_pass()):
                 self._skip(optimizers, trace.calls_since_backward())
                 return
             if has_failed:
@@ -98,29 +140,44 @@ class Skips:
         trace.dropped_losses.extend(trace.losses)
         trace.losses.clear()
         trace.clips.clear()
-        self._discards += 1
+        self.discards += 1
         self._writes = self._writes + 1 if is_written else 0
         self._report_unseen_updates()
+
+    def _is_update_due(self) -> bool:
+        """Returns whether the same backward passes as this step's have lately led to an update."""
+        losses = self._context.step.trace.losses
+        as_many = [it.passes for it in self._applied if len(it.passes) == len(losses)]
+        return bool(as_many) and [loss.stack for loss in losses] in as_many
+
+    def _is_training_pass(self) -> bool:
+        """Returns False for a pass from a line that leads to no update, as for a saliency map."""
+        losses, usual = self._context.step.trace.losses, [it.passes for it in self._applied]
+        return not (losses and any(usual)) or any(losses[-1].stack in it for it in usual)
+
+    def _has_failed(self) -> bool:
+        trace = self._context.step.trace
+        return trace.has_failed() or not all_finite(it.norm for it in trace.clips)
 
     def _is_alike_on_all_ranks(self) -> bool:
         """Returns whether every rank has these gradients, and so can be expected to skip too."""
         return self._context.identity.world_size == 1 or self._context.step.gradients_ready_at > 0
 
-    def _optimizers_of(self, weights: list[Tensor]) -> list[Optimizer]:
-        """Lists the optimizers that would have stepped next. Some models have two."""
-        known, trace = self._context.optimizers, self._context.step.trace
-        ids = {id(it) for model in trace.trained_models() for it in model.parameters()}
-        ids.update(map(id, weights))
+    def _optimizers_of(self, weights: Sequence[Tensor]) -> list[Optimizer]:
+        """Lists the weights' optimizers that would have stepped next. Some models have two."""
+        known, ids = self._context.optimizers, set(map(id, weights))
         owners = [it for it in known.built() if not ids.isdisjoint(map(id, parameters_of(it)))]
         return known.still_to_step(owners)
 
     def _report_unseen_updates(self) -> None:
         gaps, has_stepped = self._context.gaps, self._context.optimizers.has_stepped
-        is_overdue = self._discards >= _PASSES_BEFORE_ANY_STEP and not has_stepped
-        if self._writes >= _PASSES_THAT_WROTE or is_overdue:
+        # Where nothing is compiled, such passes are an inner loop's, or estimate a Fisher matrix.
+        is_overdue = self.discards >= _PASSES_WITHOUT_A_STEP and not has_stepped
+        is_hidden = (self._writes >= _PASSES_THAT_WROTE or is_overdue) and has_compiled()
+        if is_hidden or self._writes >= _PASSES_WITHOUT_A_STEP:
             since = f"since step {gaps.step() - 1}" if has_stepped else "so far"
             message = (
-                f"No update was seen in the {self._discards} backward passes {since}, so that "
+                f"No update was seen in the {self.discards} backward passes {since}, so that "
                 "training is not watched. If the script compiles the optimizer's step, compile "
                 "only the model."
             )

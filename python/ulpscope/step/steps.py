@@ -1,6 +1,7 @@
 """Begins, numbers and ends each step, and takes it through its update."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from ..core.gaps import STEPS, is_out_of_memory
 from ..core.torch_internals import has_compiled
-from ..observe.clips import Clip, whole_norm
+from ..observe.clips import Clip, of_others, whole_norm
 from ..observe.memory import HEAP
 from ..observe.optimizers import has_unscaled_any, is_dry_run, parameters_of
 from ..observe.source import script_stack
@@ -72,10 +73,13 @@ class Steps:
         optimizers.go_on_from(optimizers.steps_done + steps)
         self.end()
 
-    def norm_taken(self, norm: object, weights: Sequence[Tensor] | None = None) -> None:
+    def norm_taken(
+        self, norm: object, weights: Sequence[Tensor] | None = None, *, is_own: bool = False
+    ) -> None:
         """Keeps the gradients' norm before clipping. Without `weights`, it is that of them all."""
         if (whole := whole_norm(norm)) is not None:
-            self._context.step.trace.clips.append(Clip(whole, self._is_scaled(), weights))
+            trace = self._context.step.trace
+            trace.clips.append(Clip(whole, self._is_scaled(), weights, len(trace.losses), is_own))
 
     def clipped_by_l2_norm(self, limit: float) -> None:
         """Lets the clip's norm serve as the step's, if the gradients stay as they are now."""
@@ -106,11 +110,15 @@ class Steps:
             context.deferred.clear()
             self.end()
             return
+        later_clips = self._take_clips_of_others(optimizer) if len(optimizers.known) > 1 else ()
         vitals, weight_norms = self._measure(optimizer, scaler, is_untouched)
         if account := account or self.account:
             vitals, made_by = account.applied_to(vitals), account.framework
         elif is_skipped:
             vitals = vitals.as_skipped()
+        elif not (scaler or vitals.grad_norm or math.isfinite(vitals.unclipped_grad_norm or 0)):
+            # The script has seen a bad norm, removed the gradients by hand, and steps on nothing.
+            vitals, made_by, is_skipped = vitals.as_skipped(), BY_SCRIPT, True
         elif context.step.is_over and not vitals.grad_norm:
             return  # Some libraries step with zero gradients, only to create the state.
         self._tell(Listener.before_numbering)
@@ -122,8 +130,8 @@ class Steps:
         if is_new and not step.trace.calls:  # Compiled code may hide every call of the model.
             parameters = parameters_of(optimizer)
             context.gaps.attempt("naming layers", context.models.find_owners, parameters)
-        if not (is_skipped or position):
-            self.skips.step_applied()
+        if not is_skipped:
+            self.skips.update_applied(position)
         stack = script_stack()
         update = Update(step, optimizer, position, scaler, vitals, stack, made_by, weight_norms)
         optimizers.begin(scaler, vitals.loss_scale)
@@ -134,6 +142,7 @@ class Steps:
         finally:
             optimizers.end()
             self.end()
+            step.trace.clips.extend(later_clips)
         if optimizers.steps_finished == optimizers.steps_done:  # No other optimizer is to come.
             step.trace.release()
 
@@ -151,6 +160,14 @@ class Steps:
     def _is_scaled(self) -> bool:
         return bool(self.backward.scaler) and not has_unscaled_any(self.backward.scaler)
 
+    def _take_clips_of_others(self, optimizer: Optimizer) -> list[Clip]:
+        """Sets aside the clips that belong to an optimizer which is yet to step."""
+        clips = self._context.step.trace.clips
+        others = of_others(clips, optimizer, self._context.optimizers.built()) if clips else []
+        for clip in others:
+            clips.remove(clip)
+        return others
+
     def _skip(self, optimizers: list[Optimizer], early_calls: list[ModelCall]) -> None:
         """Ends a step whose update the script has left out."""
         scaler = self.backward.scaler
@@ -158,6 +175,7 @@ class Steps:
         for optimizer in optimizers:
             self.before_update(optimizer, scaler, made_by=BY_SCRIPT, is_skipped=True)
             self.after_update()
+        self._context.step.trace.clips.clear()
         if early_calls:
             self.operations.stop()
             self.begin()

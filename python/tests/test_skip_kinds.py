@@ -1,0 +1,204 @@
+"""Tells the script's skips from passes that only look like one, and gives each clip its update."""
+
+import pytest
+
+from origins import BAD_STEP, LOG_OF_ZERO, SQRT_AT_ZERO, script
+from test_loops import BACKWARD, CLIP, OPTIMIZER, origins
+
+CRITIC = "critic = nn.Linear(3, 1); other = torch.optim.Adam(critic.parameters())"
+MASTERS = """
+    masters = [p.detach().clone().requires_grad_() for p in model.parameters()]
+    opt = torch.optim.AdamW(masters)
+"""
+BY_HAND = "for p in model.parameters(): p.data -= 0.1 * p.grad"
+
+# Each has its fault, its loop, its setup, and whether each update of the bad step is skipped.
+SKIPS = {
+    "by the output": (
+        LOG_OF_ZERO,
+        """
+        out = model(x)
+        if torch.isnan(out).any(): continue
+        F.cross_entropy(out, y).backward(); opt.step()
+        """,
+        "",
+        [True],
+    ),
+    "by a step without gradients": (
+        SQRT_AT_ZERO,
+        f"{BACKWARD}if not {CLIP}.isfinite():\n"
+        "    for p in model.parameters(): p.grad = None\nopt.step()",
+        "",
+        [True],
+    ),
+    "with gradients zeroed by hand": (
+        LOG_OF_ZERO,
+        f"{BACKWARD}if loss.isfinite(): real.step()\nfor p in model.parameters(): p.grad.zero_()",
+        "real, opt = opt, nn.Identity()",
+        [True],
+    ),
+    "of master weights": (
+        SQRT_AT_ZERO,
+        f"{BACKWARD}for m, p in zip(masters, model.parameters()): m.grad = p.grad.clone()\n"
+        "model.zero_grad()\nif nn.utils.clip_grad_norm_(masters, 1).isfinite(): opt.step()",
+        MASTERS,
+        [True],
+    ),
+    "of a generator that steps first": (
+        SQRT_AT_ZERO,
+        f"""
+        fake = model(x)
+        critic(fake).mean().backward()
+        if {CLIP}.isfinite(): opt.step()
+        other.zero_grad(); critic(fake.detach()).mean().backward(); other.step()
+        """,
+        CRITIC,
+        [True, False],
+    ),
+    "of both halves of a GAN": (
+        LOG_OF_ZERO,
+        """
+        fake = model(x)
+        loss = critic(fake.detach()).mean() - critic(torch.randn(16, 3)).mean()
+        if not loss.isfinite(): continue
+        other.zero_grad(); loss.backward(); other.step()
+        critic(fake).mean().backward(); opt.step()
+        """,
+        CRITIC,
+        [True, True],
+    ),
+}
+
+
+def steps_of(run):
+    return [(it["step"], it.get("skipped", False)) for it in run.events("step")]
+
+
+@pytest.mark.parametrize("name", SKIPS)
+def test_a_skip_keeps_its_number_and_has_its_origin(train, name):
+    fault, loop, setup, skips = SKIPS[name]
+    # The fault is in the batch, since a replay that comes in the next step sees the next `step`.
+    source = script(fault.replace("when_bad(0, 1)", "1"), loop=loop, setup=setup)
+    source = source.replace("self.stem(x)", "self.stem(x) * x[:, :1]")
+    source = source.replace("randn(16, 4)", "randn(16, 4) * when_bad(0, 1)")
+    run = train(source, ["--no-audits"])
+    assert [(step, line) for step, _, line in origins(run)] == [(BAD_STEP, run.line_of("# origin"))]
+    assert steps_of(run) == [(step, it and step == BAD_STEP) for step in range(8) for it in skips]
+
+
+LOOK_ALIKES = {
+    "a norm taken for the log": f"""
+        loss = F.cross_entropy(model(x), y)
+        if step % 3 == 2:
+            loss.backward(retain_graph=True); {CLIP}; opt.zero_grad()
+        loss.backward(); opt.step()
+    """,
+    "micro-batches left over at the end of an epoch": f"""
+        for part in range(4 if step == 3 else 3):
+            F.cross_entropy(model(x), y).backward(); {CLIP}
+            if part == 2: opt.step(); opt.zero_grad()
+    """,
+    "an empty validation batch without no_grad": """
+        F.cross_entropy(model(x), y).backward(); opt.step()
+        model.eval()
+        for _ in range(2): F.cross_entropy(model(x), y * 0 - 100).item()
+        model.train()
+    """,
+    "a Fisher matrix before training": """
+        for _ in range(120 * (step == 0)):
+            F.cross_entropy(model(x), y).backward(); model.zero_grad()
+        F.cross_entropy(model(x), y).backward(); opt.step()
+    """,
+    "first-order MAML": """
+        for _ in range(5):
+            F.cross_entropy(model(x), y).backward()
+            with torch.no_grad():
+                for p in model.parameters(): p -= 0.1 * p.grad
+            model.zero_grad()
+        F.cross_entropy(model(x), y).backward(); opt.step()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_a_healthy_loop_keeps_its_numbers_and_is_quiet(train, name):
+    run = train(script(loop=LOOK_ALIKES[name]), ["--no-audits"])
+    assert steps_of(run) == [(step, False) for step in range(8)]
+    assert (run.findings, run.events("gap")) == ([], [])
+
+
+def test_leaving_the_loop_at_a_bad_norm_gets_the_origin(train):
+    loop = f"{BACKWARD}if not {CLIP}.isfinite(): break\nopt.step()"
+    run = train(script(SQRT_AT_ZERO, loop=loop), ["--no-audits"])
+    assert origins(run) == [(BAD_STEP, "backward", run.line_of("# origin"))]
+
+
+def test_an_update_by_hand_beside_an_optimizer_that_never_steps(train):
+    run = train(script(SQRT_AT_ZERO, loop=BACKWARD + BY_HAND), ["--no-audits"])
+    assert origins(run) == [(BAD_STEP, "backward", run.line_of("# origin"))]
+    assert steps_of(run) == [(step, False) for step in range(4, 8)]
+    assert "does not step its optimizer" in run.stderr
+
+
+def test_two_models_that_are_updated_by_hand_share_a_step(train):
+    loop = f"""
+        fake = model(x)
+        critic.zero_grad(); critic(fake.detach()).mean().backward()
+        for p in critic.parameters(): p.data -= 0.1 * p.grad
+        critic(fake).mean().backward()
+        {BY_HAND}
+    """
+    source = script(loop=loop, setup="opt, critic = model, nn.Linear(3, 1)").replace(OPTIMIZER, "")
+    run = train(source, ["--no-audits"])
+    assert steps_of(run) == [(step, False) for step in range(8) for _ in range(2)]
+
+
+def test_weights_that_an_unseen_update_spoiled_are_not_blamed(train):
+    loop = """
+        gradients = torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))
+        for p, gradient in zip(model.parameters(), gradients): p.data -= 0.1 * gradient
+    """
+    source = script(LOG_OF_ZERO, loop=loop, setup="opt = model").replace(OPTIMIZER, "")
+    run = train(source, ["--no-audits"])
+    assert (run.findings, [gap["part"] for gap in run.events("gap")]) == ([], ["steps"])
+
+
+# Each prints the norm before clipping, for each update.
+CLIPPINGS = {
+    "after each micro-batch": (
+        f"for part in range(3): {BACKWARD.strip()}; norm = {CLIP}\nprint(norm.item()); opt.step()",
+        "",
+    ),
+    "each of many weights alone": (
+        """
+        F.cross_entropy(more(model(x)), y).backward()
+        print(torch.stack([clip(p, 0.001) for p in weights]).norm().item()); opt.step()
+        """,
+        """
+        more = nn.Sequential(*[nn.LayerNorm(3) for _ in range(40)])
+        opt = torch.optim.SGD(weights := [*model.parameters(), *more.parameters()])
+        """,
+    ),
+    "one part of the model": (
+        f"{BACKWARD}print(nn.utils.get_total_norm([p.grad for p in model.parameters()]).item())\n"
+        "clip(model.stem.parameters(), 0.01); opt.step()",
+        "",
+    ),
+    "for two optimizers, and then both step": (
+        f"{BACKWARD}for part in parts: print(clip(part.parameters(), 0.01).item())\n"
+        "opt.step(); other.step(); other.zero_grad()",
+        """
+        parts = model.stem, model.head
+        opt, other = (torch.optim.SGD(part.parameters()) for part in parts)
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CLIPPINGS)
+def test_the_norm_before_clipping_is_that_of_the_update(train, name):
+    loop, setup = CLIPPINGS[name]
+    source = "clip = lambda *args: nn.utils.clip_grad_norm_(*args)" + script(loop=loop, setup=setup)
+    run = train(source, ["--no-audits"])
+    norms = [it["unclippedGradNorm"] for it in run.events("step")]
+    assert norms == pytest.approx(list(map(float, run.stdout.split())), rel=1e-4)
