@@ -2,6 +2,7 @@
 
 from origins import BAD_STEP, LOG_OF_ZERO, script
 from ranks import ranks_of, workers
+from ulpscope.checkpoints.counters import parts_of, stated_step
 
 MICRO_BATCHES = """
     import dataclasses, weakref
@@ -88,3 +89,30 @@ def test_a_step_in_a_cuda_graph_is_said_to_be_unwatched(train):
     gaps = {gap["part"]: gap for gap in train(script(setup=setup)).events("gap")}
     assert gaps["steps in a CUDA graph"]["step"] == 3
     assert gaps["steps in a CUDA graph"]["unwatched"]
+
+
+def test_a_loaded_mapping_may_be_huge_or_refer_to_itself():
+    cyclic = {"step": 7}
+    cyclic.update(dict.fromkeys(range(1000), cyclic))
+    assert len(list(parts_of(cyclic))) == 1
+    samples = {index: {"step": index} for index in range(200_000)}
+    assert len(list(parts_of(samples))) < 100_000
+    assert stated_step({"data": dict.fromkeys(range(1 << 19)), "args": {"step": 3}}, None)[0] == 3
+
+
+def test_a_check_that_fails_on_its_measurements_is_turned_off_alone(start):
+    run = start("""
+        import tampering
+        tampering.break_function("checks.fp8.Fp8Range._report")
+        class Model(nn.Linear):
+            def forward(self, x):
+                x = (x * 1e4).to(torch.float8_e4m3fn).float().nan_to_num()
+                return super().forward(x / 1e4) + torch.arange(4096).bfloat16().mean()
+        model = Model(4, 4)
+        opt = torch.optim.SGD(model.parameters())
+        for step in range(3):
+            model(torch.randn(32, 4)).sum().backward()
+            opt.step()
+    """).finish()
+    assert [gap["part"] for gap in run.events("gap")] == ["the Fp8Range check"]
+    assert "integer-collision" in [finding["kind"] for finding in run.findings]

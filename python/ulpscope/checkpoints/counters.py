@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,18 +22,27 @@ _IN_NAME = re.compile(
 )
 _MAX_DEPTH = 4
 _MAX_LISTED = 16
+_MAX_VALUES = 1 << 18
 
 
 def parts_of(content: object, depth: int = _MAX_DEPTH) -> Iterator[Mapping[Any, Any]]:
-    """Yields the mapping and its nested ones, outermost first, without entering optimizer state."""
-    level = [content]
-    for _ in range(depth):
-        parts = [part for part in level if isinstance(part, Mapping)]
-        yield from parts
-        level = [value for part in parts if "param_groups" not in part for value in part.values()]
-        # A trainer with several optimizers may keep them in a list.
-        listed = [it for value in level if isinstance(value, list) for it in value[:_MAX_LISTED]]
-        level += [it for it in listed if isinstance(it, Mapping) and "param_groups" in it]
+    """Yields the mapping and its nested ones, outermost first, without entering optimizer state.
+
+    The file may be a data set, or refer to itself. So each comes once, and their size is bounded.
+    """
+    seen: dict[int, object] = {}
+    waiting, room = deque([(content, 1)]), _MAX_VALUES
+    while waiting and room > 0:
+        part, level = waiting.popleft()
+        if not isinstance(part, Mapping) or id(part) in seen or len(part) > _MAX_VALUES:
+            continue
+        seen[id(part)], room = part, room - len(part)
+        yield part
+        for value in part.values() if level < depth and "param_groups" not in part else ():
+            # A trainer with several optimizers may keep them in a list.
+            listed = value[:_MAX_LISTED] if isinstance(value, list) else ()
+            states = (it for it in listed if isinstance(it, Mapping) and "param_groups" in it)
+            waiting.extend((it, level + 1) for it in (value, *states))
 
 
 def stated_step(content: object, path: str | None) -> tuple[int | None, bool]:

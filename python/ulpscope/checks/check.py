@@ -1,5 +1,6 @@
 """The base class of the silent-fault checks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,6 +14,8 @@ from ..observe.operations import Finisher
 from ..observe.samples import evidence
 from ..step.context import Context
 from ..step.listener import Listener
+
+_MAX_DEFERRED = 4096
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class Check(Listener):
 
     def layer_output(self, layer: Module, output: Tensor) -> None:
         """Takes the first floating-point output of a layer that has no children."""
+
+    def later(self, scalars: list[Tensor], then: Callable[..., object]) -> None:
+        """Calls `then` with the scalars' values at the next update, unless that step has failed."""
+        if len(self.context.deferred) < _MAX_DEFERRED:
+            self.context.deferred.append((self.part, scalars, then))
 
     def report(
         self,

@@ -26,7 +26,7 @@ class FlushedEps(Check):
     def _finish(self, op: str, eps: float, result: Any) -> None:
         if result.dtype == torch.float16 and (values := values_of(result)) is not None:
             report = functools.partial(self._report, op, eps, self.context.here(), Reading(result))
-            self.context.later([nearest_zero(values)], report)
+            self.later([nearest_zero(values)], report)
 
     def _report(self, op: str, eps: float, stack: Stack, result: Reading, smallest: float) -> None:
         harm = "and the value that it guards is zero" if smallest == 0 else "so it guards nothing"
@@ -45,7 +45,7 @@ class FlushedEps(Check):
                 weight = next((p for p in trained if p.dtype == torch.float16), None)
                 if weight is not None:
                     report = self._optimizer_finding(update, group["eps"], weight)
-                    self.context.later([], functools.partial(self.context.findings.report, report))
+                    self.later([], functools.partial(self.context.findings.report, report))
 
     def _optimizer_finding(self, update: Update, eps: float, weight: Tensor) -> Finding:
         label, name = self.context.models.label_of(weight), type(update.optimizer).__name__

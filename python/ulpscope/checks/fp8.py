@@ -48,7 +48,7 @@ class Fp8Range(Check):
             (size >= limits.max).count_nonzero(),
         ]
         report = functools.partial(self._report, self.context.here(), Reading(source), result.dtype)
-        self.context.later(measures, report)
+        self.later(measures, report)
 
     def _report(self, stack: Stack, source: Reading, dtype: torch.dtype, *numbers: float) -> None:
         nonzero, flushed, lost_energy, past_limit, at_limit = numbers

@@ -72,7 +72,7 @@ class IntegerCollision(Check):
         narrowed = ordered.to(result.dtype)
         distinct = [(t[1:] != t[:-1]).count_nonzero() + 1 for t in (ordered, narrowed)]
         report = functools.partial(self._report, call.name, stack, Reading(source), result.dtype)
-        self.context.later([*distinct, in_sequence | is_id], report)
+        self.later([*distinct, in_sequence | is_id], report)
 
     def _report(
         self, op: str, stack: Stack, source: Reading, dtype: torch.dtype, *numbers: float

@@ -50,9 +50,9 @@ class SilentChecks(Listener):
         context = self.context
         deferred, context.deferred = context.deferred, []
         if deferred and update.is_sound:
-            values = iter(to_host([scalar for scalars, _ in deferred for scalar in scalars]))
-            for scalars, then in deferred:
-                context.gaps.attempt(self.part, then, *[next(values) for _ in scalars])
+            values = iter(to_host([scalar for _, scalars, _ in deferred for scalar in scalars]))
+            for part, scalars, then in deferred:
+                context.gaps.attempt(part, then, *[next(values) for _ in scalars])
         if update.step.is_audited and update.is_sound:
             with context.audits.charged():  # Not `unseen`, since a replay needs its modes.
                 self._listeners.tell(Listener.before_update, update)

@@ -60,7 +60,7 @@ class RoundedTable(Check):
             report = functools.partial(
                 self._report, name, self.context.here(), Reading(table), dtype, len(rows)
             )
-            self.context.later([(repeats == expected).all(), repeats.count_nonzero()], report)
+            self.later([(repeats == expected).all(), repeats.count_nonzero()], report)
 
     def _report(
         self, name: str, stack: Stack, table: Reading, dtype: torch.dtype, rows: int, *found: float

@@ -60,7 +60,7 @@ class GradientUnderflow(Check):
             if gradient is not None and (values := values_of(gradient)) is not None:
                 norm = torch.linalg.vector_norm(norms([values])[0])
                 record = functools.partial(self._record, layer, Reading(values))
-                self.context.later([norm, count_nonzero(values)], record)
+                self.later([norm, count_nonzero(values)], record)
 
     def _record(self, layer: Frame, reading: Reading, norm: float, nonzero: float) -> None:
         self._gradients.append(_Gradient(layer, reading, norm / math.sqrt(nonzero or 1)))

@@ -23,7 +23,6 @@ from .listener import Listeners
 from .step import Step
 
 _AUDIT_UP_FRONT_SECONDS = 5.0
-_MAX_DEFERRED = 4096
 
 
 class Context:
@@ -44,7 +43,7 @@ class Context:
         self.step = Step(0, StepTrace(self.replayer), is_over=True)
         # These are still on their device, and are read at the next update, to spare a sync.
         self.weight_norms: list[Tensor] = []
-        self.deferred: list[tuple[list[Tensor], Callable[..., object]]] = []
+        self.deferred: list[tuple[str, list[Tensor], Callable[..., object]]] = []  # see `Check`
 
     @property
     def step_number(self) -> int:
@@ -55,11 +54,6 @@ class Context:
         self.models.add(model, name)
         if optimizer is not None:
             self.optimizers.add(innermost(optimizer))
-
-    def later(self, scalars: list[Tensor], then: Callable[..., object]) -> None:
-        """Calls `then` with the scalars' values at the next update, unless that step has failed."""
-        if len(self.deferred) < _MAX_DEFERRED:
-            self.deferred.append((scalars, then))
 
     def here(self) -> Stack:
         return module_stack(None, self.models.label) or script_stack()
