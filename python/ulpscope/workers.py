@@ -69,7 +69,7 @@ class Workers:
         _around("multiprocessing.process", "BaseProcess", "_bootstrap", self._bootstrap)
         _around("multiprocessing.process", "BaseProcess", "start", self._start)
         _around("subprocess", "Popen", "__init__", self._launch)
-        when_imported("torch", self._try_to_patch_torch)
+        when_imported("torch", self._patch_torch)
 
     def defer(self, session: Session) -> None:
         """Takes on this process itself, whose session waits to be opened by `wake`."""
@@ -183,15 +183,8 @@ class Workers:
             self._session.endings.script_ended(error)
             self._session.close()
 
-    def _try_to_patch_torch(self, torch: ModuleType) -> None:
-        """Patches torch. Errors are caught, since this runs inside the script's `import torch`."""
-        try:
-            self._patch_torch(torch)
-        except Exception as error:
-            say(f"Workers that this script starts may not be watched, after {describe(error)}.")
-
     def _patch_torch(self, torch: ModuleType) -> None:
-        from .observe.source import script_stack
+        """Patches torch. Errors are caught, since this runs inside the script's `import torch`."""
 
         def may_train() -> bool:
             if self._started_in == os.getpid():
@@ -224,10 +217,15 @@ class Workers:
             if group is not None and may_train():
                 self.wake()
 
-        patch(torch.optim.Optimizer, "__init__", build)
-        patch(torch.optim.Optimizer, "zero_grad", clear)  # for an optimizer from the parent
-        if torch.distributed.is_available():
-            patch(torch.distributed.distributed_c10d, "_update_default_pg", join)
+        try:
+            from .observe.source import script_stack
+
+            patch(torch.optim.Optimizer, "__init__", build)
+            patch(torch.optim.Optimizer, "zero_grad", clear)  # for an optimizer from the parent
+            if torch.distributed.is_available():
+                patch(torch.distributed.distributed_c10d, "_update_default_pg", join)
+        except Exception as error:
+            say(f"Workers that this script starts may not be watched, after {describe(error)}.")
 
 
 @dataclasses.dataclass

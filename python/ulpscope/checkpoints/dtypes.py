@@ -73,9 +73,8 @@ class ResumeChecks(LogReader):
                 )
                 stack = self._log.casts.get(parameter) or loads.weights[-1].stack
                 explanation = Explanation(kinds.RESUME_DTYPE, message)
-                finding = Finding(explanation, "checkpoint", update.step.number, stack, label)
-                finding.evidence = evidence(weight=parameter)
-                return finding
+                step, shown = update.step.number, evidence(weight=parameter)
+                return Finding(explanation, "checkpoint", step, stack, label, evidence=shown)
         return None
 
     def _narrowed_state(self, loaded: OptimizerLoad, update: Update) -> Finding | None:
@@ -90,9 +89,8 @@ class ResumeChecks(LogReader):
                 )
                 explanation = Explanation(kinds.RESUME_STATE_DTYPE, message)
                 step, op = update.step.number, "load_state_dict"
-                finding = Finding(explanation, "checkpoint", step, loaded.stack, label, op)
-                finding.evidence = evidence(**{key: state[key] for key in keys})
-                return finding
+                shown = evidence(**{key: state[key] for key in keys})
+                return Finding(explanation, "checkpoint", step, loaded.stack, label, op, shown)
         return None
 
     def _reset_scale(self, loads: Loads, loaded: OptimizerLoad, update: Update) -> Finding | None:

@@ -94,7 +94,9 @@ class Gaps:
                 return None
             rest = f"No step is watched from step {self.step()} on, but training goes on."
             rest = rest if part in (STEPS, EVERYTHING) else "Training goes on."
-            self.turn_off(part, f"The probe turned off {part} after {_brief(error)}. {rest}")
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{describe(error)} at {os.path.basename(where.filename)}:{where.lineno}"
+            self.turn_off(part, f"The probe turned off {part} after {cause}. {rest}")
             if os.environ.get("ULPSCOPE_DEBUG", "0") not in ("", "0"):
                 say(traceback.format_exc())
             return None
@@ -105,11 +107,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-
-
-def _brief(error: Exception) -> str:
-    where = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{describe(error)} at {os.path.basename(where.filename)}:{where.lineno}"
 
 
 def describe(error: BaseException) -> str:

@@ -16,7 +16,7 @@ from ..core.torch_internals import SCALER
 from ..link.refusal import Refusal
 from ..observe.measure import dtype_name
 from ..observe.models import is_sharded
-from ..observe.optimizers import found_inf_flags, parameters_of
+from ..observe.optimizers import is_unscaled, parameters_of
 from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import Step, Update
@@ -63,7 +63,7 @@ class Actions(Listener):
         if not self.skips(update.step.number):
             self._skipped_step = None  # a rollback may bring that step again
             return
-        if update.scaler and found_inf_flags(update.scaler, update.optimizer) is None:
+        if update.scaler and not is_unscaled(update.scaler, update.optimizer):
             update.scaler.unscale_(update.optimizer)  # `step` asserts that gradients were checked
         for parameter in parameters_of(update.optimizer):
             if parameter.grad is not None:
@@ -135,7 +135,8 @@ class Actions(Listener):
 
     def save(self, update: Update, path: object) -> Json:
         models = dict(self.context.models.items())
-        if any(is_sharded(model) or _has_dtensors(model) for model in models.values()):
+        has_dtensors = any(hasattr(it, "device_mesh") for _, it in self.context.models.tensors())
+        if has_dtensors or any(map(is_sharded, models.values())):
             message = "The model is sharded, and gathering it takes every rank."
             raise Refusal("unsupported", f"{message} Use the script's own checkpoints.")
         optimizers = self.context.optimizers.built()
@@ -161,10 +162,6 @@ class Actions(Listener):
 def _need_scaler_state(update: Update) -> None:
     if update.scaler and SCALER.missing:
         raise Refusal("unsupported", f"The scaler cannot be changed. {SCALER.absence}")
-
-
-def _has_dtensors(model: Module) -> bool:
-    return any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
 
 
 def _one_or_many(key: str, states: dict[str, Any]) -> dict[str, Any]:

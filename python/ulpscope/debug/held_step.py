@@ -9,7 +9,7 @@ from torch.nn import Module
 from ..core.findings import Finding
 from ..core.gaps import describe
 from ..core.log import Json
-from ..link.debugger import Debugger, Query, TensorRequest
+from ..link.debugger import Debugger, Query
 from ..link.refusal import Refusal
 from .actions import Actions
 from .inspection import Inspection
@@ -37,7 +37,7 @@ class PausedStep:
     tensors: LayerTensors
     reruns: Reruns
 
-    def send_tensors(self, requests: list[TensorRequest]) -> None:
+    def send_tensors(self, requests: list[Query]) -> None:
         self.tensors.send_replayed(requests, backward=self.step.update.vitals.loss_finite)
 
     def answer(self, query: Query) -> None:

@@ -4,7 +4,7 @@ import functools
 
 from ..core.gaps import describe
 from ..core.patching import Call
-from ..link.debugger import Debugger, TensorRequest
+from ..link.debugger import Debugger, Query
 from ..link.refusal import Refusal
 from ..observe.capture import Capture
 from ..observe.history import History
@@ -26,9 +26,9 @@ class LayerTensors(Listener):
     def __init__(self, context: Context, debugger: Debugger) -> None:
         super().__init__(context)
         self._debugger = debugger
-        self._live: list[tuple[TensorRequest, Capture]] = []
+        self._live: list[tuple[Query, Capture]] = []
         self._history = History()
-        debugger.offer_state(LiveState(context))
+        debugger.state = LiveState(context)
 
     def step_begins(self, step: Step) -> None:
         """Copies the requested tensors out of this step as it runs."""
@@ -57,7 +57,7 @@ class LayerTensors(Listener):
                 else:  # inside compiled code, where no call is seen
                     self.send_replayed([request], backward=True)
 
-    def send_replayed(self, requests: list[TensorRequest], *, backward: bool) -> None:
+    def send_replayed(self, requests: list[Query], *, backward: bool) -> None:
         """Answers by running each model call again, since the step's activations are gone."""
         wanted = [(request, it) for request in requests if (it := self._capture_for(request))]
 
@@ -70,24 +70,24 @@ class LayerTensors(Listener):
         for request, capture in wanted:
             self._answer(request, capture, replay)
 
-    def _capture_for(self, request: TensorRequest) -> Capture | None:
-        layer = self.context.models.layer(request.model, request.module)
-        if layer is None:
-            message = f"The run has no layer {request.module!r} in a model {request.model!r}."
+    def _capture_for(self, request: Query) -> Capture | None:
+        model, module = request.params["model"], request.params["module"]
+        if (layer := self.context.models.layer(model, module)) is None:
+            message = f"The run has no layer {module!r} in a model {model!r}."
             request.answer.set_exception(Refusal("unknown-layer", f"{message} Pick one in Layers."))
             return None
-        return Capture(layer, operands_only=request.operands_only)
+        return Capture(layer, operands_only=request.params.get("operandsOnly") is True)
 
-    def _answer(self, request: TensorRequest, capture: Capture, replay: Call | None = None) -> None:
+    def _answer(self, request: Query, capture: Capture, replay: Call | None = None) -> None:
         try:
             call = self._call_holding(capture)
             note = replay(call) if replay and call else None
-            request.answer.set_result(self._pack(request, capture, note))
+            request.answer.set_result((self._pack(request, capture, note), {}))
         except Exception as error:
             message = f"The layer could not be read ({describe(error)}). Check it in a checkpoint."
             request.answer.set_exception(Refusal("capture-failed", message))
 
-    def _pack(self, request: TensorRequest, capture: Capture, note: str | None) -> bytes:
+    def _pack(self, request: Query, capture: Capture, note: str | None) -> bytes:
         context, call = self.context, self._call_holding(capture)
         has_gradient = any(weight.grad is not None for weight in capture.layer.parameters())
         if call is None and has_gradient and not capture.calls:
@@ -95,8 +95,8 @@ class LayerTensors(Listener):
         if call and capture.failing_arguments:
             wide = context.replayer.in_float32(call, capture.layer, capture.failing_arguments)
             capture.add_float32_output(wide)
-        history = self._history.before(context.step.number, request.model, request.module)
-        facts = {"module": request.module, "history": history}
+        model, path = request.params["model"], request.params["module"]
+        facts = {"module": path, "history": self._history.before(context.step.number, model, path)}
         return capture.to_bytes(context.step.number, context.optimizers, note, facts)
 
     def _call_holding(self, capture: Capture) -> ModelCall | None:

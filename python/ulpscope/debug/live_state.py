@@ -2,16 +2,15 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from ..core import frameworks
-from ..core.frameworks import Framework
+from ..core.frameworks import Framework, ask
 from ..core.log import Json
+from ..link.debugger import Query
 from ..link.refusal import Refusal
 from ..observe.measure import dtype_name
 from ..observe.models import join, layers_of
@@ -26,14 +25,16 @@ class LiveState:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.step: Callable[[], int] = lambda: context.optimizers.steps_done - 1
         self._by_name: dict[str, Tensor] | None = None
 
-    def listing(self) -> bytes:
-        entries = [_describe(name, tensor, offload) for name, tensor, offload in self._walk()]
-        return json.dumps({"tensors": entries}).encode()
+    def answer(self, query: Query) -> tuple[bytes, Json]:
+        """Returns the list of tensors or a range of one, and the step that they are from."""
+        params, facts = query.params, {"step": self._context.optimizers.steps_done - 1}
+        if query.method == "stateBytes":
+            return self._read(params["tensor"], params["offset"], params["length"]), facts
+        return json.dumps({"tensors": [_describe(*it) for it in self._walk()]}).encode(), facts
 
-    def read(self, name: str, offset: int, length: int) -> bytes:
+    def _read(self, name: str, offset: int, length: int) -> bytes:
         if self._by_name is None:
             self._by_name = {name: tensor for name, tensor, _ in self._walk()}
         if name not in self._by_name:
@@ -57,7 +58,8 @@ class LiveState:
                     is_saved = key not in layer._non_persistent_buffers_set
                     if is_saved and tensor is not None and not is_lazy(tensor):
                         name = join(model_name if len(models) > 1 else "", join(path, key))
-                        yield name, tensor, _offloaded(layer, key) if tensor.is_meta else {}
+                        offload = ask(Framework.offloaded, layer, key) if tensor.is_meta else None
+                        yield name, tensor, offload or {}
 
         in_use = [it for it in reversed(self._context.optimizers.built()) if it.state]
         for number, optimizer in enumerate(in_use):
@@ -90,10 +92,6 @@ def _describe(name: str, tensor: Tensor, offload: Json) -> Json:
     elif local.numel() and not local.untyped_storage().nbytes():
         entry["absent"] = "its memory is freed between uses"
     return {**entry, "storage": str(id(tensor)), **offload}
-
-
-def _offloaded(layer: Module, key: str) -> Json:
-    return frameworks.ask(Framework.offloaded, layer, key) or {}
 
 
 def _flat_parts(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:

@@ -69,19 +69,16 @@ def reproduction(
     if len(recorder.lines) > _MAX_LINES or size > _MAX_BYTES:
         raise Refusal("too-large", f"{name} is too large to export. Choose a layer inside it.")
     results = ", ".join(f"{label!r}: {variable}" for label, variable in recorder.results.items())
+    kind = root.device.type
     script = _SCRIPT.format(
         caveat="" if with_batch else _NO_BATCH,
-        device=_device_or_cpu(root.device.type),
+        device='"cpu"' if kind == "cpu" else f'"{kind}" if torch.{kind}.is_available() else "cpu"',
         heading=f"{name} on step {step.update.step.number}",
         lines="\n".join(recorder.lines),
         results=f"{{{results}}}",
     )
     metadata = {"step": str(step.update.step.number), "layer": name, "script": script}
     return name, safetensors_bytes(recorder.saved, metadata)
-
-
-def _device_or_cpu(kind: str) -> str:
-    return '"cpu"' if kind == "cpu" else f'"{kind}" if torch.{kind}.is_available() else "cpu"'
 
 
 class _Recorder(OneCall, TorchDispatchMode):
@@ -136,7 +133,7 @@ class _Recorder(OneCall, TorchDispatchMode):
         ]
         was_finite = all(Reading(tensor).is_finite for tensor in floats_in((args, kwargs)))
         result = func(*args, **kwargs)
-        if any(True for _ in tensors_in(result)):
+        if tensors_in(result):
             self._write(f"{func}({', '.join(written)})", result, node, was_finite, name)
         return result
 

@@ -66,6 +66,8 @@ def statistic(node: Json, tensor: Tensor) -> Tensor:
             return values.new_full((), math.nan)
         if name in ("underflow", "saturation"):
             return _lost_share(name, values, node["format"], node.get("scaling"))
+        if name in ("sum", "norm"):  # Without a finite value, 0 would look like a measurement.
+            return _OF_FINITE[name](values).where(values.isfinite().any(), math.nan)
         if name not in _OF_FINITE:
             raise malformed()
         return _OF_FINITE[name](values)
@@ -83,18 +85,12 @@ def _count_finite(values: Tensor) -> Tensor:
     return values.isfinite().count_nonzero()
 
 
-def _unless_none_is_finite(total: Tensor, values: Tensor) -> Tensor:
-    """Returns `total`, or NaN if no value is finite, since a 0 would look like a measurement."""
-    return total.where(values.isfinite().any(), math.nan)
-
-
 def _sum(values: Tensor) -> Tensor:
-    return _unless_none_is_finite(_filled(values, 0).sum(dtype=torch.float64), values)
+    return _filled(values, 0).sum(dtype=torch.float64)
 
 
 def _norm(values: Tensor) -> Tensor:
-    norm = torch.linalg.vector_norm(_filled(values, 0), dtype=torch.float64)
-    return _unless_none_is_finite(norm, values)
+    return torch.linalg.vector_norm(_filled(values, 0), dtype=torch.float64)  # type: ignore[no-any-return]
 
 
 def _std(values: Tensor) -> Tensor:

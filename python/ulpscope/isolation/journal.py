@@ -6,14 +6,13 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import CellType, MemberDescriptorType
+from types import MemberDescriptorType
 from typing import Any
 
 from ..core.patching import Call
 from .native import native_base
 
 _ABSENT = object()
-_CELL_CONTENTS = vars(CellType)["cell_contents"]  # a descriptor that works like a slot's
 _MAX_COPIED_BYTES = 4 << 20  # of one array
 
 # Called with an object and its saved state. Returns whether it had anything to undo.
@@ -68,9 +67,6 @@ class Journal:
 
     def _save_member(self, target: object, key: object, accessors: _Accessors) -> None:
         self.save(target, (key,), lambda it: (accessors, key, accessors[0](it, key)), _put_member)
-
-    def save_cell(self, cell: CellType) -> None:
-        self.save_slot(cell, _CELL_CONTENTS)
 
     def save_array(self, array: Any) -> None:
         """Saves an array. A large one is made read-only instead, so a write ends the replay."""

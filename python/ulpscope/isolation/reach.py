@@ -249,7 +249,7 @@ class Reach:
         if not functions:  # `gc.freeze` hides them
             self._refuse(f"sets a variable of the function around {code.co_name}")
         for cell in itertools.chain.from_iterable(it.__closure__ or () for it in functions):
-            self._journal.save_cell(cell)
+            self._journal.save_slot(cell, vars(type(cell))["cell_contents"])  # It works as a slot.
 
 
 def _imported(access: Access, names: dict[str, Any]) -> Iterator[str]:

@@ -5,10 +5,10 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol
 
 from ..core.log import Json
 from ..core.redact import redact
@@ -17,7 +17,6 @@ from .coordinator import StopCoordinator
 from .events import EventLog
 from .profiles import ProfileRequests
 from .refusal import Refusal
-from .trials import TrialRequest, TrialRunner
 
 # An editor reads state one byte range at a time. A running trainer waits for the next request, up
 # to a total for each step, so that all of a small model is read at the same step.
@@ -27,44 +26,35 @@ _MAX_DISCONNECTED = 8  # editors whose hit counts are kept, in case they reconne
 
 
 @dataclass
-class TensorRequest:
-    model: str
-    module: str
-    operands_only: bool
-    answer: Future[bytes] = field(default_factory=Future)
-
-
-class State(Protocol):
-    step: Callable[[], int]
-
-    def listing(self) -> bytes: ...
-    def read(self, name: str, offset: int, length: int) -> bytes: ...
-    def release(self) -> None: ...
-
-
-@dataclass
-class _StateRequest:
-    read: Callable[[State], bytes]
-    answer: Future[tuple[bytes, int]] = field(default_factory=Future)
-
-
-@dataclass
 class Query:
-    """A request to inspect or change the step at which the trainer is stopped."""
+    """An editor's request, which the socket's thread passes to the training thread."""
 
     method: str
     params: Json
-    editor: Editor | None
-    answer: Future[Json | bytes] = field(default_factory=Future)
+    editor: Editor | None = None
+    answer: Future[Any] = field(default_factory=Future)
+    progress: float = 0.0  # of long work, from 0 to 1
+    is_cancelled: bool = False  # Its editor has gone, so work on it may end.
 
 
-R = TypeVar("R", TensorRequest, _StateRequest, Query, TrialRequest)
+class State(Protocol):
+    def answer(self, query: Query) -> tuple[bytes, Json]: ...
+    def release(self) -> None: ...
+
+
+class TrialRunner(Protocol):
+    """Answers the requests to try float8 on a step."""
+
+    def wake(self) -> None:
+        """A request has come. It is called on the socket's thread."""
+
+    def answer(self, requests: list[Query]) -> None: ...
 
 
 class StopHandler(Protocol):
     """Answers the editors' requests on the training thread during a stop."""
 
-    def send_tensors(self, requests: list[TensorRequest]) -> None: ...
+    def send_tensors(self, requests: list[Query]) -> None: ...
     def answer(self, query: Query) -> None: ...
 
 
@@ -75,12 +65,12 @@ class Debugger:
         self._changed = threading.Condition()
         self._editors: dict[object, Editor] = {}  # by connection
         self._disconnected: deque[Editor] = deque(maxlen=_MAX_DISCONNECTED)
-        self._requests: list[TensorRequest] = []
+        self._requests: list[Query] = []
         self._queries: list[Query] = []
-        self._trials: list[TrialRequest] = []
+        self._trials: list[Query] = []
         self.trial_runner: TrialRunner | None = None
-        self._state: State | None = None
-        self._state_requests: list[_StateRequest] = []
+        self.state: State | None = None
+        self._state_requests: list[Query] = []
         self._stop_reason: str | None = None
         self._resume_reason: str | None = None
         # Monotonic deadlines: for the stop, for a first editor to attach, and for one to reconnect.
@@ -100,7 +90,7 @@ class Debugger:
             self._editor(connection, session).set(specs)
             self._gather_breakpoints()
             if self._is_inspectable:
-                self._queries.append(Query("bind", {}, None))
+                self._queries.append(Query("bind", {}))
             self._changed.notify()
 
     def statuses(self, connection: object) -> list[Json]:
@@ -154,27 +144,24 @@ class Debugger:
             self._changed.notify()
         return query.answer
 
-    def request_tensors(self, model: str, module: str, operands_only: bool) -> Future[bytes]:
-        return self._enqueue(self._requests, TensorRequest(model, module, operands_only)).answer
+    def request(self, query: Query) -> Future[Any]:
+        """Asks for a layer's tensors or for the trainer's state, which need no stop."""
+        self._enqueue(self._requests if query.method == "tensors" else self._state_requests, query)
+        return query.answer
 
-    def request_state(self, read: Callable[[State], bytes]) -> Future[tuple[bytes, int]]:
-        """Runs `read` on the training thread. The future gets its result and the step number."""
-        return self._enqueue(self._state_requests, _StateRequest(read)).answer
-
-    def request_trials(self, request: TrialRequest) -> None:
+    def request_trials(self, request: Query) -> None:
         if self.trial_runner is None:
             raise _not_training()
         self._enqueue(self._trials, request)
         self.trial_runner.wake()
 
-    def _enqueue(self, queue: list[R], request: R) -> R:
+    def _enqueue(self, queue: list[Query], request: Query) -> None:
         self.coordinator.check_can_answer()
         with self._changed:
             if self._closed or self._stop_reason == "entry":
                 raise _not_training()
             queue.append(request)
             self._changed.notify()
-        return request
 
     @property
     def _is_inspectable(self) -> bool:
@@ -216,25 +203,22 @@ class Debugger:
             for editor in self._editors.values():
                 editor.stopped_for.clear()
 
-    def take_requests(self) -> list[TensorRequest]:
+    def take_requests(self) -> list[Query]:
         return list(self._dequeue(self._requests)) if self._requests else []
 
     @property
     def has_trials(self) -> bool:
         return bool(self._trials)
 
-    def take_trials(self) -> list[TrialRequest]:
+    def take_trials(self) -> list[Query]:
         return list(self._dequeue(self._trials))
 
-    def _dequeue(self, queue: list[R]) -> Iterator[R]:
+    def _dequeue(self, queue: list[Query]) -> Iterator[Query]:
         """Empties the queue, and yields each request that has not been cancelled meanwhile."""
         with self._changed:
             taken = queue.copy()
             queue.clear()
         return (request for request in taken if request.answer.set_running_or_notify_cancel())
-
-    def offer_state(self, state: State) -> None:
-        self._state = state
 
     def serve_state(self) -> None:
         """Answers requests for state until they stop coming, or this step's time is spent."""
@@ -252,9 +236,9 @@ class Debugger:
     def _answer_state(self) -> None:
         for request in self._dequeue(self._state_requests):
             try:
-                if self._state is None or self._closed or self._stop_reason == "entry":
+                if self.state is None or self._closed or self._stop_reason == "entry":
                     raise _not_training()
-                request.answer.set_result((request.read(self._state), self._state.step()))
+                request.answer.set_result(self.state.answer(request))
             except Refusal as refusal:
                 request.answer.set_exception(refusal)
             except Exception as error:
@@ -263,8 +247,8 @@ class Debugger:
                 request.answer.set_exception(Refusal("capture-failed", message))
 
     def _release_state(self) -> None:
-        if self._state:
-            self._state.release()
+        if self.state:
+            self.state.release()
 
     def wait_at_stop(
         self,
@@ -315,21 +299,18 @@ class Debugger:
 
     def _serve(self, handler: StopHandler | None) -> None:
         self._answer_state()
-        requests = self.take_requests()
         if handler:
-            handler.send_tensors(requests)
+            handler.send_tensors(self.take_requests())
+            if self.trial_runner:
+                self.trial_runner.answer(self.take_trials())
         else:
-            for request in requests:
-                request.answer.set_exception(_not_training())
-        if handler and self.trial_runner:
-            self.trial_runner.answer(self.take_trials())
-        else:
-            self._refuse_trials()
+            self._refuse_waiting()
         self._serve_queries(handler)
 
-    def _refuse_trials(self) -> None:
-        for request in self.take_trials():
-            request.answer.set_exception(_not_training())
+    def _refuse_waiting(self) -> None:
+        """Refuses the requests that need a step, since there is none."""
+        for answer in [it.answer for it in (*self.take_trials(), *self.take_requests())]:
+            answer.set_exception(_not_training())
 
     def _serve_queries(self, handler: StopHandler | None) -> None:
         for query in self._dequeue(self._queries):
@@ -358,10 +339,8 @@ class Debugger:
 
     def close(self) -> None:
         self._closed = True
-        self._refuse_trials()
+        self._refuse_waiting()
         self._answer_state()
-        for request in self.take_requests():
-            request.answer.set_exception(_not_training())
 
 
 def _not_training() -> Refusal:

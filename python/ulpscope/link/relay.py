@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..core.log import Json
-from .events import encode
 from .folder import ENDPOINT_SUFFIX, RECORD_SUFFIX
-from .rpc import PROTOCOL_VERSION
+from .refusal import Refusal
+from .rpc import PROTOCOL_VERSION, notice, refusal_of, reply
 
 if TYPE_CHECKING or not importlib.util.find_spec("ulpscope._vendor"):
     from websockets.asyncio.client import connect
@@ -52,7 +52,7 @@ async def relay(editor: ServerConnection, folder: Path, own: str) -> bool:
     with contextlib.suppress(WebSocketException, OSError):
         if process == "ranks":
             request = _parse(await editor.recv())
-            await _reply(editor, request, ranks=_others(folder, own))
+            await editor.send(reply(request.get("id"), ranks=_others(folder, own)))
         elif not await _proxy(editor, folder, process):
             await _serve_record(editor, folder, process)
     return True
@@ -105,28 +105,24 @@ async def _serve_record(editor: ServerConnection, folder: Path, process: str) ->
     async def answer() -> None:
         async for message in editor:
             request = _parse(message)
-            method, params = request.get("method"), request.get("params")
+            number, method, params = map(request.get, ("id", "method", "params"))
             if method == "hello":
-                await _reply(editor, request, protocol=PROTOCOL_VERSION, process=process)
+                await editor.send(reply(number, protocol=PROTOCOL_VERSION, process=process))
             elif method == "subscribe" and not subscribed.done():
-                await _reply(editor, request, next=_next_seq(path))
+                await editor.send(reply(number, next=_next_seq(path)))
                 start = params.get("from") if isinstance(params, dict) else 0
                 subscribed.set_result(start if isinstance(start, int) else 0)
             elif method in ("setBreakpoints", "ready", "pause", "continue"):
-                await _reply(editor, request)  # it joins the stops of the attached ranks
+                await editor.send(reply(number))  # it joins the stops of the attached ranks
             else:
-                error = {"code": -32000, "message": _ELSEWHERE, "data": {"code": "other-host"}}
-                await editor.send(
-                    json.dumps({"jsonrpc": "2.0", "id": request.get("id"), "error": error})
-                )
+                await editor.send(refusal_of(number, Refusal("other-host", _ELSEWHERE)))
 
     async def stream() -> None:
         start = await subscribed
         for events in _follow(path):
             if wanted := [event for event in events if event["seq"] >= start]:
                 start = wanted[-1]["seq"] + 1
-                notice = {"jsonrpc": "2.0", "method": "events", "params": {"events": wanted}}
-                await editor.send(json.dumps(notice))
+                await editor.send(notice("events", events=wanted))
             if events and events[-1].get("type") == "end":
                 await asyncio.sleep(4 * _POLL_SECONDS)  # for the requests that follow subscribing
                 return
@@ -166,10 +162,6 @@ def _parse(text: str | bytes) -> Json:
         if isinstance(parsed := json.loads(text), dict):
             return parsed
     return {}
-
-
-async def _reply(editor: ServerConnection, request: Json, **result: Any) -> None:
-    await editor.send(encode({"jsonrpc": "2.0", "id": request.get("id"), "result": result}))
 
 
 async def _until_either_ends(*work: Any) -> None:

@@ -10,10 +10,9 @@ from typing import Any
 from ..core.log import Json
 from ..core.redact import redact, redact_fields
 from .breakpoints import specs_in
-from .debugger import Debugger
+from .debugger import Debugger, Query
 from .events import EventLog, encode
 from .refusal import Refusal
-from .trials import TrialRequest
 
 PROTOCOL_VERSION = 1
 
@@ -93,7 +92,7 @@ class Connection:
             request_id = request["id"]
             await self._answer(request_id, request["method"], request.get("params") or {})
         except Refusal as refusal:
-            await self._refuse(request_id, refusal)
+            await self._send(refusal_of(request_id, refusal))
 
     async def drain(self) -> None:
         """Returns once this editor has been sent every event so far."""
@@ -111,14 +110,14 @@ class Connection:
         if method == "hello":
             _check_version(params["protocol"])
             self._has_hello = True
-            await self._reply(request_id, protocol=PROTOCOL_VERSION, process=self._process)
+            await self._send(reply(request_id, protocol=PROTOCOL_VERSION, process=self._process))
         elif not self._has_hello:
             raise Refusal("hello-first", "Send hello, with the protocol version, first.")
         elif method == "subscribe":
             if self._cursor is not None:
                 raise Refusal("already-subscribed", "This connection has subscribed already.")
             self._cursor = max(params["from"], 0)
-            await self._reply(request_id, next=self._log.next)
+            await self._send(reply(request_id, next=self._log.next))
             self._start(self._stream_events())
         elif method in ("tensors", "state", "stateBytes", *_QUERIES, *_TRIALS):
             if len(self._tasks) >= _MAX_TASKS:
@@ -126,7 +125,7 @@ class Connection:
             self._start(self._send_data(request_id, method, params))
         else:
             self._control(method, params)
-            await self._reply(request_id)
+            await self._send(reply(request_id))
 
     def _control(self, method: str, params: Json) -> None:
         if method == "setBreakpoints":
@@ -158,8 +157,7 @@ class Connection:
         statuses: list[Json] = []
         while self._cursor is not None:
             if statuses != (statuses := self._debugger.statuses(self)):
-                params = {"breakpoints": statuses}
-                await self._send(encode({"jsonrpc": "2.0", "method": "bound", "params": params}))
+                await self._send(notice("bound", breakpoints=statuses))
             lines, stop = self._log.since(self._cursor)
             batch: list[str] = []
             size = 0
@@ -178,48 +176,36 @@ class Connection:
         try:
             data, more = await self._ask_trainer(method, params)
         except Refusal as refusal:
-            await self._refuse(request_id, refusal)
+            await self._send(refusal_of(request_id, refusal))
             return
         if data is None:
-            await self._reply(request_id, **more)
+            await self._send(reply(request_id, **more))
             return
         for start in range(0, len(data), _FRAME_BYTES):
             await self._send(struct.pack("<I", request_id) + data[start : start + _FRAME_BYTES])
-        await self._reply(request_id, bytes=len(data), **more)
+        await self._send(reply(request_id, bytes=len(data), **more))
 
     async def _ask_trainer(self, method: str, params: Json) -> tuple[bytes | None, Json]:
-        debugger = self._debugger
         if method in _QUERIES:
-            found = await asyncio.wrap_future(debugger.ask(self, method, params))
+            found = await asyncio.wrap_future(self._debugger.ask(self, method, params))
             return (found, {}) if isinstance(found, bytes) else (None, found)
         if method in _TRIALS:
-            return None, await self._try(TrialRequest(method, params))
-        if method == "tensors":
-            operands_only = params.get("operandsOnly") is True
-            layer = debugger.request_tensors(params["model"], params["module"], operands_only)
-            return await asyncio.wrap_future(layer), {}
-        if method == "state":
-            answer = debugger.request_state(lambda state: state.listing())
-        else:
-            name, offset, length = params["tensor"], params["offset"], params["length"]
-            if offset < 0 or not 0 <= length <= _MAX_RANGE_BYTES:
-                raise Refusal("invalid-params", f"A range is 0 to {_MAX_RANGE_BYTES} bytes long.")
-            answer = debugger.request_state(lambda state: state.read(name, offset, length))
-        data, step = await asyncio.wrap_future(answer)
-        return data, {"step": step}
+            return None, await self._try(Query(method, params))
+        is_range = method == "stateBytes"
+        if is_range and (params["offset"] < 0 or not 0 <= params["length"] <= _MAX_RANGE_BYTES):
+            raise Refusal("invalid-params", f"A range is 0 to {_MAX_RANGE_BYTES} bytes long.")
+        data, facts = await asyncio.wrap_future(self._debugger.request(Query(method, params)))
+        return data, facts
 
-    async def _try(self, request: TrialRequest) -> Json:
+    async def _try(self, request: Query) -> Json:
         """Waits for the answer, and reports the trainer's progress meanwhile."""
         self._debugger.request_trials(request)
         answer, reported = asyncio.wrap_future(request.answer), 0.0
         try:
             while not (await asyncio.wait([answer], timeout=_PROGRESS_SECONDS))[0]:
                 if reported != (reported := request.progress):
-                    params = {"done": reported}
-                    await self._send(
-                        encode({"jsonrpc": "2.0", "method": "progress", "params": params})
-                    )
-            return answer.result()
+                    await self._send(notice("progress", done=reported))
+            return dict(answer.result())
         finally:
             request.is_cancelled = True
             answer.cancel()
@@ -238,15 +224,19 @@ class Connection:
         events = ",".join(lines)
         await self._send(f'{{"jsonrpc":"2.0","method":"events","params":{{"events":[{events}]}}}}')
 
-    async def _reply(self, request_id: int, **result: Any) -> None:
-        await self._send(
-            encode({"jsonrpc": "2.0", "id": request_id, "result": redact_fields(result)})
-        )
 
-    async def _refuse(self, request_id: int | None, refusal: Refusal) -> None:
-        code = _RPC_CODES.get(refusal.code, _OTHER_RPC_CODE)
-        error = {"code": code, "message": redact(str(refusal)), "data": {"code": refusal.code}}
-        await self._send(json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error}))
+def notice(method: str, **params: Any) -> str:
+    return encode({"jsonrpc": "2.0", "method": method, "params": params})
+
+
+def reply(request_id: object, **result: Any) -> str:
+    return encode({"jsonrpc": "2.0", "id": request_id, "result": redact_fields(result)})
+
+
+def refusal_of(request_id: object, refusal: Refusal) -> str:
+    code = _RPC_CODES.get(refusal.code, _OTHER_RPC_CODE)
+    error = {"code": code, "message": redact(str(refusal)), "data": {"code": refusal.code}}
+    return json.dumps({"jsonrpc": "2.0", "id": request_id, "error": error})
 
 
 def _parse(message: str | bytes) -> Json:

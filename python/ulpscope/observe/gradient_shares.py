@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from .measure import pieces_of, to_host, unseen, values_of
 from .models import Models
@@ -17,9 +18,8 @@ _BLOCK = re.compile(r"(.*?(?:^|\.)\d+)\.")
 
 def norm_of(values: Tensor) -> Tensor:
     """Returns the L2 norm in float32, on the tensor's device, with no large temporary."""
-    norms: list[Tensor] = [
-        torch.linalg.vector_norm(it, dtype=_wide(it)).float() for it in pieces_of(values)
-    ]
+    wide = torch.promote_types(values.dtype, torch.float32)
+    norms: list[Tensor] = [vector_norm(it, dtype=wide).float() for it in pieces_of(values)]
     return norms[0] if len(norms) == 1 else torch.stack(norms).square().sum().sqrt()
 
 
@@ -48,7 +48,3 @@ def gradient_shares(models: Models, parameters: Iterable[Tensor]) -> dict[str, f
 def layer_of(parameter: str) -> str:
     block = _BLOCK.match(parameter)
     return block[1] if block else parameter.rpartition(".")[0] or parameter
-
-
-def _wide(values: Tensor) -> torch.dtype:
-    return torch.promote_types(values.dtype, torch.float32)

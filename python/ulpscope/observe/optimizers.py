@@ -127,7 +127,7 @@ class Optimizers:
         owner = self._owner_of(parameter)
         if owner is None or SCALER.missing:
             return math.nan
-        return 1.0 if found_inf_flags(self._scaler, owner) is not None else self.loss_scale
+        return 1.0 if is_unscaled(self._scaler, owner) else self.loss_scale
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         owner = self._owner_of(parameter)
@@ -164,12 +164,10 @@ def scale_of(scaler: Any) -> Tensor:
     return torch.tensor(scaler.get_scale(), device="cpu") if scale is None else scale
 
 
-def found_inf_flags(scaler: Any, optimizer: Optimizer) -> list[Tensor] | None:
-    """What `unscale_` found on each device, or None if it has not run on this step."""
+def is_unscaled(scaler: Any, optimizer: Optimizer) -> bool:
+    """Returns whether `unscale_` has run for the optimizer on this step."""
     state = None if SCALER.missing else scaler._per_optimizer_states.get(id(optimizer))
-    if state is None or state["stage"].name == "READY":
-        return None
-    return list(state["found_inf_per_device"].values())
+    return state is not None and state["stage"].name != "READY"
 
 
 def checked_flags(scaler: Any, optimizer: Optimizer) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from ..core.torch_internals import SCALER, foreach_norm
 from .clips import Clip, left_out, separate
 from .measure import all_finite, are_alike, pieces_of, unseen, values_of
-from .optimizers import checked_flags, found_inf_flags, gradients_of, parameters_of, scale_of
+from .optimizers import checked_flags, gradients_of, is_unscaled, parameters_of, scale_of
 
 _JOINED_VALUES = 1 << 15
 
@@ -129,7 +129,7 @@ def take_vitals(
                 total, clips[0].clipped(norm), norm, None, gradients_finite=True, skipped=False
             ), extra
     gradients = gradients_of(weights)
-    flags = found_inf_flags(scaler, optimizer) if scaler else None
+    was_unscaled = scaler and is_unscaled(scaler, optimizer)
     clip_norms = [clip.norm for clip in clips]
     groups = (losses, norms(gradients), clip_norms, [scale_of(scaler)] if scaler else [])
     checked = checked_flags(scaler, optimizer) if scaler else []
@@ -147,14 +147,14 @@ def take_vitals(
     unclipped = [
         it * inverse if clip.is_scaled else it for it, clip in zip(clipped, clips, strict=True)
     ]
-    unclipped += [it * (inverse if flags is None else 1) for it in left]
+    unclipped += [it * (1 if was_unscaled else inverse) for it in left]
     vitals = Vitals(
         loss=sum(loss) if loss else None,
-        grad_norm=norm * (inverse if flags is None else 1) if sizes and not is_unknown else None,
+        grad_norm=norm * (1 if was_unscaled else inverse) if sizes and not is_unknown else None,
         unclipped_grad_norm=_combined(unclipped) if clips and not is_unknown else None,
         loss_scale=scale,
         gradients_finite=finite,
-        skipped=scaler is not None and (any(found) if flags is not None else not finite),
+        skipped=scaler is not None and (any(found) if was_unscaled else not finite),
     )
     return vitals, extra
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .nested import floats_in
-from .operations import OperationWatch, autocast_dtype
+from .operations import OperationWatch, autocast_dtype, is_in_place
 
 _FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
 _NARROWER = {
@@ -23,7 +23,6 @@ NOT_ARITHMETIC = {
     *("t", "transpose", "permute", "squeeze", "unsqueeze"),
     *("detach", "register_hook", "retain_grad"),
 }
-_IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 _WRITE_STATISTICS = {"batch_norm", "instance_norm"}
 
 
@@ -50,8 +49,7 @@ class Widening(OperationWatch):
             return func(*args, **kwargs)
         if name in _CASTS:
             return args[0].to(self.widen(_CASTS[name]))
-        is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and name[-2:] != "__")
-        wide = [*args[:1], *self.widen(args[1:])] if is_in_place else self.widen(args)
+        wide = [*args[:1], *self.widen(args[1:])] if is_in_place(name, {}) else self.widen(args)
         named = {key: it if key == "out" else self.widen(it) for key, it in kwargs.items()}
         with self._overriding_autocast(floats_in((args, kwargs))):
             result = func(*wide, **named)

@@ -10,9 +10,8 @@ from torch.nn import Module
 from ..core import clock
 from ..core.gaps import describe
 from ..core.log import Json
-from ..link.debugger import Debugger
+from ..link.debugger import Debugger, Query
 from ..link.refusal import Refusal
-from ..link.trials import TrialRequest
 from ..observe.models import layers_of
 from ..replay.model_call import ModelCall
 from ..step.context import Context
@@ -37,7 +36,7 @@ class Sensitivity(Listener):
     def __init__(self, context: Context, debugger: Debugger) -> None:
         super().__init__(context)
         self._debugger = debugger
-        self._taken: list[TrialRequest] = []
+        self._taken: list[Query] = []
         self._skipped = 0
         debugger.trial_runner = self
 
@@ -70,7 +69,7 @@ class Sensitivity(Listener):
             refusal = Refusal("not-training", "The run ended before its next step. Run it again.")
             self._taken.pop().answer.set_exception(refusal)
 
-    def answer(self, requests: list[TrialRequest]) -> None:
+    def answer(self, requests: list[Query]) -> None:
         for request in requests:
             try:
                 request.answer.set_result(self._measure(request))
@@ -80,7 +79,7 @@ class Sensitivity(Listener):
                 message = f"The effect of fp8 could not be measured ({describe(error)})."
                 request.answer.set_exception(Refusal("query-failed", message))
 
-    def _measure(self, request: TrialRequest) -> Json:
+    def _measure(self, request: Query) -> Json:
         params, layers = request.params, self._layers()
         if params["recipe"] not in RECIPES:
             raise Refusal("invalid-params", f"recipe must be one of {', '.join(RECIPES)}.")
@@ -111,7 +110,7 @@ class Sensitivity(Listener):
 
 
 def _each_alone(
-    trials: Trials, layers: list[tuple[Json, Module]], request: TrialRequest, result: Json
+    trials: Trials, layers: list[tuple[Json, Module]], request: Query, result: Json
 ) -> Iterator[None]:
     """Fills in the result, and yields wherever it may be sent as it is."""
     first, only = request.params["from"], request.params.get("only")
@@ -133,7 +132,7 @@ def _each_alone(
 
 
 def _choose(
-    trials: Trials, layers: list[tuple[Json, Module]], request: TrialRequest, result: Json
+    trials: Trials, layers: list[tuple[Json, Module]], request: Query, result: Json
 ) -> Iterator[None]:
     params = request.params
     order = [layers[index][1] for index in params["order"]]
