@@ -198,3 +198,19 @@ def test_a_malformed_tree_is_refused_and_the_run_goes_on(start):
     editor.ask("leave")
     editor.next_event("step", step=3)
     assert run.events("gap") == []
+
+
+def test_the_trainers_state_is_listed_and_read_by_range(start):
+    editor = Editor.attach(start(ENDLESS.replace("ROWS", "6")))
+    editor.next_event("step")
+    editor.call("pause")
+    editor.next_event("stopped")
+    editor.downloaded = bytearray()
+    assert editor.ask("state")["step"] >= 0
+    listed = json.loads(editor.downloaded)["tensors"]
+    assert {"name": "2.bias", "dtype": "float32"}.items() <= listed[3].items()
+    bias = editor.tensors("Sequential", "2")[0]["bias"]
+    editor.downloaded = bytearray()
+    editor.ask("stateBytes", tensor="2.bias", offset=0, length=4)
+    assert editor.downloaded == bias[0].numpy().tobytes()
+    assert editor.refusal("stateBytes", tensor="2.bias", offset=-4, length=4)
