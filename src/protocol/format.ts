@@ -24,6 +24,11 @@ export function formatNumber(value: number): string {
   return String(size >= 1000 ? Math.round(value) : Number(value.toPrecision(4)));
 }
 
+/** Without the zeros that pad an exponent's digits: 5e-4. */
+export function formatBriefly(value: number): string {
+  return formatNumber(value).replace(/\.?0+e/, "e");
+}
+
 /** A fraction as a percentage that reads 0% or 100% only when it is exactly that. */
 export function formatShare(fraction: number): string {
   if (fraction > 0 && fraction < 1e-4) return "<0.01%";

@@ -1,5 +1,5 @@
 // What a recipe does to a model's loss and gradients, and how that is put in words.
-import { formatNumber, formatShare } from "../protocol/format";
+import { formatBriefly, formatNumber, formatShare } from "../protocol/format";
 import type { Effect, Fp8Recipe } from "../protocol/fp8-wire";
 
 export interface Fp8Question {
@@ -24,7 +24,7 @@ export function formatGradientError(error: number): string {
 }
 
 export function formatLossChange(change: number): string {
-  return `${change > 0 ? "+" : ""}${formatNumber(Number(change.toPrecision(2)))}`;
+  return `${change > 0 ? "+" : ""}${formatBriefly(Number(change.toPrecision(2)))}`;
 }
 
 /** "the gradients change by 12% and the loss by +0.04" */

@@ -1,6 +1,6 @@
 // One uPlot chart, in the editor's colours.
 import uPlot from "uplot";
-import { formatNumber } from "../../src/protocol/format";
+import { formatBriefly } from "../../src/protocol/format";
 import type { Chart, Mark } from "../../src/run/dashboard";
 import type { Line } from "../../src/run/series";
 import { drawMarks, GLYPH_STRIP, themeColor } from "./marks";
@@ -79,7 +79,7 @@ export function plotOptions(chart: Chart, showSteps: boolean, hooks: PlotHooks):
         size: 42,
         space: (_plot, _axis, _min, _max, height) => Math.max(14, Math.min(40, height / 4)),
         ...(isScale && { splits: spacedPowersOfTwo, filter: (_plot, splits) => splits }),
-        values: (_plot, splits) => splits.map(isScale ? powerOfTwo : formatNumber),
+        values: (_plot, splits) => splits.map(isScale ? powerOfTwo : formatBriefly),
       },
     ],
     series: [

@@ -1,4 +1,5 @@
 // Check All Layers on a running trainer.
+import { setMaxListeners } from "node:events";
 import { Failure } from "../../failure";
 import { elementCount } from "../../numeric/tensor";
 import { type LayerRow, rowOfLayer } from "../../quantize/model/rows";
@@ -41,6 +42,7 @@ export async function checkLiveLayers(
   const { dist } = options;
   const stop = new AbortController();
   const signal = options.signal ? AbortSignal.any([options.signal, stop.signal]) : stop.signal;
+  setMaxListeners(2 * MOST_IN_BATCH, signal); // Each layer of a batch waits on it.
   let done = 0;
   try {
     for (const batch of batchesOf(layers)) {

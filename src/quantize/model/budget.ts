@@ -2,7 +2,7 @@
 import { counted, formatNumber } from "../../protocol/format";
 import type { Effect, LayerEffect } from "../../protocol/fp8-wire";
 import { describeEffect, type Fp8Question, formatGradientError } from "../effect";
-import { labelOfPlan } from "../layer/plans";
+import { describeRecordedRecipe, labelOfPlan } from "../layer/plans";
 import type { LayerRow } from "./rows";
 
 export type MeasuredEffect = Effect & { step: number; loss: number };
@@ -50,7 +50,8 @@ export function withinBudget(
     effect.gradientError <= budget
       ? `Beside the layers that cost less, it does not fit ${limit}.`
       : `It alone is over ${limit}.`;
-  return { ...row, effect, decision: "keep", recipe: undefined, reason };
+  const already = row.runs ? `It already runs ${describeRecordedRecipe(row.runs)}. ` : "";
+  return { ...row, effect, decision: "keep", recipe: undefined, reason: already + reason };
 }
 
 export function describeEffects({ all, chosen, failure, ...rest }: ModelEffects): string[] {
@@ -61,11 +62,12 @@ export function describeEffects({ all, chosen, failure, ...rest }: ModelEffects)
   const isAll = chosen?.layers === all?.layers;
   return [
     chosen
-      ? `With ${isAll ? "all of them" : `the ${counted(chosen.layers, "converted layer")}`} in ${label}, ${describeEffect(chosen)} (${when(chosen)}). The budget for the gradients is ${budget}.`
+      ? `With the ${counted(chosen.layers, "converted layer")} in ${label}, ${describeEffect(chosen)} (${when(chosen)}).`
       : `No layer goes to ${label} within a budget of ${budget} for the gradients.`,
     chosen &&
       !isAll &&
-      `That is ${formatGradientError(chosen.multiplicationShare)} of the layers' multiplications.`,
+      `The conversion covers ${formatGradientError(chosen.multiplicationShare)} of the multiplications.`,
+    chosen && `The budget for the gradients is ${budget}.`,
     all && !isAll && `With all ${all.layers} in fp8, ${describeEffect(all)} (${when(all)}).`,
     rest.exceededPeak && "The replays needed more memory than training itself has used.",
   ].filter((sentence) => typeof sentence === "string");

@@ -27,6 +27,8 @@ export interface LayerRow {
   reason?: string;
   /** For a live layer that can be converted, its recipe. */
   recipe?: string;
+  /** The low-precision recipe that a live layer already runs. */
+  runs?: string;
   /** What converting only this layer does to a live model. */
   effect?: Effect;
   /** Best first. */
@@ -118,6 +120,7 @@ export function rowOfLayer(layer: LayerRanking, only?: string): LayerRow {
     name: layer.module || layer.class,
     module: layer.module,
     isLinear: layer.isLinear,
+    runs: layer.recipe,
     shape: first ? [...experts, first.outputs, first.inputs] : [],
     decision: recipe ? "convert" : severity === "error" ? "keep" : "unknown",
     reason: reasons[severity],

@@ -128,7 +128,7 @@ function describeSize({ divergence, tolerance, largest, firstDifference }: Compa
     return `The losses differ by at most ${percent(largest.loss)} and the gradient norms by ${percent(largest.gradNorm)}, which ${limits}.`;
   }
   return divergence.step === firstDifference?.step
-    ? `From the start, the difference is more than ${limits}.`
+    ? `On that step, the difference is already more than ${limits}.`
     : `At step ${divergence.step} the ${describeValues(divergence)}, which is the first difference beyond what ${limits}.`;
 }
 
