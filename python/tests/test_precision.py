@@ -204,6 +204,7 @@ LARGE = """
             super().__init__()
             self.table = nn.Embedding(100, 16, padding_idx=70)
             self.conv = nn.Conv2d(16, 16, 1, bias=False)
+            nn.utils.parametrizations.weight_norm(self.conv, dim=3)
             self.across = nn.Parameter(torch.randn(16, 16) / 4)
             self.head = nn.Linear(16, 100)
             self.head.weight = self.table.weight

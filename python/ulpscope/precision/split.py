@@ -120,7 +120,7 @@ class _Splitter:
         is_part = op.results[0].numel < op.results[0].value.size and op.whole is not None
         if (is_part or _can_be_split(op)) and _size(op) > pieces.limit:
             rules = (self._by_rows, self._total, self._loss, self._embedding, self._products.add)
-            if any(rule(op) for rule in rules):
+            if any(rule(op) for rule in (*rules, self._weight_norm)):
                 return
         operands = [
             pieces.read(ref, op.place, whole=position == op.written and not is_part)
@@ -210,6 +210,36 @@ class _Splitter:
             filled = [as_operand(result)]
         return True
 
+    def _weight_norm(self, op: Op) -> bool:
+        """Makes it a sum of squares over the pieces, and then a product by rows."""
+        if op.name != "weight_norm" or len(op.args) != 3:
+            return False
+        (direction, gain), (result,) = op.operands, op.results
+        # Only along the last axis does torch use one kernel, which rounds nothing on the way.
+        is_fused = op.args[2] == len(direction.shape) - 1 > 0
+        if not is_fused or outer_axis(direction) != 0 or direction.value.dtype == torch.float64:
+            return False
+
+        def by_rows(function: Callable[..., Any], operands: list[Ref], result: Ref) -> None:
+            args = (result.value.dtype, *map(Slot, range(len(operands))))
+            changes = {"function": function, "args": args, "autocast": None}
+            self._add(op.part(operands, result, **changes, is_elementwise=True))
+
+        wide = fresh(direction, direction.shape, torch.float32)
+        by_rows(lambda dtype, it: it.to(dtype, copy=True), [direction], wide)
+        sums: list[Ref] = []
+        for part in self._pieces.ranges(wide, 0, wide.numel):
+            total = fresh(wide, gain.shape)
+            rows = narrowed(as_operand(wide), 0, part)
+            self._emit(op, functools.partial(_add_squares, gain.shape), [rows, *sums], total)
+            sums = [as_operand(total)]
+        scale = fresh(result, gain.shape, torch.float32)
+        self._emit(op, lambda dtype, it, total: it.to(dtype) * total.rsqrt(), [gain, *sums], scale)
+        by_rows(
+            lambda dtype, a, b: (a * b).to(dtype), [as_operand(wide), as_operand(scale)], result
+        )
+        return True
+
     def _emit(self, op: Op, function: Callable[..., Any], operands: list[Ref], result: Ref) -> None:
         """Adds a part of `op`. The function gets the result's dtype, and then the operands."""
         args = (result.value.dtype, *map(Slot, range(len(operands))))
@@ -251,6 +281,10 @@ def _operand_axes(op: Op, axis: int) -> list[int | None] | None:
         is_aligned = is_before and all(ref.shape[axis] == shape[axis] for ref in op.operands)
         return [axis] * len(op.operands) if is_aligned else None
     return [0, 0] if _is_loss_of_rows(op) else None
+
+
+def _add_squares(shape: tuple[int, ...], _: torch.dtype, rows: Tensor, total: Any = 0) -> Any:
+    return rows.square().sum_to_size(shape) + total
 
 
 def _look_up(
