@@ -311,3 +311,16 @@ def test_the_norm_is_that_which_the_optimizer_gets(train, name):
     run = train(script(loop=loop, setup=setup))
     norms = [it["gradNorm"] for it in run.events("step")]
     assert norms == pytest.approx(list(map(float, run.stdout.split())), rel=1e-4)
+
+
+def test_an_assertion_in_a_sharded_model_gets_the_block(train):
+    body = f"""
+        model = shard(model)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(5):
+            model(torch.randn(4, 8), float(step != 3)).square().mean().backward()
+            assert {CLIP}.full_tensor().isfinite()
+            opt.step()
+    """
+    records = ranks_of(train(workers(body), exit_code=1))
+    assert {(it["step"], it["module"]) for r in records for it in r.findings} == {(3, "second")}

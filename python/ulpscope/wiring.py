@@ -43,6 +43,7 @@ from .integrations.torch_distributed import TorchDistributed
 from .integrations.torch_modules import TorchModules
 from .integrations.torch_optim import TorchOptimizers
 from .integrations.torch_saves import TorchSaves
+from .integrations.torchao import Torchao
 from .integrations.torchft import Torchft
 from .integrations.torchtitan import Torchtitan
 from .integrations.transformers import Transformers
@@ -75,6 +76,7 @@ INTEGRATIONS: list[type[Integration]] = [
     Lightning,
     Megatron,
     Safetensors,
+    Torchao,
     Torchft,
     Torchtitan,
     Transformers,

@@ -7,7 +7,7 @@ from products_oracle import Experts
 from torch import nn
 from torchao.float8 import convert_to_float8_training
 
-from ulpscope.observe.float8 import recipe_of
+from ulpscope.integrations.torchao import recipe_of
 
 
 def recipes_after(code):

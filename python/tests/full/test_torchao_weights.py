@@ -5,7 +5,7 @@ def test_a_sharded_float8_weight_is_read(train):
     script = """
         from torch.distributed.fsdp import fully_shard
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-        from ulpscope.observe.float8 import recipe_of
+        from ulpscope.integrations.torchao import recipe_of
         from ulpscope.observe.measure import Reading
 
         torch.distributed.init_process_group("gloo", "file:store", rank=0, world_size=1)
@@ -16,7 +16,7 @@ def test_a_sharded_float8_weight_is_read(train):
         fully_shard(model, mesh=torch.distributed.device_mesh.init_device_mesh("cpu", (1,)))
         print(Reading(model[0].weight).numbers == extremes, recipe_of(model[0]))
     """
-    assert train(script, None).stdout == "True fp8 tensorwise\n"
+    assert train(script).stdout == "True fp8 tensorwise\n"
 
 
 def test_a_float8_layer_is_not_blamed_for_the_infinity_that_it_gets(train):

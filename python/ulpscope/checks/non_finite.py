@@ -280,8 +280,15 @@ class NonFinite(Listener):
             if found.value.role == "parameter" and (was_unseen or self.context.gaps.has(NO_STEPS)):
                 return
             finding = finding_for(found, step)
-            finding.consequences = ["The script ended before this step finished."]
-            self._report(finding)
+        elif has_raised and trace.losses and trace.suspect and trace.suspect.failure:
+            # A sharded model cannot be gathered for a replay once its ranks have begun to exit.
+            layer = _first_to_fail(self.context.step)
+            facts = {"loss_finite": not bad, "before_reduction": False}
+            finding = not_found(search, layer, step, (), **facts)
+        else:
+            return
+        finding.consequences = ["The script ended before this step finished."]
+        self._report(finding)
 
     def _report(self, finding: Finding, replacing: Finding | None = None) -> Fault:
         self._latest = self._findings.report(finding, replacing=replacing)

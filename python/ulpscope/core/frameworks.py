@@ -50,6 +50,18 @@ class Framework:
         """Lists the models that it has wrapped for data parallelism."""
         return ()
 
+    def stored_values(self, tensor: Tensor) -> Tensor | None:
+        """Returns the plain tensor inside a subclass that quantizes it only within a product."""
+        return None
+
+    def recipe(self, layer: Module) -> str | None:
+        """Names a low-precision layer's recipe, such as "fp8 rowwise", as the Check page does."""
+        return None
+
+    def is_transposed_linear(self, layer: Module) -> bool:
+        """Returns whether it is a linear layer whose weight is stored as [inputs, outputs]."""
+        return False
+
     # Sharding and replicas
 
     def is_sharded(self, layer: Module) -> bool:

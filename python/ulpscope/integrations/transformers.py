@@ -1,4 +1,4 @@
-"""Reads the step number of transformers' Trainer, as it trains and from its checkpoints."""
+"""Knows transformers' linear layers, and reads its Trainer's step number."""
 
 import contextlib
 import json
@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch.nn import Module
+
+from ..core.frameworks import has_class
 from ..core.patching import Call
 from .counted_steps import CountedSteps
 
@@ -17,6 +20,9 @@ class Transformers(CountedSteps):
 
     def install(self) -> None:
         self.patch_later("transformers.trainer", "Trainer.train", self._train)
+
+    def is_transposed_linear(self, layer: Module) -> bool:
+        return has_class(layer, ("Conv1D",))  # of GPT-2
 
     def _train(self, original: Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(self.part, self.follow, trainer)

@@ -15,9 +15,8 @@ from torch.nn.parameter import is_lazy
 from ..core.frames import Frame
 from ..core.log import Json
 from .experts import GroupedProduct, group_sizes
-from .float8 import recipe_of
 from .measure import Reading, dtype_name, on_gradient, resolve, unseen
-from .models import Models, layers_of
+from .models import Models, layers_of, recipe_of
 from .nested import floats_in, numbered, tensors_in
 from .operations import CASTS, Finisher, plain_name
 from .optimizers import Optimizers, gradient_of

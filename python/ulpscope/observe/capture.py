@@ -13,13 +13,14 @@ from torch.nn import Module
 from ..core.log import Json
 from ..link.events import encode
 from .experts import GroupedProduct
-from .float8 import recipe_of, stored_values
 from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map, product_behind
 from .measure import Reading, backward_hook, dtype_name, on_gradient, unseen, values_of
+from .models import recipe_of
 from .nested import floats_in, numbered
 from .operations import Finisher, OperationWatch, autocast_dtype, plain_name
 from .optimizers import Optimizers
 from .safetensors import safetensors_bytes
+from .shards import stored_values
 
 _MAX_BYTES = 256 << 20  # of parameters and their gradients
 _MAX_PARAMETERS = 16

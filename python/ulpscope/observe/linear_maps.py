@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..core.frameworks import has_class
+from ..core.frameworks import Framework, ask
 from ..core.log import Json
 from .experts import GroupedProduct, group_sizes
-from .float8 import stored_values
 from .measure import backward_hook, on_gradient, unseen, values_of
+from .shards import stored_values
 
 MAX_VALUES = 1 << 24  # in one tensor: a 4096 x 4096 weight goes whole
 _RUN = 128  # rows are sampled in runs, so that every block recipe sees real blocks
-# transformers' Conv1D, of GPT-2, is a linear layer that stores [inputs, outputs].
-_TRANSPOSED = ("Conv1D",)
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
 
 
@@ -89,7 +87,7 @@ class LinearMap:
 
 
 def is_linear(layer: Module) -> bool:
-    return isinstance(layer, torch.nn.Linear) or has_class(layer, _TRANSPOSED)
+    return isinstance(layer, torch.nn.Linear) or bool(ask(Framework.is_transposed_linear, layer))
 
 
 def product_behind(output: Tensor) -> Tensor:
@@ -112,7 +110,7 @@ def linear_map(layer: Module, x: Tensor, output: Tensor) -> LinearMap | None:
         values, weights = _readable(x), None if weight is None else _readable(weight)
         if values is None or weights is None or weights.ndim != 2 or values.ndim == 0:
             return None
-        transposed = has_class(layer, _TRANSPOSED)
+        transposed = bool(ask(Framework.is_transposed_linear, layer))
         shape = weights.shape if transposed else weights.shape[::-1]
         if tuple(shape) != (values.shape[-1], output.shape[-1]):
             return None

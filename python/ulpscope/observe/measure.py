@@ -14,9 +14,8 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ..core.log import Json
 from ..core.torch_internals import is_transformed, without_dispatch_modes, without_function_modes
-from .float8 import stored_values
 from .memory import HEAP
-from .shards import local_shard
+from .shards import local_shard, stored_values
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}

@@ -38,6 +38,10 @@ def is_compiled(module: Module) -> bool:
     return type(module).__name__.endswith("OptimizedModule")
 
 
+def recipe_of(layer: Module) -> str | None:
+    return frameworks.ask(Framework.recipe, layer)
+
+
 def class_name(module: Module) -> str:
     return (frameworks.ask(Framework.original_class, module) or type(module)).__name__
 

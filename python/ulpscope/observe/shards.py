@@ -1,6 +1,8 @@
-"""The part of a DTensor that this rank holds."""
+"""The plain tensors inside subclasses, such as the part of a DTensor that this rank holds."""
 
 from torch import Tensor
+
+from ..core.frameworks import Framework, ask
 
 
 def local_shard(tensor: Tensor) -> Tensor:
@@ -11,3 +13,9 @@ def local_shard(tensor: Tensor) -> Tensor:
     names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
     local: Tensor = getattr(tensor, names[0])
     return local
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Returns the tensor inside a low-precision weight's wrapper, or else the tensor itself."""
+    inside = ask(Framework.stored_values, tensor)
+    return tensor if inside is None else inside

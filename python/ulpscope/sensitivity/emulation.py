@@ -15,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 from ..core.torch_internals import without_function_modes
 from ..isolation.barrier import Refused
 from ..observe.experts import GroupedProduct, group_sizes
-from ..observe.float8 import recipe_of, stored_values
 from ..observe.linear_maps import is_linear
 from ..observe.measure import dispatches_itself, unseen
+from ..observe.models import recipe_of
 from ..observe.operations import autocast_dtype, plain_name
+from ..observe.shards import stored_values
 from .products import Destination, Lookup, Plan, Product
 from .recipes import FOR_EXPERTS, Recipe
 from .sketch import Sketch

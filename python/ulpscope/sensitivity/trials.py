@@ -15,8 +15,8 @@ from torch.nn import Module
 from ..core.log import Json
 from ..isolation.barrier import Refused
 from ..link.refusal import Refusal
-from ..observe.float8 import recipe_of
 from ..observe.measure import to_host, unseen
+from ..observe.models import recipe_of
 from ..replay.ambient import autocast_as
 from ..replay.loss_tape import nodes_behind
 from ..replay.memory_limit import NO_ROOM

@@ -6,7 +6,8 @@ It goes by class names and attributes, so it imports nothing and survives torcha
 from torch import Tensor
 from torch.nn import Module
 
-from .shards import local_shard
+from ..observe.shards import local_shard
+from .integration import Integration
 
 # Parameters that keep ordinary values, and quantize them only inside a product.
 _WRAPPERS = {
@@ -22,7 +23,17 @@ _FIXED_RECIPES = {
 }
 
 
-def stored_values(tensor: Tensor) -> Tensor:
+class Torchao(Integration):
+    part = "recognising torchao's layers"
+
+    def stored_values(self, tensor: Tensor) -> Tensor:
+        return _stored_values(tensor)
+
+    def recipe(self, layer: Module) -> str | None:
+        return recipe_of(layer)
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
     """The plain tensor inside one of torchao's weight wrappers, or else the tensor itself."""
     if _WRAPPERS.isdisjoint(_torchao_classes(tensor)):
         return tensor
@@ -48,7 +59,7 @@ def recipe_of(module: Module) -> str | None:
         if "MXFP8TrainingWeightWrapperTensor" in classes:
             return _mx_recipe(config)
         if "Float8TrainingWeightWrapperTensor" in classes or "ScaledGroupedMMTensor" in classes:
-            if stored_values(weight).ndim == 3:
+            if _stored_values(weight).ndim == 3:
                 return "fp8 MoE rowwise"
             return f"fp8 {getattr(config, 'float8_linear_recipe', 'rowwise')}"
     return None
