@@ -5,7 +5,14 @@ import { dashboardOf } from "../../run/dashboard";
 import { failureCard, findingCard } from "../../run/finding-card";
 import { nextSteps, troublesOf } from "../../run/overview";
 import type { CheckpointLine, Overview, OverviewPage, PageRequest } from "../../run/pages";
-import { currentRanks, findingsOf, isError, isFault, type RunFinding } from "../../run/run";
+import {
+  currentRanks,
+  findingsOf,
+  isError,
+  isFault,
+  type RunFinding,
+  savedCheckpoints,
+} from "../../run/run";
 import { isSpike } from "../../run/spikes";
 import { savesOf } from "../checkpoints/saves";
 import type { Shelf } from "../checkpoints/shelf";
@@ -86,7 +93,14 @@ function checkpointOf(run: RunSource, shelf: Shelf): CheckpointLine | undefined 
   if (!series && savesOf(run).length > 0) return undefined;
   const isHarm = (it: RunFinding) => isError(it) || (isFault(it) && isSpike(it.finding));
   const harm = findingsOf(run.processes).find(isHarm)?.finding;
-  const [saves, missing] = [series?.checkpoints ?? [], series?.missing ?? 0];
+  // A file need not state its step, but the record knows when it was saved.
+  const savedAt = new Map(savedCheckpoints(run.processes).map(({ path, step }) => [path, step]));
+  const saves = (series?.checkpoints ?? []).map(({ path, step, condition }) => ({
+    path,
+    condition,
+    step: step ?? savedAt.get(path),
+  }));
+  const missing = series?.missing ?? 0;
   if (!harm || !isSpike(harm)) return lastCheckpoint(saves, missing, harm?.step);
   // The weights that show a spike have been harmed already, so the finding knows better.
   const named = saves.find(({ path }) => path === harm.checkpoint);

@@ -22,7 +22,7 @@ afterAll(() => editor?.close());
 test("the curves show the signals, and a click on a spike opens its finding", async () => {
   await editor.showSidebar();
   const overview = await editor.webview("h1");
-  await overview.getByText("The last before that is 100.pt").waitFor();
+  await overview.getByText("It was saved after the spike on step").waitFor();
   await overview.getByRole("button", { name: "Curves" }).click();
   const page = await editor.webview(".curves");
   expect(await page.locator("figcaption .title").allInnerTexts()).toEqual([
