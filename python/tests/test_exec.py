@@ -101,6 +101,8 @@ def test_killing_the_probe_kills_the_command(counting):
     [
         (["job.sh"], "Put --exec before it: --exec bash job.sh"),
         (["bash", "job.sh"], "Put --exec before it: --exec bash"),
+        (["sh", "job.sh"], "Put --exec before it: --exec sh"),
+        (["--exec", "SEED=1", "bash", "job.sh"], "use --exec env SEED="),
         (["--exec", "job.sh"], "Use --exec bash job.sh"),
         (["--exec", "bash job.sh"], "Remove the quotes"),
         (["--exec", "no-such-launcher"], "there is no command 'no-such-launcher'"),
@@ -108,6 +110,15 @@ def test_killing_the_probe_kills_the_command(counting):
 )
 def test_a_mistaken_command_gets_a_hint(tmp_path, words, hint):
     (tmp_path / "job.sh").write_text("#!/bin/bash\necho hello\n")
+    (tmp_path / "sh").mkdir()
     done = run(tmp_path, [*PROBE, *words])
     assert (done.returncode, hint in done.stderr) == (2, True), done.stderr
     assert not (tmp_path / ".ulpscope").exists()
+
+
+def test_a_shell_script_needs_no_first_line_and_no_suffix(tmp_path):
+    (tmp_path / "job").write_text('echo "$1"\nexit 5\n')
+    (tmp_path / "job").chmod(0o755)
+    done = execute(tmp_path, "./job", "two words")
+    assert (done.returncode, done.stdout) == (5, "two words\n")
+    assert "use --exec bash job" in run(tmp_path, [*PROBE, "job"]).stderr

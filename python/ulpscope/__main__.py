@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -52,6 +53,9 @@ def parse(arguments: list[str]) -> tuple[Options, Target | list[str]]:
     if not words:
         parser.error("give a script, -m and a module, or --exec and a command")
     name = words[0]
+    if re.match(r"\w+=", name) and not os.path.exists(name):
+        variable = name.partition("=")[0]
+        parser.error(f"set {variable} before python -m ulpscope, or use --exec env {variable}=...")
     if given.exec:
         if not shutil.which(name):
             parser.error(_why_no_command(name))

@@ -1,7 +1,9 @@
 """Runs the command of `--exec`, and passes on its signals, its open files and how it ends."""
 
 import contextlib
+import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -29,7 +31,7 @@ class Command:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda number, _: received.append(number))
         try:
-            child = subprocess.Popen(self._words, close_fds=False)
+            child = _start(self._words)
         except OSError as error:
             advice = "Check its #! line and its permissions, or put its interpreter before it."
             say(f"Cannot run {self._words[0]}: {error.strerror}. {advice}")
@@ -49,6 +51,17 @@ class Command:
     def close(self) -> None:
         if self._monitor:
             self._monitor.close()
+
+
+def _start(words: list[str]) -> subprocess.Popen[bytes]:
+    """Starts a command. As in a shell, an executable text file with no #! is a shell script."""
+    try:
+        return subprocess.Popen(words, close_fds=False)
+    except OSError as error:
+        path, shell = shutil.which(words[0]), shutil.which("bash") or shutil.which("sh")
+        if error.errno != errno.ENOEXEC or not (path and shell) or path.endswith(".py"):
+            raise
+    return subprocess.Popen([shell, path, *words[1:]], close_fds=False)
 
 
 def end_as(status: int) -> NoReturn:

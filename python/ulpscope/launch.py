@@ -5,12 +5,15 @@ import contextlib
 import importlib.machinery
 import os
 import runpy
+import shlex
 import shutil
 import sys
 import types
 from dataclasses import dataclass
 
 from .core.console import say
+
+_SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".sbatch", ".slurm", ".pbs", ".job", ".bat")
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,15 @@ class Target:
         """Whether this names a command on PATH, a binary, or a script in another language."""
         if self.is_module or self.name.endswith(".py"):
             return False
-        if not os.path.exists(self.name):
+        # A checkout may have a folder named like its command, as TRL's has.
+        if not (
+            os.path.isfile(self.name) or os.path.exists(os.path.join(self.name, "__main__.py"))
+        ):
             return shutil.which(self.name) is not None
         line = self._head().partition(b"\n")[0]
         if line.startswith(b"#!"):
             return b"python" not in line and b" uv " not in line and not self.is_console_script
-        return b"\0" in line or self.name.endswith((".sh", ".bash", ".sbatch", ".slurm", ".bat"))
+        return b"\0" in line or self.name.endswith(_SHELL_SUFFIXES)
 
     @property
     def is_console_script(self) -> bool:
@@ -66,7 +72,13 @@ class Target:
             _search_first(os.path.dirname(os.path.realpath(self.path)))
             loader = importlib.machinery.SourceFileLoader("__main__", self.path)
             vars(main).update(__file__=self.path, __loader__=loader, __cached__=None)
-            exec(loader.source_to_code(loader.get_data(self.path), self.path), vars(main))
+            try:
+                code = loader.source_to_code(loader.get_data(self.path), self.path)
+            except SyntaxError:
+                if not self.name.endswith(".py"):  # A shell script needs no #! and no suffix.
+                    say(f"If this is a shell script, use --exec bash {shlex.quote(self.name)}")
+                raise
+            exec(code, vars(main))
 
 
 def _run_module(name: str, *, alter_argv: bool) -> None:
