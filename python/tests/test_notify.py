@@ -80,7 +80,9 @@ def test_a_server_that_never_answers_holds_nothing_up(train, hook):
     assert "A notification may be lost" in job.stderr
 
 
-@pytest.mark.parametrize(("statuses", "tries"), [([404], 1), ([302], 1), ([429, 403], 2)])
+@pytest.mark.parametrize(
+    ("statuses", "tries"), [([404], 1), ([302], 1), ([429, 403], 2), ([500] * 3, 3)]
+)
 def test_a_refusal_is_logged_without_the_url(train, hook, statuses, tries):
     hook.statuses += statuses
     job = train(hook.direct + FAULT, hook.flags)

@@ -50,7 +50,7 @@ def _of_finding(finding: Json) -> Notice | None:
         return None
     key = " ".join(str(finding.get(it)) for it in ("kind", "step", "file", "line"))
     lines = [f"error at step {finding['step']}: {finding['message']}", *_place(finding)]
-    text = "\n".join([*lines, f"Fix: {finding['fix']}"])
+    text = "\n".join([*lines, *finding.get("consequences", ()), f"Fix: {finding['fix']}"])
     return Notice(key, text, {"finding": public_fields(finding)})
 
 

@@ -44,6 +44,7 @@ class Notifier:
         self._warned: set[str] = set()
         # Unlike `Queue`, this may be used from a signal handler.
         self._waiting: queue.SimpleQueue[Notice | None] = queue.SimpleQueue()
+        self._exiting = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ulpscope notify", daemon=True)
         self._thread.start()
 
@@ -59,6 +60,7 @@ class Notifier:
         self._waiting.put(notice)
 
     def close(self) -> None:
+        self._exiting.set()
         self._waiting.put(None)
         self._thread.join(_EXIT_SECONDS)
         if self._thread.is_alive():
@@ -68,7 +70,9 @@ class Notifier:
         while notice := self._waiting.get():
             if notice.also_claims:
                 self._claim(notice.also_claims)
-            if self._claim(notice.key) and (problem := post(self._url, self._body(notice))):
+            if not self._claim(notice.key):
+                continue
+            if problem := post(self._url, self._body(notice), self._exiting):
                 self._warn(f"A notification was not sent ({problem}). Check the URL of --notify.")
 
     def _claim(self, key: str) -> bool:

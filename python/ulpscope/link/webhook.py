@@ -1,7 +1,7 @@
 """Posts JSON to the URL of `--notify`. The URL is a secret, so no error message quotes it."""
 
 import json
-import time
+import threading
 import urllib.error
 import urllib.request
 from http import HTTPStatus
@@ -19,13 +19,16 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def post(url: str, body: Json) -> str | None:
-    """Posts, and tries again after an error that may pass. Returns why it failed, if it did."""
+def post(url: str, body: Json, exiting: threading.Event) -> str | None:
+    """Posts, and tries again after an error that may pass. Returns why it failed, if it did.
+
+    Once the process is exiting, there is no time to wait between tries.
+    """
     data = json.dumps(body).encode()
     problem, may_pass = _post_once(url, data)
     for seconds in _RETRY_SECONDS:
         if may_pass:
-            time.sleep(seconds)
+            exiting.wait(seconds)
             problem, may_pass = _post_once(url, data)
     return problem
 
