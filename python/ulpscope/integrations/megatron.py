@@ -35,6 +35,7 @@ class Megatron(Integration):
         # By a stage's output, which a pipeline frees before backward: its value, if it is a loss.
         self._losses = WeakIdKeyDictionary()
         self._tokens: list[Tensor] = []  # of this step's micro-batches, if their losses are sums
+        self._counted_in = 0  # the number of that step
         self._patched: weakref.WeakSet[type] = weakref.WeakSet()
         self._is_updating = False
         self._scale: float | None = None
@@ -85,6 +86,9 @@ class Megatron(Integration):
                 with unseen():
                     self._losses[output] = output.detach()
                 if argument(args, kwargs, 3, "config").calculate_per_token_loss:
+                    # With an optimizer that is not Megatron's, no update takes the counts.
+                    if self._counted_in != self.context.step_number:
+                        self._tokens, self._counted_in = [], self.context.step_number
                     self._tokens.append(tokens)
 
         result = original(*args, **kwargs)
