@@ -2,6 +2,8 @@
 
 import json
 
+import torch
+
 # The second run has no probe, and takes the list from the first.
 SURVEY = """
     import importlib, inspect, io, json, linecache, os, pickle, pkgutil, sys, warnings
@@ -82,7 +84,8 @@ def test_every_patch_is_invisible(train):
     assert watched == plain
     assert {"os:_exit", "torch:load", "safetensors.torch:save_file"} < watched.keys()
     assert all(found["pickles"] for found in watched.values())
-    assert "torch.save(" in watched["torch:save"]["script"]
+    if hasattr(torch.jit, "script"):  # Later releases of torch have no TorchScript.
+        assert "torch.save(" in watched["torch:save"]["script"]
     assert "fails" not in watched["torch.nn.utils:clip_grad_norm_"]["compile"]
 
 
@@ -102,8 +105,8 @@ def test_a_model_exports_and_traces_as_it_does_without_the_probe(train):
             lambda: torch.export.export(model, (x,), strict=True).graph,
             lambda: torch.export.export(model, (x,), strict=False).graph,
             lambda: torch.fx.symbolic_trace(model).code,
-            lambda: torch.jit.script(model).code,
-            lambda: torch.jit.trace(model, x).code,
+            lambda: hasattr(torch.jit, "script") and torch.jit.script(model).code,
+            lambda: hasattr(torch.jit, "trace") and torch.jit.trace(model, x).code,
         ):
             model(x).sum().backward()
             opt.step()
