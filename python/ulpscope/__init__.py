@@ -27,12 +27,11 @@ def on_finding(callback: F) -> F:
     apply `module`, `op`, `file` and `line`. Training waits for the callback, and goes on if it
     raises. This does not start the probe: without one, the callback is never called.
     """
-    from .core.callbacks import CALLBACKS
+    from .core import callbacks
 
     if not callable(callback):
         raise TypeError(f"on_finding() needs a function, not {type(callback).__name__}.")
-    if callback not in CALLBACKS:
-        CALLBACKS.append(callback)
+    callbacks.add(callback)
     return callback
 
 

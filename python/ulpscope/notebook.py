@@ -98,7 +98,8 @@ class Notebook:
             return
         try:
             is_new = all(self._run_of.get(it) != self._run for it in _parameters(optimizer))
-            if is_new and earlier.context.optimizers.has_stepped and self._runs_left:
+            has_trained = earlier.context.optimizers.has_stepped or earlier.has_failed
+            if is_new and has_trained and self._runs_left:
                 self._runs_left -= 1
                 earlier.guard.run(earlier.part, earlier.cell_ended)
                 workers = self._begin_run()
@@ -108,10 +109,11 @@ class Notebook:
         except Exception as error:
             say(f"This model may not be watched, after {describe(error)}. Restart the kernel.")
 
-    def _cell_ended(self, _result: object) -> None:
+    def _cell_ended(self, result: object) -> None:
         self._runs_left = _MAX_RUNS_PER_CELL
         if self._cells:
-            self._cells.guard.run(self._cells.part, self._cells.cell_ended)
+            failed = getattr(result, "error_in_exec", None) is not None
+            self._cells.guard.run(self._cells.part, self._cells.cell_ended, failed=failed)
 
 
 def _parameters(optimizer: Optimizer) -> list[Any]:

@@ -203,6 +203,8 @@ class Session:
             probe.guard.run_on_any_thread(probe.ranks.part, probe.ranks.finish, has_failed)
         has_stepped = probe and probe.context.optimizers.has_stepped
         is_explained = has_failed or self._gaps.has(EVERYTHING) or self._gaps.is_off(STEPS)
+        # A cell that failed before its first update has had its finding.
+        is_explained |= bool(self.is_notebook and probe and probe.context.findings.faults())
         if not (has_stepped or is_explained or self.is_launcher or is_controller()):
             self._gaps.report(
                 NO_STEPS,

@@ -37,13 +37,13 @@ class Kernel:
     def __init__(self, client, folder):
         self.client, self.folder = client, folder
 
-    def run(self, code):
+    def run(self, code, status="ok"):
         """Returns what appears under the cell."""
         shown = []
         reply = self.client.execute_interactive(
             code, timeout=HANG_SECONDS, output_hook=lambda it: shown.append(it["content"])
         )
-        assert reply["content"]["status"] == "ok", shown
+        assert reply["content"]["status"] == status, shown
         text = "".join(it.get("text", "") for it in shown)
         assert not re.search("turned off|not (be )?watched", text), text
         return text
@@ -96,6 +96,22 @@ def test_a_model_that_is_still_broken_is_reported_again(kernel):
 def test_a_second_model_that_was_built_with_the_first_is_not_silent(kernel):
     kernel.run("first, second = build(), build(); fit(*first, bad=2)")
     assert ORIGIN in kernel.run("fit(*second, bad=1)")
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_cell_that_raises_on_its_loss_gets_the_finding_and_the_next_does_not(kernel, steps):
+    train = f"fit(model, opt, steps={steps})\n" if steps else ""
+    check = "loss = model(torch.ones(2, 4), 0.0).sum(); assert loss.isfinite()"
+    for _ in range(2):
+        shown = kernel.run(f"model, opt = build()\n{train}{check}", status="error")
+        assert f"error at step {steps}:" in shown and ORIGIN in shown
+    assert kernel.run("fit(*build())").count("[ulpscope]") == 1  # where the new run is
+
+
+def test_a_callback_whose_cell_is_run_again_is_called_once(kernel):
+    for _ in range(2):
+        kernel.run("import ulpscope\n@ulpscope.on_finding\ndef tell(it): print('told', it['step'])")
+    assert kernel.run("fit(*build(), bad=1)").count("told 1") == 1
 
 
 def test_a_healthy_model_goes_on_after_a_wait_and_a_new_optimizer(kernel):

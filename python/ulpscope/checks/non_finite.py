@@ -92,6 +92,12 @@ class NonFinite(Listener):
         self._weights.check_in_full(optimizer)
 
     def training_ends(self, failed: bool) -> None:
+        self._check_last_step("script", failed)
+
+    def cell_ends(self, failed: bool) -> None:
+        self._check_last_step("cell", failed)
+
+    def _check_last_step(self, of: str, failed: bool) -> None:
         step = self.context.step
         self._check_weights(fetch(self.context.weight_norms)[0])
         # A script may also leave its loop at a NaN, or skip every batch from then on.
@@ -99,7 +105,7 @@ class NonFinite(Listener):
             it.grad_enabled and it.was_training for it in list(step.trace.calls)[-1:]
         )
         if failed or (was_training and not step.is_over):
-            self._check_unfinished_step(step.trace, self.context.step_number, has_raised=failed)
+            self._check_unfinished_step(step.trace, of, has_raised=failed)
 
     def batch_dropped(self) -> None:
         step = self.context.step
@@ -261,9 +267,9 @@ class NonFinite(Listener):
         with self._budget.charged():
             return self.context.gaps.attempt("diagnosis", search)
 
-    def _check_unfinished_step(self, trace: StepTrace, step: int, *, has_raised: bool) -> None:
+    def _check_unfinished_step(self, trace: StepTrace, of: str, *, has_raised: bool) -> None:
         """Looks for a NaN in the last step, at which the script may have quit before any update."""
-        search = Search(trace)
+        search, step = Search(trace), self.context.step_number
         if self._ruined_by:
             return
         if bad := search.bad_loss(trace.loss_code.last_scalar):
@@ -287,7 +293,7 @@ class NonFinite(Listener):
             finding = not_found(search, layer, step, (), **facts)
         else:
             return
-        finding.consequences = ["The script ended before this step finished."]
+        finding.consequences = [f"The {of} ended before this step finished."]
         self._report(finding)
 
     def _report(self, finding: Finding, replacing: Finding | None = None) -> Fault:

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from types import FunctionType
 
 from .console import say
 from .log import Json
@@ -11,8 +12,23 @@ CALLBACKS: list[Callable[[Json], object]] = []
 
 _FIELDS = (
     *("kind", "severity", "message", "fix", "step", "rank", "phase", "model", "module"),
-    *("op", "file", "line", "fromRank", "consequences"),
+    *("op", "file", "line", "fromRank", "trainerStep", "cause", "consequences"),
 )
+
+
+def add(callback: Callable[[Json], object]) -> None:
+    """Adds a callback. A function that a notebook has defined again replaces its earlier self."""
+    if name := _name_in_notebook(callback):
+        CALLBACKS[:] = [it for it in CALLBACKS if _name_in_notebook(it) != name]
+    if callback not in CALLBACKS:
+        CALLBACKS.append(callback)
+
+
+def _name_in_notebook(callback: object) -> str | None:
+    if not isinstance(callback, FunctionType) or "get_ipython" not in callback.__globals__:
+        return None
+    name = callback.__qualname__
+    return name if name.isidentifier() and name != "_" else None
 
 
 def public_fields(finding: Json) -> Json:

@@ -76,6 +76,9 @@ class Listener:
 
     def saved(self, target: object) -> None: ...
 
+    def cell_ends(self, failed: bool) -> None:
+        """A notebook's cell that called a model has ended. Another may go on with the step."""
+
     def training_ends(self, failed: bool) -> None: ...
 
     def flush(self) -> None:
