@@ -17,6 +17,8 @@ from .write_speed import WriteSpeed
 RECENT_STEPS = 64
 
 _SLOT_BYTES = 256
+_TIME = b'{"time":%16.3f'
+_BEAT = _TIME + b',"step":%d,"phase":"%s","since":%.3f%s}'
 
 
 class Heartbeat:
@@ -39,14 +41,14 @@ class Heartbeat:
             self._opened = [slots, self.descriptor]
 
     def beat(self, step: int, phase: str, since: float, exit_code: int | None = None) -> None:
-        exited = "" if exit_code is None else f',"exitCode":{exit_code:d}'
-        position = f'"step":{step},"phase":"{phase}","since":{since:.3f}'
-        self._write(0, _padded(f"{_time_field()},{position}{exited}}}"))
+        exited = b"" if exit_code is None else b',"exitCode":%d' % exit_code
+        line = _BEAT % (now(), step, phase.encode(), since, exited)
+        self._write(0, line.ljust(_SLOT_BYTES - 1) + b"\n")
 
     def tick(self) -> None:
         """Updates only the time, so the watchdog thread never overwrites a newer step or phase."""
         self.flush()
-        self._write_now(0, _time_field().encode())
+        self._write_now(0, _TIME % now())
 
     def flush(self) -> None:
         for slot in sorted(self._unwritten.copy()):
@@ -91,10 +93,6 @@ class Heartbeat:
             except OSError as error:
                 if error.errno is None:  # a TimeoutError from the script's signal handler
                     raise
-
-
-def _time_field() -> str:
-    return f'{{"time":{now():16.3f}'
 
 
 def _padded(line: str) -> bytes:

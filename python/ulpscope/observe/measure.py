@@ -172,7 +172,8 @@ class Reading:
                 self._pending = [*_extremes(values), *(_survey(values) if counts else ())]
                 return
             # Here reading costs no sync. It frees the results, and mostly saves the counting.
-            self._numbers = [it.item() for it in _extremes(values)]
+            ends = _extremes(values) if values.dim() else (values, values)
+            self._numbers = [it.item() for it in ends]
             if counts and not self.is_finite:
                 self._numbers += [it.item() for it in _survey(values)]
             if values.numel() > _HOST_PIECE:
