@@ -9,8 +9,9 @@ function layers(count: number, width?: number, load: LiveTensors["load"] = () =>
 }
 
 test.each([
-  ["small", layers(100, 512), [48, 48, 4]],
-  ["middling", layers(25, 2048), [10, 10, 5]],
+  ["small", layers(100, 128), [48, 48, 4]],
+  ["a small model's", layers(10, 2048), [2, 2, 2, 2, 2]],
+  ["a large model's", layers(70, 2048), Array(10).fill(7)],
   ["huge", layers(5, 16384), [2, 2, 1]],
   ["unmeasured", layers(3), [2, 1]],
 ])("%s layers are asked for as many at once as fit", (_size, given, sizes) => {

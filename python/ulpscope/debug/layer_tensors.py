@@ -86,6 +86,7 @@ class LayerTensors(Listener):
         except Exception as error:
             message = f"The layer could not be read ({describe(error)}). Check it in a checkpoint."
             request.answer.set_exception(Refusal("capture-failed", message))
+        capture.release()
 
     def _pack(self, request: Query, capture: Capture, note: str | None) -> bytes:
         context, call = self.context, self._call_holding(capture)

@@ -117,7 +117,7 @@ class Capture:
             inputs = floats_in((args, kwargs))
             if is_linear(module) and inputs and outputs:
                 call.autocast = autocast_dtype(inputs[0].device.type)
-                if found := linear_map(module, inputs[0], outputs[0]):
+                if found := linear_map(module, inputs[0], outputs[0], is_lean=self._operands_only):
                     call.maps.append(found)
 
     def _operation(
@@ -129,7 +129,7 @@ class Capture:
 
         def finish(output: Tensor) -> None:
             with contextlib.suppress(Exception):  # it runs inside the user's forward
-                if found := grouped_map(self.layer, product, output):
+                if found := grouped_map(self.layer, product, output, is_lean=self._operands_only):
                     self._open[-1][0].maps.append(found)
 
         return finish
@@ -178,6 +178,12 @@ class Capture:
         }
         metadata["layer"] = encode({**self._describe(call), **facts})
         return safetensors_bytes({**call.tensors, **operands}, metadata)
+
+    def release(self) -> None:
+        """Frees the copies now. The step and the hooks on its graph may outlive the answer."""
+        if self._kept:
+            for tensors in (self._kept.tensors, *(it.tensors for it in self._kept.maps)):
+                tensors.clear()
 
     def _describe(self, call: _Call) -> Json:
         return {

@@ -17,6 +17,7 @@ from .measure import backward_hook, on_gradient, unseen, values_of
 from .shards import stored_values
 
 MAX_VALUES = 1 << 24  # in one tensor: a 4096 x 4096 weight goes whole
+_LEAN_VALUES = 1 << 22
 _RUN = 128  # rows are sampled in runs, so that every block recipe sees real blocks
 _DTYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
 
@@ -25,8 +26,17 @@ class LinearMap:
     """Copies X and W when it is made, and G when backward reaches it."""
 
     def __init__(
-        self, name: str, x: Tensor, weight: Tensor, *, transposed: bool, sizes: list[int] | None
+        self,
+        name: str,
+        x: Tensor,
+        weight: Tensor,
+        *,
+        transposed: bool,
+        sizes: list[int] | None,
+        is_lean: bool,
     ) -> None:
+        """`is_lean` asks for a smaller sample where the copies compete with training for memory."""
+        most = min(MAX_VALUES, _LEAN_VALUES) if is_lean and x.is_cpu else MAX_VALUES
         self._name, self._transposed, self._sizes = name, transposed, sizes
         axis = -1 if transposed else -2
         self._inputs, self._outputs = x.shape[-1], weight.shape[axis]
@@ -34,8 +44,8 @@ class LinearMap:
         self._tokens = len(x) if sizes is None else sum(sizes)
 
         groups = sizes or [self._tokens]
-        self._columns = _spaced(self._outputs, MAX_VALUES // (len(groups) * self._inputs))
-        room = MAX_VALUES // max(self._inputs, len(self._columns))
+        self._columns = _spaced(self._outputs, most // (len(groups) * self._inputs))
+        room = most // max(self._inputs, len(self._columns))
         kept = [_spaced(size, room * size // max(self._tokens, 1)) for size in groups]
         starts = itertools.accumulate(groups, initial=0)
         self._rows = torch.cat([rows + start for rows, start in zip(kept, starts, strict=False)])
@@ -103,7 +113,7 @@ def product_behind(output: Tensor) -> Tensor:
         return base if base.is_contiguous() and output.is_contiguous() else output
 
 
-def linear_map(layer: Module, x: Tensor, output: Tensor) -> LinearMap | None:
+def linear_map(layer: Module, x: Tensor, output: Tensor, *, is_lean: bool) -> LinearMap | None:
     """Captures a linear layer's operands. Returns None if the weight is sharded or unreadable."""
     with unseen():
         weight: Any = layer._parameters.get("weight", vars(layer).get("weight"))
@@ -114,12 +124,16 @@ def linear_map(layer: Module, x: Tensor, output: Tensor) -> LinearMap | None:
         shape = weights.shape if transposed else weights.shape[::-1]
         if tuple(shape) != (values.shape[-1], output.shape[-1]):
             return None
-        found = LinearMap("weight", values, weights, transposed=transposed, sizes=None)
+        found = LinearMap(
+            "weight", values, weights, transposed=transposed, sizes=None, is_lean=is_lean
+        )
     found.follow(product_behind(output))
     return found
 
 
-def grouped_map(layer: Module, product: GroupedProduct, output: Tensor) -> LinearMap | None:
+def grouped_map(
+    layer: Module, product: GroupedProduct, output: Tensor, *, is_lean: bool
+) -> LinearMap | None:
     with unseen():
         values, weights = _readable(product.tokens), _readable(product.weights)
         sizes = group_sizes(product.offsets)
@@ -127,7 +141,9 @@ def grouped_map(layer: Module, product: GroupedProduct, output: Tensor) -> Linea
             return None
         if not 0 < sum(sizes) <= len(values):
             return None
-        found = LinearMap(_name_of(layer, weights), values, weights, transposed=True, sizes=sizes)
+        found = LinearMap(
+            _name_of(layer, weights), values, weights, transposed=True, sizes=sizes, is_lean=is_lean
+        )
     found.follow(output)
     return found
 

@@ -1,5 +1,6 @@
 """Writes the safetensors format, since the trainer need not have that library, or NumPy."""
 
+import io
 import json
 import struct
 from collections.abc import Mapping
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .measure import unseen
+
+_PIECE_VALUES = 1 << 18
 
 SAFETENSORS_DTYPES = {
     torch.float64: "F64",
@@ -28,18 +31,22 @@ SAFETENSORS_DTYPES = {
 
 def safetensors_bytes(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
     header: dict[str, object] = {"__metadata__": metadata}
-    data = []
     offset = 0
     for name, tensor in tensors.items():
-        with unseen():
-            data.append(raw_bytes(tensor.detach()))
-        span = [offset, offset + len(data[-1])]
+        span = [offset, offset + tensor.numel() * tensor.element_size()]
         dtype = SAFETENSORS_DTYPES[tensor.dtype]
         header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": span}
         offset = span[1]
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    return b"".join([struct.pack("<Q", len(text)), text, *data])
+    # In pieces, and `getvalue` makes no copy, so the values are in memory only once more.
+    file = io.BytesIO()
+    file.write(struct.pack("<Q", len(text)) + text)
+    with unseen():
+        for tensor in tensors.values():
+            for piece in tensor.detach().reshape(-1).split(_PIECE_VALUES):
+                file.write(raw_bytes(piece))
+    return file.getvalue()
 
 
 def raw_bytes(tensor: Tensor) -> bytearray:

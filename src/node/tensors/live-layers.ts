@@ -27,8 +27,12 @@ export interface LiveTensors {
   load(signal: AbortSignal, operandsOnly?: boolean): Promise<Uint8Array>;
 }
 
-/** What the captures of one step may take, here and in the trainer. */
-const BATCH_BYTES = 512 * 2 ** 20;
+/**
+ * The values that one step may copy, as a share of the weights. Training holds several times its
+ * weights, so this is a few percent of its memory.
+ */
+const SHARE_OF_WEIGHTS = 0.15;
+const [LEAST_VALUES, MOST_VALUES] = [2 ** 21, 2 ** 25];
 /** Each takes a connection. */
 const MOST_IN_BATCH = 48;
 const THREADS = 2;
@@ -78,30 +82,33 @@ export async function checkLiveLayers(
 /** A batch is asked for together, and so costs the trainer one step, or one replay at a stop. */
 export function batchesOf(layers: readonly LiveTensors[]): LiveTensors[][] {
   const batches: LiveTensors[][] = [];
-  let bytes = 0;
+  const weights = valuesIn(layers.flatMap(({ measures }) => measures?.parameters ?? []));
+  const room = Math.min(Math.max(SHARE_OF_WEIGHTS * weights, LEAST_VALUES), MOST_VALUES);
+  let values = 0;
   for (const layer of layers) {
     // However large the layers, each thread gets one.
-    const size = Math.min(captureBytes(layer), BATCH_BYTES / THREADS);
+    const size = Math.min(operandValues(layer), room / THREADS);
     const open = batches.at(-1);
-    if (open && open.length < MOST_IN_BATCH && bytes + size <= BATCH_BYTES) {
+    if (open && open.length < MOST_IN_BATCH && values + size <= room) {
       open.push(layer);
-      bytes += size;
+      values += size;
     } else {
       batches.push([layer]);
-      bytes = size;
+      values = size;
     }
   }
   return batches;
 }
 
-/** At most: each tensor comes three times (itself, its gradient, an operand), in float32. */
-function captureBytes({ measures }: LiveTensors): number {
+/** The operands are the weight, the input and the output's gradient. */
+function operandValues({ measures }: LiveTensors): number {
   if (!measures?.parameters.length) return Infinity;
   const { parameters, inputs, outputs } = measures;
-  return [...parameters, ...inputs, ...outputs].reduce(
-    (sum, { shape }) => sum + 3 * 4 * elementCount(shape),
-    0,
-  );
+  return valuesIn([...parameters, ...inputs, ...outputs]);
+}
+
+function valuesIn(tensors: Shaped): number {
+  return tensors.reduce((sum, { shape }) => sum + elementCount(shape), 0);
 }
 
 function probeTooOld(): Failure {
