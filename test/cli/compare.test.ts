@@ -118,6 +118,15 @@ test("other data and another learning rate are not blamed on a layer", async () 
     firstDifference: { step: 1, module: undefined },
   });
   expect(rate.differences).toMatchObject([{ a: "0.01", b: "0.02" }]);
+  expect(rate.text).toContain("had a learning rate of 0.01 in A and 0.02 in B");
+});
+
+test("two losses that differ are never shown as the same number", async () => {
+  const withLoss = (loss: number) =>
+    edited("base", `loss-${loss}`, (it) => (it.type === "step" ? { ...it, loss } : it));
+  // They differ when rounded to four digits, and not when rounded to five.
+  const { text } = await compare(withLoss(3.589499), withLoss(3.589501));
+  expect(text).toContain("the loss is 3.589499 in A and 3.589501 in B");
 });
 
 test("another model and another length are said to be that", async () => {
@@ -127,6 +136,20 @@ test("another model and another length are said to be that", async () => {
   const short = await compare("base", "short");
   expect(short).toMatchObject({ verdict: "identical-where-compared", firstDifference: null });
   expect(short.text).toContain("Only steps 0 to 9 were compared");
+});
+
+test("a run that resumed from bare weights is lined up by its first step", async () => {
+  const bare = edited("lr", "bare-weights", (it) => {
+    if (it.type === "settings" && it.step === 0) {
+      return { type: "restore", seq: it.seq, time: it.time, loadedAt: it.time, source: "file" };
+    }
+    const step = Number(it.step ?? Number.NaN) - 25;
+    return Number.isNaN(step) ? it.type !== "end" && it : step >= 0 && { ...it, step };
+  });
+  const found = await compare("lr", bare);
+  expect(found).toMatchObject({ firstDifference: null, compared: { first: 25, last: 39 } });
+  expect(found.text).toContain("Its steps are counted from 25");
+  expect((await compare("base", bare)).text).toMatch(/^[^.]*may not line up/);
 });
 
 test("a resumed run counts by the steps that led to its end", async () => {

@@ -1,5 +1,6 @@
 // Where two runs part, from their records.
 import { firstLayerDifference, type LayerDifference, sharedAudits } from "./layers";
+import { linedUp } from "./line-up";
 import {
   classDifferences,
   describeOtherModel,
@@ -74,7 +75,7 @@ const FLOAT32 = TOLERANCES.at(-1) as Tolerance;
 
 /** `shown` is the rank that differs first, or else the lowest. */
 export function compareRuns(a: Side, b: Side): { comparison: Comparison; shown: Pair } {
-  const { pairs, unpaired } = pairsOf(a, b);
+  const { pairs, unpaired } = pairsOf(linedUp(a, b), linedUp(b, a));
   const lowest = pairs[0] as Pair;
   const known = toleranceOf(lowest.a, lowest.b);
   const tolerance = known ?? FLOAT32;
@@ -130,7 +131,8 @@ export function compareRuns(a: Side, b: Side): { comparison: Comparison; shown: 
     differences,
     caveats: [
       unpaired,
-      shown.a.record.optimizers.size !== shown.b.record.optimizers.size &&
+      shown.compared > 0 &&
+        shown.a.record.optimizers.size !== shown.b.record.optimizers.size &&
         "The runs have different numbers of optimizers. Only those that both have were compared.",
       !known &&
         firstDifference &&
@@ -139,6 +141,11 @@ export function compareRuns(a: Side, b: Side): { comparison: Comparison; shown: 
         ({ record }, index) =>
           record.settings.length === 0 &&
           `The record of ${"AB"[index]} has no library versions, flags or layer settings, so those were not compared.`,
+      ),
+      ...[lowest.a, lowest.b].map(
+        ({ linedUpAt: at }, index) =>
+          at &&
+          `${"AB"[index]} loaded a state whose step is not known, such as weights without the optimizer's state. Its steps are counted from ${at}, where ${"BA"[index]} has exactly its first loss and gradient norm.`,
       ),
       ...a.problems,
       ...b.problems,
@@ -221,8 +228,10 @@ function spanOf({ record, latest }: Lane): number {
   return Math.max((record.optimizers.get(0)?.step.at(-1) ?? -1) + 1, latest.end?.steps ?? 0);
 }
 
-function summaryOf(title: string, { record, attempts }: Lane): RunSummary {
+function summaryOf(title: string, { record, attempts, linedUpAt }: Lane): RunSummary {
   const steps = record.optimizers.get(0)?.step ?? [];
-  const resumes = attempts.flatMap(({ restores }) => restores.map(({ step }) => step ?? null));
+  const resumes = attempts.flatMap(({ restores }) =>
+    restores.map(({ step }) => step ?? linedUpAt ?? null),
+  );
   return { title, steps: steps.length, first: steps[0], last: steps.at(-1), resumes };
 }

@@ -47,6 +47,9 @@ function headlineOf({ verdict, firstDifference, compared, a, b }: Comparison): s
     case "within-rounding":
       return `The runs first differ at ${where}, and stay within rounding on the ${steps} compared.`;
     case "diverged":
+      if (firstDifference?.step === 0 && a.resumes.includes(null) !== b.resumes.includes(null)) {
+        return "The runs differ from step 0, but one resumed from an unknown step, so their steps may not line up.";
+      }
       return `The runs diverge. They first differ at ${where}.`;
     case "different-models":
       return "These are runs of different models, so they are not expected to match.";
@@ -80,14 +83,19 @@ function describeFirst(first: FirstDifference, { a, b }: Comparison): string {
 
 /** With as many digits as it takes to tell the two apart. */
 function describeValues({ figure, a, b }: StepDifference): string {
-  let digits = 4;
+  let digits = 5;
   while (digits < 17 && a.toPrecision(digits) === b.toPrecision(digits)) digits++;
   const shown = (it: number) =>
-    Number.isFinite(it) ? String(Number(it.toPrecision(digits + 1))) : formatNumber(it);
+    Number.isFinite(it) ? String(Number(it.toPrecision(digits))) : formatNumber(it);
   return `${FIGURES[figure]} is ${shown(a)} in A and ${shown(b)} in B`;
 }
 
-function describeLayer(first: FirstDifference, { firstLayer: layer, compared }: Comparison) {
+function describeLayer(first: FirstDifference, comparison: Comparison) {
+  const { firstLayer: layer, compared, differences } = comparison;
+  const rate = differences.find(({ name }) => name === "learning rate");
+  if (rate && first.module === undefined && (rate.step ?? compared.first) === first.step - 1) {
+    return `The update before it had a learning rate of ${rate.a} in A and ${rate.b} in B.`;
+  }
   if (layer?.step === first.step) return `On that step, ${describePlace(layer)}.`;
   const later = layer
     ? `The next step that both audited is ${layer.step}, where ${describePlace(layer)}. That may be only a consequence.`
@@ -114,21 +122,21 @@ function describePlace(layer: LayerDifference): string {
         ? `the first layer whose output differs is ${name}. It takes indices, whose range says little, so the batch may differ`
         : `the first layer whose output differs is ${name}, though its inputs and weights have the same ranges`;
     case "gradient":
-      return `every output has the same range, and the gradients of ${name}${others} differ, so look at the loss and at backward`;
+      return `every output has the same range, and the gradients of ${name}${others} differ, so look at the loss, at backward and at any clipping`;
     case "state":
       return `only the buffers or the optimizer's state of ${name}${others} differ`;
   }
 }
 
 function describeSize({ divergence, tolerance, largest, firstDifference }: Comparison): string {
-  const percent = (share: number) => `${formatNumber(Number((100 * share).toPrecision(2)))}%`;
+  const percent = (share: number) => `${Number((100 * share).toPrecision(2))}%`;
   const dtype = shortDtype(tolerance.dtype).replace("float8", "fp8").replace("tfloat", "tf");
   const limits = `rounding in ${dtype} is taken to explain (${percent(tolerance.loss)} of the loss, ${formatShare(tolerance.gradNorm)} of the gradient norm)`;
   if (!divergence) {
     return `The losses differ by at most ${percent(largest.loss)} and the gradient norms by ${percent(largest.gradNorm)}, which ${limits}.`;
   }
   return divergence.step === firstDifference?.step
-    ? `On that step, the difference is already more than ${limits}.`
+    ? `At step ${divergence.step}, the difference is already more than ${limits}.`
     : `At step ${divergence.step} the ${describeValues(divergence)}, which is the first difference beyond what ${limits}.`;
 }
 

@@ -36,6 +36,19 @@ export class FullRecord {
     return joined;
   }
 
+  /** A copy whose steps are numbered `by` later. */
+  shifted(by: number): FullRecord {
+    const copy = new FullRecord();
+    for (const [optimizer, steps] of this.optimizers) {
+      copy.optimizers.set(optimizer, { ...steps, step: steps.step.map((it) => it + by) });
+    }
+    for (const [step, audit] of this.audits) copy.audits.set(step + by, audit);
+    for (const { step, since, ...event } of this.settings) {
+      copy.settings.push({ ...event, step: step + by, since: since && since + by });
+    }
+    return copy;
+  }
+
   /** How many steps it holds. */
   get length(): number {
     return this.optimizers.get(0)?.step.length ?? 0;

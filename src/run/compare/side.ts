@@ -11,6 +11,8 @@ export interface Lane {
   attempts: ProcessState[];
   latest: ProcessState;
   record: FullRecord;
+  /** The step that its first was found to be, where it did not know that itself. */
+  linedUpAt?: number;
 }
 
 export interface Side {
