@@ -7,13 +7,15 @@ parts share is rounded by an operation of its own, so that its gradient is round
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .pieces import Pieces, as_operand, fresh, narrowed, outer_axis
+from .pieces import Pieces, Range, as_operand, fresh, narrowed, outer_axis
 from .tape import Op, Ref, Slot, Value, is_narrow, substitute
 
 
@@ -26,6 +28,7 @@ class _Product(NamedTuple):
     result: Ref
     channels: int  # the result's axis that the weight's outputs make
     outputs: int  # the weight's axis for those
+    groups: int = 1
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -66,12 +69,12 @@ class Products:
 
     def _by_outputs(self, it: _Product) -> None:
         results = []
-        for part in self._pieces.ranges(it.weight, it.outputs, it.weight.numel):
+        parts = self._pieces.ranges(it.weight, it.outputs, it.weight.numel)
+        for part, x in _with_inputs(it, parts):
             result = fresh(it.result, narrowed(it.result, it.channels, part).shape)
-            weight, bias = narrowed(it.weight, it.outputs, part), it.bias
-            self._emit(
-                it._replace(weight=weight, bias=bias and narrowed(bias, 0, part), result=result)
-            )
+            weight = narrowed(it.weight, it.outputs, part)
+            bias = it.bias and narrowed(it.bias, 0, part)
+            self._emit(it._replace(x=x, weight=weight, bias=bias, result=result))
             results.append(as_operand(result))
         self._pieces.concatenate(results, it.channels, self._pieces.made(it.result), it.op.place)
 
@@ -109,6 +112,23 @@ class Products:
         )
 
 
+def _with_inputs(it: _Product, parts: list[Range]) -> Iterator[tuple[Range, Ref]]:
+    """Pairs ranges of the outputs with the input that they read.
+
+    In a grouped convolution, a range is cut further, until it has whole groups or lies in one.
+    """
+    if it.groups == 1:
+        yield from ((part, it.x) for part in parts)
+        return
+    outputs, inputs = it.weight.shape[0] // it.groups, it.weight.shape[1]  # of one group
+    for start, stop in parts:
+        edges = (start + -start % outputs, stop - stop % outputs)
+        cuts = sorted({start, stop, *(edge for edge in edges if start < edge < stop)})
+        for first, last in itertools.pairwise(cuts):
+            channels = first // outputs * inputs, math.ceil(last / outputs) * inputs
+            yield (first, last), narrowed(it.x, 1, channels)
+
+
 def _product_of(op: Op) -> _Product | None:
     (result,) = op.results
     slots = [it for it in op.args if type(it) is Slot]
@@ -121,10 +141,10 @@ def _product_of(op: Op) -> _Product | None:
     if len(x.shape) != len(result.shape) or (bias and len(bias.shape) != 1):
         return None
     if op.name in ("conv1d", "conv2d", "conv3d"):
-        groups = op.args[6] if len(op.args) > 6 else op.kwargs.get("groups", 1)
-        is_plain = groups == 1 and len(x.shape) == len(weight.shape)
-        compute = functools.partial(_as_recorded, op)
-        return _Product(op, compute, x, weight, bias, result, 1, 0) if is_plain else None
+        if len(x.shape) != len(weight.shape):
+            return None
+        compute, groups = functools.partial(_convolve, op), x.shape[1] // weight.shape[1]
+        return _Product(op, compute, x, weight, bias, result, 1, 0, groups)
     if op.name == "linear":
         weight = weight._replace(shape=weight.shape[::-1], stride=weight.stride[::-1])
     elif op.name not in ("matmul", "mm", "addmm") or op.kwargs:
@@ -153,7 +173,8 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return x @ weight if bias is None else x @ weight + bias
 
 
-def _as_recorded(op: Op, *operands: Tensor) -> Tensor:
-    args, kwargs = substitute((op.args, op.kwargs), list(operands), wide=False)
-    result: Tensor = op.function(*args, **kwargs)
+def _convolve(op: Op, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+    """The recorded convolution, with as many groups as this part has."""
+    args, kwargs = substitute((op.args, op.kwargs), [x, weight, *bias], wide=False)
+    result: Tensor = op.function(*args[:6], **{**kwargs, "groups": x.shape[1] // weight.shape[1]})
     return result
