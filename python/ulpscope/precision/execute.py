@@ -19,7 +19,7 @@ from .tape import Op, is_narrow, substitute
 
 # They return values and the indices of those values, with this default dimension.
 _SELECTS = {"topk": (2, -1), "sort": (1, -1), "max": (1, None), "min": (1, None)}
-# They round nothing, though their backward may.
+# They round nothing but a constant, such as a mask's -1e9, though their backward may.
 MOVES = frozenset(
     {
         *("cat", "concat", "stack", "clone", "contiguous", "reshape", "flatten", "repeat", "roll"),

@@ -80,7 +80,7 @@ class Recorded(Watched):
                 self.roundings.values[op, position] = held
         size = self.roundings.sizes.get(op, 0.0)
         op.is_fixed = op.random_state is not None and _OTHER_DRAWS < size < math.inf
-        op.is_exact = not size and op.name in execute.MOVES
+        op.is_exact = op.name in execute.MOVES
 
     def seeding(self, seed: Seed) -> None:
         if seed.computed and seed.live:
