@@ -246,6 +246,24 @@ def test_operations_in_parts_and_tensors_on_disk_give_the_same_profile(train, dt
     assert shares[1] == pytest.approx(shares[0], abs=0.1)
 
 
+def test_grouped_convolutions_in_parts_give_the_same_profile(train):
+    # The first one's parts begin and end inside its groups. The second one's have several groups.
+    script = """
+    model = nn.Sequential(nn.Conv1d(16, 24, 7, groups=4), nn.Conv1d(24, 24, 15, groups=24))
+    opt = torch.optim.SGD(model.parameters(), lr=1e-2)
+    for step in range(2):
+        opt.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            result = model(torch.randn(1, 16, 28))
+        result.float().square().mean().backward()
+        opt.step()
+    """
+    flags = ["--profile-at", "1", "--no-audits"]
+    (roomy,), (tight,) = (train(it + script, flags).events("profile") for it in ("", TIGHT))
+    assert tight["faithful"]
+    assert tight["error"] == pytest.approx(roomy["error"], rel=0.1)
+
+
 def test_a_profile_that_does_not_fit_is_given_up(train):
     script = model_with("pass", TIGHT.replace('"_TARGET"', '"_ALLOWANCE"'))
     asked = train(script, ["--profile-at", "1", "--no-audits"])
@@ -273,7 +291,40 @@ def test_a_script_that_compiles_is_profiled_around_that_and_compiles_no_more(tra
     run = train(script)
     assert [it["line"] for it in run.findings] == [run.line_of("# coarse")]
     profiled = train(script, ["--no-audits", "--profile-at=1"])
-    assert profiled.stdout == train(script, ["--no-audits"]).stdout
+    assert run.stdout == profiled.stdout == train(script, None).stdout
+
+
+def test_compiled_code_that_prepares_the_data_is_compiled_once(train):
+    script = """
+        graphs = []
+        augment = torch.compile(lambda x: x.sin(), backend=lambda it, _: graphs.append(it) or it)
+        model = nn.Linear(8, 8)
+        opt = torch.optim.SGD(model.parameters(), lr=1e-2)
+        for step in range(4):
+            model(augment(torch.randn(4, 8))).sum().backward()
+            opt.step()
+        print(len(graphs))
+    """
+    assert train(script).stdout == "1\n"
+
+
+def test_a_long_setup_is_left_alone_after_its_start(train):
+    script = """
+        x = torch.zeros(1)
+        print(torch.overrides.has_torch_function((x,)))
+        for _ in range(50_010):
+            x.neg()
+        print(torch.overrides.has_torch_function((x,)), __import__("sys").getprofile())
+    """
+    assert train(script).stdout.split() == ["True", "False", "None"]
+
+
+def test_a_masks_constant_does_not_hide_the_line_before_it(train):
+    body = """h = h + 100  # coarse
+            h = h.masked_fill(torch.arange(64) < 8, -1e9)
+            h = (h.float() - 100).relu()"""
+    run = train(model_with(body))
+    assert [it["line"] for it in run.findings] == [run.line_of("# coarse")]
 
 
 def test_a_step_that_never_comes_is_said(train):

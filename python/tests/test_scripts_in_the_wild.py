@@ -78,7 +78,7 @@ FAULTS = {
         fit(model, lambda step: model(torch.randn(600, 8)))
         """,
     ),
-    "an EMA by subtraction": ("lost-ema-update", 0, "0.9999", EMA.replace("DTYPE", "BF16")),
+    "an EMA by subtraction": ("lost-ema-update", 0, "keeps 0%", EMA.replace("DTYPE", "BF16")),
     "an epsilon that ends in NaN": (
         "invalid-operation",
         3,

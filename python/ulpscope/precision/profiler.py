@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,11 +15,12 @@ from ..core.console import say
 from ..core.frameworks import Framework
 from ..core.patching import Call as Original
 from ..core.patching import patch
-from ..core.torch_internals import FUNCTION_MODES, MODULES, VIEWS
+from ..core.torch_internals import FUNCTION_MODES, MODULES, VIEWS, has_compiled
 from ..link.profiles import ProfileRequests
 from ..observe.measure import unseen
 from ..observe.operations import Finisher
 from ..observe.optimizers import parameters_of
+from ..observe.uncompiled import UncompiledWatch, can_step_aside
 from ..step.context import Context
 from ..step.guard import Guard
 from ..step.listener import Listener
@@ -43,7 +43,6 @@ from .setup import Setup
 from .store import Abandoned
 from .uninitialized import Uninitialized
 from .verdicts import Verdicts
-from .watch import UncompiledWatch, can_step_aside
 
 _PART = "the precision profiler"
 _FROZEN = "the check of frozen weights"
@@ -269,7 +268,7 @@ class Profiler(Listener):
             is_sharded = any(frameworks.ask(Framework.is_sharded, layer) for layer in layers)
             if is_sharded or not all(map(is_plain, weights)):
                 return "its weights are sharded, or of a tensor subclass"
-        if not (can_step_aside() or is_asked_for) and _has_compiled():
+        if not (can_step_aside() or is_asked_for) and has_compiled():
             return "the script uses torch.compile, which recording could make compile again"
         return None
 
@@ -366,9 +365,3 @@ class Profiler(Listener):
         for after in filter(None, afters):
             attempt(_PART, after)
         return result
-
-
-def _has_compiled() -> bool:
-    """It is true if that cannot be told."""
-    compiler = sys.modules.get("torch._dynamo.convert_frame")
-    return compiler is not None and getattr(compiler, "FRAME_COUNTER", 1) > 0

@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from ..core.patching import on_undo
 from ..core.torch_internals import FUNCTION_MODES, MODULES, VIEWS, is_in_transform
 from ..observe.measure import unseen
+from ..observe.uncompiled import UncompiledWatch
 from ..step.context import Context
 from ..step.guard import Guard
 from ..step.listener import Listener
@@ -27,9 +28,9 @@ from .recorder import Recorder
 from .store import Store
 from .tape import Op, Value
 from .uninitialized import Uninitialized
-from .watch import UncompiledWatch
 
 _MAX_CALLS = 50_000
+_MAX_RECORDED_CALLS = 4000  # each costs ten times as much as a small operation
 _MAX_OPERATIONS = 1000
 _MAX_ELEMENTS = 1 << 20  # of one tensor
 _MAX_BYTES = 32 << 20  # of all the leaves, which go to a temporary file
@@ -45,7 +46,7 @@ class Setup(Listener):
         self._store = Store()
         self._recorder = Recorder(self._store, Places(context.models.label), _MAX_OPERATIONS)
         self._is_recording = True
-        self._calls = 0
+        self._calls = self._recorded_calls = 0
         self._operations: list[Op] = []
         # By storage: its values, and a checksum of it.
         self._results: weakref.WeakKeyDictionary[Any, tuple[list[Value], int]]
@@ -105,7 +106,9 @@ class Setup(Listener):
     def _operation(self, name: str, args: tuple[Any, ...], kwargs: Any) -> Finisher | None:
         self._calls += 1
         if self._calls > _MAX_CALLS:
-            self._watch.stop()
+            self._watch.stop_from_hook()
+        if not (self._is_recording or self._uninitialized.needs(name)):
+            return None
         if name in calls.QUERIES or self._guard.is_busy or is_in_transform():
             return None
         call = Call(self._watch.function, name, args, kwargs)
@@ -124,11 +127,13 @@ class Setup(Listener):
             return None
         recorder = self._recorder
         is_full = len(recorder.tape.entries) >= _MAX_OPERATIONS - 1
+        is_full |= self._recorded_calls >= _MAX_RECORDED_CALLS
         if is_full or self._store.written_bytes > _MAX_BYTES:
             self._keep_results()
             return None
         tensors = tensors_of((call.args, call.kwargs))
         if not calls.writes_lists(call) and all(map(_is_small_constant, tensors)):
+            self._recorded_calls += 1
             return recorder.before(call)
         for tensor in filter(
             is_plain, tensors if calls.writes_lists(call) else tensors_of(call.target)
@@ -142,7 +147,7 @@ class Setup(Listener):
                 return work(argument)
         except Exception:  # The tape has a hole, so none of it is used.
             self._is_recording = False
-            self._watch.stop()
+            self._watch.stop_from_hook()
             return None
 
 

@@ -85,6 +85,10 @@ class Uninitialized(Listener):
             allocation.is_followed &= saw_all
         self.is_active = bool(self._allocations)
 
+    def needs(self, name: str) -> bool:
+        """Whether a function of this name may allocate a tensor, or write one that is followed."""
+        return self._is_following and ("empty" in name or bool(self._allocations))
+
     def operation(self, call: Call) -> Finisher | None:
         if not self._is_following:
             return None

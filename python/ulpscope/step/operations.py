@@ -8,6 +8,7 @@ from ..core.torch_internals import LAYERS
 from ..observe.measure import unseen
 from ..observe.nested import tensors_in
 from ..observe.operations import Finisher, OperationHook, OperationWatch
+from ..observe.uncompiled import UncompiledWatch
 from .context import Context
 
 MEASURING = LAYERS.part
@@ -24,9 +25,9 @@ class Operations:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._attempt: Callable[..., Any] = context.gaps.attempt
-        self.in_model = OperationWatch(self._model_operation)
+        self.in_model = UncompiledWatch(self._model_operation)
         self.in_loss_code = OperationWatch(self._loss_operation)
-        self.after_update = OperationWatch(self._operation_after_update)
+        self.after_update = UncompiledWatch(self._operation_after_update)
         # It stays on for as long as the script has not touched the gradients that it clipped.
         self.after_clip = OperationWatch(self._operation_after_clip, sees_attributes=True)
         # While a step is profiled: the mode that records it, and whom to tell what that misses.
@@ -81,7 +82,7 @@ class Operations:
     def _operation_after_update(self, *call: Any) -> Finisher | None:
         self._count_after_update += 1
         if self._count_after_update > _MAX_AFTER_UPDATE:
-            self.after_update.stop()
+            self.after_update.stop_from_hook()
         return self._audit(self._context.step.after_update_hooks, call)
 
     def _audit(self, hooks: list[OperationHook], call: tuple[Any, ...]) -> Finisher | None:

@@ -5,6 +5,7 @@ torch.compile guards on the stack of function modes, so code that met one more w
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -12,11 +13,12 @@ from typing import Any
 
 from ..core.imports import when_imported
 from ..core.torch_internals import function_modes, set_eval_frame
-from ..observe.operations import OperationHook, OperationWatch
+from .operations import OperationHook, OperationWatch
 
 _COMPILER = "torch._dynamo.eval_frame"
 # A compiled function calls this as it begins and as it ends.
 _SWITCH = "_maybe_set_eval_frame"
+_MAX_EVENTS = 10_000
 
 
 def can_step_aside() -> bool:
@@ -36,11 +38,31 @@ class UncompiledWatch(OperationWatch):
         self._resumes_after = _compiled_caller()
         if self._resumes_after is None:
             super().start()
+        else:
+            self.is_installed = True
 
     def stop(self) -> None:
         _SWITCHING.discard(self)
-        self._resumes_after = None
+        if self._resumes_after is not None:
+            self._resumes_after, self.is_installed = None, False
         super().stop()
+
+    def stop_from_hook(self) -> None:
+        """Mutes the mode now, and removes it at the script's next call or return.
+
+        Torch takes a mode off its stack while the hook runs, and puts it back afterwards.
+        """
+        self.stop()
+        events = itertools.count()
+
+        def remove(*_: object) -> None:
+            if not self.is_on:
+                self.stop()
+            if self.is_on or not self.is_installed or next(events) > _MAX_EVENTS:
+                sys.setprofile(None)
+
+        if sys.getprofile() is None:
+            sys.setprofile(remove)
 
     def switched(self, caller: FrameType, is_compiled: bool) -> None:
         if caller is self._resumes_after:
@@ -49,6 +71,7 @@ class UncompiledWatch(OperationWatch):
         elif is_compiled and self.is_on and self in function_modes():
             self._resumes_after = caller
             super().stop()
+            self.is_installed = True  # It comes back unless its owner stops it.
             self._on_skip()
 
 
