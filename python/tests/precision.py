@@ -27,13 +27,18 @@ def script_with(path, *arguments):
     return _RUN.format(path=str(path), arguments=list(arguments))
 
 
+def _besides_spikes(run):
+    """A case's large batches may make the loss jump, which is noted and is no warning."""
+    return [it for it in run.findings if (it["kind"], it["severity"]) != ("loss-spike", "info")]
+
+
 def check_silent_case(train, name):
     """The case has a finding on its origin, and its twin has none."""
     expected = EXPECTED[name]
-    found = train(script_with(SILENT / name)).findings[0]
+    found = _besides_spikes(train(script_with(SILENT / name)))[0]
     assert found["severity"] != "info"
     assert found["file"] == str(SILENT / name)
     assert found["line"] in [expected["line"], *expected["other_lines"]]
     assert found["step"] >= expected["onset_step"]
-    assert train(script_with(SILENT / name, "--fixed")).findings == []
+    assert _besides_spikes(train(script_with(SILENT / name, "--fixed"))) == []
     return found
