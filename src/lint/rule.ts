@@ -45,7 +45,7 @@ export interface Rule<Subject extends keyof Subjects> {
   severity: Severity;
   /** Markdown for the reference page: what goes wrong, and when the rule keeps quiet. */
   explanation: string;
-  /** For the reference page. A test holds the rule to both. */
+  /** A test holds the rule to both. */
   example: { wrong: string; right: string };
   check(subject: Subjects[Subject]): Iterable<Report>;
 }

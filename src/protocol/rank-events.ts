@@ -1,4 +1,4 @@
-// The events of a process that is one of several. docs/ranks.md gives their meaning.
+// The events of a process that is one of several. docs/protocol.md gives their meaning.
 import * as v from "valibot";
 import { event } from "./event";
 import { Count } from "./tensor-summary";

@@ -22,7 +22,7 @@ test("every rule file is in the catalog, under its own name", () => {
   expect(RULES.map(({ id }) => `${id}.ts`).sort()).toEqual(files.sort());
 });
 
-test.for(RULES)("the examples of $id are as the page says", ({ id, subject, example }) => {
+test.for(RULES)("$id reports only its wrong example", ({ id, subject, example }) => {
   expect(lint(example.wrong, LANGUAGES[subject]).map(({ rule }) => rule)).toEqual([id]);
   expect(lint(example.right, LANGUAGES[subject])).toEqual([]);
 });

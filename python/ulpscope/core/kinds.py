@@ -237,7 +237,7 @@ LOSS_SPIKE = Kind(
     "info",
     "The loss or the gradient norm jumped far above its usual noise. The finding's `cause` is "
     "`batch`, `weights`, `precision` or `unknown`. It is a warning if the run does not recover. "
-    "See [The loss spiked. Why?](spikes.md)",
+    "See [Spikes](spikes.md).",
     "Nothing, if the run recovers and spikes are rare. Otherwise resume from the checkpoint that "
     "the finding names, with the cause removed.",
 )
