@@ -1,11 +1,12 @@
-import { cpSync, mkdtempSync, rmSync } from "node:fs";
+import { cpSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
+import { extensionPage } from "./extension-page.mjs";
 import { root } from "./paths.mjs";
 import { tool } from "./shell.mjs";
 
-const PARTS = ["package.json", ".vscodeignore", "README.md", "LICENSE", "media", "dist"];
+const PARTS = ["package.json", ".vscodeignore", "LICENSE", "media", "dist"];
 const FLAGS = ["--no-dependencies", "--allow-missing-repository", "--no-rewrite-relative-links"];
 
 /** Packs dist/, as last built, into a .vsix. */
@@ -14,6 +15,7 @@ export function packageExtension(outFile) {
   const cwd = mkdtempSync(join(tmpdir(), "ulpscope-vsix-"));
   process.on("exit", () => rmSync(cwd, { recursive: true, force: true }));
   for (const part of PARTS) cpSync(join(root, part), join(cwd, part), { recursive: true });
+  writeFileSync(join(cwd, "README.md"), extensionPage());
   const stdio = ["ignore", "ignore", "inherit"];
   tool("vsce", ["package", ...FLAGS, "--out", resolve(outFile)], { cwd, stdio });
 }

@@ -1,7 +1,7 @@
 // What a new user meets first: the walkthrough, and a folder that they have not trusted.
 import { cpSync, existsSync, mkdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { unzipSync } from "fflate";
+import { strFromU8, unzipSync } from "fflate";
 import { expect, onTestFinished, test } from "vitest";
 import { recorded, runTrainer } from "../debug/trainer";
 import { Editor, type EditorOptions, packageInto } from "../editor/driver";
@@ -23,6 +23,25 @@ test("the package is small, and holds no native code", () => {
   const portable = /(\.(js|css|json|md|txt|py|wasm|ttf|svg|png|xml|vsixmanifest)|LICENSE)$/;
   const names = Object.keys(unzipSync(readFileSync(vsix)));
   expect(names.filter((name) => !portable.test(name))).toEqual([]);
+});
+
+test("every link on the extension's page has its target there", () => {
+  const page = strFromU8(unzipSync(readFileSync(vsix))["extension/readme.md"] ?? new Uint8Array());
+  const anchors = [...page.matchAll(/<a id="(.*?)">/g)].map(([, id]) => `#${id}`);
+  const targets = [...page.matchAll(/\]\((.*?)\)/g)].map(([, target]) => target ?? "");
+  expect(targets).toContain("#guides--my-loss-is-nan");
+  expect(targets.filter((target) => !anchors.includes(target))).toEqual([]);
+});
+
+test("a link on the extension's page scrolls to its guide", async () => {
+  const editor = await open({ folder: scratch() });
+  await editor.runCommand("Extensions: Show Installed Extensions");
+  await editor.page.locator(".extension-list-item", { hasText: "Ulpscope" }).first().click();
+  const page = await editor.webview("text=On your own trainer");
+  await page.getByRole("link", { name: "My job died" }).click();
+  const heading = page.getByRole("heading", { name: "My job died" });
+  const top = () => heading.evaluate((element) => Math.abs(element.getBoundingClientRect().top));
+  await expect.poll(top).toBeLessThan(100);
 });
 
 test("the walkthrough runs the example to its overflow", async () => {
