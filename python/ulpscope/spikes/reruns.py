@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -106,7 +107,8 @@ class Reruns:
         call, label = copy.copy(call), self._context.models.label  # A replay leaves notes on it.
 
         def work(passes: Passes) -> Result:
-            boundary, outside = sys._getframe(), [call.stack]
+            boundary: FrameType | None = sys._getframe()
+            outside = [call.stack]
 
             def place() -> Frame:
                 inside: Stack = module_stack(boundary, label) if len(outside) == 1 else ()
@@ -119,6 +121,7 @@ class Reruns:
                 passes.forward()
                 loss = tape.run(passes.outputs, is_scaled=False, before=outside.append)
             finally:
+                boundary = None  # A frame that refers to itself would keep the whole step alive.
                 if watch:
                     watch.stop()
             terms = _main_terms(loss, watch) if isinstance(watch, Inside) else None
