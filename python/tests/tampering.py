@@ -118,7 +118,8 @@ def slow_down_the_folder():
         return write(*args)
 
     write_at, append = on_heartbeat(lambda *args: slowly(write_at, *args)), record()._file.write
-    record()._file = type("File", (), {"write": lambda _, data: slowly(append, data)})()
+    methods = {"write": lambda _, data: slowly(append, data), "fileno": record()._file.fileno}
+    record()._file = type("File", (), methods)()
     return writes
 
 

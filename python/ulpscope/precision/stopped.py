@@ -122,7 +122,7 @@ def _record(recording: Recording, call: ModelCall, passes: Passes) -> bool:
         frame = stack[0] if stack else Frame("")
         recording.places.outside = boundary, Line(frame.file or "", frame.line or 0)
 
-    boundary = sys._getframe()
+    boundary: Any = sys._getframe()
     called_from(call.stack)
     try:
         watch.start()
@@ -131,7 +131,8 @@ def _record(recording: Recording, call: ModelCall, passes: Passes) -> bool:
             loss = call.loss_tape.run(passes.outputs, before=called_from)
     finally:
         watch.stop()
-        recording.places.outside = None
+        # A frame that refers to itself would keep the whole step alive.
+        recording.places.outside = boundary = None
     with unseen():
         recording.replayed_losses.append(float(loss.detach()))
         recording.differentiate(loss)
