@@ -48,7 +48,7 @@ test("the configurations run in torchao, and convert the layers that they name",
     expectTorchaosErrors(folder, name, 0.01),
   );
   const advice = layers.map(adviseOn);
-  const whole = configurationOf({ basis: "products", rows: layers.map(rowOfLayer) });
+  const whole = configurationOf({ basis: "products", rows: layers.map((it) => rowOfLayer(it)) });
   const printed = execFileSync(
     venvPython,
     [join(root, "test", "quantize", "run_configurations.py")],

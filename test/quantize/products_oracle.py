@@ -12,8 +12,12 @@ from torchao.float8.float8_linear import Float8Linear
 from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
 from torchao.quantization.quantize_.common import KernelPreference
 
+from ulpscope.core import frameworks
+from ulpscope.integrations.torchao import Torchao
 from ulpscope.observe.capture import Capture
 from ulpscope.observe.optimizers import Optimizers
+
+frameworks.add(Torchao(mock.Mock()))
 
 
 def products(layer, x, gradient):
