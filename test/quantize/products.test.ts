@@ -47,7 +47,7 @@ test("the configurations run in torchao, and convert the layers that they name",
   const layers = ["small", "odd", "experts"].map((name) =>
     expectTorchaosErrors(folder, name, 0.01),
   );
-  const advice = layers.map(adviseOn);
+  const advice = layers.map((it) => adviseOn(it));
   const whole = configurationOf({ basis: "products", rows: layers.map((it) => rowOfLayer(it)) });
   const printed = execFileSync(
     venvPython,
