@@ -14,10 +14,12 @@ from torchao.quantization.quantize_.common import KernelPreference
 
 from ulpscope.core import frameworks
 from ulpscope.integrations.torchao import Torchao
+from ulpscope.integrations.transformers import Transformers
 from ulpscope.observe.capture import Capture
 from ulpscope.observe.optimizers import Optimizers
 
 frameworks.add(Torchao(mock.Mock()))
+frameworks.add(Transformers(mock.Mock()))
 
 
 def products(layer, x, gradient):
