@@ -83,6 +83,10 @@ class Barrier:
         self.check()
         return result
 
+    def detach(self) -> None:
+        """Drops the references that lead back to this object. Its outcome can still be read."""
+        del self._framework, self.reach
+
     def refuse(self, what: str) -> None:
         if not self._force:
             self.needs_force = True

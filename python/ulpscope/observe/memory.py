@@ -1,8 +1,10 @@
 """How much memory this process uses on a device, and the most that it has used."""
 
 import contextlib
+import functools
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -40,9 +42,14 @@ def _resident() -> Usage | None:
 def release_host_memory() -> None:
     """Hands freed memory back to the system. glibc keeps it, and it then counts as resident."""
     with contextlib.suppress(ImportError, OSError, AttributeError, TypeError):
-        import ctypes  # here, as Python can be built without it
+        _c_library().malloc_trim(0)
 
-        ctypes.CDLL(None).malloc_trim(0)
+
+@functools.cache
+def _c_library() -> Any:
+    import ctypes  # here, as Python can be built without it
+
+    return ctypes.CDLL(None)
 
 
 class Heap:

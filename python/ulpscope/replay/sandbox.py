@@ -61,6 +61,15 @@ class Sandbox:
         # Called with tensors whose memory is passed to code that torch cannot see.
         self.on_exposure: Callable[[list[Tensor]], None] = lambda _: None
 
+    def _drop_parts(self) -> None:
+        """Frees all but the barrier's outcome, since the parts and this object refer to each other.
+
+        Until a full collection they would keep the batch, and thousands of small blocks between
+        which the trainer's own tensors would be scattered. That slowed later steps by 5%.
+        """
+        self.barrier.detach()
+        vars(self).update(dict.fromkeys(vars(self).keys() - {"barrier"}))
+
     def run(self, work: Callable[[Module], T], part: Module | None = None) -> T:
         """Calls `work` with the model, or with `part` of it, in its state from before the call."""
         call = self._call
@@ -80,9 +89,7 @@ class Sandbox:
                 return work(module)
 
         with self._undo as undo:
-            # This object is in a reference cycle, so it would keep the batch until a collection.
-            for tensors in (self._reached, self._unsaved, self._stand_ins.made):
-                undo.callback(tensors.clear)
+            undo.callback(self._drop_parts)
             undo.callback(self._file.close)
             undo.callback(self.limit.close)
             undo.enter_context(without_scripts_dispatch_modes())  # such as a count of FLOPs

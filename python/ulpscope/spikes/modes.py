@@ -1,5 +1,7 @@
 """Function modes for a rerun: one that looks inside it, and one that changes its precision."""
 
+import functools
+import weakref
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +34,8 @@ class Inside(OperationWatch):
     """Notes the lines that round, the terms of each scalar, and the attention logits."""
 
     def __init__(self, place: Callable[[], Frame]) -> None:
-        super().__init__(self._operation)
+        # By a weak proxy, so that the rerun's tensors are freed without the garbage collector.
+        super().__init__(functools.partial(Inside._operation, weakref.proxy(self)))
         self._place = place
         self.attention = AttentionLogits(place)
         self.lines: dict[Line, Rounding] = {}  # in the order of their first results
