@@ -45,7 +45,8 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
         import ulpscope
         from ulpscope.precision import schedule
 
-        schedule._UP_FRONT_SECONDS = 0.0  # as for the audits below
+        if not args.start_up:
+            schedule._UP_FRONT_SECONDS = 0.0  # as for the audits below
         ulpscope.watch(model, optimizer, dir=run_dir)
     elif tool == "DebugUnderflowOverflow":
         DebugUnderflowOverflow(model)
@@ -57,7 +58,7 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
         if args.model != "reference":
             torch.cuda.empty_cache()
 
-    for _ in range(WARM_UP):
+    for _ in range(args.start_up or WARM_UP):
         step()
     rest()
     idle = 0.0
@@ -65,9 +66,9 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
         from ulpscope.core import clock as clocks
         from ulpscope.session import Session
 
-        # Steady state: the seconds that audits and traces get at start-up are spent.
-        context = Session._shared._probe.context
-        context.audits._balance, context.tracing._budget = 0.0, None
+        if not args.start_up:  # The seconds that audits and traces get at start-up are spent.
+            context = Session._shared._probe.context
+            context.audits._balance, context.tracing._budget = 0.0, None
         clocks.timer = lambda: time.perf_counter() - idle  # The others' turns earn no audits.
     if on_cpu and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
@@ -162,6 +163,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--start-up", type=int, help="steps to run first, with default budgets")
     parser.add_argument("--other-steps", type=int, default=10, help="for the two slow tools")
     parser.add_argument("--no-control", action="store_true", help="spares its time and memory")
     parser.add_argument("--memory", action="store_true", help="only the memory of a long run")

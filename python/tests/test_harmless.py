@@ -160,6 +160,34 @@ def test_nothing_is_kept_alive_and_memory_does_not_grow(train):
     assert len(train(script).events("step")) == 420
 
 
+def test_diagnoses_leave_nothing_for_the_garbage_collector(train):
+    script = """
+        import gc
+        model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 1))
+        opt = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+        def step(scale):
+            opt.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = (model(torch.randn(64, 4) * scale).float() - 1).square().mean()
+            loss.backward()
+            opt.step()
+
+        step(1)
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        for number in range(1, 60):
+            step({40: 50, 59: float("inf")}.get(number, 1))
+        del model, opt
+        gc.collect()
+        kinds = {type(it) for it in gc.garbage}
+        kept = [it for it in kinds if it is torch.Tensor or it.__module__.startswith("ulpscope")]
+        assert not kept, kept
+    """
+    found = [event["finding"] for event in train(script).events("finding")]
+    assert {(it["step"], it["kind"] == "loss-spike") for it in found} == {(40, True), (59, False)}
+
+
 def test_data_loader_workers_stay_out_of_the_record(train):
     script = """
         model = nn.Linear(4, 1)

@@ -114,7 +114,7 @@ class Replayer:
                     outcome.bad_gradients.append(tracer.value_of(gradient))
                     raise _Found
 
-            with tracer:
+            with contextlib.closing(tracer), tracer:
                 with _observed_by([audit] if audit else []):
                     passes.forward()
                 outcome.outputs = [tracer.value_of(output) for output in passes.outputs.values()]

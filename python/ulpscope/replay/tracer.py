@@ -45,6 +45,13 @@ class Tracer(TorchDispatchMode):
         """Marks a tensor as existing before the call, even if the replay has just copied it."""
         self._outside[tensor], self.made[tensor] = read, None
 
+    def close(self) -> None:
+        """Drops the references that lead back to this object.
+
+        The frame leads on to the script's own, whose tensors would stay until a full collection.
+        """
+        del self._boundary, self.unseen
+
     def value_of(self, tensor: Tensor) -> Value:
         if unseen := self.unseen.value_of(tensor, thorough=True):
             return unseen
