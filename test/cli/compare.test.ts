@@ -121,6 +121,18 @@ test("other data and another learning rate are not blamed on a layer", async () 
   expect(rate.text).toContain("had a learning rate of 0.01 in A and 0.02 in B");
 });
 
+test("a clipping threshold is listed, from the step on which it changed", async () => {
+  const name = "optimizer: gradient clipping";
+  expect((await compare("base", "clipped")).differences).toMatchObject([
+    { name, a: "none seen", b: "norm 0.3", step: undefined },
+  ]);
+  const { differences, firstDifference } = await compare("clipped", "tightened");
+  expect(firstDifference).toMatchObject({ step: 20, figure: "gradNorm" });
+  expect(differences).toMatchObject([{ name, a: "norm 0.3", b: "norm 0.05" }]);
+  expect(differences[0]?.since).toBeLessThanOrEqual(20);
+  expect(differences[0]?.step).toBeGreaterThanOrEqual(20);
+});
+
 test("two losses that differ are never shown as the same number", async () => {
   const withLoss = (loss: number) =>
     edited("base", `loss-${loss}`, (it) => (it.type === "step" ? { ...it, loss } : it));

@@ -45,6 +45,8 @@ def train(folder, *, steps=40, width=16, eps=None, bf16=False, data=0, lr=0.01, 
             loss = nn.functional.mse_loss(model(x).float(), x[:, :4] * x[:, 4:])
         optimizer.zero_grad()
         loss.backward()
+        if limits := options.get("clips"):
+            nn.utils.clip_grad_norm_(model.parameters(), limits[step >= 20])
         optimizer.step()
 
 
@@ -57,6 +59,8 @@ RUNS = [
     ("bf16", {"bf16": True}),
     ("data", {"data": 1000}),
     ("lr", {"lr": 0.02}),
+    ("clipped", {"clips": (0.3, 0.3)}),
+    ("tightened", {"clips": (0.3, 0.05)}),
     ("wider", {"width": 32}),
     ("short", {"steps": 10}),
     ("resumed", {"saves": True, "steps": 33}),

@@ -1,6 +1,7 @@
 """Measures each layer's dtypes and ranges on some steps, and writes the `layers` events."""
 
 import weakref
+from collections import deque
 
 from torch.nn import Module
 
@@ -14,6 +15,7 @@ from .settings import SettingEvents
 
 _SETTINGS = "recording versions and flags"
 _MAX_REPLAYED_CALLS = 4
+_MAX_CLIPS = 4
 
 
 class LayerEvents(Listener):
@@ -24,6 +26,7 @@ class LayerEvents(Listener):
         self._pace = LayersPace(context.log)
         self._settings = SettingEvents(context)
         self._lacks_settings = True
+        self._clips: deque[tuple[str, object]] = deque(maxlen=_MAX_CLIPS)  # since the last update
         self._troubled: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def step_begins(self, step: Step) -> None:
@@ -39,12 +42,16 @@ class LayerEvents(Listener):
     def renumbered(self, step: int) -> None:
         self._pace = LayersPace(self.context.log)
 
+    def clipped(self, function: str, limit: object, is_scaled: bool) -> None:
+        self._clips.append((function, limit))
+
     def before_update(self, update: Update) -> None:
         context, step, fault = self.context, update.step, update.fault
         if step.is_audited or self._lacks_settings:
             self._lacks_settings = False
             with context.audits.charged():
-                context.gaps.attempt(_SETTINGS, self._settings.record, update)
+                context.gaps.attempt(_SETTINGS, self._settings.record, update, self._clips)
+        self._clips.clear()
         shows_fault = update.shows_fault or bool(fault and fault.is_new and fault.is_non_finite)
         audit, step.ranges = step.ranges, None
         if not (audit or shows_fault or update.is_stopping):

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import torch
 
@@ -27,11 +27,11 @@ class SettingEvents:
         self._counts = Counter[Hashable]()
         self._read_at: dict[int, int] = {}  # the latest step, by the optimizer's position
 
-    def record(self, update: Update) -> None:
+    def record(self, update: Update, clips: Iterable[tuple[str, object]]) -> None:
         step, position = update.step.number, update.position
         since, self._read_at[position] = self._read_at.get(position), step
         with unseen():
-            flags = settings.of_optimizer(update.optimizer, position)
+            flags = settings.of_optimizer(update.optimizer, position, clips)
             first = next(iter(parameters_of(update.optimizer)), None)
             device = torch.device("cpu") if first is None else first.device
         event: Json = {}

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import numbers
 import os
 import platform
 import sys
+from collections.abc import Iterable
 from operator import attrgetter
 
 import torch
@@ -74,9 +76,12 @@ def flags(device: torch.device) -> Json:
     return found
 
 
-def of_optimizer(optimizer: Optimizer, position: int) -> Json:
+def of_optimizer(optimizer: Optimizer, position: int, clips: Iterable[tuple[str, object]]) -> Json:
+    """`clips` has the name and the limit of each clipping function that ran before its update."""
     title = f"optimizer {position + 1}" if position else "optimizer"
     found: Json = {title: type(optimizer).__name__}
+    limits = dict.fromkeys(_described_clip(*it) for it in clips)
+    found[f"{title}: gradient clipping"] = ", ".join(limits) or "none seen"
     for index, group in enumerate(optimizer.param_groups[:_MAX_GROUPS]):
         name = f"{title}, group {index}" if index else title
         found.update({f"{name}: {key}": _shown(it) for key, it in group.items() if key != "params"})
@@ -88,6 +93,11 @@ def of_layer(layer: Module) -> Json:
     """Returns its public numbers, such as `eps`, `p` and `training`."""
     own = vars(layer).items()
     return {name: it for name, it in own if type(it) in _NUMBERS and not name.startswith("_")}
+
+
+def _described_clip(function: str, limit: object) -> str:
+    shown = float(limit) if isinstance(limit, numbers.Real) else "given as a tensor"
+    return f"{'value' if 'value' in function else 'norm'} {shown}"
 
 
 def _shown(value: object) -> object:
