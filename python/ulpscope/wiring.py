@@ -37,6 +37,7 @@ from .integrations.integration import Integration, Probe
 from .integrations.lightning import Lightning
 from .integrations.manual_updates import ManualUpdates
 from .integrations.megatron import Megatron
+from .integrations.python_warnings import PythonWarnings
 from .integrations.safetensors import Safetensors
 from .integrations.torch_amp import TorchScalers
 from .integrations.torch_distributed import TorchDistributed
@@ -62,6 +63,7 @@ from .step.guard import Guard
 from .step.steps import Steps
 
 INTEGRATIONS: list[type[Integration]] = [
+    PythonWarnings,
     TorchModules,
     TorchOptimizers,
     ManualUpdates,

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
+from ..core.ignored_warnings import ignoring_warnings
 from ..core.patching import temporarily_replaced
 from . import native
 from .bytecode import Access, access_of
@@ -215,6 +216,5 @@ def _muted() -> Iterator[None]:
         for owner, name in ((builtins, "print"), (logging.Logger, "_log"), (warnings, "warn")):
             muted = on_other_threads(getattr(owner, name))
             undo.enter_context(temporarily_replaced(owner, name, muted))
-        undo.enter_context(warnings.catch_warnings())  # for those that torch gives from C++
-        warnings.simplefilter("ignore")
+        undo.enter_context(ignoring_warnings())  # for those that torch gives from C++
         yield

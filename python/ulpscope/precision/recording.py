@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.gaps import describe, is_out_of_memory
+from ..core.ignored_warnings import ignoring_warnings
 from ..core.torch_internals import is_in_transform
 from ..observe.measure import unseen
 from ..observe.memory import usage
@@ -177,8 +177,7 @@ def _undisturbed(ops: list[Op]) -> Iterator[None]:
     drawing = {op.device for op in ops if op.random_state is not None}
     states = {device: calls.random_state(device) for device in drawing}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
+        stack.enter_context(ignoring_warnings())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         for kind in {op.device.type for op in ops}:
