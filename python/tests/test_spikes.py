@@ -17,7 +17,18 @@ def test_a_noisy_falling_loss_has_only_the_spike_that_was_put_in():
     losses[700] *= 1.8
     series = Series(least_rise=0.2, margin=2)
     assert [step for step, loss in enumerate(losses.tolist()) if series.add(loss)] == [700]
-    assert not series.has_wandered
+    assert not (series.has_wandered or series.shift)
+
+
+def test_a_lasting_rise_within_the_noise_is_noted_once_with_its_first_step(train):
+    script = small("""
+        for step in range(150):
+            x, y = batch(8)
+            fit(x, y + (0.36 if step >= 100 else 0) * torch.randn_like(y))
+    """)
+    (finding,) = train(script).findings
+    assert verdict(finding) == (pytest.approx(100, abs=3), "info", "unknown", None)
+    assert "No single step stood out" in finding["message"]
 
 
 def test_bad_samples_are_placed_under_a_scaler_and_the_run_is_unchanged(train):

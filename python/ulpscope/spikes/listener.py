@@ -61,6 +61,9 @@ class Spikes(Listener):
             jump = Jump("gradient norm", step, norm, level)
         if loss is not None and (level := track.loss.add(loss, is_settled=is_settled)):
             jump = Jump("loss", step, loss, level)
+        if track.loss.shift:
+            shift, track.loss.shift = track.loss.shift, None
+            self._reports.shifted(shift, step, update.stack)
         is_due = step % STRIDE == 0 and self.context.options.audits
         is_free = (jump or is_due) and not self._is_in_spike()
         for spike in () if is_settled else list(track.spikes):

@@ -2,14 +2,21 @@
 
 from collections.abc import Iterable
 
-from ..core.findings import Finding, listed
+from ..core.findings import Explanation, Finding, listed
+from ..core.frames import Stack
+from ..core.kinds import LOSS_SPIKE
 from ..step.context import Context
 from .saves import Save
+from .series import Shift
 from .spike import Cause, Spike
 
 _SEPARATE = 3  # Later spikes are counted on the latest finding with the same cause.
 _MAX_LASTING = 8
 _MAX_LISTED = 64
+_SHIFT_FIX = (
+    "If this was not planned, look at what changed near that step: the data, a schedule, or a "
+    "layer's setting such as dropout."
+)
 
 
 class Reports:
@@ -28,6 +35,28 @@ class Reports:
             earlier.repeats.append(spike.jump.step)
             self.revise(earlier)
         self._context.findings.recur(earlier.finding, spike.jump.step)
+
+    def shifted(self, shift: Shift, step: int, stack: Stack) -> None:
+        """Gives one note for the run, on which later shifts are counted.
+
+        It is never a warning: other data or a schedule gives the same curve in a healthy run.
+        """
+        began = step + 1 - shift.steps
+        message = (
+            f"The loss has been about {shift.now:.4g} from step {began} to step {step}, up from "
+            f"about {shift.before:.4g}. No single step stood out of the noise, so none was rerun "
+            "and the cause is unknown."
+        )
+        finding = Finding(
+            Explanation(LOSS_SPIKE, message, _SHIFT_FIX),
+            "forward",
+            began,
+            stack,
+            key=Shift,
+            details={"cause": "unknown", "spikes": [began]},
+            is_quiet=bool(self._context.identity.rank),
+        )
+        self._context.findings.report(finding)
 
     def recovered(self, spike: Spike, step: int) -> None:
         spike.outcome, spike.is_lasting = f"The run had recovered by step {step}.", False
