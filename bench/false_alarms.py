@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 SCRIPT = str(Path(__file__).with_name("fine_tune.py"))
 SLOWER = 100
@@ -35,6 +36,12 @@ def run(folder: str, probe: bool, arguments: list[str]) -> list[str]:
     return done.stdout.split()[-2:]
 
 
+def described(profile: dict[str, Any]) -> str:
+    """A profile that did not repeat the live step can blame nothing, so it proves nothing here."""
+    figures = f"{profile['step']}: {profile['error']:.1%} ({profile['floor']:.1%})"
+    return figures if profile["faithful"] else f"{figures} NOT REPEATED"
+
+
 def row(family: str, mode: str, steps: int) -> list[str]:
     arguments = [family, mode, f"--steps={steps}"]
     with tempfile.TemporaryDirectory() as folder:
@@ -52,7 +59,7 @@ def row(family: str, mode: str, steps: int) -> list[str]:
     ]
     return [
         *(family, mode),
-        ", ".join(f"{it['step']}: {it['error']:.1%} ({it['floor']:.1%})" for it in profiles),
+        ", ".join(map(described, profiles)),
         ", ".join(blamed) or "none",
         "; ".join(f"{it['kind']}: {it['message']}" for it in findings.values()) or "none",
         "; ".join(it["message"] for it in events if it["type"] == "profiling") or "none",

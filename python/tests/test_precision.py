@@ -264,6 +264,32 @@ def test_grouped_convolutions_in_parts_give_the_same_profile(train):
     assert tight["error"] == pytest.approx(roomy["error"], rel=0.1)
 
 
+def test_a_deep_model_that_rounds_differently_in_parts_still_counts_as_repeated(train):
+    script = """
+    model = nn.Sequential()
+    for _ in range(8):
+        model.extend([nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()])
+    opt = torch.optim.SGD(model.bfloat16().parameters(), lr=0)
+    for step in range(2):
+        model(torch.randn(32, 64).bfloat16()).float().square().mean().backward()
+        opt.step()
+        opt.zero_grad()
+    """
+    # Such short sums seldom round differently in another order, so the parts are moved a little.
+    reordered = """
+    import tampering
+    tampering.replace("precision.trials", "_LEAST_PART", 2048)
+    tampering.replace("precision.trials", "_BYTES_PER_ELEMENT", 1 << 40)
+    tampering.replace("precision.store", "_ALLOWANCE", 1)
+    affine = lambda x, weight, bias: (x @ weight + bias) * (1 + 2**-11)
+    tampering.replace("precision.split_products", "_affine", affine)
+    """
+    strict = """tampering.replace("precision.analysis", "_OTHER_ROUNDINGS", 0)"""
+    flags = ["--profile-at", "1", "--no-audits"]
+    profiles = [train(reordered + it + script, flags).events("profile") for it in ("", strict)]
+    assert [it["faithful"] for (it,) in profiles] == [True, False]
+
+
 def test_a_profile_that_does_not_fit_is_given_up(train):
     script = model_with("pass", TIGHT.replace('"_TARGET"', '"_ALLOWANCE"'))
     asked = train(script, ["--profile-at", "1", "--no-audits"])

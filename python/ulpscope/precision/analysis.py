@@ -11,6 +11,7 @@ from .local import Count, Watched
 from .plan import needed
 from .profile import Focus, LocalError, Profile, Remedy
 from .remedies import MAX_LINES, may_promote
+from .repeats import Reordered
 from .shares import Nudged, Recorded, errors_of
 from .store import Abandoned, Held, Store
 from .sums import norm
@@ -30,6 +31,7 @@ _FEW_SAMPLES = 0.25
 _MAX_LOCAL_TRIALS = 8
 _NEGLIGIBLE = 1e-6  # float32's own noise
 _USUAL_RUNS = 4
+_OTHER_ROUNDINGS = 2.0  # times their measured effect, which varies from one draw to the next
 
 
 class Analysis:
@@ -82,10 +84,18 @@ class Analysis:
         for op in graph.ops:
             if op.is_fixed:
                 profile.unseen.setdefault(f"{op.name} in float32", op.place)
-        if recorded.mismatch > max(LARGE_ERROR, min(profile.error, 1) / 2):
+        mismatch = recorded.mismatch
+        is_close = mismatch <= max(LARGE_ERROR, min(profile.error, 1) / 2)
+        if not (is_close or mismatch <= _OTHER_ROUNDINGS * self._rounding_noise(recorded)):
             profile.is_faithful = False
-            what = f"what makes the live gradients differ by {recorded.mismatch:.0%} from the rerun"
+            what = f"what makes the live gradients differ by {mismatch:.0%} from the rerun"
             profile.unseen[what] = None
+
+    def _rounding_noise(self, recorded: Recorded) -> float:
+        """How far the gradients move when the products' last bits change, as in another order."""
+        other = Reordered(self._store, self._graph)
+        self._trials.run(other, self._trials.plan)
+        return recorded.distance_to(other)
 
     def _share_out(self, recorded: Recorded) -> None:
         graph, profile, roundings = self._graph, self._profile, self._roundings

@@ -19,10 +19,11 @@ from torch import Tensor
 from . import execute
 from .local import Watched
 from .plan import Graph, Task
+from .repeats import Sampled
 from .run import Run
 from .store import Held, Store
 from .sums import difference, distance, dot, norm
-from .tape import Accumulation, Backward, Op, Ref, Seed, Value, every
+from .tape import Backward, Op, Ref, Seed, Value
 
 _NUDGE = (
     1e-3  # of a weight's norm, at most: small enough to be linear, and far above float32's noise
@@ -45,7 +46,7 @@ class Roundings:
     cancellations: set[Op] = field(default_factory=set)
 
 
-class Recorded(Watched):
+class Recorded(Sampled):
     """Runs the step as it was, and each operation again in float32."""
 
     extra_bytes = 6
@@ -53,12 +54,6 @@ class Recorded(Watched):
     def __init__(self, store: Store, graph: Graph) -> None:
         super().__init__(store, graph, lambda _: False)
         self.roundings = Roundings()
-        self._mismatch = self._live = 0.0
-
-    @property
-    def mismatch(self) -> float:
-        """The relative difference between this run's gradients and the live step's."""
-        return math.sqrt(self._mismatch / self._live) if self._live else float(self._mismatch > 0)
 
     def computed(self, op: Op, operands: list[Tensor], results: list[Tensor]) -> None:
         super().computed(op, operands, results)
@@ -102,15 +97,6 @@ class Recorded(Watched):
         for position, low, wide in zip(task.wanted, sent, exact, strict=True):
             if low is not None and wide is not None and (held := self._rounding(op, low, wide)):
                 self.roundings.gradients[op, task.backward, position] = held
-
-    def accumulated(self, accumulation: Accumulation, gradient: Tensor) -> None:
-        stride, live = accumulation.sample_stride, accumulation.live_sample
-        if live is None:
-            return
-        ours = every(gradient, stride, accumulation.sample_start).float()
-        both = ours.isfinite() & live.isfinite()
-        self._mismatch += stride * norm((ours - live)[both]) ** 2
-        self._live += stride * norm(live[both]) ** 2
 
     def _rounding(self, op: Op, low: Tensor, wide: Tensor) -> Held | None:
         rounding, length, overflows = difference(low, wide)
