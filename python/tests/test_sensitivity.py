@@ -199,6 +199,30 @@ def test_under_autocast_with_a_scaled_loss_the_figures_have_no_scale(start):
     assert result["all"]["gradientError"] == pytest.approx(expected["gradientError"], rel=0.2)
 
 
+def test_a_layer_that_was_promoted_is_replayed_in_its_wider_dtype(start):
+    script = """
+    block = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16))
+    model = nn.Sequential(block, nn.Linear(16, 16))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    block[0].weight.data *= 1e5
+    while True:
+        with torch.autocast("cpu", torch.float16):
+            loss = model(torch.randn(16, 16)).float().square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    """
+    editor = Editor.attach(start(script, ["--wait"]))
+    editor.next_event("stopped", reason="fault")
+    editor.ask("act", action="promote", layers=["0"], dtype="float32")
+    editor.ask("act", action="skip")
+    editor.call("step")
+    editor.next_event("stopped", step=1)
+    method, params = effects()
+    errors = [it["gradientError"] for it in editor.ask(method, **params)["layers"]]
+    assert len(errors) == 2 and all(0.001 < it < 0.2 for it in errors)
+
+
 @pytest.mark.parametrize(
     ("loss", "reason"),
     [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import Embedding, Linear, Module, Parameter
 from torch.overrides import TorchFunctionMode
 
-from ..core.torch_internals import without_function_modes
+from ..core.torch_internals import function_modes, without_function_modes
 from ..isolation.barrier import Refused
 from ..observe.experts import GroupedProduct, group_sizes
 from ..observe.linear_maps import is_linear
@@ -20,6 +21,7 @@ from ..observe.measure import dispatches_itself, unseen
 from ..observe.models import recipe_of
 from ..observe.operations import autocast_dtype, plain_name
 from ..observe.shards import stored_values
+from ..observe.widening import Widening
 from .products import Destination, Lookup, Plan, Product
 from .recipes import FOR_EXPERTS, Recipe
 from .sketch import Sketch
@@ -137,8 +139,13 @@ class _Products(TorchFunctionMode):
         kwargs, name = kwargs or {}, plain_name(getattr(func, "__name__", "").partition(".")[0])
         if self._awaits_linear and (operands := _linear_operands(name, args, kwargs)):
             self._awaits_linear = False
+            linear = functools.partial(self._emulation.linear, self._layer)
+            # A layer that the user has promoted keeps its wider dtype.
+            promotions = [mode for mode in function_modes() if isinstance(mode, Widening)]
             with without_function_modes():
-                return self._emulation.linear(self._layer, *operands)
+                if promotions:
+                    return promotions[-1].__torch_function__(linear, types, operands)
+                return linear(*operands)
         if (product := GroupedProduct.of(name, args, kwargs)) and kwargs.get("bias") is None:
             with without_function_modes():
                 output = self._emulation.grouped(self._layer, product)
