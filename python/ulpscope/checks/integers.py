@@ -79,9 +79,10 @@ class IntegerCollision(Check):
     ) -> None:
         before, after, are_positions = numbers
         if are_positions and before >= _MIN_DISTINCT and after <= before * (1 - _MIN_LOST):
+            values = "one value" if after == 1 else f"{after:,.0f} values"
             message = (
                 f"In {place_of(stack)}, {before:,.0f} different integers up to "
-                f"{source.numbers[1]:,.0f} collide into {after:,.0f} values in {dtype_name(dtype)}."
+                f"{source.numbers[1]:,.0f} collide into {values} in {dtype_name(dtype)}."
             )
             explanation = Explanation(INTEGER_COLLISION, message)
             self.report(explanation, "forward", stack, op=op, integers=source)
