@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 ROOT = Path(__file__).parents[1]
 NAME = "distilbert/distilgpt2"
 WARM_STEPS = 9  # Automatic profiles and most audits are over by then.
+LATER_STEPS = 5  # A heap that the check had left larger would raise their peak.
 
 
 def model_and_losses(rows, tokens):
@@ -59,6 +60,7 @@ def check(options, folder):
             reader = resource.getrusage(resource.RUSAGE_CHILDREN)
             last = (table["effects"].get("chosen") or table["effects"]["all"])["step"]
             during = [trainer.stdout.readline().split() for _ in range(WARM_STEPS, last + 1)]
+            after = [trainer.stdout.readline().split() for _ in range(LATER_STEPS)]
         finally:
             trainer.kill()
     step = statistics.median(float(it[0]) for it in before[3:])
@@ -67,7 +69,7 @@ def check(options, folder):
     print(f"A step takes {step:.2f} s. The check added {added / step:.1f} step times to training.")
     own = reader.ru_utime + reader.ru_stime
     print(f"The command ran for {seconds:.0f} s, and itself used {own / step:.1f} step times.")
-    print(f"Peak memory is {int(during[-1][1]) / int(before[-1][1]):.3f} times training's.")
+    print(f"Peak memory is {int(after[-1][1]) / int(before[-1][1]):.3f} times training's.")
     return table
 
 

@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from ..core.log import Json
 from ..link.events import encode
+from . import heap_growth
 from .experts import GroupedProduct
 from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map, product_behind
 from .measure import Reading, backward_hook, dtype_name, on_gradient, unseen, values_of
@@ -82,6 +83,8 @@ class Capture:
         self._watch = OperationWatch(self._operation)
         with unseen():
             self._has_experts = any(p.ndim == 3 for p in layer.parameters(recurse=False))
+            if any(p.is_cpu for p in layer.parameters()):
+                heap_growth.hold(self)
 
     @property
     def failing_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
@@ -184,6 +187,7 @@ class Capture:
         if self._kept:
             for tensors in (self._kept.tensors, *(it.tensors for it in self._kept.maps)):
                 tensors.clear()
+        heap_growth.let_go(self)
 
     def _describe(self, call: _Call) -> Json:
         return {

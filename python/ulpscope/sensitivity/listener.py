@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from ..core.gaps import describe
 from ..core.log import Json
 from ..link.debugger import Debugger, Query
 from ..link.refusal import Refusal
+from ..observe import heap_growth
 from ..observe.models import layers_of
 from ..replay.model_call import ModelCall
 from ..step.context import Context
@@ -71,8 +73,11 @@ class Sensitivity(Listener):
 
     def answer(self, requests: list[Query]) -> None:
         for request in requests:
+            is_on_cpu = any(call.device.type == "cpu" for call in self.context.step.trace.calls)
             try:
-                request.answer.set_result(self._measure(request))
+                with heap_growth.held_by(self) if is_on_cpu else contextlib.nullcontext():
+                    result = self._measure(request)
+                request.answer.set_result(result)
             except Refusal as refusal:
                 request.answer.set_exception(refusal)
             except Exception as error:
