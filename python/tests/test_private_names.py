@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import pkgutil
 import runpy
+import warnings
 
 import torch
 
@@ -24,6 +25,7 @@ OWNERS = {
     "_find_builtin": lambda: torch.jit._builtins,
     "_register_builtin": lambda: torch.jit._builtins,
     "_run_module_as_main": lambda: runpy,
+    "_showwarnmsg": lambda: warnings,
     "_update_default_pg": lambda: torch.distributed.distributed_c10d,
     "_maybe_set_eval_frame": lambda: pkgutil.resolve_name("torch._dynamo.eval_frame"),
     "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None, backend="eager"),

@@ -11,6 +11,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
+from inspect import CO_VARKEYWORDS
 from types import FrameType
 from typing import Any
 
@@ -94,8 +95,8 @@ def _added_frames(stack: list[FrameType]) -> Iterator[FrameType]:
         if is_passing_on and code.co_name == "handle_torch_function":
             # A function in Python reaches a mode through this one, and the mode calls it again.
             yield from stack[depth : depth + 2]
-        names = (*code.co_varnames, *code.co_freevars)
-        passes_on = code.co_name in ("__torch_function__", "_call_without") or "original" in names
+        # A patch takes any arguments. Other functions call torch for the probe's own ends.
+        passes_on = code.co_name == "__torch_function__" or bool(code.co_flags & CO_VARKEYWORDS)
         is_passing_on = (is_passing_on or passes_on) and _is_probes(frame)
         if is_passing_on:
             yield frame
