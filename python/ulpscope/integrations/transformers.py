@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.nn import Module
 
@@ -17,8 +17,12 @@ class Transformers(CountedSteps):
     part = "following transformers"
     plain_optimizers = ("transformers.",)
     trainer_name, counter = "Trainer", "state.global_step"
+    # Those inside `train`. There a Trainer builds its optimizer, and a notebook begins a new run.
+    _training: ClassVar[list[object]] = []
 
     def install(self) -> None:
+        for trainer in self._training:
+            self.follow(trainer)
         self.patch_later("transformers.trainer", "Trainer.train", self._train)
 
     def is_transposed_linear(self, layer: Module) -> bool:
@@ -26,8 +30,13 @@ class Transformers(CountedSteps):
 
     def _train(self, original: Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(self.part, self.follow, trainer)
-        result = original(trainer, *args, **kwargs)
-        self.guard.run(self.part, self.stop_following)
+        self._training.append(trainer)
+        try:
+            result = original(trainer, *args, **kwargs)
+        finally:
+            self._training.remove(trainer)
+            self.in_use.stop_after_this_step()  # After an exception, that step is yet to be judged.
+        self.in_use.stop_following()
         return result
 
     def saved_step(self, parts: list[Mapping[Any, Any]], path: str | None) -> object:

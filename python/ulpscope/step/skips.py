@@ -16,6 +16,7 @@ from ..core.torch_internals import has_compiled
 from ..observe.measure import all_finite
 from ..observe.optimizers import gradients_of, parameters_of
 from ..replay.model_call import ModelCall
+from ..replay.provenance import Value
 from ..replay.step_trace import Loss
 from .context import Context
 from .listener import Listener
@@ -76,14 +77,25 @@ class Skips:
         models = (it.module for it in trace.calls if it.grad_enabled)
         weights = [it for called in models if called is not None for it in called.parameters()]
         optimizers = self._optimizers_of(weights)
-        number = math.nan if loss.reading.has_nan else math.inf
-        trace.losses.append(Loss(torch.tensor(number, device="cpu"), loss, last.stack))
+        trace.losses.append(_as_loss(loss, last.stack))
         if is_whole_step and optimizers and not self._pending and context.identity.world_size == 1:
             self._skip(optimizers, [])
             trace.calls.clear()
         else:
             context.listeners.tell(Listener.batch_dropped)
             trace.losses.pop()
+
+    def report_left_step(self) -> bool:
+        """Reports a NaN at which the script has left one model for another, if there is one."""
+        trace = self._context.step.trace
+        if loss := trace.take_bad_reading():
+            trace.losses.append(_as_loss(loss, ()))
+        elif not (trace.losses and self._has_failed()):
+            return False
+        self._context.listeners.tell(Listener.batch_dropped)
+        if loss:
+            trace.losses.pop()
+        return True
 
     def gradients_zeroed(self, owner: Module | Optimizer) -> None:
         """Runs just before `zero_grad`, when gradients await an update."""
@@ -182,3 +194,8 @@ class Skips:
                 "only the model."
             )
             gaps.report(NO_STEPS, message, unwatched=True)
+
+
+def _as_loss(value: Value, stack: Stack) -> Loss:
+    number = math.nan if value.reading.has_nan else math.inf
+    return Loss(torch.tensor(number, device="cpu"), value, stack)
