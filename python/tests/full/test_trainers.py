@@ -154,6 +154,12 @@ def test_megatrons_replays_on_skipped_steps_change_nothing(tmp_path):
     assert watched.done.stdout == plain.done.stdout != ""
 
 
+def test_megatrons_per_token_loss_matches_its_log_when_the_ranks_counts_differ(tmp_path):
+    watched = Training(tmp_path / "watched", f"{MEGATRON} bfloat16 per-token uneven")
+    watched.assert_quiet()
+    watched.assert_matches_its_log()
+
+
 def test_megatrons_first_pipeline_stage_has_no_loss(tmp_path):
     watched = Training(tmp_path / "watched", f"{MEGATRON} bfloat16 pipeline")
     watched.assert_quiet()

@@ -1,6 +1,7 @@
 """Follows Megatron-core, which has its own DDP, backward call, loss scale, clipping and skips."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterator
 from types import ModuleType
@@ -36,6 +37,7 @@ class Megatron(Integration):
         self._losses = WeakIdKeyDictionary()
         self._tokens: list[Tensor] = []  # of this step's micro-batches, if their losses are sums
         self._counted_in = 0  # the number of that step
+        self._mean_tokens: Tensor | None = None  # over the ranks, once Megatron has added them up
         self._patched: weakref.WeakSet[type] = weakref.WeakSet()
         self._is_updating = False
         self._scale: float | None = None
@@ -43,6 +45,9 @@ class Megatron(Integration):
             "megatron.core.distributed.distributed_data_parallel",
             "DistributedDataParallel.__init__",
             self.then(self._wrappers.add),
+        )
+        self.patch_later(
+            "megatron.core.distributed.finalize_model_grads", "finalize_model_grads", self._finalize
         )
         self.when_imported("megatron.core.pipeline_parallel.schedules", self._patch_schedules)
         self.when_imported("megatron.core.optimizer.optimizer", self._patch_optimizers)
@@ -95,6 +100,23 @@ class Megatron(Integration):
         self.guard.run(self.part, keep)
         return result
 
+    def _finalize(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        """Reads the count of tokens, which this function sums over the ranks in place."""
+
+        def keep() -> None:
+            if groups := argument(args, kwargs, 2, "pg_collection"):
+                ranks = (getattr(groups, "dp_cp_gtp_remat", None) or groups.dp_cp).size()
+            else:
+                state = sys.modules["megatron.core.parallel_state"]
+                ranks = state.get_data_parallel_world_size(with_context_parallel=True)
+            with unseen():
+                self._mean_tokens = tokens.clamp(min=1) / ranks
+
+        result = original(*args, **kwargs)
+        if (tokens := argument(args, kwargs, 1, "num_tokens")) is not None:
+            self.guard.run(self.part, keep)
+        return result
+
     def _backward_step(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         def declare() -> None:
             output = _first(argument(args, kwargs, 1, "output_tensor"))
@@ -133,9 +155,11 @@ class Megatron(Integration):
             self._patched.add(cls)
             patch(cls, "get_grad_norm", self._take_norm)
         step, tokens, self._tokens = self.context.step, self._tokens, []
+        count, self._mean_tokens = self._mean_tokens, None
         with unseen():
             if tokens and (losses := [it.tensor for it in step.trace.losses]):
-                count = torch.stack(tokens).sum().clamp(min=1)
+                # Each rank has its share, scaled so that their mean is the logged loss.
+                count = torch.stack(tokens).sum().clamp(min=1) if count is None else count
                 step.stated_loss = torch.stack(losses).sum() / count
             # The scale changes before the optimizers inside step.
             is_scaled = any(getattr(it, "grad_scaler", None) for it in _parts_of(optimizer))

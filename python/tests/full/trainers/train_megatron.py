@@ -69,8 +69,9 @@ def forward_step(batches, model):
     tokens = next(batches)
 
     def loss_of(losses):
-        total = losses.float().sum()
-        return total, torch.tensor(losses.numel(), dtype=torch.int), {"sum": total.item()}
+        counted = losses[:, :2] if "uneven" in options and rank else losses
+        total, count = counted.float().sum(), counted.numel()
+        return total, torch.tensor(count, dtype=torch.int), {"sum": total.item(), "count": count}
 
     positions = torch.arange(8).expand(2, 8)
     mask = torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
@@ -94,9 +95,7 @@ for step in range(common.STEPS):
     _, norm, _ = optimizer.step()
     gradients = torch.cat([it.main_grad.flatten() for it in model.parameters()])
     print(step, hashlib.sha256(gradients.numpy()).hexdigest())
-    loss = torch.tensor(sum(part["sum"] for part in parts) / 32)
-    torch.distributed.all_reduce(loss)
-    common.log(
-        step, loss / parallel_state.get_data_parallel_world_size(), "nan" if norm is None else norm
-    )
+    sums = torch.tensor([float(sum(part[key] for part in parts)) for key in ("sum", "count")])
+    torch.distributed.all_reduce(sums)
+    common.log(step, sums[0] / sums[1], "nan" if norm is None else norm)
 torch.distributed.barrier()
