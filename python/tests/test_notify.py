@@ -73,10 +73,11 @@ def test_ranks_with_the_same_fault_post_it_once(train, hook):
     assert [it["finding"]["step"] for it in hook.posts] == [2]
 
 
-def test_a_server_that_never_answers_holds_nothing_up(train, hook):
+def test_a_server_that_never_answers_holds_nothing_up_and_gets_every_post(train, hook):
     hook.may_answer.clear()
-    job = train(hook.direct + FAULT, hook.flags)
-    assert (job.stdout, len(hook.posts)) == ("trained\n", 1)
+    job = train(hook.direct + FAULT + "raise RuntimeError", hook.flags, exit_code=1)
+    error, crash = hook.posts
+    assert (job.stdout, error["finding"]["step"], crash["incident"]["step"]) == ("trained\n", 2, 6)
     assert "A notification may be lost" in job.stderr
 
 

@@ -74,6 +74,31 @@ test("the curves and the layers' ranges are added on request", () => {
   expect(layers.find(isDown).tensors).toContainEqual(expect.objectContaining(output));
 });
 
+test("scripts that ran in turn each have their curves, and a resume continues one", () => {
+  const scripts = [
+    ["pretrain.py", [0, 1]],
+    ["tune.py", [0, 1, 2]],
+    ["tune.py", [0]],
+    ["tune.py", [1, 2]],
+  ] as const;
+  const records = scripts.map(([script, steps], index) => {
+    const time = 1000 + 10 * index;
+    const start = sampleWith({ process: `p${index}`, parent: "command", script, time }, 1);
+    const events = steps.map((step, at) =>
+      JSON.stringify({ type: "step", seq: at + 1, time: time + at + 1, step, loss: index }),
+    );
+    return [`p${index}.ulpscope.jsonl`, `${start}${events.join("\n")}\n`];
+  });
+  const command = sampleWith({ process: "command", script: "all.sh", time: 999 }, 1);
+  const folder = folderWith({ ...Object.fromEntries(records), "command.ulpscope.jsonl": command });
+  const { stdout } = spawnSync(process.execPath, [cli, "report", folder, "--curves"]);
+  expect(JSON.parse(String(stdout)).curves).toMatchObject([
+    { script: "tune.py", steps: [0, 1, 2], values: [2, 3, 3] },
+    { script: "tune.py", steps: [0, 1, 2], values: [1, 1, 1] },
+    { script: "pretrain.py", steps: [0, 1], values: [0, 0] },
+  ]);
+});
+
 test("a run without errors exits 0", () => {
   const { code, text, json } = report(folderOf(SAMPLE.replaceAll('"error"', '"warning"')));
   expect([code, json.findings.length]).toEqual([0, 1]);

@@ -21,6 +21,7 @@ _MAX_WAITING = 32
 _MAX_NOTICES = 200  # from one process
 _MAX_TEXT_CHARACTERS = 3000
 _EXIT_SECONDS = 3.0
+_IN_ORDER_SECONDS = 1.0  # of those, in which notices still go one after another
 _REPEAT_SECONDS = 300  # before the job's processes post the same notice again
 
 
@@ -45,8 +46,7 @@ class Notifier:
         # Unlike `Queue`, this may be used from a signal handler.
         self._waiting: queue.SimpleQueue[Notice | None] = queue.SimpleQueue()
         self._exiting = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="ulpscope notify", daemon=True)
-        self._thread.start()
+        self._thread = self._start_thread()
 
     def hear(self, type: str, event: Json) -> None:
         """Queues the event's notice, if it has one. It never blocks."""
@@ -62,9 +62,23 @@ class Notifier:
     def close(self) -> None:
         self._exiting.set()
         self._waiting.put(None)
-        self._thread.join(_EXIT_SECONDS)
-        if self._thread.is_alive():
+        deadline = time.monotonic() + _EXIT_SECONDS
+        self._thread.join(_IN_ORDER_SECONDS)
+        threads = [self._thread]
+        # Early releases of Python 3.12 start no thread at exit.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(self._waiting.qsize() - 1):  # So one slow answer holds up no other.
+                self._waiting.put(None)
+                threads.append(self._start_thread())
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        if any(thread.is_alive() for thread in threads):
             self._warn(f"A notification may be lost: the server took over {_EXIT_SECONDS:g} s.")
+
+    def _start_thread(self) -> threading.Thread:
+        thread = threading.Thread(target=self._run, name="ulpscope notify", daemon=True)
+        thread.start()
+        return thread
 
     def _run(self) -> None:
         while notice := self._waiting.get():
