@@ -10,6 +10,7 @@ from .checks.autocast_cache import StaleAutocastCache
 from .checks.buffers import PoisonedBuffer
 from .checks.check import Check
 from .checks.clipping import ClipBeforeUnscale
+from .checks.discarded import Discarded
 from .checks.epsilon import FlushedEps
 from .checks.fp8 import Fp8Range
 from .checks.headroom import LowHeadroom
@@ -38,6 +39,7 @@ from .integrations.lightning import Lightning
 from .integrations.manual_updates import ManualUpdates
 from .integrations.megatron import Megatron
 from .integrations.python_warnings import PythonWarnings
+from .integrations.returned_gradients import ReturnedGradients
 from .integrations.safetensors import Safetensors
 from .integrations.torch_amp import TorchScalers
 from .integrations.torch_distributed import TorchDistributed
@@ -67,6 +69,7 @@ INTEGRATIONS: list[type[Integration]] = [
     TorchModules,
     TorchOptimizers,
     ManualUpdates,
+    ReturnedGradients,
     TorchScalers,
     TorchSaves,
     TorchDistributed,
@@ -128,7 +131,8 @@ def attach(
             step_events,
             ranks,  # A failing step is named to the other ranks by the count that is made here.
             NonFinite(context, lambda: ranks.spread, stops.triggers.needs_origin),
-            # The next four report nothing on a step in which the one above found NaN or Inf.
+            Discarded(context),
+            # The next four report nothing on a step in which the two above found NaN or Inf.
             FlushedState(context, log),
             ResumeChecks(context, log),
             ClipBeforeUnscale(context),

@@ -135,6 +135,13 @@ def test_a_model_without_an_optimizer_is_a_new_run(kernel):
         (run,) = runs_in(shown)
         assert told_by(run) == ([0, 1, 2, 3], [] if bad is None else fault_at(bad))
         assert shown.count("error at") == (bad is not None)
+    shown = kernel.run("""
+model = Net()
+for step in range(4):
+    gradients = torch.autograd.grad(loss_of(model, float(step != 2)), list(model.parameters()))
+    for p, gradient in zip(model.parameters(), gradients): p.data -= 0.1 * gradient
+""")
+    assert told_by(*runs_in(shown)) == ([0, 1, 2, 3], fault_at(2))
     shown = kernel.run("assert loss_of(model := Net(), 0.0).isfinite()", status="error")
     assert told_by(*runs_in(shown)) == ([], fault_at(0))
 

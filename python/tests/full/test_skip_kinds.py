@@ -3,7 +3,7 @@
 import pytest
 
 from origins import BAD_STEP, LOG_OF_ZERO, SQRT_AT_ZERO, script
-from test_loops import BACKWARD, CLIP, OPTIMIZER, origins
+from test_loops import BACKWARD, CLIP, OPTIMIZER, REPORT, origins
 
 CRITIC = "critic = nn.Linear(3, 1); other = torch.optim.Adam(critic.parameters())"
 MASTERS = """
@@ -44,6 +44,20 @@ SKIPS = {
         MASTERS,
         [True],
     ),
+    "of master weights, by their gradients": (
+        SQRT_AT_ZERO,
+        f"{BACKWARD}for m, p in zip(masters, model.parameters()): m.grad = p.grad.clone()\n"
+        "model.zero_grad()\nif all(m.grad.isfinite().all() for m in masters): opt.step()",
+        MASTERS,
+        [True],
+    ),
+    "by gradients that are then set to None by hand": (
+        SQRT_AT_ZERO,
+        f"{BACKWARD}if model.stem.weight.grad.isfinite().all(): real.step()\n"
+        "for p in model.parameters(): p.grad = None",
+        "real, opt = opt, nn.Identity()",
+        [True],
+    ),
     "of a generator that steps first": (
         SQRT_AT_ZERO,
         f"""
@@ -77,16 +91,84 @@ def steps_of(run):
 @pytest.mark.parametrize("name", SKIPS)
 def test_a_skip_keeps_its_number_and_has_its_origin(train, name):
     fault, loop, setup, skips = SKIPS[name]
-    # The fault is in the batch, since a replay that comes in the next step sees the next `step`.
-    source = script(fault.replace("when_bad(0, 1)", "1"), loop=loop, setup=setup)
-    source = source.replace("self.stem(x)", "self.stem(x) * x[:, :1]")
-    source = source.replace("randn(16, 4)", "randn(16, 4) * when_bad(0, 1)")
+    source = script(fault, loop=loop, setup=setup)
+    if "continue" in loop:  # Before a backward pass, the value of `step` has not been kept.
+        source = script(fault.replace("when_bad(0, 1)", "1"), loop=loop, setup=setup)
+        source = source.replace("self.stem(x)", "self.stem(x) * x[:, :1]")
+        source = source.replace("randn(16, 4)", "randn(16, 4) * when_bad(0, 1)")
     run = train(source, ["--no-audits"])
     assert [(step, line) for step, _, line in origins(run)] == [(BAD_STEP, run.line_of("# origin"))]
     assert steps_of(run) == [(step, it and step == BAD_STEP) for step in range(8) for it in skips]
 
 
+def test_a_late_replay_leaves_the_scripts_globals_as_they_were(train):
+    _, loop, setup, _ = SKIPS["of master weights"]
+    loop += "\ncount += 1; print(step, count)"
+    source = script(SQRT_AT_ZERO, loop=loop, setup=setup + "    count = 0") + REPORT
+    assert train(source, ["--no-audits"]).stdout == train(source, None).stdout
+
+
+UNREPRODUCED = {
+    "master weights": (SQRT_AT_ZERO, *SKIPS["of master weights"][1:3]),
+    "by the norm": (SQRT_AT_ZERO, f"{BACKWARD}if {CLIP}.isfinite(): opt.step()", ""),
+    "a micro-batch": (
+        LOG_OF_ZERO,
+        "for part in (step, 0):\n    settings['step'] = part; loss = model(x).sum()\n"
+        "    if loss.isfinite(): loss.backward()\nopt.step()",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNREPRODUCED)
+def test_a_skip_that_no_replay_reproduces_has_a_finding(train, name):
+    fault, loop, setup = UNREPRODUCED[name]
+    source = "settings = {}" + script(fault, loop=loop, setup=setup)
+    source = source.replace("if step ==", "if settings['step'] ==")
+    source = source.replace("for step in range(8):", "for settings['step'] in range(8):")
+    source = source.replace("(step, 0)", "(settings['step'], 0)")
+    run = train(source, ["--no-audits"])
+    assert [(it["step"], it["kind"]) for it in run.findings] == [(BAD_STEP, "non-finite")]
+    assert "changed since" in run.findings[0]["fix"]
+
+
+EACH = "for p in model.parameters(): "
+IF_BAD = "if not all(p.grad.isfinite().all() for p in model.parameters()):\n    " + EACH
+OVERWRITES = {
+    "nan_to_num_": EACH + "p.grad.nan_to_num_(0, 0, 0)",
+    "before a clip": f"{EACH}torch.nan_to_num(p.grad, 0, 0, 0, out=p.grad)\n{CLIP}",
+    "through data": EACH + "p.grad.data.nan_to_num_(0, 0, 0)",
+    "by assignment": EACH + "p.grad = p.grad.nan_to_num(0, 0, 0)",
+    "zero_ if bad": IF_BAD + "p.grad.data.zero_()",
+    "zero_ by a norm of its own": "norm = sum(p.grad.norm().item() for p in model.parameters())\n"
+    f"if norm != norm:\n    {EACH}p.grad.zero_()",
+}
+
+
+@pytest.mark.parametrize("name", OVERWRITES)
+def test_bad_gradients_that_the_script_overwrites_get_their_origin(train, name):
+    source = script(SQRT_AT_ZERO, loop=f"{BACKWARD}{OVERWRITES[name]}\nopt.step()") + REPORT
+    run = train(source, ["--no-audits"])
+    assert origins(run) == [(BAD_STEP, "backward", run.line_of("# origin"))]
+    assert "The script overwrote" in run.stderr
+    assert steps_of(run) == [(step, False) for step in range(8)]
+    assert run.stdout == train(source, None).stdout
+
+
 LOOK_ALIKES = {
+    "gradients that are scaled now and then": f"""
+        {BACKWARD}
+        if step > 3:
+            {EACH}p.grad /= 2
+        opt.step()
+    """,
+    "an overflow under a hand-written scale, which is zeroed": f"""
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(x), y)
+        (loss * when_bad(2.0**30, 1)).backward()
+        {EACH}p.grad.nan_to_num_(0, 0, 0).div_(when_bad(2.0**30, 1))
+        opt.step()
+    """,
     "a norm taken for the log": f"""
         loss = F.cross_entropy(model(x), y)
         if step % 3 == 2:
@@ -153,10 +235,44 @@ def test_two_models_that_are_updated_by_hand_share_a_step(train):
     assert steps_of(run) == [(step, False) for step in range(8) for _ in range(2)]
 
 
+RETURNED = """
+    loss = F.cross_entropy(model(x), y); print(loss.item())
+    gradients = torch.autograd.grad(loss, list(model.parameters()))
+    print(nn.utils.get_total_norm(gradients).item())
+    for p, gradient in zip(model.parameters(), gradients): p.data -= 0.1 * gradient
+"""
+
+
+@pytest.mark.parametrize("fault", [LOG_OF_ZERO, SQRT_AT_ZERO, "return self.fc(x)"])
+def test_a_loop_with_autograd_grad_and_no_optimizer_is_watched(train, fault):
+    source = script(fault, loop=RETURNED, setup="opt = model").replace(OPTIMIZER, "")
+    run = train(source)
+    expected = [(BAD_STEP, run.line_of("# origin"))] if "origin" in fault else []
+    assert [(step, line) for step, _, line in origins(run)] == expected
+    assert (steps_of(run), run.events("gap")) == ([(step, False) for step in range(8)], [])
+    figures = [it[key] for it in run.events("step") for key in ("loss", "unclippedGradNorm")]
+    printed = list(map(float, run.stdout.split()))
+    assert figures[:10] == pytest.approx(printed[:10], rel=1e-4)
+    assert run.stdout == train(source, None).stdout
+
+
+def test_gradients_that_are_only_looked_at_add_no_loss(train):
+    loop = f"""
+        torch.autograd.grad(model(x).sum(), list(model.parameters()))
+        {BACKWARD}
+        print(loss.item())
+        {BY_HAND}
+    """
+    run = train(script(loop=loop, setup="opt = model").replace(OPTIMIZER, ""), ["--no-audits"])
+    losses = [it["loss"] for it in run.events("step")]
+    assert losses == pytest.approx(list(map(float, run.stdout.split())), rel=1e-4)
+
+
 def test_weights_that_an_unseen_update_spoiled_are_not_blamed(train):
     loop = """
         gradients = torch.autograd.grad(F.cross_entropy(model(x), y), list(model.parameters()))
-        for p, gradient in zip(model.parameters(), gradients): p.data -= 0.1 * gradient
+        with torch._C.DisableTorchFunction():
+            for p, gradient in zip(model.parameters(), gradients): p.data -= 0.1 * gradient
     """
     source = script(LOG_OF_ZERO, loop=loop, setup="opt = model").replace(OPTIMIZER, "")
     run = train(source, ["--no-audits"])

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ..checkpoints.log import CheckpointLog
-from ..core.frameworks import Framework
+from ..core.frameworks import IN_USE, Framework
 from ..core.gaps import STEPS
 from ..core.imports import when_imported
 from ..core.patching import Call, patch
@@ -19,6 +19,7 @@ from ..step.listener import Listener
 from ..step.steps import Steps
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -64,3 +65,8 @@ class Integration(Framework, Listener):
         self, event: Callable[Concatenate[Listener, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
         self.guard.run(STEPS, self.context.listeners.tell, event, *args, **kwargs)
+
+
+def in_use(cls: type[T]) -> T:
+    """Returns the present run's integration of that class. A notebook has one run after another."""
+    return next(it for it in IN_USE if isinstance(it, cls))

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from ..observe.nested import floats_in
 from ..observe.operations import OperationWatch, is_in_place
 from ..observe.optimizers import train_any
 from ..observe.shards import local_shard
+from ..observe.vitals import UpdateAccount
 from ..replay.provenance import storage_of
 from ..step.step import BY_SCRIPT, Update
 from .integration import Integration, Probe
@@ -60,6 +62,7 @@ class ManualUpdates(Integration):
         # Beside an optimizer: whether a write was seen since the last pass, and is the update.
         self._saw_write = self._is_by_hand = False
         self._written_first: weakref.WeakSet[Module] = weakref.WeakSet()  # in some update
+        self._account: Callable[[], UpdateAccount | None] | None = None
         self.guard.on_fork(self._watch.stop)
 
     def model_called(self) -> None:
@@ -82,7 +85,7 @@ class ManualUpdates(Integration):
         weight = last[0]() if last else None
         if not (is_seen or (last and weight is not None and version_of(weight) != last[1])):
             return
-        skips, has_optimizer = self.steps.skips, bool(self._optimizers())
+        skips, has_optimizer = self.steps.skips, bool(self.optimizers())
         if has_optimizer and not (skips.is_zeroed_by_optimizer or has_compiled()):
             return  # It is an inner loop, as in first-order MAML, and the optimizer's step follows.
         passes, self._passes = self._passes, 0
@@ -112,12 +115,18 @@ class ManualUpdates(Integration):
             self._begin_update()
         elif not self._passes_per_update:
             may_be_idle = self.steps.skips.is_zeroed_by_optimizer and not has_compiled()
-            if self._is_by_hand or may_be_idle or not self._optimizers():
+            if self._is_by_hand or may_be_idle or not self.optimizers():
                 self._storages = None
                 self._watch.start()
 
+    def await_write(self, account: Callable[[], UpdateAccount | None]) -> None:
+        """Looks for the update after a pass whose gradients are not in the weights' `grad`."""
+        self._account, self._storages, self.is_active = account, None, True
+        self._watch.start()
+
     def before_update(self, update: Update) -> None:
         self._watch.stop()
+        self._account = None
         self._weight, self._passes, self._hidden_writes = None, 0, 0
         self.is_active = update.made_by == BY_SCRIPT
 
@@ -137,7 +146,7 @@ class ManualUpdates(Integration):
             written = {self._storages.get(it) for it in map(_storage, floats_in(targets)) if it}
         if (model := next((it for it in self._models() if id(it) in written), None)) is None:
             return
-        if self._is_by_hand or not self._optimizers():
+        if self._is_by_hand or self._account or not self.optimizers():
             self._begin_update(model)
         else:
             self._saw_write = True
@@ -151,17 +160,19 @@ class ManualUpdates(Integration):
             # A GAN's generator sends gradients through a model that has updates of its own.
             models = [it for it in models if it is first or it not in self._written_first]
             self._written_first.add(first)
-        own = [it for it in self._optimizers() if any(train_any([it], model) for model in models)]
+        own = [it for it in self.optimizers() if any(train_any([it], model) for model in models)]
         key = tuple(map(id, models))
         if not own and key not in self._stand_ins:
             self._stand_ins[key] = ManualUpdate(models)
         optimizer = own[0] if own else self._stand_ins[key]
-        self.steps.before_update(optimizer, self.steps.backward.scaler, made_by=BY_SCRIPT)
+        account = self._account() if self._account else None
+        self.steps.before_update(optimizer, self.steps.backward.scaler, account, made_by=BY_SCRIPT)
 
     def _models(self) -> list[Module]:
         return self.context.step.trace.trained_models()
 
-    def _optimizers(self) -> list[Optimizer]:
+    def optimizers(self) -> list[Optimizer]:
+        """Lists the script's own."""
         return [it for it in self.context.optimizers.built() if not isinstance(it, ManualUpdate)]
 
 

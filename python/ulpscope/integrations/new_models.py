@@ -15,7 +15,8 @@ from ..core.by_identity import ByIdentity
 from ..replay.model_call import ModelCall
 from ..replay.step_trace import StepTrace
 from ..step.step import Step
-from .integration import Integration, Probe
+from .integration import Integration, Probe, in_use
+from .returned_gradients import ReturnedGradients
 
 # A model may be evaluated once before its training. With more turns, it is part of the same loop.
 _MAX_TURNS = 2
@@ -72,8 +73,9 @@ class NewModels(Integration):
             if self._members.get(model):
                 continue
             self.is_active = True
-            if self.has_trained:  # What was loaded may be the new model's, and so no rollback.
-                self._let_loads_be_read(False)
+            if self.has_trained:
+                in_use(ReturnedGradients).follow()
+                self._let_loads_be_read(False)  # They may be the new model's, and so no rollback.
             trace = self.context.step.trace
             may_have_left = self._has_members or trace.read_loss
             if may_have_left and self._turns_of([model]) <= _MAX_TURNS:

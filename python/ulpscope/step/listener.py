@@ -60,6 +60,9 @@ class Listener:
     def batch_dropped(self) -> None:
         """The script has left a batch whose loss or gradients are not finite. The step goes on."""
 
+    def gradients_discarded(self, is_overwritten: bool) -> None:
+        """The script skips the coming update, or has written its gradients more than before."""
+
     def unscale_failed(self, optimizer: Optimizer, scaler: Any) -> None:
         """The scaler has raised, so no update will follow."""
 

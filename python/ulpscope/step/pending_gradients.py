@@ -1,15 +1,18 @@
 """Follows the gradients that await an update, by one weight of each model."""
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 from torch.nn import Module
 
 from ..core.by_identity import ByIdentity
 from ..core.torch_internals import version_of
-from ..observe.measure import Reading
+from ..observe.measure import Reading, unseen
+from ..observe.models import is_sharded
 from ..observe.optimizers import gradient_of
+from .script_globals import ScriptGlobals
 
 
 class PendingGradients:
@@ -20,6 +23,10 @@ class PendingGradients:
         self._zeroed: set[int] = set()
         # They were discarded, but the optimizer holds copies, to which they may have moved.
         self.have_moved = False
+        # As the last pass ended: one weight, its `grad`, and the version of that.
+        self.sample: tuple[weakref.ref[Tensor], weakref.ref[Tensor], int] | None = None
+        self.globals = ScriptGlobals()
+        self._passes = 0
 
     def __bool__(self) -> bool:
         return bool(self._pending)
@@ -56,8 +63,12 @@ class PendingGradients:
             ]:
                 self._zeroed.add(id(weight))
 
-    def backward_ended(self, models: Iterable[Module]) -> None:
+    def backward_ended(self, models: list[Module]) -> None:
         self.clear()
+        self._passes, kept = self._passes + 1, self.globals
+        if self._passes.bit_count() == 1:
+            kept.find_names(models)
+        kept.values = list(map(dict.get, kept.namespaces, kept.names))
         for model in models:
             chosen = self._chosen.get(model)
             weight = chosen() if chosen else None
@@ -68,6 +79,8 @@ class PendingGradients:
                     continue
                 chosen = self._chosen.set(model, weakref.ref(weight))
             self._pending[id(weight)] = chosen, version_of(weight)
+            if type(gradient := weight.grad) is Tensor:
+                self.sample = chosen, weakref.ref(gradient), getattr(gradient, "_version", 0)
 
     def zeroed(self, weights: Iterable[Tensor], *, is_final: bool) -> None:
         """Notes a `zero_grad`. It leaves `main_grad` alone, where only a final one counts."""
@@ -76,3 +89,27 @@ class PendingGradients:
 
     def clear(self) -> None:
         self._pending, self._zeroed, self.have_moved = {}, set(), False
+        self.sample = None
+
+
+@contextlib.contextmanager
+def without_gradients(models: list[Module]) -> Iterator[None]:
+    """Hides gradients that the script has written, since a replay passes over the finite ones."""
+    weights = (it for model in models if not is_sharded(model) for it in model.parameters())
+    with unseen():
+        hidden = [
+            (weight, it)
+            for weight in weights
+            if type(it := weight.grad) is Tensor
+            # torch would refuse to take back any other.
+            if (it.shape, it.dtype, it.device) == (weight.shape, weight.dtype, weight.device)
+        ]
+    try:
+        with unseen():
+            for weight, _ in hidden:
+                weight.grad = None
+        yield
+    finally:
+        with unseen():
+            for weight, gradient in hidden:
+                weight.grad = gradient

@@ -1,5 +1,6 @@
 """Notices when the script drops a batch or discards its gradients, and so skips an update."""
 
+import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ..core.budget import TimeBudget
 from ..core.frames import Stack
 from ..core.gaps import NO_STEPS
 from ..core.torch_internals import has_compiled
@@ -17,10 +19,11 @@ from ..observe.measure import all_finite
 from ..observe.optimizers import gradients_of, parameters_of
 from ..replay.model_call import ModelCall
 from ..replay.provenance import Value
+from ..replay.search import SEARCH_SECONDS, Search
 from ..replay.step_trace import Loss
 from .context import Context
 from .listener import Listener
-from .pending_gradients import PendingGradients
+from .pending_gradients import PendingGradients, without_gradients
 
 # In a row. One pass proves little: SAM moves the weights, and an attack drops the gradients.
 _PASSES_THAT_WROTE = 4
@@ -46,8 +49,10 @@ class Skips:
         """`skip` ends the step for these optimizers. The calls given to it begin the next one."""
         self._context = context
         self._pending = pending
-        self._skip = skip
+        self._end_as_skipped = skip
+        self._replays = TimeBudget(up_front=SEARCH_SECONDS, share=0.002)
         self.discards = self._writes = 0  # since the last update
+        self._most_gradient_writes = 0  # between a backward pass and its update
         self.is_zeroed_by_optimizer = False  # the last time that gradients awaited an update
         self._lately_discarded: deque[bool] = deque(maxlen=2)  # on the last applied steps
         self._applied: deque[_Applied] = deque(maxlen=8)
@@ -56,6 +61,14 @@ class Skips:
         trace = self._context.step.trace
         calls = [(call.label.name, call.stack) for call in trace.calls if call.had_backward]
         self._applied.append(_Applied(calls, [loss.stack for loss in trace.losses]))
+        # This is written out, since every step runs it. Each clip writes the gradients once.
+        sample = self._pending.sample
+        if sample and (gradient := getattr(sample[0](), "grad", None)) is not None:
+            version = getattr(gradient, "_version", 0)
+            writes = version - sample[2] - len(trace.clips) if gradient is sample[1]() else 1
+            if writes > self._most_gradient_writes:
+                self._most_gradient_writes = writes
+                self._context.listeners.tell(Listener.gradients_discarded, True)
         if not position:
             self._lately_discarded.append(self.discards > 0)
             self.discards = self._writes = 0
@@ -79,7 +92,7 @@ class Skips:
         optimizers = self._optimizers_of(weights)
         trace.losses.append(_as_loss(loss, last.stack))
         if is_whole_step and optimizers and not self._pending and context.identity.world_size == 1:
-            self._skip(optimizers, [])
+            self._end_as_skipped(optimizers, [])
             trace.calls.clear()
         else:
             context.listeners.tell(Listener.batch_dropped)
@@ -92,7 +105,8 @@ class Skips:
             trace.losses.append(_as_loss(loss, ()))
         elif not (trace.losses and self._has_failed()):
             return False
-        self._context.listeners.tell(Listener.batch_dropped)
+        with contextlib.nullcontext() if loss else self._pending.globals.rewound():
+            self._context.listeners.tell(Listener.batch_dropped)
         if loss:
             trace.losses.pop()
         return True
@@ -113,6 +127,7 @@ class Skips:
                 waiting = known.still_to_step(known.built())
                 copies = gradients_of([it for other in waiting for it in parameters_of(other)])
                 is_skip = bool(trace.clips) or trace.has_failed() or not all_finite(copies)
+                is_skip = is_skip or (not copies and self._fails_again())
             else:
                 pending.look_for_zeros()
                 # A GAN's script goes on to its other model, and zeroes only that one's gradients.
@@ -121,7 +136,7 @@ class Skips:
                 waiting = self._optimizers_of([it for one in models for it in one.parameters()])
                 is_skip = 0 < len(kept) < len(pending.weights) and self._has_failed()
             if is_skip and waiting and (trace.clips or self._is_alike_on_all_ranks()):
-                self._skip(waiting, trace.calls_since_backward())
+                self._skip(waiting)
         self._check()  # The script may have set each gradient to None by hand.
 
     def _check(self) -> None:
@@ -141,13 +156,14 @@ class Skips:
         if optimizers and not (is_written or is_usual):
             # A script that takes a step's norm and then discards the gradients has judged them.
             was_judged = bool(trace.clips) and self._is_update_due()
-            has_failed = self._has_failed()
+            has_failed = self._has_failed() or (not was_judged and self._fails_again())
             is_shared = trace.clips or self._is_alike_on_all_ranks()
             if was_judged or (has_failed and is_shared and self._is_training_pass()):
-                self._skip(optimizers, trace.calls_since_backward())
+                self._skip(optimizers)
                 return
             if has_failed:
-                context.listeners.tell(Listener.batch_dropped)
+                with pending.globals.rewound():
+                    context.listeners.tell(Listener.batch_dropped)
         pending.clear()
         trace.dropped_losses.extend(trace.losses)
         trace.losses.clear()
@@ -155,6 +171,23 @@ class Skips:
         self.discards += 1
         self._writes = self._writes + 1 if is_written else 0
         self._report_unseen_updates()
+
+    def _skip(self, optimizers: list[Optimizer]) -> None:
+        """Ends a step that has had its backward pass. The next may have begun."""
+        self._context.listeners.tell(Listener.gradients_discarded, False)
+        with self._pending.globals.rewound():
+            self._end_as_skipped(optimizers, self._context.step.trace.calls_since_backward())
+
+    def _fails_again(self) -> bool:
+        """Returns whether a replay shows bad gradients, for the script's own may be gone."""
+        context = self._context
+        if context.identity.world_size > 1 or not (
+            self._replays.has_room and self._is_update_due()
+        ):
+            return False
+        hidden = without_gradients(context.step.trace.trained_models())
+        with self._replays.charged(), self._pending.globals.rewound(), hidden:
+            return bool(context.gaps.attempt("diagnosis", Search(context.step.trace).origin))
 
     def _is_update_due(self) -> bool:
         """Returns whether the same backward passes as this step's have lately led to an update."""

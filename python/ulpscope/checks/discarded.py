@@ -1,0 +1,163 @@
+"""Reports NaN or Inf that the script discards, where the check of the step has reported nothing.
+
+The script may overwrite bad gradients before its update, or skip a step that no replay reproduces.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..core import kinds
+from ..core.budget import TimeBudget
+from ..core.findings import Explanation, Finding
+from ..core.frames import Stack
+from ..core.torch_internals import has_compiled
+from ..observe.operations import OperationWatch
+from ..observe.vitals import fetch, norms
+from ..replay.explain import finding_for
+from ..replay.not_found import not_found
+from ..replay.provenance import Blame
+from ..replay.search import SEARCH_SECONDS, Search
+from ..replay.step_trace import StepTrace
+from ..step.context import Context
+from ..step.listener import Listener
+from ..step.pending_gradients import without_gradients
+from ..step.step import BY_SCRIPT, Fault, Update
+
+_LEARNING_UPDATES = 2
+_MAX_NORMS = 256
+_GUARDS = frozenset({"isnan", "isinf", "isfinite", "nan_to_num", "nan_to_num_"})
+
+_SKIPPED = "The script skipped the update."
+_OVERWRITTEN = "The script overwrote the gradients that were not finite, and made the update."
+_DROPPED = "The script went on to another batch before its update."
+_CHANGED = (
+    "Suspect something that the model reads and that has changed since the call, such as a "
+    "setting of the next step. If the fault comes again soon, it gets its origin."
+)
+
+
+class Discarded(Listener):
+    """After the first updates it is active only in a script that may overwrite gradients.
+
+    Such a script tests or replaces values before its second update, or writes them unusually later.
+    """
+
+    part = "checking gradients that the script discards"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._budget = TimeBudget(up_front=SEARCH_SECONDS, share=0.01)
+        self._updates = 0
+        self._is_writer = False
+        self._norms: list[Tensor] | None = None  # at the end of each of this step's passes
+        self._watch = OperationWatch(self._operation)
+
+    def gradients_discarded(self, is_overwritten: bool) -> None:
+        # Writes on the first steps are the script's habit, and the mode shows what they are.
+        is_unexplained = self._updates >= _LEARNING_UPDATES or has_compiled()
+        self._is_writer |= is_overwritten and is_unexplained
+        self.is_active = True
+
+    def model_called(self) -> None:
+        if self._watch.is_installed:
+            self._watch.stop()
+
+    def cell_ends(self, failed: bool) -> None:
+        self.model_called()
+
+    backward_begins = model_called
+    training_ends = cell_ends
+
+    def backward_ended(self) -> None:
+        step = self.context.step
+        weights = (it for model in step.trace.trained_models() for it in model.parameters())
+        earlier = self._norms[-_MAX_NORMS:] if self._norms and len(step.trace.losses) > 1 else []
+        self._norms = [*earlier, *norms([it.grad for it in weights if it.grad is not None])]
+        # Compiled code would be compiled again under the mode. The first step shows if any is.
+        if self._updates == _LEARNING_UPDATES - 1 and not (self._is_writer or has_compiled()):
+            self._watch.start()
+
+    def _operation(self, name: str, args: tuple[object, ...], kwargs: object) -> None:
+        if name in _GUARDS and args and isinstance(args[0], Tensor):
+            self._is_writer |= args[0].dim() > 0
+
+    def before_update(self, update: Update) -> None:
+        self.model_called()
+        vitals, taken, self._norms = update.vitals, self._norms, None
+        self._updates += not update.position
+        is_plain = update.made_by in (None, BY_SCRIPT) and vitals.loss_scale is None
+        self._is_writer &= is_plain  # A scaler's or a framework's own check sees the overflow.
+        self.is_active = self._is_writer or self._updates < _LEARNING_UPDATES
+        may_have_written = self._is_writer or self._updates <= _LEARNING_UPDATES
+        if update.is_sound and is_plain and vitals.loss is not None:
+            if vitals.skipped:
+                self._check_skip(update)
+            elif may_have_written and vitals.gradients_finite:
+                self._check_overwrite(update, taken)
+
+    def _check_skip(self, update: Update) -> None:
+        vitals = update.vitals
+        if not vitals.gradients_finite:
+            update.fault = self._report(_SKIPPED, update.stack, was_searched=True)
+        elif not (vitals.grad_norm or vitals.unclipped_grad_norm):  # The gradients are gone.
+            update.fault = self._report(_SKIPPED, update.stack, is_certain=False)
+
+    def _check_overwrite(self, update: Update, taken: list[Tensor] | None) -> None:
+        if taken is None and self._is_writer:  # It is the first write, so only a replay can tell.
+            update.fault = self._report(_OVERWRITTEN, update.stack, is_certain=False)
+        elif taken and not all(map(math.isfinite, values := fetch(taken)[0])):
+            is_nan = any(map(math.isnan, values))  # An infinite norm may be one of finite values.
+            update.fault = self._report(_OVERWRITTEN, update.stack, is_certain=is_nan)
+
+    def batch_dropped(self) -> None:
+        step, faults = self.context.step, self.context.findings.faults()
+        if not any(it.severity == "error" and it.last_step >= step.number for it in faults):
+            self._report(_DROPPED, self.context.here(), was_searched=True)
+
+    def _report(
+        self, outcome: str, stack: Stack, *, is_certain: bool = True, was_searched: bool = False
+    ) -> Fault | None:
+        """`was_searched` says that the check of the step has looked, and reported nothing."""
+        step, findings = self.context.step, self.context.findings
+        search = Search(step.trace)
+        is_half = _is_half(step.trace) and not search.bad_loss()
+        # An overflow under a hand-written loss scale is routine.
+        is_scaled = is_half and _is_scaled_by_hand(step.trace)
+        if not self._budget.has_room or (was_searched and is_scaled):
+            return None
+        with self._budget.charged(), without_gradients(step.trace.trained_models()):
+            found: Blame | None = self.context.gaps.attempt(
+                "diagnosis", search.origin_at_any_scale if is_scaled else search.origin
+            )
+        if found and not (was_searched and (is_half or found.value.role == "parameter")):
+            finding = finding_for(found, step.number)
+        elif is_certain and not (found or is_scaled) and self.context.identity.world_size == 1:
+            finding = self._without_origin(search, stack, is_late=outcome != _OVERWRITTEN)
+        else:
+            return None  # Among several ranks, it may be another's NaN.
+        finding.consequences = [outcome]
+        kept = findings.report(finding)
+        return Fault(kept, finding.stack, is_new=kept is finding)
+
+    def _without_origin(self, search: Search, stack: Stack, *, is_late: bool) -> Finding:
+        self.context.tracing.follow_up()
+        facts = {"loss_finite": not search.bad_loss(), "before_reduction": False}
+        finding = not_found(search, None, self.context.step.number, stack, **facts)
+        suspect = search.trace.suspect
+        if is_late and suspect and not (suspect.failure or search.dead_end):
+            finding.explanation = Explanation(
+                kinds.NON_FINITE, finding.explanation.message, _CHANGED
+            )
+        return finding
+
+
+def _is_half(trace: StepTrace) -> bool:
+    dtypes = {it.dtype for model in trace.trained_models() for it in model.parameters()}
+    return torch.float16 in dtypes.union(*(call.autocast.values() for call in trace.calls))
+
+
+def _is_scaled_by_hand(trace: StepTrace) -> bool:
+    last = (loss.value.made_by for loss in trace.losses)
+    return any(it is None or it.name in ("mul", "div") for it in last)
