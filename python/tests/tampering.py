@@ -65,6 +65,10 @@ def capture_cuda_graph(when):
         replace(module, "is_capturing_graph", when)
 
 
+def compile_at_most(lines):
+    replace("replay.mismatch", "_MAX_LINES", lines)
+
+
 def read_layers_as_on_a_gpu():
     from ulpscope.observe.measure import Reading
 

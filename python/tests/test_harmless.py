@@ -88,7 +88,7 @@ def test_a_compiled_model_is_compiled_once(train):
     watched = train(script)
     assert watched.stdout == train(script, None).stdout
     assert "Warning" not in watched.stderr
-    assert [gap["part"] for gap in watched.events("gap")] == ["compiled"]
+    assert watched.events("gap") == []
 
 
 @pytest.mark.parametrize(

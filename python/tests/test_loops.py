@@ -164,13 +164,13 @@ def test_an_update_without_an_optimizer_is_a_step(train, name):
 
 
 @pytest.mark.parametrize("is_plain", [False, True])
-def test_a_compiled_update_is_checked_at_the_end_of_backward(train, is_plain):
+def test_a_compiled_update_is_checked(train, is_plain):
     setup = PLAIN_CLASS + HIDDEN if is_plain else COMPILED
     source = script(LOG_OF_ZERO, loop=2 * BACKWARD + "update()", setup=setup)
     run = train(source.replace(OPTIMIZER, "") if is_plain else source)
     assert origins(run) == [(BAD_STEP, "forward", run.line_of("# origin"))]
-    assert [it["step"] for it in run.events("step")] == list(range(1 if is_plain else 3, 8))
-    assert [gap.get("unwatched") for gap in run.events("gap")] == [True]
+    assert [it["step"] for it in run.events("step")] == list(range(is_plain, 8))
+    assert [gap.get("unwatched") for gap in run.events("gap")] == [True] * is_plain
 
 
 @pytest.mark.parametrize("phase", FAULTS)

@@ -27,7 +27,7 @@ OWNERS = {
     "_run_module_as_main": lambda: runpy,
     "_showwarnmsg": lambda: warnings,
     "_update_default_pg": lambda: torch.distributed.distributed_c10d,
-    "_maybe_set_eval_frame": lambda: pkgutil.resolve_name("torch._dynamo.eval_frame"),
+    "_TorchDynamoContext": lambda: pkgutil.resolve_name("torch._dynamo.eval_frame"),
     "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None, backend="eager"),
 }
 # Tests that run these libraries fail without them.

@@ -89,4 +89,6 @@ def test_a_compiled_step_function_is_watched_from_outside(train):
     """
     watched = train(script)
     assert watched.stdout == train(script, None).stdout
-    assert [(found["kind"], found["step"]) for found in watched.findings] == [("non-finite", 2)]
+    assert [(found["kind"], found["step"]) for found in watched.findings] == [
+        ("non-finite-input", 2)
+    ]

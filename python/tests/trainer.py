@@ -99,6 +99,8 @@ def _child(folder, script, argv):
     sys.modules["torch"].set_num_threads(1)
     if DEVICE == "cuda" and not PLACED.search(script.read_text()):
         importlib.import_module("on_cuda").install()
+    if DEVICE == "cpu" and "torch.cuda.graph(" in script.read_text():
+        importlib.import_module("graphs_on_cpu").install()
     if argv is not None or "ulpscope.watch" in script.read_text():
         importlib.import_module("tampering").use_counting_clock()
     try:

@@ -208,9 +208,8 @@ class Session:
         if not (has_stepped or is_explained or self.is_launcher or is_controller()):
             self._gaps.report(
                 NO_STEPS,
-                "No optimizer step was seen, so no training was watched. If the script compiles "
-                "its whole step, compile only the model. If it starts the trainer as "
-                "another process, use python -m ulpscope --exec COMMAND.",
+                "No optimizer step was seen, so no training was watched. If the script starts the "
+                "trainer as another process, use python -m ulpscope --exec COMMAND.",
                 unwatched=True,
             )
         self._end_record()

@@ -30,6 +30,7 @@ from .incidents.phases import Phases
 from .incidents.placement import Placement
 from .incidents.progress import Progress
 from .integrations.accelerate import Accelerate
+from .integrations.cuda_graphs import CudaGraphs
 from .integrations.dcp import DistributedCheckpoints
 from .integrations.ddp import DDP
 from .integrations.deepspeed import DeepSpeed
@@ -42,6 +43,7 @@ from .integrations.python_warnings import PythonWarnings
 from .integrations.returned_gradients import ReturnedGradients
 from .integrations.safetensors import Safetensors
 from .integrations.torch_amp import TorchScalers
+from .integrations.torch_compile import TorchCompile
 from .integrations.torch_distributed import TorchDistributed
 from .integrations.torch_modules import TorchModules
 from .integrations.torch_optim import TorchOptimizers
@@ -52,6 +54,7 @@ from .integrations.torchtitan import Torchtitan
 from .integrations.transformers import Transformers
 from .link.debugger import Debugger
 from .link.folder import RunFolder
+from .metrics.compiled import CompiledAudits
 from .metrics.layers import LayerEvents
 from .metrics.steps import StepEvents
 from .precision.profiler import Profiler
@@ -68,6 +71,8 @@ INTEGRATIONS: list[type[Integration]] = [
     PythonWarnings,
     TorchModules,
     TorchOptimizers,
+    TorchCompile,
+    CudaGraphs,
     ManualUpdates,
     ReturnedGradients,
     TorchScalers,
@@ -128,6 +133,7 @@ def attach(
         [
             Numbering(context, log),  # Every other listener sees the number after a resume.
             *integrations,
+            CompiledAudits(context),  # It measures what the others then judge.
             step_events,
             ranks,  # A failing step is named to the other ranks by the count that is made here.
             NonFinite(context, lambda: ranks.spread, stops.triggers.needs_origin),

@@ -42,23 +42,19 @@ async function checkLayers(way: string) {
 
 let eager: ReturnType<typeof checkLayers> | undefined;
 
-test.each(["model", "forward", "block", "block in place"])(
-  "with a compiled %s, a layer has the errors that it has in eager code",
-  async (way) => {
-    eager ??= checkLayers("eager");
-    const expected = await eager;
-    expect(expected.inner.errors.length).toBeGreaterThan(3);
-    expect(expected.inner.errors).not.toEqual(expected.head.errors);
-    expect(expected.unused.note).toContain("not called on this step");
-    expect(await checkLayers(way)).toEqual(expected);
-  },
-);
-
-test.each(["model in place", "loss function", "training step"])(
-  "with a compiled %s, whose calls cannot be seen, the check says so",
-  async (way) => {
-    const { inner, unused } = await checkLayers(way);
-    expect(inner.note).toContain("its calls cannot be seen");
-    expect(unused.note).toContain("not called on this step");
-  },
-);
+test.each([
+  "model",
+  "forward",
+  "block",
+  "block in place",
+  "model in place",
+  "loss function",
+  "training step",
+])("with a compiled %s, a layer has the errors that it has in eager code", async (way) => {
+  eager ??= checkLayers("eager");
+  const expected = await eager;
+  expect(expected.inner.errors.length).toBeGreaterThan(3);
+  expect(expected.inner.errors).not.toEqual(expected.head.errors);
+  expect(expected.unused.note).toContain("not called on this step");
+  expect(await checkLayers(way)).toEqual(expected);
+});

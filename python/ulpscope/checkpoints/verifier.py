@@ -16,7 +16,7 @@ from ..observe.optimizers import is_plain
 from ..observe.shards import local_shard
 from ..observe.trained import blame_parameters, parameter_of, state_named, trained_weights
 from ..step.context import Context
-from ..step.step import Recovery, Update
+from ..step.step import BY_GRAPH, Recovery, Update
 from ..step.verification import Verification, some_of
 from .dtypes import against_policy
 from .log import CheckpointLog, Loads, LogReader
@@ -90,7 +90,7 @@ class Verifier(LogReader):
             self.flush()
         if loads and loads.heal:
             update.recovery = Recovery("heal", loads.stack)
-        elif loads and loads.stack:
+        elif loads and loads.stack and update.made_by != BY_GRAPH:
             with self._log.budget.charged():
                 self._check(loads, update)
 

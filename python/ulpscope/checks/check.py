@@ -43,6 +43,9 @@ class Check(Listener):
     def reset(self) -> None:
         """Clears one step's measurements. It also runs before the first step."""
 
+    def replay_begins(self) -> None:
+        """Compiled code is about to be replayed uncompiled, on copies of the small buffers."""
+
     def operation(self, call: FunctionCall) -> Finisher | None:
         """Returns what to call with the result, if anything."""
         return None

@@ -26,6 +26,7 @@ from ..replay.step_trace import StepTrace
 from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import BY_SCRIPT, Fault, Step, Update
+from .compiler import CompilerCheck
 from .weights import WeightCheck
 
 # A scaler finds its scale by overflowing, and a healthy scale may be far below 1.
@@ -57,6 +58,7 @@ class NonFinite(Listener):
         self._is_awaited = is_awaited
         self._findings = context.findings
         self._weights = WeightCheck(context)
+        self._compiler = CompilerCheck(context)
         self._latest: Finding | None = None
         # After a fault that no replay could locate, the next step's layer ranges are taken live.
         self._wants_live_ranges = False
@@ -188,6 +190,8 @@ class NonFinite(Listener):
         if found:
             finding = finding_for(found, step)
             is_local = not (found.operation and found.operation.unseen == "collective")
+        elif mismatch := self._compiler.finding(update):
+            finding, is_local = mismatch, True
         else:
             layer = _first_to_fail(update.step)
             unreduced = _last_bad_before_averaging(update.step) if vitals.loss_finite else None
@@ -257,6 +261,8 @@ class NonFinite(Listener):
         if found := self._timed(search.origin):
             finding = finding_for(found, step)
             finding.consequences, finding.explanation = [finding.explanation.message], explanation
+        elif mismatch := self._compiler.finding(update):
+            finding, mismatch.consequences = mismatch, [message]
         return self._report(finding)
 
     def _recur(self, finding: Finding, step: int) -> Fault:

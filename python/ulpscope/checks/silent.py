@@ -34,10 +34,15 @@ class SilentChecks(Listener):
         if step.is_audited:
             self._needs_reset = True
             step.observers.append(self)
+            step.replay_observers.append(self)
             step.model_hooks.append(self._in_forward)
             step.loss_hooks.append(self._in_forward)
             with self.context.audits.charged(), unseen():
                 self._listeners.tell(Listener.step_begins, step)
+
+    def replay_begins(self) -> None:
+        for check in self._all:
+            self._attempt(check, check.replay_begins)
 
     def enter(self, module: Module, args: tuple[Any, ...]) -> None: ...
 

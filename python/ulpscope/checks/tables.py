@@ -30,6 +30,12 @@ class RoundedTable(Check):
     def step_begins(self, step: Step) -> None:
         self._stored: ByStorage[str] = ByStorage()
         self._seen: set[tuple[str, torch.Size]] = set()
+        self._find_tables()
+
+    def replay_begins(self) -> None:
+        self._find_tables()
+
+    def _find_tables(self) -> None:
         if self.context.findings.of_kind(INTEGER_COLLISION):
             return
         for _, model in self.context.models.items():

@@ -121,6 +121,7 @@ class Findings:
         self.new: list[Finding] = []  # new since the last time that a stop was considered
         # The name of a trainer with a count of its own, and how far that is ahead of the probe's.
         self.trainer: tuple[str, int] | None = None
+        self.qualify: Callable[[Finding], None] | None = None  # It may amend each that is reported.
         self._all: list[Finding] = []
         self._unsent: dict[int, Finding] = {}
 
@@ -137,6 +138,8 @@ class Findings:
 
     def report(self, finding: Finding, *, replacing: Finding | None = None) -> Finding:
         """Adds a finding, or merges it into an earlier one. Returns the one that is kept."""
+        if self.qualify:
+            self.qualify(finding)
         if covering := next((other for other in self._all if other.covers == finding.cause), None):
             return covering
         known = next((other for other in self._all if other.cause == finding.cause), None)

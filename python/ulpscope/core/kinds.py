@@ -99,6 +99,14 @@ OPAQUE_KERNEL = Kind(
     "Check the kernel against plain torch on this step's inputs: the dtype that it computes and "
     "stores in, and that it writes every element of its output.",
 )
+COMPILER_MISMATCH = Kind(
+    "compiler-mismatch",
+    "error",
+    "Compiled code gives NaN or Inf where the same code, uncompiled, does not. The probe showed "
+    "that by compiling parts of it again, and names the smallest module that fails alone.",
+    "Keep this line out of the compiled code with torch.compiler.disable, or write it another "
+    "way. Try another version of torch, and report it to the compiler's makers.",
+)
 OPTIMIZER_EPS = Kind(
     "optimizer-eps",
     "error",

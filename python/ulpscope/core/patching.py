@@ -15,6 +15,8 @@ Call = Callable[..., Any]
 
 PATCHES: list[tuple[ModuleType | type, str]] = []  # each replaced function's owner and name
 _UNDO: list[Callable[[], object]] = []
+_is_compiler_on: Callable[[], object] = bool
+_outside_compiler: Any = None
 
 
 def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: bool = False) -> None:
@@ -31,6 +33,8 @@ def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: boo
     def patched(*args: Any, **kwargs: Any) -> Any:
         if not in_compiler and is_compiling():
             return original(*args, **kwargs)
+        if _is_compiler_on():
+            return _outside_compiler(around, original, *args, **kwargs)
         return around(original, *args, **kwargs)
 
     # pickle looks a function up by these names, and wants to find the very same object.
@@ -55,6 +59,12 @@ def patch(owner: ModuleType | type, name: str, around: Call, *, in_compiler: boo
             _replace_imported(patched, original)
 
     on_undo(undo)
+
+
+def follow_at_graph_breaks(is_on: Callable[[], object], outside: Call) -> None:
+    """Makes patches go through `outside` when they are called between two compiled graphs."""
+    global _is_compiler_on, _outside_compiler
+    _is_compiler_on, _outside_compiler = is_on, outside
 
 
 def on_undo(undo: Callable[[], object]) -> None:

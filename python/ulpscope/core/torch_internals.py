@@ -56,7 +56,7 @@ get_eval_frame_callback: Callable[[], object] = COMPILER.take(
 set_eval_frame: Callable[[object], object] = COMPILER.take(
     "torch._C._dynamo.eval_frame:set_eval_frame", lambda _: None
 )
-COMPILER.expect(Module, "_compiled_call_impl")
+COMPILER.expect(Module, "_compiled_call_impl", "_call_impl")
 
 
 def is_compiled_in_place(module: Module) -> bool:

@@ -15,8 +15,8 @@ from ..step.step import Step, Update
 from .live_state import LiveState
 
 _UNSEEN = (
-    "This layer ran where its calls cannot be seen, as under model.compile() or inside a compiled "
-    "function. Use torch.compile(model), or run with TORCH_COMPILE_DISABLE=1."
+    "This layer ran where its calls cannot be seen, as in a graph that also holds the backward "
+    "pass. Use torch.compile(model), or run with TORCH_COMPILE_DISABLE=1."
 )
 
 

@@ -41,6 +41,8 @@ class TorchScalers(Integration):
         scaled = original(scaler, *args, **kwargs)
         if scaler.is_enabled():
             loss = next(iter((*args, *kwargs.values())), None)
+            if capture := self.guard.capture:
+                self.guard.run_in_capture(capture.scaled, loss, scaled, scaler)
             self.guard.run(CALLS, self.steps.backward.scaled, loss, scaled, scaler)
         return scaled
 

@@ -1,5 +1,6 @@
 """Follows torch's module calls and backward."""
 
+import contextlib
 import sys
 import traceback
 from types import FrameType
@@ -28,13 +29,19 @@ class TorchModules(Integration):
         on_undo(register(self._register_child).remove)
         patch(torch.autograd, "backward", self.backward)
 
+    @classmethod
+    def hooks(cls) -> list[Call]:
+        return [cls._enter, cls._leave]
+
     # Inside a compiled region these two must be empty, or they would break its graph.
 
     def _enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() or get_eval_frame_callback():
             return
         model = self._forward.unobserved
-        if model is None or model is module or is_compiled(module):
+        if capture := self.guard.capture:
+            self.guard.run_in_capture(capture.enter, module, args)
+        elif model is None or model is module or is_compiled(module):
             self.guard.run(CALLS, self._enter_module, module, args, sys._getframe(1))
 
     def _leave(self, module: Module, args: tuple[Any, ...], *rest: Any) -> None:
@@ -44,6 +51,8 @@ class TorchModules(Integration):
         if model is None or model is module or is_compiled(module):
             # After an exception torch passes neither keyword arguments nor a result.
             kwargs, output = rest if len(rest) == 2 else ({}, None)
+            if capture := self.guard.capture:
+                self.guard.run_in_capture(capture.leave, module, kwargs, output)
             self.guard.run(CALLS, self._forward.leave, module, kwargs, output)
 
     def _enter_module(self, module: Module, args: tuple[Any, ...], caller: FrameType) -> None:
@@ -78,7 +87,9 @@ class TorchModules(Integration):
         if self._forward.outermost is not None:
             self.guard.run(CALLS, self._forget_interrupted_call)
         if not self.guard.is_open or self._forward.outermost is not None:
-            original(tensors, *args, **kwargs)
+            capture = self.guard.capture
+            with capture.backward(tensors) if capture else contextlib.nullcontext():
+                original(tensors, *args, **kwargs)
             return
         self.guard.run(CALLS, self.steps.backward.begins, tensors)
         # Checkpointed blocks run again in here, and are no new calls of the model.

@@ -12,6 +12,7 @@ from torch.optim import optimizer as optimizers
 
 from ..core.gaps import STEPS
 from ..core.patching import Call, argument, on_undo, patch
+from ..core.torch_internals import set_eval_frame
 from .integration import Integration
 
 
@@ -30,11 +31,18 @@ class TorchOptimizers(Integration):
         patch(torch.nn.utils, "clip_grads_with_norm_", self._apply_norm)
         patch(torch.nn.utils, "clip_grad_value_", self._clip_by_value)
 
+    @classmethod
+    def hooks(cls) -> list[Call]:
+        # Traced, torch's caller of the hooks would leave them out. It computes nothing itself.
+        return [cls._before_step, cls._after_step, Optimizer.profile_hook_step(lambda: None)]
+
     def _build(self, original: Call, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.guard.run(STEPS, self.context.optimizers.add, optimizer, just_built=True)
 
     def _zero_grad(self, original: Call, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if capture := self.guard.capture:
+            self.guard.run_in_capture(capture.gradients_zeroed)
         if self.steps.backward.pending and not self.guard.is_in_update(sys._getframe()):
             self.guard.run(STEPS, self.steps.skips.gradients_zeroed, owner)
         # It is kept out of the function modes, through which each parameter would pass twice.
@@ -86,8 +94,19 @@ class TorchOptimizers(Integration):
         return original(weights, *args, **kwargs)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self.guard.claim_update(sys._getframe(1)):
+        if torch.compiler.is_compiling():
             return None
+        # A compiled function that steps the optimizer calls this between two of its graphs.
+        compiler = set_eval_frame(None)
+        try:
+            is_claimed = self.guard.claim_update(sys._getframe(1))
+            return self._check_step(optimizer, args, kwargs) if is_claimed else None
+        finally:
+            set_eval_frame(compiler)
+
+    def _check_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if capture := self.guard.capture:
+            self.guard.run_in_capture(capture.update_begins, optimizer)
         closure = argument(args, kwargs, 1, "closure")
         if not callable(closure):
             self.guard.run(STEPS, self.steps.before_update, optimizer)
@@ -112,5 +131,11 @@ class TorchOptimizers(Integration):
         return checked
 
     def _after_step(self, optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-        if not torch.compiler.is_compiling() and self.guard.release_update(sys._getframe(1)):
-            self.guard.run(STEPS, self.steps.after_update)
+        if torch.compiler.is_compiling():
+            return
+        compiler = set_eval_frame(None)
+        try:
+            if self.guard.release_update(sys._getframe(1)):
+                self.guard.run(STEPS, self.steps.after_update)
+        finally:
+            set_eval_frame(compiler)

@@ -56,7 +56,8 @@ class LayerEvents(Listener):
         audit, step.ranges = step.ranges, None
         if not (audit or shows_fault or update.is_stopping):
             return
-        if audit is None or (shows_fault and (context.gaps.has("compiled") or audit.lacks_counts)):
+        is_compiled = any(call.is_compiled for call in step.trace.calls)
+        if audit is None or (shows_fault and (is_compiled or audit.lacks_counts)):
             audit = self._replay(update, shows_fault=shows_fault, otherwise=audit)
         with context.audits.charged():
             for _, model in context.models.items():  # Layers may have been added, such as adapters.

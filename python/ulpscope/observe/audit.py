@@ -123,6 +123,19 @@ class Audit:
 
         return finish
 
+    def complete_from(self, replayed: "Audit") -> None:
+        """Adds what a replay saw inside compiled code. Ranges that were measured live stay."""
+        for key, layer in replayed._layers.items():
+            if (live := self._layers.get(key)) and live.outputs:
+                layer.inputs, layer.outputs = live.inputs, live.outputs
+                layer.called_at, layer.calls = live.called_at, live.calls
+                layer.gradients = live.gradients or layer.gradients
+            self._layers[key] = layer
+        self._finished = replayed._finished | self._finished
+
+    def twin(self) -> "Audit":
+        return Audit(self._models, self._counted)
+
     @property
     def saw_calls(self) -> bool:
         return bool(self._layers)

@@ -13,7 +13,12 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ..core.log import Json
-from ..core.torch_internals import is_transformed, without_dispatch_modes, without_function_modes
+from ..core.torch_internals import (
+    is_transformed,
+    set_eval_frame,
+    without_dispatch_modes,
+    without_function_modes,
+)
 from .memory import HEAP
 from .shards import local_shard, stored_values
 
@@ -51,7 +56,8 @@ class unseen:
 
 def on_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> RemovableHandle:
     """As `register_hook`, but torch does not warn of it when the script saves the tensor."""
-    handle: RemovableHandle = tensor.register_hook(unserializable_hook(functools.partial(hook)))
+    hook = unserializable_hook(functools.partial(uncompiled, hook))
+    handle: RemovableHandle = tensor.register_hook(hook)
     return handle
 
 
@@ -62,7 +68,16 @@ def backward_hook(work: Callable[..., object], *bound: object) -> Callable[..., 
         with contextlib.suppress(Exception):
             work(*bound, *args)
 
-    return hook
+    return functools.partial(uncompiled, hook)
+
+
+def uncompiled(hook: Callable[..., None], *args: object) -> None:
+    """Calls a hook. In the backward pass of a compiled step, torch would compile it."""
+    compiler = set_eval_frame(None)
+    try:
+        return hook(*args)
+    finally:
+        set_eval_frame(compiler)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

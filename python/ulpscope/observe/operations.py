@@ -5,6 +5,7 @@ dispatch mode would not do: under one, torch takes other formulas for some opera
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,18 @@ Finisher = Callable[[Any], object]
 OperationHook = Callable[[str, tuple[Any, ...], dict[str, Any]], Finisher | None]
 
 
+class _Aside(threading.local):
+    # While compiled code runs: the watches that come back when it returns.
+    watches: "list[OperationWatch] | None" = None
+
+
+ASIDE = _Aside()
+
+
 class OperationWatch(TorchFunctionMode):
+    on_skip: Callable[[], None] | None = None  # It hears of each call of compiled code.
+    runs_in_capture = False  # of a CUDA graph, where its hook must read no value
+
     def __init__(self, hook: OperationHook, *, sees_attributes: bool = False) -> None:
         self._hook = hook
         self._ignored = () if sees_attributes else ("__get__", "__set__")
@@ -37,7 +49,7 @@ class OperationWatch(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or get_eval_frame_callback() or not self.is_on:
             return func(*args, **kwargs)
-        if is_being_recorded():
+        if is_being_recorded() and not self.runs_in_capture:
             return func(*args, **kwargs)
         # A traced graph calls `exp.default`.
         name = getattr(func, "__name__", "").partition(".")[0]
@@ -51,6 +63,10 @@ class OperationWatch(TorchFunctionMode):
     def start(self) -> None:
         """Installs the mode, unless an unknown mode is active, since that one may be tracing."""
         if FUNCTION_MODES.missing:
+            return
+        if ASIDE.watches is not None:
+            ASIDE.watches.append(self)
+            self.is_on = self.is_installed = True
             return
         self.is_on = False
         stack = [mode for mode in function_modes() if mode is not self]
@@ -67,6 +83,28 @@ class OperationWatch(TorchFunctionMode):
         if self in stack:
             set_function_modes([mode for mode in stack if mode is not self])
             self.is_installed = False
+        elif ASIDE.watches and self in ASIDE.watches:
+            self.is_installed = False
+
+
+def step_aside() -> None:
+    """Takes the watches off torch's stack, and keeps any from starting, until `step_back`."""
+    ASIDE.watches = []
+    for mode in () if FUNCTION_MODES.missing else function_modes():
+        if isinstance(mode, OperationWatch):
+            was_on = mode.is_on
+            mode.stop()
+            if was_on:
+                mode.start()
+            if was_on and mode.on_skip:
+                mode.on_skip()
+
+
+def step_back() -> None:
+    watches, ASIDE.watches = ASIDE.watches, None
+    for watch in reversed(watches or ()):
+        if watch.is_on:
+            watch.start()
 
 
 def is_being_recorded() -> bool:

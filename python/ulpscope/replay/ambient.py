@@ -36,6 +36,11 @@ class RandomState:
         numpy_random = sys.modules.get("numpy.random")
         self._numpy = numpy_random and numpy_random.get_state(legacy=False)
 
+    def has_drawn_since(self) -> bool:
+        """Whether any of torch's generators has moved on from this snapshot."""
+        now = RandomState([device for device in self._torch if device != CPU])._torch
+        return not all(torch.equal(state, now[device]) for device, state in self._torch.items())
+
     def restore_torch(self, devices: Iterable[torch.device]) -> None:
         for device in devices:
             if device == CPU:

@@ -54,6 +54,11 @@ class Held:
         if self.bytes > _SMALL // 16:
             self._kept, self.bytes = None, 0
 
+    def as_of_now(self) -> Held:
+        twin = copy.copy(self)
+        twin.bytes = 0  # This one goes on holding the memory.
+        return twin
+
     def copied(self) -> Held:
         """Returns a copy that the script cannot change, as it would by reusing a buffer."""
         value, twin = self.value, copy.copy(self)
@@ -80,6 +85,12 @@ class Argument(Held):
     def has_changed(self) -> bool:
         return version_of(self.value) != self._version
 
+    def as_of_now(self) -> Held:
+        twin = copy.copy(self)
+        with contextlib.suppress(Refused):
+            twin.bytes, twin._version = 0, version_of(self.value)
+        return twin
+
     def copied(self) -> Held:
         if self.has_changed:
             raise Refused("its inputs were changed in place")
@@ -105,6 +116,13 @@ class KeptInputs:
         leaves = [rebuild(leaf) if isinstance(leaf, Held) else leaf for leaf in self._leaves]
         items = leaves if self._shape is None else tree_unflatten(leaves, self._shape)
         return tuple(items) if self._names is None else dict(zip(self._names, items, strict=True))
+
+    def as_of_now(self) -> KeptInputs:
+        """Returns the same arguments, for a call that is made with the values they now hold."""
+        twin = copy.copy(self)
+        twin._leaves = [it.as_of_now() if isinstance(it, Held) else it for it in self._leaves]
+        twin.held = [leaf for leaf in twin._leaves if isinstance(leaf, Held)]
+        return twin
 
     def copied(self) -> KeptInputs:
         twin = copy.copy(self)

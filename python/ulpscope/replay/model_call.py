@@ -12,8 +12,9 @@ from torch.nn import Module
 
 from ..core.frames import Frame
 from ..core.torch_internals import REPLAYS, next_node_number
+from ..observe.compiled import Compiled
 from ..observe.measure import Reading, backward_hook, contents_of, on_gradient, unseen
-from ..observe.models import LayerList, is_compiled, unwrap
+from ..observe.models import LayerList, unwrap
 from ..observe.source import script_stack
 from .ambient import CPU, RandomState, accelerators, autocast_state
 from .kept_inputs import Argument, Held, KeptInputs, may_keep
@@ -35,7 +36,8 @@ class ModelCall:
     ) -> None:
         self._module = weakref.ref(unwrap(module))
         self.is_wrapped = unwrap(module) is not module
-        self.is_compiled = is_compiled(module)
+        self.is_compiled = self.draws_when_compiled = False  # in any part
+        self.whole: weakref.ref[Compiled] | None = None  # if the model was compiled as a whole
         self._find = find
         self.label = label
         self.stack = script_stack()
@@ -86,6 +88,10 @@ class ModelCall:
     @property
     def held(self) -> list[Held]:
         return self._args.held + self._kwargs.held
+
+    def earlier_values(self) -> list[Value]:
+        """Returns its arguments as a trace saw them being computed."""
+        return [it.earlier for it in self.held if isinstance(it, Argument) and it.earlier]
 
     @property
     def has_own_gradients(self) -> bool:

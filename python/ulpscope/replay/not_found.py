@@ -5,8 +5,6 @@ import torch
 from ..core import kinds
 from ..core.findings import Explanation, Finding
 from ..core.frames import Frame, Stack
-from ..core.torch_internals import is_compiled_in_place
-from ..observe.models import is_compiled
 from ..observe.source import within
 from .model_call import ModelCall
 from .search import SEARCH_SECONDS, Search
@@ -55,7 +53,7 @@ def _reason(search: Search, loss_finite: bool, is_local: bool) -> tuple[str, str
         return "A tensor that is read here holds it, but the failing call may have stored it.", (
             "Check the state that the model keeps between calls with torch.isfinite, before a call."
         )
-    if end:
+    if end and not (call and call.is_compiled and call.live):
         return "It comes out of code that the probe cannot follow, just before this line.", (
             "If that code is compiled, run it uncompiled to get the line. If it runs before the "
             "step's first model call, check its result with torch.isfinite."
@@ -83,16 +81,18 @@ def _if_unreplayed(call: ModelCall) -> str | None:
 
 def suspects(call: ModelCall, *, in_backward: bool, is_local: bool = False) -> str:
     """Lists what could make a step fail while its replay passes, given the evidence."""
+    is_random = call.draws_when_compiled
     found = {
-        "a compiled kernel, since the replay ran uncompiled": call.is_compiled
-        or any(is_compiled(layer) or is_compiled_in_place(layer) for layer in call.layers()),
+        "the random numbers of compiled code, which a replay does not repeat": is_random,
+        "a compiled kernel, since the replay ran uncompiled": call.is_compiled and not is_random,
         "the input, which was overwritten after the call began": call.changes_inputs,
         "state that the model's code changes on each call": call.changes_state,
         "another rank": in_backward and not is_local and world_size() > 1,
         "a gradient hook, or code that changes or adds up gradients": in_backward,
     }
     named = [suspect for suspect, is_possible in found.items() if is_possible]
-    return ", or ".join(named or [_CHANGED_SINCE])
+    has_other = len(named) > (call.is_compiled and not is_random)  # than the compiler
+    return ", or ".join(named if has_other else [*named, _CHANGED_SINCE])
 
 
 def world_size() -> int:

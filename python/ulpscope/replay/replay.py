@@ -115,7 +115,7 @@ class Replayer:
                     raise _Found
 
             with contextlib.closing(tracer), tracer:
-                with _observed_by([audit] if audit else []):
+                with observed_by([audit] if audit else []):
                     passes.forward()
                 outcome.outputs = [tracer.value_of(output) for output in passes.outputs.values()]
                 if seeds:
@@ -144,7 +144,7 @@ class Replayer:
         def work(_: Sandbox, module: Module) -> None:
             passes = Passes(call, module)
             with mode:
-                with _observed_by(observers):
+                with observed_by(observers):
                     passes.forward()
                 if backward and call.has_own_gradients:
                     passes.backward("own", lambda _: None)
@@ -232,7 +232,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _observed_by(observers: Iterable[Observer]) -> Iterator[None]:
+def observed_by(observers: Iterable[Observer]) -> Iterator[None]:
     def leave(observer: Observer, module: Module, _args: object, kwargs: Any, output: Any) -> None:
         observer.leave(module, kwargs, output)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from ..core.torch_internals import REPLAYS, preserving_version, without_scripts_
 from ..isolation import native
 from ..isolation.barrier import Barrier, Refused
 from ..isolation.bytecode import Access
+from ..observe.compiled import eagerly
 from ..observe.measure import unseen
 from ..observe.models import is_sharded
 from ..observe.nested import tensors_in
@@ -104,8 +104,7 @@ class Sandbox:
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
             # On a device's own thread, backward would run the user's code unseen.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-            if "torch._dynamo" in sys.modules:
-                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(eagerly())
             reentrant = torch.utils.checkpoint.CheckpointFunction
             apply = staticmethod(_non_reentrant_checkpoint)
             undo.enter_context(temporarily_replaced(reentrant, "apply", apply))

@@ -55,7 +55,7 @@ class Search:
     def origin_at_any_scale(self) -> Blame | None:
         """Finds a fault that no lower loss scale would fix, on a step that the scaler skipped."""
         trace = self.trace
-        calls = _likeliest_first(list(trace.calls))[:_MAX_CALLS_ON_A_SKIP]
+        calls = _likeliest_first([*trace.calls, *trace.loss_calls])[:_MAX_CALLS_ON_A_SKIP]
         traces = [trace.loss_code, *(call.live for call in calls if call.live)]
         seen = [found for live in traces for found in self._live_blames(live)]
         if incurable := next(filter(_is_incurable, seen), None):
@@ -111,7 +111,7 @@ class Search:
         return next((it for it in frozen if any(r.is_harmful for r in it.frozen_outputs)), None)
 
     def _gradient_blames(self) -> Iterator[Blame]:
-        calls = [call for call in self.trace.calls if has_finite_gradient(call)]
+        calls = list(filter(has_finite_gradient, [*self.trace.calls, *self.trace.loss_calls]))
         yield from self._live_blames(self.trace.loss_code)
         calls = _likeliest_first(calls)
         yield from self._replayed_blames(calls, "own")

@@ -16,6 +16,7 @@ from torch.nn import Module
 from ..core.frames import Stack
 from ..observe.clips import Clip
 from ..observe.measure import Reading, all_finite, contents_of, unseen, values_of
+from ..observe.nested import floats_in
 from ..observe.optimizers import gradients_of
 from ..observe.source import script_stack
 from .kept_inputs import may_keep
@@ -45,6 +46,7 @@ class StepTrace:
         self.replayer = replayer
         self.loss_code = LiveTrace()
         self.calls: deque[ModelCall] = deque()
+        self.loss_calls: deque[ModelCall] = deque(maxlen=_MAX_CALLS)  # of compiled functions
         self.losses: deque[Loss] = deque(maxlen=_MAX_LOSSES)
         # Of passes whose gradients the script threw away, as SAM does with its first.
         self.dropped_losses: deque[Loss] = deque(maxlen=_MAX_CALLS)
@@ -71,6 +73,7 @@ class StepTrace:
         if self.early_calls:  # Their loss code is in this trace, which therefore goes on.
             self.calls, self.early_calls, self._failed = deque(self.early_calls), [], []
             self.suspect, self.had_bad_loss = None, False
+            self.loss_calls.clear()
             self.loss_code.outgoing_gradients.clear()
             self.forget_replays()
             return self
@@ -118,7 +121,18 @@ class StepTrace:
             oldest = next((it for it in others if it.had_backward), others[0])
             self.dropped_calls |= oldest.grad_enabled
             self.calls.remove(oldest)
+        self._follow_outputs(call, results)
 
+    def add_loss_call(self, call: ModelCall, args: Any, kwargs: Any, results: list[Tensor]) -> None:
+        """Adds a compiled function that calls no model, which only the search for a NaN replays."""
+        self.loss_code.follow_gradients(floats_in((args, kwargs)))
+        call.finish(kwargs, results)
+        self.loss_calls.append(call)
+        if not may_keep(sum(it.bytes for it in self.loss_calls), results[0].device):
+            call.release()  # Logits are large, and may be freed as soon as it returns.
+        self._follow_outputs(call, results)
+
+    def _follow_outputs(self, call: ModelCall, results: list[Tensor]) -> None:
         # Weak references, so that a finished step is freed at once and not by the collector.
         outputs = functools.partial(_outputs_of, weakref.ref(self), weakref.ref(call))
         self.loss_code.model_ran(call.first_node, outputs)
@@ -164,8 +178,9 @@ class StepTrace:
         while self._tapes:
             self._tapes.pop().backward_begins(ends)
 
-    def add_loss(self, loss: Tensor, divisor: int = 1) -> None:
-        value = self.loss_code.value_of(loss)
+    def add_loss(self, loss: Tensor, divisor: int = 1, traced: Tensor | None = None) -> None:
+        """`traced` is the scaled loss, where only that one's origin is known."""
+        value = self.loss_code.value_of(loss if traced is None else traced)
         with unseen():
             if (number := values_of(loss)) is not None:
                 self.losses.append(Loss(number / divisor, value, script_stack()))
@@ -220,6 +235,8 @@ class StepTrace:
             self.suspect = call
             self._outcomes[call] = self.replayer.trace(call)
         replayed = outcome.outputs if (outcome := self._outcomes[call]) else []
+        if not outcome and call in self.loss_calls:  # A NaN that went in is the likely cause.
+            return [it for it in call.earlier_values() if it.reading.is_harmful][:1]
         if not call.live or len(replayed) != len(call.live.outputs) or call.changes_inputs:
             return call.live.outputs if call.live else replayed
         pairs = zip(replayed, call.live.outputs, strict=True)

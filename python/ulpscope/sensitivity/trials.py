@@ -54,7 +54,7 @@ class Trials:
             call for call in trace.calls if call.had_backward and call.module is not None
         ]
         if not self._calls:
-            raise _cannot("no call of a model was seen, as under model.compile()")
+            raise _cannot("no call of a model was seen")
         if trace.dropped_calls:
             raise _cannot("it has more model calls than the probe keeps")
         if len(self._calls) > len(trace.losses):

@@ -34,6 +34,8 @@ class Backward:
         self._unscaled: Tensor | None = None
         self._declared: tuple[Tensor | None, int] | None = None
         self.scaler: Any = None  # the one that scaled this step's loss
+        # Inside a compiled function: whom to give the ends of a pass first.
+        self.on_begin: Callable[[object], None] | None = None
         self._scalings: set[int] = set()  # since the last backward, by the node that each made
 
     def scaled(self, loss: object, scaled: object, scaler: Any) -> None:
@@ -49,6 +51,8 @@ class Backward:
         self._declared = (None if loss is None else loss.detach(), divisor)
 
     def begins(self, tensors: object) -> None:
+        if self.on_begin:
+            self.on_begin(tensors)
         self._context.listeners.tell(Listener.backward_begins)
         self._operations.stop()
         if self.pending or self.pending.have_moved:
@@ -65,7 +69,7 @@ class Backward:
                 if declared[0] is not None:
                     trace.add_loss(declared[0], declared[1])
             elif self._unscaled is not None and self._scaled and self._scaled() is tensor:
-                trace.add_loss(self._unscaled)
+                trace.add_loss(self._unscaled, traced=tensor if self.on_begin else None)
             elif tensor.numel() == 1:
                 trace.add_loss(tensor)
 

@@ -41,6 +41,9 @@ class Context:
         self.tracing = LiveTracing(self.models, at_start=options.audits)
         self.audits = StrideBudget(_AUDIT_UP_FRONT_SECONDS, AUDITS_SHARE)
         self.step = Step(0, StepTrace(self.replayer), is_over=True)
+        # A graph's memory is of no use to other code, so a replay would add all of its own.
+        self.has_cuda_graphs = False
+        self.here_in_replay: Callable[[], Stack] | None = None
         # These are still on their device, and are read at the next update, to spare a sync.
         self.weight_norms: list[Tensor] = []
         self.deferred: list[tuple[str, list[Tensor], Callable[..., object]]] = []  # see `Check`
@@ -56,4 +59,6 @@ class Context:
             self.optimizers.add(innermost(optimizer))
 
     def here(self) -> Stack:
+        if self.here_in_replay:
+            return self.here_in_replay()
         return module_stack(None, self.models.label) or script_stack()

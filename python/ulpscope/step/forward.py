@@ -32,11 +32,6 @@ _FUSED_IN_EVALUATION = (
 
 _MAX_PREPARING_CALLS = 3
 
-_COMPILED = (
-    "Activations inside a compiled module are not measured. Its loss, gradients and weights are, "
-    "and a NaN is traced by running it again uncompiled."
-)
-
 
 class Forward:
     def __init__(
@@ -53,6 +48,7 @@ class Forward:
         self._open: list[Module] = []
         # The model that is being called, if nothing needs to hear of the layers inside it.
         self.unobserved: Module | None = None
+        self.is_hidden = False  # A compiled function is running, which `add_unseen_call` will add.
         self._attributes: ByIdentity[ChangingAttributes] = ByIdentity()  # by model
         self._changing = ChangingAttributes()  # of the model that was called last
         self._learning: set[ChangingAttributes] = set()  # on this step
@@ -71,7 +67,6 @@ class Forward:
         self._open.append(module)
         if is_compiled(module):
             self._context.models.compiled.add(unwrap(module))
-            self._context.gaps.report("compiled", _COMPILED)
         if self._operations.whole_step and not self._unrecorded_depth:
             self._pause_recording(module, *self._operations.whole_step)
         if call := self._context.step.open_call:
@@ -99,6 +94,15 @@ class Forward:
             self.unobserved = None
             self._leave_model(step, kwargs, output)
 
+    def add_unseen_call(
+        self, call: ModelCall, args: tuple[Any, ...], kwargs: dict[str, Any], output: object
+    ) -> None:
+        """Adds a call that has run where no hook does, as compiled or in a CUDA graph."""
+        if (module := call.module) is not None:
+            step = self._prepare(module, args)
+            step.open_call, self._follows_operations = call, False
+            self._leave_model(step, kwargs, output)
+
     def step_ended(self) -> None:
         self.abandon_call()
         while self._learning:
@@ -114,7 +118,7 @@ class Forward:
 
     def _enter_model(self, module: Module, args: tuple[Any, ...]) -> bool:
         context, operations = self._context, self._operations
-        if is_being_traced():
+        if self.is_hidden or is_being_traced():
             return False
         if frameworks.ask(Framework.only_forwards, module):
             context.listeners.tell(Listener.model_called)  # It may wait here for other ranks.
@@ -123,6 +127,34 @@ class Forward:
             label = context.models.find(module)
         if label is None:
             return False
+        step = self._prepare(module, args)
+        trace = step.trace
+        is_thorough = step.is_audited or step.number.bit_count() <= 1
+        layers = context.models.layers_in(module, refresh=is_thorough)
+        call = step.open_call = ModelCall(module, label, layers, args, trace.loss_code.find)
+        if call.grad_enabled:
+            known, model = self._attributes, unwrap(module)
+            self._changing = known.get(model) or known.set(model, ChangingAttributes())
+            self._changing.call_begins(call, layers, learns=is_thorough)
+            if is_thorough:
+                self._learning.add(self._changing)
+
+        is_audited = bool(step.model_hooks) and call.grad_enabled and not trace.dropped_calls
+        is_wanted = call.grad_enabled or context.tracing.inference_calls > 0
+        is_traced = context.tracing.is_on and is_wanted and not is_compiled(module)
+        if is_traced:
+            context.gaps.attempt(LIVE, context.tracing.begin, call, module)
+        operations.is_call_audited = is_audited
+        self._follows_operations = is_audited or call.live is not None
+        if self._follows_operations:
+            operations.in_model.start()
+        elif not ((step.observers and call.grad_enabled) or operations.whole_step):
+            self.unobserved = module
+        return True
+
+    def _prepare(self, module: Module, args: tuple[Any, ...]) -> Step:
+        """Ends what came before a model's call, and returns the step that the call belongs to."""
+        context, operations = self._context, self._operations
         if context.step.trace.read_loss:
             self._backward.skips.model_called(unwrap(module))
         context.listeners.tell(Listener.model_called)
@@ -138,31 +170,7 @@ class Forward:
         if (gradient := self._backward.pending.gradient) is not None:
             trace.micro_batch_ended(gradient)
         trace.loss_code.follow_gradients(floats_in(args))
-        is_thorough = step.is_audited or step.number.bit_count() <= 1
-        layers = context.models.layers_in(module, refresh=is_thorough)
-        call = step.open_call = ModelCall(module, label, layers, args, trace.loss_code.find)
-        if call.grad_enabled:
-            known, model = self._attributes, unwrap(module)
-            self._changing = known.get(model) or known.set(model, ChangingAttributes())
-            self._changing.call_begins(call, layers, learns=is_thorough)
-            if is_thorough:
-                self._learning.add(self._changing)
-
-        is_audited = bool(step.model_hooks) and call.grad_enabled and not trace.dropped_calls
-        is_wanted = call.grad_enabled or context.tracing.inference_calls > 0
-        is_traced = context.tracing.is_on and is_wanted and not is_compiled(module)
-        if (is_audited or is_traced) and any(map(is_compiled_in_place, layers.by_id.values())):
-            context.gaps.report("compiled", _COMPILED)
-            is_audited = is_traced = False
-        if is_traced:
-            context.gaps.attempt(LIVE, context.tracing.begin, call, module)
-        operations.is_call_audited = is_audited
-        self._follows_operations = is_audited or call.live is not None
-        if self._follows_operations:
-            operations.in_model.start()
-        elif not ((step.observers and call.grad_enabled) or operations.whole_step):
-            self.unobserved = module
-        return True
+        return step
 
     def _leave_model(self, step: Step, kwargs: dict[str, Any], output: object) -> None:
         context, operations, trace = self._context, self._operations, step.trace

@@ -12,15 +12,10 @@ from ..core.gaps import STEPS, Gaps
 from ..core.patching import Call
 from ..core.torch_internals import COMPILER, set_eval_frame
 from ..observe.operations import is_being_recorded, is_capturing_graph
+from .capture import GRAPHS, Capture
 
 # An error in what runs under this name turns that part of the probe off.
 CALLS = "following the model"
-
-_CAPTURED_CALL = (
-    "A model's call is being captured in a CUDA graph. On steps that replay it, the loss and the "
-    "layers are not watched and no origin can be found. Gradients are checked at each update "
-    "outside the graph."
-)
 
 
 class Guard:
@@ -31,6 +26,7 @@ class Guard:
         self._thread = threading.get_ident()
         self._is_detached = False
         self.is_busy = False  # Hooks do nothing meanwhile, since a replay calls modules too.
+        self.capture: Capture | None = None  # while the script captures a CUDA graph
         self._update_frame: FrameType | None = None
         self._on_inner_step: Callable[[], None] | None = None
         # The public way to stay uncompiled takes a second to import, and longer on each call.
@@ -45,8 +41,6 @@ class Guard:
     def run(self, part: str, work: Call, *args: Any, **kwargs: Any) -> None:
         """Runs the probe's code uncompiled and hidden from its own hooks. It never raises."""
         if not self.is_open:
-            if part == CALLS and is_capturing_graph():
-                self._gaps.report("CUDA graphs", _CAPTURED_CALL)
             return
         compiler = set_eval_frame(None)
         self.is_busy = True
@@ -55,6 +49,11 @@ class Guard:
         finally:
             self.is_busy = False
             set_eval_frame(compiler)
+
+    def run_in_capture(self, work: Call, *args: Any) -> None:
+        """Runs code that is fit for a CUDA graph's capture, during which `run` does nothing."""
+        if threading.get_ident() == self._thread:
+            self._gaps.attempt(GRAPHS, work, *args)
 
     def run_on_any_thread(self, part: str, work: Call, *args: Any) -> None:
         if not self._is_detached:
@@ -84,7 +83,7 @@ class Guard:
             return False
         self._update_frame, self._on_inner_step = caller, on_inner_step
         self._thread = threading.get_ident()
-        if is_capturing_graph():
+        if not self.capture and is_capturing_graph():
             message = (
                 f"Step {self._gaps.step()} is being captured in a CUDA graph, with its update. No "
                 "step that replays the graph is watched or counted."

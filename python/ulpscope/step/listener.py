@@ -66,6 +66,8 @@ class Listener:
     def unscale_failed(self, optimizer: Optimizer, scaler: Any) -> None:
         """The scaler has raised, so no update will follow."""
 
+    def first_compiled_call(self) -> None: ...
+
     def renumbered(self, step: int) -> None: ...
 
     def first_joint_update(self) -> None:

@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -19,7 +19,13 @@ from ..replay.model_call import ModelCall
 from ..replay.replay import Observer
 from ..replay.step_trace import StepTrace
 
-BY_SCRIPT = "the script"  # for `Update.made_by`
+# For `Update.made_by`. A CUDA graph has made its update by the time that listeners hear of it.
+BY_SCRIPT, BY_GRAPH = "the script", "a CUDA graph"
+
+
+class ReplayObserver(Observer, Protocol):
+    def replay_begins(self) -> None:
+        """The model now holds the replay's substitutes for its tensors."""
 
 
 @dataclass(eq=False)
@@ -41,6 +47,8 @@ class Step:
     model_hooks: list[OperationHook] = field(default_factory=list)
     loss_hooks: list[OperationHook] = field(default_factory=list)
     after_update_hooks: list[OperationHook] = field(default_factory=list)
+    # These also observe the uncompiled replay that stands in for compiled code in an audit.
+    replay_observers: list[ReplayObserver] = field(default_factory=list)
     needs_ranges: bool = False
     keeps_inputs: bool = False  # Whatever their size, since an editor may stop on this step.
 

@@ -42,14 +42,14 @@ class Steps:
         self.account: UpdateAccount | None = None  # of a framework whose update is under way
         self._update: Update | None = None  # between `before_update` and `after_update`
 
-    def begin(self, trace: StepTrace | None = None) -> Step:
+    def begin(self, trace: StepTrace | None = None, *, may_audit: bool = True) -> Step:
         """Returns the step in progress, which it begins if there is none."""
         context = self._context
         if context.step.is_over:
             # An update that comes with no call before it has been numbered already.
             optimizers = context.optimizers
             number = optimizers.steps_done - 1 if trace else optimizers.steps_finished
-            is_audited = context.options.audits and context.audits.takes(number)
+            is_audited = may_audit and context.options.audits and context.audits.takes(number)
             context.step = Step(number, trace or context.step.trace.next(), is_audited=is_audited)
             context.tracing.step_begins()
             HEAP.is_trimmed = is_audited or context.tracing.is_on

@@ -1,0 +1,36 @@
+"""Decides when the compiler is tried as the cause of a failed step."""
+
+from ..core import kinds
+from ..core.budget import TimeBudget
+from ..core.findings import Finding
+from ..replay.mismatch import SECONDS, compiler_mismatch
+from ..step.context import Context
+from ..step.step import Update
+
+
+class CompilerCheck:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._budget = TimeBudget(up_front=SECONDS, share=0.01)
+
+    def finding(self, update: Update) -> Finding | None:
+        """For a step whose failure no uncompiled replay has shown."""
+        context, step, in_backward = self._context, update.step, update.vitals.loss_finite
+        calls = [it for it in (*step.trace.calls, *step.trace.loss_calls) if it.is_compiled]
+        # Code that is compiled into CUDA graphs would overwrite the outputs of the script's own.
+        if all(call.failure for call in calls) or context.has_cuda_graphs:
+            return None
+        known = context.findings.of_kind(kinds.COMPILER_MISMATCH)
+        if known and known.phase == ("backward" if in_backward else "forward"):
+            return Finding(known.explanation, known.phase, step.number, known.stack)
+        if not self._budget.has_room:
+            return None
+        with self._budget.charged():
+            return context.gaps.attempt(
+                "comparing compiled code",
+                compiler_mismatch,
+                step.trace,
+                context.models,
+                step.number,
+                in_backward=in_backward,
+            )

@@ -1,0 +1,204 @@
+"""Audits the inside of compiled code, by running it again uncompiled before the update."""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..core.findings import Finding
+from ..core.frames import Stack
+from ..core.torch_internals import LAYERS
+from ..observe import compiled
+from ..observe.audit import Audit
+from ..observe.measure import to_host, unseen
+from ..observe.models import is_sharded, unwrap
+from ..observe.nested import floats_in
+from ..observe.operations import Finisher, OperationHook, OperationWatch
+from ..observe.samples import sample
+from ..observe.source import module_stack, within
+from ..replay.model_call import ModelCall
+from ..replay.passes import Passes
+from ..replay.replay import Observer, observed_by
+from ..step.context import Context
+from ..step.listener import Listener
+from ..step.step import Step, Update
+
+_MAX_CALLS = 4
+_ROUNDINGS = 8  # by which the outputs may differ, as multiples of a 16-bit format's epsilon
+
+
+@dataclass
+class _Live:
+    """What the compiled code itself gave."""
+
+    sample: Tensor | None
+    is_random: bool
+
+
+class CompiledAudits(Listener):
+    part = "auditing compiled code"
+    is_active = False
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._live: dict[int, _Live] = {}  # of each model's last call, by the model's id
+        # Places whose replay gave other results than the step, and whether chance may be why.
+        self._doubtful: dict[tuple[str | None, str | None], bool] = {}
+
+    def first_compiled_call(self) -> None:
+        self.is_active = True
+
+    def call_ended(self, call: ModelCall, output: object) -> None:
+        is_wanted = call.is_compiled and call.grad_enabled and self.context.step.is_audited
+        if is_wanted and not self.context.has_cuda_graphs:
+            with self.context.audits.charged(), unseen():
+                values = next(map(sample, floats_in(output)), None)
+                self._live[id(call.module)] = _Live(values, call.random.has_drawn_since())
+
+    def before_update(self, update: Update) -> None:
+        step, vitals, context = update.step, update.vitals, self.context
+        if not (step.is_audited or step.ranges) or (update.position and vitals.loss is None):
+            return
+        if not (vitals.loss_finite and (vitals.gradients_finite or vitals.skipped)):
+            return  # The search for the origin replays it.
+        calls = [*step.trace.calls, *step.trace.loss_calls]
+        latest = {id(it.module): it for it in calls if it.is_compiled and it.had_backward}
+        self._doubtful.clear()
+        for call in list(latest.values())[:_MAX_CALLS]:
+            with context.audits.charged():
+                failure = self._audit(step, call)
+            if failure and call in step.trace.calls:
+                context.gaps.report(
+                    "compiled",
+                    "Activations inside compiled code are not measured, since it could not be "
+                    f"replayed uncompiled: {failure}. Its loss, gradients and weights are checked.",
+                )
+        context.findings.qualify = self._qualify if self._doubtful else None
+
+    def _audit(self, step: Step, call: ModelCall) -> str | None:
+        """Replays a call for the step's audit. Returns why, if it could not."""
+        if self.context.has_cuda_graphs:
+            return "that would add to the memory of the script's CUDA graphs"
+        if call.module is None or is_sharded(call.module):
+            return "the model is sharded across ranks"
+        replay = _Replay(self.context, step, call)
+        # Without `backward`, nothing is written to a file. That pass then runs only if it fits.
+        self.context.replayer.run(call, replay.run, backward=False)
+        failure, call.failure, call.error, call.needs_force = call.failure, None, None, False
+        if not replay.has_ended:
+            return failure
+        if step.ranges and replay.ranges:
+            step.ranges.complete_from(replay.ranges)
+        live = self._live.get(id(call.module))
+        if live and _differ(live.sample, replay.sample, call):
+            self._doubtful.update(dict.fromkeys(replay.places, live.is_random))
+        return None
+
+    def _qualify(self, finding: Finding) -> None:
+        """Lowers a finding that the compiled code may not share, as fused operations round less."""
+        top = finding.stack[0] if finding.stack and finding.phase == "forward" else None
+        is_random = self._doubtful.get((top.file, top.module)) if top else None
+        if is_random is None:
+            return
+        if is_random:
+            sentence = "which draws other random numbers and may round less"
+        else:
+            sentence = "which gave other results, and so may not have this fault"
+        finding.consequences.append(f"This was seen in a replay of compiled code, {sentence}.")
+        lowered = "warning" if is_random and finding.severity != "info" else "info"
+        finding.explanation = replace(finding.explanation, severity=lowered)  # type: ignore[arg-type]
+
+    def update_judged(self, update: Update) -> None:
+        self.context.findings.qualify = None
+        self._live.clear()
+
+
+class _Replay:
+    """Passes on what happens in the parts of a call that were compiled. The rest was seen live."""
+
+    def __init__(self, context: Context, step: Step, call: ModelCall) -> None:
+        self._context = context
+        self._call = call
+        self._observers = step.replay_observers
+        own = step.ranges.operation if step.ranges else None
+        self._hooks: list[OperationHook] = [it for it in step.model_hooks if it != own]
+        self._is_inside = call.whole is not None
+        self.ranges: Audit | None = step.ranges.twin() if step.ranges else None
+        self.places: set[tuple[str | None, str | None]] = set()  # files and modules, of checks
+        self.sample: Tensor | None = None
+        self.has_ended = False  # its forward pass
+
+    def run(self, passes: Passes) -> None:
+        watch = OperationWatch(self._operation)
+        self._context.here_in_replay = functools.partial(self._here, sys._getframe())
+        try:
+            for observer in self._observers:
+                observer.replay_begins()
+            with compiled.telling(self), observed_by([self]):
+                watch.start()
+                passes.forward()
+        finally:
+            watch.stop()
+            self._context.here_in_replay = None
+        self.has_ended = True
+        with unseen():
+            self.sample = next(map(sample, passes.outputs.values()), None)
+        if self._call.has_own_gradients:
+            passes.backward("own", lambda _: None)
+
+    def call_begins(self, *_: object) -> bool:
+        was_inside, self._is_inside = self._is_inside, True
+        return not was_inside
+
+    def call_returned(self, _output: object) -> None:
+        self._is_inside = False
+
+    def enter(self, module: Module, args: tuple[Any, ...]) -> None:
+        for observer in self._observers_of(module):
+            self._attempt(observer.enter, module, args)
+
+    def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
+        for observer in self._observers_of(module):
+            self._attempt(observer.leave, module, kwargs, output)
+
+    def _observers_of(self, module: Module) -> list[Observer]:
+        if unwrap(module) is not module:
+            return []
+        checks = self._observers if self._is_inside else []
+        return [*checks, self.ranges] if self.ranges else [*checks]
+
+    def _operation(self, *call: Any) -> Finisher | None:
+        hooks = [*(self._hooks if self._is_inside else ())]
+        hooks += [self.ranges.operation] if self.ranges else []
+        finishers = [it for hook in hooks if (it := self._attempt(hook, *call))]
+        return lambda result: [self._attempt(it, result) for it in finishers]
+
+    def _attempt(self, work: Callable[..., Any], *args: object) -> Any:
+        return self._context.gaps.attempt(LAYERS.part, work, *args)
+
+    def _here(self, boundary: FrameType) -> Stack:
+        stack = within(module_stack(boundary, self._context.models.label), self._call.stack)
+        self.places.update((it.file, it.module) for it in stack[:1])
+        return stack
+
+
+def _differ(live: Tensor | None, replayed: Tensor | None, call: ModelCall) -> bool:
+    if live is None or replayed is None or live.shape != replayed.shape:
+        return False
+    weights = call.module.parameters() if call.module is not None else ()
+    is_coarse = torch.bfloat16 in {
+        live.dtype,
+        *call.autocast.values(),
+        *(it.dtype for it in weights),
+    }
+    tolerance = _ROUNDINGS * torch.finfo(torch.bfloat16 if is_coarse else torch.float16).eps
+    with unseen():
+        live, replayed = (it.float().nan_to_num(0, 0, 0) for it in (live, replayed))
+        difference, size = to_host([(live - replayed).norm(), live.norm()])
+    return difference > tolerance * size
