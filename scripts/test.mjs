@@ -1,4 +1,4 @@
-// `npm test`; with --full, `npm run test:full`; and likewise --cuda and --oldest.
+// `npm test`; with --full, `npm run test:full`; and likewise --oldest.
 import { mkdtempSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { delimiter, dirname, join } from "node:path";
@@ -25,13 +25,6 @@ const env = {
 const inPython = { cwd: join(root, "python"), env };
 
 const pytest = ["-m", "pytest", "-q", "-n2"];
-
-if (process.argv.includes("--cuda")) {
-  announce("Testing the probe on CUDA");
-  env.ULPSCOPE_TEST_DEVICE = "cuda";
-  run(venvPython, [...pytest, "--ignore=tests/full"], inPython);
-  process.exit();
-}
 
 if (process.argv.includes("--oldest")) {
   const python = oldestPython();

@@ -1,8 +1,13 @@
-"""What only a GPU can show. `npm run test:cuda` runs these, with the other tests moved to CUDA."""
+"""What only a GPU can show. run.py has the order.
+
+With `--device cpu` some are rehearsed, over gloo and in Triton's interpreter.
+"""
 
 import textwrap
 
 import pytest
+
+from trainer import DEVICE
 
 MODEL = """
 import os, warnings
@@ -19,17 +24,17 @@ class Model(nn.Module):
         logits = self.head(x / gain.to(x.dtype)[:, None])  # origin
         return dict(loss=F.cross_entropy(logits.float(), labels), logits=logits)
 
-model = Model().cuda()
+model = Model().to(device=DEVICE)
 x, gain = torch.randn(8 * 32, 64), torch.ones(8 * 32)
 gain[3 * 32 + 5] = 0.0 if BROKEN else 1.0
 rows = [dict(x=x[i], labels=x[i, :16].argmax(), gain=gain[i]) for i in range(len(x))]
-batches = [{k: v.cuda() for k, v in b.items()} for b in torch.utils.data.DataLoader(rows, 32)]
+batches = [{k: v.to(DEVICE) for k, v in b.items()} for b in torch.utils.data.DataLoader(rows, 32)]
 
 def fit(called):
     opt = torch.optim.AdamW(model.parameters(), fused=True)
     for batch in batches:
         opt.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             loss = called(**batch)["loss"]
         loss.backward()
         opt.step()
@@ -37,7 +42,7 @@ def fit(called):
 
 FINGERPRINT = """
 local = [getattr(p, "_local_tensor", p).detach() for p in model.parameters()]
-print([p.double().sum().item() for p in local], torch.rand(1, device="cuda").item())
+print([p.double().sum().item() for p in local], torch.rand(1, device=DEVICE).item())
 """
 
 TRAINER = """
@@ -51,15 +56,23 @@ TRAINER = """
 
 NCCL = """
     store = torch.distributed.FileStore("store", 1)
-    torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
 """
 
 LOOPS = {
     "Trainer in float16": TRAINER.format("fp16"),
     "Trainer in bfloat16": TRAINER.format("bf16"),
     "inductor": "fit(torch.compile(model))",
+    "inductor on blocks": "model.up.compile(); model.head.compile(); fit(model)",
     "inductor with CUDA graphs": "fit(torch.compile(model, mode='reduce-overhead'))",
     "DDP over NCCL": f"{NCCL}\n    fit(nn.parallel.DistributedDataParallel(model))",
+    "FSDP2 over NCCL": f"""{NCCL}
+    from torch.distributed.fsdp import fully_shard
+    mesh = torch.distributed.init_device_mesh(DEVICE, (1,))
+    fully_shard(model.up, mesh=mesh)
+    fit(fully_shard(model, mesh=mesh))
+    """,
     "a side stream": """
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -75,7 +88,7 @@ LOOPS = {
 
 
 def script(loop, broken=False):
-    return f"BROKEN = {broken}\n{MODEL}{textwrap.dedent(loop)}\n{FINGERPRINT}"
+    return f"BROKEN, DEVICE = {broken}, {DEVICE!r}\n{MODEL}{textwrap.dedent(loop)}\n{FINGERPRINT}"
 
 
 @pytest.mark.parametrize("name", LOOPS)
@@ -98,7 +111,7 @@ def test_the_origin_is_found(train, name):
     assert head["inputs"][0]["nan"] + head["inputs"][0]["inf"] == 128
 
 
-def test_a_step_captured_in_a_graph_is_left_alone(train):
+def test_a_graph_of_adam_warmed_up_on_a_stream_is_counted_and_unchanged(train):
     loop = """
         opt = torch.optim.AdamW(model.parameters(), capturable=True)
         def step():
@@ -116,7 +129,63 @@ def test_a_step_captured_in_a_graph_is_left_alone(train):
         for _ in range(3):
             graph.replay()
     """
-    assert train(script(loop)).stdout == train(script(loop), None).stdout
+    watched = train(script(loop))
+    assert [(it["step"], "loss" in it) for it in watched.events("step")] == [
+        (n, True) for n in range(6)
+    ]
+    assert watched.findings == []
+    assert watched.stdout == train(script(loop), None).stdout
+
+
+TRITON = """
+os.environ["TRITON_INTERPRET"] = str(int(DEVICE == "cpu"))
+import triton, triton.language as tl
+
+@triton.jit
+def scaled(source, gains, target, launches, WIDTH: tl.constexpr):
+    row = tl.program_id(0)
+    at = row * WIDTH + tl.arange(0, WIDTH)
+    tl.store(target + at, tl.load(source + at) / tl.load(gains + row))
+    tl.store(launches + row, tl.load(launches + row) + 1)
+
+launches = torch.zeros(32, device=DEVICE)
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gain):
+        ctx.save_for_backward(gain)
+        result = torch.empty_like(x)
+        scaled[(len(x),)](x, gain, result, launches, WIDTH=x.shape[1])  # kernel
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / ctx.saved_tensors[0][:, None], None
+
+def forward(self, x, labels, gain):
+    x = Scale.apply(self.up(self.drop(self.stem(x))).float(), gain)
+    return dict(loss=F.cross_entropy(self.head(x).float(), labels))
+
+Model.forward = forward
+fit(model)
+print(launches.sum().item())
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-audits"]], ids=["traced live", "replayed"])
+def test_a_triton_kernel_is_blamed_and_its_writes_are_undone(train, flags):
+    source = script(TRITON, broken=True)
+    run = train(source, flags)
+    assert [(it["kind"], it["step"], it["line"]) for it in run.findings] == [
+        ("opaque-kernel", 3, run.line_of("# kernel"))
+    ]
+    assert run.stdout == train(source, None).stdout
+
+
+def test_a_healthy_triton_kernel_is_quiet_and_unchanged(train):
+    watched = train(script(TRITON))
+    assert watched.findings == []
+    assert watched.stdout == train(script(TRITON), None).stdout
 
 
 @pytest.mark.parametrize(("flags", "most"), [(["--no-audits"], 1), ([], 8)])
