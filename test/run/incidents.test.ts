@@ -8,6 +8,7 @@ import { RunFolder } from "../../src/node/run/folder";
 import { storyOfRun } from "../../src/node/run/source";
 import { EventSchema } from "../../src/protocol/events";
 import { formatDuration } from "../../src/run/duration";
+import { describeGoodput } from "../../src/run/incidents/describe";
 import type { Story } from "../../src/run/incidents/story";
 import { parseLastWords } from "../../src/run/pulse";
 import { parseEvent } from "../../src/run/record";
@@ -17,6 +18,7 @@ import { failed, finished, type Made, rankOf, resumed, tell } from "./job";
 import { folderWith, sampleWith } from "./sample";
 
 const SEEDED = { seed: 7, numRuns: 60 };
+const STOPPED = { type: "stopped", reason: "pause", frames: [] };
 
 const gists = ({ incidents }: Story) =>
   incidents.map(({ kind, rank, step, lostSteps, recovered }) => [
@@ -287,4 +289,29 @@ test("steps on NaN weights are not goodput, and those that a scaler skipped and 
   });
   expect(goodputWith({ skipped: true }, 0)?.nonFiniteSeconds).toBe(25);
   expect(goodputWith({ skipped: true }, 20)?.fraction).toBe(1);
+});
+
+test("time stopped in the debugger is lost once, however many ranks stop, and not before step 0", () => {
+  const stopped = (step: number, after: number) => ({ ...STOPPED, step, after });
+  const goesOn = (after: number) => ({ type: "resumed", reason: "continue", after });
+  const before = [
+    { ...STOPPED, reason: "entry", step: 0, time: 1000.1 },
+    { type: "resumed", reason: "continue", time: 1000.9 },
+  ];
+  const goodputWith = (later: (rank: number) => object[]) =>
+    tell(
+      [0, 1].map((rank) => rankOf({ rank, before, later: later(rank) })),
+      "live",
+    ).goodput;
+  expect(goodputWith(() => [])).toMatchObject({ fraction: 1, pausedSeconds: 0 });
+
+  // The next step is NaN, and the pause inside it is not counted again as a step with NaN.
+  const step = { type: "step", step: 10, loss: "NaN", after: 31 };
+  const paused = goodputWith((rank) => [stopped(9, rank / 2), goesOn(30), step]);
+  expect(paused).toMatchObject({ seconds: 40, pausedSeconds: 30, nonFiniteSeconds: 1 });
+  expect(paused?.fraction).toBeCloseTo(9 / 40);
+  expect(paused && describeGoodput(paused)).toContain("30 s paused in the debugger");
+
+  const ended = goodputWith(() => [stopped(9, 0), { ...finished(9), after: 27 }]);
+  expect(ended).toMatchObject({ seconds: 36, pausedSeconds: 27, fraction: 0.25 });
 });

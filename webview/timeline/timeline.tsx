@@ -62,8 +62,8 @@ export function TimelinePlot({ timeline, opener, onView }: TimelineProps) {
             <>
               {goodput}.{" "}
               <span class="muted">
-                That is the share of time that was not lost. Pauses, and steps that a loss scaler
-                skipped and got past, do not count as lost.
+                Goodput is the share of time that went into useful training. That includes saves,
+                evaluations and a loss scaler's routine skips.
               </span>
             </>
           ) : (

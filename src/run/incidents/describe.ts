@@ -62,14 +62,15 @@ export function describeOutcome(incident: Incident): string {
 
 /** "Goodput 71.4% of 21 s: 5.2 s down, 0.8 s on steps done again". */
 export function describeGoodput(goodput: Goodput): string {
-  const { fraction, seconds, downSeconds, redoneSeconds, nonFiniteSeconds, waitingSeconds } =
-    goodput;
-  const losses = [
-    downSeconds > 0 && `${formatDuration(downSeconds)} down`,
-    redoneSeconds > 0 && `${formatDuration(redoneSeconds)} on steps done again`,
-    nonFiniteSeconds > 0 && `${formatDuration(nonFiniteSeconds)} on steps with NaN or Inf`,
-    waitingSeconds > 0 && `${formatDuration(waitingSeconds)} waiting`,
-  ].filter(Boolean);
+  const { fraction, seconds } = goodput;
+  const parts = [
+    [goodput.downSeconds, "down"],
+    [goodput.pausedSeconds, "paused in the debugger"],
+    [goodput.redoneSeconds, "on steps done again"],
+    [goodput.nonFiniteSeconds, "on steps with NaN or Inf"],
+    [goodput.waitingSeconds, "waiting"],
+  ] as const;
+  const losses = parts.flatMap(([lost, why]) => (lost > 0 ? `${formatDuration(lost)} ${why}` : []));
   const share = `Goodput ${formatShare(fraction)} of ${formatDuration(seconds)}`;
   return losses.length > 0 ? `${share}: ${losses.join(", ")}` : share;
 }

@@ -6,10 +6,12 @@ import type { Incident, Loss } from "./incident";
 export interface Goodput {
   /** From 0 to 1. */
   fraction: number;
-  /** From the first step to the last, or to the end of the last incident. */
+  /** From the first step to the last, or to the end of the last incident or pause. */
   seconds: number;
   /** The rest of that time. With torchft, each is the mean over the replicas. */
   downSeconds: number;
+  /** Stopped in the debugger, or waiting for one to attach. */
+  pausedSeconds: number;
   redoneSeconds: number;
   waitingSeconds: number;
   /** Steps that wrote NaN or Inf into the weights, or ran on such weights. */
@@ -17,7 +19,7 @@ export interface Goodput {
 }
 
 /** Where losses overlap, the time counts once, for the first of these. */
-const REASONS = ["down", "redone", "nonFinite", "waiting"] as const;
+const REASONS = ["down", "paused", "redone", "nonFinite", "waiting"] as const;
 
 /** Undefined until there are two steps to measure between. */
 export function goodputOf(
@@ -27,6 +29,7 @@ export function goodputOf(
 ): Goodput | undefined {
   const losses = [
     ...incidents.flatMap((incident) => incident.losses),
+    ...replicas.flat().flatMap((attempt) => pausesOf(attempt, clock)),
     ...replicas.flat().flatMap(({ processes }) => {
       // Ranks share their weights, so one of them tells.
       const process = processes.find(({ metrics }) => metrics.table.nonFinite.size > 0);
@@ -44,19 +47,42 @@ export function goodputOf(
   if (!(end > start)) return undefined;
 
   const count = trained.filter((it) => it.some(({ metrics }) => metrics.table.length > 0)).length;
-  const lost = { down: 0, redone: 0, nonFinite: 0, waiting: 0 };
+  const lost = { down: 0, paused: 0, redone: 0, nonFinite: 0, waiting: 0 };
   for (const ofReplica of groupBy(losses, ({ process }) => process.replica)) {
     for (const [reason, seconds] of secondsLost(ofReplica, start)) lost[reason] += seconds / count;
   }
   const seconds = end - start;
+  const total = REASONS.reduce((sum, reason) => sum + lost[reason], 0);
   return {
-    fraction: Math.max(0, 1 - (lost.down + lost.redone + lost.nonFinite + lost.waiting) / seconds),
+    fraction: Math.max(0, 1 - total / seconds),
     seconds,
     downSeconds: lost.down,
+    pausedSeconds: lost.paused,
     redoneSeconds: lost.redone,
     waitingSeconds: lost.waiting,
     nonFiniteSeconds: lost.nonFinite,
   };
+}
+
+/** The stretches in which any rank was stopped. The others wait for it, so it stops them all. */
+function pausesOf({ processes }: Attempt, clock: RunClock): Loss[] {
+  const holds = processes.flatMap((process) =>
+    process.holds.map(
+      ({ stop, until = process.latestTime }): Loss => ({
+        process,
+        reason: "paused",
+        from: clock.at(process, stop.time),
+        to: clock.at(process, until),
+      }),
+    ),
+  );
+  const pauses: Loss[] = [];
+  for (const hold of holds.sort((a, b) => a.from - b.from)) {
+    const last = pauses.at(-1);
+    if (last && hold.from <= last.to) last.to = Math.max(last.to, hold.to);
+    else pauses.push(hold);
+  }
+  return pauses;
 }
 
 /**
