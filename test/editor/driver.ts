@@ -75,6 +75,7 @@ export class Editor {
       page.setDefaultTimeout(PATIENCE_MS);
       await page.goto(`${address}?folder=${pathToFileURL(folder).pathname}`);
       await page.locator(".explorer-folders-view").waitFor({ state: "attached" });
+      await extensionsRegistered(page);
       return new Editor(page, browser, server);
     } catch (error) {
       await browser?.close();
@@ -132,6 +133,7 @@ export class Editor {
     await this.runCommand("Developer: Reload Window");
     await loaded;
     await this.page.locator(".statusbar").waitFor();
+    await extensionsRegistered(this.page);
   }
 
   async setTheme(theme: keyof typeof THEMES): Promise<void> {
@@ -166,7 +168,13 @@ export class Editor {
       await this.page.evaluate("document.activeElement?.blur()");
       await this.page.keyboard.press("F1");
       await widget.locator("input[type=text]").fill(query, { timeout: 2000 });
-      await row.first().click({ timeout: 3000 });
+      try {
+        await row.first().click({ timeout: 3000 });
+      } catch (error) {
+        // A palette that stays open keeps the list that it began with.
+        await this.page.keyboard.press("Escape");
+        throw error;
+      }
     });
     // The row lay over the editor's tabs, and a tab's tooltip would replace any other hover.
     await this.page.mouse.move(0, 0);
@@ -182,6 +190,16 @@ export async function eventually<T>(attempt: () => T | Promise<T>): Promise<T> {
       if (Date.now() > until) throw error;
     }
   }
+}
+
+/** Before this, the palette lacks Ulpscope's commands, and a checkpoint opens as text. */
+async function extensionsRegistered(page: Page): Promise<void> {
+  const marks = 'performance.getEntriesByName("code/didLoadExtensions").length';
+  await eventually(async () => {
+    if (!(await page.evaluate(marks))) throw new Error("VS Code has not loaded its extensions.");
+  });
+  // VS Code sets up custom editors when it is first idle, and idle callbacks run in order.
+  await page.evaluate("new Promise((done) => requestIdleCallback(() => done()))");
 }
 
 /** Whether the workbench shows the outermost iframe around `frame`. */

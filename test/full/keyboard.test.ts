@@ -1,6 +1,6 @@
 // Every view, driven by keys alone in real VS Code.
 import { spawn } from "node:child_process";
-import { cpSync, readdirSync, writeFileSync } from "node:fs";
+import { appendFileSync, cpSync, mkdirSync, readdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import type { Frame, Locator } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, onTestFinished, test } from "vitest";
@@ -134,6 +134,45 @@ test("the overview, and a layer's hover", async () => {
   await press("Escape");
 });
 
+// From a written record: on a busy machine, a real trainer measures its layers too seldom.
+test("new measures of a live run leave a layer's hover open", async () => {
+  mkdirSync(join(folder, "measured"));
+  const record = join(folder, "measured", "p.ulpscope.jsonl");
+  const [start, model, layers, end] = ["start", "model", "layers", "end"].map((type) =>
+    SAMPLE_LINES.map((line) => JSON.parse(line)).find((event) => event.type === type),
+  );
+  let seq = 0;
+  const write = (event: object) =>
+    appendFileSync(
+      record,
+      `${JSON.stringify({ ...event, seq: seq++, time: Date.now() / 1000 })}\n`,
+    );
+  write({ ...start, process: "rank0-measured", script: "measured.py" });
+  write(model);
+  write({ ...layers, step: 2 });
+  onTestFinished(() => write(end));
+  await editor.runCommand("Ulpscope: Refresh Runs");
+  await goToRow("Runs", "measured.py");
+  await press("Enter");
+
+  const source = editor.pane("Layers").locator(".pane-header .description");
+  await source.filter({ hasText: "measured.py · step 2" }).waitFor();
+  for (const name of [/^blocks/, /^0/]) {
+    await goToRow("Layers", name);
+    await press("ArrowRight");
+  }
+  await goToRow("Layers", /^down/);
+  await press("ControlOrMeta+K", "ControlOrMeta+I");
+  const hover = editor.page.locator(".monaco-hover", { hasText: "Dtype" });
+  await hover.waitFor();
+  for (const step of [3, 4]) {
+    write({ ...layers, step });
+    await source.filter({ hasText: `step ${step}` }).waitFor();
+  }
+  expect(await hover.isVisible()).toBe(true);
+  await press("Escape");
+});
+
 test("Checkpoints, a tensor's values, and a comparison", async () => {
   await goToRow("Runs", "faulty.py");
   await press("Enter");
@@ -173,20 +212,12 @@ test("Layers, Check Layer and the table of all layers, on a live run", async () 
   const env = { ...process.env, OMP_NUM_THREADS: "1" };
   const trainer = spawn(venvPython, args, { cwd: folder, env, stdio: "ignore" });
   onTestFinished(() => void trainer.kill("SIGKILL"));
-  await editor.runCommand("Ulpscope: Follow Newest Run");
+  await goToRow("Runs", /^train\.py.*live/);
+  await press("Enter");
 
   const source = editor.page.locator(".pane-header", { hasText: "Layers" }).locator(".description");
   // The first steps change how the rows look.
   await source.filter({ hasText: /step \d\d/ }).waitFor();
-  await goToRow("Layers", /router/);
-  await press("ControlOrMeta+K", "ControlOrMeta+I");
-  const hover = editor.page.locator(".monaco-hover", { hasText: "Dtype" });
-  await hover.waitFor();
-  // New measures leave the hover open.
-  await source.filter({ hasNotText: new RegExp(`${await source.innerText()}$`) }).waitFor();
-  expect(await hover.isVisible()).toBe(true);
-  await press("Escape");
-
   await goToRow("Layers", /router/);
   const inRow = (name: string) => editor.page.locator(".focused").getByRole("button", { name });
   await reach(inRow("Break on Layer"));
