@@ -4,6 +4,7 @@ import { build } from "esbuild";
 import { buildKernels } from "./build-kernels.mjs";
 import { loadedOnNeed, vscodeByName } from "./build-plugins.mjs";
 import { bundleProbe } from "./bundle-probe.mjs";
+import { writeManual } from "./manual.mjs";
 import { writeNotices } from "./notices.mjs";
 import { root } from "./paths.mjs";
 
@@ -26,6 +27,7 @@ const pages = readdirSync(`${root}/webview`)
 await buildKernels();
 bundleProbe();
 copyFileSync(`${root}/examples/fp16_overflow/train.py`, `${root}/dist/example.py`);
+writeManual(`${root}/dist/manual`);
 const builds = await Promise.all([
   build({
     ...common,

@@ -2,7 +2,7 @@ import { cpSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
-import { extensionPage } from "./extension-page.mjs";
+import { extensionPage } from "./manual.mjs";
 import { root } from "./paths.mjs";
 import { tool } from "./shell.mjs";
 

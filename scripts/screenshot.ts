@@ -12,10 +12,9 @@ const settings = {
   "debug.internalConsoleOptions": "neverOpen",
   "remote.autoForwardPorts": false,
 };
-const editor = await Editor.open({ folder, settings });
+const editor = await Editor.open({ folder, settings, height: 900 });
 const { page } = editor;
 try {
-  await page.setViewportSize({ width: 1680, height: 1000 });
   await editor.openFile("train.py");
   await page.locator(".view-line").first().waitFor();
   await editor.runCommand("Ulpscope: Debug Training Script");

@@ -17,6 +17,7 @@ import {
 import { formatDuration } from "../run/duration";
 import { groupBy } from "../run/incidents/attempts";
 import {
+  describeConsequences,
   describeGoodput,
   describeIncident,
   describeOutcome,
@@ -245,7 +246,7 @@ function processLines(run: RunSource): string[] {
 }
 
 function incidentLines(incident: Incident): string[] {
-  const { stages, consequences, verification, time } = incident;
+  const { stages, verification, time } = incident;
   const details = [
     describeOutcome(incident),
     ...stages.map(({ stage, text, file, line, time: at }) => {
@@ -253,7 +254,7 @@ function incidentLines(incident: Incident): string[] {
       const where = file === undefined ? "" : ` (${file}${line === undefined ? "" : `:${line}`})`;
       return `${STAGE_NAMES[stage].padEnd(15)} ${when.padStart(12)}  ${text}${where}`;
     }),
-    ...consequences.map((consequence) => `As a result, ${consequence}`),
+    ...describeConsequences(incident),
     ...(verification ? [verification.message] : []),
   ];
   return [`incident: ${describeIncident(incident)}`, ...details.map((detail) => `  ${detail}`)];

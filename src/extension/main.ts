@@ -10,6 +10,7 @@ import { DebugSessions } from "./debugging/sessions";
 import { Verdicts } from "./debugging/verdicts";
 import { registerExample } from "./example";
 import { registerLanguage } from "./language/register";
+import { registerManual } from "./manual";
 import { registerPages } from "./pages/register";
 import { registerRunActions } from "./runs/actions";
 import { attachToWaitingRuns, notifyOfFaults } from "./runs/alerts";
@@ -46,6 +47,7 @@ export function activate(context: vscode.ExtensionContext): void {
     ...registerLanguage(context.asAbsolutePath("dist"), focus),
     ...registerCompare(extensionUri, catalog),
     ...registerExample(context),
+    ...registerManual(extensionUri),
     attachToWaitingRuns(catalog, sessions),
     notifyOfFaults(catalog, sessions, launchedRuns, focus),
   );

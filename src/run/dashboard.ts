@@ -171,7 +171,10 @@ function eventsOf(process: ProcessState): ListedEvent[] {
   return [
     ...[...findings.values()].flatMap(({ finding }): ListedEvent[] => {
       if (finding.step === undefined || finding.severity === "info" || isSpike(finding)) return [];
-      return [{ kind: "finding", ...at(finding.step), text: describeFinding(finding) }];
+      const ref = { process: process.id, id: finding.id };
+      return [
+        { kind: "finding", ...at(finding.step), text: describeFinding(finding), finding: ref },
+      ];
     }),
     ...metrics.nonFinite.map(
       (range): ListedEvent => ({

@@ -2,7 +2,7 @@ import { describeFinding, describeOrigin, describeRepeats, fileName } from "./de
 import { ADVICE } from "./incidents/advice";
 import { describeIncident } from "./incidents/describe";
 import type { Incident } from "./incidents/incident";
-import type { FailureCard, FindingCard } from "./pages";
+import type { FailureCard, FindingCard, Overview } from "./pages";
 import type { RunFinding } from "./run";
 
 export function findingCard({ finding, process }: RunFinding, hasLayer: boolean): FindingCard {
@@ -28,6 +28,15 @@ export function failureCard(incident: Incident): FailureCard {
   if (file === undefined) return card;
   const target = { type: "openLine", file, line } as const;
   return { ...card, source: { label: sourceLabel(file, line), target } };
+}
+
+export function causeCard(
+  cause: RunFinding | Incident,
+  hasLayer: (found: RunFinding) => boolean,
+): Overview["cause"] {
+  return "stages" in cause
+    ? { failure: failureCard(cause) }
+    : { finding: findingCard(cause, hasLayer(cause)) };
 }
 
 function sourceLabel(file: string, line: number | undefined): string {

@@ -1,4 +1,6 @@
 // The answer to "how is my run?": its first cause, what else went wrong, and what to do next.
+import type { Finding } from "../protocol/finding";
+import { describeFinding } from "./describe";
 import { type Incident, openFailures } from "./incidents/incident";
 import type { Story } from "./incidents/story";
 import type { NextSteps, Overview } from "./pages";
@@ -40,7 +42,8 @@ export function troublesOf(
   }
   const rest = findings.filter((it) => it !== cause);
   if (rest[0]) {
-    const text = `${cause ? "Also " : ""}${tallyFindings(rest)}`;
+    const what = rest.length > 1 ? tallyFindings(rest) : nameFinding(rest[0].finding);
+    const text = cause ? `Also ${what}` : what.replace(/^./, (first) => first.toUpperCase());
     others.push({ severity: rest[0].finding.severity, text, tab: "findings" });
   }
   const earlier = incidents.filter((it) => it !== failure);
@@ -64,15 +67,19 @@ export function troublesOf(
   return { cause, others };
 }
 
+function nameFinding(finding: Finding): string {
+  return describeFinding(finding) + (finding.step === undefined ? "" : ` at step ${finding.step}`);
+}
+
 export interface Situation {
   status: Status;
   isAttached: boolean;
   /** It is paused for a fault, and not at a breakpoint or on request. */
   isAtFault: boolean;
-  hasCause: boolean;
+  cause?: "finding" | "failure";
 }
 
-export function nextSteps({ status, isAttached, isAtFault, hasCause }: Situation): NextSteps {
+export function nextSteps({ status, isAttached, isAtFault, cause }: Situation): NextSteps {
   const attach = { label: "Attach", command: "attach" } as const;
   const goOn = { label: "Continue", command: "continue" } as const;
   switch (status) {
@@ -97,9 +104,13 @@ export function nextSteps({ status, isAttached, isAtFault, hasCause }: Situation
       return { hint: "It has gone quiet. Check that the job is still running.", actions: [attach] };
     case "finished":
     case "killed":
-      if (!hasCause) return { actions: [] };
+      if (!cause) return { actions: [] };
+      // A record holds no values for a crash, so the debugger would have nothing to show.
+      if (cause === "failure") {
+        return { actions: [{ label: "Open Timeline", command: "openTimeline" }] };
+      }
       return {
-        hint: "Its record holds the values that led here.",
+        hint: "See the ranges recorded on that step.",
         actions: [{ label: "Debug Record", command: "debugRecord" }],
       };
   }

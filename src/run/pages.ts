@@ -10,6 +10,8 @@ export interface RunHeading {
   key: string;
   title: string;
   progress: string;
+  /** Its folder's name, or its address, which tells it from other runs of the same script. */
+  place: string;
   /** "rank 1 of 8": whose curves are shown. Absent for a single process. */
   rank?: string;
   running: boolean;
@@ -106,6 +108,8 @@ export const PAGE_COMMANDS = [
   "attachByAddress",
   "showRun",
   "installProbe",
+  "openManual",
+  "openTimeline",
   "exportReport",
   "exportTrace",
 ] as const;

@@ -103,10 +103,10 @@ test("a verdict lasts as long as its stop, and its old button changes no later s
   await page.locator(".exception-widget").waitFor();
   await toolbar("What If").click();
   await pick("Find the fewest layers");
-  await toast("Precision.").waitFor();
+  await toast("Precision is the cause.").waitFor();
   await editor.runCommand("Notifications: Clear All Notifications");
   const overview = await editor.webview("[aria-label='What If']");
-  expect(await overview.getByLabel("What If").innerText()).toContain("also skips this spoiled");
+  expect(await overview.getByLabel("What If").innerText()).toContain("also skips this update");
   await editor.screenshot("everyday-verdict");
 
   await editor.runCommand("Ulpscope: Skip This Update");
@@ -178,6 +178,10 @@ test("when rank 1 raises, the overview says so with a link, and Layers shows it 
   await overview.getByRole("button", { name: `train.py:${line}` }).click();
   await page.locator(".statusbar-item", { hasText: `Ln ${line},` }).waitFor();
   await editor.screenshot("everyday-rank-raised");
+  await editor.runCommand("View: Close All Editors");
+  await status(`Ln ${line},`).waitFor({ state: "hidden" });
+  await editor.runCommand("Ulpscope: Go to First Fault");
+  await status(`Ln ${line},`).waitFor();
 });
 
 test("steps on NaN weights lower the goodput, and a reused folder lists both runs", async () => {

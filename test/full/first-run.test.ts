@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { strFromU8, unzipSync } from "fflate";
 import { expect, onTestFinished, test } from "vitest";
 import { recorded, runTrainer } from "../debug/trainer";
-import { Editor, type EditorOptions, packageInto } from "../editor/driver";
+import { Editor, type EditorOptions, eventually, packageInto } from "../editor/driver";
 import { fixtures, scratch, venvPython } from "../paths";
 
 const vsix = await packageInto(scratch());
@@ -42,6 +42,21 @@ test("a link on the extension's page scrolls to its guide", async () => {
   const heading = page.getByRole("heading", { name: "My job died" });
   const top = () => heading.evaluate((element) => Math.abs(element.getBoundingClientRect().top));
   await expect.poll(top).toBeLessThan(100);
+});
+
+test("the manual that the empty sidebar offers shows its pictures and follows its links", async () => {
+  const editor = await open({ folder: scratch(), height: 900 });
+  await editor.showSidebar();
+  const overview = await editor.webview("text=its origin and a fix");
+  await overview.getByRole("button", { name: "read the manual" }).click();
+  const page = await editor.webview("img[alt='A run stopped at an overflow']");
+  const unloaded = "[...document.images].filter((image) => !image.naturalWidth).length";
+  await eventually(async () => expect(await page.evaluate(unloaded)).toBe(0));
+
+  await page.getByRole("link", { name: "My job died" }).click();
+  const heading = page.getByRole("heading", { name: "My job died" });
+  const top = () => heading.evaluate((element) => Math.abs(element.getBoundingClientRect().top));
+  await eventually(async () => expect(await top()).toBeLessThan(100));
 });
 
 test("the walkthrough runs the example to its overflow", async () => {

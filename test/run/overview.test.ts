@@ -25,7 +25,10 @@ function told(processes: ProcessState[], otherwise: Status = "killed") {
 
 test("a healthy run has no cause, and a note is none", () => {
   expect(told(alone(finished(10)))).toEqual([undefined]);
-  expect(told(alone(found(0, "info", -5), finished(10)))).toEqual([undefined, "1 note"]);
+  expect(told(alone(found(0, "info", -5), finished(10)))).toEqual([
+    undefined,
+    "Overflow at step 5",
+  ]);
 });
 
 test("the first error is the cause, before an earlier warning", () => {
@@ -37,7 +40,7 @@ test("a failure comes before a warning, and is still told after an error", () =>
   const raised = failed("exception", 10);
   expect(told(alone(found(0, "warning", -5), raised))).toEqual([
     expect.stringContaining("raised RuntimeError"),
-    "Also 1 warning",
+    "Also overflow at step 5",
   ]);
   expect(told(alone(found(0, "error", -5), raised))).toEqual([
     "finding 0",
@@ -60,7 +63,7 @@ test("a lost rank is a cause, and one that was restarted is not", () => {
 test("while a run is paused, the cause is what it is paused for", () => {
   const stop = { type: "stopped", reason: "fault", step: 9, finding: 1, frames: [] };
   const processes = alone(found(0, "error", -5), found(1, "error", 0, 9), stop);
-  expect(told(processes, "stopped")).toEqual(["finding 1", "Also 1 error"]);
+  expect(told(processes, "stopped")).toEqual(["finding 1", "Also overflow at step 5"]);
   expect(told(processes, "killed")[0]).toBe("finding 0");
 });
 
@@ -79,8 +82,16 @@ test.each([
   ["live", true, false, ["pause", "detach"]],
   ["killed", false, false, ["debugRecord"]],
 ] as const)("%s, attached %s, at a fault %s: %j", (status, isAttached, isAtFault, commands) => {
-  const { actions } = nextSteps({ status, isAttached, isAtFault, hasCause: true });
+  const { actions } = nextSteps({ status, isAttached, isAtFault, cause: "finding" });
   expect(actions.map(({ command }) => command)).toEqual(commands);
+});
+
+test("a job that crashed leads to its timeline, since its record holds no values for that", () => {
+  const over = { status: "killed", isAttached: false, isAtFault: false } as const;
+  expect(nextSteps({ ...over, cause: "failure" }).actions).toMatchObject([
+    { command: "openTimeline" },
+  ]);
+  expect(nextSteps(over).actions).toEqual([]);
 });
 
 const audited = (...kinds: [kind: string, severity: string][]): Condition => ({

@@ -12,7 +12,7 @@ import type { TraceEvent } from "../../src/run/timeline/perfetto";
 import { timelineOf } from "../../src/run/timeline/timeline";
 import { cli, scratch } from "../paths";
 import { generateRun } from "./generate.mjs";
-import { failed, rankOf, tell } from "./job";
+import { failed, finished, rankOf, tell } from "./job";
 import { folderWith, sampleWith } from "./sample";
 
 function exported(folder: string, flag: string, name: string): string {
@@ -58,6 +58,28 @@ test("a mark leads to its line or its checkpoint, and a user's action has one", 
   ]);
 });
 
+test("only the debugger's stops are drawn as pauses, and NaN weights stay red to the end", () => {
+  const slow = { type: "stall", excused: true, ended: true };
+  const before = [{ ...slow, step: 0, phase: "start", seconds: 0.5 }];
+  const later = [
+    { ...slow, step: 10, phase: "evaluation", seconds: 5, after: 5 },
+    { type: "step", step: 10, loss: "NaN", after: 6 },
+    { type: "stopped", reason: "fault", step: 10, frames: [], after: 6 },
+    { type: "resumed", reason: "continue", after: 9 },
+    { ...slow, step: 10, phase: "optimizer", seconds: 3, after: 9 },
+    { ...finished(11), after: 20 },
+  ];
+  const process = rankOf({ rank: 0, ranks: 1, before, later });
+  const spans = timelineOf(tell([process]), [process]).lanes[0]?.spans;
+  expect(spans?.map(({ kind, from, to }) => [kind, from, to])).toEqual([
+    ["startUp", 0, 1],
+    ["training", 1, 30],
+    ["nonFinite", 10, 30],
+    ["busy", 10, 15],
+    ["held", 16, 19],
+  ]);
+});
+
 test("a trace has named threads whose slices do not overlap, as its format requires", () => {
   const folder = scratch();
   generateRun(folder, { ranks: 3, steps: 40 });
@@ -100,6 +122,7 @@ test("a report is one file that loads nothing, and in which a name stays text", 
   await page.goto(pathToFileURL(path).href);
   expect(await page.title()).toBe(`${script}: Ulpscope report`);
   expect(await page.locator("h1").textContent()).toContain(script);
+  expect(await page.getByLabel("First cause").innerText()).toMatch(/overflowed float16.*Fix: /s);
   await page.locator(".mark.finding").click();
   expect(await page.locator("article:focus").innerText()).toContain(
     "</script>mm overflowed float16",

@@ -55,7 +55,9 @@ function MapView({
     <>
       <section class="ranking">
         <h2>
-          Error in the three matrix multiplications of {name}{" "}
+          {name === "weight"
+            ? "Error in this layer's three matrix multiplications"
+            : `Error in the three matrix multiplications of ${name}`}{" "}
           <span class="muted">
             {counted(tokens, "token")}, {inputs} inputs, {outputs} outputs; least error first
           </span>

@@ -127,7 +127,8 @@ function Contents({ header }: { header: Header }) {
         )}
         <span class="buttons">
           {secondary("Compare…", () => host.post({ type: "compare" }))}
-          {tree.root.read > 0 && secondary("Check All", () => host.post({ type: "checkAll" }))}
+          {tree.root.read > 0 &&
+            secondary("Check All in fp8", () => host.post({ type: "checkAll" }))}
           {scan.phase === "running"
             ? secondary("Cancel", () => host.post({ type: "cancel" }))
             : secondary("Read Again", read)}

@@ -7,6 +7,7 @@ import { Button } from "../shared/controls";
 import { Link } from "../shared/link";
 import { ToneIcon } from "../shared/notice";
 import type { Ask } from "../shared/run-page";
+import { RunPlace } from "../shared/run-place";
 import { Tooltip } from "../shared/tooltip";
 
 export function OverviewOfRun({ page, ask }: { page: Overview; ask: Ask }) {
@@ -15,14 +16,17 @@ export function OverviewOfRun({ page, ask }: { page: Overview; ask: Ask }) {
   const open = (tab: Tab) => () => ask({ type: "openTab", tab });
   return (
     <main>
-      <header class="actions">
+      <header>
         <h1>
           {run.title} <span class="muted">{run.progress}</span>
         </h1>
         {otherRuns > 0 && (
-          <Link onClick={() => ask({ type: "command", command: "showRun" })}>
-            {counted(otherRuns, "other run")}
-          </Link>
+          <p class="place">
+            <RunPlace run={run} />
+            <Link onClick={() => ask({ type: "command", command: "showRun" })}>
+              {counted(otherRuns, "other run")}
+            </Link>
+          </p>
         )}
       </header>
       {cause && "finding" in cause && <Finding card={cause.finding} ask={ask} isBrief />}
@@ -31,7 +35,8 @@ export function OverviewOfRun({ page, ask }: { page: Overview; ask: Ask }) {
       {!cause && (
         <NoFindings caveats={page} isRunning={run.running} hasOthers={others.length > 0} />
       )}
-      {verdict ? <Verdict {...verdict} ask={ask} /> : <Next {...next} ask={ask} />}
+      {verdict && <Verdict {...verdict} ask={ask} />}
+      {!verdict?.offers.length && <Next {...next} hint={verdict ? "" : next.hint} ask={ask} />}
       <div class="facts">
         {others.map(({ severity, text, tab }) => (
           <p key={text} class="entry">
@@ -59,6 +64,7 @@ export function OverviewOfRun({ page, ask }: { page: Overview; ask: Ask }) {
         <Link onClick={open("curves")}>Curves</Link>
         <Link onClick={open("findings")}>Findings</Link>
         <Link onClick={open("timeline")}>Timeline</Link>
+        <Link onClick={open("profile")}>Profile</Link>
       </nav>
       <Tooltip />
     </main>

@@ -21,7 +21,8 @@ export function Welcome({ unreadable, ask }: { unreadable: string[]; ask: Ask })
       </p>
       <Button onClick={run("launch")}>Debug Training Script</Button>
       <p>
-        No script at hand? <Link onClick={run("runExample")}>Run the example</Link>
+        New here? <Link onClick={run("runExample")}>Run the example</Link>, or{" "}
+        <Link onClick={run("openManual")}>read the manual</Link>.
       </p>
       <p>
         To start it yourself, open a new terminal here and run:

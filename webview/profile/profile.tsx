@@ -1,6 +1,7 @@
 import { useState } from "preact/hooks";
 import { formatShare } from "../../src/protocol/format";
 import type { Profile, SourceLine } from "../../src/protocol/profile";
+import { describeOperation, joinParts } from "../../src/run/describe";
 import {
   describeGain,
   describeProfile,
@@ -72,7 +73,10 @@ function Lines({ profile, ...actions }: { profile: Profile } & Actions) {
               <td>
                 <Source source={line} {...actions} />{" "}
                 <span class="muted">
-                  {[line.module, line.ops.join(", ")].filter(Boolean).join(" · ")}
+                  {joinParts([
+                    line.module,
+                    [...new Set(line.ops.map(describeOperation))].join(", "),
+                  ])}
                 </span>
               </td>
               <td>

@@ -1,6 +1,7 @@
 // The exported report. It has no editor to ask, so its data is in the page.
 import { render } from "preact";
 import { decodeInPage } from "../../src/protocol/page";
+import { joinParts } from "../../src/run/describe";
 import type { FindingRef } from "../../src/run/pages";
 import type { ReportPage, Target } from "../../src/run/timeline/model";
 import { describeNoFindings } from "../shared/no-findings";
@@ -20,13 +21,39 @@ const opener = {
   },
 };
 
-function Report({ title, progress, timeline, findings, profiles, unwatched, caveats }: ReportPage) {
+function Cause({ cause }: { cause: NonNullable<ReportPage["cause"]> }) {
+  const [severity, sentence, where, advice] =
+    "finding" in cause
+      ? [
+          cause.finding.severity,
+          cause.finding.message,
+          [cause.finding.source, cause.finding.origin],
+          `Fix: ${cause.finding.fix}`,
+        ]
+      : [
+          "error",
+          cause.failure.cause,
+          [cause.failure.source?.label, cause.failure.title],
+          `Next: ${cause.failure.advice}`,
+        ];
+  return (
+    <section class={`cause ${severity}`} aria-label="First cause">
+      <h2>{sentence}</h2>
+      <p class="muted">{joinParts(where)}</p>
+      <p>{advice}</p>
+    </section>
+  );
+}
+
+function Report(report: ReportPage) {
+  const { title, progress, cause, timeline, findings, profiles, unwatched, caveats } = report;
   const noFindings = describeNoFindings({ unwatched, caveats });
   return (
     <main>
       <h1>
         {title} <span class="muted">{progress}</span>
       </h1>
+      {cause && <Cause cause={cause} />}
       {unwatched && (
         <section class="unwatched" aria-label="Not watched">
           <h2>{unwatched.heading}</h2>
@@ -43,7 +70,7 @@ function Report({ title, progress, timeline, findings, profiles, unwatched, cave
             <h2>
               {severity}: {title}
             </h2>
-            <p class="muted">{[origin, source].filter(Boolean).join(" · ")}</p>
+            <p class="muted">{joinParts([origin, source])}</p>
             <p>{[message, ...notes].join(" ")}</p>
             <p>Fix: {fix}</p>
           </article>

@@ -8,6 +8,7 @@ import { ProfileTab } from "../profile/tab";
 import { Button } from "../shared/controls";
 import { type Ask, type TabProps, useRunPage } from "../shared/run-page";
 import "../shared/run-page.css";
+import { RunPlace } from "../shared/run-place";
 import { TabList } from "../shared/tabs";
 import { TimelinePlot } from "../timeline/timeline";
 import "./run.css";
@@ -41,7 +42,7 @@ function RunView() {
     <main>
       <header>
         <h1>
-          {run.title} <span class="muted">{run.progress}</span>
+          {run.title} <span class="muted">{run.progress}</span> <RunPlace run={run} />
         </h1>
         <Button
           appearance="secondary"

@@ -14,7 +14,8 @@ const SPANS: Record<SpanKind, string> = {
   nonFinite: "NaN or Inf",
   down: "down",
   stalled: "stalled",
-  held: "paused",
+  busy: "slow, as expected",
+  held: "paused in the debugger",
 };
 const MARKS: Record<MarkKind, { glyph: string; label: string }> = {
   incident: { glyph: "✖", label: "job failure or slow rank" },

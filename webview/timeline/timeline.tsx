@@ -62,8 +62,8 @@ export function TimelinePlot({ timeline, opener, onView }: TimelineProps) {
             <>
               {goodput}.{" "}
               <span class="muted">
-                Goodput is the share of time that went into useful training. That includes saves,
-                evaluations and a loss scaler's routine skips.
+                Goodput is the share of time since the first step that went into useful training.
+                That includes saves, evaluations and a loss scaler's routine skips.
               </span>
             </>
           ) : (

@@ -111,5 +111,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     # Redact before shortening, since a secret that is cut in half is no longer recognised.
-    first_line = redact(str(error).partition("\n")[0][:4000])[:300]
+    first_line = redact(str(error).partition("\n")[0][:4000])
+    if len(first_line) > 300:
+        first_line = f"{first_line[:297]}..."
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

@@ -7,6 +7,7 @@ import { finding, naming } from "./finding";
 import { isModelWeight, type Measured, type Rule, type Subject } from "./subject";
 
 const EARLIER = "Resume from an earlier checkpoint.";
+const OR_EARLIER = "or resume from an earlier checkpoint.";
 /** What Adam and its kin, RMSprop, Adadelta, Adagrad and Adafactor take the square root of. */
 const SQUARES =
   /(^|\.)((max_)?exp_avg_sq(_row|_col)?|square_avg|acc_delta|sum|(row|col)_var|variance)$/;
@@ -39,14 +40,14 @@ export const negativeSquares: Rule = (subject) => {
       floor: 0,
       what: "The optimizer's squared gradients hold",
       harm: "The next update takes their square root, and writes NaN into the weights",
-      fix: `Start a fresh optimizer with a warm-up, or else: ${EARLIER}`,
+      fix: `Start a fresh optimizer with a warm-up, ${OR_EARLIER}`,
     },
     {
       candidates: floats.filter(({ name }) => VARIANCE.test(name)),
       floor: -NORM_EPSILON,
       what: "The running variances hold",
       harm: "In eval mode the layer takes their square root, and gives NaN",
-      fix: `Reset the running statistics, or else: ${EARLIER}`,
+      fix: `Reset the running statistics, ${OR_EARLIER}`,
     },
   ];
   return groups.flatMap(({ candidates, floor, what, harm, fix }) => {
@@ -110,6 +111,6 @@ export const changedBytes: Rule = ({ tensors: listed, unlisted }) => {
   );
   if (tensors.length === 0) return [];
   const message = `The bytes of ${naming(tensors)} do not match the checksum that torch.save wrote: part of the file was lost or changed. torch.load does not check this.`;
-  const fix = `Copy the file again from where it was saved, or else: ${EARLIER}`;
+  const fix = `Copy the file again from where it was saved, ${OR_EARLIER}`;
   return [finding({ kind: "checksum-mismatch", severity: "error", message, fix }, tensors)];
 };

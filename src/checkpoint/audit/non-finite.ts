@@ -4,8 +4,7 @@ import { isParameterName, type Role } from "../roles";
 import { type AuditFinding, finding, naming } from "./finding";
 import type { Measured, Rule, Subject } from "./subject";
 
-const EARLIER =
-  "Resume from an earlier checkpoint. Auditing their folder names the last clean one.";
+const EARLIER = "Resume from the last clean checkpoint, which an audit of the whole folder names.";
 
 const WEIGHTS = { kind: "non-finite-weights", severity: "error", fix: EARLIER } as const;
 
@@ -17,13 +16,13 @@ const GROUPS = {
     kind: "non-finite-buffer",
     severity: "error",
     what: "The buffers hold",
-    fix: `Reset these buffers, or else: ${EARLIER}`,
+    fix: "Reset these buffers, or resume from an earlier checkpoint.",
   },
   optimizer: {
     kind: "non-finite-optimizer-state",
     severity: "error",
     what: "The optimizer's state holds",
-    fix: `The next update would spoil or freeze those weights. Start a fresh optimizer, or else: ${EARLIER}`,
+    fix: "The next update would corrupt or freeze those weights. Start a fresh optimizer, or resume from an earlier checkpoint.",
   },
   bookkeeping: {
     kind: "non-finite-record",

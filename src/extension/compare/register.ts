@@ -3,7 +3,7 @@ import * as vscode from "vscode";
 import { RunFolder } from "../../node/run/folder";
 import { readSideOf } from "../../node/run/sides";
 import type { RunSource } from "../../node/run/source";
-import { runProgress, runTitle } from "../../node/run/title";
+import { runSummary, runTitle } from "../../node/run/title";
 import { aroundRestart } from "../../run/compare/side";
 import { attemptsUpTo } from "../../run/restarts";
 import { currentRanks } from "../../run/run";
@@ -40,7 +40,7 @@ function placeOf(run: RunSource): string {
 async function pickRun(runs: RunSource[], placeHolder: string, own?: RunSource) {
   const items: (vscode.QuickPickItem & { run?: RunSource })[] = runs.map((run) => ({
     label: iconFreeText(runTitle(run)),
-    description: runProgress(run),
+    description: runSummary(run),
     detail: iconFreeText(placeOf(run)),
     run,
   }));

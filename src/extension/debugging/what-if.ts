@@ -1,6 +1,6 @@
 import { randomUUID } from "node:crypto";
 import * as vscode from "vscode";
-import { describeVerdict, nameVerdict, type Verdict } from "../../debug/controls";
+import { nameVerdict, type Verdict } from "../../debug/controls";
 import { globOf, type LayerName, type WideDtype } from "../../protocol/debug-wire";
 import { shortDtype } from "../../protocol/format";
 import { type HeldRun, pickDtype } from "./held-run";
@@ -30,13 +30,14 @@ export async function whatIf(
 
   // The user may have continued during the replays.
   await run.request("heldStop", {});
-  const message = describeVerdict(verdict);
+  const name = nameVerdict(verdict);
+  const message = `${name}${verdict.verdict === "precision" ? " is the cause" : ""}. ${verdict.message}`;
   const skipsToo = verdict.layers.length > 0 && verdict.harmful;
   await verdicts.show({
     id: randomUUID(),
     session: run.session,
-    name: nameVerdict(verdict),
-    message: skipsToo ? `${message} Keeping it also skips this spoiled update.` : message,
+    name,
+    message: skipsToo ? `${message} Keeping it there also skips this update.` : message,
     offers: offersFor(verdict, run),
   });
 }
@@ -57,7 +58,7 @@ function offersFor({ layers, alike = [], dtype, harmful }: Verdict, run: HeldRun
   return [
     offer(`${keep} and Continue`, layers, true),
     alike.length > 0
-      ? offer(`Keep All ${all.length} Alike and Continue`, all, true)
+      ? offer("Keep in All Blocks and Continue", all, true)
       : offer(keep, layers, false),
   ];
 }

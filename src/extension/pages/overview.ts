@@ -2,7 +2,7 @@
 import type * as vscode from "vscode";
 import { caveatsOfRun, type RunSource, statusOfRun, storyOfRun } from "../../node/run/source";
 import { dashboardOf } from "../../run/dashboard";
-import { failureCard, findingCard } from "../../run/finding-card";
+import { causeCard } from "../../run/finding-card";
 import { nextSteps, troublesOf } from "../../run/overview";
 import type { CheckpointLine, Overview, OverviewPage, PageRequest } from "../../run/pages";
 import {
@@ -65,11 +65,7 @@ function overviewOf(shown: Shown, parts: OverviewParts): Overview {
   return {
     run: headingOf(shown),
     otherRuns: catalog.runs.length - 1,
-    cause:
-      cause &&
-      ("stages" in cause
-        ? { failure: failureCard(cause) }
-        : { finding: findingCard(cause, focus.canCheckLayerOf(cause)) }),
+    cause: cause && causeCard(cause, (it) => focus.canCheckLayerOf(it)),
     others,
     verdict: verdict && {
       id: verdict.id,
@@ -80,7 +76,7 @@ function overviewOf(shown: Shown, parts: OverviewParts): Overview {
       status: statusOfRun(run),
       isAttached: session !== undefined,
       isAtFault: reasons.includes("fault"),
-      hasCause: cause !== undefined,
+      cause: cause && ("stages" in cause ? "failure" : "finding"),
     }),
     checkpoint: checkpointOf(run, shelf),
     loss: chart && { chart, marks },

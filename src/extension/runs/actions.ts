@@ -7,7 +7,7 @@ import { parseUrl } from "../../node/run/address";
 import { RunFolder } from "../../node/run/folder";
 import { RemoteRun } from "../../node/run/remote";
 import { type RunSource, statusOfRun } from "../../node/run/source";
-import { runProgress, runTitle } from "../../node/run/title";
+import { runSummary, runTitle } from "../../node/run/title";
 import { RECORD_SUFFIX } from "../../protocol/events";
 import { pickSave } from "../checkpoints/saves";
 import { registerCommands, showSidebar } from "../commands";
@@ -98,7 +98,7 @@ async function pickRunToAttach({ runs }: RunCatalog): Promise<RunSource | undefi
 async function pickRun(runs: RunSource[], placeHolder: string): Promise<RunSource | undefined> {
   const items = runs.map((run) => ({
     label: iconFreeText(runTitle(run)),
-    description: runProgress(run),
+    description: runSummary(run),
     detail: iconFreeText(vscode.workspace.asRelativePath(run.key)),
     run,
   }));

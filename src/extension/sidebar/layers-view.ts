@@ -167,7 +167,9 @@ function describeDoubt({ run, process }: Shown): string | undefined {
   const failure = openFailures(storyOfRun(run).incidents).findLast(
     (it) => it.process.replica === process.replica && startTime(process) <= it.process.latestTime,
   );
-  if (failure) return `Measured before rank ${failure.rank} failed on step ${failure.step}.`;
+  if (failure) {
+    return `Measured before ${process.worldSize > 1 ? `rank ${failure.rank}` : "the job"} failed.`;
+  }
   return hasUnwatchedSteps(process)
     ? "Some steps were not watched. The overview says why."
     : undefined;

@@ -1,7 +1,9 @@
 import type * as vscode from "vscode";
 import { Failure } from "../../failure";
 import { hasLiveTensors } from "../../node/run/live-layers";
+import { type RunSource, storyOfRun } from "../../node/run/source";
 import type { Layer } from "../../run/layers";
+import { troublesOf } from "../../run/overview";
 import { gravestFirst, isFault } from "../../run/run";
 import { registerCommands } from "../commands";
 import type { DebugSessions } from "../debugging/sessions";
@@ -32,14 +34,20 @@ export function registerSidebar(parts: SidebarParts): vscode.Disposable[] {
       checkLayer: (layer?: Layer) =>
         chooseAndCheck(layer && layers.latest(layer), layers.selected, parts),
       checkAllLayers: () => checkAllLayers(parts.tensorViews, focus),
-      async goToFault() {
-        const faults = gravestFirst(focus.shown?.run.processes ?? []).filter(isFault);
-        const fault = faults.find(({ finding }) => finding.file);
-        if (!fault) throw new Failure("no-fault", "No error or warning in this run names a line.");
-        await openSource(fault.finding);
-      },
+      goToFault: () => goToFault(focus.shown?.run),
     }),
   ];
+}
+
+/** Opens the line of the overview's cause, or else of the gravest finding that has one. */
+async function goToFault(run: RunSource | undefined): Promise<void> {
+  const cause = run && troublesOf(run.processes, storyOfRun(run), (it) => run.statusOf(it)).cause;
+  const faults = gravestFirst(run?.processes ?? []).filter(isFault);
+  const place = [...(cause ? [cause] : []), ...faults]
+    .map((it) => ("stages" in it ? it : it.finding))
+    .find(({ file }) => file);
+  if (!place) throw new Failure("no-fault", "No error, warning or crash in this run names a line.");
+  await openSource(place);
 }
 
 async function chooseAndCheck(

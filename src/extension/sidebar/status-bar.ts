@@ -1,9 +1,7 @@
 import * as vscode from "vscode";
-import { statusOfRun, storyOfRun } from "../../node/run/source";
-import { runCoverage, runProgress, runTitle } from "../../node/run/title";
-import { joinParts } from "../../run/describe";
-import { findingsOf, isFault, type Status } from "../../run/run";
-import { tallyFindings, tallyIncidents } from "../../run/tally";
+import { statusOfRun } from "../../node/run/source";
+import { runSummary, runTitle } from "../../node/run/title";
+import type { Status } from "../../run/run";
 import type { Focus } from "../runs/focus";
 import { iconFreeText } from "../text";
 
@@ -25,14 +23,7 @@ export function showStatus(focus: Focus): vscode.Disposable {
   const update = () => {
     const run = focus.shown?.run;
     if (!run) return item.hide();
-    const faults = findingsOf(run.processes).filter(isFault);
-    const { incidents } = storyOfRun(run);
-    const text = joinParts([
-      `${runTitle(run)}: ${runProgress(run)}`,
-      runCoverage(run),
-      tallyFindings(faults),
-      tallyIncidents(incidents),
-    ]);
+    const text = `${runTitle(run)}: ${runSummary(run)}`;
     item.text = `$(${ICONS[statusOfRun(run)]}) ${iconFreeText(text)}`;
     return item.show();
   };

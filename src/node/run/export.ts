@@ -2,7 +2,8 @@
 import { readFile, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { Failure } from "../../failure";
-import { findingCard } from "../../run/finding-card";
+import { causeCard, findingCard } from "../../run/finding-card";
+import { troublesOf } from "../../run/overview";
 import { profilesOfOneRank } from "../../run/profile";
 import { gravestFirst } from "../../run/run";
 import { reportHtml } from "../../run/timeline/html";
@@ -19,10 +20,13 @@ export async function exportReport(run: RunSource, path: string, bundles: string
   const { processes } = run;
   const script = await readFile(join(bundles, "report.js"), "utf8");
   const style = await readFile(join(bundles, "report.css"), "utf8");
+  const story = storyOfRun(run);
+  const { cause } = troublesOf(processes, story, (it) => run.statusOf(it));
   const page = {
     title: runTitle(run),
     progress: runProgress(run),
-    timeline: timelineOf(storyOfRun(run), processes, {}, REPORT_BUCKETS),
+    cause: cause && causeCard(cause, () => false),
+    timeline: timelineOf(story, processes, {}, REPORT_BUCKETS),
     findings: gravestFirst(processes).map((it) => findingCard(it, false)),
     profiles: profilesOfOneRank(processes),
     ...caveatsOfRun(run),

@@ -1,6 +1,7 @@
-import { describeProgress, fileName } from "../../run/describe";
+import { describeProgress, fileName, joinParts } from "../../run/describe";
 import { openFailures } from "../../run/incidents/incident";
-import { currentRanks } from "../../run/run";
+import { currentRanks, findingsOf, isFault } from "../../run/run";
+import { tallyFindings, tallyIncidents } from "../../run/tally";
 import { coverageOfRun, type RunSource, statusOfRun, storyOfRun } from "./source";
 
 /** The script's name. */
@@ -17,6 +18,16 @@ export function runProgress(run: RunSource): string {
     failures.find(({ process }) => process.failure && ranks.includes(process))?.process ??
     ranks.find((process) => run.statusOf(process) === status);
   return telling ? describeProgress(telling, run.statusOf(telling)) : "unreadable";
+}
+
+/** "finished, 60 steps · 1 error". */
+export function runSummary(run: RunSource): string {
+  return joinParts([
+    runProgress(run),
+    runCoverage(run),
+    tallyFindings(findingsOf(run.processes).filter(isFault)),
+    tallyIncidents(storyOfRun(run).incidents),
+  ]);
 }
 
 /** Two words for a run in which whole steps were not checked. */

@@ -60,6 +60,13 @@ export function describeOutcome(incident: Incident): string {
   ]);
 }
 
+/** What it did to the other ranks, without what one of its stages says already. */
+export function describeConsequences({ consequences, stages }: Incident): string[] {
+  return consequences
+    .filter((text) => !stages.some((stage) => stage.text === text))
+    .map((text) => `As a result, ${text}`);
+}
+
 /** "Goodput 71.4% of 21 s: 5.2 s down, 0.8 s on steps done again". */
 export function describeGoodput(goodput: Goodput): string {
   const { fraction, seconds } = goodput;

@@ -42,9 +42,7 @@ export function laneOf(processes: ProcessState[], { incidents, controllers, cloc
     spans: [
       ...lost("down").map((loss) => lossSpan(loss, "down")),
       ...processes.flatMap((process) => lifeSpans(process, clock)),
-      ...processes
-        .flatMap((it) => nonFiniteStretches(it, clock))
-        .map((it) => lossSpan(it, "nonFinite")),
+      ...processes.flatMap((process) => nonFiniteSpans(process, clock)),
       ...lost("redone").map((loss) => lossSpan(loss, "redone")),
       ...own.flatMap(lagSpan),
       ...processes.flatMap((process) => waitSpans(process, clock)),
@@ -68,6 +66,16 @@ function lossSpan({ from, to }: Loss, kind: keyof typeof LOSS_TEXTS): Span {
   return { kind, from, to, text: `${LOSS_TEXTS[kind]}: ${formatDuration(to - from)}` };
 }
 
+/** Weights that the last step left with NaN hold it for as long as the process lives. */
+function nonFiniteSpans(process: ProcessState, clock: RunClock): Span[] {
+  const lastStepAt = clock.at(process, process.metrics.table.times.at(-1) ?? 0);
+  return nonFiniteStretches(process, clock).map((stretch) => {
+    const span = lossSpan(stretch, "nonFinite");
+    const lasts = stretch.isLost && stretch.to === lastStepAt;
+    return lasts ? { ...span, to: clock.lastHeard(process) } : span;
+  });
+}
+
 function lagSpan({ kind, losses: [loss], cause }: Incident): Span[] {
   return kind === "straggler" && loss
     ? [{ kind: "stalled", from: loss.from, to: loss.to, text: cause }]
@@ -88,19 +96,24 @@ function lifeSpans(process: ProcessState, clock: RunClock): Span[] {
 }
 
 function waitSpans(process: ProcessState, clock: RunClock): Span[] {
-  const stalls = process.stalls.map((reported): Span => {
+  const holds = process.holds.map(({ stop, until = process.latestTime }): Span => {
+    const text = `paused in the debugger on step ${stop.step}: ${formatDuration(until - stop.time)}`;
+    return { kind: "held", from: clock.at(process, stop.time), to: clock.at(process, until), text };
+  });
+  const firstStepAt = clock.at(process, process.metrics.table.times[0] ?? Infinity);
+  const stalls = process.stalls.flatMap((reported): Span[] => {
     const { time, seconds, phase, excused, waiting, file, line, step } = reported.ended
       ? reported
       : (openStallOf(process) ?? reported);
     const to = clock.at(process, time);
-    const what = excused ? "paused" : waiting ? "waited for other ranks" : "stood still";
+    const from = to - seconds;
+    // Start-up and the debugger's stops have spans of their own.
+    const isDrawn = from < firstStepAt || holds.some((it) => it.from < to && from < it.to);
+    if (excused && isDrawn) return [];
+    const what = excused ? "was busy" : waiting ? "waited for other ranks" : "stood still";
     const where = file === undefined ? "" : `, at ${fileName(file)}:${line}`;
     const text = `${what} for ${formatDuration(seconds)} on step ${step} (${describePhase(phase)})${where}`;
-    return { kind: excused ? "held" : "stalled", from: to - seconds, to, text };
-  });
-  const holds = process.holds.map(({ stop, until = process.latestTime }): Span => {
-    const text = `held by the debugger on step ${stop.step}: ${formatDuration(until - stop.time)}`;
-    return { kind: "held", from: clock.at(process, stop.time), to: clock.at(process, until), text };
+    return [{ kind: excused ? "busy" : "stalled", from, to, text }];
   });
   return [...stalls, ...holds];
 }

@@ -1,6 +1,6 @@
 // What the timeline draws. Times are seconds since the run's start.
 import type { Profile } from "../../protocol/profile";
-import type { Caveats, FindingCard, FindingRef } from "../pages";
+import type { Caveats, FindingCard, FindingRef, Overview } from "../pages";
 
 export type Window = [from: number, to: number];
 
@@ -19,7 +19,7 @@ export type Target =
   | { type: "openCheckpoint"; path: string };
 
 export type SpanKind =
-  "startUp" | "training" | "redone" | "nonFinite" | "down" | "stalled" | "held";
+  "startUp" | "training" | "redone" | "nonFinite" | "down" | "stalled" | "busy" | "held";
 
 export interface Span {
   kind: SpanKind;
@@ -93,6 +93,8 @@ export interface Timeline {
 export interface ReportPage extends Caveats {
   title: string;
   progress: string;
+  /** As in the overview. */
+  cause?: Overview["cause"];
   timeline: Timeline;
   findings: FindingCard[];
   profiles: Profile[];

@@ -31,6 +31,7 @@ const SPANS: Record<SpanKind, { track: string; name: string }> = {
   nonFinite: { track: "not finite", name: "NaN or Inf" },
   down: { track: "lost", name: "down" },
   stalled: { track: "waits", name: "stalled" },
+  busy: { track: "waits", name: "slow, as expected" },
   held: { track: "waits", name: "paused" },
 };
 

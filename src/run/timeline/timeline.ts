@@ -4,6 +4,7 @@ import { describeLane, fileName } from "../describe";
 import { formatDuration } from "../duration";
 import { groupBy } from "../incidents/attempts";
 import {
+  describeConsequences,
   describeGoodput,
   describeIncident,
   describeOutcome,
@@ -139,7 +140,7 @@ function joinNonFinite(spans: Span[], gap: number): Span[] {
 }
 
 function cardOf(incident: Incident, since: (time: number) => number): IncidentCard {
-  const { stages, consequences, verification, finding, recovered, time, losses } = incident;
+  const { stages, verification, finding, recovered, time, losses } = incident;
   const times = [...stages.map((it) => it.time), ...losses.flatMap(({ from, to }) => [from, to])];
   const fault = finding?.process.findings.get(finding.id)?.finding;
   return {
@@ -155,7 +156,7 @@ function cardOf(incident: Incident, since: (time: number) => number): IncidentCa
     })),
     notes: [
       ...(fault ? [{ text: `Before it: ${fault.message}`, link: findingLink(finding) }] : []),
-      ...consequences.map((text) => ({ text: `As a result, ${text}` })),
+      ...describeConsequences(incident).map((text) => ({ text })),
       ...(verification
         ? [{ text: verification.message, link: findingLink(verification.finding) }]
         : []),

@@ -114,7 +114,7 @@ test(
     await editor.setTheme("contrast");
     await toolbar("What If").click();
     await pick("Find the fewest layers");
-    const verdict = toast(`Precision. With ${LAYER} in float32, the step is finite.`);
+    const verdict = toast(`Precision is the cause. With ${LAYER} in float32, the step is finite.`);
     await verdict.waitFor();
     await editor.screenshot("debugger-what-if-contrast");
     await verdict.getByRole("button", { name: "Keep in fp32 and Continue" }).click();
