@@ -48,7 +48,7 @@ def shard(model, **options):
 
 def tell(model):
     values = [getattr(p, "_local_tensor", p).detach().flatten() for p in model.parameters()]
-    digest = hashlib.sha256(torch.cat(values).numpy()).hexdigest()
+    digest = hashlib.sha256(torch.cat(values).float().numpy()).hexdigest()
     os.write(1, f"{dist.get_rank()} {digest} {torch.rand(1).item()}\\n".encode())
 """
 

@@ -75,8 +75,24 @@ def read_layers_as_on_a_gpu():
     replace("observe.audit", "_Layer.read", lambda it, t: Reading(t, thorough=it.is_counted))
 
 
-def gather_no_weights():
-    replace("integrations.fsdp_weights", "MAX_BYTES", 0)
+def join_no_replay():
+    """Keeps this rank out of every joint replay, without telling the others."""
+    from ulpscope.isolation.barrier import Refused
+
+    def stay_out(_):
+        raise Refused("this rank stays out")
+
+    replace("ranks.joint_replays", "JointReplays._join", stay_out)
+    replace("ranks.joint_replays", "JointReplays._is_called", lambda _: False)
+
+
+def freeze_in_a_joint_replay(seconds):
+    """Makes this rank stop answering, as it is about to send its first shards."""
+    copy = replace(
+        "ranks.joint_replays",
+        "JointReplays._copy_shards",
+        lambda *args: time.sleep(seconds) or copy(*args),
+    )
 
 
 def compare_replicas_rarely(longest_stride):

@@ -3,6 +3,7 @@
 import pytest
 
 from ranks import findings_of, ranks_of, records_of, workers
+from sharded import assert_one_origin, job
 
 DDP = "model = DDP(model)"
 FSDP = "shard(model)"
@@ -122,12 +123,17 @@ def test_a_skip_for_another_ranks_shard_is_a_skip_on_every_rank(train, fused):
     assert sorted(run.stdout.splitlines()) == sorted(train(script, None).stdout.splitlines())
 
 
-def test_a_sharded_model_that_is_too_large_to_gather_is_traced_live(train):
-    wrap = f"import tampering; tampering.gather_no_weights(); {FSDP}"
-    first, second = ranks_of(train(workers(failing(wrap)), ["--no-audits"]))
+def test_a_sharded_model_that_cannot_be_replayed_gets_its_block(train):
+    wrap = f"import tampering; rank or tampering.join_no_replay(); {FSDP}"
+    first, second = ranks_of(train(workers(failing(wrap), timeout=16), ["--no-audits"]))
     (found,), (echo,) = second.findings, first.findings
     assert (found["kind"], found["step"], found["module"]) == ("non-finite", 3, "second")
     assert echo["fromRank"] == 1
+
+
+def test_a_tensor_parallel_fault_is_one_finding_on_the_rank_where_it_began(train):
+    run = train(job("run(tensor_parallel(Net(), mesh_of(2)), 'backward', 1, replica=0)"))
+    assert_one_origin(run, "backward", 1)
 
 
 def test_a_gradient_that_no_replay_spoils_is_seen_before_the_all_reduce(train):

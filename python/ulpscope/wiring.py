@@ -155,6 +155,7 @@ def attach(
             Sensitivity(context, debugger),
             LayerEvents(context),  # A step that is stopped for needs its ranges.
             stops.actions,  # A skip that the user asks for at the stop applies to this update.
+            ranks.weight_version,  # Other ranks may ask for shards until the update begins.
             log,
             ProfileTrigger(context, profiler),  # What runs after it is recorded.
         ]

@@ -113,9 +113,9 @@ class Training:
                 assert event.get("unclippedGradNorm") == expected
                 assert event.get("skipped", False) == math.isnan(norm)
 
-    def assert_found(self, file, rank):
+    def assert_found(self, file, rank, marker="# origin"):
         (found,) = report(self.folder, "run")["findings"]
-        line = line_of("# origin", (SCRIPTS / file).read_text())
+        line = line_of(marker, (SCRIPTS / file).read_text())
         place = (Path(found["file"]).name, found["line"], found["step"], found["rank"])
         assert place == (file, line, 2, rank), self.done.stderr
         return found
@@ -137,6 +137,27 @@ def test_a_planted_fault_gets_its_line(tmp_path, name):
     assert found.get("trainerStep") == (3 if counts_from_one else None)
     assert ("own count, this is step 3." in training.done.stderr) == counts_from_one
     assert training.log[1][0] == 1 + counts_from_one
+
+
+# name: the command, the rank at fault, and the block
+SPLIT = {
+    "torchtitan-fsdp2-tensor": (
+        f"env TENSOR_PARALLEL=2 {TORCHRUN.replace('node 2', 'node 4')} {TITAN}",
+        3,
+        "layers.",
+    ),
+    "megatron-tensor": (f"{MEGATRON} bfloat16 fused tensor recomputed", 1, "decoder.layers.1."),
+}
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("name", SPLIT)
+def test_a_fault_in_one_ranks_part_of_a_block_gets_its_line(tmp_path, name, phase):
+    command, rank, block = SPLIT[name]
+    training = Training(tmp_path / "watched", command, fault=phase)
+    found = training.assert_found("common.py", rank, f"# in {phase}")
+    assert found["phase"] == phase
+    assert found["module"].startswith(block)
 
 
 def test_torchtitan_on_one_device(tmp_path):

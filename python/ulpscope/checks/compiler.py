@@ -3,6 +3,7 @@
 from ..core import kinds
 from ..core.budget import TimeBudget
 from ..core.findings import Finding
+from ..observe.models import is_sharded
 from ..replay.mismatch import SECONDS, compiler_mismatch
 from ..step.context import Context
 from ..step.step import Update
@@ -20,12 +21,15 @@ class CompilerCheck:
         # Code that is compiled into CUDA graphs would overwrite the outputs of the script's own.
         if all(call.failure for call in calls) or context.has_cuda_graphs:
             return None
+        # Compiled kernels must not be given weights that a replay gathers and frees.
+        if any(call.module is not None and is_sharded(call.module) for call in calls):
+            return None
         known = context.findings.of_kind(kinds.COMPILER_MISMATCH)
         if known and known.phase == ("backward" if in_backward else "forward"):
             return Finding(known.explanation, known.phase, step.number, known.stack)
         if not self._budget.has_room:
             return None
-        with self._budget.charged():
+        with self._budget.charged(), context.replayer.jointly(False):
             return context.gaps.attempt(
                 "comparing compiled code",
                 compiler_mismatch,

@@ -4,7 +4,6 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -26,21 +25,12 @@ from ..replay.step_trace import StepTrace
 from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import BY_SCRIPT, Fault, Step, Update
+from .agreement import Peers, agreed_origin, is_own
 from .compiler import CompilerCheck
 from .weights import WeightCheck
 
 # A scaler finds its scale by overflowing, and a healthy scale may be far below 1.
 _COLLAPSED_SCALE = 2.0**-14
-
-
-class Peers(Protocol):
-    """The other ranks, to which a collective carries a NaN, or from which one has come."""
-
-    def step_failed(self, *, is_routine: bool, wants_replay: bool) -> None: ...
-
-    def remote_finding(self, own: Finding, update: Update, *, is_local: bool) -> Finding | None: ...
-
-    def diagnosed(self, finding: Finding | None, *, ruined: bool) -> None: ...
 
 
 class NonFinite(Listener):
@@ -68,6 +58,8 @@ class NonFinite(Listener):
         self._reached_weights: set[int] = set()  # ids of the findings that reached the weights
         self._bad_gradients_at: int | None = None
         self._last_skip, self._skips_in_a_row = -1, 0
+        # A step that was checked as the script left its process group, and not again at exit.
+        self._abandoned: Callable[[], StepTrace | None] = lambda: None
         self._budget = TimeBudget(up_front=SEARCH_SECONDS, share=0.01)
 
     def step_begins(self, step: Step) -> None:
@@ -96,6 +88,10 @@ class NonFinite(Listener):
     def training_ends(self, failed: bool) -> None:
         self._check_last_step("script", failed)
 
+    def group_ends_on_error(self) -> None:
+        self._check_unfinished_step(self.context.step.trace, "script", has_raised=True)
+        self._abandoned = weakref.ref(self.context.step.trace)
+
     def cell_ends(self, failed: bool) -> None:
         self._check_last_step("cell", failed)
 
@@ -110,13 +106,11 @@ class NonFinite(Listener):
             self._check_unfinished_step(step.trace, of, has_raised=failed)
 
     def batch_dropped(self) -> None:
-        step = self.context.step
-        if self._ruined_by or not self._budget.has_room:
-            return
-        if found := self._timed(functools.partial(_origin_at_own_scale, Search(step.trace))):
-            finding = finding_for(found, step.number)
-            finding.consequences = ["The script went on to another batch before its update."]
-            self._report(finding)
+        if not self._ruined_by and self._budget.has_room:
+            search = Search(self.context.step.trace)
+            origin = functools.partial(_origin_at_own_scale, search)
+            outcome = "The script went on to another batch before its update."
+            self._diagnose_abandoned(search, functools.partial(self._timed, origin), outcome)
 
     def _check_weights(self, weight_norms: list[float]) -> Fault | None:
         """Checks the previous update, whose weights have only now been read."""
@@ -141,7 +135,9 @@ class NonFinite(Listener):
         """Diagnoses a failed step. If an editor may stop here, the same replay measures layers."""
         step = update.step
         force = self._is_awaited(self._latest.id if self._latest else None, step.number)
-        with self.context.replayer.auditing(force) as audits:
+        # A model that is spread over ranks is not replayed a second time for its ranges.
+        is_split = (peers := self._peers()) is not None and peers.splits_model
+        with self.context.replayer.auditing(force or is_split) as audits:
             fault = self._check_failed_step(update, force=force)
         if fault and (step.ranges is None or step.ranges.lacks_counts):
             step.ranges = audits.get((step.trace.suspect, update.vitals.loss_finite), step.ranges)
@@ -156,13 +152,17 @@ class NonFinite(Listener):
         known = self._ruined_by or (None if may_search else self._latest)
         if peers:
             is_routine = is_skip and (vitals.loss_scale or 0) >= _COLLAPSED_SCALE
-            peers.step_failed(is_routine=is_routine, wants_replay=not (known or is_routine))
-        if is_skip:
-            fault = self._check_skip(update)
-        elif known:
-            fault = self._recur(known, update.step.number)
-        else:
-            fault = self._diagnose(update)
+            loss_finite = None if vitals.loss is None else vitals.loss_finite
+            peers.step_failed(is_routine=is_routine, loss_finite=loss_finite)
+        with self.context.replayer.jointly(bool(peers and peers.allows_joint_replays)):
+            if is_skip and not (peers and peers.began_elsewhere and vitals.loss_scale is not None):
+                fault = self._check_skip(update)
+            elif is_skip:
+                fault = None
+            elif known:
+                fault = self._recur(known, update.step.number)
+            else:
+                fault = self._diagnose(update)
         if peers:
             peers.diagnosed(fault.finding if fault else None, ruined=bool(self._ruined_by))
         return fault
@@ -177,7 +177,7 @@ class NonFinite(Listener):
     def _diagnose(self, update: Update) -> Fault:
         vitals, trace, step = update.vitals, update.step.trace, update.step.number
         peers, search = self._peers(), Search(trace)
-        found = self._timed(search.origin)
+        found = None if peers and peers.began_elsewhere else self._timed(search.origin)
         is_harmful = not (vitals.gradients_finite or vitals.skipped)
         if not found and is_harmful and any(call.needs_force for call in trace.calls):
             # The update is about to ruin the run, so a second run of its code can do no more harm.
@@ -186,11 +186,11 @@ class NonFinite(Listener):
                 found = self._timed((search := Search(trace)).origin)
         if peers and not found and not trace.losses:
             found = self._timed(search.origin_of_outputs)
+        found, is_partners = agreed_origin(found, search, peers)
         layer = None
         if found:
-            finding = finding_for(found, step)
-            is_local = not (found.operation and found.operation.unseen == "collective")
-        elif mismatch := self._compiler.finding(update):
+            finding, is_local = finding_for(found, step), is_own(found)
+        elif not is_partners and (mismatch := self._compiler.finding(update)):
             finding, is_local = mismatch, True
         else:
             layer = _first_to_fail(update.step)
@@ -198,10 +198,10 @@ class NonFinite(Listener):
             if unreduced and not layer:
                 tensors = self.context.models.tensors()
                 layer = next((at for at, tensor in tensors if tensor is unreduced()), None)
-            is_local = bool(layer or unreduced or not vitals.loss_finite)
+            is_local = bool(layer or unreduced or not vitals.loss_finite) and not is_partners
             facts = {"loss_finite": vitals.loss_finite, "before_reduction": bool(unreduced)}
             finding = not_found(search, layer, step, update.stack, **facts)
-        if peers and (remote := peers.remote_finding(finding, update, is_local=is_local)):
+        if peers and (remote := peers.remote_finding(finding, update.stack, is_local=is_local)):
             return self._report(remote)
 
         vague = self._findings.of_kind(kinds.NON_FINITE)
@@ -235,8 +235,10 @@ class NonFinite(Listener):
         if not vitals.loss_finite:
             return None
         if scale is None:  # Some frameworks skip in bfloat16 too, where no overflow is routine.
-            origin = functools.partial(_origin_at_own_scale, search)
-            if not (found := self._timed(origin) if self._budget.has_room else None):
+            origin, peers = functools.partial(_origin_at_own_scale, search), self._peers()
+            may_search = self._budget.has_room and not (peers and peers.began_elsewhere)
+            found = self._timed(origin) if may_search else None
+            if not (found := agreed_origin(found, search, peers, is_skipped=True)[0]):
                 return None
             finding = finding_for(found, step)
             finding.consequences = [_outcome(update)]
@@ -275,32 +277,53 @@ class NonFinite(Listener):
 
     def _check_unfinished_step(self, trace: StepTrace, of: str, *, has_raised: bool) -> None:
         """Looks for a NaN in the last step, at which the script may have quit before any update."""
-        search, step = Search(trace), self.context.step_number
-        if self._ruined_by:
+        search = Search(trace)
+        if self._ruined_by or trace is self._abandoned():
             return
         if bad := search.bad_loss(trace.loss_code.last_scalar):
-            found = search.origin_of(bad)
+            origin = functools.partial(search.origin_of, bad)
         elif not (trace.losses and trace.has_failed()):
             return
         else:  # The script may have asserted that the gradients' norm is finite, or left its loop.
-            found = search.origin() if has_raised else _origin_at_own_scale(search)
-        if found:
-            # An update that was not watched may have written it, long after the true origin.
-            models = [it.module for it in trace.calls if it.grad_enabled]
-            is_repeated = len(set(map(id, models))) < len(models)
-            was_unseen = is_repeated and not self.context.optimizers.has_stepped
-            if found.value.role == "parameter" and (was_unseen or self.context.gaps.has(NO_STEPS)):
-                return
+            origin = functools.partial(
+                Search.origin if has_raised else _origin_at_own_scale, search
+            )
+        # An update that was not watched may have spoiled a weight, long after the true origin.
+        models = [it.module for it in trace.calls if it.grad_enabled]
+        is_repeated = len(set(map(id, models))) < len(models)
+        was_unseen = is_repeated and not self.context.optimizers.has_stepped
+        doubts_weights = was_unseen or self.context.gaps.has(NO_STEPS)
+        outcome = f"The {of} ended before this step finished."
+        self._diagnose_abandoned(search, origin, outcome, has_raised, doubts_weights)
+
+    def _diagnose_abandoned(
+        self,
+        search: Search,
+        origin: Callable[[], Blame | None],
+        outcome: str,
+        has_raised: bool = False,
+        doubts_weights: bool = False,
+    ) -> None:
+        """Reports a fault in a batch that gets no update, at which the ranks would have met."""
+        trace, step, peers = search.trace, self.context.step_number, self._peers()
+        if peers:
+            peers.step_abandoned()
+        with self.context.replayer.jointly(True):
+            found, is_partners = agreed_origin(origin(), search, peers, is_skipped=not has_raised)
+        is_loss_bad = search.bad_loss(trace.loss_code.last_scalar) is not None
+        is_sure = (has_raised and bool(trace.losses)) or (is_loss_bad and peers is not None)
+        finding = None
+        if found and not (doubts_weights and found.value.role == "parameter"):
             finding = finding_for(found, step)
-        elif has_raised and trace.losses and trace.suspect and trace.suspect.failure:
-            # A sharded model cannot be gathered for a replay once its ranks have begun to exit.
-            layer = _first_to_fail(self.context.step)
-            facts = {"loss_finite": not bad, "before_reduction": False}
-            finding = not_found(search, layer, step, (), **facts)
-        else:
-            return
-        finding.consequences = [f"The {of} ended before this step finished."]
-        self._report(finding)
+        elif is_partners or (not found and is_sure and trace.suspect and trace.suspect.failure):
+            facts = {"loss_finite": not is_loss_bad, "before_reduction": False}
+            finding = not_found(search, _first_to_fail(self.context.step), step, (), **facts)
+        if finding:
+            finding.consequences = [outcome]
+            echo = peers and peers.remote_finding(finding, finding.stack, is_local=not is_partners)
+            finding = self._report(echo or finding).finding
+        if peers:
+            peers.diagnosed(finding, ruined=False)
 
     def _report(self, finding: Finding, replacing: Finding | None = None) -> Fault:
         self._latest = self._findings.report(finding, replacing=replacing)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from .log import Json
+from .sharding import Sharding
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,15 +81,12 @@ class Framework:
         """Returns whether the script has turned that averaging off, or replaced it."""
         return False
 
-    def can_gather(self) -> bool:
-        """Returns whether it has sharded weights that `gather` can unshard."""
-        return False
-
-    def gather(self, store: Any, name: str, seconds: float) -> None:
-        """Unshards the weights until the update ends. Raises RuntimeError if a rank is late."""
+    def sharding(self, model: Module) -> Sharding | None:
+        """Describes the weights of the model that it has sharded, if any. On any thread."""
+        return None
 
     def unsharded(self, model: Module) -> contextlib.AbstractContextManager[object]:
-        """Lets the model run on the gathered weights, with no collective."""
+        """Wraps a replay of the model, to set or suspend what the framework does around a call."""
         return contextlib.nullcontext()
 
     def offloaded(self, layer: Module, name: str) -> Json | None:

@@ -105,8 +105,16 @@ without_scripts_dispatch_modes: Callable[[], contextlib.AbstractContextManager[o
     REPLAYS.take("torch.utils._python_dispatch:_disable_current_modes")
 )
 REPLAYS.expect(torch.ops.aten.add.Tensor, "_schema")
+_dispatch_mode = REPLAYS.take("torch._C:_get_dispatch_mode")
+_FAKE = REPLAYS.take("torch._C:_TorchDispatchModeKey.FAKE")
 REPLAYS.expect(torch.nn.modules.module, "_global_forward_hooks_with_kwargs")
 PROMOTIONS.expect(torch.nn.modules.module, "_global_forward_hooks")
+
+
+def is_faking() -> bool:
+    """Whether operations run on fake tensors, as they do while DTensor works out a sharding."""
+    return _dispatch_mode(_FAKE) is not None
+
 
 # Nested arguments
 

@@ -22,7 +22,7 @@ from ..step.listener import Listener
 from ..step.step import Step, Update
 from .inspection import Inspection
 from .names import reference, title, titles
-from .promotion import Precision, Promotions
+from .promotion import Precision, Promotions, described
 from .sites import is_compiled
 
 _SCALES = (2.0**-24, 2.0**64)
@@ -124,7 +124,7 @@ class Actions(Listener):
     def _check_in_replay(self, step: Inspection, chosen: dict[Module, Precision]) -> None:
         """Replays with the new dtypes first, so that an error from them cannot end the job."""
         for call in {id(call.module): call for call in step.roots}.values():
-            with self.promotions.trying(chosen):
+            with step.context.replayer.promoting(described(chosen, step.models)):
                 attempt = step.context.replayer.attempt(call, "small")
             failure = call.error or call.failure
             if attempt is None and step.context.replayer.attempt(call, "small") is not None:

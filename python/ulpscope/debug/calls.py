@@ -17,6 +17,8 @@ from ..observe.measure import Reading, on_gradient, resolve, unseen
 from ..observe.models import Models
 from ..observe.nested import floats_in, numbered, tensors_in
 from ..observe.source import Owner, calling_line, owner_of
+from ..observe.summed import SummedOutput
+from ..replay.provenance import is_freed
 from .forward_lines import forward_code
 from .names import reference
 
@@ -31,6 +33,7 @@ class LayerCall:
     index: int
     parent: LayerCall | None
     site: Json
+    summed: SummedOutput
     inputs: list[Reading] = field(default_factory=list)
     outputs: list[Reading] = field(default_factory=list)
     gradient: Reading | None = None
@@ -60,7 +63,9 @@ class CallList:
             nth = self._counts[id(module)]
             self._counts[id(module)] += 1
             site = calling_line() or _line_within(self._open)
-            call = LayerCall(module, nth, len(self.calls), parent, site, _read(args))
+            call = LayerCall(
+                module, nth, len(self.calls), parent, site, SummedOutput(module), _read(args)
+            )
             self.calls.append(call)
             self._open.append(call)
 
@@ -69,7 +74,7 @@ class CallList:
             return
         call = self._open.pop()
         call.inputs += _read(kwargs)
-        call.outputs = _read(output)
+        call.summed.pass_to(lambda whole: call.outputs.extend(_read(whole)), output)
 
         def read_gradient(gradient: Tensor | None) -> None:
             call.gradient = None if gradient is None else Reading(gradient, thorough=True)
@@ -150,13 +155,14 @@ class Snapshot(OneCall):
 
     def began(self, args: tuple[Any, ...]) -> None:
         self._keep("input", args)
+        self._summed = SummedOutput(self.layer)
         self._barrier = sys.getprofile()
         sys.setprofile(self._profile)
 
     def ended(self, kwargs: dict[str, Any], output: object) -> None:
         self.close()
         self._keep("input", kwargs, first=len(self.tensors))
-        self._keep("output", output)
+        self._summed.pass_to(lambda whole: self._keep("output", whole), output)
         for first in floats_in(output)[:1]:
             if first.grad_fn is not None:
                 on_gradient(first, lambda gradient: self._keep("output.grad", gradient))
@@ -167,14 +173,15 @@ class Snapshot(OneCall):
 
     def _keep(self, stem: str, value: object, first: int = 0) -> None:
         for index, tensor in enumerate(tensors_in(value)[:_MAX_TENSORS], first):
-            self.tensors[numbered(stem, index)] = _copy(tensor)
+            if not is_freed(tensor):
+                self.tensors[numbered(stem, index)] = _copy(tensor)
 
     def _profile(self, frame: FrameType, event: str, argument: object) -> None:
         self._barrier(frame, event, argument)
         # Of nested calls of one class, the outermost returns last.
         if event == "return" and frame.f_code is self._code:
-            found = frame.f_locals.items()
-            self.locals = {name: _copy(value) for name, value in found if isinstance(value, Tensor)}
+            found = {name: it for name, it in frame.f_locals.items() if isinstance(it, Tensor)}
+            self.locals = {name: _copy(it) for name, it in found.items() if not is_freed(it)}
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ class PausedStep:
 
     def _what_if(self, params: Json) -> Json:
         layers = self._layers(params) if "layers" in params else None
-        trial = WhatIf(self.step, self.finding, self.actions.promotions, self.debugger, self.reruns)
+        trial = WhatIf(self.step, self.finding, self.debugger, self.reruns)
         return trial.run(layers, _dtype(params))
 
     def _act(self, params: Json) -> Json:

@@ -7,6 +7,7 @@ replays, and to checkpointed blocks that backward recomputes.
 from __future__ import annotations
 
 import contextlib
+import json
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from ..core.torch_internals import (
     tree_map_only,
 )
 from ..link.refusal import Refusal
+from ..observe.measure import dtype_name
+from ..observe.models import Models, unwrap
 from ..observe.nested import floats_in
 from ..observe.operations import autocast_dtype
 from ..observe.widening import Widening
@@ -38,6 +41,12 @@ class Precision:
     dtype: torch.dtype
     # Without autocast, the layers that follow can take only the dtype that they had before.
     casts_back: bool = True
+
+
+def described(chosen: Mapping[Module, Precision], models: Models) -> str:
+    labels = [(models.label(unwrap(layer)), it) for layer, it in chosen.items()]
+    rows = [(at.model, at.module, dtype_name(it.dtype), it.casts_back) for at, it in labels if at]
+    return json.dumps(rows)
 
 
 class Promotions:
@@ -68,8 +77,14 @@ class Promotions:
             self._hooks.pop().remove()
 
     @contextlib.contextmanager
-    def trying(self, more: Mapping[Module, Precision]) -> Iterator[None]:
+    def trying(self, models: Models, description: str) -> Iterator[None]:
+        """Adds the promotions that `described` has written, on this rank or on another."""
         before = self.chosen
+        more = {
+            layer: Precision(DTYPES[dtype], casts_back)
+            for model, path, dtype, casts_back in json.loads(description)
+            if (layer := models.layer(model, path)) is not None
+        }
         self.set({**before, **more})
         try:
             yield

@@ -4,6 +4,7 @@ Every stop is before an update. The whole step is known there, gradients include
 written yet, and no rank is in the middle of a collective.
 """
 
+import functools
 import math
 import sys
 from dataclasses import dataclass, replace
@@ -52,6 +53,7 @@ class Stops(Listener):
         self._reruns = reruns
         self.triggers = Triggers(context, debugger)
         self.actions = Actions(context)
+        context.replayer.promote = functools.partial(self.actions.promotions.trying, context.models)
         self._sources = Sources(context)
         self._has_updated = False
         self._stop: Stop | None = None

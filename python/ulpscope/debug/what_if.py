@@ -22,7 +22,7 @@ from ..replay.passes import Seeds
 from ..replay.search import has_finite_gradient
 from .inspection import UNKEPT_GRADIENT, Inspection
 from .names import callable_children, counterparts, reference, titles
-from .promotion import Precision, Promotions
+from .promotion import Precision, described
 from .reruns import Reruns
 from .search import smallest_cure
 from .update_trial import judge_update
@@ -37,7 +37,6 @@ class WhatIf:
         self,
         step: Inspection,
         finding: Finding | None,
-        promotions: Promotions,
         debugger: Debugger,
         reruns: Reruns,
     ) -> None:
@@ -45,7 +44,6 @@ class WhatIf:
         self._step = step
         self._vitals = step.update.vitals
         self._finding = finding
-        self._promotions = promotions
         self._debugger = debugger
         self._is_hidden = finding is not None and finding.kind is kinds.HIDDEN_OVERFLOW
         self._failing: list[ModelCall] = []
@@ -156,7 +154,7 @@ class WhatIf:
     def _cures(
         self, chosen: Mapping[Module, Precision], stored_as: torch.dtype | None = None
     ) -> bool:
-        with self._promotions.trying(chosen):
+        with self._step.context.replayer.promoting(described(chosen, self._step.models)):
             failed = next((c for c in self._failing if not self._is_finite(c, stored_as)), None)
         self._error = (failed.error or failed.failure) if failed else None
         return failed is None

@@ -2,11 +2,13 @@
 
 import math
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -14,9 +16,12 @@ from ..core.frameworks import has_class
 from ..core.gaps import STEPS
 from ..core.patching import Call, argument, patch
 from ..core.private_names import Feature
+from ..core.sharding import Block, ShardedWeight, Sharding, chunk_lengths
+from ..observe.measure import unseen
 from ..observe.vitals import UpdateAccount
 from ..step.guard import CALLS
 from .counted_steps import CountedSteps
+from .fsdp_weights import is_hook_of
 
 # Without this hook its steps would be miscounted, and its routine skips taken for faults.
 _UPDATES = Feature(STEPS, "Training under DeepSpeed is not watched.")
@@ -35,7 +40,12 @@ class DeepSpeed(CountedSteps):
         return has_class(module, self.wrappers)
 
     def is_sharded(self, layer: Module) -> bool:
-        return any(hasattr(parameter, "ds_id") for parameter in layer._parameters.values())
+        return any(hasattr(parameter, "ds_id") for parameter in dict.values(layer._parameters))
+
+    def sharding(self, model: Module) -> Sharding | None:
+        if "deepspeed" not in sys.modules or not any(map(self.is_sharded, model.modules())):
+            return None
+        return self.context.gaps.attempt("gathering ZeRO's weights", _zero3_sharding, model)
 
     def saved_step(self, parts: list[Mapping[Any, Any]], path: str | None) -> object:
         return next((part.get("global_steps") for part in parts if "ds_version" in part), None)
@@ -75,6 +85,43 @@ class DeepSpeed(CountedSteps):
             return result
         finally:
             self.guard.release_update(sys._getframe())
+
+
+def _zero3_sharding(model: Module) -> Sharding:
+    """ZeRO-3 splits each flattened weight evenly, and gathers a layer's own when it is called."""
+    sharding, seen = Sharding(), dict[int, tuple[Block, ShardedWeight]]()
+    device = torch.device(sys.modules["deepspeed"].get_accelerator().current_device_name())
+    for layer in model.modules():
+        sharding.attributes[layer] = {
+            table: OrderedDict(
+                (key, hook)
+                for key, hook in list(vars(layer)[table].items())
+                if not is_hook_of(hook, ("deepspeed.runtime.zero", "deepspeed.utils.nvtx"))
+            )
+            for table in ("_forward_pre_hooks", "_forward_hooks")
+        }
+        blocks: dict[tuple[int, ...], Block] = {}
+        parameter: Any
+        for name, parameter in list(dict.items(layer._parameters)):
+            if id(parameter) in seen:  # It is tied.
+                seen[id(parameter)][0].layers.append(layer)
+                seen[id(parameter)][1].owners.append((layer, name))
+            elif hasattr(parameter, "ds_id"):
+                holders = tuple(
+                    torch.distributed.get_process_group_ranks(parameter.ds_process_group)
+                )
+                block = blocks.setdefault(holders, Block([layer], holders, [], device))
+                lengths = chunk_lengths(parameter.ds_numel, len(holders))
+                length = lengths[holders.index(torch.distributed.get_rank())]
+                with unseen():
+                    shard = parameter.ds_tensor.detach().view(-1)[:length]
+                if len(shard) < length or shard.dtype != parameter.dtype:
+                    sharding.obstacle = "ZeRO keeps its weights on disk, or quantized"
+                facts = (parameter.ds_shape, parameter.dtype, parameter.requires_grad)
+                block.weights.append(ShardedWeight([(layer, name)], shard, *facts, None, lengths))
+                seen[id(parameter)] = block, block.weights[-1]
+        sharding.blocks += blocks.values()
+    return sharding
 
 
 @dataclass

@@ -1,32 +1,32 @@
 """Finds the layers that FSDP or FSDP2 has sharded, and measures each block's output."""
 
-import contextlib
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.frames import Frame
 from ..core.frameworks import has_class
 from ..core.gaps import STEPS
-from ..core.patching import Call, on_undo
+from ..core.patching import Call, argument
+from ..core.sharding import Sharding
 from ..core.torch_internals import current_autograd_node, get_eval_frame_callback
 from ..observe.measure import Reading
 from ..observe.models import unwrap
 from ..observe.nested import floats_in
 from ..observe.operations import is_being_recorded
 from ..observe.source import calling_line
-from ..step.step import Update
-from .fsdp_weights import Shards, is_fsdp2, parameter_groups, unsharded
+from .fsdp_weights import fsdp1_sharding, fsdp2_sharding, is_fsdp2, parameter_groups
 from .integration import Integration, Probe
 
 _MAX_READINGS = 8192
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
+_FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_GATHERING = "gathering FSDP's weights"
 
 
 class FSDP(Integration):
@@ -36,12 +36,14 @@ class FSDP(Integration):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
-        self._gathered = WeakIdKeyDictionary()  # by shard: its whole value, on a step that failed
         self._labels: dict[int, Frame] = {}  # of the blocks, by id
-        self._hook: object = None
+        # FSDP1's wrappers, by the id of the layer inside. The root is known only as that layer.
+        self._wrappers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
     def install(self) -> None:
         self.patch_later(_FSDP1, "FullyShardedDataParallel.clip_grad_norm_", self._clip)
+        self.patch_later(_FSDP1, "FullyShardedDataParallel.forward", self._fsdp1_forward)
+        self.patch_later(_FSDP2, "FSDPParamGroup.post_forward", self._fsdp2_post_forward)
 
     def _clip(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         norm = original(*args, **kwargs)
@@ -49,7 +51,7 @@ class FSDP(Integration):
         return norm
 
     def is_sharded(self, layer: Module) -> bool:
-        return has_class(layer, ("FSDPModule", *self.wrappers))
+        return has_class(layer, ("FSDPModule", *self.wrappers)) or id(layer) in self._wrappers
 
     def original_class(self, module: Module) -> type | None:
         return type(module).__bases__[-1] if is_fsdp2(module) else None
@@ -63,28 +65,15 @@ class FSDP(Integration):
     def keeps_gradients_local(self) -> bool:
         return not all(group.all_reduce_grads for group in self._hybrid_groups())
 
-    def can_gather(self) -> bool:
-        return bool(Shards(self._groups()).ranks)
+    def sharding(self, model: Module) -> Sharding | None:
+        def describe() -> Sharding:
+            found = fsdp2_sharding(model)
+            wrappers = (self._wrappers.get(id(layer)) for layer in model.modules())
+            found.add(fsdp1_sharding([it for it in wrappers if it is not None]))
+            return found
 
-    def gather(self, store: Any, name: str, seconds: float) -> None:
-        self.is_active = True
-        self._gathered.update(Shards(self._groups()).gather(store, name, seconds))
-
-    def unsharded(self, model: Module) -> contextlib.AbstractContextManager[object]:
-        undo = contextlib.ExitStack()
-
-        def unshard() -> None:
-            weights = self._gathered
-            # Trainers use FSDP2 on one device too, for its mixed precision.
-            if not weights and self.context.identity.world_size == 1:
-                weights = WeakIdKeyDictionary()
-                weights.update(Shards(parameter_groups(model)).if_whole())
-            if weights:
-                undo.enter_context(unsharded(model, weights))
-
-        if self._gathered or "torch.distributed.fsdp" in sys.modules:
-            self.context.gaps.attempt(self.part, unshard)
-        return undo
+        is_imported = "torch.distributed.fsdp" in sys.modules
+        return self.context.gaps.attempt(_GATHERING, describe) if is_imported else None
 
     def first_joint_update(self) -> None:
         """Finds the blocks. A model that cannot be replayed still shows which of them failed."""
@@ -94,13 +83,6 @@ class FSDP(Integration):
             # The model's own output says nothing that the loss does not.
             if (label := models.label(unwrap(block))) and label.module:
                 self._labels.setdefault(id(block), label)
-        if self._labels and not self._hook:
-            self._hook = register_module_forward_hook(self._leave)
-            on_undo(self._hook.remove)
-
-    def after_update(self, update: Update) -> None:
-        self._gathered.clear()
-        self.is_active = False
 
     def _groups(self) -> list[Any]:
         return [it for _, model in self.context.models.items() for it in parameter_groups(model)]
@@ -108,9 +90,18 @@ class FSDP(Integration):
     def _hybrid_groups(self) -> list[Any]:
         return [it for it in self._groups() if it.mesh_info.replicate_mesh_dim is not None]
 
-    def _leave(self, module: Module, _args: object, output: object) -> None:
-        if torch.compiler.is_compiling() or get_eval_frame_callback():
-            return
+    def _fsdp1_forward(self, original: Call, wrapper: Module, *args: Any, **kwargs: Any) -> Any:
+        self._wrappers[id(wrapper.module)] = wrapper
+        output = original(wrapper, *args, **kwargs)
+        if not get_eval_frame_callback():
+            self._leave(wrapper, output)
+        return output
+
+    def _fsdp2_post_forward(self, original: Call, group: Any, *args: Any, **kwargs: Any) -> Any:
+        self._leave(argument(args, kwargs, 0, "module"), argument(args, kwargs, 2, "output"))
+        return original(group, *args, **kwargs)
+
+    def _leave(self, module: Module, output: object) -> None:
         if id(module) in self._labels and len(self.context.step.block_outputs) < _MAX_READINGS:
             self.context.gaps.attempt(self.part, self._read, id(module), output)
 

@@ -1,30 +1,23 @@
-"""Lets a model that FSDP2 has sharded be replayed, on weights that are gathered from all ranks.
+"""Describes the shards of FSDP2 and FSDP1, and the casts that they make around a block."""
 
-The shards travel over a gloo group that is made for the purpose, with a timeout of its own. The
-training group is never used, so a rank that does not come costs time and nothing else.
-"""
-
-import contextlib
-import datetime
 import functools
+import itertools
 import math
-import zlib
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.nn import Module
 
 from ..core.frameworks import has_class
+from ..core.sharding import Block, ShardedWeight, Sharding, chunk_lengths
 from ..core.torch_internals import tree_map_only
 from ..observe.measure import unseen
-from ..observe.shards import local_shard
-from ..ranks.layout import ranks_along
+from ..observe.shards import local_shard, stored_values
 
-MAX_BYTES = 2 << 30  # of whole weights, on the host of every rank
+# A float8 layer that is given the unquantized weight casts it as the all-gather would have.
+_CAST_BY_ITS_LAYER = ("WeightWithDynamicFloat8CastTensor",)
 
 
 def is_fsdp2(module: Module) -> bool:
@@ -34,136 +27,149 @@ def is_fsdp2(module: Module) -> bool:
 def parameter_groups(model: Module) -> list[Any]:
     """Returns FSDP2's records of the parameters that it gathers together."""
     states = (layer._get_fsdp_state() for layer in model.modules() if is_fsdp2(layer))  # type: ignore[operator]
-    groups = (
-        group
-        for state in states
-        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return list({id(group): group for state in states for group in _groups_of(state)}.values())
+
+
+def _groups_of(state: Any) -> list[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
+def fsdp2_sharding(model: Module) -> Sharding:
+    sharding = Sharding()
+    for layer in filter(is_fsdp2, model.modules()):
+        sharding.attributes[layer] = _without_fsdp2(layer, layer._get_fsdp_state())  # type: ignore[operator]
+    for group in parameter_groups(model):
+        blocks: dict[tuple[int, ...], Block] = {}  # Experts may be spread over other ranks.
+        for parameter in group.fsdp_params:
+            holders = _ranks_of(getattr(parameter.mesh_info, "shard_process_group", None))
+            block = blocks.setdefault(
+                holders, Block(list(group.modules), holders, [], group.device)
+            )
+            shard = local_shard(parameter.sharded_param)
+            if type(shard) is not Tensor and not has_class(shard, _CAST_BY_ITS_LAYER):
+                sharding.obstacle = f"its shards are of the class {type(shard).__name__}"
+            block.weights.append(_fsdp2_weight(parameter, shard, len(holders)))
+        sharding.blocks += blocks.values()
+    return sharding
+
+
+def _fsdp2_weight(parameter: Any, shard: Tensor, count: int) -> ShardedWeight:
+    info, shape, axis = parameter._module_info, parameter._orig_size, parameter.fsdp_placement.dim
+    owners = [(info.module, info.param_name)]
+    owners += zip(info.shared_modules, info.shared_param_names, strict=True)
+    dtype = getattr(parameter, "param_dtype", None) if type(shard) is Tensor else None
+    # Under `spmd_types` a parameter is stored as a DTensor, but computes as a plain tensor.
+    wrap = None
+    if parameter.is_dtensor and not getattr(parameter, "is_spmd_types", False):
+        spec = getattr(parameter, "_tp_spec", None) or parameter._unsharded_dtensor_spec
+        wrap = functools.partial(_as_dtensor, type(parameter.sharded_param), spec)
+    return ShardedWeight(
+        owners,
+        stored_values(shard),
+        shape,
+        dtype or shard.dtype,
+        parameter.sharded_param.requires_grad,
+        axis,
+        chunk_lengths(shape[axis], count),
+        wrap,
     )
-    return list({id(group): group for group in groups if group}.values())
 
 
-class Shards:
-    """The sharded parameters of some models, each with the dtype that it computes in."""
-
-    def __init__(self, groups: list[Any]) -> None:
-        held = [p for group in groups for p in group.fsdp_params]
-        self._shards = [
-            (p.sharded_param, p.mp_policy.param_dtype or p.sharded_param.dtype) for p in held
-        ]
-        self._axes = [p.fsdp_placement.dim for p in held]
-        lines = set(map(_holders_of, held))
-        size = sum(shard.numel() * dtype.itemsize for shard, dtype in self._shards)
-        # The ranks that hold the shards. It is empty if those cannot be gathered.
-        self.ranks = lines.pop() if len(lines) == 1 and size <= MAX_BYTES else ()
-
-    def if_whole(self) -> list[tuple[Tensor, Tensor]]:
-        """Returns what `gather` would, if this rank holds every shard."""
-        shards = self._shards if len(self.ranks) == 1 else []
-        with unseen(), torch.no_grad():
-            return [(shard, local_shard(shard).to(dtype)) for shard, dtype in shards]
-
-    def gather(self, store: Any, occasion: str, seconds: float) -> list[tuple[Tensor, Tensor]]:
-        """Returns each shard with its whole value. It raises RuntimeError if a rank is late."""
-        distributed: Any = torch.distributed
-        ranks = self.ranks
-        group = distributed.ProcessGroupGloo(
-            distributed.PrefixStore(f"{occasion}/{ranks[0]}", store),
-            ranks.index(distributed.get_rank()),
-            len(ranks),
-            datetime.timedelta(seconds=seconds),
-        )
-
-        def gather(own: Tensor) -> list[Tensor]:
-            parts = [torch.empty_like(own) for _ in ranks]
-            as_bytes = [part.view(-1).view(torch.uint8) for part in (own, *parts)]
-            group.allgather([as_bytes[1:]], as_bytes[:1]).wait()
-            return parts
-
-        with unseen(), torch.no_grad():
-            # Gloo ends the process over tensors of unequal size, so the plans are compared first.
-            plan = zlib.crc32(repr([(s.shape, s.placements, d) for s, d in self._shards]).encode())
-            if any(other != plan for other in gather(torch.tensor([plan], device="cpu"))):
-                return []
-            gathered = []
-            for (shard, dtype), axis in zip(self._shards, self._axes, strict=True):
-                local = local_shard(shard)
-                shape = list(shard.shape)
-                shape[axis] = -(-shape[axis] // len(ranks))  # the last shards may be short
-                padded = torch.zeros(shape, dtype=dtype, device="cpu")
-                if local.numel():
-                    padded.narrow(axis, 0, local.shape[axis]).copy_(local)
-                joined = torch.cat(gather(padded), axis).narrow(axis, 0, shard.shape[axis])
-                gathered.append((shard, joined.contiguous()))
-        return gathered
+def _as_dtensor(cls: Any, spec: Any, local: Tensor) -> Tensor:
+    whole: Tensor = cls.from_local(
+        local, spec.mesh, spec.placements, run_check=False, shape=spec.shape, stride=spec.stride
+    )
+    return whole
 
 
-def _holders_of(parameter: Any) -> tuple[int, ...]:
-    """Returns the ranks whose shards make up a parameter, or none if a replay cannot use it."""
-    shard = parameter.sharded_param
-    if type(local_shard(shard)) is not Tensor:  # as a float8 shard is not
-        return ()
-    if not parameter.is_dtensor:
-        return ranks_along(shard, shard.device_mesh.ndim - 1)
-    # Under `spmd_types` a parameter is stored on the whole mesh, but computes as a plain tensor.
-    # Tensor parallelism would split it further, and call collectives in the replay.
-    group = getattr(parameter.mesh_info, "shard_process_group", None)
-    if group is None or not getattr(parameter, "is_spmd_types", False):
-        return ()
-    sizes = zip(shard.placements, shard.device_mesh.shape, strict=True)
-    pieces = math.prod(size for placement, size in sizes if not placement.is_replicate())
-    return tuple(torch.distributed.get_process_group_ranks(group)) if pieces == group.size() else ()
-
-
-@contextlib.contextmanager
-def unsharded(module: Module, gathered: WeakIdKeyDictionary) -> Iterator[None]:
-    """Makes the module as it was before `fully_shard`, with the gathered weights."""
-    plain: dict[int, Parameter] = {}
-
-    def whole(parameter: Any) -> Any:
-        if parameter is None or parameter not in gathered:
-            return parameter
-        if id(parameter) not in plain:
-            value = gathered[parameter].to(device)
-            plain[id(parameter)] = Parameter(value, parameter.requires_grad)
-        return plain[id(parameter)]
-
-    units = [layer._get_fsdp_state() for layer in module.modules() if is_fsdp2(layer)]  # type: ignore[operator]
-    # With CPU offload the shards are not where the model computes.
-    device = units[0]._device if units else next((p.device for p in module.parameters()), None)
-    with contextlib.ExitStack() as undo:
-        for layer in list(module.modules()):
-            state = dict(vars(layer))
-            state["_parameters"] = {key: whole(p) for key, p in layer._parameters.items()}
-            if is_fsdp2(layer):
-                _replace_hooks(state, layer._get_fsdp_state()._mp_policy, device)  # type: ignore[operator]
-                undo.callback(object.__setattr__, layer, "__class__", type(layer))
-                object.__setattr__(layer, "__class__", type(layer).__bases__[-1])
-            undo.callback(object.__setattr__, layer, "__dict__", vars(layer))
-            object.__setattr__(layer, "__dict__", state)
-        yield
-
-
-def _replace_hooks(state: dict[str, Any], policy: Any, device: torch.device | None) -> None:
-    """Replaces FSDP's hooks with ones that only cast the inputs and outputs."""
+def _without_fsdp2(layer: Module, state: Any) -> dict[str, Any]:
+    """Replaces FSDP2's hooks with ones that only cast the inputs and outputs."""
+    policy, device = state._mp_policy, state._device
     inputs = policy.param_dtype if policy.cast_forward_inputs else None
 
-    def cast(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
-        return tensor.to(device, dtype if tensor.is_floating_point() else None)
-
     def before(_module: Module, args: Any, kwargs: Any) -> Any:
-        return tree_map_only(Tensor, functools.partial(cast, inputs), (args, kwargs))
+        return _cast((args, kwargs), inputs, device)
 
     def after(_module: Module, _args: Any, output: Any) -> Any:
-        if policy.output_dtype is None:
-            return None
-        return tree_map_only(Tensor, functools.partial(cast, policy.output_dtype), output)
+        return policy.output_dtype and _cast(output, policy.output_dtype, device)
 
-    for hooks, replacement in (("_forward_pre_hooks", before), ("_forward_hooks", after)):
-        state[hooks] = OrderedDict(
-            (key, replacement if _is_fsdp_hook(hook) else hook)
-            for key, hook in state[hooks].items()
+    attributes: dict[str, Any] = {"__class__": type(layer).__bases__[-1]}
+    for table, replacement in (("_forward_pre_hooks", before), ("_forward_hooks", after)):
+        attributes[table] = OrderedDict(
+            (key, replacement if is_hook_of(hook, "torch.distributed.fsdp") else hook)
+            for key, hook in list(vars(layer)[table].items())
         )
+    return attributes
 
 
-def _is_fsdp_hook(hook: object) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+def is_hook_of(hook: object, packages: str | tuple[str, ...]) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(packages)
+
+
+def fsdp1_sharding(wrappers: list[Any]) -> Sharding:
+    sharding = Sharding()
+    for wrapper in wrappers:
+        inner, handle, policy = wrapper.module, wrapper._handle, wrapper.mixed_precision
+        casts = policy.cast_root_forward_inputs and wrapper._is_root
+        dtype = policy.param_dtype if casts or (policy.cast_forward_inputs and handle) else None
+        sharding.attributes[wrapper] = {"forward": inner.__call__}
+        sharding.attributes[inner] = _without_fsdp1(inner, dtype, wrapper.compute_device)
+        if handle:
+            holders = _ranks_of(handle.process_group if handle.uses_sharded_strategy else None)
+            weights = _fsdp1_weights(handle, holders)
+            sharding.blocks.append(Block([inner], holders, weights, wrapper.compute_device))
+    return sharding
+
+
+def _without_fsdp1(
+    layer: Module, dtype: torch.dtype | None, device: torch.device
+) -> dict[str, Any]:
+    """Moves the wrapper's cast into the layer, since a replay calls the root unwrapped."""
+
+    def before(_module: Module, args: Any, kwargs: Any) -> Any:
+        return _cast((args, kwargs), dtype, device)
+
+    parameters = dict(layer._parameters)
+    parameters.pop("_flat_param", None)
+    return {
+        "_parameters": parameters,
+        "_forward_pre_hooks": OrderedDict({"cast": before, **vars(layer)["_forward_pre_hooks"]}),
+        "_forward_pre_hooks_with_kwargs": {"cast": True, **layer._forward_pre_hooks_with_kwargs},
+    }
+
+
+def _fsdp1_weights(handle: Any, holders: tuple[int, ...]) -> list[ShardedWeight]:
+    """Cuts this rank's shard of the flat parameter into the weights that it overlaps."""
+    flat, position = handle.flat_param, holders.index(torch.distributed.get_rank())
+    sizes, shard = flat._numels_with_padding, flat._local_shard
+    offsets = zip(itertools.accumulate(sizes, initial=0), flat._is_padding_mask, strict=False)
+    starts = [start for start, is_padding in offsets if not is_padding]
+    trained = [it.requires_grad for it in flat._params or [flat] * len(starts)]
+    weights = {}
+    for info, shape, start, requires_grad in zip(
+        flat._param_infos, flat._shapes, starts, trained, strict=True
+    ):
+        total = len(shard) * len(holders)
+        lengths = chunk_lengths(total, len(holders), start, start + math.prod(shape))
+        first = max(start - position * len(shard), 0)
+        with unseen():
+            own = shard.detach()[first : first + lengths[position]]
+        owner, dtype = (info.module, info.param_name), handle._fwd_bwd_param_dtype
+        weights[owner] = ShardedWeight([owner], own, shape, dtype, requires_grad, None, lengths)
+    for it in flat._shared_param_infos:
+        weights[it.prim_module, it.prim_param_name].owners.append((it.module, it.param_name))
+    return list(weights.values())
+
+
+def _ranks_of(group: Any) -> tuple[int, ...]:
+    if group is None:
+        return (torch.distributed.get_rank(),)
+    return tuple(torch.distributed.get_process_group_ranks(group))
+
+
+def _cast(value: object, dtype: torch.dtype | None, device: torch.device) -> Any:
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    return tree_map_only(Tensor, cast, value)

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.frameworks import IN_USE, has_class
 from ..core.gaps import STEPS
-from ..core.patching import Call, argument, patch
+from ..core.patching import Call, argument, patch, temporarily_replaced
 from ..observe.measure import unseen
 from ..observe.vitals import UpdateAccount
 from ..ranks.layout import spans_job
@@ -74,6 +74,10 @@ class Megatron(Integration):
                 for layer in wrapper.modules():
                     for name in _FUSIONS:
                         replace(layer, name, False)
+            # Its own checkpoint calls `backward()`, which a replay must not.
+            if library := sys.modules.get("megatron.core.tensor_parallel.random"):
+                apply = staticmethod(_checkpoint)
+                undo.enter_context(temporarily_replaced(library.CheckpointFunction, "apply", apply))
             yield
 
     # The loss
@@ -185,6 +189,11 @@ class Megatron(Integration):
             if isinstance(part.optimizer, Optimizer):
                 self.steps.before_update(part.optimizer, None, account)
                 self.steps.after_update()
+
+
+def _checkpoint(function: Call, _distributes_input: bool, *args: Any) -> Any:
+    """Keeps the activations instead. A recomputation would draw anew from Megatron's generators."""
+    return function(*args)
 
 
 def _parts_of(optimizer: Any) -> list[Any]:

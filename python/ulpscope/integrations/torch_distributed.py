@@ -10,6 +10,7 @@ from ..core.patching import Call, patch
 from ..core.private_names import Feature
 from ..ranks.groups import WorldGroup
 from ..ranks.job import RANKS
+from ..step.listener import Listener
 from .integration import Integration
 
 _JOINS = Feature("following join()", "Replicas are not compared after DDP's join().")
@@ -23,10 +24,17 @@ class TorchDistributed(Integration):
         self._ranks = self.probe.ranks
         if torch.distributed.is_available():
             patch(torch.distributed.algorithms.join.Join, "__exit__", self._end_join)
+            patch(torch.distributed.distributed_c10d, "destroy_process_group", self._destroy)
             # Both init_process_group and destroy_process_group call it, however they were imported.
             patch(torch.distributed.distributed_c10d, "_update_default_pg", self._set_group)
             if torch.distributed.is_initialized():
                 self._ranks.join_world()
+
+    def _destroy(self, original: Call, *args: Any, **kwargs: Any) -> None:
+        if isinstance(sys.exc_info()[1], Exception) and self._ranks.spread:
+            self.guard.run(RANKS, self.steps.operations.stop)
+            self.tell(Listener.group_ends_on_error)
+        original(*args, **kwargs)
 
     def _set_group(self, original: Call, group: Any) -> None:
         if isinstance(self._ranks.group, WorldGroup):

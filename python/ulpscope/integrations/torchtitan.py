@@ -1,10 +1,14 @@
 """Follows torchtitan, which asserts on the device that a step is finite before its update."""
 
+import contextlib
 import sys
+import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from ..core.gaps import STEPS
 from ..core.patching import Call, argument
@@ -19,10 +23,22 @@ class Torchtitan(CountedSteps):
     def install(self) -> None:
         # Its `Optim`, and the frame that makes the update, until the gradients are clipped.
         self._awaited: tuple[Any, FrameType] | None = None
+        self._engine: Callable[[], Any] = lambda: None
         engine, optim = "torchtitan.training_engine", "torchtitan.components.optim.optim"
-        self.patch_later(engine, "TrainingEngine.__init__", self.then(self.follow))
+        self.patch_later(engine, "TrainingEngine.__init__", self.then(self._built))
         self.patch_later(optim, "Optim.step", self._step)
         self.patch_later(optim, "GradientClipper.clip_grad_norm_", self._clip)
+
+    def _built(self, engine: Any) -> None:
+        self._engine = weakref.ref(engine)
+        self.follow(engine)
+
+    def unsharded(self, model: Module) -> contextlib.AbstractContextManager[object]:
+        """Its layers find their process groups through a context that it enters around a call."""
+        layout = getattr(self._engine(), "parallelism_context", None)
+        activate: Callable[[], contextlib.AbstractContextManager[object]]
+        activate = getattr(layout, "activate_spmd", contextlib.nullcontext)
+        return activate()
 
     def _step(self, original: Call, optim: Any, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(self.part, self._state_loss, optim, argument(args, kwargs, 0, "loss"))

@@ -39,6 +39,7 @@ class Trust(enum.Enum):
     FRAMEWORK = enum.auto()  # not inspected, though what it calls may be
     RANDOM = enum.auto()  # the framework's, and reads or seeds its generator on the host
     KERNEL = enum.auto()  # launches a kernel, which writes only to tensors
+    COLLECTIVE = enum.auto()  # the framework's, and talks to other processes
     REFUSED = enum.auto()  # the framework's own way to write a file
 
 
@@ -46,6 +47,8 @@ class Framework(Host, Protocol):
     def trust_in(self, code: CodeType, module_name: object) -> Trust: ...
 
     def uses_host_generator(self) -> None: ...
+
+    def collective_call(self) -> None: ...
 
     def native_call(self, function: Any, frame: FrameType) -> None:
         """Called before each built-in function or method that the user's code calls."""
@@ -130,6 +133,8 @@ class Barrier:
             return
         if trust is Trust.RANDOM:
             self._framework.uses_host_generator()
+        elif trust is Trust.COLLECTIVE:
+            self._framework.collective_call()
         elif trust is Trust.HELPER and id(caller) not in self._checked:
             if code.co_filename.startswith("<frozen importlib"):  # a lazy import of torch's
                 self._opaque = frame

@@ -12,6 +12,8 @@ Verdict = Literal["own", "peer", "exit"]
 
 
 class StopCoordinator:
+    poll_seconds = 1.0  # how often a stopped rank asks `is_needed_by_peer`
+
     def before_update(self, request: StopRequest | None) -> Verdict | None:
         """Decides whether to stop at this update. After None, a requested pause stays pending."""
         if request is None:
@@ -33,6 +35,13 @@ class StopCoordinator:
         When another rank continues, `resume` is called from another thread, maybe more than once.
         """
         yield math.inf
+
+    def is_needed_by_peer(self) -> bool:
+        """Returns whether another rank is making a replay in which this one may have a part."""
+        return False
+
+    def serve_peers(self) -> None:
+        """Takes part in that replay, if there is one."""
 
     # The socket's thread calls these. They matter to a lagging rank: one that missed a stop, and
     # now waits in a collective for the rank that is paused.

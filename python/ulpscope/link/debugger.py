@@ -299,6 +299,7 @@ class Debugger:
 
     def _serve(self, handler: StopHandler | None) -> None:
         self._answer_state()
+        self.coordinator.serve_peers()
         if handler:
             handler.send_tensors(self.take_requests())
             if self.trial_runner:
@@ -325,8 +326,10 @@ class Debugger:
             while (left := self._seconds_to_wait()) > 0:
                 if self._requests or self._state_requests or self._queries or self._trials:
                     return True
+                if self.coordinator.is_needed_by_peer():
+                    return True
                 # Wait in short intervals, since Ctrl+C does not interrupt a wait on Windows.
-                self._changed.wait(min(left, 1.0))
+                self._changed.wait(min(left, self.coordinator.poll_seconds))
             is_abandoned = self._reconnect_deadline <= time.monotonic()
             self._resume_reason = self._resume_reason or ("detached" if is_abandoned else "timeout")
             return False

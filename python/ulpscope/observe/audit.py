@@ -1,6 +1,7 @@
 """One step's dtypes and ranges, layer by layer."""
 
 import contextlib
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ from .operations import CASTS, Finisher, plain_name
 from .optimizers import Optimizers, gradient_of
 from .samples import evidence
 from .source import calling_line
+from .summed import SummedOutput
 
 _MAX_TENSORS = 4  # of a layer's inputs, and of its outputs
 _MAX_CALLS = 64  # of one layer in one step; a recurrent cell may have thousands
@@ -81,7 +83,7 @@ class Audit:
         self._counted = counted
         self._charged = charged
         self._layers: dict[int, _Layer] = defaultdict(_Layer)
-        self._open: list[tuple[Module, int]] = []
+        self._open: list[tuple[Module, int, SummedOutput]] = []
         self._finished: dict[int, Frame | None] = {}  # in order, so children before parents
 
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
@@ -90,12 +92,14 @@ class Audit:
         layer.is_counted = self._counted is None or module in self._counted
         layer.called_at = layer.called_at or calling_line()
         # Inputs are read now, since the layer may overwrite them.
-        self._open.append((module, self._read(layer, layer.inputs, args)))
+        count, is_compiled = self._read(layer, layer.inputs, args), module in self._models.compiled
+        self._open.append((module, count, SummedOutput(module, is_compiled=is_compiled)))
 
     def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
         layer = self._layers[id(module)]
-        self._read(layer, layer.inputs, kwargs, first=self._open.pop()[1])
-        self._read(layer, layer.outputs, output)
+        _, count, summed = self._open.pop()
+        self._read(layer, layer.inputs, kwargs, first=count)
+        summed.pass_to(functools.partial(self._read, layer, layer.outputs), output)
         if layer.order is None:
             layer.order = len(self._finished)
             self._finished[id(module)] = self._models.label(module)

@@ -21,7 +21,8 @@ from .nested import floats_in, numbered
 from .operations import Finisher, OperationWatch, autocast_dtype, plain_name
 from .optimizers import Optimizers
 from .safetensors import safetensors_bytes
-from .shards import stored_values
+from .shards import local_shard, stored_values
+from .summed import SummedOutput
 
 _MAX_BYTES = 256 << 20  # of parameters and their gradients
 _MAX_PARAMETERS = 16
@@ -79,7 +80,7 @@ class Capture:
         self._operands_only = operands_only
         self.calls = 0
         self._kept: _Call | None = None
-        self._open: list[tuple[_Call, tuple[Any, ...]]] = []
+        self._open: list[tuple[_Call, tuple[Any, ...], SummedOutput]] = []
         self._watch = OperationWatch(self._operation)
         with unseen():
             self._has_experts = any(p.ndim == 3 for p in layer.parameters(recurse=False))
@@ -96,7 +97,7 @@ class Capture:
             call = _Call(self._operands_only)
             if self.calls <= _MAX_CALLS and not self.failing_arguments:
                 _add_all(call, "input", floats_in(args))
-            self._open.append((call, args))
+            self._open.append((call, args, SummedOutput(module)))
             if self._has_experts and self._kept is None:
                 self._watch.start()
 
@@ -104,24 +105,30 @@ class Capture:
         if module is not self.layer:
             return
         self._watch.stop()
-        call, args = self._open.pop()
-        if self.calls > _MAX_CALLS or self.failing_arguments:
-            return
-        outputs = floats_in(output)
-        _add_all(call, "input", floats_in(kwargs), first=len(call.tensors))
-        _add_all(call, "output", outputs)
-        if call.is_finite("input") and not call.is_finite("output"):
-            call.failing_arguments = (args, kwargs)
-        if self._kept is None or call.failing_arguments:
-            self._kept = call
-            if outputs and outputs[0].grad_fn is not None:
-                first = outputs[0]
-                call.follow(first, product_behind(first) if is_linear(module) else first)
-            inputs = floats_in((args, kwargs))
-            if is_linear(module) and inputs and outputs:
-                call.autocast = autocast_dtype(inputs[0].device.type)
-                if found := linear_map(module, inputs[0], outputs[0], is_lean=self._operands_only):
-                    call.maps.append(found)
+        call, args, summed = self._open.pop()
+
+        def keep(whole: object) -> None:
+            _add_all(call, "input", floats_in(kwargs), first=len(call.tensors))
+            _add_all(call, "output", floats_in(whole))
+            if call.is_finite("input") and not call.is_finite("output"):
+                call.failing_arguments = (args, kwargs)
+            if self._kept is None or call.failing_arguments:
+                self._kept = call
+                self._follow(call, floats_in((summed.args or args, kwargs)), floats_in(output))
+
+        if self.calls <= _MAX_CALLS and not self.failing_arguments:
+            summed.pass_to(keep, output)
+
+    def _follow(self, call: _Call, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Keeps a linear layer's operands, and any layer's output gradient."""
+        layer = self.layer
+        if outputs and outputs[0].grad_fn is not None:
+            first = outputs[0]
+            call.follow(first, product_behind(first) if is_linear(layer) else first)
+        if is_linear(layer) and inputs and outputs:
+            call.autocast = autocast_dtype(inputs[0].device.type)
+            if found := linear_map(layer, inputs[0], outputs[0], is_lean=self._operands_only):
+                call.maps.append(found)
 
     def _operation(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -161,7 +168,8 @@ class Capture:
         for name, parameter in itertools.islice(parameters, _MAX_PARAMETERS):
             if size >= _MAX_BYTES:
                 break
-            call.add(name, parameter)
+            is_shard = local_shard(parameter).numel() < parameter.numel()
+            call.add(name, parameter, "This rank's shard." if is_shard else "")
             if parameter.grad is not None:
                 scaling = _scaled(optimizers.gradient_scale(parameter))
                 call.add(f"{name}.grad", parameter.grad, scaling)

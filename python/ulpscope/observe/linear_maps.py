@@ -14,7 +14,7 @@ from ..core.frameworks import Framework, ask
 from ..core.log import Json
 from .experts import GroupedProduct, group_sizes
 from .measure import backward_hook, on_gradient, unseen, values_of
-from .shards import stored_values
+from .shards import local_shard, stored_values
 
 MAX_VALUES = 1 << 24  # in one tensor: a 4096 x 4096 weight goes whole
 _LEAN_VALUES = 1 << 22
@@ -86,6 +86,8 @@ class LinearMap:
         with unseen():
             if gradient is not None and (values := _readable(gradient)) is not None:
                 values = values.reshape(-1, self._outputs)
+                if self._sizes is None and len(values) != self._tokens:  # It is sharded otherwise.
+                    return
                 rows, columns = self._rows.to(values.device), self._columns.to(values.device)
                 self._keep("gradient", values, values[rows[:, None], columns])
 
@@ -114,7 +116,10 @@ def product_behind(output: Tensor) -> Tensor:
 
 
 def linear_map(layer: Module, x: Tensor, output: Tensor, *, is_lean: bool) -> LinearMap | None:
-    """Captures a linear layer's operands. Returns None if the weight is sharded or unreadable."""
+    """Captures a linear layer's operands, or under tensor parallelism this rank's part of them.
+
+    Returns None if they are unreadable, or do not make up the product that this rank computed.
+    """
     with unseen():
         weight: Any = layer._parameters.get("weight", vars(layer).get("weight"))
         values, weights = _readable(x), None if weight is None else _readable(weight)
@@ -122,7 +127,10 @@ def linear_map(layer: Module, x: Tensor, output: Tensor, *, is_lean: bool) -> Li
             return None
         transposed = bool(ask(Framework.is_transposed_linear, layer))
         shape = weights.shape if transposed else weights.shape[::-1]
-        if tuple(shape) != (values.shape[-1], output.shape[-1]):
+        result = local_shard(output)
+        if tuple(shape) != (values.shape[-1], result.shape[-1]):
+            return None
+        if values.shape[:-1].numel() != result.shape[:-1].numel():
             return None
         found = LinearMap(
             "weight", values, weights, transposed=transposed, sizes=None, is_lean=is_lean

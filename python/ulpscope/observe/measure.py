@@ -20,7 +20,7 @@ from ..core.torch_internals import (
     without_function_modes,
 )
 from .memory import HEAP
-from .shards import local_shard, stored_values
+from .shards import awaited, local_shard, stored_values
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -122,6 +122,8 @@ def contents_of(tensor: Tensor) -> Tensor:
         return tensor
     wrapper: Any = stored_values(local_shard(tensor))
     with unseen():
+        if (result := awaited(wrapper)) is not wrapper:
+            return contents_of(result)
         names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
         parts = [part for name in names if isinstance(part := getattr(wrapper, name), Tensor)]
         largest = max(parts, key=Tensor.numel, default=None)
@@ -142,9 +144,9 @@ def values_of(tensor: Tensor, *, widens: bool = True) -> Tensor | None:
     """
     if _is_ordinary(tensor):
         return tensor.detach() if tensor.requires_grad else tensor
-    if is_opaque(tensor):
+    tensor = stored_values(awaited(local_shard(tensor)))
+    if dispatches_itself(tensor):
         return None
-    tensor = stored_values(local_shard(tensor))
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.numel() == 0:
         return None
     if is_transformed(tensor):

@@ -1,5 +1,6 @@
 """The plain tensors inside subclasses, such as the part of a DTensor that this rank holds."""
 
+import torch
 from torch import Tensor
 
 from ..core.frameworks import Framework, ask
@@ -13,6 +14,28 @@ def local_shard(tensor: Tensor) -> Tensor:
     names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
     local: Tensor = getattr(tensor, names[0])
     return local
+
+
+def is_distributed(cls: type) -> bool:
+    """Whether it is DTensor, or the class of a collective's result that is yet to be awaited."""
+    return hasattr(cls, "to_local") or hasattr(cls, "trigger_wait")
+
+
+def is_partial(tensor: Tensor) -> bool:
+    """Whether it is a DTensor of which each rank holds a term of the sum, and not the values."""
+    return hasattr(type(tensor), "to_local") and any(it.is_partial() for it in tensor.placements)  # type: ignore[attr-defined]
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """Returns the plain result of an asynchronous collective, or any other tensor unchanged.
+
+    The wrapper is left as it was, so the script makes the same operations as it would have.
+    """
+    if not hasattr(type(tensor), "trigger_wait"):
+        return tensor
+    result: Tensor = tensor.elem  # type: ignore[attr-defined]
+    torch.ops._c10d_functional.wait_tensor(result)
+    return result
 
 
 def stored_values(tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torch.autograd.function import BackwardCFunction
 from ..core.torch_internals import is_forward_grad_enabled
 from ..observe.measure import unseen
 from ..observe.operations import OperationWatch
-from .calls import Call, is_plain, tensors_of
+from .calls import Call, is_dense, is_plain, tensors_of
 from .store import Abandoned, Held, Store
 from .tape import Accumulation, Backward, Ref, Seed, Tape, Value, sample, sample_stride
 from .values import Values, real_view
@@ -103,7 +103,7 @@ class BackwardRecorder:
         return ref
 
     def gradient_of(self, weight: Tensor) -> Ref | None:
-        value = self._values.find(weight) if is_plain(weight) else None
+        value = self._values.find(weight) if is_dense(weight) else None
         return self._gradients.get(value) if value else None
 
     def gives_up_on(self, call: Call) -> bool:

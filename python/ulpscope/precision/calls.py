@@ -104,13 +104,17 @@ def is_torchs_own(function: Any) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is a dense tensor whose values can be read from its storage."""
+    return is_dense(tensor) and (tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """As `is_plain`, but its storage may be empty, as a sharded weight's is after its use."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and not (tensor.is_conj() or tensor.is_neg() or is_transformed(tensor))
         and has_storage(tensor)
-        and (tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0)
     )
 
 

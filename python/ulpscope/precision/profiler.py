@@ -258,7 +258,7 @@ class Profiler(Listener):
         others = (it for it in self.context.optimizers.built() if it.state)
         return list({id(it): it for it in (update.optimizer, *others)}.values())
 
-    def obstacle(self, *, is_asked_for: bool) -> str | None:
+    def obstacle(self, *, is_asked_for: bool, is_gathered: bool = False) -> str | None:
         if FUNCTION_MODES.missing or MODULES.missing or VIEWS.missing:
             return "this version of torch lacks a private name that the profiler needs"
         with unseen():
@@ -266,7 +266,7 @@ class Profiler(Listener):
             layers = (layer for model in models for layer in model.modules())
             weights = (it for o in self.context.optimizers.built() for it in parameters_of(o))
             is_sharded = any(frameworks.ask(Framework.is_sharded, layer) for layer in layers)
-            if is_sharded or not all(map(is_plain, weights)):
+            if not is_gathered and (is_sharded or not all(map(is_plain, weights))):
                 return "its weights are sharded, or of a tensor subclass"
         if not (can_step_aside() or is_asked_for) and has_compiled():
             return "the script uses torch.compile, which recording could make compile again"

@@ -78,7 +78,7 @@ class Recorder:
         self.values.check_weights()
         for name, weight in weights:
             gradient = weight.grad
-            if is_plain(weight) and (value := self.values.find(weight)):
+            if calls.is_dense(weight) and (value := self.values.find(weight)):
                 value.name = name
             if self._backward.is_assumed:
                 ref = self._backward.gradient_of(weight)

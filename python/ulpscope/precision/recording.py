@@ -53,6 +53,7 @@ class Recording:
         self._store = Store()
         self.places = places = Places(label)
         self.replayed_losses: list[float] = []
+        self.gathered: list[tuple[str, Tensor]] = []  # what stood in for a sharded model's weights
         host = usage(torch.device("cpu"))
         fitting = int(host.peak * _TAPE_SHARE / _BYTES_PER_OPERATION) if host else 0
         limit = max(fitting, _MIN_OPERATIONS) * (100 if is_asked_for else 1)
@@ -94,6 +95,10 @@ class Recording:
         elif self._recorder:
             self._recorder.tape.unseen[what] = None
 
+    def weight_will_be_freed(self, weight: Tensor) -> None:
+        if self._recorder:
+            self._on_tape(self._recorder.values.will_write, weight)
+
     def differentiate(self, loss: Tensor) -> None:
         """Puts a backward pass on the tape that is not run live."""
         if self._recorder:
@@ -123,7 +128,7 @@ class Recording:
             if recorder is None:
                 raise Abandoned(self._failure)
             with unseen():
-                tape = recorder.finish(weights)
+                tape = recorder.finish(self.gathered or weights)
                 examine(recorder)
                 with _undisturbed([entry for entry in tape.entries if isinstance(entry, Op)]):
                     yield tape, self._store

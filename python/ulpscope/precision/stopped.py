@@ -7,6 +7,7 @@ the stopped step holds are never touched.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -19,6 +20,7 @@ from torch import Tensor
 from ..core.frames import Frame, Stack
 from ..core.log import Json
 from ..observe.measure import unseen
+from ..observe.models import Models, is_sharded
 from ..observe.operations import OperationWatch
 from ..replay.model_call import ModelCall
 from ..replay.passes import Passes
@@ -39,6 +41,10 @@ _NOT_REPLAYED = (
     "what lies outside the trained model and its loss, such as the data's preparation and the "
     "clipping, since this step was replayed. A profile of the next step has those"
 )
+_NOT_GATHERED = (
+    "the other ranks' batches, any other micro-batch, and the rounding of the weights as they are "
+    "gathered, since the model is sharded"
+)
 _SAME_LOSS = 0.01
 
 Verdict = tuple[Literal["precision", "data-or-maths", "undecided"], str]
@@ -55,11 +61,14 @@ class StoppedSteps:
             return {"step": number}
         try:
             trace = update.step.trace
-            if reason := profiler.obstacle(is_asked_for=True):
+            calls = [it for it in trace.calls if it.had_backward]
+            if reason := profiler.obstacle(
+                is_asked_for=True, is_gathered=any(map(_is_sharded, calls))
+            ):
                 raise Abandoned(reason)
             if trace.dropped_calls:
                 raise Abandoned("not all of its model calls were kept")
-            recording = self._replayed(update, [it for it in trace.calls if it.had_backward])
+            recording = self._replayed(update, calls)
         except Exception as error:
             profiler.requests.ask()
             message = (
@@ -87,9 +96,17 @@ class StoppedSteps:
             raise Abandoned("its loss code cannot be run again")
         recording = Recording(self._context.models.label, lambda _: None, is_asked_for=True)
         try:
+            if any(map(_is_sharded, calls)):
+                recording.note_unseen(_NOT_GATHERED, here=False)
+                # Each replay has its own stand-ins, whose gradients the tape would not add up.
+                suspect = update.step.trace.suspect
+                calls = [suspect if suspect and suspect in calls else calls[-1]]
             for call in calls:
-                work = lambda passes: _record(recording, call, passes)  # noqa: B023, E731
-                if self._context.replayer.run(call, work, backward=False) is None:
+                work = functools.partial(_record, recording, call, self._context.models)
+                is_recorded = self._context.replayer.run(call, work, backward=False)
+                if call.has_collectives:
+                    raise Abandoned("its layers are split across ranks")
+                if is_recorded is None:
                     raise Abandoned(f"it could not be replayed: {call.failure}")
         except BaseException:
             recording.close()
@@ -102,6 +119,10 @@ class StoppedSteps:
         return recording
 
 
+def _is_sharded(call: ModelCall) -> bool:
+    return call.module is not None and is_sharded(call.module)
+
+
 def _has_loss(call: ModelCall) -> bool:
     return call.loss_tape is not None and call.loss_tape.is_complete
 
@@ -112,8 +133,14 @@ def _is_same(live: float, replayed: float) -> bool:
     return math.isclose(live, replayed, rel_tol=_SAME_LOSS, abs_tol=1e-6)
 
 
-def _record(recording: Recording, call: ModelCall, passes: Passes) -> bool:
-    assert call.loss_tape
+def _record(recording: Recording, call: ModelCall, models: Models, passes: Passes) -> bool:
+    assert call.loss_tape and call.module is not None
+    if passes.blocks and any(map(passes.blocks.holds, call.module.parameters())):
+        # The tape refers to weights, so each goes to its file before the next block is gathered.
+        passes.blocks.before_free = recording.weight_will_be_freed
+        stored = models.stored_in(call.module)
+        named = {id(it): (at.name, it) for at, it, role in stored if role == "parameter"}
+        recording.gathered = list(named.values())
     watch: OperationWatch = OperationWatch(
         lambda *heard: recording.operation(Call(watch.function, *heard))
     )

@@ -19,6 +19,7 @@ from ..core.console import say
 from ..link.coordinator import StopCoordinator, StopRequest, Verdict
 from ..link.refusal import Refusal
 from .groups import PeerGroup
+from .joint_replays import JointReplays
 from .lagging import LaggingRank
 
 _SHARE_OF_TIMEOUT = 0.8
@@ -32,10 +33,17 @@ _Barrier = tuple[str, object]  # a kind, and an id within that kind
 
 
 class GroupStops(StopCoordinator):
+    poll_seconds = 0.02
+
     def __init__(
-        self, group: PeerGroup, lagging: LaggingRank, may_stop_alone: Callable[[], bool]
+        self,
+        group: PeerGroup,
+        lagging: LaggingRank,
+        may_stop_alone: Callable[[], bool],
+        joint: JointReplays | None,
     ) -> None:
         self._group = group
+        self._joint = joint
         self._ticks = group.ticks
         self._store = group.store
         self._lagging = lagging
@@ -101,6 +109,12 @@ class GroupStops(StopCoordinator):
                 self._end(stop)
             if self._have_all_arrived:
                 self._awaited_since = time.monotonic()
+
+    def is_needed_by_peer(self) -> bool:
+        return self._joint is not None and self._joint.is_open
+
+    def serve_peers(self) -> None:
+        self._group.meanwhile()
 
     def _wants_step_barrier(self) -> bool:
         is_few = self._group.size <= _MAX_RANKS_FOR_STEP_BARRIER

@@ -49,6 +49,8 @@ class PeerGroup:
         self._arrived_at: deque[str] = deque()
         self._arriving = threading.Lock()
         self._misses = 0
+        # Work for a rank that waits at a barrier. It returns whether there was any.
+        self.meanwhile: Callable[[], bool] = bool
 
     @property
     def poll_seconds(self) -> float:
@@ -91,6 +93,8 @@ class PeerGroup:
         while self.store.arrivals(barrier) + self.out_of_data() < expected:
             if unless():
                 return False
+            if self.meanwhile():
+                started = time.monotonic()
             if (waited := time.monotonic() - started) > seconds:
                 self._misses += 1
                 return False

@@ -15,6 +15,7 @@ from ..step.step import Step, Update
 from .group_stops import GroupStops
 from .groups import ElasticGroup, PeerGroup, WorldGroup
 from .internals import check_process_groups
+from .joint_replays import JOINT_REPLAYS, JointReplays
 from .lagging import LaggingRank
 from .layout import Layout, spans_job
 from .mirror import Collector, Sender
@@ -31,6 +32,25 @@ _UNEVEN = (
 )
 
 
+class WeightVersion(Listener):
+    """Tells joint replays which update the weights have had. It listens after any stop."""
+
+    part = RANKS
+    is_active = False
+
+    def follow(self, joint: JointReplays | None, ticks: Ticks) -> None:
+        self._joint, self._ticks, self.is_active = joint, ticks, joint is not None
+
+    def update_judged(self, update: Update) -> None:
+        if self._joint and not self._ticks.is_private:
+            self._joint.version = None
+
+    def after_update(self, update: Update) -> None:
+        if self._joint and not self._ticks.is_private:
+            self._joint.version = self._ticks.name
+            self._joint.partners.clear()
+
+
 class Ranks(Listener):
     part = RANKS
     is_active = False  # until a group is joined
@@ -43,6 +63,8 @@ class Ranks(Listener):
         self.replicas = Replicas(context, self._layout)
         self.group: PeerGroup | None = None
         self.spread: Spread | None = None
+        self._joint: JointReplays | None = None
+        self.weight_version = WeightVersion(context)
         self._stops: GroupStops | None = None
         self._mirror: Sender | Collector | None = None
         self._poller: tuple[threading.Thread, threading.Event] | None = None
@@ -128,13 +150,18 @@ class Ranks(Listener):
 
     def _join(self, group: PeerGroup) -> None:
         gaps = self.context.gaps
-        stops = GroupStops(group, LaggingRank(self.context.log), self._may_stop_alone)
+        joint = JointReplays(group, self.context) if isinstance(group, WorldGroup) else None
+        self.context.replayer.peers = self._joint = joint
+        self.weight_version.follow(joint, group.ticks)
+        if joint:
+            group.meanwhile = lambda: bool(gaps.attempt(JOINT_REPLAYS, joint.serve))
+        stops = GroupStops(group, LaggingRank(self.context.log), self._may_stop_alone, joint)
         self.group = self.replicas.group = group
         self._debugger.coordinator = self._stops = stops
-        self.spread = Spread(group, self._layout, self._folder.process, stops.expect_stop)
+        self.spread = Spread(group, self._layout, self._folder.process, stops.expect_stop, joint)
         self.is_active = self.replicas.is_active = True
         self._is_described = False
-        pollers = [group, stops, self.replicas, *filter(None, [self._mirror])]
+        pollers = [group, stops, self.replicas, *filter(None, [self._mirror, joint])]
         over = threading.Event()
 
         def run() -> None:
@@ -157,6 +184,10 @@ class Ranks(Listener):
         thread, over = self._poller
         over.set()
         thread.join(_LAST_WAIT_SECONDS)
+        if self._joint:
+            self._joint.leave()
+        context.replayer.peers = self._joint = None
+        self.weight_version.follow(None, group.ticks)
         stops.leave()
         self._debugger.coordinator = StopCoordinator()
         seconds = 0 if failed else _LAST_WAIT_SECONDS

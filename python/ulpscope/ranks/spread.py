@@ -1,38 +1,49 @@
 """Distinguishes the rank where a NaN began from the ranks that got it through a collective."""
 
-import time
 from collections import deque
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from ..core import kinds
-from ..core.findings import Explanation, Finding, Phase
-from ..core.frameworks import IN_USE
-from ..step.step import Update
-from .groups import PeerGroup, WorldGroup, default_store
+from ..core.findings import Explanation, Finding
+from ..core.frames import Stack
+from .groups import PeerGroup
+from .joint_replays import JointReplays
 from .layout import Layout
 
 # Once the weights are non-finite every step fails, so the ranks stop exchanging diagnoses.
 _MAX_FAILURES_IN_A_ROW = 32
-_GATHER_SECONDS = 30.0
 _SKIP_WAIT_SECONDS = 2.0  # the ranks have only just left the same all-reduce
 _KEPT_KEYS = 64
 
 
 class Spread:
     def __init__(
-        self, group: PeerGroup, layout: Layout, process: str, expect_stop: Callable[[str], None]
+        self,
+        group: PeerGroup,
+        layout: Layout,
+        process: str,
+        expect_stop: Callable[[str], None],
+        joint: JointReplays | None,
     ) -> None:
+        self._joint = joint
+        self.allows_joint_replays = self.began_elsewhere = self._is_abandoned = False
         self._group = group
         self._layout = layout
         self._process = process
         self._expect_stop = expect_stop
         self._update_name: str | None = None  # this update's name in the store, if it has failed
         self._failures_in_a_row = 0
+        self._abandoned = 0  # batches since the last update
         self._has_failed = False
         self._keys: deque[str] = deque()
 
-    def step_failed(self, *, is_routine: bool, wants_replay: bool) -> None:
+    @property
+    def splits_model(self) -> bool:
+        """Whether this rank may hold only a part of the model."""
+        return self._layout.is_sharded or not self._layout.is_data_parallel
+
+    def step_failed(self, *, is_routine: bool, loss_finite: bool | None) -> None:
         """Announces a failed step to the other ranks.
 
         A skip that looks routine waits for them, since another rank's loss may be NaN.
@@ -46,16 +57,41 @@ class Spread:
         self._update_name = name = self._group.ticks.name
         if not is_routine:
             self._put("alarm", True)
-        if wants_replay:
-            self._put("replay", True)
+        if loss_finite is False:
+            self._put("bad-loss", True)
         self._group.arrive(f"failed-{name}")
-        if is_routine and self._layout.is_data_parallel:
+        # A search for a bad gradient that is another rank's doing would gather every block twice.
+        may_be_spared = bool(loss_finite) and self._layout.is_sharded
+        if may_be_spared or (is_routine and self._layout.is_data_parallel):
             self._group.wait_at(f"failed-{name}", timeout=_SKIP_WAIT_SECONDS)
         if self._group.store.get(f"alarm-{name}"):
             self._expect_stop(name)
-            self._layout.context.gaps.attempt("replaying a sharded model", self._gather_weights)
+            self.allows_joint_replays = True
+            self.began_elsewhere = may_be_spared and bool(self._group.store.get(f"bad-loss-{name}"))
 
-    def remote_finding(self, own: Finding, update: Update, *, is_local: bool) -> Finding | None:
+    def step_abandoned(self) -> None:
+        """The script has left a failed batch. Other ranks may be blocked in its collectives."""
+        self._abandoned += 1
+        self._update_name = f"abandoned-{self._joint and self._joint.version}-{self._abandoned}"
+        self.allows_joint_replays = self._is_abandoned = True
+
+    def await_partners(self) -> bool:
+        """Waits for the ranks that share a replay's collectives. False if there are none."""
+        if self._joint is None or not self.allows_joint_replays:
+            return False
+        # In a sharded model, a partner's replay may be the first that this rank hears of it.
+        awaits_all = self._layout.is_sharded and not self._is_abandoned
+        if awaits_all or self._joint.partners:
+            self._share("searched", True, with_all=awaits_all)
+        return bool(self._joint.partners)
+
+    def elect(self, claim: tuple[int, int] | None) -> bool | None:
+        """Returns whether this rank's claim is the lowest, or None if no partner has one."""
+        shared = self._share("claim", list(claim or ()), with_all=False)
+        claims = [(it, rank) for rank, it in shared.items() if it]
+        return min(claims)[1] == self._group.rank if claims else None
+
+    def remote_finding(self, own: Finding, stack: Stack, *, is_local: bool) -> Finding | None:
         """Returns the finding to report instead of `own`, if the fault began on another rank.
 
         `is_local` says that this rank held bad values before its gradients were reduced.
@@ -65,7 +101,10 @@ class Spread:
             return None
         if is_local:
             self._publish("lead", own)
-        self._group.wait_at(f"diagnosed-{name}", unless=lambda: store.get(f"origin-{name}"))
+        keys = ["origin", "lead"] if self._is_abandoned else ["origin"]
+        if not self._is_abandoned or (self._joint and self._joint.partners):
+            is_known = lambda: any(store.get(f"{key}-{name}") for key in keys)  # noqa: E731
+            self._group.wait_at(f"diagnosed-{name}", unless=is_known)
         origin = store.get(f"origin-{name}")
         if not is_local:
             origin = origin or store.get(f"lead-{name}")
@@ -74,8 +113,7 @@ class Spread:
         if not origin or (is_independent and origin["step"] >= own.step):
             return None
         explanation = Explanation(kinds.FROM_ANOTHER_RANK, origin["message"])
-        phase: Phase = "backward" if update.vitals.loss_finite else "forward"
-        finding = Finding(explanation, phase, own.step, update.stack)
+        finding = Finding(explanation, own.phase, own.step, stack)
         finding.from_rank, finding.from_finding = origin["rank"], origin["finding"]
         return finding
 
@@ -87,12 +125,18 @@ class Spread:
         if self._update_name is not None:
             if finding and (ruined or self._is_sure(finding)):
                 self._publish("origin", finding)
+            if self._joint and self.allows_joint_replays:
+                self._offer("searched", True)
+                self._offer("claim", [])
             self._group.arrive(f"diagnosed-{self._update_name}")
+        if self._is_abandoned:
+            self._update_name = None
+        self.allows_joint_replays = self.began_elsewhere = self._is_abandoned = False
 
     def update_ends(self) -> None:
         if not (self._has_failed or self._group.ticks.is_private):
             self._failures_in_a_row = 0
-        self._has_failed, self._update_name = False, None
+        self._has_failed, self._update_name, self._abandoned = False, None, 0
 
     def _is_sure(self, finding: Finding) -> bool:
         """Returns whether the fault must have begun on this rank.
@@ -114,21 +158,25 @@ class Spread:
         value = {"rank": rank, "step": finding.step, "message": message, "finding": source_ref}
         self._put(strength, value)
 
-    def _gather_weights(self) -> None:
-        group, name = self._group, self._update_name
-        if not isinstance(group, WorldGroup) or group.watched() < group.size:
-            return
-        if not (framework := next((it for it in IN_USE if it.can_gather()), None)):
-            return
-        if group.wait_at(f"failed-{name}") and group.store.get(f"replay-{name}"):
-            seconds = min(_GATHER_SECONDS, group.timeout() / 8)
-            started = time.monotonic()
-            try:
-                framework.gather(default_store(), f"{group.id}/{name}", seconds)
-            except RuntimeError:
-                # A rank had stopped waiting just as the last one came. Anything else is a defect.
-                if time.monotonic() - started < seconds:
-                    raise
+    def _offer(self, stage: str, value: object) -> None:
+        """Publishes this rank's value for a stage of the diagnosis, unless it has done so."""
+        if f"{stage}-{self._group.rank}-{self._update_name}" not in self._keys:
+            self._put(f"{stage}-{self._group.rank}", value)
+            self._group.arrive(f"{stage}-{self._update_name}")
+
+    def _share(self, stage: str, value: object, *, with_all: bool) -> dict[int, Any]:
+        """Publishes a value, and returns those of the partners that publish theirs in time."""
+        assert self._joint is not None
+        group, name, partners = self._group, self._update_name, self._joint.partners
+
+        def read() -> dict[int, Any]:
+            return {rank: group.store.get(f"{stage}-{rank}-{name}") for rank in partners}
+
+        self._offer(stage, value)
+        group.wait_at(
+            f"{stage}-{name}", unless=lambda: not with_all and None not in read().values()
+        )
+        return read()
 
     def _put(self, name: str, value: object) -> None:
         self._keys.append(f"{name}-{self._update_name}")

@@ -164,8 +164,7 @@ class LiveTrace:
             self._unseen.exposed(floats_in(args[:1]))
             return None
         if name in COLLECTIVES:
-            self._unseen.exchanged(name, floats_in((args, kwargs)))
-            return None
+            return self._unseen.exchanged(name, floats_in((args, kwargs)))
         # Without gradients, a write to an untraced tensor usually updates a metric or an average.
         if in_place and not (torch.is_grad_enabled() or any(map(self._knows, floats_in(args[:1])))):
             return None

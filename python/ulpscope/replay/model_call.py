@@ -62,6 +62,8 @@ class ModelCall:
         self.changes_state = False  # so the step may have run with other state than the replay
         self.changes_inputs = False
         self.can_spill = True
+        self.has_collectives = False
+        self.sent: list[Value] = []  # the first non-finite ones that a traced replay gave to those
 
         tables = filter(None, map(attrgetter("_parameters"), layers.by_id.values()))
         first = next((it for table in tables for it in table.values() if it is not None), None)

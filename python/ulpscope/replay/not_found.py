@@ -40,7 +40,10 @@ def not_found(
 def _reason(search: Search, loss_finite: bool, is_local: bool) -> tuple[str, str | None]:
     call, end = search.trace.suspect, search.dead_end
     if call and call.failure:
-        return f"The step could not be replayed, because {call.failure}.", _if_unreplayed(call)
+        why = f"The step could not be replayed, because {call.failure}."
+        if world_size() > 1 and not is_local and (loss_finite or _has_split_layers(call)):
+            why += " It may have begun on another rank."
+        return why, _if_unreplayed(call)
     if end and end.value.role == "input":
         return "The model's input was overwritten, so it may not have held the value at first.", (
             "Give the model a clone of its input, and run again."
@@ -68,6 +71,11 @@ def _reason(search: Search, loss_finite: bool, is_local: bool) -> tuple[str, str
         return "The gradient of the model's output was too large to keep for a replay.", None
     fix = f"Suspect {suspects(call, in_backward=loss_finite, is_local=is_local)}."
     return "A replay did not reproduce it, so something differed from the step.", fix
+
+
+def _has_split_layers(call: ModelCall) -> bool:
+    weights = (it for layer in call.layers() for it in layer.parameters(recurse=False))
+    return call.has_collectives or any(len(getattr(it, "placements", ())) > 1 for it in weights)
 
 
 def _if_unreplayed(call: ModelCall) -> str | None:

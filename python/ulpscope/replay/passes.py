@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Container
-from typing import Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from torch.nn import Module
 from ..core.torch_internals import version_of
 from ..observe.measure import all_finite, dispatches_itself, unseen
 from ..observe.nested import floats_in, held_tensors
+from ..observe.shards import local_shard
 from .ambient import autocast_as
+from .blocks import GatheredBlocks
 from .kept_inputs import Argument, Held
 from .loss_tape import nodes_behind
 from .model_call import ModelCall
@@ -41,6 +43,7 @@ class Passes:
         self._inputs: dict[int, Tensor] = {}  # attention takes another path when `query is key`
         self._leaves: list[Tensor] = []
         self.outputs: dict[int, Tensor] = {}
+        self.blocks: GatheredBlocks | None = None  # for code that refers to weights after their use
 
     def forward(self) -> None:
         call, module = self._call, self._module
@@ -95,10 +98,7 @@ class Passes:
             if gradient is None or gradient.is_sparse:
                 return None
             check(gradient)
-            if dispatches_itself(gradient):  # autograd wants one of the same class
-                return None
-            with unseen():
-                return gradient.new_zeros(()).expand_as(gradient)
+            return _without_memory(gradient)
 
         with contextlib.ExitStack() as hooks, autocast_as(dict.fromkeys(self._call.autocast)):
             for leaf in leaves:
@@ -156,6 +156,21 @@ class Passes:
                 earlier = held.earlier
                 tracer.came_from(tensor, functools.partial(as_input, same_as=lambda: earlier))
         return self._inputs[id(value)]
+
+
+def _without_memory(gradient: Any) -> Tensor | None:
+    """Returns zeros of the gradient's own class, as autograd wants, or None if it cannot."""
+    local = local_shard(gradient)
+    if dispatches_itself(local):
+        return None
+    with unseen():
+        zeros = local.new_zeros(()).expand_as(local)
+    if local is gradient:
+        return zeros
+    layout = {"shape": gradient.shape, "stride": gradient.stride(), "run_check": False}
+    return cast(
+        Tensor, gradient.from_local(zeros, gradient.device_mesh, gradient.placements, **layout)
+    )
 
 
 def _small_end(output: Tensor) -> tuple[Tensor, Tensor | None]:

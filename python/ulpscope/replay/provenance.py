@@ -69,6 +69,8 @@ class Operation:
     flushed_eps: FlushedGuard | None = None
     # Set if the probe cannot see inside the operation.
     unseen: Literal["kernel", "collective", "compiled"] | None = None
+    # In a replay, the number of collectives before it. It orders operations across ranks.
+    moment: int = 1 << 30
 
     @staticmethod
     def of(name: str, stack: Stack, arguments: tuple[object, ...]) -> Operation:
@@ -188,6 +190,12 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         if type(tensor) is not Tensor:
             tensor = local_shard(contents_of(tensor))
         return tensor.untyped_storage() if has_storage(tensor) else None
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its memory has been taken away, as that of a sharded weight is between uses."""
+    storage = storage_of(tensor)
+    return storage is not None and not storage.nbytes() and local_shard(tensor).numel() > 0
 
 
 def shares_memory(tensor: Tensor, others: list[Tensor]) -> bool:

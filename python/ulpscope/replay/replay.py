@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -16,14 +17,16 @@ from ..core.gaps import describe, is_out_of_memory
 from ..core.torch_internals import TorchDispatchMode, tree_map_only
 from ..isolation.barrier import Refused
 from ..observe.audit import Audit
-from ..observe.measure import Reading, contents_of, resolve
+from ..observe.measure import Reading, contents_of, dtype_name, resolve
 from ..observe.models import Models
 from ..observe.operations import OperationWatch
 from .ambient import autocast_as
+from .blocks import sharding_of
 from .memory_limit import NO_ROOM
 from .model_call import ModelCall
 from .passes import Passes, Seeds
-from .provenance import Operation, Value
+from .peers import GAVE_WAY, Job, ReplayPeers, name_of
+from .provenance import Operation, Value, is_freed
 from .sandbox import Sandbox
 from .tracer import Tracer
 
@@ -51,8 +54,16 @@ class _Found(Exception):
 class Replayer:
     """Runs replays. By default one ends before a lasting side effect or a new memory peak."""
 
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: Models, calls: Callable[[], list[ModelCall]]) -> None:
+        """`calls` returns those of the step in progress."""
         self._models = models
+        self._calls = calls
+        self.peers: ReplayPeers | None = None
+        # Applies a what-if that a `Job` describes.
+        self.promote: Callable[[str], contextlib.AbstractContextManager[object]]
+        self.promote = contextlib.nullcontext
+        self._promoted = "[]"
+        self._is_joint = self._is_following = self._has_follower_failed = False
         self._audits: Audits | None = None
         self._is_forced = False
         self._limits_memory = True
@@ -62,14 +73,53 @@ class Replayer:
         """Lets replays in this block run code whose effects cannot be undone.
 
         This is for a NaN that is about to reach the weights, and for the user's own requests. Only
-        the latter are exempt from the memory limit.
+        the latter are exempt from the memory limit, and they may always involve other ranks.
         """
         before = self._is_forced, self._limits_memory
         self._is_forced, self._limits_memory = True, not by_user
         try:
-            yield
+            with self.jointly(by_user or self._is_joint):
+                yield
         finally:
             self._is_forced, self._limits_memory = before
+
+    @contextlib.contextmanager
+    def jointly(self, is_allowed: bool) -> Iterator[None]:
+        """Lets replays in this block call on the other ranks, which holds all of them up."""
+        before, self._is_joint = self._is_joint, is_allowed
+        try:
+            yield
+        finally:
+            self._is_joint = before
+
+    @contextlib.contextmanager
+    def promoting(self, layers: str) -> Iterator[None]:
+        """Applies a what-if to the replays in this block, on every rank that takes part."""
+        before, self._promoted = self._promoted, layers
+        try:
+            with self.promote(layers):
+                yield
+        finally:
+            self._promoted = before
+
+    def follow(self, job: Job) -> bool:
+        """Joins another rank's replay, for its collectives. Returns whether it met NaN or Inf."""
+        calls = self._calls()
+        if (call := next((it for it in calls if name_of(it, calls) == job.call), None)) is None:
+            return False
+        before = self._is_forced, self._limits_memory, self._is_following, self._audits
+        self._is_forced, self._limits_memory = job.is_forced, job.limits_memory
+        self._is_following, self._audits = True, None
+        try:
+            with self.jointly(True), self.promoting(job.promoted):
+                if job.is_traced:
+                    self.trace(call, job.seeds)
+                    return False
+                dtype = getattr(torch, job.dtype) if job.dtype else None
+                outputs, gradients = self.attempt(call, job.seeds, dtype) or ([], [])
+        finally:
+            self._is_forced, self._limits_memory, self._is_following, self._audits = before
+        return any(it.is_harmful for it in outputs) or not all(it.is_finite for it in gradients)
 
     @contextlib.contextmanager
     def limiting_memory(self, is_limited: bool) -> Iterator[None]:
@@ -97,12 +147,15 @@ class Replayer:
 
         Returns None if the replay fails, with the reason in `call.failure`.
         """
-        known_finite = _with_finite_gradients(call.module) if seeds == "own" else set()
+        # Ranks that left out different weights would not make the same collectives in backward.
+        is_alone = not (self._is_joint and self.peers)
+        known_finite = _with_finite_gradients(call.module) if seeds == "own" and is_alone else set()
 
         def work(sandbox: Sandbox, module: Module) -> Outcome:
             outcome = Outcome()
             audit = Audit(self._models) if self._audits is not None and seeds != "small" else None
-            tracer = Tracer(sys._getframe(), call.stack, self._models.label)
+            tracer = Tracer(sys._getframe(), call.stack, self._models.label, sandbox.collectives)
+            call.sent = tracer.sent
             sandbox.on_exposure = tracer.unseen.exposed
             sandbox.limit.tags = tracer.made
             for label, tensor, role in self._models.stored_in(module):
@@ -126,11 +179,14 @@ class Replayer:
                 self._audits[call, seeds is not None] = audit
             return outcome
 
-        outcome = self._replay(call, work, backward=seeds is not None)
-        if call.error and call.can_spill and self._limits_memory:
+        job = Job(seeds, is_traced=True)
+        outcome = self._replay(call, work, job, backward=seeds is not None)
+        while call.failure == GAVE_WAY and not self._is_following:
+            outcome = self._replay(call, work, job, backward=seeds is not None)
+        if call.error and call.can_spill and self._limits_memory and not self._is_following:
             # Some code does not allow hooks on saved tensors, as torch.func does not.
             call.can_spill = False
-            outcome = self._replay(call, work, backward=seeds is not None)
+            outcome = self._replay(call, work, job, backward=seeds is not None)
         return outcome
 
     def observe(self, call: ModelCall, *observers: Observer, backward: bool) -> None:
@@ -149,7 +205,8 @@ class Replayer:
                 if backward and call.has_own_gradients:
                     passes.backward("own", lambda _: None)
 
-        self._replay(call, work, backward=backward)
+        job = Job("own" if backward and call.has_own_gradients else None)
+        self._replay(call, work, job, backward=backward)
 
     def attempt(
         self, call: ModelCall, seeds: Seeds | None, dtype: torch.dtype | None = None
@@ -169,11 +226,21 @@ class Replayer:
             resolve([*outputs, *gradients])
             return outputs, gradients
 
-        return self._replay(call, work, backward=seeds is not None, dtype=dtype)
+        job = Job(seeds, dtype=dtype_name(dtype) if dtype else None)
+        readings = self._replay(call, work, job, backward=seeds is not None, dtype=dtype)
+        if readings and self._has_follower_failed:  # in its part of the same layers
+            readings[1 if seeds else 0].append(Reading(torch.tensor(math.nan, device="cpu")))
+        return readings
 
     def run(self, call: ModelCall, work: Callable[[Passes], T], *, backward: bool) -> T | None:
         """Lets `work` run a call's passes. Returns None, and sets `call.failure`, if it fails."""
-        return self._replay(call, lambda _, module: work(Passes(call, module)), backward=backward)
+
+        def with_passes(sandbox: Sandbox, module: Module) -> T:
+            passes = Passes(call, module)
+            passes.blocks = sandbox.blocks
+            return work(passes)
+
+        return self._replay(call, with_passes, Job(), backward=backward)
 
     def in_float32(
         self, call: ModelCall, layer: Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -185,37 +252,51 @@ class Replayer:
             with torch.no_grad(), autocast_as(dict.fromkeys(call.autocast)):
                 return layer(*args, **kwargs)
 
-        with contextlib.suppress(Exception, Refused):
-            return self._sandbox(call, torch.float32).run(work, layer)
+        with (
+            contextlib.suppress(Exception, Refused),
+            self._sandbox(call, torch.float32, Job()) as it,
+        ):
+            return it.run(work, layer)
         return None
 
-    def _sandbox(self, call: ModelCall, dtype: torch.dtype | None) -> Sandbox:
-        return Sandbox(call, dtype, force=self._is_forced, limits_memory=self._limits_memory)
+    @contextlib.contextmanager
+    def _sandbox(self, call: ModelCall, dtype: torch.dtype | None, job: Job) -> Iterator[Sandbox]:
+        peers, sharding = self.peers if self._is_joint else None, sharding_of(self._models)
+        force, limits = self._is_forced, self._limits_memory
+        job = replace(job, promoted=self._promoted, is_forced=force, limits_memory=limits)
+        self._has_follower_failed = False
+        try:
+            with peers.replaying(job, sharding.blocks) if peers else contextlib.nullcontext():
+                yield Sandbox(call, dtype, sharding, peers, force=force, limits_memory=limits)
+        finally:
+            if peers and not self._is_following:
+                self._has_follower_failed = peers.finish(job)
 
     def _replay(
         self,
         call: ModelCall,
         work: Callable[[Sandbox, Module], T],
+        job: Job,
         *,
         backward: bool,
         dtype: torch.dtype | None = None,
     ) -> T | None:
-        call.failure = call.error = None
-        sandbox = self._sandbox(call, dtype)
-        sandbox.limit.keeps_spilled = backward
-        try:
-            return sandbox.run(functools.partial(work, sandbox))
-        except Refused as reason:
-            call.failure = str(reason)
-        except Exception as error:
-            # A refusal that passes through autograd's engine may come out as another error.
-            call.failure = sandbox.barrier.refusal or (NO_ROOM if is_out_of_memory(error) else None)
-            if call.failure is None:
-                call.failure, call.error = "the call failed when it was made again", describe(error)
-        finally:
-            call.needs_force = sandbox.barrier.needs_force
-            call.changes_state |= sandbox.barrier.journal.has_undone
-        return None
+        result = failure = error = None
+        with self._sandbox(call, dtype, replace(job, call=name_of(call, self._calls()))) as sandbox:
+            sandbox.limit.keeps_spilled = backward
+            try:
+                result = sandbox.run(functools.partial(work, sandbox))
+            except Refused as reason:
+                failure = str(reason)
+            except Exception as raised:
+                # A refusal that passes through autograd's engine may come out as another error.
+                failure = sandbox.barrier.refusal or (NO_ROOM if is_out_of_memory(raised) else None)
+                if failure is None:
+                    failure, error = "the call failed when it was made again", describe(raised)
+        # Only now, since this rank may have followed another's replay of the call meanwhile.
+        call.failure, call.error, call.needs_force = failure, error, sandbox.barrier.needs_force
+        call.changes_state |= sandbox.barrier.journal.has_undone
+        return result
 
 
 def _with_finite_gradients(model: Module | None) -> set[str]:
@@ -227,6 +308,8 @@ def _with_finite_gradients(model: Module | None) -> set[str]:
 
 
 def _widened(tensor: Tensor) -> Tensor:
+    if is_freed(tensor):
+        raise Refused("one of its arguments is a sharded weight")
     dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
     return tensor.detach().to(dtype, copy=True)
 

@@ -11,20 +11,23 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.nn import Module
 
-from ..core.frameworks import IN_USE
+from ..core.frameworks import IN_USE, Framework, ask
 from ..core.patching import temporarily_replaced
+from ..core.sharding import Block, Sharding
 from ..core.torch_internals import REPLAYS, preserving_version, without_scripts_dispatch_modes
 from ..isolation import native
 from ..isolation.barrier import Barrier, Refused
 from ..isolation.bytecode import Access
 from ..observe.compiled import eagerly
 from ..observe.measure import unseen
-from ..observe.models import is_sharded
 from ..observe.nested import tensors_in
 from . import trust
 from .ambient import CPU, RandomState
+from .blocks import GatheredBlocks, Receiver
+from .collectives import OTHER_TRANSPORTS, Collectives
 from .memory_limit import MemoryLimit
 from .model_call import ModelCall
+from .peers import ReplayPeers
 from .provenance import ByStorage
 from .settings import restoring_settings
 from .spill import SpillFile
@@ -34,6 +37,7 @@ from .write_guard import WriteGuard
 
 T = TypeVar("T")
 
+_SHARDED = "the model is sharded across ranks"
 _HOOKS = [name for name in vars(Module()) if re.fullmatch(r"_(for|back)ward\w*_hooks", name)]
 
 
@@ -44,15 +48,33 @@ class Sandbox:
     is_trusted = staticmethod(trust.is_trusted)
 
     def __init__(
-        self, call: ModelCall, dtype: torch.dtype | None, *, force: bool, limits_memory: bool
+        self,
+        call: ModelCall,
+        dtype: torch.dtype | None,
+        sharding: Sharding,
+        peers: ReplayPeers | None,
+        *,
+        force: bool,
+        limits_memory: bool,
     ) -> None:
         self._call = call
+        self._sharding = sharding
+        self._peers = peers
+        self.blocks = GatheredBlocks(sharding, dtype, self._fetch)
+        self.collectives = Collectives(self._exchange)
         self._limits_memory = limits_memory
         self._file = SpillFile()
         self._stand_ins = StandIns(call, dtype)
         self.barrier = Barrier(self, force=force)
         self.limit = MemoryLimit(self._file, self.barrier.journal.prune, is_enforced=limits_memory)
-        self._guard = WriteGuard(self.barrier, self.limit, self._file, self.uses_host_generator)
+        self._guard = WriteGuard(
+            self.barrier,
+            self.limit,
+            self._file,
+            self.uses_host_generator,
+            self.blocks,
+            self.collectives,
+        )
         self._undo = contextlib.ExitStack()
         self._weights: ByStorage[bool] = ByStorage()
         self._reached: dict[int, Tensor] = {}  # the script's own tensors, by id
@@ -93,11 +115,10 @@ class Sandbox:
             undo.callback(self._file.close)
             undo.callback(self.limit.close)
             undo.enter_context(without_scripts_dispatch_modes())  # such as a count of FLOPs
+            if self._is_sharded(module):
+                undo.enter_context(self.blocks.installed())
             for framework in IN_USE:
                 undo.enter_context(framework.unsharded(module))
-            # Up front, since their hooks change state before they reach a collective.
-            if is_sharded(module):
-                raise Refused("the model is sharded across ranks")
             undo.callback(RandomState(call.devices).restore_torch, call.devices)
             call.random.restore_torch(call.devices)
             undo.enter_context(restoring_settings())
@@ -111,6 +132,45 @@ class Sandbox:
             undo.callback(self._stand_ins.restorers.close)
             undo.callback(self._guard.undo)
             return self.barrier.run(guarded)
+
+    def _is_sharded(self, module: Module) -> bool:
+        """Raises `Refused` up front, since a framework's hooks change state before a collective."""
+        sharding, layers = self._sharding, set(module.modules())
+        if any(ask(Framework.is_sharded, it) for it in layers - sharding.attributes.keys()):
+            raise Refused(_SHARDED)
+        weights = (weight for block in sharding.blocks for weight in block.weights)
+        owners = {layer for weight in weights for layer, _ in weight.owners}
+        if layers.isdisjoint(owners) and layers.isdisjoint(sharding.attributes):
+            return False
+        if sharding.obstacle:
+            raise Refused(sharding.obstacle)
+        if self._peers is None and any(len(block.holders) > 1 for block in sharding.blocks):
+            raise Refused(_SHARDED)
+        return True
+
+    def _fetch(self, block: Block, size: int, receive: Receiver) -> None:
+        try:
+            self.barrier.check()
+            self.limit.make_room(block.device, size)
+            own = block.holders.index(torch.distributed.get_rank())
+            for weight in block.weights:
+                receive(weight, own, weight.shard)
+            if self._peers and len(block.holders) > 1:
+                self._peers.fetch(block, receive)
+        except Refused as reason:  # Autograd's engine may turn it into another error.
+            self.barrier.refusal = str(reason)
+            raise
+
+    def _exchange(self, name: str, ranks: list[int], outgoing: list[Tensor]) -> list[Tensor]:
+        self._call.has_collectives = True
+        if self._peers is None:
+            raise Refused("the model talks to other ranks")
+        return self._peers.exchange(name, ranks, outgoing)
+
+    def _refuse_transport(self, name: str) -> None:
+        self._call.has_collectives = True
+        self.barrier.refusal = f"the model talks to other ranks in {name}"
+        self.barrier.check()
 
     # The methods of the barrier's `Framework` protocol
 
@@ -136,16 +196,24 @@ class Sandbox:
             self._rewound.add(id(generator))
             self._call.random.restore_if_global(generator)
 
+    def collective_call(self) -> None:
+        if self._guard.is_in_custom_operator:
+            self._refuse_transport("a custom operator")
+
     def native_call(self, function: Any, frame: FrameType) -> None:
         owner = function.__self__
         if function.__name__ in HANDS_OUT_MEMORY and issubclass(type(owner), Tensor):
+            self.blocks.gather_for([owner])
             self._keep_from_kernel(owner)
             self.on_exposure([owner])
         elif native.is_kernel(function) and not str(function.__module__).startswith("torch."):
+            if OTHER_TRANSPORTS.search(str(function.__module__)):
+                self._refuse_transport(function.__module__)
             self.kernel_call(frame)
 
     def kernel_call(self, frame: FrameType) -> None:
         held = [t for value in list(frame.f_locals.values()) for t in tensors_in(value, depth=1)]
+        self.blocks.gather_for(held)
         for tensor in (*self._unsaved, *held):
             self._keep_from_kernel(tensor)
         self._unsaved.clear()

@@ -116,7 +116,10 @@ class Search:
         calls = _likeliest_first(calls)
         yield from self._replayed_blames(calls, "own")
         for call in calls:
-            yield from self._live_blames(call.live) if call.live else ()
+            # A live trace takes what a collective brings in backward for this rank's own doing.
+            yield from (
+                self._live_blames(call.live) if call.live and not call.has_collectives else ()
+            )
 
     def _live_blames(self, live: LiveTrace) -> Iterator[Blame]:
         resolve(gradient.reading for gradient in live.outgoing_gradients)

@@ -43,7 +43,9 @@ class StandIns:
 
     def _rewind(self, state: dict[str, Any], layer: Module) -> None:
         """Puts the layer's state from before the call into a copy of its attributes."""
-        state.update(self._call.attributes.get(id(layer), ()))
+        earlier = self._call.attributes.get(id(layer), {})
+        # FSDP1 sets its weights as attributes on each call, and they would hide the gathered ones.
+        state.update({name: it for name, it in earlier.items() if name not in layer._parameters})
         mode = self._call.was_training if self._has_switched else layer.training
         state["training"] = self._call.modes.get(id(layer), mode)
         for name, parameter in layer._parameters.items():

@@ -9,11 +9,18 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..core.frames import Frame, Stack
-from ..core.torch_internals import TorchDispatchMode, current_autograd_node, next_node_number
+from ..core.torch_internals import (
+    TorchDispatchMode,
+    current_autograd_node,
+    is_faking,
+    next_node_number,
+)
 from ..observe.measure import Reading, contents_of
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
+from ..observe.shards import is_distributed
 from ..observe.source import module_stack, within
+from .collectives import Collective, Collectives, is_collective
 from .guards import FlushedGuards
 from .provenance import ByStorage, Operation, Value, absorbed_by, read_pole, shares_memory
 from .unseen_writes import UnseenWrites
@@ -21,18 +28,26 @@ from .write_guard import is_operator, written_by
 
 # They replace what their first argument held, so that is no operand.
 _OVERWRITERS = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
+_MAX_SENT = 32
 
 
 class Tracer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, boundary: FrameType, caller: Stack, label: Callable[[Module], Frame | None]
+        self,
+        boundary: FrameType,
+        caller: Stack,
+        label: Callable[[Module], Frame | None],
+        collectives: Collectives,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._boundary = boundary
         self._caller = caller
         self._label = label
+        self._collectives = collectives
+        self._moment = 0
+        self.sent: list[Value] = []  # to other ranks, and not finite
         self.made: ByStorage[Value | None] = ByStorage()  # only what is not finite
         self.unseen = UnseenWrites(self.value_of, self._stack_here)
         self._outside: ByStorage[Callable[[Reading], Value]] = ByStorage()
@@ -64,11 +79,18 @@ class Tracer(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_faking():
+            return func(*args, **kwargs)
+        if is_operator(func) and any(map(is_distributed, types)):
+            return NotImplemented  # Its local operations and its collectives then come here.
         name = plain_name((func.overloadpacket if is_operator(func) else func).__name__)
         node = current_autograd_node()
         # Autograd has just made this operation's node, if it needs one.
         if node is None and next_node_number() - 1 not in self._forward_of_node:
             self._forward_of_node[next_node_number() - 1] = self._stack()
+
+        if is_collective(func):
+            return self._follow_collective(func, args, kwargs)
 
         written = written_by(func, args, kwargs)
         inputs = {key: value for key, value in kwargs.items() if key != "out"}
@@ -90,17 +112,39 @@ class Tracer(TorchDispatchMode):
         readings = [(t, Reading(contents_of(t), thorough=True)) for t in fresh + floats_in(written)]
         guard = self._guards.follow(name, args, result, self._stack)
         if bad := [(tensor, reading) for tensor, reading in readings if not reading.is_finite]:
-            operation = Operation.of(name, self._stack_here(), (*args, *kwargs.values()))
+            operation = self._operation(name, (*args, *kwargs.values()))
             operation.operands, operation.nearest_zero = before or read_operands()
-            operation.flushed_eps, operation.is_in_backward = guard, node is not None
-            # A block that is computed again for checkpointing is still forward code.
-            operation.node = node.name() if node and not torch.is_grad_enabled() else None
+            operation.flushed_eps = guard
             for tensor, reading in bad:
                 self.made[tensor] = Value(reading, operation)
                 self.unseen.overwritten(tensor)
         elif absorbed and not absorbed.reading.is_finite and _changes_result(name, readings[0][1]):
             self.absorbed.append(Operation(name, self._stack(), [absorbed]))
         return result
+
+    def _follow_collective(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        collective = Collective.of(func, args, kwargs)
+        operands = [self.value_of(tensor) for tensor in floats_in(collective.sent)]
+        self.sent += [it for it in operands if not it.reading.is_finite][
+            : _MAX_SENT - len(self.sent)
+        ]
+        result = func(*args, **kwargs)
+        self._moment += 1
+        for tensor in floats_in(collective.targets or result):
+            self.unseen.overwritten(tensor)
+            if not (reading := Reading(contents_of(tensor), thorough=True)).is_finite:
+                operation = self._operation(collective.kind, ())
+                operation.operands = operands
+                operation.unseen = None if self._collectives.has_overflowed else "collective"
+                self.made[tensor] = Value(reading, operation)
+        return result
+
+    def _operation(self, name: str, arguments: tuple[object, ...]) -> Operation:
+        operation, node = Operation.of(name, self._stack_here(), arguments), current_autograd_node()
+        operation.is_in_backward, operation.moment = node is not None, self._moment
+        # A block that is computed again for checkpointing is still forward code.
+        operation.node = node.name() if node and not torch.is_grad_enabled() else None
+        return operation
 
     def _stack(self) -> Stack:
         return within(module_stack(self._boundary, self._label), self._caller)

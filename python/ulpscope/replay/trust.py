@@ -9,6 +9,7 @@ import torch
 from ..isolation.barrier import Trust
 from ..isolation.native import attributes_of
 from ..observe.source import Owner, owner_of
+from .unseen_writes import COLLECTIVES
 
 _TORCH = os.path.dirname(torch.__file__)
 _PROBE = os.path.dirname(os.path.dirname(__file__))
@@ -25,6 +26,7 @@ _KEEPS_STATE = _in_torch("optim", "amp/grad_scaler.py", "utils/hooks.py")
 # Logging is muted, so what is left of it only reads.
 _TRUSTED = (_TORCH + os.sep, _PROBE + os.sep, logging.__file__)
 _HANDS_OUT_MEMORY = {"__array__", "__dlpack__", "__cuda_array_interface__"}
+_COMMUNICATES = _in_torch("distributed/distributed_c10d.py", "distributed/_functional_collectives")
 _TRITON = f"{os.sep}triton{os.sep}runtime{os.sep}"
 
 
@@ -34,6 +36,8 @@ def trust_in(code: CodeType, module_name: object) -> Trust:
         return Trust.KERNEL
     if file.startswith(_WRITES_FILES):
         return Trust.REFUSED
+    if file.startswith(_COMMUNICATES) and code.co_name.startswith(tuple(COLLECTIVES)):
+        return Trust.COLLECTIVE
     if file == torch.random.__file__:
         return Trust.RANDOM
     if file.startswith(_KEEPS_STATE):

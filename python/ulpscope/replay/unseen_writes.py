@@ -7,6 +7,7 @@ from torch import Tensor
 from ..core.frames import Stack
 from ..core.torch_internals import next_node_number
 from ..observe.measure import Reading, contents_of
+from ..observe.nested import floats_in
 from .provenance import ByStorage, Operation, Value
 
 # After one of these methods, numpy, ctypes or a Triton kernel can write to the tensor.
@@ -48,13 +49,18 @@ class UnseenWrites:
         if self._kernel and self._kernel.operands:
             self._writers[tensor] = self._kernel
 
-    def exchanged(self, name: str, tensors: list[Tensor]) -> None:
+    def exchanged(self, name: str, tensors: list[Tensor]) -> Callable[[object], None]:
+        """Records a collective. Returns what to call with its result, which may be a new tensor."""
         # A tensor that only receives the result may be uninitialised, so it is no operand.
         sent = [t for t in tensors if not ((it := self._writers.get(t)) and not it.operands)]
         operands = [self._value_of(tensor) for tensor in sent]
         operation = Operation(name, self._stack(), operands, unseen="collective")
-        for tensor in tensors:
-            self._writers[tensor] = operation
+
+        def finish(result: object) -> None:
+            for tensor in floats_in(result) or tensors:
+                self._writers[tensor] = operation
+
+        return finish
 
     def has(self, tensor: Tensor) -> bool:
         return self._writers.get(tensor) is not None

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.torch_internals import TorchDispatchMode
+from ..core.torch_internals import TorchDispatchMode, is_faking
 from ..isolation.barrier import Barrier, Refused
 from ..observe.measure import dispatches_itself, unseen
 from ..observe.nested import tensors_in
+from .blocks import GatheredBlocks
+from .collectives import Collective, Collectives, is_collective
 from .memory_limit import MemoryLimit, write_or_refuse
 from .provenance import ByStorage, shares_memory, storage_of
 from .spill import SpillFile, bytes_of
@@ -33,7 +35,7 @@ def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
 
 
 class WriteGuard(TorchDispatchMode):
-    """Saves tensors before a replay writes them, refuses collectives, and applies `limit`."""
+    """Saves tensors before a replay writes them, brings in its operands, and applies `limit`."""
 
     supports_higher_order_operators = True
 
@@ -43,12 +45,18 @@ class WriteGuard(TorchDispatchMode):
         limit: MemoryLimit,
         file: SpillFile,
         before_host_draw: Callable[[], None],
+        blocks: GatheredBlocks,
+        collectives: Collectives,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._barrier = barrier
         self._limit = limit
         self._file = file
         self._before_host_draw = before_host_draw
+        self._blocks = blocks
+        self._collectives = collectives
+        # No mode sees the operations inside a custom operator, and so none could stop a collective.
+        self.is_in_custom_operator = False
         self._fresh: ByStorage[bool] = ByStorage()
         self._kept: set[object] = set()
         self._copied = 0
@@ -65,18 +73,19 @@ class WriteGuard(TorchDispatchMode):
     ) -> Any:
         kwargs, barrier = kwargs or {}, self._barrier
         barrier.check()  # raises an earlier refusal again, in case the model caught it
-        if "c10d" in func.namespace:
-            barrier.refusal = "the model talks to other ranks"
-            barrier.check()
+        if is_faking():
+            return func(*args, **kwargs)
         was_paused, barrier.is_paused = barrier.is_paused, True
         try:
+            operands = tensors_in((args, kwargs))
+            self._blocks.gather_for(operands)
             if is_operator(func):
                 self._prepare(func, args, kwargs)
             # What a custom or a higher-order operator runs may be the user's Python.
-            barrier.is_paused = was_paused or func.namespace == "aten"
-            result = func(*args, **kwargs)
+            self.is_in_custom_operator = func.namespace != "aten" and not is_collective(func)
+            barrier.is_paused = was_paused or not self.is_in_custom_operator
+            result = self._collectives.run(func, types, args, kwargs)
             barrier.is_paused = True
-            operands = list(tensors_in((args, kwargs)))
             for tensor in tensors_in(result):
                 if not shares_memory(tensor, operands):
                     self._fresh[tensor] = True
@@ -85,10 +94,12 @@ class WriteGuard(TorchDispatchMode):
             barrier.refusal = str(reason)
             raise
         finally:
-            barrier.is_paused = was_paused
+            barrier.is_paused, self.is_in_custom_operator = was_paused, False
 
     def _prepare(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         written = written_by(func, args, kwargs)
+        if is_collective(func):
+            written += tensors_in(Collective.of(func, args, kwargs).targets)
         if "batch_norm" in func.name():  # it writes its running statistics without declaring that
             written += [tensor for tensor in tensors_in(args[3:5]) if tensor.dim() == 1]
         for tensor in written:
@@ -107,7 +118,7 @@ class WriteGuard(TorchDispatchMode):
 
     def keep(self, tensor: Tensor) -> None:
         """Saves the values that a write is about to replace, unless they are the replay's own."""
-        if self.is_fresh(tensor):
+        if self.is_fresh(tensor) or self._blocks.holds(tensor):
             return
         storage = storage_of(tensor)
         if storage is None or dispatches_itself(tensor) or tensor.is_nested:

@@ -37,7 +37,7 @@ class Context:
         self.findings = Findings(log, identity)
         self.models = Models(log)
         self.optimizers = Optimizers()
-        self.replayer = Replayer(self.models)
+        self.replayer = Replayer(self.models, lambda: list(self.step.trace.calls))
         self.tracing = LiveTracing(self.models, at_start=options.audits)
         self.audits = StrideBudget(_AUDIT_UP_FRONT_SECONDS, AUDITS_SHARE)
         self.step = Step(0, StepTrace(self.replayer), is_over=True)

@@ -84,6 +84,9 @@ class Listener:
     def cell_ends(self, failed: bool) -> None:
         """A notebook's cell that called a model has ended. Another may go on with the step."""
 
+    def group_ends_on_error(self) -> None:
+        """The script is about to destroy its process group, while an exception is under way."""
+
     def training_ends(self, failed: bool) -> None: ...
 
     def flush(self) -> None:

@@ -6,8 +6,10 @@ import os
 import torch
 
 STEPS = 4
-BAD_STEP = 2 if os.environ.get("FAULT") else None
+FAULT = os.environ.get("FAULT")  # "1" for a blank token, or a phase for `spoil`
+BAD_STEP = 2 if FAULT == "1" else None
 WORDS = ["<pad>", "<s>", "</s>", "blank", *(f"w{index}" for index in range(60))]
+LOGGED = []
 BLANK = WORDS.index("blank")  # Its embedding is zero.
 
 
@@ -16,7 +18,16 @@ def unit_length(x, dim=-1):
     return x / x.square().sum(dim, keepdim=True).sqrt()  # origin
 
 
+def spoil(x):
+    """Fails inside a block, on the last rank's third step."""
+    is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+    fault = FAULT if is_last and len(LOGGED) == 2 else None
+    x = x / float(fault != "forward")  # in forward
+    return x * (x * 0 + float(fault != "backward")).sqrt()  # in backward
+
+
 def log(step, loss, norm):
+    LOGGED.append(step)
     with open(f"log-{os.environ.get('RANK', 0)}.jsonl", "a") as file:
         print(json.dumps({"step": step, "loss": float(loss), "norm": float(norm)}), file=file)
 

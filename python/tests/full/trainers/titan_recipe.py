@@ -58,7 +58,7 @@ def recipe():
         def forward(self, *heads, scale=None, **_):
             q, k, v = (it.transpose(0, 1) for it in heads)
             attend = torch.nn.functional.scaled_dot_product_attention
-            return attend(q, k, v, is_causal=True, scale=scale).transpose(0, 1)
+            return common.spoil(attend(q, k, v, is_causal=True, scale=scale).transpose(0, 1))
 
     class UnitEmbedding(Embedding):
         @dataclass(kw_only=True, slots=True)
@@ -102,4 +102,5 @@ def recipe():
     config.training = replace(config.training, num_tokens_per_microbatch_per_dp_rank=32)
     config.training.steps, config.debug.seed = common.STEPS, 0
     config.loss.num_chunks = 2
+    config.parallelism.tensor_parallel_degree = int(os.environ.get("TENSOR_PARALLEL", 1))
     return config

@@ -20,12 +20,19 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+RECOMPUTED = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
+}
+
 dtype, options = getattr(torch, sys.argv[1]), sys.argv[2:]
 precision = {"bf16": dtype is torch.bfloat16, "fp16": dtype is torch.float16, "params_dtype": dtype}
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 stages = 2 if "pipeline" in options else 1
-parallel_state.initialize_model_parallel(pipeline_model_parallel_size=stages)
+width = 2 if "tensor" in options else 1
+parallel_state.initialize_model_parallel(width, pipeline_model_parallel_size=stages)
 first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
 torch.manual_seed(0)
 torch.use_deterministic_algorithms(True)  # It fills Megatron's placeholder gradients with NaN.
@@ -35,6 +42,8 @@ config = TransformerConfig(
     hidden_size=32,
     num_attention_heads=2,
     pipeline_model_parallel_size=stages,
+    tensor_model_parallel_size=width,
+    **(RECOMPUTED if "recomputed" in options else {}),
     pipeline_dtype=dtype,
     use_cpu_initialization=True,
     deallocate_pipeline_outputs=True,  # as in Megatron-LM. It bypasses torch.autograd.backward.
@@ -47,6 +56,10 @@ model = GPTModel(config, spec, len(common.WORDS), 8, pre_process=first, post_pro
 if first:
     model.embedding.word_embeddings.register_forward_hook(
         lambda _, args, x: common.unit_length(x * (args[0] != common.BLANK)[..., None])
+    )
+if "tensor" in options:
+    model.decoder.layers[1].mlp.linear_fc1.register_forward_hook(
+        lambda _, args, output: (common.spoil(output[0]), output[1])
     )
 if dtype is not torch.float32:
     model = Float16Module(config, model)
@@ -62,7 +75,7 @@ config.grad_scale_func, config.finalize_model_grads_func = (
     finalize_model_grads,
 )
 config.no_sync_func = model.no_sync
-generator = torch.Generator().manual_seed(rank // stages)
+generator = torch.Generator().manual_seed(rank // (stages * width))
 
 
 def forward_step(batches, model):

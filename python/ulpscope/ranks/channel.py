@@ -1,0 +1,77 @@
+"""Sends messages between ranks, over a gloo group that exists only for a joint replay.
+
+No training group is used, and every wait is bounded, so a rank that does not come costs time and
+nothing else. Each message is announced with its size, since gloo ends the process over a mismatch.
+"""
+
+import datetime
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .groups import default_store
+
+_CONNECT_SECONDS = 10.0  # All ranks have just met at a barrier.
+
+
+class Channel:
+    """Every method raises RuntimeError if a rank is late or gone. The channel is then useless."""
+
+    def __init__(self, name: str, rank: int, size: int, seconds: float) -> None:
+        distributed: Any = torch.distributed
+        self._rank, self._size = rank, size
+        self._timeout = datetime.timedelta(seconds=seconds)
+        connecting = datetime.timedelta(seconds=min(seconds, _CONNECT_SECONDS + size / 10))
+        store = distributed.PrefixStore(name, default_store())
+        self._group = distributed.ProcessGroupGloo(store, rank, size, connecting)
+        self._sending: list[Any] = []
+
+    def close(self) -> None:
+        """Closes the connections now, so that no rank waits out its timeout for this one."""
+        self._sending.clear()
+        self._group = None
+
+    def send(self, rank: int, tensor: Tensor) -> None:
+        """Starts to send a tensor's bytes. The tensor must not change before `flush`."""
+        data = tensor.cpu().contiguous().view(-1)
+        parts = [torch.tensor([data.nbytes], device="cpu")]
+        parts += [data.as_strided([len(data)], [1]).view(torch.uint8)] if len(data) else []
+        self._sending += [self._group.send([part], rank, 0) for part in parts]
+
+    def receive(self, rank: int, dtype: torch.dtype) -> Tensor:
+        size = int(self._fill(torch.empty(1, dtype=torch.int64, device="cpu"), rank))
+        if not size:
+            return torch.empty(0, dtype=dtype, device="cpu")
+        return self._fill(torch.empty(size, dtype=torch.uint8, device="cpu"), rank).view(dtype)
+
+    def flush(self) -> None:
+        while self._sending:
+            self._sending.pop(0).wait(self._timeout)
+
+    def share(self, value: Any) -> list[Any]:
+        """Returns every rank's value. They go by way of rank 0, which sends equal ones once."""
+        if self._rank:
+            self._send_json([0], value)
+            distinct, indices = self._receive_json(0)
+        else:
+            values = [value, *map(self._receive_json, range(1, self._size))]
+            seen: dict[str, int] = {}
+            indices = [seen.setdefault(json.dumps(it), len(seen)) for it in values]
+            distinct = list(map(json.loads, seen))
+            self._send_json(list(range(1, self._size)), [distinct, indices])
+        self.flush()
+        return [distinct[index] for index in indices]
+
+    def _send_json(self, ranks: list[int], value: Any) -> None:
+        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        for rank in ranks:
+            self.send(rank, data)
+
+    def _receive_json(self, rank: int) -> Any:
+        return json.loads(bytes(self.receive(rank, torch.uint8).tolist()))
+
+    def _fill(self, tensor: Tensor, rank: int) -> Tensor:
+        self._group.recv([tensor], rank, 0).wait(self._timeout)
+        return tensor
