@@ -31,7 +31,7 @@ _FEW_SAMPLES = 0.25
 _MAX_LOCAL_TRIALS = 8
 _NEGLIGIBLE = 1e-6  # float32's own noise
 _USUAL_RUNS = 4
-_OTHER_ROUNDINGS = 2.0  # times their measured effect, which varies from one draw to the next
+_OTHER_ROUNDINGS = 2.0  # times the floor, or the measured effect of last bits
 
 
 class Analysis:
@@ -60,6 +60,7 @@ class Analysis:
         least = trials.errors_of(floor)
         profile.floor = least.total
         floor.values.clear()
+        self._compare_with_live(recorded)
         for line in list(profile.line_shares())[: self._confirmations]:
             trials.with_lines([line])
         if profile.error >= min(
@@ -84,9 +85,13 @@ class Analysis:
         for op in graph.ops:
             if op.is_fixed:
                 profile.unseen.setdefault(f"{op.name} in float32", op.place)
-        mismatch = recorded.mismatch
-        is_close = mismatch <= max(LARGE_ERROR, min(profile.error, 1) / 2)
-        if not (is_close or mismatch <= _OTHER_ROUNDINGS * self._rounding_noise(recorded)):
+
+    def _compare_with_live(self, recorded: Recorded) -> None:
+        """Rounding's effect may lie in few directions, so one measure of it can be far too low."""
+        profile, mismatch = self._profile, recorded.mismatch
+        floor = min(profile.floor, 1) if math.isfinite(profile.floor) else 0
+        allowed = max(LARGE_ERROR, min(profile.error, 1) / 2, _OTHER_ROUNDINGS * floor)
+        if mismatch > allowed and mismatch > _OTHER_ROUNDINGS * self._rounding_noise(recorded):
             profile.is_faithful = False
             what = f"what makes the live gradients differ by {mismatch:.0%} from the rerun"
             profile.unseen[what] = None
