@@ -31,6 +31,26 @@ def test_a_lasting_rise_within_the_noise_is_noted_once_with_its_first_step(train
     assert "No single step stood out" in finding["message"]
 
 
+def test_a_layer_that_begins_to_train_was_not_written_by_the_script(train):
+    script = """
+        class Heads(nn.Sequential):
+            def forward(self, x, index):
+                return self[index](x)
+
+        model = Heads(*(nn.Linear(4, 4) for _ in range(6)))
+        opt = torch.optim.SGD(model.parameters(), lr=0.2)
+        for step in range(110):
+            opt.zero_grad()
+            x = torch.randn(1024, 4)
+            loss = (model(x, int(step >= 97)) - 3 * torch.randn_like(x)).square().mean()
+            (loss * (50 if step == 102 else 1)).backward()
+            opt.step()
+    """
+    messages = [it["message"] for it in train(script).findings]
+    assert any("jumped" in it for it in messages)
+    assert not any("wrote" in it for it in messages), messages
+
+
 def test_bad_samples_are_placed_under_a_scaler_and_the_run_is_unchanged(train):
     script = small("""
     scaler = torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=3)

@@ -71,7 +71,11 @@ test(
       await expect
         .poll(async () => follower.refresh().then(() => follower.processes[0]?.end), PATIENCE)
         .toMatchObject({ steps: 100_000 });
-      expect(findingsOf(follower.processes)).toMatchObject([{ finding: FAULTS }]);
+      // On batches of two, the loss does spike now and then.
+      const findings = findingsOf(follower.processes).map((it) => it.finding);
+      expect(findings.filter((it) => it.severity !== "info")).toMatchObject([FAULTS]);
+      expect(findings.length).toBeLessThan(10);
+      expect(findings.map((it) => it.message).join()).not.toContain("The script wrote");
     }
     const peaks: number[] = JSON.parse(readFileSync(join(folder, "peaks.json"), "utf8"));
     const growth = (mib: number[]) => (mib.at(-1) as number) - (mib[4] as number);

@@ -16,6 +16,7 @@ from ..core.frames import Frame
 from ..core.torch_internals import version_of
 from ..observe.gradient_shares import norm_of
 from ..observe.measure import pieces_of, to_host, unseen, values_of
+from ..observe.optimizers import gradient_of
 from ..step.context import Context
 
 _SAMPLE = 64  # values of each parameter
@@ -28,6 +29,7 @@ class Snapshot:
     def __init__(self, step: int, parameters: list[Tensor]) -> None:
         self.step = step
         self.versions: dict[int, int | None] = {}
+        self.with_gradient = {id(it) for it in parameters if gradient_of(it) is not None}
         self._rows: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
         parts: dict[torch.device, list[Tensor]] = defaultdict(list)
         with unseen():
@@ -141,7 +143,14 @@ def _distance(
 
 
 def _extra_writes(earlier: Snapshot, later: Snapshot) -> set[int]:
+    """Returns the parameters whose versions have moved further than updates on each step would.
+
+    An optimizer passes over those without a gradient, such as an idle expert's or a frozen layer's.
+    """
     pairs = ((key, earlier.versions.get(key), it) for key, it in later.versions.items())
     counts = {key: new - old for key, old, new in pairs if old is not None and new is not None}
-    typical = statistics.median_low(counts.values()) if counts else 0
-    return {key for key, count in counts.items() if count > typical}
+    updated = [count for key, count in counts.items() if key in later.with_gradient]
+    steps = max(later.step - earlier.step, 1)
+    usual = steps * math.ceil(statistics.median_low(updated or counts.values() or [0]) / steps)
+    newly_trained = later.with_gradient - earlier.with_gradient
+    return {key for key, count in counts.items() if count > usual} - newly_trained
