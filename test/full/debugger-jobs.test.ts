@@ -58,7 +58,7 @@ async function debugJob(script: string, flags: string[], layer: string) {
   return { editor, closed };
 }
 
-test("a model that FSDP2 has sharded is stepped through by its measures", async () => {
+test("a model that FSDP2 has sharded is stepped through", async () => {
   const { editor, closed } = await debugJob(SHARDED, ["--nproc-per-node", "2"], "first");
   const focused = async () => {
     const stops = [await editor.take("stopped"), await editor.take("stopped")];
@@ -73,7 +73,7 @@ test("a model that FSDP2 has sharded is stepped through by its measures", async 
     output: expect.stringMatching(/^fp32 \[3, 2\] · /),
   });
   expect(await editor.print("max(weight.grad)")).toMatch(/^-?\d/);
-  expect(await editor.print("output[0, 0]")).toMatch(/^error: .*sharded/);
+  expect(await editor.print("output[0, 0]")).toMatch(/^-?\d/);
   expect(await editor.print(":save")).toMatch(/^error: The model is sharded/);
 
   await editor.send("nextStep", { threadId });

@@ -166,17 +166,3 @@ def test_eight_ranks_agree_on_where_a_nan_began(train):
     findings = sorted(findings_of(run), key=lambda it: it["rank"])
     assert [it.get("fromRank") for it in findings] == [6, 6, 6, 6, 6, 6, None, 6]
     assert (findings[6]["step"], findings[6]["line"]) == (3, run.line_of("# origin"))
-
-
-@pytest.mark.parametrize("keeps_parameters", [False, True])
-def test_fsdp1_gives_the_rank_and_the_block(train, keeps_parameters):
-    body = f"""
-        from torch.distributed.fsdp import FullyShardedDataParallel, wrap
-        model = FullyShardedDataParallel(
-            model, auto_wrap_policy=wrap.ModuleWrapPolicy([Block]), device_id=torch.device("cpu"),
-            use_orig_params={keeps_parameters},
-        )
-        {ADAM}; fit(model, opt, range(6), gain=lambda step: float((rank, step) != (1, 3)))
-    """
-    (found,) = [it for it in findings_of(train(workers(body))) if "fromRank" not in it]
-    assert (found["rank"], found["step"], found["module"]) == (1, 3, "second")

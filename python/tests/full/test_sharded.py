@@ -88,16 +88,14 @@ def test_the_scripts_assert_gets_the_line(train, layout, cleanup):
 
 
 @pytest.mark.parametrize(
-    ("layout", "absence", "reason"),
+    ("absence", "reason"),
     [
-        ("fsdp2", "join_no_replay()", "one did not come"),
-        ("fsdp2", "freeze_in_a_joint_replay(4)", "stopped answering"),
+        ("join_no_replay()", "one did not come"),
+        ("freeze_in_a_joint_replay(4)", "stopped answering"),
     ],
 )
-def test_a_rank_that_does_not_come_neither_hangs_nor_changes_the_job(
-    train, layout, absence, reason
-):
-    script, rank = failing(layout, "forward", "skips=True", "ABSENCE", timeout=16)
+def test_a_rank_that_does_not_come_neither_hangs_nor_changes_the_job(train, absence, reason):
+    script, rank = failing("fsdp2", "forward", "skips=True", "ABSENCE", timeout=16)
     run = train(script.replace("ABSENCE", f"import tampering; rank or tampering.{absence}"))
     (found,) = [it for it in findings_of(run) if "fromRank" not in it]
     assert (found["kind"], found["rank"]) == ("non-finite", rank)

@@ -158,7 +158,8 @@ class Collectives(TorchDispatchMode):
             for values, targets in zip(flat, collective.targets, strict=False):
                 parts = values.split([target.numel() for target in targets])
                 for target, part in zip(targets, parts, strict=True):
-                    target.copy_(part.view(target.shape))
+                    # Through `data`, since autograd does not count a collective's write either.
+                    target.data.copy_(part.view(target.shape))
             if func.namespace == "c10d":
                 work = _finished_work(tensors_in(collective.targets))
                 return work if len(func._schema.returns) == 1 else (args[0], work)

@@ -269,16 +269,24 @@ def _restoring(tensor: Tensor) -> Iterator[None]:
             yield
     finally:
         with unseen():
-            if was_leaf and not tensor.is_leaf and tensor._base is None:
+            if was_leaf and tensor._base is None and not tensor.is_leaf:
                 tensor.detach_()
             is_dense = tensor.layout is torch.strided and not tensor.is_nested
             if is_dense and not (tensor.is_meta or tensor.is_set_to(data)):
                 tensor.data = data
-            if was_leaf and tensor.is_leaf:
+            if was_leaf and _is_leaf(tensor):
                 tensor.requires_grad_(required).grad = gradient
             table = tensor._backward_hooks or {}
             for key in table.keys() - hooks.keys():
                 del table[key]
+
+
+def _is_leaf(tensor: Tensor) -> bool:
+    """torch raises for a custom function's output if it is a view whose version has changed."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
 
 
 def _non_reentrant_checkpoint(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:

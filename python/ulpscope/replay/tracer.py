@@ -103,6 +103,8 @@ class Tracer(TorchDispatchMode):
         hidden = absorbed_by(name, args) if node is None else None
         absorbed = self.value_of(hidden) if isinstance(hidden, Tensor) else None
         result = func(*args, **kwargs)
+        if name == "set":  # It computes nothing, and a checkpoint's placeholder has no memory.
+            return result
         if "empty" in name or name == "lift_fresh":
             for tensor in floats_in(result):
                 (self.unseen.allocated if "empty" in name else self.unseen.imported)(tensor)

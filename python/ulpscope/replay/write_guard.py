@@ -125,6 +125,8 @@ class WriteGuard(TorchDispatchMode):
             with unseen(tensor):
                 self._restorers.callback(_copy_into, tensor.data, tensor.detach().clone())
             return
+        if not _has_memory(storage):
+            return
         data = bytes_of(tensor)
         if (key := (storage._cdata, data.storage_offset(), len(data))) in self._kept:
             return
@@ -143,6 +145,14 @@ class WriteGuard(TorchDispatchMode):
     def undo(self) -> None:
         with torch.no_grad():
             self._restorers.close()
+
+
+def _has_memory(storage: torch.UntypedStorage) -> bool:
+    """The placeholder for an activation that a checkpoint has dropped has a size, but no memory."""
+    try:
+        return bool(storage.data_ptr())
+    except RuntimeError:
+        return False
 
 
 def _copy_into(target: Tensor, values: Tensor) -> None:

@@ -96,11 +96,13 @@ def recipe():
     for layer in model.layers:
         layer.attention.inner_attention = Attention.Config()
     given = {it.name: getattr(model.tok_embeddings, it.name) for it in fields(Embedding.Config)}
-    model.tok_embeddings = UnitEmbedding.Config(**given)
+    width = int(os.environ.get("TENSOR_PARALLEL", 1))
+    if width == 1:  # Otherwise a rank's embedding is zero for the tokens that another holds.
+        model.tok_embeddings = UnitEmbedding.Config(**given)
     config.hf_assets_path = own
     config.dataloader.dataset = data.ConcatThenSplitPackingConfig(dataset=texts)
     config.training = replace(config.training, num_tokens_per_microbatch_per_dp_rank=32)
     config.training.steps, config.debug.seed = common.STEPS, 0
     config.loss.num_chunks = 2
-    config.parallelism.tensor_parallel_degree = int(os.environ.get("TENSOR_PARALLEL", 1))
+    config.parallelism.tensor_parallel_degree = width
     return config
