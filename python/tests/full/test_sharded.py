@@ -116,6 +116,23 @@ def test_without_a_replay_no_tensor_parallel_rank_is_taken_for_the_origin(train)
     assert "some run without the probe. It may have begun on another rank." in found["message"]
 
 
+def test_every_micro_batch_is_searched_however_long_a_replay_takes(train):
+    body = """
+        import tampering; tampering.slow_down_replays(5)
+        model = fsdp2(Net())
+        opt = torch.optim.SGD(model.parameters(), lr=1e-3)
+        for step in range(5):
+            for part in range(3):
+                model.set_requires_gradient_sync(part == 2)
+                fault = "backward" if (rank, step, part) == (1, 3, 0) else None
+                model(torch.randint(21, (2, 4)), fault).square().mean().backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 1).full_tensor().isfinite():
+                opt.step()
+            opt.zero_grad()
+    """
+    assert_one_origin(train(job(body), ["--no-audits"]), "backward", 1)
+
+
 EXPERTS = """
 from torch.distributed.nn.functional import all_to_all_single
 

@@ -238,7 +238,14 @@ class NonFinite(Listener):
             origin, peers = functools.partial(_origin_at_own_scale, search), self._peers()
             may_search = self._budget.has_room and not (peers and peers.began_elsewhere)
             found = self._timed(origin) if may_search else None
-            if not (found := agreed_origin(found, search, peers, is_skipped=True)[0]):
+            found, is_partners = agreed_origin(found, search, peers, is_skipped=True)
+            if not found:
+                if peers and not is_partners and trace.suspect and trace.suspect.failure:
+                    why = f"could not be replayed, because {trace.suspect.failure}"
+                    message = (
+                        f"Step {step} was skipped with NaN or Inf in its gradients, and {why}."
+                    )
+                    self.context.gaps.report("the origin of a skip", message)
                 return None
             finding = finding_for(found, step)
             finding.consequences = [_outcome(update)]

@@ -6,26 +6,44 @@ nothing else. Each message is announced with its size, since gloo ends the proce
 
 import datetime
 import json
+import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .groups import default_store
+from .groups import WorldGroup, default_store
 
+_SPARE_FILES = 64
 _CONNECT_SECONDS = 10.0  # All ranks have just met at a barrier.
+
+
+def has_room_for_sockets(count: int) -> bool:
+    """Whether the process can open that many more files, and leave some for the job."""
+    try:
+        limit, used = os.sysconf("SC_OPEN_MAX"), len(os.listdir("/dev/fd"))
+    except (AttributeError, ValueError, OSError):
+        return True
+    return limit < 0 or used + count + _SPARE_FILES <= limit
 
 
 class Channel:
     """Every method raises RuntimeError if a rank is late or gone. The channel is then useless."""
 
-    def __init__(self, name: str, rank: int, size: int, seconds: float) -> None:
+    def __init__(self, name: str, world: WorldGroup, seconds: float) -> None:
         distributed: Any = torch.distributed
+        rank, size, gloo = world.rank, world.size, distributed.ProcessGroupGloo
         self._rank, self._size = rank, size
         self._timeout = datetime.timedelta(seconds=seconds)
         connecting = datetime.timedelta(seconds=min(seconds, _CONNECT_SECONDS + size / 10))
         store = distributed.PrefixStore(name, default_store())
-        self._group = distributed.ProcessGroupGloo(store, rank, size, connecting)
+        if world.is_one_host:  # Nothing then listens on an address that other hosts can reach.
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
+            options._timeout = connecting
+            self._group = gloo(store, rank, size, options)
+        else:
+            self._group = gloo(store, rank, size, connecting)
         self._sending: list[Any] = []
 
     def close(self) -> None:

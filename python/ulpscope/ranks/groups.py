@@ -113,11 +113,12 @@ class WorldGroup(PeerGroup):
         self.size = torch.distributed.get_world_size()
         self.me = rank_member(self.rank)
         server = _tcp_store(default_store())
+        self.is_one_host = server is not None and _is_one_host(server)
         self._attempts = f"ulpscope/{self.size}/{generation}"
         self._attempt = self._claim_attempt()
         # The first rank to arrive picks the store.
         key = f"{self._attempts}/{self._attempt}/store"
-        uses_folder = server is None or (_is_one_host(server) and os.access(folder.path, os.W_OK))
+        uses_folder = server is None or (self.is_one_host and os.access(folder.path, os.W_OK))
         offer = {"id": secrets.token_hex(6), "folder": str(folder.path) if uses_folder else None}
         agreed = json.loads(default_store().compare_set(key, "", json.dumps(offer)))
         self.id = f"ulpscope-{agreed['id']}"

@@ -1,6 +1,7 @@
 """Joins this process to its job's peer group, and runs the thread that polls the store."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,10 @@ class WeightVersion(Listener):
     def follow(self, joint: JointReplays | None, ticks: Ticks) -> None:
         self._joint, self._ticks, self.is_active = joint, ticks, joint is not None
 
+    def model_called(self) -> None:
+        if self._joint:
+            self._joint.running_at = time.monotonic()
+
     def update_judged(self, update: Update) -> None:
         if self._joint and not self._ticks.is_private:
             self._joint.version = None
@@ -49,6 +54,7 @@ class WeightVersion(Listener):
         if self._joint and not self._ticks.is_private:
             self._joint.version = self._ticks.name
             self._joint.partners.clear()
+            self.model_called()
 
 
 class Ranks(Listener):

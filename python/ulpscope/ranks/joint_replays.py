@@ -26,7 +26,7 @@ from ..observe.measure import unseen
 from ..replay.blocks import Receiver, sharding_of
 from ..replay.peers import GAVE_WAY, Job
 from ..step.context import Context
-from .channel import Channel
+from .channel import Channel, has_room_for_sockets
 from .groups import WorldGroup
 
 JOINT_REPLAYS = "replaying with the other ranks"
@@ -52,6 +52,8 @@ class JointReplays:
         self._number = 0  # of the last session that this rank joined or missed
         self._channel: Channel | None = None
         self._deadline = 0.0
+        # The training thread can have been blocked in a collective since then at the earliest.
+        self.running_at = time.monotonic()
         self._job: Job | None = None  # the replay that this rank is in
         self._blocks: list[Block] = []  # as that replay found them, before it changed the layers
         self._served: list[Block] = []  # the same for a session in which this rank has no replay
@@ -83,7 +85,7 @@ class JointReplays:
                     receive(weight, position, channel.receive(rank, weight.dtype))
             channel.flush()
         if lacking is not None:
-            raise Refused(f"rank {lacking} no longer holds this step's weights")
+            raise Refused(f"rank {lacking} could not send this step's weights")
 
     def exchange(self, name: str, ranks: list[int], outgoing: list[Tensor]) -> list[Tensor]:
         if self._job is None or self._job.call is None:
@@ -213,6 +215,11 @@ class JointReplays:
         def is_missed() -> bool:
             return bool(store.get(missed) == number)
 
+        if not has_room_for_sockets(group.size):
+            store.put(missed, number)
+            raise Refused(
+                "that takes a socket for each rank, and the limit on open files is too low"
+            )
         if is_missed() or not group.wait_at(f"{_KEY}-{number}", unless=is_missed):
             store.put(missed, number)
             raise Refused(absent)
@@ -220,7 +227,7 @@ class JointReplays:
         self._deadline = time.monotonic() + timeout * _SESSION_SHARE
         try:
             name = f"{group.id}/{_KEY}/{number}"
-            self._channel = Channel(name, group.rank, group.size, timeout * _ROUND_SHARE)
+            self._channel = Channel(name, group, timeout * _ROUND_SHARE)
         except RuntimeError:  # A rank had stopped waiting just as the last one came.
             raise Refused(absent) from None
 
@@ -248,7 +255,10 @@ class JointReplays:
     def _round(self, request: Json) -> list[Json]:
         """Posts a request, starts to send the shards that others want, and returns all posts."""
         assert self._channel is not None
-        is_late = time.monotonic() > self._deadline
+        now = time.monotonic()
+        is_late = now > self._deadline
+        if request.get("is_helper"):  # However many sessions there have been meanwhile.
+            is_late |= now - self.running_at > self._group.timeout() * _SESSION_SHARE
         posts: list[Json] = self._channel.share(
             {**request, "version": self.version, "late": is_late}
         )
@@ -272,9 +282,14 @@ class JointReplays:
             self._blocks or self._served or sharding_of(self._context.models).blocks
         )
         block = next(iter(blocks[int(key.partition("/")[0]) :]), None)
-        if block is None or _key_of(block, blocks) != key or version is None:
+        if block is None or _key_of(block, blocks) != key:
             return None
-        with _side_stream(block.device, threading.current_thread() is self._helper):
+        if version is None or version != self.version:
+            return None
+        is_helper = threading.current_thread() is self._helper
+        if is_helper and self._context.has_cuda_graphs:  # A copy would spoil a capture under way.
+            return None
+        with _side_stream(block.device, is_helper):
             shards = [it.shard.detach().to("cpu", it.dtype, copy=True) for it in block.weights]
         return shards if version == self.version else None
 
@@ -333,4 +348,5 @@ def _side_stream(device: torch.device, is_wanted: bool) -> Any:
     if device.type == "cpu" or not is_wanted:
         return contextlib.nullcontext()
     backend = torch.get_device_module(device)
+    backend.set_device(device)  # A new thread starts on device 0, and would make a context there.
     return backend.stream(backend.Stream(device))

@@ -63,6 +63,7 @@ class ModelCall:
         self.changes_inputs = False
         self.can_spill = True
         self.has_collectives = False
+        self.was_joint = False  # Other ranks have taken part in a replay of it.
         self.sent: list[Value] = []  # the first non-finite ones that a traced replay gave to those
 
         tables = filter(None, map(attrgetter("_parameters"), layers.by_id.values()))

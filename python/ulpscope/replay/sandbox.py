@@ -157,6 +157,7 @@ class Sandbox:
                 receive(weight, own, weight.shard)
             if self._peers and len(block.holders) > 1:
                 self._peers.fetch(block, receive)
+                self._call.was_joint = True
         except Refused as reason:  # Autograd's engine may turn it into another error.
             self.barrier.refusal = str(reason)
             raise
@@ -165,7 +166,9 @@ class Sandbox:
         self._call.has_collectives = True
         if self._peers is None:
             raise Refused("the model talks to other ranks")
-        return self._peers.exchange(name, ranks, outgoing)
+        received = self._peers.exchange(name, ranks, outgoing)
+        self._call.was_joint = True
+        return received
 
     def _refuse_transport(self, name: str) -> None:
         self._call.has_collectives = True

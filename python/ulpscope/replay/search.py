@@ -74,7 +74,8 @@ class Search:
                 self.is_out_of_time = True
                 return
             yield call
-            took = clock.timer() - started
+            # The other ranks wait for a joint replay anyway, and it has its own time limit.
+            took = None if call.was_joint else clock.timer() - started
 
     def _origin_of_last_loss(self) -> Blame | None:
         """Tries the last micro-batch or chunk, if the first ones were too many to keep."""
