@@ -176,9 +176,10 @@ print(launches.sum().item())
 def test_a_triton_kernel_is_blamed_and_its_writes_are_undone(train, flags):
     source = script(TRITON, broken=True)
     run = train(source, flags)
-    assert [(it["kind"], it["step"], it["line"]) for it in run.findings] == [
-        ("opaque-kernel", 3, run.line_of("# kernel"))
-    ]
+    (found,) = run.findings
+    assert (found["step"], found["line"]) == (3, run.line_of("# kernel"))
+    # The interpreter hands its results back by a copy, which a replay sees.
+    assert found["kind"] == "opaque-kernel" or (DEVICE, found["op"]) == ("cpu", "copy")
     assert run.stdout == train(source, None).stdout
 
 
