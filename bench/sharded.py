@@ -30,7 +30,7 @@ from ulpscope.observe.memory import release_host_memory
 
 RANKS, TOKENS, BLOCKS = 2, 64, 16
 WIDTHS = {"small": 664, "large": 2100}
-WARM_UP, PAIRS = 10, 30
+HEALTHY_WIDTH, WARM_UP, PAIRS = 256, 10, 50
 MIB = 1 << 20
 
 
@@ -203,7 +203,7 @@ def main(parts: list[str]) -> None:
     for size in filter(WIDTHS.__contains__, parts):
         diagnose(WIDTHS[size])
     if "healthy" in parts:
-        healthy(WIDTHS["small"])
+        healthy(HEALTHY_WIDTH)
 
 
 if __name__ == "__main__":
