@@ -96,3 +96,16 @@ def test_a_graph_that_holds_the_update_gives_the_step(train, way, phase):
     assert [it[:3] for it in places(run)] == [("non-finite", BAD_STEP, phase)]
     assert "had already updated the weights" in run.findings[0]["message"]
     check_steps(train, run, source)
+
+
+def test_nothing_is_added_to_a_graph_that_is_captured_before_the_first_update(train):
+    source = """
+        import graphs_on_cpu; graphs_on_cpu.install()  # On a GPU too, for its list of operations.
+        model, x = nn.Linear(4, 4, device="cpu").bfloat16(), torch.ones(2, 4).bfloat16()
+        opt, graph = torch.optim.SGD(model.parameters(), lr=0.1), torch.cuda.CUDAGraph()
+        model(x).sum().backward()
+        with torch.cuda.graph(graph):
+            model(x).sum().backward()
+        print([operation[0] for operation in graph._recorder.operations])
+    """
+    assert train(source).stdout == train(source, None).stdout

@@ -8,6 +8,7 @@ from torch.utils.hooks import RemovableHandle
 from ..core.findings import Explanation, percent
 from ..core.kinds import Kind
 from ..observe.measure import backward_hook, dtype_name, on_gradient, to_host, unseen
+from ..observe.operations import is_being_recorded
 from ..observe.samples import is_narrow, sample
 from ..step.context import Context
 from ..step.step import Step, Update
@@ -34,6 +35,9 @@ class _RoundingError:
         self.total: Tensor | None = None
 
     def add(self, gradient: Tensor | None) -> None:
+        # A script may capture its graph after passes with no update, which leave this hook on.
+        if is_being_recorded():
+            return
         with unseen():
             parameter = self.parameter()
             if parameter is None or parameter.grad is None or gradient is None:
