@@ -324,3 +324,24 @@ def test_an_assertion_in_a_sharded_model_gets_the_block(train):
     """
     records = ranks_of(train(workers(body), exit_code=1))
     assert {(it["step"], it["module"]) for r in records for it in r.findings} == {(3, "second")}
+
+
+def test_models_that_take_turns_each_get_their_own_fault_once(train):
+    script = """
+        class Root(nn.Linear):
+            def forward(self, x, step):
+                return (super().forward(x).abs() - 9 * (step == 1)).sqrt()
+
+        class Log(nn.Linear):
+            def forward(self, x, step):
+                return (super().forward(x).abs() - 9 * (step == 3)).log()
+
+        models = [Root(4, 4), Log(4, 4)]
+        optimizers = [torch.optim.SGD(it.parameters(), lr=1e-3) for it in models]
+        for step in range(6):
+            for model, opt in zip(models, optimizers):
+                opt.zero_grad()
+                model(torch.randn(8, 4), step).mean().backward()
+                opt.step()
+    """
+    assert [(it["step"], it["op"]) for it in train(script).findings] == [(1, "sqrt"), (3, "log")]

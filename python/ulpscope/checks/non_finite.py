@@ -26,6 +26,7 @@ from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import BY_SCRIPT, Fault, Step, Update
 from .agreement import Peers, agreed_origin, is_own
+from .broken_weights import BrokenWeights
 from .compiler import CompilerCheck
 from .weights import WeightCheck
 
@@ -52,8 +53,8 @@ class NonFinite(Listener):
         self._latest: Finding | None = None
         # After a fault that no replay could locate, the next step's layer ranges are taken live.
         self._wants_live_ranges = False
-        # Once the weights are non-finite, every later step fails for that reason alone.
-        self._ruined_by: Finding | None = None
+        self._broken = BrokenWeights(context)
+        self._ruined_by: Finding | None = None  # what broke weights that the latest update used
         self._unlocated: Finding | None = None  # a finding whose origin a live trace may yet show
         self._reached_weights: set[int] = set()  # ids of the findings that reached the weights
         self._bad_gradients_at: int | None = None
@@ -68,6 +69,8 @@ class NonFinite(Listener):
     def before_update(self, update: Update) -> None:
         step, vitals = update.step, update.vitals
         from_weights, from_step = self._check_weights(update.weight_norms), None
+        groups = update.optimizer.param_groups
+        self._ruined_by = self._broken.cause(it for group in groups for it in group["params"])
         self._wants_live_ranges = False
         if not vitals.gradients_finite and not vitals.skipped:
             self._bad_gradients_at = step.number
@@ -106,7 +109,7 @@ class NonFinite(Listener):
             self._check_unfinished_step(step.trace, of, has_raised=failed)
 
     def batch_dropped(self) -> None:
-        if not self._ruined_by and self._budget.has_room:
+        if not self._broken.cause() and self._budget.has_room:
             search = Search(self.context.step.trace)
             origin = functools.partial(_origin_at_own_scale, search)
             outcome = "The script went on to another batch before its update."
@@ -114,21 +117,18 @@ class NonFinite(Listener):
 
     def _check_weights(self, weight_norms: list[float]) -> Fault | None:
         """Checks the previous update, whose weights have only now been read."""
-        damage = self._weights.read(weight_norms)
-        if weight_norms and all(map(math.isfinite, weight_norms)) and not damage:
-            self._ruined_by = None  # a checkpoint was loaded, or it never was so
-        if damage is None or self._ruined_by:
+        if (damage := self._weights.read(weight_norms)) is None:
             return None
-        update, broken = damage
-        if self._latest and self._bad_gradients_at == update.step:
-            self._ruined_by = self._latest
-            if self._latest.id not in self._reached_weights:
-                self._reached_weights.add(self._latest.id)
+        (update, broken), cause, fault = damage, self._ruined_by, None
+        if not cause and self._latest and self._bad_gradients_at == update.step:
+            cause = self._latest
+            if cause.id not in self._reached_weights:
+                self._reached_weights.add(cause.id)
                 sentence = f"On step {update.step} the optimizer wrote it into the weights."
-                self._findings.add_consequence(self._latest, sentence)
-            return None
-        fault = self._report(self._weights.finding(update, broken))
-        self._ruined_by = fault.finding
+                self._findings.add_consequence(cause, sentence)
+        elif not cause:
+            cause = (fault := self._report(self._weights.finding(update, broken))).finding
+        self._broken.add(broken, cause)
         return fault
 
     def _check_with_ranges(self, update: Update) -> Fault | None:
@@ -285,7 +285,7 @@ class NonFinite(Listener):
     def _check_unfinished_step(self, trace: StepTrace, of: str, *, has_raised: bool) -> None:
         """Looks for a NaN in the last step, at which the script may have quit before any update."""
         search = Search(trace)
-        if self._ruined_by or trace is self._abandoned():
+        if self._broken.cause() or trace is self._abandoned():
             return
         if bad := search.bad_loss(trace.loss_code.last_scalar):
             origin = functools.partial(search.origin_of, bad)
