@@ -95,6 +95,20 @@ def freeze_in_a_joint_replay(seconds):
     )
 
 
+def slow_down_joint_replays(seconds):
+    """Returns a list that gains an item with each replay in which the ranks have met."""
+    made = []
+
+    def slow_finish(replays, job):
+        if replays.is_open:
+            made.append(None)
+            replays.running_at -= seconds
+        return finish(replays, job)
+
+    finish = replace("ranks.joint_replays", "JointReplays.finish", slow_finish)
+    return made
+
+
 def compare_replicas_rarely(longest_stride):
     replace("ranks.replicas", "_SECONDS_PER_EXCHANGE", 1.0)
     replace("ranks.replicas", "_MAX_STRIDE", longest_stride)

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from compiling import compiled_script, places
+from compiling import SETUP, compiled_script, places
 from origins import BAD_STEP
+from ranks import findings_of, workers
 
 # Each backend has a formula that overflows once the batch is scaled up.
 SOFTMAX = """
@@ -98,3 +99,18 @@ def test_inductors_gradient_of_amax(train):
     """pytorch/pytorch#186799: a rounding to bfloat16 is left out, and backward finds no maximum."""
     run = train(Path(__file__).parent / "trainers" / "train_amax.py")
     assert places(run) == [("compiler-mismatch", 0, "backward", "", run.line_of("h.amax(1)"))]
+
+
+IN_A_JOB = """
+model.forward = torch.compile(lambda x, gain: (model.head(x) * gain).softmax(-1), **OPTIONS)
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+fit(DDP(model, find_unused_parameters=True), opt, range(4), gain=lambda step: gains[step == 3])
+"""
+
+
+@pytest.mark.parametrize(("timeout", "kind"), [(120, "compiler-mismatch"), (60, "non-finite")])
+def test_nothing_is_compiled_while_other_ranks_could_time_out(train, timeout, kind):
+    gains = "gains = torch.tensor(1.0), torch.tensor(1e4 if rank else 1.0)"
+    run = train(workers(f"{SETUP}{SOFTMAX}{gains}{IN_A_JOB}", timeout=timeout))
+    own = [(it["kind"], it["rank"], it["step"]) for it in findings_of(run) if "fromRank" not in it]
+    assert own == [(kind, 1, 3)]

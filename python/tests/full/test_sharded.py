@@ -216,3 +216,61 @@ def test_a_row_parallel_layers_range_is_that_of_the_whole_sum(train):
     for record in ranks_of(train(job(body))):
         layers = {it["module"]: it for it in record.events("layers")[0]["layers"]}
         assert [layers[name]["outputs"][0]["max"] for name in ("0", "1", "")] == [1, 32, 32]
+
+
+def test_all_replays_of_a_step_share_half_of_the_collective_timeout(train):
+    body = """
+        import tampering; made = tampering.slow_down_joint_replays(40)
+        model = fsdp2(Net())
+        opt = torch.optim.SGD(model.parameters(), lr=1e-3)
+        for _ in range(5):
+            model(torch.randint(21, (2, 4))).square().mean().backward()
+        model.embed.weight.grad.mul_(torch.nan)  # No replay repeats this.
+        opt.step()
+        print(len(made))
+    """
+    run = train(job(body, timeout=120), ["--no-audits"])
+    assert run.stdout.split() == ["2", "2"]
+    assert "too near to the job's collective timeout" in run.stderr
+
+
+def test_a_replay_does_not_use_up_the_open_files(train):
+    few = """
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, [len(os.listdir("/dev/fd")) + 40] * 2)
+"""
+    script, rank = failing("fsdp2", "forward", "skips=True", few)
+    (found,) = [it for it in findings_of(train(script)) if "fromRank" not in it]
+    assert (found["kind"], found["rank"], found["module"]) == ("non-finite", rank, "layers.1")
+    assert "`ulimit -n` is too low" in found["message"]
+
+
+ACCUMULATES = """
+import tampering
+replays = tampering.slow_down_replays(0)
+model = fsdp2(Net(), {options})
+opt = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
+for step in range(5):
+    for part in range(3):
+        model.set_requires_gradient_sync(part == 2)
+        fault = "backward" if (rank, step, part) == (1, 3, 1) else None
+        model(torch.randint(21, (2, 4)), fault).float().square().mean().backward()
+    if nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor().isfinite():
+        opt.step()
+    opt.zero_grad()
+rank and print(len(replays))
+"""
+
+
+@pytest.mark.parametrize("options", ["", f"mp_policy={BF16}"])
+def test_the_failed_micro_batch_is_replayed_first_though_its_gradients_stay_local(train, options):
+    run = train(job(ACCUMULATES.format(options=options)), ["--no-audits"])
+    assert_one_origin(run, "backward", 1)
+    assert run.stdout == "1\n"
+
+
+def test_a_skipped_step_that_cannot_be_replayed_is_still_reported(train):
+    body = f"import tampering; tampering.join_no_replay()\n{ACCUMULATES.format(options='')}"
+    run = train(job(body))
+    assert {(it["kind"], it["step"]) for it in findings_of(run)} == {("non-finite", 3)}
+    assert "The script skipped the update." in run.stderr

@@ -4,17 +4,21 @@ from ..core import kinds
 from ..core.budget import TimeBudget
 from ..core.findings import Finding
 from ..observe.models import is_sharded
-from ..replay.mismatch import SECONDS, compiler_mismatch
+from ..replay.mismatch import compiler_mismatch
 from ..step.context import Context
 from ..step.step import Update
+from .agreement import Peers
+
+_SECONDS = 60.0
+_ONE_COMPILATION = 30.0  # seconds; it cannot be interrupted
 
 
 class CompilerCheck:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._budget = TimeBudget(up_front=SECONDS, share=0.01)
+        self._budget = TimeBudget(up_front=_SECONDS, share=0.01)
 
-    def finding(self, update: Update) -> Finding | None:
+    def finding(self, update: Update, peers: Peers | None) -> Finding | None:
         """For a step whose failure no uncompiled replay has shown."""
         context, step, in_backward = self._context, update.step, update.vitals.loss_finite
         calls = [it for it in (*step.trace.calls, *step.trace.loss_calls) if it.is_compiled]
@@ -27,7 +31,10 @@ class CompilerCheck:
         known = context.findings.of_kind(kinds.COMPILER_MISMATCH)
         if known and known.phase == ("backward" if in_backward else "forward"):
             return Finding(known.explanation, known.phase, step.number, known.stack)
-        if not self._budget.has_room:
+        seconds = _SECONDS
+        if peers:  # They go on to their next collective, and wait there for this rank.
+            seconds = min(seconds, peers.collective_timeout() / 2 - _ONE_COMPILATION)
+        if seconds <= 0 or not self._budget.has_room:
             return None
         with self._budget.charged(), context.replayer.jointly(False):
             return context.gaps.attempt(
@@ -36,5 +43,6 @@ class CompilerCheck:
                 step.trace,
                 context.models,
                 step.number,
+                seconds,
                 in_backward=in_backward,
             )

@@ -122,7 +122,7 @@ class Discarded(Listener):
         """`was_searched` says that the check of the step has looked, and reported nothing."""
         step, findings = self.context.step, self.context.findings
         search = Search(step.trace)
-        is_half = _is_half(step.trace) and not search.bad_loss()
+        is_half = computes_in_half(step.trace) and not search.bad_loss()
         # An overflow under a hand-written loss scale is routine.
         is_scaled = is_half and _is_scaled_by_hand(step.trace)
         if not self._budget.has_room or (was_searched and is_scaled):
@@ -153,7 +153,7 @@ class Discarded(Listener):
         return finding
 
 
-def _is_half(trace: StepTrace) -> bool:
+def computes_in_half(trace: StepTrace) -> bool:
     dtypes = {it.dtype for model in trace.trained_models() for it in model.parameters()}
     return torch.float16 in dtypes.union(*(call.autocast.values() for call in trace.calls))
 

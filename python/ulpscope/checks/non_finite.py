@@ -28,6 +28,7 @@ from ..step.step import BY_SCRIPT, Fault, Step, Update
 from .agreement import Peers, agreed_origin, is_own
 from .broken_weights import BrokenWeights
 from .compiler import CompilerCheck
+from .discarded import computes_in_half
 from .weights import WeightCheck
 
 # A scaler finds its scale by overflowing, and a healthy scale may be far below 1.
@@ -190,7 +191,7 @@ class NonFinite(Listener):
         layer = None
         if found:
             finding, is_local = finding_for(found, step), is_own(found)
-        elif not is_partners and (mismatch := self._compiler.finding(update)):
+        elif not is_partners and (mismatch := self._compiler.finding(update, peers)):
             finding, is_local = mismatch, True
         else:
             layer = _first_to_fail(update.step)
@@ -240,13 +241,7 @@ class NonFinite(Listener):
             found = self._timed(origin) if may_search else None
             found, is_partners = agreed_origin(found, search, peers, is_skipped=True)
             if not found:
-                if peers and not is_partners and trace.suspect and trace.suspect.failure:
-                    why = f"could not be replayed, because {trace.suspect.failure}"
-                    message = (
-                        f"Step {step} was skipped with NaN or Inf in its gradients, and {why}."
-                    )
-                    self.context.gaps.report("the origin of a skip", message)
-                return None
+                return None if is_partners else self._report_unsearched_skip(update, search)
             finding = finding_for(found, step)
             finding.consequences = [_outcome(update)]
             return self._report(finding)
@@ -270,9 +265,20 @@ class NonFinite(Listener):
         if found := self._timed(search.origin):
             finding = finding_for(found, step)
             finding.consequences, finding.explanation = [finding.explanation.message], explanation
-        elif mismatch := self._compiler.finding(update):
+        elif mismatch := self._compiler.finding(update, self._peers()):
             finding, mismatch.consequences = mismatch, [message]
         return self._report(finding)
+
+    def _report_unsearched_skip(self, update: Update, search: Search) -> Fault | None:
+        """Reports a job's first fault, if its search was cut short and no rank has the origin."""
+        peers, trace = self._peers(), search.trace
+        is_cut_short = search.is_out_of_time or (trace.suspect and trace.suspect.failure)
+        if self._latest or not (peers and is_cut_short) or computes_in_half(trace):
+            return None
+        facts = {"loss_finite": True, "before_reduction": False}
+        finding = not_found(search, None, update.step.number, update.stack, **facts)
+        finding.consequences = [_outcome(update)]
+        return self._report(peers.remote_finding(finding, update.stack, is_local=False) or finding)
 
     def _recur(self, finding: Finding, step: int) -> Fault:
         self._findings.recur(finding, step)

@@ -81,6 +81,10 @@ class Framework:
         """Returns whether the script has turned that averaging off, or replaced it."""
         return False
 
+    def unreduced_gradient(self, model: Module) -> Tensor | None:
+        """Returns an early weight's gradient, if it holds that back between micro-batches."""
+        return None
+
     def sharding(self, model: Module) -> Sharding | None:
         """Describes the weights of the model that it has sharded, if any. On any thread."""
         return None

@@ -2,13 +2,14 @@
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..core.by_identity import ByIdentity
 from ..core.frames import Frame
 from ..core.frameworks import has_class
 from ..core.gaps import STEPS
@@ -20,13 +21,21 @@ from ..observe.models import unwrap
 from ..observe.nested import floats_in
 from ..observe.operations import is_being_recorded
 from ..observe.source import calling_line
-from .fsdp_weights import fsdp1_sharding, fsdp2_sharding, is_fsdp2, parameter_groups
+from .fsdp_weights import (
+    first_trained,
+    fsdp1_sharding,
+    fsdp2_sharding,
+    is_fsdp2,
+    parameter_groups,
+    unreduced_gradient,
+)
 from .integration import Integration, Probe
 
 _MAX_READINGS = 8192
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 _GATHERING = "gathering FSDP's weights"
+_MICRO_BATCHES = "telling FSDP's micro-batches apart"
 
 
 class FSDP(Integration):
@@ -39,6 +48,7 @@ class FSDP(Integration):
         self._labels: dict[int, Frame] = {}  # of the blocks, by id
         # FSDP1's wrappers, by the id of the layer inside. The root is known only as that layer.
         self._wrappers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        self._first_trained: ByIdentity[Callable[[], Any]] = ByIdentity()  # by model
 
     def install(self) -> None:
         self.patch_later(_FSDP1, "FullyShardedDataParallel.clip_grad_norm_", self._clip)
@@ -64,6 +74,15 @@ class FSDP(Integration):
 
     def keeps_gradients_local(self) -> bool:
         return not all(group.all_reduce_grads for group in self._hybrid_groups())
+
+    def unreduced_gradient(self, model: Module) -> Tensor | None:
+        def find() -> Tensor | None:
+            if (first := self._first_trained.get(model)) is None:
+                found = first_trained(model)
+                first = self._first_trained.set(model, weakref.ref(found) if found else type(None))
+            return unreduced_gradient(record) if (record := first()) else None
+
+        return self.context.gaps.attempt(_MICRO_BATCHES, find) if _FSDP2 in sys.modules else None
 
     def sharding(self, model: Module) -> Sharding | None:
         def describe() -> Sharding:

@@ -35,6 +35,22 @@ def _groups_of(state: Any) -> list[Any]:
     return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
 
 
+def first_trained(model: Module) -> Any:
+    """Returns FSDP2's record of a weight in the model's first trained layer, if there is one."""
+    order = {id(layer): at for at, layer in enumerate(model.modules())}
+    records = (it for group in parameter_groups(model) for it in group.fsdp_params)
+    trained = (it for it in records if it.sharded_param.requires_grad)
+    return min(trained, key=lambda it: order.get(id(it._module_info.module), 0), default=None)
+
+
+def unreduced_gradient(record: Any) -> Tensor | None:
+    """Returns the gradient that FSDP2 keeps whole under `set_requires_gradient_sync(False)`."""
+    gradient: Tensor | None = record.unsharded_accumulated_grad
+    if gradient is None and hasattr(record, "_unsharded_param"):
+        return record._unsharded_param.grad  # type: ignore[no-any-return]
+    return gradient
+
+
 def fsdp2_sharding(model: Module) -> Sharding:
     sharding = Sharding()
     for layer in filter(is_fsdp2, model.modules()):

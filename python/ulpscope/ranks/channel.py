@@ -7,6 +7,7 @@ nothing else. Each message is announced with its size, since gloo ends the proce
 import datetime
 import json
 import os
+import time
 from typing import Any
 
 import torch
@@ -30,11 +31,12 @@ def has_room_for_sockets(count: int) -> bool:
 class Channel:
     """Every method raises RuntimeError if a rank is late or gone. The channel is then useless."""
 
-    def __init__(self, name: str, world: WorldGroup, seconds: float) -> None:
+    def __init__(self, name: str, world: WorldGroup, seconds: float, deadline: float) -> None:
+        """No wait is longer than `seconds`, or lasts past `deadline`, which is a monotonic time."""
         distributed: Any = torch.distributed
         rank, size, gloo = world.rank, world.size, distributed.ProcessGroupGloo
         self._rank, self._size = rank, size
-        self._timeout = datetime.timedelta(seconds=seconds)
+        self._seconds, self._deadline = seconds, deadline
         connecting = datetime.timedelta(seconds=min(seconds, _CONNECT_SECONDS + size / 10))
         store = distributed.PrefixStore(name, default_store())
         if world.is_one_host:  # Nothing then listens on an address that other hosts can reach.
@@ -66,7 +68,7 @@ class Channel:
 
     def flush(self) -> None:
         while self._sending:
-            self._sending.pop(0).wait(self._timeout)
+            self._sending.pop(0).wait(self._timeout())
 
     def share(self, value: Any) -> list[Any]:
         """Returns every rank's value. They go by way of rank 0, which sends equal ones once."""
@@ -91,5 +93,9 @@ class Channel:
         return json.loads(bytes(self.receive(rank, torch.uint8).tolist()))
 
     def _fill(self, tensor: Tensor, rank: int) -> Tensor:
-        self._group.recv([tensor], rank, 0).wait(self._timeout)
+        self._group.recv([tensor], rank, 0).wait(self._timeout())
         return tensor
+
+    def _timeout(self) -> datetime.timedelta:
+        left = min(self._seconds, self._deadline - time.monotonic())
+        return datetime.timedelta(seconds=max(left, 0.001))  # To gloo, zero means its default.

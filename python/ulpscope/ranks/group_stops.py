@@ -18,11 +18,10 @@ from typing import Any
 from ..core.console import say
 from ..link.coordinator import StopCoordinator, StopRequest, Verdict
 from ..link.refusal import Refusal
-from .groups import PeerGroup
+from .groups import STOP_SHARE, PeerGroup
 from .joint_replays import JointReplays
 from .lagging import LaggingRank
 
-_SHARE_OF_TIMEOUT = 0.8
 _BEAT_SECONDS = 1.0
 _SILENT_SECONDS = 15.0  # without a heartbeat, after which the requesting rank counts as dead
 _MAX_RANKS_FOR_STEP_BARRIER = 64
@@ -93,7 +92,7 @@ class GroupStops(StopCoordinator):
 
     def seconds_left(self) -> float:
         spent = time.monotonic() - self._awaited_since
-        return max(_SHARE_OF_TIMEOUT * self._group.timeout() - spent, 0)
+        return max(STOP_SHARE * self._group.timeout() - spent, 0)
 
     @contextlib.contextmanager
     def stopped(self, resume: Callable[[], None]) -> Iterator[float]:
@@ -101,9 +100,13 @@ class GroupStops(StopCoordinator):
             stop = self._own_stop if self._is_requester else self._stop
             self._paused = (stop, resume)
             self._plan_barrier_after(stop, self._ticks.now)
+        if self._joint:
+            self._joint.is_stopped = True
         try:
             yield self.seconds_left()
         finally:
+            if self._joint:
+                self._joint.is_stopped = False
             with self._lock:
                 self._paused, self._is_requester, self._is_at_update = None, False, False
                 self._end(stop)

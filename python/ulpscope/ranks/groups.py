@@ -20,6 +20,8 @@ from ..link.folder import PEERS, RunFolder
 from .stores import FolderStore, Store, TcpStore
 from .ticks import Ticks
 
+STOP_SHARE = 0.8  # of the shortest collective timeout, after which a stop ends
+
 _BARRIER_SECONDS = 10.0
 _KEPT_BARRIERS = 64
 _ABANDONED_SECONDS = 3600.0  # without a write, after which a store's folder is removed

@@ -10,6 +10,7 @@ does, which can only send shards. So a rank that is blocked in a collective stil
 """
 
 import contextlib
+import functools
 import threading
 import time
 import zlib
@@ -27,15 +28,16 @@ from ..replay.blocks import Receiver, sharding_of
 from ..replay.peers import GAVE_WAY, Job
 from ..step.context import Context
 from .channel import Channel, has_room_for_sockets
-from .groups import WorldGroup
+from .groups import STOP_SHARE, WorldGroup
 
 JOINT_REPLAYS = "replaying with the other ranks"
 
 _KEY = "joint-replay"
 _PATIENCE_SECONDS = 10.0  # for a rank's training thread to take over from its helper
 _PAUSE_SECONDS = 0.005  # between rounds in which nothing can be done
-# Of the job's shortest collective timeout.
-_ROUND_SHARE, _SESSION_SHARE = 1 / 8, 1 / 2
+# Of the job's shortest collective timeout: for one message, and for all of a step's replays.
+_ROUND_SHARE, _STEP_SHARE = 1 / 8, 1 / 2
+_LATE = "that would have come too near to the job's collective timeout"
 
 
 class JointReplays:
@@ -52,8 +54,10 @@ class JointReplays:
         self._number = 0  # of the last session that this rank joined or missed
         self._channel: Channel | None = None
         self._deadline = 0.0
-        # The training thread can have been blocked in a collective since then at the earliest.
+        # When the training thread last ran the script. Since then it may have been blocked in a
+        # collective, or have held up the job with replays.
         self.running_at = time.monotonic()
+        self.is_stopped = False
         self._job: Job | None = None  # the replay that this rank is in
         self._blocks: list[Block] = []  # as that replay found them, before it changed the layers
         self._served: list[Block] = []  # the same for a session in which this rank has no replay
@@ -215,19 +219,22 @@ class JointReplays:
         def is_missed() -> bool:
             return bool(store.get(missed) == number)
 
+        def refusal(reason: str) -> Refused:
+            store.put(missed, number)
+            return Refused(reason)
+
+        timeout, share = group.timeout(), STOP_SHARE if self.is_stopped else _STEP_SHARE
+        self._deadline = self.running_at + timeout * share
+        if time.monotonic() > self._deadline:
+            raise refusal(_LATE)
         if not has_room_for_sockets(group.size):
-            store.put(missed, number)
-            raise Refused(
-                "that takes a socket for each rank, and the limit on open files is too low"
-            )
+            raise refusal("that takes a socket for each rank, and `ulimit -n` is too low")
         if is_missed() or not group.wait_at(f"{_KEY}-{number}", unless=is_missed):
-            store.put(missed, number)
-            raise Refused(absent)
-        timeout = group.timeout()
-        self._deadline = time.monotonic() + timeout * _SESSION_SHARE
+            raise refusal(absent)
         try:
-            name = f"{group.id}/{_KEY}/{number}"
-            self._channel = Channel(name, group, timeout * _ROUND_SHARE)
+            name, seconds = f"{group.id}/{_KEY}/{number}", timeout * _ROUND_SHARE
+            # A round that has begun in time gets a little longer.
+            self._channel = Channel(name, group, seconds, self._deadline + seconds / 2)
         except RuntimeError:  # A rank had stopped waiting just as the last one came.
             raise Refused(absent) from None
 
@@ -241,7 +248,8 @@ class JointReplays:
         except BaseException as error:
             self._close()
             if isinstance(error, RuntimeError) and "gloo" in str(error).lower():
-                raise Refused("another rank stopped answering during the replay") from None
+                silent = "another rank stopped answering during the replay"
+                raise Refused(_LATE if time.monotonic() > self._deadline else silent) from None
             raise
 
     def _close(self) -> None:
@@ -255,15 +263,12 @@ class JointReplays:
     def _round(self, request: Json) -> list[Json]:
         """Posts a request, starts to send the shards that others want, and returns all posts."""
         assert self._channel is not None
-        now = time.monotonic()
-        is_late = now > self._deadline
-        if request.get("is_helper"):  # However many sessions there have been meanwhile.
-            is_late |= now - self.running_at > self._group.timeout() * _SESSION_SHARE
+        is_late = time.monotonic() > self._deadline
         posts: list[Json] = self._channel.share(
             {**request, "version": self.version, "late": is_late}
         )
         if any(post["late"] for post in posts):
-            raise Refused("that would have taken over half of the job's collective timeout")
+            raise Refused(_LATE)
         me, copies = self._group.rank, {}
         for rank, post in enumerate(posts):
             if "block" in post and rank != me and me in post["ranks"]:
@@ -349,4 +354,10 @@ def _side_stream(device: torch.device, is_wanted: bool) -> Any:
         return contextlib.nullcontext()
     backend = torch.get_device_module(device)
     backend.set_device(device)  # A new thread starts on device 0, and would make a context there.
-    return backend.stream(backend.Stream(device))
+    return backend.stream(_own_stream(device))
+
+
+@functools.cache
+def _own_stream(device: torch.device) -> Any:
+    """torch hands out 32 streams in turn, so one for each block would soon be NCCL's own."""
+    return torch.get_device_module(device).Stream(device)

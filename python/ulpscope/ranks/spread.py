@@ -1,5 +1,6 @@
 """Distinguishes the rank where a NaN began from the ranks that got it through a collective."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal
@@ -43,6 +44,9 @@ class Spread:
         """Whether this rank may hold only a part of the model."""
         return self._layout.is_sharded or not self._layout.is_data_parallel
 
+    def collective_timeout(self) -> float:
+        return self._group.timeout()
+
     def step_failed(self, *, is_routine: bool, loss_finite: bool | None) -> None:
         """Announces a failed step to the other ranks.
 
@@ -51,6 +55,7 @@ class Spread:
         if self._group.ticks.is_private:
             return
         self._has_failed = True
+        self._start_clock()
         self._failures_in_a_row += 1
         if self._failures_in_a_row > _MAX_FAILURES_IN_A_ROW:
             return
@@ -72,6 +77,7 @@ class Spread:
     def step_abandoned(self) -> None:
         """The script has left a failed batch. Other ranks may be blocked in its collectives."""
         self._abandoned += 1
+        self._start_clock()
         self._update_name = f"abandoned-{self._joint and self._joint.version}-{self._abandoned}"
         self.allows_joint_replays = self._is_abandoned = True
 
@@ -137,6 +143,11 @@ class Spread:
         if not (self._has_failed or self._group.ticks.is_private):
             self._failures_in_a_row = 0
         self._has_failed, self._update_name, self._abandoned = False, None, 0
+
+    def _start_clock(self) -> None:
+        """Keeps a slow step, such as one that compiles, from using up the time for its replays."""
+        if self._joint:
+            self._joint.running_at = time.monotonic()
 
     def _is_sure(self, finding: Finding) -> bool:
         """Returns whether the fault must have begun on this rank.

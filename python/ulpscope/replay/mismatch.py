@@ -34,7 +34,6 @@ from .model_call import ModelCall
 from .passes import Passes
 from .step_trace import StepTrace
 
-SECONDS = 60.0  # No compilation begins after so long.
 _MAX_LINES = 300  # of a part that is compiled at once
 _HEADROOM = 0.025  # over training's own peak, as for a replay
 
@@ -48,10 +47,13 @@ class _Values:
 
 
 def compiler_mismatch(
-    trace: StepTrace, models: Models, step: int, *, in_backward: bool
+    trace: StepTrace, models: Models, step: int, seconds: float, *, in_backward: bool
 ) -> Finding | None:
-    """For a failed step whose replay passed. Returns a finding if a compiled part is at fault."""
-    deadline = clock.timer() + SECONDS
+    """For a failed step whose replay passed. Returns a finding if a compiled part is at fault.
+
+    No compilation begins after `seconds`.
+    """
+    deadline = clock.timer() + seconds
     calls = [*filter(None, [trace.suspect]), *reversed([*trace.calls, *trace.loss_calls])]
     for call in dict.fromkeys(calls):
         is_wanted = call.is_compiled and not call.failure and (call.had_backward or not in_backward)

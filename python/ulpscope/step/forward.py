@@ -167,7 +167,10 @@ class Forward:
             trace.trim(keeps_newest=False)
             if trace.calls[-1].had_backward and trace.calls[-1].device.type == "cpu":
                 HEAP.micro_batch_ended(is_first=sum(it.had_backward for it in trace.calls) == 1)
-        if (gradient := self._backward.pending.gradient) is not None:
+        gradient = None
+        if trace.calls and (last := trace.calls[-1]).had_backward and last.module is not None:
+            gradient = frameworks.ask(Framework.unreduced_gradient, last.module)
+        if gradient is not None or (gradient := self._backward.pending.gradient) is not None:
             trace.micro_batch_ended(gradient)
         trace.loss_code.follow_gradients(floats_in(args))
         return step
