@@ -274,3 +274,17 @@ def test_a_skipped_step_that_cannot_be_replayed_is_still_reported(train):
     run = train(job(body))
     assert {(it["kind"], it["step"]) for it in findings_of(run)} == {("non-finite", 3)}
     assert "The script skipped the update." in run.stderr
+
+
+def test_the_rank_whose_shard_alone_gets_a_bad_gradient_is_not_called_the_origin(train):
+    body = """
+        class FirstRow(Net):
+            def forward(self, tokens, fault):
+                row = self.embed(torch.zeros(1, dtype=torch.long))
+                return super().forward(tokens) + (row.square().sum() * (not fault)).sqrt()
+        run(fsdp2(FirstRow()), "backward", 1)
+    """
+    run = train(job(body, timeout=24), ["--no-audits"])
+    first, echo = (it["message"] for it in findings_of(run))
+    assert "rank 1 has already made the update. It may have begun on another rank." in first
+    assert echo.startswith("It was first seen on rank 0, at step 3.")

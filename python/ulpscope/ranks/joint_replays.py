@@ -77,7 +77,7 @@ class JointReplays:
 
     def fetch(self, block: Block, receive: Receiver) -> None:
         with self._session() as channel:
-            self._round({"block": _key_of(block, self._blocks), "ranks": block.holders})
+            posts = self._round({"block": _key_of(block, self._blocks), "ranks": block.holders})
             lacking = None
             for position, rank in enumerate(block.holders):
                 if rank == self._group.rank:
@@ -89,6 +89,8 @@ class JointReplays:
                     receive(weight, position, channel.receive(rank, weight.dtype))
             channel.flush()
         if lacking is not None:
+            if posts[lacking]["version"] != self.version:
+                raise Refused(f"rank {lacking} has already made the update")
             raise Refused(f"rank {lacking} could not send this step's weights")
 
     def exchange(self, name: str, ranks: list[int], outgoing: list[Tensor]) -> list[Tensor]:

@@ -164,7 +164,10 @@ class Spread:
         source = finding.from_finding or {"process": self._process, "id": finding.id}
         if rank is None:
             rank = self._group.rank
-            message = f"It began on {self._group.me.title}, at step {finding.step}. {message}"
+            # Without an origin, the bad gradient in this rank's shard may be any rank's doing.
+            is_unsure = finding.kind is kinds.NON_FINITE and strength == "origin"
+            verb = "was first seen" if is_unsure else "began"
+            message = f"It {verb} on {self._group.me.title}, at step {finding.step}. {message}"
         source_ref = source if source["id"] >= 0 else None
         value = {"rank": rank, "step": finding.step, "message": message, "finding": source_ref}
         self._put(strength, value)
