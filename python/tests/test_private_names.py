@@ -11,6 +11,7 @@ import runpy
 import warnings
 
 import torch
+import torch.distributed._functional_collectives
 
 from renamed import PROBE, declared_names
 from ulpscope.core.torch_internals import FEATURES
@@ -27,6 +28,13 @@ OWNERS = {
     "_run_module_as_main": lambda: runpy,
     "_showwarnmsg": lambda: warnings,
     "_update_default_pg": lambda: torch.distributed.distributed_c10d,
+    "_C": lambda: torch,
+    "_c10d_functional": lambda: torch.ops,
+    "_wrap_tensor_autograd": lambda: torch.ops._c10d_functional,
+    "_distributed_c10d": lambda: torch._C,
+    "_create_work_from_future": lambda: torch._C._distributed_c10d,
+    "_resolve_process_group": lambda: torch.distributed.distributed_c10d,
+    "_forward_hooks": torch.nn.Module,
     "_TorchDynamoContext": lambda: pkgutil.resolve_name("torch._dynamo.eval_frame"),
     "_torchdynamo_orig_callable": lambda: torch.compile(lambda: None, backend="eager"),
 }

@@ -40,7 +40,9 @@ class DeepSpeed(CountedSteps):
         return has_class(module, self.wrappers)
 
     def is_sharded(self, layer: Module) -> bool:
-        return any(hasattr(parameter, "ds_id") for parameter in dict.values(layer._parameters))
+        # ZeRO's own table gathers a weight when it is read. A scripted layer's is no dict.
+        table = layer._parameters
+        return isinstance(table, dict) and any(hasattr(it, "ds_id") for it in dict.values(table))
 
     def sharding(self, model: Module) -> Sharding | None:
         if "deepspeed" not in sys.modules or not any(map(self.is_sharded, model.modules())):
