@@ -1,5 +1,6 @@
 """A rank that is aborted in the first steps, before any step has been timed."""
 
+import linecache
 import signal
 
 import pytest
@@ -26,3 +27,18 @@ def test_an_abort_in_the_first_steps_is_blamed_on_the_rank_that_stood_still(
     incident = job.incident()
     assert (incident["kind"], incident["rank"], incident["step"]) == (kind, culprit, step)
     assert incident["line"] == job.line_of("# trouble")
+
+
+def test_a_stall_is_placed_where_most_of_it_was_spent(train):
+    script = """
+        import time
+        model = nn.Linear(4, 1)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(12):
+            model(torch.randn(8, 4)).sum().backward()
+            opt.step()
+            time.sleep(6 * (step == 9))  # most
+            time.sleep(0.8 * (step == 9))
+    """
+    (stall,) = [it for it in train(script).events("stall") if it.get("ended") and it["step"] == 10]
+    assert linecache.getline(stall["file"], stall["line"]).endswith("# most\n")

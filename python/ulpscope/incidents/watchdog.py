@@ -63,6 +63,8 @@ class Watchdog:
         self._lock = log.lock
         self._stalled_since: float | None = None  # the start of the stall in `_sample`
         self._sample: Json = {}
+        # By place: how many of this stall's samples found the trainer there, and the latest.
+        self._places: dict[object, tuple[int, Json]] = {}
         self._report_at = 0.0
         self._stalls = 0
         progress.on_long_wait = self._wait_ended
@@ -118,7 +120,10 @@ class Watchdog:
                 return  # The trainer moved on while its stack was sampled.
             if since != self._stalled_since:
                 self._stalled_since, self._sample, self._report_at = since, {}, 0.0
+                self._places = {}
             self._sample = {**sample, "excused": sample["excused"] or self._sample.get("excused")}
+            place = sample["waiting"], sample.get("file"), sample.get("line")
+            self._places[place] = self._places.get(place, (0, {}))[0] + 1, sample
             if seconds >= self._report_at:
                 self._report_at = 2 * seconds
                 self._report(seconds, self._sample)
@@ -129,7 +134,12 @@ class Watchdog:
             was_seen = self._stalled_since == self._progress.since
             if was_seen or self._is_stall(seconds):
                 self._stalls += 1
-                self._report(seconds, {**(self._sample if was_seen else {}), "ended": True})
+                self._report(seconds, {**(self._main_sample() if was_seen else {}), "ended": True})
+
+    def _main_sample(self) -> Json:
+        """Returns where most of the stall was spent. The last sample may be from just after it."""
+        _, sample = max(self._places.values(), key=lambda it: it[0], default=(0, {}))
+        return {**sample, "excused": self._sample.get("excused")}
 
     def _report(self, seconds: float, sample: Json) -> None:
         # The first steps may take any time, since they compile.
