@@ -61,7 +61,7 @@ test("in bf16 it is ranked for fp8, killed, resumed, and its checkpoints compare
   await editor.runCommand("Ulpscope: Check All Layers");
   const table = await editor.webview("h1:has-text('All layers')");
   await table.getByText(/Of 145 layers, .*convert \d+ to fp8/).waitFor({
-    timeout: 900_000, // The trainer replays its step for each layer.
+    timeout: 1_500_000, // The trainer replays its step for each layer.
   });
   expect(await table.locator("main").innerText()).toContain("convert_to_float8_training");
   await editor.screenshot("real-work-layers");
@@ -104,7 +104,7 @@ test("in bf16 it is ranked for fp8, killed, resumed, and its checkpoints compare
   expect(await comparison.locator(".verdicts").innerText()).toContain(
     `"${name}" moved most, by ${formatShare(share)}.`,
   );
-}, 1_500_000);
+}, 2_100_000);
 
 const MOST_MOVED = `
 import json, sys

@@ -108,11 +108,8 @@ def _groups(plan: Plan, weight: Tensor) -> list[tuple[int, slice, Tensor]]:
 def _multiply(left: Tensor, right: Tensor, casts: tuple[Cast, Cast] | None, out: Tensor) -> None:
     """Writes left·rightᵀ to `out`. Only the smaller operand is ever whole in float32."""
     if casts is None:
-        right = right.to(left.dtype)
-        if out.dtype == left.dtype:
-            torch.mm(left, right.T, out=out)
-        else:
-            out.copy_(left @ right.T)
+        # Not with `out=`, which passes over a kernel that the script has registered for `mm`.
+        out.copy_(left @ right.to(left.dtype).T)
         return
     if left.numel() > right.numel():
         left, right, casts, out = right, left, (casts[1], casts[0]), out.T
