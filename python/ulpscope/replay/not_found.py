@@ -41,7 +41,6 @@ def _reason(search: Search, loss_finite: bool, is_local: bool) -> tuple[str, str
     call, end = search.trace.suspect, search.dead_end
     if call and call.failure:
         why = f"The step could not be replayed, because {call.failure}."
-        why += f" It raised {call.error.rstrip('.')}." if call.error else ""
         if world_size() > 1 and not is_local and (loss_finite or _has_split_layers(call)):
             why += " It may have begun on another rank."
         return why, _if_unreplayed(call)
