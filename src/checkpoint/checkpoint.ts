@@ -18,10 +18,20 @@ export interface Checkpoint {
   copies?: { name: string; open(): Checkpoint }[];
   /** Files that end with values, and hold chunks of the listed tensors. Only an audit asks for them. */
   chunkFiles?: [file: ByteSource, chunks: () => StoredTensor[]][];
+  /** The files that one save wrote side by side. Only an audit compares them. */
+  shards?: Shard[];
   /** What the reader found wrong, but could read past. */
   defects?: AuditFinding[];
   /** The `quantization_config` of the config.json beside it. */
   quantization?: Record<string, unknown>;
+}
+
+export interface Shard {
+  file: ByteSource;
+  /** Each tensor that it holds values of, and how many. */
+  parts: { tensor: StoredTensor; values: number }[];
+  /** The file in its place in the save before. */
+  earlier(): { save: string; file: ByteSource } | undefined;
 }
 
 export interface StoredTensor extends Tensor {
@@ -119,6 +129,7 @@ export function include(
     whole.copies.push({ ...copy, name: prefix ? `${prefix}/${copy.name}` : copy.name });
   }
   if (part.chunkFiles) whole.chunkFiles = [...(whole.chunkFiles ?? []), ...part.chunkFiles];
+  if (part.shards) whole.shards = [...(whole.shards ?? []), ...part.shards];
   for (const [key, value] of part.metadata) whole.metadata.set(dotted(prefix, key), value);
   whole.size += part.size;
   if (part.defects) addDefects(whole, part.defects);

@@ -1,4 +1,4 @@
-import { elementCount, readElements } from "../numeric/tensor";
+import { elementCount, readElements, type Tensor } from "../numeric/tensor";
 import type { Checkpoint } from "./checkpoint";
 import { isSize } from "./limits";
 
@@ -16,15 +16,24 @@ const KEYS = [
 
 /** Optimizer steps taken: from the metadata, or else the optimizer's count, or else the path. */
 export function stepOf({ metadata, tensors }: Checkpoint, path: string): number | undefined {
-  const stated = KEYS.map((key) => Number(metadata.get(key) || NaN)).find(isSize);
+  const stated = statedStep(metadata);
   if (stated !== undefined) return stated;
   const counter = tensors.find(
     (it) =>
       /(^|state\..*\.)(global_)?step$/.test(it.name) && elementCount(it.shape) === 1 && !it.absent,
   );
+  return (counter && countIn(counter)) ?? stepInPath(path);
+}
+
+export function statedStep(metadata: Checkpoint["metadata"]): number | undefined {
+  return KEYS.map((key) => Number(metadata.get(key) || NaN)).find(isSize);
+}
+
+export function countIn(counter: Tensor): number | undefined {
   // A count kept in bf16 sticks at 256.
-  const counted = counter && counter.dtype.bits >= 32 && Number(readElements(counter, 0, 1)[0]);
-  return isSize(counted) ? counted : stepInPath(path);
+  if (counter.dtype.bits < 32 || elementCount(counter.shape) !== 1) return undefined;
+  const count = Number(readElements(counter, 0, 1)[0]);
+  return isSize(count) ? count : undefined;
 }
 
 /** From the file's name or its folder's: `checkpoint-500`, `run-step12/model.safetensors`. */

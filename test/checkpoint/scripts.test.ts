@@ -11,7 +11,7 @@ beforeAll(async () => {
 
 test("their sound twins get no finding", async () => {
   const verdicts = await verdictsIn(join(folder, "sound"));
-  expect(verdicts.size).toBe(22);
+  expect(verdicts.size).toBe(27);
   for (const [name, verdict] of verdicts) {
     expect.soft(verdict, name).toMatchObject({ findings: [], clean: true });
   }
@@ -22,7 +22,9 @@ test.each([
   ["error", "huge-weights", 1],
   ["error", "checksum-mismatch", 1],
   ["error", "uncalled-method", 4],
-  ["warning", "missing-part", 9],
+  ["warning", "missing-part", 13],
+  ["error", "non-finite-weights", 2],
+  ["warning", "unlike-average", 6],
   ["warning", "mixed-saves", 2],
 ])("%s %s is never clean", async (severity, kind, count) => {
   const verdicts = await verdictsIn(join(folder, kind));

@@ -105,6 +105,41 @@ def parts():
         save("uncalled-method", f"its {key}", state | {key: owner.state_dict})
 
 
+def averages():
+    model, optimizer = trained()
+    average = optim.swa_utils.AveragedModel(model)
+    average.update_parameters(model)
+    state = state_of(model, optimizer) | {"step": 500}
+    weights = state["model"]
+    save("sound", "averaged", state | {"swa": average.state_dict()})
+    save("sound", "shadows", state | {"ema": {"shadow_params": list(model.parameters())}})
+    from_zero = {name: value * 1e-4 for name, value in weights.items()}
+    save("sound", "average from zero", state | {"ema": from_zero})
+    save("sound", "new teacher", {"model": weights, "ema": network().state_dict(), "step": 0})
+    critic = {"model": network(48).state_dict(), "generator": weights}
+    save("sound", "average of another", critic | {"generator_ema": weights})
+
+    def beside(folder, name, junk):
+        save(folder, f"{name} beside an average", {"model": junk, "ema": weights, "step": 500})
+
+    def each(change):
+        return {name: change(it) if it.dim() > 1 else it for name, it in weights.items()}
+
+    beside("non-finite-weights", "NaN", each(lambda it: it * torch.nan))
+    beside("non-finite-weights", "Inf", each(lambda it: it.abs() * -torch.inf))
+    beside("missing-part", "text", "junk")
+    beside("missing-part", "a stray tensor", {"junk": torch.ones(3)})
+    beside("missing-part", "one layer", {"0.weight": weights["0.weight"]})
+    beside("missing-part", "other shapes", network(8).state_dict())
+    beside("unlike-average", "noise", each(lambda it: torch.randn_like(it) * 100))
+    beside("unlike-average", "new weights", network().state_dict())
+    replaced = {"model": network().state_dict(), "ema": weights}
+    save("unlike-average", "new weights early in a run", replaced | {"step": 10})
+    save("unlike-average", "new weights with no count", replaced)
+    beside("unlike-average", "zeros", each(torch.zeros_like))
+    beside("unlike-average", "a huge layer", weights | {"2.weight": weights["2.weight"] * 1e9})
+
+
 def holes():
     weight = torch.randn(701, 501)
     pruned = {"0.weight": weight * (weight > 0), "1.weight": weight[:9].half().relu()}
@@ -143,5 +178,6 @@ def shards():
 
 signs()
 parts()
+averages()
 holes()
 shards()

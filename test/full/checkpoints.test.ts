@@ -1,7 +1,14 @@
-import { readdirSync, rmSync } from "node:fs";
+import { cpSync, readdirSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { afterAll, beforeAll, describe, expect, test } from "vitest";
-import { expectTensors, findingsOf, TWO_RANKS, ulpscope, written } from "../checkpoint/answers";
+import {
+  expectTensors,
+  findingsOf,
+  TWO_RANKS,
+  ulpscope,
+  verdictsIn,
+  written,
+} from "../checkpoint/answers";
 
 describe("DeepSpeed on two ranks", () => {
   let folder: string;
@@ -15,10 +22,32 @@ describe("DeepSpeed on two ranks", () => {
     expect(findingsOf(path)).toEqual([]);
 
     const tag = join(path, "global_step1");
+    for (const file of readdirSync(tag).filter((it) => it.endsWith("_states.pt"))) {
+      const mixed = join(folder, `mixed${stage}-${file}`);
+      cpSync(join(folder, `later${stage}`), mixed, { recursive: true });
+      cpSync(join(tag, file), join(mixed, "global_step2", file));
+      expect(findingsOf(mixed), file).toEqual(["warning mixed-saves"]);
+    }
+
     rmSync(join(tag, readdirSync(tag).findLast((file) => file.includes("optim_states")) ?? ""));
     expect(ulpscope("inspect", path).error.code).toBe("missing-shard");
   });
 });
+
+test("a shard of an earlier save is noticed, and one of frozen layers is not", async () => {
+  const folder = await written("full/write_stale.py", ...TWO_RANKS);
+  for (const [kind, count, findings] of [
+    ["sound", 7, []],
+    ["stale", 5, ["warning mixed-saves"]],
+  ] as const) {
+    const names = readdirSync(join(folder, kind)).map((name) => join(kind, name, "step-6"));
+    const verdicts = await verdictsIn(folder, ...names);
+    expect(verdicts.size).toBe(count);
+    for (const [name, verdict] of verdicts) {
+      expect.soft(verdict, name).toMatchObject({ findings, clean: kind === "sound" });
+    }
+  }
+}, 600_000);
 
 describe("slow and large files", () => {
   let folder: string;

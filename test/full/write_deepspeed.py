@@ -55,3 +55,6 @@ for stage in (1, 2, 3):
         merged = merged_moments(f"stage{stage}")
         moments = {name: {"exp_avg": merged[name]} for name in trainable}
         answer(f"stage{stage}", {"master": masters, "optimizer.state": moments, **frozen})
+    engine.backward(engine(torch.randn(2, 5).bfloat16()).square().mean())
+    engine.step()
+    engine.save_checkpoint(f"later{stage}")

@@ -6,6 +6,7 @@ import { OFFLOAD_FORMAT } from "../layouts/offload";
 import { roleOf } from "../roles";
 import { pairScales } from "../scales";
 import { ON_META } from "../torch/tensors";
+import { unlikeAverage } from "./average";
 import { dtypePolicy } from "./dtype-policy";
 import { emptyOptimizer } from "./empty-optimizer";
 import { type AuditFinding, finding, naming } from "./finding";
@@ -18,6 +19,7 @@ import { nonFinite } from "./non-finite";
 import { offload } from "./offload";
 import { badScales, missingScales } from "./quantized";
 import { collapsedScale, missingScaler } from "./scaler";
+import { staleShards } from "./stale-shards";
 import type { Measured, Rule, Subject } from "./subject";
 import { noWeights, ungathered } from "./weights";
 import { unwrittenValues } from "./zeros";
@@ -64,6 +66,8 @@ const RULES = [
   noWeights,
   ungathered,
   lostWeights,
+  unlikeAverage,
+  staleShards,
   emptyOptimizer,
   unwrittenValues,
   flushedMoments,

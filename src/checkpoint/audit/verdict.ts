@@ -7,6 +7,7 @@ import type { AuditFinding } from "./finding";
 const DOUBTS = [
   ["zero-tail", "may be damaged", "not known to be safe: it ends in zeros"],
   ["mixed-saves", "may be mixed", "not known to be safe: its files seem to be of two saves"],
+  ["unlike-average", "may be overwritten", "not known to be safe: it is unlike its own average"],
   ["missing-part", "may be unfinished", "not known to be safe: a part seems to be missing"],
   ["not-checked", "not all read", "not known to be safe: some of it was not read"],
   ["one-part", "one part", "not enough to resume from: it is one part of a checkpoint"],

@@ -11,7 +11,7 @@ import type { Archive } from "../torch/archive";
 import { contentsOf } from "../torch/contents";
 import { dig, entriesOf, itemsOf, type Pickled } from "../torch/pickled";
 import { shapeOf, tensorOf } from "../torch/tensors";
-import { missingFromDeepSpeed, missingLatest } from "../trainers/deepspeed";
+import { missingFromDeepSpeed, missingLatest, ofOtherSteps } from "../trainers/deepspeed";
 import { concatenated, partOf } from "../views/joined";
 import { isDeepSpeedPart } from "./file-names";
 
@@ -49,15 +49,17 @@ export function readDeepSpeed(folder: Folder): Checkpoint {
     throw unfinished("missing-shard", folder.name, `no model_states.pt goes with ${orphan}`);
 
   const firsts: Archive[] = [];
+  const archives: Archive[] = [];
   for (const rank of modelRanks) {
     const open = (pattern: RegExp) =>
       files
         .filter((it) => rankOf(pattern, it) === rank)
         .map((it) => readArchive(listedFile(folder, it)));
-    const models = open(MODEL);
+    const [models, zeros] = [open(MODEL), open(ZERO)];
+    archives.push(...models, ...zeros);
     firsts.push(models[0] as Archive);
     // With tensor parallelism the same names come once for each rank.
-    include(whole, readModelRank(folder, models, open(ZERO)), modelRanks.size > 1 ? rank : "");
+    include(whole, readModelRank(folder, models, zeros), modelRanks.size > 1 ? rank : "");
   }
   // Pipeline stages and experts have files of their own.
   for (const file of files.filter((it) => !MODEL.test(it) && !ZERO.test(it))) {
@@ -67,7 +69,7 @@ export function readDeepSpeed(folder: Folder): Checkpoint {
       file.replace(/[-_]model_states\.pt$|\.pt$/, ""),
     );
   }
-  return addDefects(whole, missingFromDeepSpeed(folder, firsts));
+  return addDefects(whole, [...missingFromDeepSpeed(folder, firsts), ...ofOtherSteps(archives)]);
 }
 
 interface Parameter {

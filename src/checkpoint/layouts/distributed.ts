@@ -9,6 +9,7 @@ import {
   type Checkpoint,
   emptyCheckpoint,
   include,
+  type Shard,
   type StoredTensor,
 } from "../checkpoint";
 import { unpaired } from "../dtype-names";
@@ -20,6 +21,7 @@ import { contentsOf } from "../torch/contents";
 import { dig, entriesOf, Instance, itemsOf, type Pickled } from "../torch/pickled";
 import { dtypeOf, shapeOf, tensorOf } from "../torch/tensors";
 import { LIGHTNING_REST, missingLightningRest } from "../trainers/lightning";
+import { earlierFile } from "../trainers/siblings";
 import { assembled, type Chunk } from "../views/joined";
 import { DISTRIBUTED_METADATA, isDistributedPart } from "./file-names";
 
@@ -65,12 +67,23 @@ export function readDistributed(folder: Folder): Checkpoint {
   for (const name of names) collect(folder, readArchive(listedFile(folder, name)).root, items);
 
   const whole = emptyCheckpoint(folder.name, "torch.distributed.checkpoint");
+  const held = new Map<ByteSource, Shard["parts"]>();
   for (const [name, item] of items) {
-    if (item.tensor) whole.tensors.push(unpaired(joined(folder, item.tensor, item, tails)));
-    else
+    if (!item.tensor) {
       for (const range of item.stored.values())
         include(whole, contentsOf(readArchive(bytesAt(range))), name);
+      continue;
+    }
+    const tensor = unpaired(joined(folder, item.tensor, item, tails));
+    whole.tensors.push(tensor);
+    for (const [key, { file }] of item.stored) {
+      const part = { tensor, values: elementCount(item.chunks.get(key)?.size ?? [0]) };
+      if (!held.get(file)?.push(part)) held.set(file, [part]);
+    }
   }
+  whole.shards = [...held].map(([file, parts]) => {
+    return { file, parts, earlier: () => earlierFile(folder, file.name) };
+  });
   whole.chunkFiles = [...tails].map(([file, tail]) => [file, () => [...tail().values()]]);
   whole.size = files
     .filter(isDistributedPart)

@@ -1,6 +1,8 @@
-// A save into a folder that holds an earlier one. Only the files' times tell the two apart.
+// Files of two saves in one folder, as their times or the steps that they name show it.
 import { type AuditFinding, finding } from "../audit/finding";
 import type { ByteSource } from "../source";
+
+export const OTHER_SAVE = "Put back this save's own file, or resume from another checkpoint.";
 
 const MIN_GAP_MS = 60_000;
 /** A slow copy or download. It could explain any shorter gap. */
@@ -43,6 +45,16 @@ export function shadowedShards(single: ByteSource, index: ByteSource, size: numb
   ];
 }
 
-function mixed(message: string, fix: string): AuditFinding {
+/** Each file comes with the step that it names, if it names one. */
+export function differentSteps(files: [name: string, step: number | undefined][]): AuditFinding[] {
+  const [first, ...others] = files.filter(([, step]) => step !== undefined);
+  const odd = others.find(([, step]) => step !== first?.[1]);
+  if (!first || !odd) return [];
+  return [
+    mixed(`${first[0]} is of step ${first[1]}, but ${odd[0]} is of step ${odd[1]}.`, OTHER_SAVE),
+  ];
+}
+
+export function mixed(message: string, fix: string): AuditFinding {
   return finding({ kind: "mixed-saves", severity: "warning", message, fix });
 }

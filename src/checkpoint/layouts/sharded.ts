@@ -1,4 +1,5 @@
 // What `save_pretrained` writes for a large model: an index that maps each name to a shard.
+import { elementCount } from "../../numeric/tensor";
 import { finding, naming } from "../audit/finding";
 import { addDefects, type Checkpoint, emptyCheckpoint, include } from "../checkpoint";
 import { damaged, unfinished } from "../failures";
@@ -6,7 +7,9 @@ import { isObject, scalarsOf } from "../json";
 import { readFile } from "../open-file";
 import { sortedNames } from "../order";
 import { type Folder, indexedFile } from "../source";
-import { halfReplaced } from "./mixed-saves";
+import { statedStep } from "../step";
+import { earlierFile } from "../trainers/siblings";
+import { differentSteps, halfReplaced } from "./mixed-saves";
 
 export function readShards(
   folder: Folder,
@@ -20,6 +23,7 @@ export function readShards(
   const shardOf = new Map(Object.entries(map as Record<string, string>));
   const whole = emptyCheckpoint(name, "sharded");
   const unlisted: { name: string }[] = [];
+  const steps: [string, number | undefined][] = [];
   for (const file of new Set(shardOf.values())) {
     const source = indexedFile(folder, name, file);
     if (!source) throw unfinished("missing-shard", folder.name, `its shard ${file} is missing`);
@@ -29,7 +33,10 @@ export function readShards(
       if (!isListed) unlisted.push(tensor);
       return isListed;
     });
-    include(whole, { ...shard, tensors });
+    const parts = tensors.map((tensor) => ({ tensor, values: elementCount(tensor.shape) }));
+    const earlier = () => earlierFile(folder, file);
+    include(whole, { ...shard, tensors, shards: [{ file: source, parts, earlier }] });
+    steps.push([file, statedStep(shard.metadata)]);
     whole.format = `sharded ${shard.format}`;
   }
   for (const [key, value] of scalarsOf(index.metadata)) whole.metadata.set(key, value);
@@ -49,6 +56,6 @@ export function readShards(
   }
   const indexFile = folder.file(name);
   const shards = sortedNames([...new Set(shardOf.values())]).flatMap((it) => folder.file(it) ?? []);
-  const mixed = indexFile ? halfReplaced(indexFile, shards) : [];
+  const mixed = [...differentSteps(steps), ...(indexFile ? halfReplaced(indexFile, shards) : [])];
   return mixed.length > 0 ? addDefects(whole, mixed) : whole;
 }

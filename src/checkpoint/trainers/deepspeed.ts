@@ -3,10 +3,13 @@
 import type { AuditFinding } from "../audit/finding";
 import { likelyMissingPart, missingPart, unfinishedSave, weightsOnly } from "../audit/gaps";
 import type { Checkpoint } from "../checkpoint";
+import { differentSteps } from "../layouts/mixed-saves";
 import { isSize } from "../limits";
 import type { Folder } from "../source";
+import { countIn } from "../step";
 import type { Archive } from "../torch/archive";
-import { dig } from "../torch/pickled";
+import { dig, itemsOf } from "../torch/pickled";
+import { tensorOf } from "../torch/tensors";
 import { isLightnings } from "./lightning";
 
 const FAILS = "DeepSpeed cannot resume without that";
@@ -30,6 +33,32 @@ export function missingFromDeepSpeed(folder: Folder, models: Archive[]): AuditFi
     }
     return dig(root, "optimizer") ? [] : weightsOnly("DeepSpeed's engine had no optimizer");
   });
+}
+
+/** Every rank counts the same steps. An optimizer counts no more than its engine, and skips some. */
+export function ofOtherSteps(files: Archive[]): AuditFinding[] {
+  const counts = (stepOf: (file: Archive) => unknown) =>
+    files.flatMap((file): [string, number][] => {
+      const step = stepOf(file);
+      return isSize(step) ? [[file.name, step]] : [];
+    });
+  const [engines, optimizers] = [
+    counts(({ root }) => dig(root, "global_steps")),
+    counts(updatesIn),
+  ];
+  const [engine, optimizer] = [engines[0], optimizers[0]];
+  const ahead = engine && optimizer && optimizer[1] > engine[1] ? [engine, optimizer] : [];
+  return [engines, optimizers, ahead].flatMap((it) => differentSteps(it)).slice(0, 1);
+}
+
+/** The count of a ZeRO rank's inner optimizer, which has it for each vector or for each group. */
+function updatesIn(file: Archive): unknown {
+  const zero = dig(file.root, "optimizer_state_dict");
+  const inner = dig(zero, "base_optimizer_state") ?? dig(zero, "optimizer_state_dict");
+  const step =
+    dig(inner, "state", 0, "step") ?? dig(itemsOf(dig(inner, "param_groups"))?.[0], "step");
+  const counter = tensorOf(file, step);
+  return counter ? countIn(counter) : step;
 }
 
 /** Without `latest`, only a caller that names the tag gets this save. `latest` is its text. */

@@ -2,6 +2,7 @@
 import { Failure } from "../../failure";
 import type { AuditFinding } from "../audit/finding";
 import { likelyMissingPart, WAIT_OR_EARLIER } from "../audit/gaps";
+import type { Shard } from "../checkpoint";
 import { ACCELERATE_EXTRA, COMPANION, NUMBERED, WEIGHTS } from "../layouts/file-names";
 import { sortedNames } from "../order";
 import type { Folder } from "../source";
@@ -27,6 +28,14 @@ export function neighboursOf(folder: Folder): { previous?: Folder; next?: Folder
     if (error instanceof Failure) return {};
     throw error;
   }
+}
+
+/** The file in the same place of the save before. `folder` may be a part of its save. */
+export function earlierFile(folder: Folder, name: string): ReturnType<Shard["earlier"]> {
+  const isPart = !NUMBERED.test(folder.name);
+  const { previous } = neighboursOf(isPart ? folder.folder("..") : folder);
+  const file = (isPart ? previous?.folder(folder.name) : previous)?.file(name);
+  return previous && file && { save: previous.name, file };
 }
 
 /** What it holds beside the first model's weights, under the usual names. */
