@@ -57,6 +57,17 @@ test("downtime runs to the first good step, and goodput also pays for the steps 
   expect(story.goodput?.fraction).toBeCloseTo(19 / 43);
 });
 
+test("a dead job's unsaved steps are lost before it restarts, as they are after", () => {
+  const save = { type: "checkpoint", action: "save", step: 6, path: "/a.pt", after: -3.9 };
+  const deadWith = (later: object[]) => tell([rankOf({ rank: 0, ranks: 1, later })]).goodput;
+  const saved = deadWith([save, failed("exception", 10, { after: 0 })]);
+  expect(saved).toMatchObject({ seconds: 9, unsavedSeconds: 3, redoneSeconds: 0 });
+  expect(saved && describeGoodput(saved)).toContain("3 s on steps in no checkpoint");
+  expect(deadWith([failed("exception", 10)])?.fraction).toBe(0);
+  expect(deadWith([{ ...save, step: 10, after: 0 }])?.fraction).toBe(1);
+  expect(tell(restarted()).goodput?.unsavedSeconds).toBe(0);
+});
+
 test.each([
   [true, 10],
   [false, 7],

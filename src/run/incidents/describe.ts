@@ -74,6 +74,7 @@ export function describeGoodput(goodput: Goodput): string {
     [goodput.downSeconds, "down"],
     [goodput.pausedSeconds, "paused in the debugger"],
     [goodput.redoneSeconds, "on steps done again"],
+    [goodput.unsavedSeconds, "on steps in no checkpoint"],
     [goodput.nonFiniteSeconds, "on steps with NaN or Inf"],
     [goodput.waitingSeconds, "waiting"],
   ] as const;

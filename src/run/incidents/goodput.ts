@@ -13,13 +13,15 @@ export interface Goodput {
   /** Stopped in the debugger, or waiting for one to attach. */
   pausedSeconds: number;
   redoneSeconds: number;
+  /** Steps that no checkpoint holds, of a job that died and has not come back. */
+  unsavedSeconds: number;
   waitingSeconds: number;
   /** Steps that wrote NaN or Inf into the weights, or ran on such weights. */
   nonFiniteSeconds: number;
 }
 
 /** Where losses overlap, the time counts once, for the first of these. */
-const REASONS = ["down", "paused", "redone", "nonFinite", "waiting"] as const;
+const REASONS = ["down", "paused", "redone", "nonFinite", "unsaved", "waiting"] as const;
 
 /** Undefined until there are two steps to measure between. */
 export function goodputOf(
@@ -47,7 +49,7 @@ export function goodputOf(
   if (!(end > start)) return undefined;
 
   const count = trained.filter((it) => it.some(({ metrics }) => metrics.table.length > 0)).length;
-  const lost = { down: 0, paused: 0, redone: 0, nonFinite: 0, waiting: 0 };
+  const lost = { down: 0, paused: 0, redone: 0, nonFinite: 0, unsaved: 0, waiting: 0 };
   for (const ofReplica of groupBy(losses, ({ process }) => process.replica)) {
     for (const [reason, seconds] of secondsLost(ofReplica, start)) lost[reason] += seconds / count;
   }
@@ -59,6 +61,7 @@ export function goodputOf(
     downSeconds: lost.down,
     pausedSeconds: lost.paused,
     redoneSeconds: lost.redone,
+    unsavedSeconds: lost.unsaved,
     waitingSeconds: lost.waiting,
     nonFiniteSeconds: lost.nonFinite,
   };

@@ -30,7 +30,7 @@ export interface Stage extends Place {
 /** Time that was of no use to the replica of `process`. */
 export interface Loss {
   process: ProcessState;
-  reason: "down" | "paused" | "redone" | "nonFinite" | "waiting";
+  reason: "down" | "paused" | "redone" | "unsaved" | "nonFinite" | "waiting";
   from: number;
   to: number;
   /** The part of that time, where it was lost a little on each step. */

@@ -168,6 +168,15 @@ function restartStage(attempt: Attempt, failure: Incident, clock: RunClock): Sta
   return { stage: "restart", time: Math.max(failure.time, clock.startOf(process)), text };
 }
 
+/** What a restart would have to do again. It is lost already, unless the job may yet go on. */
+export function unsavedLosses(failure: Incident, chain: Attempt[], clock: RunClock): Loss[] {
+  const { step, unsavedSteps, process } = failure;
+  if (!unsavedSteps) return [];
+  const earlier = chain.slice(0, chain.findIndex((it) => it.processes.includes(process)) + 1);
+  const losses = redone(failure, earlier, step - unsavedSteps, clock);
+  return losses.map((loss) => ({ ...loss, reason: "unsaved" }));
+}
+
 /** The time that went into the steps from `step` on, which may span several attempts. */
 function redone(failure: Incident, earlier: Attempt[], step: number, clock: RunClock): Loss[] {
   return earlier.flatMap(({ processes }) => {

@@ -9,7 +9,7 @@ import { fateOf, signalled } from "./fate";
 import { failureOf } from "./first-cause";
 import { type Goodput, goodputOf } from "./goodput";
 import type { Incident } from "./incident";
-import { withRecovery } from "./recovery";
+import { unsavedLosses, withRecovery } from "./recovery";
 import { setbacksOf } from "./setbacks";
 import { controllersAmong, dismissedBy, supervised } from "./supervision";
 
@@ -44,6 +44,11 @@ export function storyOf(processes: readonly ProcessState[], statusOf: StatusOf):
   const chains = chained(replicas, clock);
   const failures = chains.flatMap((chain) => failuresOf(chain, end, clock, statusOf, dismissed));
   for (const failure of failures) addOtherReplicas(failure, attempts, clock);
+  for (const failure of failures) {
+    const mayGoOn = failure.kind === "hang" && isRunning(statusOf(failure.process));
+    const chain = chains.find((it) => it.some((one) => one.processes.includes(failure.process)));
+    if (chain && !mayGoOn) failure.losses.push(...unsavedLosses(failure, chain, clock));
+  }
   const setbacks = attempts.flatMap((attempt) => setbacksOf(attempt, clock));
   const hasFailed = ({ process, step }: Incident) =>
     [...failures, ...setbacks].some(
