@@ -104,7 +104,8 @@ def trainers(tools: list[str], args: argparse.Namespace) -> Iterator[dict[str, C
         yield pipes
 
 
-def compare(tools: list[str], steps: int, args: argparse.Namespace) -> None:
+def compare(tools: list[str], steps: int, args: argparse.Namespace) -> dict[str, float]:
+    """Prints a row for each tool, and returns each one's mean seconds for a step."""
     tools = [BASELINE, *tools]
     at_once = args.device == "cpu"
     stride = 1 if at_once else min(STEPS_IN_A_GPU_TURN, steps // 2)
@@ -121,6 +122,7 @@ def compare(tools: list[str], steps: int, args: argparse.Namespace) -> None:
                 print(f"{(turn + 1) * stride} of {steps} steps", end="\r", file=sys.stderr)
     for tool in tools:
         print(f"{tool:<24}{steps:>5}  {row(turns[tool], turns[BASELINE])}", flush=True)
+    return {tool: statistics.mean(it.seconds_per_step for it in turns[tool]) for tool in tools}
 
 
 def row(own: list[Turn], baseline: list[Turn]) -> str:
@@ -163,6 +165,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--repeats", type=int, default=1, help="each with new processes")
     parser.add_argument("--start-up", type=int, help="steps to run first, with default budgets")
     parser.add_argument("--other-steps", type=int, default=10, help="for the two slow tools")
     parser.add_argument("--no-control", action="store_true", help="spares its time and memory")
@@ -172,7 +175,13 @@ def main() -> None:
         peaks_over_a_long_run()
         return
     print(f"{args.dtype:<24}steps  s/step  ratio (95%)      same losses  peak MiB half way, at end")
-    compare([PROBE] if args.no_control else [CONTROL, PROBE], args.steps, args)
+    tools = [PROBE] if args.no_control else [CONTROL, PROBE]
+    runs = [compare(tools, args.steps, args) for _ in range(args.repeats)]
+    # Equal processes differ by their memory's layout, which the interval of one run leaves out.
+    for tool in tools if args.repeats > 1 else []:
+        ratios = [run[tool] / run[BASELINE] for run in runs]
+        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+        print(f"{tool:<24}mean of {len(runs)} runs {statistics.mean(ratios):.3f} ({spread})")
     for tool in OTHERS if args.other_steps else []:
         compare([tool], args.other_steps, args)
 

@@ -1,14 +1,16 @@
 """What a diagnosis costs under FSDP2, at two sizes, and what the probe adds to a healthy step.
 
-Each job is two ranks over gloo, which the parent steps by command. Arguments pick the parts to run:
-small, large or healthy.
+Each job is two ranks over gloo, which the parent steps by command. All jobs take each step at once,
+on one core, and their CPU time is compared, so whatever slows the machine slows each alike. A
+second job with no tool shows how far apart two equal runs come out.
 """
 
+import argparse
+import ctypes
 import hashlib
 import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -19,18 +21,21 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._dynamo  # once, and not in each rank
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ulpscope
 from ulpscope.core.budget import TimeBudget
 from ulpscope.observe.memory import release_host_memory
+from ulpscope.precision import schedule
+from ulpscope.session import Session
 
 RANKS, TOKENS, BLOCKS = 2, 64, 16
 WIDTHS = {"small": 664, "large": 2100}
-HEALTHY_WIDTH, WARM_UP, PAIRS = 256, 10, 50
 MIB = 1 << 20
 
 
@@ -58,26 +63,77 @@ class Model(nn.Module):
         return x
 
 
+class Activations(TorchDispatchMode):
+    """Adds up the bytes of the tensors that a forward pass makes."""
+
+    bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.bytes += sum(it.nbytes for it in (result if type(result) is tuple else [result]))
+        return result
+
+
+def block_bytes(width: int) -> tuple[int, int]:
+    """Returns the size of one block's weights, and of its activations."""
+    torch.set_num_threads(1)  # Threads that a product starts would not survive the fork.
+    block, tokens = Block(width), torch.ones(TOKENS, width)
+    with Activations() as activations:
+        block(tokens, None)
+    return sum(it.nbytes for it in block.parameters()), activations.bytes
+
+
+class HeapTotals(ctypes.Structure):
+    _fields_ = [("values", ctypes.c_size_t * 10)]
+
+
+LIBC = ctypes.CDLL(None)
+LIBC.mallinfo2.restype = HeapTotals
+
+
+def allocated() -> int:
+    """Returns the bytes that malloc has handed out, which include those of all tensors."""
+    totals = LIBC.mallinfo2().values
+    return int(totals[4] + totals[7])  # in mappings of their own, and in the heap
+
+
+def polling_seconds() -> float:
+    """Returns the CPU time of the probe's threads, which wake by the clock."""
+    threads = [it for it in threading.enumerate() if it is not threading.main_thread()]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(it.ident or 0)) for it in threads)
+
+
 def resident(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
 
-def highest_during(work: Callable[[], object]) -> int:
-    """Returns the most resident memory that is added while `work` runs, sampled every 5 ms."""
+def highest_during(work: Callable[[], object]) -> dict[str, float]:
+    """Returns the most memory that `work` adds, sampled every 5 ms, and the sampler's CPU time."""
     release_host_memory()  # Freed memory that is still resident would hide what is added.
-    samples, over = [resident("VmRSS")], threading.Event()
+    first, over = {"allocated": allocated(), "resident": resident("VmRSS")}, threading.Event()
+    highest, sampling = dict(first), []
 
     def sample() -> None:
         while not over.wait(0.005):
-            samples.append(resident("VmRSS"))
+            highest["allocated"] = max(highest["allocated"], allocated())
+            highest["resident"] = max(highest["resident"], resident("VmRSS"))
+        sampling.append(time.thread_time())
 
     thread = threading.Thread(target=sample)
     thread.start()
     work()
     over.set()
     thread.join()
-    return max(samples) - samples[0]
+    return {"sampling": sampling[0], **{key: highest[key] - first[key] for key in first}}
+
+
+def end_start_up() -> None:
+    """Spends the seconds that the probe's checks get at the start of a run."""
+    probe = Session._shared._probe
+    probe.context.audits._balance, probe.context.tracing._budget = 0.0, None
+    probe.ranks.replicas._budget._balance = 0.0
 
 
 def work(rank: int, width: int, folder: str, is_watched: bool, commands: Connection) -> None:
@@ -92,11 +148,15 @@ def work(rank: int, width: int, folder: str, is_watched: bool, commands: Connect
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     found: list[dict[str, Any]] = []
     if is_watched:
+        schedule._UP_FRONT_SECONDS = 0.0
         ulpscope.watch(model, optimizer, dir=folder)
         ulpscope.on_finding(found.append)
     torch.manual_seed(rank)
     while (command := commands.recv()) != "end":
+        if command == "warm" and is_watched:
+            end_start_up()
         started, result = time.process_time(), {}
+        polled, began = polling_seconds(), time.monotonic()
         fault = command if rank == RANKS - 1 else None
         model(torch.randn(TOKENS, width), fault).square().mean().backward()
         if torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor().isfinite():
@@ -107,9 +167,13 @@ def work(rank: int, width: int, folder: str, is_watched: bool, commands: Connect
             budget = mock.patch.object(TimeBudget, "has_room", True)
             started, peak = time.process_time(), resident("VmHWM")
             with budget:
-                result = {"added": highest_during(optimizer.zero_grad)}
+                result = highest_during(optimizer.zero_grad)
             result["raised"] = resident("VmHWM") - peak
-        commands.send({**result, "seconds": time.process_time() - started})
+        seconds = time.process_time() - started - result.get("sampling", 0)
+        # With a core to itself the step would be over sooner, and be polled that much less often.
+        share = min(seconds / (time.monotonic() - began), 1)
+        extra = (polling_seconds() - polled) * (1 - share)
+        commands.send({**result, "seconds": seconds, "alone": seconds - extra})
     digest = hashlib.sha256(torch.get_rng_state().numpy())
     for weight in model.parameters():
         digest.update(weight.to_local().detach().numpy())
@@ -147,9 +211,6 @@ class Job:
         self.send(command)
         return self.receive()
 
-    def step(self) -> float:
-        return sum(it["seconds"] for it in self.ask(None))
-
     def end(self) -> list[dict[str, Any]]:
         answers = self.ask("end")
         for pipe, rank in zip(self._pipes, self._ranks, strict=True):
@@ -159,52 +220,73 @@ class Job:
         return answers
 
 
-def diagnose(width: int) -> None:
-    """Runs a healthy step, two that fail and are skipped, and another healthy one."""
-    block = sum(it.nbytes for it in Block(width).to("meta").parameters()) / MIB
-    plain, watched = Job(width, is_watched=False), Job(width, is_watched=True)
-    commands = [None, "forward", "backward", None]
-    for command in commands:
-        plain.send(command)
-        watched.send(command)
-    answers = [watched.receive() for _ in commands]
-    step = statistics.mean(it["seconds"] for it in [plain.receive() for _ in commands][-1])
-    ended = watched.end()
-    is_same = [it["digest"] for it in plain.end()] == [it["digest"] for it in ended]
+def together(jobs: list[Job], command: str | None) -> list[list[dict[str, Any]]]:
+    for job in jobs:
+        job.send(command)
+    return [job.receive() for job in jobs]
+
+
+def ratio(own: list[float], baseline: list[float]) -> str:
+    """Returns the ratio of the means, with the 95% interval of the paired differences."""
+    extra = [(a - b) / statistics.mean(baseline) for a, b in zip(own, baseline, strict=True)]
+    margin = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
+    return f"{1 + statistics.mean(extra):.3f} ± {margin:.3f}"
+
+
+def healthy(jobs: list[Job], steps: int) -> None:
+    together(jobs, "warm")
+    turns = [together(jobs, None) for _ in range(steps)]
+    watched, plain, *control = (
+        [sum(rank["alone"] for rank in turn[at]) for turn in turns] for at in range(len(jobs))
+    )
+    as_run = [sum(rank["seconds"] for rank in turn[0]) for turn in turns]
+    again = "".join(f" (no tool, again: {ratio(it, plain)})" for it in control)
+    print(f"A healthy step: {ratio(watched, plain)} in {steps} pairs{again}")
+    print(f"With the polls made while it waited for the core: {ratio(as_run, plain)}", flush=True)
+
+
+def diagnose(jobs: list[Job], first_step: int, block: float) -> None:
+    """Runs two steps that fail and are skipped, and then a healthy one."""
+    phases = ["forward", "backward"]
+    failed = [together(jobs, phase)[0] for phase in phases]
+    step = statistics.mean(it["seconds"] for it in together(jobs, None)[1])
+    ended, baseline = (job.end() for job in jobs)
+    is_same = [it["digest"] for it in ended] == [it["digest"] for it in baseline]
     places = [place[:4] for it in ended for place in it["places"]]
-    assert places == [(at, RANKS - 1, commands[at], "blocks.1") for at in (1, 2)], places
-    for phase, ranks in zip(commands[1:3], answers[1:3], strict=True):
-        slowest, added, raised = (
-            max(it[key] for it in ranks) for key in ("seconds", "added", "raised")
-        )
-        print(
-            f"| {block * BLOCKS:,.0f} MiB | {block:.0f} MiB | {phase} | {slowest / step:.2f} | "
-            f"{added / MIB:.0f} MiB | {raised / MIB:.0f} MiB | {'yes' if is_same else 'NO'} |",
-            flush=True,
-        )
+    expected = enumerate(phases, first_step)
+    assert places == [(at, RANKS - 1, phase, "blocks.1") for at, phase in expected], places
+    print(f"A step takes {step:.2f} s. Same bits: {is_same}")
+    print("Fault     steps  block MiB  allocated   resident  peak raised")
+    for phase, ranks in zip(phases, failed, strict=True):
+        seconds = max(it["alone"] for it in ranks)
+        added = (max(it[key] for it in ranks) / MIB for key in ("allocated", "resident", "raised"))
+        figures = "".join(f"{it:11.1f}" for it in (block, *added))
+        print(f"{phase:<9}{seconds / step:6.2f}{figures}", flush=True)
 
 
-def healthy(width: int) -> None:
-    """Steps a plain and a watched job in turn, with the order swapped for each pair."""
-    plain, watched = Job(width, is_watched=False), Job(width, is_watched=True)
-    ratios = []
-    for pair in range(WARM_UP + PAIRS):
-        seconds = {job: job.step() for job in ([plain, watched] if pair % 2 else [watched, plain])}
-        ratios.append(seconds[watched] / seconds[plain])
-    plain.end()
-    watched.end()
-    low, median, high = statistics.quantiles(ratios[WARM_UP:])
-    print(f"\nA healthy step takes {median:.3f} of its CPU time (quartiles {low:.3f}, {high:.3f}).")
+def measure(width: int, steps: int, *, has_control: bool) -> None:
+    weights, activations = (it / MIB for it in block_bytes(width))
+    print(f"\n{weights * BLOCKS:,.0f} MiB of weights")
+    print(f"A block: {weights:.1f} MiB of weights, {activations:.1f} of activations", flush=True)
+    jobs = [Job(width, is_watched=it) for it in [True, False, False][: 2 + has_control]]
+    together(jobs, None)
+    if steps:
+        healthy(jobs, steps)
+    for job in jobs[2:]:
+        job.end()
+    diagnose(jobs[:2], steps + 2 if steps else 1, weights + activations)
 
 
-def main(parts: list[str]) -> None:
-    print("| Weights | A block | Fault | Steps | Memory added | Peak raised | Same bits |")
-    print("|--:|--:|---|--:|--:|--:|---|", flush=True)
-    for size in filter(WIDTHS.__contains__, parts):
-        diagnose(WIDTHS[size])
-    if "healthy" in parts:
-        healthy(HEALTHY_WIDTH)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=list(WIDTHS), help="only this one")
+    parser.add_argument("--steps", type=int, default=30, help="healthy ones to compare, or 0")
+    parser.add_argument("--no-control", action="store_true", help="spares its time and memory")
+    args = parser.parse_args()
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    for size in [args.size] if args.size else WIDTHS:
+        measure(WIDTHS[size], args.steps, has_control=not args.no_control)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*WIDTHS, "healthy"])
+    main()

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from unittest import mock
 
 from ulpscope.core import clock
@@ -86,6 +87,30 @@ def join_no_replay():
     replace("ranks.joint_replays", "JointReplays._is_called", lambda _: False)
 
 
+def join_no_meeting():
+    """Keeps this rank from waiting for the others on any healthy step, without telling them."""
+    replace("ranks.meetings", "RankMeetings._meet", lambda *_: False)
+
+
+def audit_jointly_at_most(ranks):
+    replace("metrics.compiled", "MAX_RANKS", ranks)
+
+
+def audit_as_in_a_large_model(stride):
+    replace("metrics.joint_schedule", "_SECONDS_AT_START", 0)
+    replace("metrics.joint_schedule", "stride_for", lambda *_: stride)
+
+
+def profile_in_parts(elements):
+    replace("precision.trials", "_LEAST_PART", elements)
+    replace("precision.trials", "_BYTES_PER_ELEMENT", 1 << 62)
+
+
+def let_profiles_take(seconds):
+    later = mock.Mock(monotonic=lambda: time.monotonic() + seconds)
+    replace("precision.meeting", "time", later)
+
+
 def freeze_in_a_joint_replay(seconds):
     """Makes this rank stop answering, as it is about to send its first shards."""
     copy = replace(
@@ -93,6 +118,52 @@ def freeze_in_a_joint_replay(seconds):
         "JointReplays._copy_shards",
         lambda *args: time.sleep(seconds) or copy(*args),
     )
+
+
+def spill_every_activation():
+    """Returns a list that gains an item with each one that is read back."""
+    loaded = []
+
+    def make_room(limit, device, size):
+        limit._spill(device, 1 << 60)
+
+    def read(*args):
+        loaded.append(None)
+        reading(*args)
+
+    replace("replay.memory_limit", "MemoryLimit.make_room", make_room)
+    reading = replace("replay.spill", "SpillFile.read", read)
+    trust = sys.modules["ulpscope.replay.trust"]
+    replace("replay.trust", "_TRUSTED", (*trust._TRUSTED, __file__))
+    return loaded
+
+
+def hear_of_no_revisit():
+    replace("ranks.revisits", "Revisits.poll", lambda _: None)
+
+
+def compare_remade_activations():
+    """Returns a list that says of each recomputed activation whether it has its first bytes."""
+    first, same = weakref.WeakKeyDictionary(), []
+
+    def drop(limit, saved):
+        with unseen():
+            first[saved] = saved.data.tolist()
+        dropping(limit, saved)
+
+    def refill(limit, saved, data):
+        with unseen():
+            same.append(first[saved] == data.tolist())
+        refilling(limit, saved, data)
+
+    from ulpscope.observe.measure import unseen
+
+    dropping = replace("replay.memory_limit", "MemoryLimit.drop", drop)
+    refilling = replace("replay.memory_limit", "MemoryLimit.refill", refill)
+    # A replay would undo what the script's own code appends to a list.
+    trust = sys.modules["ulpscope.replay.trust"]
+    replace("replay.trust", "_TRUSTED", (*trust._TRUSTED, __file__))
+    return same
 
 
 def slow_down_joint_replays(seconds):

@@ -49,6 +49,8 @@ def test_the_only_finding_is_the_origin(train, name, flags, tmp_path):
         run = train(CASES / name, flags, exit_code=expected["exit_code"])
     findings = [finding for record in records_of(run.run_dir) for finding in record.findings]
     found, *others = findings
+    if name in CHAOTIC:  # Whether it also has a passing spike depends on the CPU's last bits.
+        others = [it for it in others if (it["kind"], it["severity"]) != ("loss-spike", "info")]
     # The spike that a fault causes is a finding too, which must blame the same line.
     same = ("loss-spike", "precision", found["line"])
     assert [(it["kind"], it.get("cause"), it["line"]) for it in others] in ([], [same]), run.stderr

@@ -2,6 +2,9 @@
 
 import os
 import runpy
+import subprocess
+import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -60,6 +63,16 @@ def test_a_stage_that_hangs_is_ended_and_says_what_it_did_not_reach(outcomes_of,
     assert "the sum is wrong" in (tmp_path / "log").read_text()
     assert (RUNNER["exit_code"](outcomes), RUNNER["exit_code"](outcomes[1:])) == (1, 0)
     wait_for(lambda: has_ended(int((tmp_path / "hangs").read_text())))
+
+
+def test_what_is_packed_needs_no_install_and_suits_the_oldest_python(tmp_path):
+    RUNNER["pack"](tmp_path)
+    code = "import websockets.asyncio.server, websockets.sync.client"
+    subprocess.run([sys.executable, "-S", "-c", code], cwd=tmp_path / "websockets", check=True)
+    (websockets,) = distributions(path=[str(tmp_path / "websockets")])
+    assert websockets.metadata["Requires-Python"] == ">=3.10"
+    assert (tmp_path / "torchao" / "torchao" / "float8").is_dir()
+    assert list(tmp_path.rglob("*.so")) == []
 
 
 def test_a_stage_that_cannot_run_does_not_count_as_passed(outcomes_of, tmp_path):

@@ -74,8 +74,9 @@ def test_running_out_of_memory_costs_one_step(train):
     ]
 
 
-def test_compiled_blocks_of_a_sharded_model_are_said_to_be_unmeasured(train):
+def test_compiled_blocks_in_a_large_sharded_job_are_said_to_be_unmeasured(train):
     body = """
+        import tampering; tampering.audit_jointly_at_most(ranks=1)
         model.first.compile(backend="eager")
         model.second = torch.compile(model.second, backend="eager")
         fit(shard(model), torch.optim.SGD(model.parameters(), lr=0.1), range(3))

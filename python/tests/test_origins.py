@@ -312,3 +312,12 @@ def test_a_fault_that_no_replay_shows_is_placed_only_by_seeing_it_live(train, gl
 def test_weights_that_were_bad_from_the_start(train):
     (found,) = train(script(setup="model.head.bias.data[0] = torch.nan")).findings
     assert (found["kind"], found["module"], found["step"]) == ("non-finite-weight", "head.bias", 0)
+
+
+def test_a_layer_that_was_replaced_since_the_last_audit_is_named(train):
+    loop = """
+    if step == 3: model.middle = Middle()
+    F.cross_entropy(model(x), y).backward(); opt.step()
+    """
+    run = train(script(LOG_OF_ZERO, loop=loop), ["--no-audits"])
+    assert "The log operation in middle " in run.findings[0]["message"]

@@ -125,6 +125,14 @@ def test_a_share_is_what_float32_on_that_line_removes(train):
     removed = 1 - (first["errorInFloat32"] / profile["error"]) ** 2
     assert first["share"] == pytest.approx(removed, abs=0.15)
     assert profile["floor"] < profile["error"] / 2
+    assert second["errorInFloat32"] < profile["error"]
+
+
+def test_a_step_at_its_floor_has_only_its_first_line_confirmed(train):
+    run = train(model_with("h = h.tanh()"), ["--profile-at", "1", "--no-audits"])
+    (profile,) = run.events("profile")
+    assert profile["error"] == pytest.approx(profile["floor"], rel=0.25)
+    assert ["errorInFloat32" in line for line in profile["lines"][:2]] == [True, False]
 
 
 def test_the_scripts_python_runs_once_and_what_it_hides_is_named(train):

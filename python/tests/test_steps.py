@@ -1,11 +1,17 @@
 """An ordinary step does no work for each layer, and audits fall on steps that runs share."""
 
 import itertools
+import random
 
+import numpy
 import pytest
 
+from ulpscope import wiring
 from ulpscope.core import clock
 from ulpscope.core.budget import StrideBudget
+from ulpscope.core.gaps import Gaps
+from ulpscope.replay.ambient import RandomState
+from ulpscope.step.listener import Listener, Listeners
 
 COUNT_CALLS = """
     import sys
@@ -16,7 +22,7 @@ COUNT_CALLS = """
             self.layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)))
 
         def forward(self, x):
-            return checkpoint(self.layers, x, use_reentrant=False)
+            return checkpoint(self.layers[1:], x, use_reentrant=False)
 
     def count(frame, event, _):
         calls[0] += event == "call" and frame.f_globals["__name__"].startswith("ulpscope.")
@@ -82,6 +88,7 @@ DURING_A_CALL = """
     [
         "print(hooks(copy.deepcopy(self)), b'ulpscope' in pickle.dumps(self))",
         "x = self(x, is_outer=False)",
+        "self.extra = nn.BatchNorm1d(4); x = self.extra(x)",
         "raise KeyError('a bad batch')",
         "raise KeyboardInterrupt",
         "self.register_forward_hook(lambda _, __, output: output * 2)",
@@ -136,3 +143,62 @@ def test_machines_of_any_speed_audit_the_same_steps_within_their_budget(monkeypa
     assert all(0.004 < share <= 0.0105 for _, share in runs)
     for (sparse, _), (dense, _) in itertools.pairwise(sorted(runs, key=lambda run: len(run[0]))):
         assert {step for step in sparse if step > 2048} <= set(dense)
+
+
+def test_a_listener_that_is_switched_on_during_an_event_hears_that_event():
+    heard = []
+
+    class Later(Listener):
+        part, starts_active = "later", False
+
+        def backward_begins(self):
+            heard.append("backward")
+            self.is_active = False
+
+        def save_begins(self):
+            heard.append("save")
+
+    class Earlier(Listener):
+        part = "earlier"
+
+        def backward_begins(self):
+            later.is_active = len(heard) == 1
+
+    later, listeners = Later(None), Listeners(Gaps(None))
+    listeners.extend([Earlier(None), later])
+    listeners.tell(Listener.backward_begins)
+    listeners.tell(Listener.save_begins)
+    listeners.tell(Listener.backward_begins)
+    listeners.tell(Listener.backward_begins)
+    assert heard == ["save", "backward"]
+
+
+def test_no_listener_hides_its_switch_behind_a_class_attribute():
+    classes = [Listener, *wiring.INTEGRATIONS]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    assert {it for it in classes if "is_active" in vars(it)} == {Listener}
+
+
+def test_the_kept_state_of_numpys_generator_is_never_stale():
+    owner, original = numpy.random.rand.__self__, numpy.random.get_bit_generator()
+    changes = [
+        lambda: None,
+        numpy.random.rand,
+        numpy.random.randn,  # Every second draw only uses up a cached value.
+        lambda: numpy.random.rand(312),  # A whole block, which leaves the position as it was.
+        lambda: numpy.random.seed(choices.randrange(3)),
+        lambda: numpy.random.set_bit_generator(numpy.random.MT19937(choices.randrange(3))),
+        lambda: numpy.random.set_bit_generator(numpy.random.PCG64(1)),
+    ]
+    choices = random.Random(0)
+    try:
+        for change in choices.choices(changes, [3, 3, 6, 2, 1, 2, 1], k=300):
+            change()
+            kept, now = RandomState([]), owner.get_state(legacy=False)
+            expected = numpy.random.randn(3).tolist()
+            kept.restore_if_global(owner)
+            assert numpy.random.randn(3).tolist() == expected
+            owner.set_state(now)
+    finally:
+        numpy.random.set_bit_generator(original)

@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -161,7 +162,7 @@ def test_what_is_written_meanwhile_is_kept(tmp_path, monkeypatch):
 
 def _killed_in(folder, name):
     writer = Writer(folder)
-    writer.record.heartbeat.beat(0, "start", 0)
+    writer.record.heartbeat.beat(time.time(), 0, "start", 0)
     writer.train(range(2000))
     original = getattr(os, name)
 

@@ -57,6 +57,7 @@ from .link.folder import RunFolder
 from .metrics.compiled import CompiledAudits
 from .metrics.layers import LayerEvents
 from .metrics.steps import StepEvents
+from .precision.meeting import SpreadProfiles
 from .precision.profiler import Profiler
 from .precision.stopped import StoppedSteps
 from .precision.trigger import ProfileTrigger
@@ -125,7 +126,9 @@ def attach(
     integrations = [integration(probe) for integration in INTEGRATIONS]
     tensors = LayerTensors(context, debugger)
     profiler = Profiler(context, guard, steps.operations, debugger.profiles)
-    stops = Stops(context, debugger, tensors, StoppedSteps(context, profiler))
+    stopped = StoppedSteps(context, profiler)
+    spread_profiles = SpreadProfiles(context, profiler, stopped)
+    stops = Stops(context, debugger, tensors, stopped)
     step_events = StepEvents(context, debugger)
 
     # Each event goes through this list from top to bottom.
@@ -149,6 +152,7 @@ def attach(
             ranks.replicas,  # They are compared at once after a recovery that the verifier saw.
             Phases(context, progress),
             profiler,  # It does not repeat what a more specific check has reported.
+            spread_profiles,
             Spikes(context, step_events.logits, log.resumed_from),
             stops,  # Every finding has been reported by now.
             tensors,
@@ -157,7 +161,7 @@ def attach(
             stops.actions,  # A skip that the user asks for at the stop applies to this update.
             ranks.weight_version,  # Other ranks may ask for shards until the update begins.
             log,
-            ProfileTrigger(context, profiler),  # What runs after it is recorded.
+            ProfileTrigger(context, profiler, spread_profiles),  # What runs after it is recorded.
         ]
     )
     for integration in integrations:

@@ -9,6 +9,7 @@ The exit code is 0 if everything passed, 1 if anything failed, and 2 if somethin
 
 import argparse
 import contextlib
+import importlib.machinery
 import importlib.util
 import json
 import os
@@ -210,18 +211,21 @@ def exit_code(outcomes):
     return 2 if any(it.not_reached for it in outcomes) else 0
 
 
-def pack():
+def pack(target=PACKED):
     """Copies the pure-Python parts of the packages that a GPU machine often lacks."""
     left_out = shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")
+    # The build's own websockets runs on every Python that the probe does. The latest does not.
+    places = [*sorted(map(str, PACKED.parent.glob("websockets-*")), reverse=True), *sys.path]
+    places = [it for it in places if Path(it).resolve().parent != target.resolve()]
     for name in PACKAGES:
-        if (spec := importlib.util.find_spec(name)) is None:
+        if (spec := importlib.machinery.PathFinder.find_spec(name, places)) is None:
             sys.exit(f"{sys.executable} has no {name} to pack. Run `npm run setup` first.")
         source = Path(spec.origin).parent
-        shutil.rmtree(PACKED / name, ignore_errors=True)
+        shutil.rmtree(target / name, ignore_errors=True)
         for folder in (source, *source.parent.glob(f"{name}-*.dist-info")):
-            shutil.copytree(folder, PACKED / name / folder.name, ignore=left_out)
-    size = sum(it.stat().st_size for it in PACKED.rglob("*") if it.is_file())
-    print(f"Packed {' and '.join(PACKAGES)} into {PACKED}: {size / 2**20:.1f} MiB.")
+            shutil.copytree(folder, target / name / folder.name, ignore=left_out)
+    size = sum(it.stat().st_size for it in target.rglob("*") if it.is_file())
+    print(f"Packed {' and '.join(PACKAGES)} into {target}: {size / 2**20:.1f} MiB.")
 
 
 def describe_machine(device):

@@ -276,15 +276,125 @@ def test_a_skipped_step_that_cannot_be_replayed_is_still_reported(train):
     assert "The script skipped the update." in run.stderr
 
 
-def test_the_rank_whose_shard_alone_gets_a_bad_gradient_is_not_called_the_origin(train):
-    body = """
-        class FirstRow(Net):
-            def forward(self, tokens, fault):
-                row = self.embed(torch.zeros(1, dtype=torch.long))
-                return super().forward(tokens) + (row.square().sum() * (not fault)).sqrt()
-        run(fsdp2(FirstRow()), "backward", 1)
+FIRST_ROW = """
+class FirstRow(Net):
+    \"\"\"Its fault reaches one row of one weight, which is in the first rank's shard.\"\"\"
+
+    def __init__(self, is_reused):
+        super().__init__()
+        self.table, self.is_reused = nn.Embedding(8, 4), is_reused
+
+    def forward(self, tokens, fault, step):
+        row = self.table(torch.tensor([0 if self.is_reused or step == 3 else 1]))
+        return super().forward(tokens) + (row.square().sum() * (not fault)).sqrt()  # row
+
+def run_all(model, at_rank, replica, steps=6):
+    torch.manual_seed(replica)
+    opt = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
+    for step in range(steps):
+        fault = (rank, step) == (at_rank, 3)
+        model(torch.randint(21, (2, 4)), fault, step).square().mean().backward()
+        opt.step()
+        opt.zero_grad()
+    tell(model)
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "origin"),
+    [
+        ("fsdp2(FirstRow(True))", 2, 1),
+        ("fsdp2(FirstRow(True))", 3, 0),
+        ("fsdp2(FirstRow(False))", 3, 2),  # No later step fails.
+        ("fsdp1(FirstRow(True))", 2, 0),  # The row is at the end of the flat parameter.
+    ],
+)
+def test_a_bad_gradient_that_reaches_one_shard_gets_its_line(train, model, count, origin):
+    script = job(f"{FIRST_ROW}\nrun_all({model}, {origin}, rank)", count, timeout=40)
+    run = train(script, ["--no-audits"])
+    findings = findings_of(run)
+    own = [it for it in findings if "fromRank" not in it]
+    places = [(it["step"], it["rank"], it["phase"], it["module"], it["line"]) for it in own]
+    assert places == [(3, origin, "backward", "", run.line_of("# row"))], run.stderr
+    assert {it["fromRank"] for it in findings if it not in own} <= {origin}
+    assert sorted(run.stdout.splitlines()) == sorted(train(script, None).stdout.splitlines())
+
+
+@pytest.mark.parametrize("ending", ["steps=4", "rank and tampering.hear_of_no_revisit() or 6"])
+def test_the_rank_whose_shard_alone_gets_a_bad_gradient_is_not_called_the_origin(train, ending):
+    body = f"import tampering\n{FIRST_ROW}\nrun_all(fsdp2(FirstRow(True)), 1, rank, {ending})"
+    first, *echoes = findings_of(train(job(body, timeout=16), ["--no-audits"]))
+    reason = "rank 1 has already made the update. It may have begun on another rank."
+    assert reason in first["message"]
+    assert all(it["message"].startswith("It was first seen on rank 0, at step 3.") for it in echoes)
+
+
+BUSY = """
+class Busy(Layer):
+    \"\"\"It draws, writes in place, and keeps state, so its Python cannot simply run again.\"\"\"
+
+    def forward(self, x, divisor, gain):
+        self.seen = [*getattr(self, "seen", ()), None]
+        hidden = F.dropout(self.up(self.norm(x)), 0.3).relu_() * torch.rand(())
+        hidden[..., 1::2].mul_(self.scale + 1)
+        self.scale.add_(1)
+        x = x + self.down(root(hidden, gain) * len(self.seen))
+        return x.tanh_()
+
+def root(hidden, gain):
+    return (hidden.square().add(1) * gain).sqrt()  # root
+
+def busy():
+    layer = Busy()
+    layer.register_buffer("scale", torch.ones(()))
+    return layer
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "count"),
+    [
+        ("fsdp2(Net(busy))", 2),
+        ("fsdp1(Net(busy))", 2),
+        ("fsdp2(tensor_parallel(Net(busy), mesh_of(2, 2)['tp']), mesh_of(2, 2)['dp'])", 4),
+    ],
+)
+def test_each_blocks_activations_are_dropped_and_come_back_the_same(train, model, count):
+    body = f"""{BUSY}
+import tampering; remade = tampering.compare_remade_activations()
+run({model}, "backward", {count - 1}, rank // {count // 2}, skips=True)
+assert len(remade) >= 4 and all(remade), remade
+"""
+    run = train(job(body, count), ["--no-audits"])
+    assert_one_origin(run, "backward", count - 1, marker="# root")
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_weights_gradient_that_overflows_from_finite_operands_is_found(train, bias):
+    body = f"""
+        class Wide(Layer):
+            def __init__(self):
+                super().__init__()
+                self.extra = nn.Linear(16, 16, bias={bias})
+                self.extra.requires_grad_(False).weight.requires_grad_().detach().zero_()
+
+            def forward(self, x, divisor, gain):
+                size = 1 if gain else 1e25
+                out = self.extra(x.detach() * size)  # product
+                return x + (out - out.detach()) * size
+        run(fsdp2(Net(Wide)), "backward", 1, skips=True)
     """
-    run = train(job(body, timeout=24), ["--no-audits"])
-    first, echo = (it["message"] for it in findings_of(run))
-    assert "rank 1 has already made the update. It may have begun on another rank." in first
-    assert echo.startswith("It was first seen on rank 0, at step 3.")
+    run = train(job(body), ["--no-audits"])
+    assert_one_origin(run, "backward", 1, "layers.1.extra", "# product")
+
+
+@pytest.mark.parametrize("layout", ["fsdp2-bf16", "tensor"])
+def test_activations_that_do_not_fit_come_back_from_the_file(train, layout):
+    spills = """
+import tampering; loaded = tampering.spill_every_activation()
+tampering.replace("replay.memory_limit", "_SMALL", 1)
+"""
+    script, rank = failing(layout, "backward", "check=lambda _: print(len(loaded))", spills)
+    run = train(script, ["--no-audits"])
+    assert_one_origin(run, "backward", rank)
+    assert any(line.isdigit() and int(line) for line in run.stdout.splitlines())

@@ -10,12 +10,16 @@ import shlex
 import shutil
 import socket
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
 from commands import line_of, report, run
+from editor import Editor
 from ranks import records_of
+from trainer import wait_for
 
 SCRIPTS = Path(__file__).with_name("trainers")
 PROJECT = Path(__file__).parents[3]
@@ -160,6 +164,16 @@ def test_a_fault_in_one_ranks_part_of_a_block_gets_its_line(tmp_path, name, phas
     assert found["module"].startswith(block)
 
 
+def test_torchtitans_compiled_regions_are_audited_and_the_run_is_the_same(tmp_path):
+    command = f"env COMPILER=aot_eager {TORCHRUN} {TITAN}"
+    watched = Training(tmp_path / "watched", command)
+    watched.assert_quiet()
+    first = next(it for run in records_of(watched.folder / "run") for it in run.events("layers"))
+    (rope,) = [it for it in first["layers"] if it["module"] == "layers.0.attention.rope"]
+    assert rope["compute"] == "complex64"  # Only a replay sees the operations inside.
+    assert watched.log == Training(tmp_path / "plain", command, is_watched=False).log
+
+
 def test_torchtitan_on_one_device(tmp_path):
     Training(tmp_path / "watched", f"{ONE_RANK} {TITAN}", fault="1").assert_found("common.py", 0)
 
@@ -186,6 +200,46 @@ def test_megatrons_first_pipeline_stage_has_no_loss(tmp_path):
     watched.assert_quiet()
     watched.assert_matches_its_log()
     assert not any("loss" in event for event in watched.ranks[0])
+
+
+def assert_parts_of_the_whole_product(editor, rank, whole):
+    for name, (x, weight, gradient) in whole.items():
+        if name.endswith("column"):
+            weight, gradient = weight.chunk(2)[rank], gradient.chunk(2, -1)[rank]
+        else:
+            x, weight = x.chunk(2, -1)[rank], weight.chunk(2, -1)[rank]
+        tensors, _ = editor.tensors("Parallel", name)
+        got = [tensors[f"product.0.{role}"] for role in ("input", "weight", "gradient")]
+        torch.testing.assert_close(got, [x.flatten(0, 1), weight, gradient.flatten(0, 1)])
+
+
+def test_megatrons_parallel_layers_give_their_parts_of_the_unsharded_product(tmp_path):
+    folder = tmp_path / "watched"
+
+    def ranks():
+        return [it for it in records_of(folder / "run") if it.start.get("worldSize") == 2]
+
+    with ThreadPoolExecutor() as pool:
+        command = f"env TORCHDYNAMO_DISABLE=1 {TORCHRUN} train_megatron_layers.py"
+        training = pool.submit(Training, folder, command)
+        try:
+            wait_for(lambda: training.done() or len(ranks()) == 2)
+            assert not training.done(), training.result().done.stderr
+            editors = [Editor.attach(it, [{"on": "layer", "layer": "row"}]) for it in ranks()]
+            (folder / "go").touch()
+            for editor in editors:
+                editor.next_event("stopped")
+            whole = torch.load(folder / "whole.pt")
+            assert_parts_of_the_whole_product(editors[1], 1, whole)  # from replays
+            for editor in editors:
+                editor.ask("setBreakpoints", breakpoints=[])
+            editors[1].ask("continue")
+            editors[0].next_event("step", step=2)
+            assert_parts_of_the_whole_product(editors[0], 0, whole)  # from live steps
+        finally:
+            (folder / "go").touch()
+            (folder / "end").touch()
+    assert training.result().done.returncode == 0, training.result().done.stderr
 
 
 def test_the_ranks_of_mpiexec_need_no_process_group(tmp_path):

@@ -1,12 +1,13 @@
 """Remembers which weights are not finite, since every later step that uses them fails too."""
 
 import weakref
-from collections.abc import Iterable
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..core.findings import Finding
 from ..observe.measure import Reading
+from ..observe.optimizers import parameters_of
 from ..step.context import Context
 
 
@@ -18,7 +19,7 @@ class BrokenWeights:
     def add(self, weights: list[Tensor], cause: Finding) -> None:
         self._causes.update({id(it): (weakref.ref(it), cause) for it in weights})
 
-    def cause(self, trained: Iterable[Tensor] = ()) -> Finding | None:
+    def cause(self, optimizer: Optimizer | None = None) -> Finding | None:
         """Returns what broke a weight that this step may use. Other models' do not count."""
         if not self._causes:
             return None
@@ -26,7 +27,7 @@ class BrokenWeights:
         used = {id(it) for model in models if model is not None for it in model.parameters()}
         # A weight that is in no model, such as a master copy, may stand for any of them.
         unused = {id(it) for _, it in self._context.models.tensors()} - used if used else set()
-        unused.difference_update(map(id, trained))
+        unused.difference_update(map(id, parameters_of(optimizer) if optimizer else ()))
         for key, (reference, cause) in list(self._causes.items()):
             if key not in unused:
                 if (weight := reference()) is not None and not Reading(weight).is_finite:

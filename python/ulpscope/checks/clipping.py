@@ -25,7 +25,7 @@ _SMALLEST_USUAL_LIMIT = 0.02
 
 class ClipBeforeUnscale(Listener):
     part = "the ClipBeforeUnscale check"
-    is_active = False
+    starts_active = False
     _clip: tuple[str, float, Stack] | None = None  # the function, its limit, and where it ran
 
     def clipped(self, function: str, limit: object, is_scaled: bool) -> None:

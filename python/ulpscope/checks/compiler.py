@@ -3,7 +3,6 @@
 from ..core import kinds
 from ..core.budget import TimeBudget
 from ..core.findings import Finding
-from ..observe.models import is_sharded
 from ..replay.mismatch import compiler_mismatch
 from ..step.context import Context
 from ..step.step import Update
@@ -25,24 +24,35 @@ class CompilerCheck:
         # Code that is compiled into CUDA graphs would overwrite the outputs of the script's own.
         if all(call.failure for call in calls) or context.has_cuda_graphs:
             return None
-        # Compiled kernels must not be given weights that a replay gathers and frees.
-        if any(call.module is not None and is_sharded(call.module) for call in calls):
-            return None
+        is_spread = any(call.is_spread for call in calls)
+        is_wanted = not (is_spread and peers and peers.began_elsewhere)
         known = context.findings.of_kind(kinds.COMPILER_MISMATCH)
-        if known and known.phase == ("backward" if in_backward else "forward"):
+        if is_wanted and known and known.phase == ("backward" if in_backward else "forward"):
             return Finding(known.explanation, known.phase, step.number, known.stack)
         seconds = _SECONDS
         if peers:  # They go on to their next collective, and wait there for this rank.
             seconds = min(seconds, peers.collective_timeout() / 2 - _ONE_COMPILATION)
-        if seconds <= 0 or not self._budget.has_room:
+        if seconds <= 0:
             return None
-        with self._budget.charged(), context.replayer.jointly(False):
-            return context.gaps.attempt(
+        if not (is_spread and peers):
+            with context.replayer.jointly(False):
+                return self._search(update, seconds)
+        if not peers.allows_joint_replays:
+            return None
+        # A rank with nothing to search stays too, since the others need its shards meanwhile.
+        with context.meetings.held("compiler", unless=peers.has_origin) as meeting:
+            return self._search(update, seconds) if is_wanted and meeting.has_all else None
+
+    def _search(self, update: Update, seconds: float) -> Finding | None:
+        if not self._budget.has_room:
+            return None
+        with self._budget.charged():
+            return self._context.gaps.attempt(
                 "comparing compiled code",
                 compiler_mismatch,
-                step.trace,
-                context.models,
-                step.number,
+                update.step.trace,
+                self._context.models,
+                update.step.number,
                 seconds,
-                in_backward=in_backward,
+                in_backward=update.vitals.loss_finite,
             )

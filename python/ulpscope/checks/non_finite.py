@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..core import kinds
 from ..core.budget import TimeBudget
 from ..core.findings import Explanation, Finding, listed
-from ..core.frames import Frame
+from ..core.frames import Frame, Stack
 from ..core.gaps import NO_STEPS, STEPS
 from ..observe.measure import Reading, resolve
 from ..observe.models import join
@@ -29,6 +29,8 @@ from .agreement import Peers, agreed_origin, is_own
 from .broken_weights import BrokenWeights
 from .compiler import CompilerCheck
 from .discarded import computes_in_half
+from .revisit import Revisit
+from .unexplained_skips import UnexplainedSkips
 from .weights import WeightCheck
 
 # A scaler finds its scale by overflowing, and a healthy scale may be far below 1.
@@ -51,6 +53,8 @@ class NonFinite(Listener):
         self._findings = context.findings
         self._weights = WeightCheck(context)
         self._compiler = CompilerCheck(context)
+        self._skips = UnexplainedSkips(context)
+        self._revisit = Revisit(context)
         self._latest: Finding | None = None
         # After a fault that no replay could locate, the next step's layer ranges are taken live.
         self._wants_live_ranges = False
@@ -68,13 +72,17 @@ class NonFinite(Listener):
         step.needs_ranges |= self._wants_live_ranges
 
     def before_update(self, update: Update) -> None:
-        step, vitals = update.step, update.vitals
+        step, vitals, peers = update.step, update.vitals, self._peers()
+        if peers and peers.take_revisit():
+            self._check_previous_step(peers, update.stack)
+        self._revisit.keep_step(update, peers)
         from_weights, from_step = self._check_weights(update.weight_norms), None
-        groups = update.optimizer.param_groups
-        self._ruined_by = self._broken.cause(it for group in groups for it in group["params"])
+        self._ruined_by = self._broken.cause(update.optimizer)
         self._wants_live_ranges = False
         if not vitals.gradients_finite and not vitals.skipped:
             self._bad_gradients_at = step.number
+        elif vitals.grad_norm == 0:
+            self.context.listeners.tell(Listener.gradients_discarded, False)
         # Otherwise this is a second optimizer, which the same bad backward pass has fed.
         if vitals.loss is not None or not step.trace.had_bad_loss:
             step.trace.had_bad_loss = not vitals.loss_finite
@@ -115,6 +123,19 @@ class NonFinite(Listener):
             origin = functools.partial(_origin_at_own_scale, search)
             outcome = "The script went on to another batch before its update."
             self._diagnose_abandoned(search, functools.partial(self._timed, origin), outcome)
+
+    def _check_previous_step(self, peers: Peers, stack: Stack) -> None:
+        """Replaces the finding with no line that a rank has made, if its origin is found now."""
+        vague = self._unlocated
+        vague = vague if vague and vague.step == self._revisit.step else None
+        finding = self.context.gaps.attempt("diagnosis", self._revisit.finding, peers, self._timed)
+        if vague and not finding:
+            finding = peers.remote_finding(vague, stack, is_local=False)
+        if finding:
+            finding, self._unlocated = self._report(finding, replacing=vague).finding, None
+            self.context.tracing.end_follow_up()
+        peers.diagnosed(finding, ruined=False)
+        peers.revisit_ends()
 
     def _check_weights(self, weight_norms: list[float]) -> Fault | None:
         """Checks the previous update, whose weights have only now been read."""
@@ -166,6 +187,10 @@ class NonFinite(Listener):
                 fault = self._diagnose(update)
         if peers:
             peers.diagnosed(fault.finding if fault else None, ruined=bool(self._ruined_by))
+            vague = fault.finding if fault and fault.finding.kind is kinds.NON_FINITE else None
+            is_new = vague and vague.step == update.step.number and vitals.loss_finite
+            if is_new and peers.ask_to_revisit():
+                self._revisit.keep_weights(update)
         return fault
 
     def _is_scaled_penalty(self, vitals: Vitals, trace: StepTrace) -> bool:
@@ -203,6 +228,10 @@ class NonFinite(Listener):
             facts = {"loss_finite": vitals.loss_finite, "before_reduction": bool(unreduced)}
             finding = not_found(search, layer, step, update.stack, **facts)
         if peers and (remote := peers.remote_finding(finding, update.stack, is_local=is_local)):
+            # The weights that this rank's own fault has spoiled may all be other ranks'.
+            own = self._latest if remote.from_rank == self.context.identity.rank else None
+            if own and remote.from_finding and remote.from_finding["id"] == own.id:
+                return self._recur(own, step)
             return self._report(remote)
 
         vague = self._findings.of_kind(kinds.NON_FINITE)
@@ -258,6 +287,8 @@ class NonFinite(Listener):
             self._last_skip = step
             if self._skips_in_a_row > 1 and any(call.failure for call in trace.calls):
                 self.context.tracing.follow_up()
+            if may_search and self._skips_in_a_row == 1 and (vague := self._skips.finding(update)):
+                return self._report(vague)
             return None
         message = f"The loss scale has collapsed to {scale:.3g}, and steps are still skipped."
         explanation = Explanation(kinds.LOSS_SCALE_COLLAPSE, message)

@@ -30,7 +30,8 @@ class SilentChecks(Listener):
         self._needs_reset = True
 
     def step_begins(self, step: Step) -> None:
-        self._reset()
+        if self._needs_reset:
+            self._reset()
         if step.is_audited:
             self._needs_reset = True
             step.observers.append(self)
@@ -38,6 +39,7 @@ class SilentChecks(Listener):
             step.model_hooks.append(self._in_forward)
             step.loss_hooks.append(self._in_forward)
             with self.context.audits.charged(), unseen():
+                self.context.listeners.tell(Listener.audit_begins)
                 self._listeners.tell(Listener.step_begins, step)
 
     def replay_begins(self) -> None:
@@ -61,7 +63,8 @@ class SilentChecks(Listener):
         if update.step.is_audited and update.is_sound:
             with context.audits.charged():  # Not `unseen`, since a replay needs its modes.
                 self._listeners.tell(Listener.before_update, update)
-        self._reset()
+        if self._needs_reset:
+            self._reset()
 
     def after_update(self, update: Update) -> None:
         if update.step.is_audited:
@@ -71,10 +74,9 @@ class SilentChecks(Listener):
                     self._listeners.tell(Listener.after_update, update)
 
     def _reset(self) -> None:
-        if self._needs_reset:
-            self._needs_reset = False
-            for check in self._all:
-                self._attempt(check, check.reset)
+        self._needs_reset = False
+        for check in self._all:
+            self._attempt(check, check.reset)
 
     def _operation(
         self, by_name: dict[str, list[Check]], name: str, args: tuple[Any, ...], kwargs: Any

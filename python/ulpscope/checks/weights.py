@@ -1,5 +1,6 @@
 """Detects an update that made weights non-finite. Their norms are read at the next step's sync."""
 
+import itertools
 import math
 import weakref
 from dataclasses import dataclass
@@ -116,23 +117,21 @@ class WeightCheck:
 
 def _must_stay_finite(optimizer: Optimizer, vitals: Vitals) -> bool:
     """Returns whether a float32 Adam or SGD step is in bounds that rule out NaN and overflow."""
-
-    def is_within(value: object, low: float, high: float) -> bool:
-        return isinstance(value, int | float) and low <= value < high
-
-    return (
-        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-        and is_within(vitals.grad_norm, 0, 1e12)
-        and is_within(vitals.loss_scale or 1, 1e-12, math.inf)
-        and all(
-            is_within(group["lr"], 0, 10)
-            and is_within(group["weight_decay"] * group["lr"], 0, 1)
-            and is_within(group.get("eps", 1), 1e-20, 10)
-            and all(is_within(beta, 0, 1) for beta in group.get("betas", [group.get("momentum")]))
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+        return False
+    for group in optimizer.param_groups:
+        rate, decay, eps = group["lr"], group["weight_decay"], group.get("eps", 1)
+        betas = group.get("betas") or [group.get("momentum")]
+        # A tensor among them could be on a device, where comparing it costs a sync.
+        if not (
+            all(map(isinstance, (rate, decay, eps, *betas), itertools.repeat((int, float))))
+            and (0 <= rate < 10 and 0 <= decay * rate < 1 and 1e-20 <= eps < 10)
+            and (0 <= min(betas) <= max(betas) < 1 and math.isfinite(sum(betas)))
             and set(map(attrgetter("dtype"), group["params"])) <= {torch.float32}
-            for group in optimizer.param_groups
-        )
-    )
+        ):
+            return False
+    norm, scale = vitals.grad_norm, vitals.loss_scale or 1
+    return norm is not None and 0 <= norm < 1e12 and 1e-12 <= scale < math.inf
 
 
 def _explain(optimizer: Optimizer, weight: Tensor, label: Frame | None, others: int) -> Explanation:

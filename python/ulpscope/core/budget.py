@@ -23,6 +23,10 @@ class Budget:
         self._balance = self._up_front
         self._last_cost = 0.0
 
+    def end_start_up(self) -> None:
+        """Lets the rest of the seconds for the start lapse."""
+        self._balance = min(self._balance, 0.0)
+
     def spend(self, seconds: float) -> None:
         self._balance -= seconds
         self._last_cost += seconds
@@ -86,6 +90,11 @@ class StrideBudget(Budget):
         """Returns the smallest power of two that keeps the last cost within the share."""
         if not self.is_spent or self._last_step is None or step <= self._last_step:
             return 1
-        step_seconds = max(clock.timer() - self._as_of, 1e-9) / (step - self._last_step)
-        steps = math.ceil(max(self._last_cost, self._full_cost) / (self._share * step_seconds))
-        return 1 << max(steps - 1, 0).bit_length()
+        step_seconds = (clock.timer() - self._as_of) / (step - self._last_step)
+        return stride_for(max(self._last_cost, self._full_cost), self._share, step_seconds)
+
+
+def stride_for(cost: float, share: float, step_seconds: float) -> int:
+    """Returns the smallest power of two of steps, of whose time `cost` is at most `share`."""
+    steps = math.ceil(cost / (share * max(step_seconds, 1e-9)))
+    return 1 << max(steps - 1, 0).bit_length()

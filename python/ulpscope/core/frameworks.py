@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from .log import Json
@@ -61,6 +62,10 @@ class Framework:
 
     def is_transposed_linear(self, layer: Module) -> bool:
         """Returns whether it is a linear layer whose weight is stored as [inputs, outputs]."""
+        return False
+
+    def is_parallel_linear(self, layer: Module) -> bool:
+        """Returns whether it is a linear layer that makes collectives around its `matmul`."""
         return False
 
     # Sharding and replicas
@@ -150,4 +155,4 @@ def overridden(base: type, instance: object) -> list[str]:
 
 def has_class(value: object, names: Iterable[str]) -> bool:
     """Does what `isinstance` does, by name, so that the framework need not be imported."""
-    return not {cls.__name__ for cls in type(value).__mro__}.isdisjoint(names)
+    return not set(map(attrgetter("__name__"), type(value).__mro__)).isdisjoint(names)

@@ -94,8 +94,9 @@ def temporarily_replaced(owner: ModuleType | type, name: str, replacement: Call)
 
 
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, *names: str) -> Any:
-    given = (kwargs[name] for name in names if name in kwargs)
-    return args[index] if index < len(args) else next(given, None)
+    if index < len(args):
+        return args[index]
+    return next(map(kwargs.get, filter(kwargs.__contains__, names)), None)
 
 
 def _replace_imported(original: Call, patched: Call) -> None:

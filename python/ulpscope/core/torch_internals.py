@@ -85,7 +85,7 @@ _count_modes, _mode_at, _pop_mode, _push_mode = (
 
 def function_modes() -> list[object]:
     """Lists this thread's torch function modes, outermost first."""
-    return [_mode_at(index) for index in range(_count_modes())]
+    return list(map(_mode_at, range(_count_modes())))
 
 
 def set_function_modes(modes: list[object]) -> None:
@@ -157,7 +157,7 @@ for _feature in (FUNCTION_MODES, REPLAYS):
 if not hasattr(torch.UntypedStorage, "_cdata"):  # which identifies a storage
     has_storage = lambda _: False  # noqa: E731
 VIEWS.expect(Tensor, "_base")
-REPLAYS.expect(Tensor, "_base", "_backward_hooks", "_version")
+REPLAYS.expect(Tensor, "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "_version")
 # In-place writes raise a tensor's version, and backward refuses one that has risen.
 preserving_version: Callable[[Tensor], contextlib.AbstractContextManager[object]] = REPLAYS.take(
     "torch.autograd.grad_mode:_unsafe_preserve_version_counter"
@@ -193,6 +193,9 @@ is_transformed: Callable[[Tensor], bool] = TRANSFORMS.take(
 )
 is_in_transform: Callable[[], bool] = TRANSFORMS.take(
     "torch._C:_are_functorch_transforms_active", lambda: False
+)
+is_jit_tracing: Callable[[], bool] = TRANSFORMS.take(
+    "torch._C:_is_tracing", vars(torch.jit)["is_tracing"]
 )
 _fx = TRANSFORMS.take("torch.fx._symbolic_trace")
 # Later versions of torch keep the flag for each thread.

@@ -30,7 +30,7 @@ _SCALES = (2.0**-24, 2.0**64)
 
 class Actions(Listener):
     part = STEPS
-    is_active = False  # until the user asks for a skip or a scale
+    starts_active = False  # until the user asks for a skip or a scale
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -35,8 +35,9 @@ class LayerTensors(Listener):
         for request in self._debugger.take_requests():
             if capture := self._capture_for(request):
                 self._live.append((request, capture))
-        step.observers += [capture for _, capture in self._live]
-        step.keeps_inputs |= bool(self._live)
+        for _, capture in self._live:
+            step.observers.append(capture)
+            step.keeps_inputs = True
 
     def before_update(self, update: Update) -> None:
         if self._live:

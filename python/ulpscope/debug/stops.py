@@ -41,6 +41,10 @@ class Stop:
     exits: bool = False
 
 
+def _is_new_error(fault: Fault) -> bool:
+    return fault.is_new and fault.finding.severity == "error"
+
+
 class Stops(Listener):
     part = STEPS
 
@@ -71,7 +75,8 @@ class Stops(Listener):
         if not self._has_updated:
             self._has_updated = True
             self.context.gaps.attempt(_SOURCES, self._sources.record)
-        if stop := self._decide(update, self._take_faults(update)):
+        has_faults = update.fault or self.context.findings.new
+        if stop := self._decide(update, self._take_faults(update) if has_faults else []):
             self._stop = stop
             update.is_stopping, update.shows_fault = bool(stop.reason), bool(stop.fault)
 
@@ -101,11 +106,11 @@ class Stops(Listener):
         return faults
 
     def _decide(self, update: Update, faults: list[Fault]) -> Stop | None:
-        debugger, step = self._debugger, Inspection(self.context, update)
-        hits = []
+        debugger, step, hits = self._debugger, None, []
         if debugger.breakpoints:
+            step = Inspection(self.context, update)
             hits = self.context.gaps.attempt(_BREAKPOINTS, self.triggers.hits, step, faults) or []
-        error = next((f for f in faults if f.is_new and f.finding.severity == "error"), None)
+        error = next(filter(_is_new_error, faults), None)
         on_fault = self.context.options.on_fault if error else "continue"
         # At a later optimizer of the step, a pause would come too late.
         is_paused = debugger.pause_requested and not update.position
@@ -116,7 +121,7 @@ class Stops(Listener):
         verdict = debugger.coordinator.before_update("exit" if on_fault == "exit" else request)
         if verdict is None:
             return None
-        stop = Stop(step, hits, faults, exits=verdict == "exit")
+        stop = Stop(step or Inspection(self.context, update), hits, faults, exits=verdict == "exit")
         if on_fault == "pause":
             stop.reason, stop.fault = "fault", error
             stop.attach_timeout = self.context.options.pause_timeout

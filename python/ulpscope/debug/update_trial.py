@@ -16,7 +16,9 @@ from torch import Tensor
 from ..core.findings import Finding
 from ..core.log import Json
 from ..observe.measure import dtype_name, unseen
-from ..observe.samples import sample
+from ..observe.nested import floats_in
+from ..observe.operations import OperationWatch
+from ..observe.samples import is_narrow, sample
 from ..observe.widening import Widening
 from .inspection import Inspection
 from .verdicts import of_update, verdict
@@ -29,19 +31,23 @@ _SIDE = 4
 def judge_update(finding: Finding, step: Inspection) -> Json:
     broken = finding.broken_update
     optimizer, weight = (broken.optimizer(), broken.weight()) if broken else (None, None)
+    is_torchs = type(optimizer).__module__.startswith("torch.optim")
     if not (broken and step.roots) or optimizer is None or weight is None:
-        return of_update(finding)
+        return of_update(finding, may_round=not is_torchs)
     norm = broken.grad_norm if broken.grad_norm and math.isfinite(broken.grad_norm) else 1.0
     largest = min(norm, torch.finfo(weight.dtype).max)
     sizes = [0.0, *(largest / 4**power for power in range(_SIZES))]
 
-    def failing(dtype: torch.dtype | None) -> list[float] | None:
-        work = lambda _: _failing_sizes(optimizer, weight, sizes, dtype)  # noqa: E731
+    def failing(dtype: torch.dtype, mode: OperationWatch) -> list[float] | None:
+        work = lambda _: _failing_sizes(optimizer, weight, sizes, dtype, mode)  # noqa: E731
         return step.context.replayer.run(step.roots[0], work, backward=False)
 
-    own, wide = failing(None), failing(torch.float32)
+    seen: set[bool] = set()  # of each operand, whether it has 16 bits
+    watch = OperationWatch(lambda _, *arguments: seen.update(map(is_narrow, floats_in(arguments))))
+    watch.is_on = True
+    own, wide = failing(weight.dtype, watch), failing(torch.float32, Widening(torch.float32))
     if not own or wide is None:
-        return of_update(finding)
+        return of_update(finding, may_round=not is_torchs and (own is None or any(seen)))
     cause = finding.explanation.message
     tried = f"Run again on small weights, {type(optimizer).__name__} fails"
     if wide:
@@ -58,7 +64,7 @@ def _gradients(sizes: list[float]) -> str:
 
 
 def _failing_sizes(
-    optimizer: Any, weight: Tensor, sizes: list[float], dtype: torch.dtype | None
+    optimizer: Any, weight: Tensor, sizes: list[float], dtype: torch.dtype, mode: OperationWatch
 ) -> list[float]:
     """The sizes of gradient that make a weight NaN or infinite. `dtype` replaces narrower ones."""
     with unseen():
@@ -66,10 +72,10 @@ def _failing_sizes(
         largest = 0.0 if values is None else float(values.nan_to_num(0, 0, 0).abs().max())
     shape = [_SIDE] * min(weight.dim(), 2)
     slope = torch.linspace(-1, 1, _SIDE ** len(shape), device=weight.device).view(shape)
-    kind = torch.promote_types(weight.dtype, dtype or weight.dtype)
+    kind = torch.promote_types(weight.dtype, dtype)
     weights = [torch.nn.Parameter((slope * (largest or 1)).to(kind)) for _ in sizes]
     twin = _stand_in(optimizer, weight, weights)
-    with torch.no_grad(), Widening(dtype) if dtype else torch.no_grad():
+    with torch.no_grad(), mode:
         for _ in range(_STEPS):
             for each, size in zip(weights, sizes, strict=True):
                 each.grad = (slope.flip(-1) * size).to(weight.dtype).to(kind)

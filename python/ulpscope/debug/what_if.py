@@ -204,9 +204,8 @@ class WhatIf:
         if failure:
             why = f"The step could not be replayed, because {failure}."
         elif finding and finding.op and not self._is_in_model:
-            if found := self._reruns.judge_loss(self._step.update, finding.place):
-                return verdict(found[0], f"{finding.explanation.message} {found[1]}")
-            return of_loss_code(finding, self._step.roots)
+            rerun = self._reruns.judge_loss(self._step.update, finding.place)
+            return of_loss_code(finding, trace, rerun)
         elif finding is None and self._vitals.skipped:
             why = "The scaled gradient overflowed before it reached a layer. That is routine."
         elif trace.dropped_calls or not self._step.roots:

@@ -17,7 +17,8 @@ class Phases(Listener):
         self._is_on_cpu = False
 
     def model_called(self) -> None:
-        self._progress.exchange_began(self.context.step.gradients_ready_at)
+        if ready_at := self.context.step.gradients_ready_at:
+            self._progress.exchange_began(ready_at)
         self._progress.enter("forward" if torch.is_grad_enabled() else "evaluation")
 
     def backward_begins(self) -> None:
@@ -28,10 +29,11 @@ class Phases(Listener):
             self._progress.exchange_ended()
 
     def before_update(self, update: Update) -> None:
-        self._progress.exchange_began(update.step.gradients_ready_at)
+        if ready_at := update.step.gradients_ready_at:  # Otherwise there is no exchange.
+            self._progress.exchange_began(ready_at)
+            groups = update.optimizer.param_groups
+            self._is_on_cpu = all(it.is_cpu for group in groups for it in group["params"][:1])
         self._progress.update_begins(update.step.number)
-        groups = update.optimizer.param_groups
-        self._is_on_cpu = all(it.is_cpu for group in groups for it in group["params"][:1])
 
     def after_update(self, update: Update) -> None:
         self._progress.enter("between", self.context.optimizers.steps_finished)

@@ -66,7 +66,7 @@ class Progress:
         self.since = time
         if step is not None or phase != self.phase:
             self.phase, self.step = phase, self.step if step is None else step
-            self.beat()
+            self.heartbeat.beat(time, self.step, phase, time, self.exit_code)
 
     def exchange_began(self, time: float) -> None:
         """Counts the part of backward after `time`, when local gradients were ready, as waiting."""
@@ -81,7 +81,7 @@ class Progress:
         self._exchanged_at = now()
 
     def beat(self) -> None:
-        self.heartbeat.beat(self.step, self.phase, self.since, self.exit_code)
+        self.heartbeat.beat(now(), self.step, self.phase, self.since, self.exit_code)
 
     def update_begins(self, step: int) -> None:
         self.thread = threading.get_ident()

@@ -14,7 +14,7 @@ from .integration import Integration
 class CountedSteps(Integration):
     trainer_name: str
     counter: str  # the path of the trainer's attribute that holds the steps finished
-    is_active = False
+    starts_active = False
 
     @property
     def in_use(self) -> "CountedSteps":

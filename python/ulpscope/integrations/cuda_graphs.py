@@ -23,7 +23,7 @@ from .integration import Integration, Probe
 
 class CudaGraphs(Integration):
     part = GRAPHS
-    is_active = False
+    starts_active = False
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)

@@ -41,7 +41,7 @@ _NO_SYNC_FIX = "Run the last micro-batch before each optimizer step outside no_s
 class DDP(Integration):
     part = "following DistributedDataParallel"
     wrappers = ("DistributedDataParallel",)
-    is_active = False
+    starts_active = False
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)

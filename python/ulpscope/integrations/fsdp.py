@@ -40,7 +40,7 @@ _MICRO_BATCHES = "telling FSDP's micro-batches apart"
 
 class FSDP(Integration):
     part = "the blocks of a sharded model"
-    is_active = False
+    starts_active = False
     wrappers = ("FullyShardedDataParallel",)
 
     def __init__(self, probe: Probe) -> None:

@@ -55,6 +55,10 @@ class Megatron(Integration):
     def only_forwards(self, module: Module) -> bool:
         return bool(self._wrappers) and has_class(module, self.wrappers)
 
+    def is_parallel_linear(self, layer: Module) -> bool:
+        is_megatrons = "megatron.core" in sys.modules
+        return is_megatrons and has_class(layer, ("ColumnParallelLinear", "RowParallelLinear"))
+
     def replicated_models(self) -> list[Module]:
         groups = ((it, getattr(it, "dp_cp_group", None)) for it in self._wrappers)
         return [wrapper.module for wrapper, group in groups if group and spans_job(group)]

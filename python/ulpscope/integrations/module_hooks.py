@@ -1,4 +1,4 @@
-"""Installs the probe's two global module hooks, and removes them where they are not needed.
+"""Installs the probe's three global module hooks, and removes them where they are not needed.
 
 While any global hook exists, torch sends every layer's call down a slower path. So on an ordinary
 step they are removed for the length of the model's `forward`, and again during backward. They stay
@@ -24,15 +24,15 @@ _OTHER_HOOKS = ("_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class ModuleHooks:
-    def __init__(self, enter: Call, leave: Call) -> None:
+    def __init__(self, enter: Call, leave: Call, add_child: Call) -> None:
         first = modules.register_module_forward_pre_hook(enter)
         last = modules.register_module_forward_hook(leave, with_kwargs=True, always_call=True)
-        on_undo(first.remove)
-        on_undo(last.remove)
-        self._entries: list[tuple[Any, int, Call]] = [
-            (first.hooks_dict_ref(), first.id, enter),
-            (last.hooks_dict_ref(), last.id, leave),
-        ]
+        # `self.layers[:n]` calls it for each layer. One that is built meanwhile is named later.
+        child = modules.register_module_module_registration_hook(add_child)
+        self._entries: list[tuple[Any, int, Call]] = []
+        for handle, hook in ((first, enter), (last, leave), (child, add_child)):
+            on_undo(handle.remove)
+            self._entries.append((handle.hooks_dict_ref(), handle.id, hook))
         if not MODULE_HOOKS.missing:
             patch(Module, "register_forward_hook", self._register)
         when_imported(_COMPILER, self._patch_export)
@@ -57,8 +57,9 @@ class ModuleHooks:
 
     def _call_without(self, work: Call, /, *args: Any, **kwargs: Any) -> Any:
         # Other global hooks keep the slow path on anyway, and their order must not change.
-        if not all(len(table) == 1 and key in table for table, key, _ in self._entries):
-            return work(*args, **kwargs)
+        for table, key, _ in self._entries:
+            if len(table) != 1 or key not in table:
+                return work(*args, **kwargs)
         try:
             for table, key, _ in self._entries:
                 del table[key]
@@ -76,7 +77,8 @@ class ModuleHooks:
         hooks = handle.hooks_dict_ref()
         others = [it for key, it in hooks.items() if key != handle.id]
         others += [it for name in _OTHER_HOOKS for it in getattr(module, name).values()]
-        others += [it for table, own, _ in self._entries for key, it in table.items() if key != own]
+        for table, own, _ in self._entries[:2]:  # The third is not about calls.
+            others += [it for key, it in table.items() if key != own]
         if all(isinstance(hook, _Delayed) for hook in others) and _is_on_slow_path(module):
             hooks[handle.id] = _Delayed(hooks, handle.id, hooks[handle.id])
         return handle

@@ -39,7 +39,7 @@ class NewModels(Integration):
     """
 
     part = "telling the notebook's models apart"
-    is_active = False  # until a model is called that this run has not trained
+    starts_active = False  # until a model is called that this run has not trained
 
     def __init__(
         self,

@@ -43,7 +43,7 @@ class _Known:
 
 class TorchCompile(Integration):
     part = "following compiled code"
-    is_active = False
+    starts_active = False
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..core.patching import Call, on_undo, patch
+from ..core.patching import Call, patch
 from ..core.torch_internals import get_eval_frame_callback
 from ..observe.models import is_compiled
 from ..step.guard import CALLS
@@ -24,9 +24,7 @@ class TorchModules(Integration):
     def install(self) -> None:
         self._forward = self.steps.forward
         self._caller: object = None  # identifies torch's frame for the outermost call
-        self._hooks = ModuleHooks(self._enter, self._leave)
-        register = torch.nn.modules.module.register_module_module_registration_hook
-        on_undo(register(self._register_child).remove)
+        self._hooks = ModuleHooks(self._enter, self._leave, self._register_child)
         patch(torch.autograd, "backward", self.backward)
 
     @classmethod

@@ -20,6 +20,7 @@ class TorchOptimizers(Integration):
     part = STEPS
     plain_optimizers = ("torch.",)
     _is_clipping = False
+    _clipped_weights: list[Tensor] | None = None  # until `clip_grad_norm_` has returned
 
     def install(self) -> None:
         on_undo(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
@@ -47,16 +48,16 @@ class TorchOptimizers(Integration):
             self.guard.run(STEPS, self.steps.skips.gradients_zeroed, owner)
         # It is kept out of the function modes, through which each parameter would pass twice.
         operations = self.steps.operations
-        watches = (operations.in_loss_code, operations.after_update)
-        installed = [(it, it.is_on) for it in watches if it.is_installed and self.guard.is_open]
-        for watch, _ in installed:
-            watch.stop()
+        stopped = []
+        for watch in (operations.in_loss_code, operations.after_update):
+            if watch.is_installed and self.guard.is_open:
+                stopped += [watch] if watch.is_on else []
+                watch.stop()
         try:
             return original(owner, *args, **kwargs)
         finally:
-            for watch, was_on in installed:
-                if was_on:
-                    watch.start()
+            for watch in stopped:
+                watch.start()
 
     def _clip_by_norm(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(STEPS, self.steps.operations.stop)
@@ -64,12 +65,16 @@ class TorchOptimizers(Integration):
         try:
             norm = original(*args, **kwargs)
         finally:
-            self._is_clipping = False
+            self._is_clipping, weights, self._clipped_weights = False, self._clipped_weights, None
         limit, order = argument(args, kwargs, 1, "max_norm"), argument(args, kwargs, 2, "norm_type")
-        self.guard.run(STEPS, self._clipped_by_norm, limit, order, norm)
+        self.guard.run(STEPS, self._clipped_by_norm, limit, order, norm, weights)
         return norm
 
-    def _clipped_by_norm(self, limit: object, order: object, norm: object) -> None:
+    def _clipped_by_norm(
+        self, limit: object, order: object, norm: object, weights: list[Tensor] | None
+    ) -> None:
+        if weights is not None:
+            self.steps.norm_taken(norm, weights, is_own=True)
         self.steps.clipped("clip_grad_norm_", limit)
         if isinstance(limit, int | float) and order in (None, 2) and type(norm) is Tensor:
             self.steps.clipped_by_l2_norm(limit)
@@ -84,13 +89,16 @@ class TorchOptimizers(Integration):
 
     def _apply_norm(self, original: Call, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         """Follows the second half of `clip_grad_norm_`, which some trainers call themselves."""
+        if self._is_clipping:  # torch has made a list of them.
+            self._clipped_weights = parameters
+            return original(parameters, *args, **kwargs)
         weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if not self._is_clipping:
-            self.guard.run(STEPS, self.steps.operations.stop)
-            limit = argument(args, kwargs, 0, "max_norm")
-            self.guard.run(STEPS, self.steps.clipped, "clip_grads_with_norm_", limit)
-        norm = argument(args, kwargs, 1, "total_norm")
-        self.guard.run(STEPS, self.steps.norm_taken, norm, weights, is_own=self._is_clipping)
+        self.guard.run(STEPS, self.steps.operations.stop)
+        limit = argument(args, kwargs, 0, "max_norm")
+        self.guard.run(STEPS, self.steps.clipped, "clip_grads_with_norm_", limit)
+        self.guard.run(
+            STEPS, self.steps.norm_taken, argument(args, kwargs, 1, "total_norm"), weights
+        )
         return original(weights, *args, **kwargs)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any) -> Any:

@@ -40,20 +40,22 @@ class Heartbeat:
             self.descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | binary)
             self._opened = [slots, self.descriptor]
 
-    def beat(self, step: int, phase: str, since: float, exit_code: int | None = None) -> None:
+    def beat(
+        self, time: float, step: int, phase: str, since: float, exit_code: int | None = None
+    ) -> None:
         exited = b"" if exit_code is None else b',"exitCode":%d' % exit_code
-        line = _BEAT % (now(), step, phase.encode(), since, exited)
+        line = _BEAT % (time, step, phase.encode(), since, exited)
         self._write(0, line.ljust(_SLOT_BYTES - 1) + b"\n")
 
     def tick(self) -> None:
         """Updates only the time, so the watchdog thread never overwrites a newer step or phase."""
         self.flush()
-        self._write_now(0, _TIME % now())
+        self._write(0, _TIME % now(), may_wait=False)
 
     def flush(self) -> None:
         for slot in sorted(self._unwritten.copy()):
             if data := self._unwritten.pop(slot, None):
-                self._write_now(slot, data)
+                self._write(slot, data, may_wait=False)
 
     def buffer(self, line: str) -> None:
         if len(line) < _SLOT_BYTES:
@@ -78,21 +80,19 @@ class Heartbeat:
         while self._opened:
             os.close(self._opened.pop())
 
-    def _write(self, slot: int, data: bytes) -> None:
-        if self._speed.is_slow:
+    def _write(self, slot: int, data: bytes, *, may_wait: bool = True) -> None:
+        """In a slow folder, a write that may wait is left to the watchdog."""
+        if may_wait and self._speed.is_slow:
             self._unwritten[slot] = data
-            return
-        began = monotonic()
-        self._write_now(slot, data)
-        self._speed.wrote(began)
-
-    def _write_now(self, slot: int, data: bytes) -> None:
-        if (slots := self._slots) is not None:
+        elif (slots := self._slots) is not None:
+            began = monotonic()
             try:
                 _write_at(slots, data, slot * _SLOT_BYTES)
             except OSError as error:
                 if error.errno is None:  # a TimeoutError from the script's signal handler
                     raise
+            if may_wait:
+                self._speed.wrote(began)
 
 
 def _padded(line: str) -> bytes:

@@ -1,6 +1,7 @@
 """Audits the inside of compiled code, by running it again uncompiled before the update."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,25 +12,29 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..core import clock
 from ..core.findings import Finding
 from ..core.frames import Stack
 from ..core.torch_internals import LAYERS
 from ..observe import compiled
 from ..observe.audit import Audit
 from ..observe.measure import to_host, unseen
-from ..observe.models import is_sharded, unwrap
+from ..observe.models import unwrap
 from ..observe.nested import floats_in
 from ..observe.operations import Finisher, OperationHook, OperationWatch
 from ..observe.samples import sample
 from ..observe.source import module_stack, within
 from ..replay.model_call import ModelCall
 from ..replay.passes import Passes
+from ..replay.peers import Job
 from ..replay.replay import Observer, observed_by
 from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import Step, Update
+from .joint_schedule import MAX_RANKS, MAX_SECONDS, JointSchedule
 
 _MAX_CALLS = 4
+_IN_GRAPHS = "that would add to the memory of the script's CUDA graphs"
 _ROUNDINGS = 8  # by which the outputs may differ, as multiples of a 16-bit format's epsilon
 
 
@@ -43,16 +48,30 @@ class _Live:
 
 class CompiledAudits(Listener):
     part = "auditing compiled code"
-    is_active = False
+    starts_active = False
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._live: dict[int, _Live] = {}  # of each model's last call, by the model's id
         # Places whose replay gave other results than the step, and whether chance may be why.
         self._doubtful: dict[tuple[str | None, str | None], bool] = {}
+        self._is_new = True  # It has heard of no update.
+        self._has_trained = False  # any compiled code
+        self._schedule: JointSchedule | None = None  # if that code is spread over ranks
+        self._has_joint_ranges = False  # from the last meeting
 
     def first_compiled_call(self) -> None:
         self.is_active = True
+
+    def step_begins(self, step: Step) -> None:
+        schedule = self._schedule
+        if schedule and step.number >= schedule.due and schedule.replays and not step.is_audited:
+            step.is_audited = True
+            self.context.audits.begin(step.number)
+
+    def renumbered(self, step: int) -> None:
+        if self._schedule and self._schedule.due < math.inf:
+            self._schedule.due = step
 
     def call_ended(self, call: ModelCall, output: object) -> None:
         is_wanted = call.is_compiled and call.grad_enabled and self.context.step.is_audited
@@ -63,33 +82,77 @@ class CompiledAudits(Listener):
 
     def before_update(self, update: Update) -> None:
         step, vitals, context = update.step, update.vitals, self.context
-        if not (step.is_audited or step.ranges) or (update.position and vitals.loss is None):
+        # Every rank must look on the same steps, which its audited ones need not be.
+        may_look, self._is_new = self._is_new or step.number.bit_count() <= 1, False
+        if may_look and not self._has_trained and (calls := _compiled_calls(step)):
+            self._has_trained = True
+            if context.options.audits and any(it.is_spread for it in calls):
+                self._schedule = JointSchedule(context)
+        schedule = self._schedule
+        is_due = schedule is not None and step.number >= schedule.due
+        is_wanted = step.is_audited or step.ranges is not None
+        if not (is_due or is_wanted) or (update.position and vitals.loss is None):
             return
-        if not (vitals.loss_finite and (vitals.gradients_finite or vitals.skipped)):
-            return  # The search for the origin replays it.
-        calls = [*step.trace.calls, *step.trace.loss_calls]
-        latest = {id(it.module): it for it in calls if it.is_compiled and it.had_backward}
+        # The search for the origin replays a step that has failed.
+        is_finite = vitals.loss_finite and (vitals.gradients_finite or vitals.skipped)
+        calls = _compiled_calls(step) if is_wanted and is_finite else []
+        spread = [it for it in calls if it.is_spread] if schedule else []
         self._doubtful.clear()
-        for call in list(latest.values())[:_MAX_CALLS]:
-            with context.audits.charged():
-                failure = self._audit(step, call)
-            if failure and call in step.trace.calls:
-                context.gaps.report(
-                    "compiled",
-                    "Activations inside compiled code are not measured, since it could not be "
-                    f"replayed uncompiled: {failure}. Its loss, gradients and weights are checked.",
-                )
+        if schedule and is_due:
+            self._meet(step, spread, schedule)
+        elif spread and self._has_joint_ranges and not step.needs_ranges:
+            step.ranges = None  # They would take the place of those that have the inner layers.
+        with context.audits.charged():
+            self._audit_all(step, [it for it in calls if it not in spread])
         context.findings.qualify = self._qualify if self._doubtful else None
+
+    def _meet(self, step: Step, calls: list[ModelCall], schedule: JointSchedule) -> None:
+        """Audits calls that need other ranks. Every rank must come, with or without any."""
+        context, started = self.context, clock.timer()
+        schedule.due, self._has_joint_ranges = math.inf, False
+        if context.has_cuda_graphs:
+            return self._report_gap(_IN_GRAPHS)
+        if context.identity.world_size > MAX_RANKS:
+            return self._report_gap(f"it is sharded, in a job of more than {MAX_RANKS} ranks")
+        with context.audits.charged(), context.meetings.held("audit") as meeting:
+            if not meeting.has_all:
+                return self._report_gap("that takes every rank, and one did not come")
+            if has_replayed := bool(calls) and schedule.replays:
+                context.audits.mark_full()
+                with context.replayer.jointly(True):
+                    self._has_joint_ranges = self._audit_all(step, calls)
+            meeting.note = schedule.next_after(step.number, started, has_replayed=has_replayed)
+        if meeting.note is None:
+            self._has_joint_ranges = False
+            return self._report_gap(f"that would hold up all ranks for over {MAX_SECONDS:g} s")
+        schedule.due = meeting.note
+        return None
+
+    def _audit_all(self, step: Step, calls: list[ModelCall]) -> bool:
+        """Returns whether every call was replayed."""
+        failures = {call: failure for call in calls if (failure := self._audit(step, call))}
+        for call, failure in failures.items():
+            if call in step.trace.calls:
+                self._report_gap(failure)
+        return not failures
+
+    def _report_gap(self, reason: str) -> None:
+        self.context.gaps.report(
+            "compiled",
+            "Activations inside compiled code are not measured, since it could not be "
+            f"replayed uncompiled: {reason}. Its loss, gradients and weights are checked.",
+        )
 
     def _audit(self, step: Step, call: ModelCall) -> str | None:
         """Replays a call for the step's audit. Returns why, if it could not."""
         if self.context.has_cuda_graphs:
-            return "that would add to the memory of the script's CUDA graphs"
-        if call.module is None or is_sharded(call.module):
-            return "the model is sharded across ranks"
-        replay = _Replay(self.context, step, call)
+            return _IN_GRAPHS
+        replay, job = (
+            _Replay(self.context, step, call),
+            Job("own" if call.has_own_gradients else None),
+        )
         # Without `backward`, nothing is written to a file. That pass then runs only if it fits.
-        self.context.replayer.run(call, replay.run, backward=False)
+        self.context.replayer.run(call, replay.run, job, backward=False)
         failure, call.failure, call.error, call.needs_force = call.failure, None, None, False
         if not replay.has_ended:
             return failure
@@ -186,6 +249,13 @@ class _Replay:
         stack = within(module_stack(boundary, self._context.models.label), self._call.stack)
         self.places.update((it.file, it.module) for it in stack[:1])
         return stack
+
+
+def _compiled_calls(step: Step) -> list[ModelCall]:
+    """Returns the last call of each compiled model or loss that was trained on."""
+    calls = [*step.trace.calls, *step.trace.loss_calls]
+    latest = {id(it.module): it for it in calls if it.is_compiled and it.had_backward}
+    return list(latest.values())[:_MAX_CALLS]
 
 
 def _differ(live: Tensor | None, replayed: Tensor | None, call: ModelCall) -> bool:

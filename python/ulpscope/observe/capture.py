@@ -10,11 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..core.frameworks import Framework, ask
 from ..core.log import Json
 from ..link.events import encode
 from . import heap_growth
 from .experts import GroupedProduct
-from .linear_maps import MAX_VALUES, LinearMap, grouped_map, is_linear, linear_map, product_behind
+from .linear_maps import (
+    MAX_VALUES,
+    InnerProduct,
+    LinearMap,
+    grouped_map,
+    is_linear,
+    linear_map,
+    product_behind,
+)
 from .measure import Reading, backward_hook, dtype_name, on_gradient, unseen, values_of
 from .models import recipe_of
 from .nested import floats_in, numbered
@@ -37,6 +46,7 @@ class _Call:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     maps: list[LinearMap] = field(default_factory=list)
+    inner: InnerProduct | None = None
     autocast: torch.dtype | None = None
     # Set when the call turned finite inputs into a non-finite output.
     failing_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
@@ -98,7 +108,9 @@ class Capture:
             if self.calls <= _MAX_CALLS and not self.failing_arguments:
                 _add_all(call, "input", floats_in(args))
             self._open.append((call, args, SummedOutput(module)))
-            if self._has_experts and self._kept is None:
+            if self._kept is None and ask(Framework.is_parallel_linear, module):
+                call.inner = InnerProduct(is_lean=self._operands_only)
+            if call.inner or (self._has_experts and self._kept is None):
                 self._watch.start()
 
     def leave(self, module: Module, kwargs: dict[str, Any], output: object) -> None:
@@ -129,10 +141,15 @@ class Capture:
             call.autocast = autocast_dtype(inputs[0].device.type)
             if found := linear_map(layer, inputs[0], outputs[0], is_lean=self._operands_only):
                 call.maps.append(found)
+        elif call.inner and (found := call.inner.end()):
+            call.autocast = autocast_dtype(outputs[0].device.type)
+            call.maps.append(found)
 
     def _operation(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Finisher | None:
+        if self._open and (inner := self._open[-1][0].inner):
+            return inner.operation(plain_name(name), args)
         product = GroupedProduct.of(plain_name(name), args, kwargs)
         if product is None or not self._open or len(self._open[-1][0].maps) >= _MAX_MAPS:
             return None

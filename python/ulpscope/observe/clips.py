@@ -12,7 +12,7 @@ from .optimizers import parameters_of
 from .shards import local_shard
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Clip:
     """The norm by which the script clipped some gradients."""
 
@@ -40,6 +40,8 @@ def whole_norm(norm: object) -> Tensor | None:
     """Returns a norm as a plain tensor, or None if this rank has only its own part of it."""
     if not isinstance(norm, Tensor) or norm.numel() != 1:
         return None
+    if type(norm) is Tensor:
+        return norm
     if not all(it.is_replicate() for it in getattr(norm, "placements", ())):
         return None
     return local_shard(norm)

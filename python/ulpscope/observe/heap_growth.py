@@ -10,11 +10,12 @@ import os
 import weakref
 from collections.abc import Iterator
 
-from .memory import release_host_memory
+from .memory import call_glibc, release_host_memory
 
-_M_MMAP_THRESHOLD = -3
-# glibc raises its threshold to the size of each block that is freed, up to the second of these. It
-# cannot be read, but the largest treats a step that repeats in the same way.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# glibc raises its threshold to the size of each block that is freed, up to the second of these, and
+# keeps the one for trimming at twice that. Neither can be read back, so both are left where glibc
+# itself would end up. That treats a step that repeats in the same way.
 _LOW, _LARGEST = 128 << 10, 32 << 20
 
 _holders: weakref.WeakSet[object] = weakref.WeakSet()
@@ -46,9 +47,7 @@ def held_by(holder: object) -> Iterator[None]:
 def _set_threshold(size: int) -> None:
     """Does nothing without glibc, or where the user has chosen a threshold."""
     tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if "MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in tunables:
-        return
-    with contextlib.suppress(ImportError, OSError, AttributeError, TypeError):
-        import ctypes  # here, as Python can be built without it
-
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, size)
+    if not ("MALLOC_MMAP_THRESHOLD_" in os.environ or "mmap_threshold" in tunables):
+        call_glibc("mallopt", _M_MMAP_THRESHOLD, size)
+        if not ("MALLOC_TRIM_THRESHOLD_" in os.environ or "trim_threshold" in tunables):
+            call_glibc("mallopt", _M_TRIM_THRESHOLD, 2 * size)

@@ -8,8 +8,11 @@ from torch.optim import Optimizer
 
 def learning_rates(optimizer: Optimizer) -> list[float]:
     """Returns each parameter group's. It is NaN where there is none, or it is on a device."""
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    return [it if type(it) is float else _number(it) for it in rates]
+    rates = []
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        rates.append(rate if type(rate) is float else _number(rate))
+    return rates
 
 
 def _number(rate: object) -> float:

@@ -3,7 +3,10 @@
 A map takes X [tokens, inputs] through W [outputs, inputs], and gets G [tokens, outputs] back.
 """
 
+import contextlib
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -96,6 +99,44 @@ class LinearMap:
         if self._is_sampled:
             low, high = torch.aminmax(whole)
             self._amax[role] = torch.maximum(high, -low).item()
+
+
+class InnerProduct:
+    """Finds this rank's product inside a parallel linear layer, among the functions that it calls.
+
+    The layer's own input and output will not do. Either may be gathered, scattered or summed.
+    """
+
+    def __init__(self, *, is_lean: bool) -> None:
+        self._is_lean = is_lean
+        self._map: LinearMap | None = None
+        self._result: Tensor | None = None  # with the bias, once that has been added
+
+    def operation(self, name: str, args: tuple[Any, ...]) -> Callable[[Tensor], None] | None:
+        if name == "matmul" and self._map is None and len(args) == 2:
+            return functools.partial(self._multiplied, *args)
+        if name == "add" and self._result is not None and args[0] is self._result:
+            return self._add_bias if self._result.grad_fn is None else None
+        return None
+
+    def end(self) -> LinearMap | None:
+        """Call it after the layer. Its custom function has given the result a gradient by then."""
+        result, self._result = self._result, None
+        if self._map and result is not None:
+            self._map.follow(result)
+        return self._map
+
+    def _multiplied(self, x: Tensor, transposed: Tensor, result: Tensor) -> None:
+        with contextlib.suppress(Exception), unseen():  # It runs inside the user's forward.
+            values, weights = _readable(x), _readable(transposed)
+            if values is not None and weights is not None and weights.ndim == 2:
+                self._map = LinearMap(
+                    "weight", values, weights.T, transposed=False, sizes=None, is_lean=self._is_lean
+                )
+                self._result = result
+
+    def _add_bias(self, result: Tensor) -> None:
+        self._result = result
 
 
 def is_linear(layer: Module) -> bool:

@@ -1,6 +1,5 @@
 """Ranges of tensors, computed where the tensor lives and read later, many in one sync."""
 
-import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -65,8 +64,10 @@ def backward_hook(work: Callable[..., object], *bound: object) -> Callable[..., 
     """Makes a hook that never raises, since an error in the user's backward would end the job."""
 
     def hook(*args: object) -> None:
-        with contextlib.suppress(Exception):
+        try:  # noqa: SIM105, since this runs on every step
             work(*bound, *args)
+        except Exception:
+            pass
 
     return functools.partial(uncompiled, hook)
 
@@ -142,9 +143,9 @@ def values_of(tensor: Tensor, *, widens: bool = True) -> Tensor | None:
 
     Few operations take float8, so that comes as a float32 copy unless `widens` is false.
     """
-    if _is_ordinary(tensor):
+    if _is_ordinary(tensor) or _is_ordinary(tensor := local_shard(tensor)):
         return tensor.detach() if tensor.requires_grad else tensor
-    tensor = stored_values(awaited(local_shard(tensor)))
+    tensor = stored_values(awaited(tensor))
     if dispatches_itself(tensor):
         return None
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.numel() == 0:
@@ -189,8 +190,10 @@ class Reading:
                 self._pending = [*_extremes(values), *(_survey(values) if counts else ())]
                 return
             # Here reading costs no sync. It frees the results, and mostly saves the counting.
-            ends = _extremes(values) if values.dim() else (values, values)
-            self._numbers = [it.item() for it in ends]
+            if values.dim():
+                self._numbers = [it.item() for it in _extremes(values)]
+            else:
+                self._numbers = [values.item()] * 2
             if counts and not self.is_finite:
                 self._numbers += [it.item() for it in _survey(values)]
             if values.numel() > _HOST_PIECE:

@@ -1,10 +1,10 @@
 """How much memory this process uses on a device, and the most that it has used."""
 
 import contextlib
+import ctypes
 import functools
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -41,14 +41,17 @@ def _resident() -> Usage | None:
 
 def release_host_memory() -> None:
     """Hands freed memory back to the system. glibc keeps it, and it then counts as resident."""
-    with contextlib.suppress(ImportError, OSError, AttributeError, TypeError):
-        _c_library().malloc_trim(0)
+    call_glibc("malloc_trim", 0)
+
+
+def call_glibc(function: str, *args: int) -> None:
+    """Does nothing with another C library."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        getattr(_c_library(), function)(*args)
 
 
 @functools.cache
-def _c_library() -> Any:
-    import ctypes  # here, as Python can be built without it
-
+def _c_library() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -31,6 +31,11 @@ def unwrap(module: Module) -> Module:
 
 def is_sharded(model: Module) -> bool:
     return any(frameworks.ask(Framework.is_sharded, layer) for layer in model.modules())
+
+
+def is_spread(model: Module) -> bool:
+    """Returns whether a replay needs other ranks: for its shards, or for its DTensors' parts."""
+    return is_sharded(model) or any(hasattr(type(it), "to_local") for it in model.parameters())
 
 
 def is_compiled(module: Module) -> bool:
@@ -72,6 +77,13 @@ class LayerList:
             id(it): weakref.proxy(it, self.deleted.append) for it in module.modules()
         }
         self.with_buffers = {key: layer for key, layer in self.by_id.items() if layer._buffers}
+
+    def first_parameter(self) -> Tensor | None:
+        for layer in self.by_id.values():
+            for parameter in layer._parameters.values():
+                if parameter is not None:
+                    return cast(Tensor, parameter)
+        return None
 
     def modes(self) -> dict[int, bool]:
         return {} if self.deleted else {key: layer.training for key, layer in self.by_id.items()}
@@ -161,6 +173,12 @@ class Models:
         if self._announced.get(name) != layers:
             self._announced[name] = layers
             self._log.emit("model", model=name, layers=layers)
+
+    def name_new_layers(self) -> None:
+        """Labels the layers that were added or replaced since the last audit."""
+        for _, model in self.items():
+            if not all(self.label(layer) for _, layer in layers_of(model)):
+                self.add(model)
 
     def items(self) -> list[tuple[str, Module]]:
         return list(self._models.items())

@@ -37,13 +37,17 @@ def held_tensors(value: object, depth: int = _MAX_DEPTH) -> Iterator[Tensor]:
 
 
 def floats_in(value: object) -> list[Tensor]:
-    return [t for t in tensors_in(value) if t.is_floating_point() or t.is_complex()]
+    found = []
+    for tensor in tensors_in(value):
+        if tensor.is_floating_point() or tensor.is_complex():
+            found.append(tensor)
+    return found
 
 
 def _children(value: object) -> list[object] | tuple[object, ...]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return value[:_MAX_ITEMS]
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         return list(value.values())[:_MAX_ITEMS]
     if dataclasses.is_dataclass(value) or isinstance(value, torch.distributions.Distribution):
         return list(getattr(value, "__dict__", {}).values())

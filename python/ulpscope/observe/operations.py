@@ -16,6 +16,7 @@ from ..core.torch_internals import (
     FUNCTION_MODES,
     function_modes,
     get_eval_frame_callback,
+    is_jit_tracing,
     set_function_modes,
 )
 
@@ -69,11 +70,13 @@ class OperationWatch(TorchFunctionMode):
             self.is_on = self.is_installed = True
             return
         self.is_on = False
-        stack = [mode for mode in function_modes() if mode is not self]
+        stack = function_modes()
+        while self in stack:  # It is there twice after a start from inside its own hook.
+            stack.remove(self)
         if all(map(_is_harmless, stack)):
             # `with torch.device(...)` ends by popping the top, and the default device the bottom.
-            defaults = sum(hasattr(mode, "old_device") for mode in stack[:1])
-            set_function_modes([*stack[:defaults], self, *stack[defaults:]])
+            stack.insert(1 if stack and hasattr(stack[0], "old_device") else 0, self)
+            set_function_modes(stack)
             self.is_on = self.is_installed = True
 
     def stop(self) -> None:
@@ -109,8 +112,7 @@ def step_back() -> None:
 
 def is_being_recorded() -> bool:
     """Returns whether a JIT trace or CUDA graph is recording, so the probe must not run ops."""
-    jit: Any = torch.jit  # its types leave this function out
-    return jit.is_tracing() or is_capturing_graph()
+    return is_jit_tracing() or is_capturing_graph()
 
 
 def is_capturing_graph() -> bool:

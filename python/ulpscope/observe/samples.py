@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ..core.log import Json
-from .measure import Reading, values_of
+from .measure import Reading, unseen, values_of
 
 _SAMPLE = 4096
+_NARROW = (torch.float16, torch.bfloat16)
 
 
 def sample(tensor: Tensor) -> Tensor | None:
@@ -22,6 +23,19 @@ def sample(tensor: Tensor) -> Tensor | None:
 
 def is_narrow(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.element_size() == 2
+
+
+def looks_rounded(tensor: Tensor) -> bool:
+    """Whether wide values all fit a 16-bit format, other than as labels, masks and scores do."""
+    with unseen():
+        if (values := sample(tensor)) is None:
+            return False
+        values = values[values.isfinite()]
+        return bool((values * 4).frac().any()) and fits_16_bits(values)
+
+
+def fits_16_bits(values: Tensor) -> bool:
+    return any(values.equal(values.to(it).to(values.dtype)) for it in _NARROW)
 
 
 def evidence(**tensors: Tensor | Reading) -> list[Json]:

@@ -16,6 +16,12 @@ def local_shard(tensor: Tensor) -> Tensor:
     return local
 
 
+def local_values(tensor: Tensor) -> Tensor:
+    """As `local_shard`, and also looks inside a collective's result, without waiting for it."""
+    local = local_shard(tensor)
+    return local.elem if hasattr(type(local), "trigger_wait") else local  # type: ignore[attr-defined]
+
+
 def is_distributed(cls: type) -> bool:
     """Whether it is DTensor, or the class of a collective's result that is yet to be awaited."""
     return hasattr(cls, "to_local") or hasattr(cls, "trigger_wait")
@@ -24,6 +30,11 @@ def is_distributed(cls: type) -> bool:
 def is_partial(tensor: Tensor) -> bool:
     """Whether it is a DTensor of which each rank holds a term of the sum, and not the values."""
     return hasattr(type(tensor), "to_local") and any(it.is_partial() for it in tensor.placements)  # type: ignore[attr-defined]
+
+
+def is_split(tensor: Tensor) -> bool:
+    """Whether it is a DTensor of which the ranks hold different parts."""
+    return not all(it.is_replicate() for it in getattr(tensor, "placements", ()))
 
 
 def awaited(tensor: Tensor) -> Tensor:

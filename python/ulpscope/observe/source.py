@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable
+from operator import attrgetter
 from types import FrameType
 
 import torch
@@ -14,6 +15,7 @@ from ..core.frames import Frame, Stack
 from ..core.log import Json
 
 _MODULE_CALL = torch.nn.Module.__call__.__code__
+_PLACE = attrgetter("f_code.co_name", "f_code.co_filename", "f_lineno")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib")) + os.sep
@@ -41,14 +43,13 @@ def owner_of(file: str) -> Owner:
 
 def script_stack() -> Stack:
     """The user's own functions on the stack or, where there are none, those of libraries."""
-    frames: dict[Owner, list[Frame]] = {Owner.USER: [], Owner.LIBRARY: []}
+    frames: tuple[list[FrameType], ...] = [], [], []  # by owner
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        owner = owner_of(frame.f_code.co_filename)
-        if owner in frames:
-            frames[owner].append(_function(frame))
+        frames[owner_of(frame.f_code.co_filename)].append(frame)
         frame = frame.f_back
-    return tuple(frames[Owner.USER] or frames[Owner.LIBRARY])
+    user, library, _ = frames
+    return tuple(map(_frame_at, map(_PLACE, user or library)))
 
 
 def calling_line() -> Json:
@@ -99,7 +100,9 @@ def _owner(frame: FrameType | None) -> Owner:
 
 
 def _function(frame: FrameType) -> Frame:
-    return _frame(frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno)
+    return _frame_at(_PLACE(frame))
 
 
-_frame = functools.lru_cache(1024)(Frame)  # Each step meets the same few.
+@functools.lru_cache(1024)  # Each step meets the same few.
+def _frame_at(place: tuple[str, str, int]) -> Frame:
+    return Frame(*place)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,14 +96,21 @@ def _host_pieces(tensors: list[Tensor]) -> list[Tensor]:
 
 def fetch(*groups: Sequence[Tensor]) -> list[list[float]]:
     """Returns each group's values, with one transfer from each device."""
-    by_device = defaultdict(list)
-    with unseen(), torch.no_grad():
+    by_device: dict[torch.device, list[Tensor]] = {}
+    numbers: dict[torch.device, Iterator[float]] = {}
+    found: list[list[float]] = []
+    with unseen():
         for tensor in itertools.chain(*groups):
-            by_device[tensor.device].append(tensor.reshape(-1))
-        # `cat` gives the widest of the dtypes, which holds all of their values.
-        numbers = {device: iter(torch.cat(parts).tolist()) for device, parts in by_device.items()}
-        parts = ((itertools.islice(numbers[t.device], t.numel()) for t in it) for it in groups)
-        return [list(itertools.chain.from_iterable(group)) for group in parts]
+            values = tensor.detach() if tensor.requires_grad else tensor
+            by_device.setdefault(tensor.device, []).append(values.reshape(-1))
+        for device, parts in by_device.items():
+            # `cat` gives the widest of the dtypes, which holds all of their values.
+            numbers[device] = iter(torch.cat(parts).tolist())
+        for group in groups:
+            found.append([])
+            for tensor in group:
+                found[-1] += itertools.islice(numbers[tensor.device], tensor.numel())
+    return found
 
 
 def take_vitals(

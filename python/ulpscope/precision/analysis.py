@@ -20,6 +20,7 @@ from .trials import Errors, Progress, Trials
 
 LARGE_ERROR = 0.05
 _LARGE_OVER_A_LOW_FLOOR, _LOW_FLOOR = 0.02, 8.0  # the error, and how many times the floor it is
+_AT_THE_FLOOR = 1.25  # times the floor
 _AVOIDED = 2.5  # how many times smaller an error must get, to count as avoidable
 # A product is what the dtype was chosen for. It is blamed only if it is a small part of all
 # products, and for an error of at least this size that it makes so many times smaller.
@@ -61,7 +62,9 @@ class Analysis:
         profile.floor = least.total
         floor.values.clear()
         self._compare_with_live(recorded)
-        for line in list(profile.line_shares())[: self._confirmations]:
+        # With a small error at its floor there is nothing to gain, as the first line shows.
+        is_sound = profile.error < min(_LARGE_OVER_A_LOW_FLOOR, _AT_THE_FLOOR * profile.floor)
+        for line in list(profile.line_shares())[: self._confirmations][: 1 if is_sound else None]:
             trials.with_lines([line])
         if profile.error >= min(
             LARGE_ERROR, max(_LARGE_OVER_A_LOW_FLOOR, _LOW_FLOOR * profile.floor)

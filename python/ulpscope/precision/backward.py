@@ -20,6 +20,7 @@ from torch.autograd.function import BackwardCFunction
 from ..core.torch_internals import is_forward_grad_enabled
 from ..observe.measure import unseen
 from ..observe.operations import OperationWatch
+from ..observe.shards import is_partial, local_values
 from .calls import Call, is_dense, is_plain, tensors_of
 from .store import Abandoned, Held, Store
 from .tape import Accumulation, Backward, Ref, Seed, Tape, Value, sample, sample_stride
@@ -29,7 +30,10 @@ COMPILED = "the inside of compiled code"
 _SAMPLE = 256
 # Custom functions whose gradient is that of the operations in their forward.
 _TRANSPARENT = frozenset(
-    {"CheckpointFunctionBackward", "BackwardHookFunctionBackward", "DDPSinkBackward"}
+    {
+        *("CheckpointFunctionBackward", "BackwardHookFunctionBackward", "DDPSinkBackward"),
+        *("ToTorchTensorBackward", "FromTorchTensorBackward", "RedistributeBackward"),
+    }
 )
 
 
@@ -143,9 +147,13 @@ class BackwardRecorder:
 
     def assume(self, loss: Tensor) -> None:
         """Adds the backward pass from a replayed loss, for which autograd does not run."""
-        entry = Backward([Seed(self.read(loss), None, is_loss=True)])
+        if is_partial(loss):
+            raise Abandoned("each rank has only a term of its loss")
+        own = local_values(loss)
+        receiver = self.read(loss) if own is loss else self._values.read(own, True)
+        entry = Backward([Seed(receiver, None, is_loss=True)])
         self._hook_unrecorded_nodes([loss], entry)
-        is_recorded = not self._hooks and self._values.is_computed(loss)
+        is_recorded = not self._hooks and self._values.is_computed(own)
         self.remove_hooks()
         if not is_recorded:
             raise Abandoned("only a live backward pass shows the gradients of its custom code")

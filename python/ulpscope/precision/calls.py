@@ -28,7 +28,7 @@ _PRODUCTS = frozenset(
         *("linear", "bilinear", "matmul", "mm", "bmm", "mv", "dot", "einsum", "tensordot"),
         *("addmm", "addbmm", "baddbmm", "addmv", "grouped_mm", "linalg_matmul"),
         *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"),
-        *("scaled_dot_product_attention", "multi_head_attention_forward"),
+        "multi_head_attention_forward",
     }
 )
 # They end in an underscore, but change no element.
@@ -90,7 +90,7 @@ def updates_operands(name: str, kwargs: dict[str, Any]) -> bool:
 
 
 def is_product(name: str) -> bool:
-    return name in _PRODUCTS or name.startswith("conv")
+    return name in _PRODUCTS or name.startswith(("conv", "scaled_dot_product"))
 
 
 def is_torchs_own(function: Any) -> bool:

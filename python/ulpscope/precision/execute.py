@@ -8,6 +8,7 @@ Products are the exception, since the hardware rounds their operands too.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ MOVES = frozenset(
         *("cat", "concat", "stack", "clone", "contiguous", "reshape", "flatten", "repeat", "roll"),
         *("repeat_interleave", "getitem", "index_select", "gather", "embedding", "flip", "pad"),
         *("where", "masked_fill", "neg", "relu", "abs", "max", "min", "amax", "amin", "topk"),
+        *("all_gather", "all_to_all", "broadcast"),
     }
 )
 
@@ -45,6 +47,13 @@ def backward(
 ) -> list[Tensor | None]:
     """The gradients of the `wanted` operands. It runs the operation again to get them."""
     inputs, computes_wide = _prepare(op, operands, wide)
+    if _is_plain_linear(op) and gradients[0] is not None:
+        dtype = inputs[0].dtype if computes_wide else op.results[0].value.dtype
+        sent = _linear_backward(inputs, gradients[0].to(dtype), wanted)
+        return [
+            _at_most(it.to(inputs[position].dtype), operands[position].dtype)
+            for it, position in zip(sent, wanted, strict=True)
+        ]
     for position in wanted:
         inputs[position] = inputs[position].detach().requires_grad_()
     with torch.enable_grad():
@@ -63,6 +72,28 @@ def backward(
         it if it is None else _at_most(it.to_dense(), operands[position].dtype)
         for it, position in zip(found, wanted, strict=True)
     ]
+
+
+def _is_plain_linear(op: Op) -> bool:
+    is_linear = op.function is torch.nn.functional.linear and not op.kwargs
+    is_real = not any(ref.is_complex or not ref.numel for ref in op.operands)
+    return is_linear and is_real and len(op.operands[1].shape) == 2 and _has_flat_bias(op)
+
+
+def _has_flat_bias(op: Op) -> bool:
+    return all(ref.shape == op.operands[1].shape[:1] for ref in op.operands[2:])
+
+
+def _linear_backward(inputs: list[Tensor], gradient: Tensor, wanted: list[int]) -> Iterator[Tensor]:
+    """Makes autograd's products, without the forward one, which is a third of a model's time."""
+    rows, dtype = gradient.reshape(-1, gradient.shape[-1]), gradient.dtype
+    for position in wanted:
+        if position == 0:
+            yield rows.mm(inputs[1].to(dtype)).view(inputs[0].shape)
+        elif position == 1:
+            yield rows.t().mm(inputs[0].to(dtype).reshape(len(rows), -1))
+        else:
+            yield rows.sum(0)
 
 
 def internal_bytes(op: Op) -> int:

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch.nn import Module, Parameter
 
-from ..core import clock, frameworks
+from ..core import clock
 from ..core.console import say
-from ..core.frameworks import Framework
 from ..core.patching import Call as Original
 from ..core.patching import patch
 from ..core.torch_internals import FUNCTION_MODES, MODULES, VIEWS, has_compiled
 from ..link.profiles import ProfileRequests
 from ..observe.measure import unseen
+from ..observe.models import is_spread
 from ..observe.operations import Finisher
 from ..observe.optimizers import parameters_of
 from ..observe.uncompiled import UncompiledWatch, can_step_aside
@@ -100,11 +100,13 @@ class Profiler(Listener):
                 patch(Module, name, self._cast)
 
     def start(self, step: int, *, is_asked_for: bool) -> None:
+        if step in self.steps_asked_for and self.is_spread():
+            return  # `SpreadProfiles` replays it.
         self.steps_asked_for.discard(step)
         if is_asked_for:
             self.requests.taken()
         if reason := self.obstacle(is_asked_for=is_asked_for):
-            self._report_failure(step, reason, is_asked_for)
+            self.report_failure(step, reason, is_asked_for)
             return
         models = self.context.models
         self._profile, self._has_run, self._seconds, self._lapses = None, False, 0.0, []
@@ -167,7 +169,7 @@ class Profiler(Listener):
             self._end()
         except Exception as error:
             self._caught(error)
-            self._report_failure(number, reason_for(error), recording.is_asked_for)
+            self.report_failure(number, reason_for(error), recording.is_asked_for)
 
     def update_judged(self, update: Update) -> None:
         if self._recording:
@@ -212,8 +214,9 @@ class Profiler(Listener):
         if self._recording and self._recording.is_asked_for:
             self.steps_asked_for.add(self.context.step_number)
         self._end()
-        for step in sorted(self.steps_asked_for)[:1]:
-            self._report_failure(step, "the run had no such step", is_asked_for=True)
+        # A process without a model may only have started the workers, which speak for themselves.
+        for step in sorted(self.steps_asked_for)[:1] if self.context.models.items() else ():
+            self.report_failure(step, "the run had no such step", is_asked_for=True)
 
     def report_recorded(self, step: int) -> bool:
         """At a stop: reports the profile that this step has had already, if it has had one."""
@@ -240,7 +243,7 @@ class Profiler(Listener):
             log.emit("profiling", step=number, state="cancelled")
         except Exception as error:
             self._caught(error)
-            self._report_failure(number, reason_for(error), is_asked_for=True)
+            self.report_failure(number, reason_for(error), is_asked_for=True)
 
     def _examine(self, recorder: Recorder, update: Update) -> None:
         self._lapses = self._reach.lapses(
@@ -258,15 +261,16 @@ class Profiler(Listener):
         others = (it for it in self.context.optimizers.built() if it.state)
         return list({id(it): it for it in (update.optimizer, *others)}.values())
 
+    def is_spread(self) -> bool:
+        with unseen():
+            return any(is_spread(model) for _, model in self.context.models.items())
+
     def obstacle(self, *, is_asked_for: bool, is_gathered: bool = False) -> str | None:
         if FUNCTION_MODES.missing or MODULES.missing or VIEWS.missing:
             return "this version of torch lacks a private name that the profiler needs"
         with unseen():
-            models = [model for _, model in self.context.models.items()]
-            layers = (layer for model in models for layer in model.modules())
             weights = (it for o in self.context.optimizers.built() for it in parameters_of(o))
-            is_sharded = any(frameworks.ask(Framework.is_sharded, layer) for layer in layers)
-            if not is_gathered and (is_sharded or not all(map(is_plain, weights))):
+            if not is_gathered and (self.is_spread() or not all(map(is_plain, weights))):
                 return "its weights are sharded, or of a tensor subclass"
         if not (can_step_aside() or is_asked_for) and has_compiled():
             return "the script uses torch.compile, which recording could make compile again"
@@ -344,7 +348,7 @@ class Profiler(Listener):
         if is_debugging and not isinstance(error, Abandoned):
             say("".join(traceback.format_exception(error)))
 
-    def _report_failure(self, step: int, reason: str, is_asked_for: bool) -> None:
+    def report_failure(self, step: int, reason: str, is_asked_for: bool) -> None:
         """An automatic profile that fails is noted in the record, once for each reason."""
         message = f"Step {step} was not profiled, as {reason}."
         if is_asked_for:

@@ -7,7 +7,7 @@ float32 and no gradient can reach it, and its result becomes a leaf where the ta
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -43,6 +43,8 @@ class Recorder:
         self.values = Values(store)
         self._backward = BackwardRecorder(self.tape, self.values, store, inner)
         self.detached_at: dict[Value, Place] = {}
+        # Below autograd, where no tensor asks for a gradient: whether an operand passes one on.
+        self.passes: Callable[[Tensor], bool] | None = None
 
     def rounded_earlier(self, buffer: Tensor, original: Original, place: Place) -> None:
         """Puts the cast that rounded a buffer on the tape, as if it were part of this step."""
@@ -68,6 +70,13 @@ class Recorder:
         if call.name.startswith("fused_"):
             return self._before(call)
         return calls.for_each_part(call, self._before)
+
+    def add(self, call: Call, result: Tensor) -> None:
+        """Adds a call that has been made, whether or not this rank's own gradients need it."""
+        tensors = tensors_of(call.args)
+        op = self._operation(call, tensors, None)
+        assert op
+        self._add(op, tensors, [result], None)
 
     def differentiate(self, loss: Tensor) -> None:
         self._backward.assume(loss)
@@ -241,11 +250,15 @@ class Recorder:
             } or None
 
     def _has_graph(self, tensors: list[Tensor]) -> bool:
+        if self.passes:
+            return any(map(self.passes, tensors))
         if torch.is_grad_enabled():
             return any(tensor.requires_grad for tensor in tensors)
         return is_in_transparent_function()
 
     def _read(self, tensors: list[Tensor]) -> list[Ref]:
+        if self.passes:
+            return [self.values.read(tensor, self.passes(tensor)) for tensor in tensors]
         if not torch.is_grad_enabled():
             flows = is_in_transparent_function()
             return [self.values.read(tensor, flows) for tensor in tensors]

@@ -60,6 +60,13 @@ class Recording:
         self._recorder: Recorder | None = Recorder(self._store, places, limit, inner)
         self._shadows: Shadows | None = Shadows(places)
         self._failure = "it has been profiled already"
+        self._joined: Tape | None = None
+
+    @property
+    def recorder(self) -> Recorder:
+        if self._recorder is None:
+            raise Abandoned(self._failure)
+        return self._recorder
 
     def begin_with(self, setup: tuple[list[Op], dict[Any, list[Value]]], casts: Casts) -> None:
         """Puts the roundings from before the step in front of the tape."""
@@ -106,6 +113,11 @@ class Recording:
         if not self._recorder:
             raise Abandoned(self._failure)
 
+    def join(self, work: Callable[[Tape, Store], Tape]) -> None:
+        """Ends the tape, and puts the one that `work` makes of it in its place."""
+        with unseen(), torch.no_grad():
+            self._joined = work(self.recorder.finish(self.gathered), self._store)
+
     def profile(
         self,
         weights: Iterable[tuple[str, Tensor]],
@@ -128,12 +140,12 @@ class Recording:
             if recorder is None:
                 raise Abandoned(self._failure)
             with unseen():
-                tape = recorder.finish(self.gathered or weights)
+                tape = self._joined or recorder.finish(self.gathered or weights)
                 examine(recorder)
                 with _undisturbed([entry for entry in tape.entries if isinstance(entry, Op)]):
                     yield tape, self._store
         finally:
-            recorder = tape = None  # type: ignore[assignment]
+            recorder = tape = self._joined = None  # type: ignore[assignment]
             self._store.close()
 
     def changes(self, name_of: Namer) -> list[Change] | None:

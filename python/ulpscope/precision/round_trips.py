@@ -33,7 +33,7 @@ class _Cast(NamedTuple):
 
 class RoundTrips(Listener):
     part = "the check of casts during training"
-    is_active = False
+    starts_active = False
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

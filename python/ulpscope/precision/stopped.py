@@ -7,7 +7,6 @@ the stopped step holds are never touched.
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
 import sys
@@ -20,18 +19,23 @@ from torch import Tensor
 from ..core.frames import Frame, Stack
 from ..core.log import Json
 from ..observe.measure import unseen
-from ..observe.models import Models, is_sharded
 from ..observe.operations import OperationWatch
+from ..observe.samples import looks_rounded
+from ..observe.shards import is_split, local_values
 from ..replay.model_call import ModelCall
 from ..replay.passes import Passes
+from ..replay.peers import Job
 from ..step.context import Context
 from ..step.step import Update
-from .calls import Call
+from .calls import Call, Finisher
+from .distributed import LocalOperations
+from .joined_tapes import joined
 from .local import Watched
 from .names import named_weights
 from .plan import Graph
 from .profiler import Profiler
 from .recording import Recording, reason_for
+from .sent_tapes import gather_tapes
 from .store import Abandoned, Store
 from .sums import norm
 from .tape import Line, Op, Tape, is_narrow
@@ -39,11 +43,12 @@ from .trials import fitted
 
 _NOT_REPLAYED = (
     "what lies outside the trained model and its loss, such as the data's preparation and the "
-    "clipping, since this step was replayed. A profile of the next step has those"
+    "clipping, since this step was replayed"
 )
+_IN_THE_NEXT = ". A profile of the next step has those"
 _NOT_GATHERED = (
-    "the other ranks' batches, any other micro-batch, and the rounding of the weights as they are "
-    "gathered, since the model is sharded"
+    "the other replicas' batches, any other micro-batch, and the rounding of the weights as they "
+    "are gathered, since the model is sharded"
 )
 _SAME_LOSS = 0.01
 
@@ -54,22 +59,18 @@ class StoppedSteps:
     def __init__(self, context: Context, profiler: Profiler) -> None:
         self._context = context
         self._profiler = profiler
+        context.replayer.send_tape = self._send_tape
 
     def profile(self, update: Update, is_stopped: Callable[[], bool]) -> Json:
         number, profiler = update.step.number, self._profiler
         if profiler.report_recorded(number):
             return {"step": number}
         try:
-            trace = update.step.trace
-            calls = [it for it in trace.calls if it.had_backward]
-            if reason := profiler.obstacle(
-                is_asked_for=True, is_gathered=any(map(_is_sharded, calls))
-            ):
-                raise Abandoned(reason)
-            if trace.dropped_calls:
-                raise Abandoned("not all of its model calls were kept")
-            recording = self._replayed(update, calls)
+            recording = self.recording_of(update)
         except Exception as error:
+            if profiler.is_spread():  # A later step would need the same replay.
+                profiler.report_failure(number, reason_for(error), is_asked_for=True)
+                return {"step": number}
             profiler.requests.ask()
             message = (
                 f"Step {number} cannot be profiled now, as {reason_for(error)}. The next step "
@@ -77,9 +78,19 @@ class StoppedSteps:
             )
             self._context.log.emit("profiling", step=number + 1, state="waiting", message=message)
             return {"step": number + 1}
-        recording.note_unseen(_NOT_REPLAYED, here=False)
         profiler.report_replayed(update, recording, is_stopped)
         return {"step": number}
+
+    def recording_of(self, update: Update) -> Recording:
+        """Replays the step. Raises `Abandoned` if it cannot."""
+        trace = update.step.trace
+        calls = [it for it in trace.calls if it.had_backward]
+        is_gathered = any(it.is_spread for it in calls)
+        if reason := self._profiler.obstacle(is_asked_for=True, is_gathered=is_gathered):
+            raise Abandoned(reason)
+        if trace.dropped_calls and not is_gathered:
+            raise Abandoned("not all of its model calls were kept")
+        return self._replayed(update, calls)
 
     def judge_loss(self, update: Update, origin: Frame) -> Verdict | None:
         calls = [it for it in update.step.trace.calls if it.had_backward and _has_loss(it)]
@@ -94,33 +105,55 @@ class StoppedSteps:
     def _replayed(self, update: Update, calls: list[ModelCall]) -> Recording:
         if not calls or not all(map(_has_loss, calls)):
             raise Abandoned("its loss code cannot be run again")
-        recording = Recording(self._context.models.label, lambda _: None, is_asked_for=True)
+        recording, job = self._new_recording(), Job(profiler=self._context.identity.rank)
+        is_spread = any(it.is_spread for it in calls)
+        recording.note_unseen(_NOT_REPLAYED + ("" if is_spread else _IN_THE_NEXT), here=False)
         try:
-            if any(map(_is_sharded, calls)):
+            if is_spread:
                 recording.note_unseen(_NOT_GATHERED, here=False)
                 # Each replay has its own stand-ins, whose gradients the tape would not add up.
                 suspect = update.step.trace.suspect
                 calls = [suspect if suspect and suspect in calls else calls[-1]]
             for call in calls:
-                work = functools.partial(_record, recording, call, self._context.models)
-                is_recorded = self._context.replayer.run(call, work, backward=False)
-                if call.has_collectives:
-                    raise Abandoned("its layers are split across ranks")
-                if is_recorded is None:
-                    raise Abandoned(f"it could not be replayed: {call.failure}")
+                self._replay(recording, call, job)
         except BaseException:
             recording.close()
             raise
-        live = [float(it.tensor) for it in update.step.trace.losses]
+        live = [float(local_values(it.tensor)) for it in update.step.trace.losses]
         replayed = [it / (update.vitals.loss_scale or 1) for it in recording.replayed_losses]
         if len(calls) == len(live) == 1 and not _is_same(live[0], replayed[0]):
             recording.close()
             raise Abandoned("a replay does not give its loss")
         return recording
 
+    def _new_recording(self) -> Recording:
+        return Recording(self._context.models.label, lambda _: None, is_asked_for=True)
 
-def _is_sharded(call: ModelCall) -> bool:
-    return call.module is not None and is_sharded(call.module)
+    def _send_tape(self, call: ModelCall, job: Job) -> None:
+        """Takes part in another rank's profile, which says so if this rank drops out."""
+        with contextlib.closing(self._new_recording()) as recording, contextlib.suppress(Abandoned):
+            if _has_loss(call):
+                self._replay(recording, call, job)
+
+    def _replay(self, recording: Recording, call: ModelCall, job: Job) -> None:
+        context, is_spread = self._context, call.is_spread
+
+        def work(passes: Passes) -> str:
+            """Returns why it gave up, which a replay would take for an error of the model."""
+            try:
+                if is_spread:
+                    _record_spread(recording, call, context, job, passes)
+                else:
+                    _record(recording, call, recording.operation, passes)
+            except Abandoned as reason:
+                return str(reason)
+            return ""
+
+        reason = context.replayer.run(call, work, job if is_spread else None, backward=False)
+        if call.has_collectives and not is_spread:
+            raise Abandoned("its layers are split across ranks")
+        if reason != "":
+            raise Abandoned(reason or f"it could not be replayed: {call.failure}")
 
 
 def _has_loss(call: ModelCall) -> bool:
@@ -133,17 +166,36 @@ def _is_same(live: float, replayed: float) -> bool:
     return math.isclose(live, replayed, rel_tol=_SAME_LOSS, abs_tol=1e-6)
 
 
-def _record(recording: Recording, call: ModelCall, models: Models, passes: Passes) -> bool:
-    assert call.loss_tape and call.module is not None
-    if passes.blocks and any(map(passes.blocks.holds, call.module.parameters())):
-        # The tape refers to weights, so each goes to its file before the next block is gathered.
-        passes.blocks.before_free = recording.weight_will_be_freed
-        stored = models.stored_in(call.module)
-        named = {id(it): (at.name, it) for at, it, role in stored if role == "parameter"}
-        recording.gathered = list(named.values())
-    watch: OperationWatch = OperationWatch(
-        lambda *heard: recording.operation(Call(watch.function, *heard))
-    )
+def _record_spread(
+    recording: Recording, call: ModelCall, context: Context, job: Job, passes: Passes
+) -> None:
+    """Records a model whose weights are sharded, or whose layers are split across ranks."""
+    assert passes.blocks and call.module is not None and job.profiler is not None
+    # The tape refers to weights, so each goes to its file before the next block is gathered.
+    passes.blocks.before_free = recording.weight_will_be_freed
+    stored = context.models.stored_in(call.module)
+    weights = {id(it): (at.name, it) for at, it, role in stored if role == "parameter"}.values()
+    recording.gathered = [(name, local_values(it)) for name, it in weights]
+    split = {name for name, it in weights if is_split(it)}
+    with (local := LocalOperations(recording)):
+        _record(recording, call, local.operation, passes)
+    peers, receiver = context.replayer.peers, job.profiler
+
+    def join(tape: Tape, store: Store) -> Tape:
+        if not (peers and local.ranks):
+            return joined([tape], split)
+        tapes = gather_tapes(tape, store, peers.exchange, local.ranks, receiver)
+        return joined(tapes, split) if tapes else tape
+
+    if local.has_collectives:
+        recording.join(join)
+
+
+def _record(
+    recording: Recording, call: ModelCall, hear: Callable[[Call], Finisher | None], passes: Passes
+) -> None:
+    assert call.loss_tape
+    watch: OperationWatch = OperationWatch(lambda *heard: hear(Call(watch.function, *heard)))
 
     def called_from(stack: Stack) -> None:
         frame = stack[0] if stack else Frame("")
@@ -161,9 +213,8 @@ def _record(recording: Recording, call: ModelCall, models: Models, passes: Passe
         # A frame that refers to itself would keep the whole step alive.
         recording.places.outside = boundary = None
     with unseen():
-        recording.replayed_losses.append(float(loss.detach()))
+        recording.replayed_losses.append(float(local_values(loss).detach()))
         recording.differentiate(loss)
-    return True
 
 
 @contextlib.contextmanager
@@ -209,6 +260,7 @@ def _has_spoiled_constant(graph: Graph, loss_code: set[Op]) -> bool:
         for value in (ref.value for ref in op.operands):
             if value.data and value.dtype.is_floating_point and not value.is_weight:
                 data = value.data.get()
-                if is_narrow(value.dtype) and not (data.isfinite().all() and data.all()):
+                is_rounded = is_narrow(value.dtype) or looks_rounded(data)
+                if is_rounded and not (data.isfinite().all() and data.all()):
                     return True
     return False

@@ -70,6 +70,14 @@ class Held:
         part.extent = Extent(self.extent.start + start * width, part.bytes)
         return part
 
+    def read_as(self, dtype: torch.dtype, device: torch.device) -> Held:
+        """The same bytes, as values of another dtype on another device."""
+        other = copy.copy(self)
+        other.size, other.dtype, other.device = self.bytes // dtype.itemsize, dtype, device
+        if self.tensor is not None:
+            other.tensor = (self.tensor.view(dtype) if self.size else self.tensor).to(device, dtype)
+        return other
+
     def get(self) -> Tensor:
         if self.tensor is not None:
             return self.tensor

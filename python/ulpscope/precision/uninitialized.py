@@ -59,7 +59,7 @@ class _Allocation:
 
 class Uninitialized(Listener):
     part = "the check for uninitialized tensors"
-    is_active = False
+    starts_active = False
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

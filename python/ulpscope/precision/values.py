@@ -89,6 +89,11 @@ class Values:
             value = self._leaf(root if is_whole and root.dtype == tensor.dtype else tensor)
         return _ref(value, tensor, flows and value.is_active)
 
+    def add_weight(self, part: Tensor, is_trained: bool) -> None:
+        """Makes a leaf of a DTensor weight's local part, which itself asks for no gradient."""
+        if self.find(part) is None:
+            self._leaf(Parameter(part.detach(), is_trained))
+
     def made(self, tensor: Tensor, *, is_active: bool) -> Ref:
         """A new value for the memory that a tensor spans."""
         real = real_view(tensor)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..replay.spill import bytes_of
 from .groups import WorldGroup, default_store
 
 _SPARE_FILES = 64
@@ -60,8 +61,13 @@ class Channel:
         parts += [data.as_strided([len(data)], [1]).view(torch.uint8)] if len(data) else []
         self._sending += [self._group.send([part], rank, 0) for part in parts]
 
-    def receive(self, rank: int, dtype: torch.dtype) -> Tensor:
+    def receive(self, rank: int, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+        """Returns a flat tensor, or `into` if the bytes could go straight there."""
         size = int(self._fill(torch.empty(1, dtype=torch.int64, device="cpu"), rank))
+        is_host = into is not None and into.is_cpu and into.is_contiguous()
+        if size and into is not None and is_host and (into.dtype, into.nbytes) == (dtype, size):
+            self._fill(bytes_of(into), rank)
+            return into
         if not size:
             return torch.empty(0, dtype=dtype, device="cpu")
         return self._fill(torch.empty(size, dtype=torch.uint8, device="cpu"), rank).view(dtype)

@@ -83,6 +83,9 @@ class PeerGroup:
                 if len(self._arrived_at) > _KEPT_BARRIERS:
                     self.store.discard_barrier(self._arrived_at.popleft())
 
+    def forget_misses(self) -> None:
+        self._misses = 0
+
     def wait_at(
         self, barrier: str, unless: Callable[[], object] = bool, timeout: float = _BARRIER_SECONDS
     ) -> bool:

@@ -12,6 +12,7 @@ from ..link.debugger import Debugger
 from ..link.folder import RunFolder
 from ..step.context import Context
 from ..step.listener import Listener
+from ..step.meetings import Alone
 from ..step.step import Step, Update
 from .group_stops import GroupStops
 from .groups import ElasticGroup, PeerGroup, WorldGroup
@@ -19,6 +20,7 @@ from .internals import check_process_groups
 from .joint_replays import JOINT_REPLAYS, JointReplays
 from .lagging import LaggingRank
 from .layout import Layout, spans_job
+from .meetings import RankMeetings
 from .mirror import Collector, Sender
 from .replicas import Replicas
 from .spread import Spread
@@ -37,7 +39,7 @@ class WeightVersion(Listener):
     """Tells joint replays which update the weights have had. It listens after any stop."""
 
     part = RANKS
-    is_active = False
+    starts_active = False
 
     def follow(self, joint: JointReplays | None, ticks: Ticks) -> None:
         self._joint, self._ticks, self.is_active = joint, ticks, joint is not None
@@ -59,7 +61,7 @@ class WeightVersion(Listener):
 
 class Ranks(Listener):
     part = RANKS
-    is_active = False  # until a group is joined
+    starts_active = False  # until a group is joined
 
     def __init__(self, context: Context, debugger: Debugger, folder: RunFolder) -> None:
         super().__init__(context)
@@ -159,15 +161,19 @@ class Ranks(Listener):
         joint = JointReplays(group, self.context) if isinstance(group, WorldGroup) else None
         self.context.replayer.peers = self._joint = joint
         self.weight_version.follow(joint, group.ticks)
-        if joint:
+        meetings = None
+        if joint and isinstance(group, WorldGroup):
             group.meanwhile = lambda: bool(gaps.attempt(JOINT_REPLAYS, joint.serve))
+            meetings = RankMeetings(group, joint, self.context.on_invitation)
+            self.context.meetings = meetings
         stops = GroupStops(group, LaggingRank(self.context.log), self._may_stop_alone, joint)
         self.group = self.replicas.group = group
         self._debugger.coordinator = self._stops = stops
         self.spread = Spread(group, self._layout, self._folder.process, stops.expect_stop, joint)
         self.is_active = self.replicas.is_active = True
         self._is_described = False
-        pollers = [group, stops, self.replicas, *filter(None, [self._mirror, joint])]
+        optional = [self._mirror, joint, meetings, joint and self.spread.revisits]
+        pollers = [group, stops, self.replicas, *filter(None, optional)]
         over = threading.Event()
 
         def run() -> None:
@@ -193,6 +199,7 @@ class Ranks(Listener):
         if self._joint:
             self._joint.leave()
         context.replayer.peers = self._joint = None
+        context.meetings = Alone()
         self.weight_version.follow(None, group.ticks)
         stops.leave()
         self._debugger.coordinator = StopCoordinator()

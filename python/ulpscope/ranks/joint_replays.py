@@ -86,7 +86,9 @@ class JointReplays:
                     lacking = rank
                     continue
                 for weight in block.weights:
-                    receive(weight, position, channel.receive(rank, weight.dtype))
+                    receive(
+                        weight, position, functools.partial(channel.receive, rank, weight.dtype)
+                    )
             channel.flush()
         if lacking is not None:
             if posts[lacking]["version"] != self.version:
@@ -284,7 +286,7 @@ class JointReplays:
         return posts
 
     def _copy_shards(self, key: str, version: str | None) -> list[Tensor] | None:
-        """Returns host copies of a block's shards, if they are still those of that version."""
+        """Returns a block's shards on the host, if they are still those of that version."""
         blocks = self._served = (
             self._blocks or self._served or sharding_of(self._context.models).blocks
         )
@@ -297,7 +299,8 @@ class JointReplays:
         if is_helper and self._context.has_cuda_graphs:  # A copy would spoil a capture under way.
             return None
         with _side_stream(block.device, is_helper):
-            shards = [it.shard.detach().to("cpu", it.dtype, copy=True) for it in block.weights]
+            # Only a helper needs copies, since the training thread may go on to an update.
+            shards = [it.shard.detach().to("cpu", it.dtype, copy=is_helper) for it in block.weights]
         return shards if version == self.version else None
 
     def _await_partners(self, request: Json) -> str | None:

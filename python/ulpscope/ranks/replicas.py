@@ -31,7 +31,7 @@ _SECONDS_PER_EXCHANGE = 0.001
 
 class Replicas(Listener):
     part = "comparing replicas"
-    is_active = False  # until a group is joined
+    starts_active = False  # until a group is joined
 
     def __init__(self, context: Context, layout: Layout) -> None:
         super().__init__(context)
@@ -127,13 +127,16 @@ class Replicas(Listener):
     def _find_replica_sets(
         self, group: PeerGroup
     ) -> list[tuple[Exchange, Drift, dict[str, Tensor], int | None]]:
+        replicated_sets = [] if isinstance(group, ElasticGroup) else self._layout.replicated()
+        if not (replicated_sets or isinstance(group, ElasticGroup)):
+            return []
         trained = trained_weights(self.context.models, self.context.optimizers)
         if isinstance(group, ElasticGroup):
             exchange, drift = self._replica_set(group, "fleet", group.replicas)
             exchange.always_publishes = True
             return [(exchange, drift, trained, None)]
         replica_sets = []
-        for replicated in self._layout.replicated():
+        for replicated in replicated_sets:
             name = f"{zlib.crc32(repr(replicated.ranks).encode()):08x}"
             references = [rank_member(rank) for rank in replicated.ranks[:REFERENCES]]
             if weights := {n: it for n, it in trained.items() if id(it) in replicated.parameters}:

@@ -1,5 +1,6 @@
 """Distinguishes the rank where a NaN began from the ranks that got it through a collective."""
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from ..core.frames import Stack
 from .groups import PeerGroup
 from .joint_replays import JointReplays
 from .layout import Layout
+from .revisits import Revisits
 
 # Once the weights are non-finite every step fails, so the ranks stop exchanging diagnoses.
 _MAX_FAILURES_IN_A_ROW = 32
@@ -38,14 +40,25 @@ class Spread:
         self._abandoned = 0  # batches since the last update
         self._has_failed = False
         self._keys: deque[str] = deque()
+        self.revisits = Revisits(group)
 
     @property
     def splits_model(self) -> bool:
         """Whether this rank may hold only a part of the model."""
         return self._layout.is_sharded or not self._layout.is_data_parallel
 
+    @functools.cached_property
+    def splits_gradients(self) -> bool:
+        """Whether each rank has only a part of the gradients, and none can run an update ahead."""
+        is_in_lockstep = self._layout.is_sharded or self._group.ticks.is_in_lockstep
+        return self._joint is not None and self.splits_model and is_in_lockstep
+
     def collective_timeout(self) -> float:
         return self._group.timeout()
+
+    def has_origin(self) -> bool:
+        """Whether some rank has published where this step's fault began."""
+        return bool(self._group.store.get(f"origin-{self._update_name}"))
 
     def step_failed(self, *, is_routine: bool, loss_finite: bool | None) -> None:
         """Announces a failed step to the other ranks.
@@ -81,6 +94,31 @@ class Spread:
         self._update_name = f"abandoned-{self._joint and self._joint.version}-{self._abandoned}"
         self.allows_joint_replays = self._is_abandoned = True
 
+    def ask_to_revisit(self) -> bool:
+        """If some ranks have not seen this step fail, calls all to search it at the next update."""
+        group, name = self._group, self._update_name
+        if name is None or not self.splits_gradients or group.watched() < group.size:
+            return False
+        if group.store.arrivals(f"failed-{name}") >= group.size:
+            return False
+        self.revisits.ask()
+        return True
+
+    def take_revisit(self) -> bool:
+        return self.revisits.take_due()
+
+    def step_revisited(self) -> bool:
+        """Begins the search of the step before. Returns whether all ranks have come to it."""
+        self._start_clock()
+        self._update_name = f"revisited-{self._group.ticks.now}"
+        self.allows_joint_replays = self._group.wait_at(self._update_name)
+        return self.allows_joint_replays
+
+    def revisit_ends(self) -> None:
+        """Waits until every rank has this step's weights and calls again."""
+        self._group.wait_at(f"diagnosed-{self._update_name}")
+        self._update_name = None
+
     def await_partners(self) -> bool:
         """Waits for the ranks that share a replay's collectives. False if there are none."""
         if self._joint is None or not self.allows_joint_replays:
@@ -115,7 +153,8 @@ class Spread:
         if not is_local:
             origin = origin or store.get(f"lead-{name}")
         # Replicas each have their own batch, so two may fail on one step for reasons of their own.
-        is_independent = is_local and self._layout.is_data_parallel
+        is_partners = bool(origin and self._joint and origin["rank"] in self._joint.partners)
+        is_independent = is_local and self._layout.is_data_parallel and not is_partners
         if not origin or (is_independent and origin["step"] >= own.step):
             return None
         explanation = Explanation(kinds.FROM_ANOTHER_RANK, origin["message"])

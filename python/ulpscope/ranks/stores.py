@@ -31,8 +31,11 @@ class FolderStore:
 
     def get(self, key: str) -> Any:
         self._refresh(key)
+        path = f"{self.path}{os.sep}{key}"
+        if not os.access(path, os.F_OK):  # as on nearly every poll, which this makes cheaper
+            return None
         try:
-            with open(os.path.join(self.path, key), "rb") as file:
+            with open(path, "rb") as file:
                 return json.load(file)
         except (OSError, ValueError):
             return None

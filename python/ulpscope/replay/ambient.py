@@ -1,10 +1,14 @@
 """What a call depends on beside its arguments: random number generators and autocast."""
 
 import contextlib
+import ctypes
 import functools
+import itertools
 import random
 import sys
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,10 +18,10 @@ CPU = torch.device("cpu")
 
 def accelerators(used: Iterable[torch.device]) -> list[torch.device]:
     """Lists every accelerator of the types in use, since a model may be spread or offloaded."""
-    kinds = {device.type for device in used} - {"cpu", "meta"}
+    kinds = set(map(attrgetter("type"), set(used) - {CPU})) - {"cpu", "meta"}
     if torch.cuda.is_initialized():
         kinds.add("cuda")
-    return [device for kind in sorted(kinds) for device in _devices_of(kind)]
+    return list(itertools.chain(*map(_devices_of, sorted(kinds))))
 
 
 @functools.cache
@@ -26,15 +30,46 @@ def _devices_of(kind: str) -> list[torch.device]:
     return [torch.device(kind, index) for index in range(count)]
 
 
+class _NumpyState:
+    """Reads NumPy's global generator, but only if it has changed, since a read takes 80 µs."""
+
+    _objects: tuple[object, ...] = ()
+    _views: tuple[Any, ...] = ()
+    _memory = b""
+    _state: object = None
+
+    def read(self, library: ModuleType) -> object:
+        owner = library.rand.__self__
+        objects = owner, getattr(library, "get_bit_generator", object)()  # NumPy 1.24 has it.
+        if type(objects[1]) is not library.MT19937:
+            return owner.get_state(legacy=False)
+        if objects != self._objects:  # These two hold all of the state in their own structs.
+            self._objects, self._memory = objects, b""
+            self._views = tuple(map(_view_of, objects))
+        if (memory := b"".join(self._views)) != self._memory:
+            self._memory, self._state = memory, owner.get_state(legacy=False)
+        return self._state
+
+
+def _view_of(value: object) -> Any:
+    """Returns a live view of an object's struct, without the reference count at its head."""
+    head = object.__basicsize__
+    return (ctypes.c_char * (type(value).__basicsize__ - head)).from_address(id(value) + head)
+
+
+_NUMPY = _NumpyState()
+
+
 class RandomState:
     """A snapshot of the global random generators. Taking it does not sync with a device."""
 
     def __init__(self, devices: list[torch.device]) -> None:
-        self._torch = {CPU: torch.get_rng_state()}
-        self._torch.update({d: torch.get_device_module(d).get_rng_state(d) for d in devices})
+        self._torch = {CPU: torch.default_generator.get_state()}
+        for device in devices:
+            self._torch[device] = torch.get_device_module(device).get_rng_state(device)
         self._python = random.getstate()
         numpy_random = sys.modules.get("numpy.random")
-        self._numpy = numpy_random and numpy_random.get_state(legacy=False)
+        self._numpy = numpy_random and _NUMPY.read(numpy_random)
 
     def has_drawn_since(self) -> bool:
         """Whether any of torch's generators has moved on from this snapshot."""
@@ -60,8 +95,15 @@ AutocastState = dict[str, torch.dtype | None]  # by device type; None where it i
 
 
 def autocast_state(devices: list[torch.device]) -> AutocastState:
-    kinds = filter(torch.amp.is_autocast_available, {"cpu", *(device.type for device in devices)})
-    return {k: torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in kinds}
+    state: AutocastState = {}
+    for kind in _autocast_kinds(*devices):
+        state[kind] = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return state
+
+
+@functools.cache
+def _autocast_kinds(*devices: torch.device) -> list[str]:
+    return list(filter(torch.amp.is_autocast_available, {"cpu", *(it.type for it in devices)}))
 
 
 @contextlib.contextmanager

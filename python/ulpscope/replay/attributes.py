@@ -31,7 +31,8 @@ class ChangingAttributes:
         self._before: list[tuple[int, Module, dict[str, int]]] = []
 
     def call_begins(self, call: ModelCall, layers: LayerList, *, learns: bool) -> None:
-        call.attributes = self._read(call.device)
+        if self._names:
+            call.attributes = self._read(call.device)
         if learns or self._switches_modes:
             call.modes = layers.modes()
         if learns:

@@ -6,6 +6,7 @@ in backward, or until an operation is given it. The block before is freed at tha
 
 import contextlib
 import functools
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -16,15 +17,24 @@ from torch.nn import Module, Parameter
 
 from ..core.frameworks import IN_USE
 from ..core.sharding import Block, ShardedWeight, Sharding
+from ..core.torch_internals import current_autograd_node
 from ..observe.measure import on_gradient, unseen
 from ..observe.models import Models
 from ..observe.nested import floats_in
-from .provenance import ByStorage
+from .provenance import ByStorage, is_freed, storage_of
 
+# Returns a shard that is on its way. It may write it straight into the tensor that it is given.
+Incoming = Callable[[Tensor], Tensor]
 # Is given a weight, the position of one of its holders, and that holder's shard.
-Receiver = Callable[[ShardedWeight, int, Tensor], None]
+Receiver = Callable[[ShardedWeight, int, Tensor | Incoming], None]
 
 _HOOK = "ulpscope"  # the key in a layer's table of hooks
+_TORCHS_NODE = re.compile(r"\w+Backward\d|torch::autograd::(AccumulateGrad|Copy\w+)")
+
+
+def is_torchs_own(node: Any) -> bool:
+    """Whether an autograd node reads tensors only by operations, and not in a kernel of its own."""
+    return bool(_TORCHS_NODE.fullmatch(node.name()))
 
 
 def sharding_of(models: Models) -> Sharding:
@@ -55,7 +65,13 @@ class GatheredBlocks:
         self._block_of: ByStorage[Block] = ByStorage()
         self._inside: dict[Block, set[Module]] = {}
         self._gathered: list[Block] = []
+        self._partial: set[Block] = set()  # of those, the ones that lack a weight
         self.before_free: Callable[[Tensor], None] = lambda _: None
+        self.on_switch: Callable[[], None] | None = None  # is called as one block makes way
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._values)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -102,8 +118,25 @@ class GatheredBlocks:
 
     def gather_for(self, tensors: Iterable[Tensor]) -> None:
         """Gathers the blocks of any stand-ins among the tensors."""
-        if blocks := [block for tensor in tensors if (block := self._block_of.get(tensor))]:
-            self._gather(blocks)
+        held = [(it, block) for it in tensors if (block := self._block_of.get(it))]
+        if held:
+            self._complete([block for it, block in held if is_freed(it)])
+            self._gather([block for _, block in held])
+
+    def free_early(self, weight: Tensor) -> None:
+        """Frees one weight of a gathered block. An operation that is given it brings all back."""
+        block, storage = self._block_of.get(weight), storage_of(weight)
+        if block in self._gathered and block and storage is not None:
+            self._partial.add(block)
+            storage.resize_(0)
+
+    @contextlib.contextmanager
+    def interrupted(self) -> Iterator[None]:
+        """Brings back the blocks that are gathered now, for a fused kernel's backward."""
+        before, node = list(self._gathered), current_autograd_node()
+        yield
+        if not (node and is_torchs_own(node)):
+            self._gather(before)
 
     def free_all(self) -> None:
         while self._gathered:
@@ -134,6 +167,7 @@ class GatheredBlocks:
     # the points where the framework does.
 
     def _enter(self, blocks: list[Block], _layer: Module, _args: object) -> None:
+        self._complete(blocks)
         self._gather(blocks)
 
     def _leave(self, blocks: list[Block], _layer: Module, _args: object, output: object) -> None:
@@ -141,13 +175,20 @@ class GatheredBlocks:
             if tensor.grad_fn is not None:
                 on_gradient(tensor, lambda _: self._gather(blocks))
 
+    def _complete(self, blocks: list[Block]) -> None:
+        """Makes the next gather fetch those again that lack a weight."""
+        for block in self._partial.intersection(blocks):
+            self._free(block)
+
     def _gather(self, blocks: list[Block]) -> None:
         missing = [block for block in dict.fromkeys(blocks) if block not in self._gathered]
         if not missing:
             return
-        for other in list(self._gathered):
-            if not any(self._are_nested(other, block) for block in blocks):
-                self._free(other)
+        done = [it for it in self._gathered if not any(self._are_nested(it, b) for b in blocks)]
+        if done and self.on_switch:
+            self.on_switch()
+        for other in done:
+            self._free(other)
         with unseen(), torch.no_grad():
             for block in missing:
                 self._fetch(
@@ -159,18 +200,21 @@ class GatheredBlocks:
         pairs = ((one, other), (other, one))
         return any(not self._inside[outer].isdisjoint(inner.layers) for outer, inner in pairs)
 
-    def _receive(self, weight: ShardedWeight, position: int, shard: Tensor) -> None:
+    def _receive(self, weight: ShardedWeight, position: int, shard: Tensor | Incoming) -> None:
         values = self._values[weight]
         if not values.untyped_storage().nbytes():
             values.untyped_storage().resize_(values.nbytes)
-        if shard.numel():
-            whole = values.view(-1) if weight.axis is None else values
-            start, length = sum(weight.lengths[:position]), weight.lengths[position]
-            part = whole.narrow(weight.axis or 0, start, length)
+        whole = values.view(-1) if weight.axis is None else values
+        start, length = sum(weight.lengths[:position]), weight.lengths[position]
+        part = whole.narrow(weight.axis or 0, start, length)
+        if not isinstance(shard, Tensor):
+            shard = shard(part)
+        if shard is not part and shard.numel():
             part.copy_(shard.to(dtype=weight.dtype).reshape(part.shape))
 
     def _free(self, block: Block) -> None:
         self._gathered.remove(block)
+        self._partial.discard(block)
         with unseen():
             for weight in block.weights:
                 self.before_free(self._values[weight])

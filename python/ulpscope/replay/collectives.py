@@ -35,7 +35,7 @@ _NAMESPACES = ("c10d", "_c10d_functional")
 _LOCAL = {"wait_tensor", "wait_tensors", "_wrap_tensor_autograd", "check_for_nan"}
 # Libraries whose kernels reach other ranks by themselves.
 OTHER_TRANSPORTS = re.compile("c10d|symm_mem|nvshmem|deep_?ep|hybrid_?ep|shard_dim_alltoall")
-_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     # In the order of torch's ReduceOp.
     "sum": torch.add,
     "avg": torch.add,
@@ -99,13 +99,13 @@ class Collective:
 
     @property
     def reduction(self) -> Callable[[Tensor, Tensor], Tensor] | None:
-        return _REDUCTIONS[self.reduction_name] if "reduce_op" in self.given else None
+        return REDUCTIONS[self.reduction_name] if "reduce_op" in self.given else None
 
     @property
     def reduction_name(self) -> str:
         given = self.given["reduce_op"]
-        name = given if isinstance(given, str) else dict(enumerate(_REDUCTIONS)).get(given.op())
-        if name not in _REDUCTIONS:
+        name = given if isinstance(given, str) else dict(enumerate(REDUCTIONS)).get(given.op())
+        if name not in REDUCTIONS:
             raise Refused(f"the model's {self.kind} has a reduction that the probe lacks")
         return str(name)
 

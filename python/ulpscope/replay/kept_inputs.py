@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.torch_internals import tree_flatten, tree_unflatten, version_of
+from ..core.torch_internals import tree_flatten, tree_unflatten, version_of, without_function_modes
 from ..isolation.barrier import Refused
 from ..observe.measure import unseen
 from ..observe.memory import usage
@@ -20,15 +20,15 @@ from .provenance import Value
 
 _PLAIN = (int, float, str, type(None), torch.dtype, torch.device)
 _LEAVES = {Tensor, bool, *_PLAIN}
-_SMALL = 1 << 20  # bytes; so little is always kept
+ALWAYS_KEPT = 1 << 20  # bytes
 _SHARE_OF_PEAK = 0.015
 _MAX_BYTES = 256 << 20
 
 
 def may_keep(size: int, device: torch.device) -> bool:
     """Whether the probe may hold that many bytes, of inputs or of gradients, through a step."""
-    if size <= _SMALL or size > _MAX_BYTES:
-        return size <= _SMALL
+    if size <= ALWAYS_KEPT or size > _MAX_BYTES:
+        return size <= ALWAYS_KEPT
     used = usage(device)
     return used is None or size <= _SHARE_OF_PEAK * used.peak
 
@@ -38,10 +38,11 @@ class Held:
 
     def __init__(self, value: Any, kept: Any, size: int) -> None:
         self._kept = kept
-        self._weak: Callable[[], Any] = lambda: None
         self.bytes = size
-        with contextlib.suppress(TypeError):  # not every object allows it
-            self._weak = weakref.ref(value)
+        try:
+            self._weak: Callable[[], Any] = weakref.ref(value)
+        except TypeError:  # Not every object allows it.
+            self._weak = lambda: None
 
     @property
     def value(self) -> Any:
@@ -51,7 +52,7 @@ class Held:
         return value
 
     def release(self) -> None:
-        if self.bytes > _SMALL // 16:
+        if self.bytes > ALWAYS_KEPT // 16:
             self._kept, self.bytes = None, 0
 
     def as_of_now(self) -> Held:
@@ -74,10 +75,9 @@ class Argument(Held):
     """A tensor argument. It is kept detached, so that its autograd graph can be freed."""
 
     def __init__(self, tensor: Tensor, earlier: Value | None) -> None:
-        with unseen(tensor):
+        with without_function_modes():
             self.requires_grad = tensor.requires_grad
-            kept = tensor.detach() if self.requires_grad else tensor
-            super().__init__(tensor, kept, tensor.numel() * tensor.element_size())
+            super().__init__(tensor, detached(tensor), tensor.numel() * tensor.element_size())
             self._version = version_of(tensor)
         self.earlier = earlier  # its origin, if a trace saw it being computed
 
@@ -109,8 +109,19 @@ class KeptInputs:
         is_flat = _LEAVES.issuperset(map(type, items))
         self._shape: Any
         leaves, self._shape = (items, None) if is_flat else tree_flatten(items)
-        self._leaves = [_keep(leaf, find) for leaf in leaves]
-        self.held = [leaf for leaf in self._leaves if isinstance(leaf, Held)]
+        self._leaves: list[object] = []
+        self.held: list[Held] = []
+        self.devices: list[torch.device] = []
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                self.held.append(Argument(leaf, find(leaf)))
+                self.devices.append(leaf.device)
+            elif isinstance(leaf, _PLAIN):
+                self._leaves.append(leaf)
+                continue
+            else:
+                self.held.append(_held(leaf))
+            self._leaves.append(self.held[-1])
 
     def rebuilt(self, rebuild: Callable[[Held], object]) -> Any:
         leaves = [rebuild(leaf) if isinstance(leaf, Held) else leaf for leaf in self._leaves]
@@ -131,11 +142,14 @@ class KeptInputs:
         return twin
 
 
-def _keep(leaf: object, find: Callable[[Tensor], Value | None]) -> object:
-    if isinstance(leaf, Tensor):
-        return Argument(leaf, find(leaf))
-    if isinstance(leaf, _PLAIN):
-        return leaf
+def detached(tensor: Tensor) -> Tensor:
+    if not tensor.requires_grad:
+        return tensor
+    with unseen(tensor):
+        return tensor.detach()
+
+
+def _held(leaf: object) -> Held:
     with unseen():
         size = sum(t.numel() * t.element_size() for t in held_tensors(leaf))
     return Held(leaf, leaf, size + (leaf.nbytes if type(leaf).__name__ == "ndarray" else 0))  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from .unseen_writes import COLLECTIVES, HANDS_OUT_MEMORY, UnseenWrites
 
 _LEAF_NODE = 2**64 - 1  # the sequence number of a node that accumulates into `.grad`
 _MAX_UNFOLLOWED_NODES = 64
+_MAX_KEPT_BYTES = 64 << 10
 # Each stands for many operations, of which a live trace sees none.
 _OPAQUE_NODES = ("CompiledFunction", "CheckpointFunction")
 # Set on a weight whose backward has added to `main_grad` itself, and returned uninitialized memory.
@@ -68,6 +70,9 @@ class LiveTrace:
         # Operations that could turn an infinity finite, each with only the operand in question.
         self.absorbed: list[Operation] = []
         self.outputs: list[Value] = []  # of the model, for a trace inside one
+        self.keeps_sources = False  # since an editor may stop on this step
+        # Whether it used a tensor that needs a gradient, and that no traced code or call returned.
+        self.has_other_gradients = False
 
     @property
     def size(self) -> int:
@@ -122,10 +127,15 @@ class LiveTrace:
         # If the sizes differ, this is a slice of the traced tensor, and may not contain its NaN.
         if found and torch.Size(found.reading.shape).numel() == tensor.numel():
             return found
-        return Value(Reading(contents_of(tensor)), same_as=lambda: found)
+        value = Value(Reading(contents_of(tensor)), same_as=lambda: found)
+        if not found:
+            self.has_other_gradients |= tensor.requires_grad
+            value.kept = _if_small(tensor) if self.keeps_sources else None
+        return value
 
     def _unfollowed(self, tensor: Tensor) -> Value:
         """Makes a value for a result of untraced code, finding its inputs through autograd."""
+        self.has_other_gradients = True
         sources: list[Callable[[], list[Value]]] = []
         waiting: list[Any] = [] if FUNCTION_MODES.missing else [tensor.grad_fn]
         for node in waiting:
@@ -201,6 +211,8 @@ class LiveTrace:
                 value = self._values[tensor] = Value(Reading(contents_of(tensor)), operation)
                 self._unseen.overwritten(tensor)
                 self._results[-1].append(value)
+                if not tensors and self.keeps_sources:
+                    value.kept = _if_small(tensor)
                 if name not in POLES:  # at a pole, the derivative is the cause and not the value
                     self._saved[-1].append(value)
                 if tensor.dim() == 0 and tensor.requires_grad:
@@ -215,11 +227,16 @@ class LiveTrace:
         for tensor in floats_in(result):
             self._unseen.allocated(tensor)
 
+    def follow_inputs(self, arguments: object) -> None:
+        """Follows the gradients of a call's arguments. Before the first call, no node is ours."""
+        if self._model_bounds:
+            self.follow_gradients(floats_in(arguments))
+
     def follow_gradients(self, tensors: Iterable[Tensor]) -> None:
         """Hooks the autograd nodes that were made under this trace, on the way to these tensors."""
         if FUNCTION_MODES.missing:
             return
-        waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+        waiting: list[Any] = list(map(attrgetter("grad_fn"), tensors))
         while waiting and len(self._hooked) < self._limit:
             node = waiting.pop()
             if self._is_ours(node) and node._sequence_nr() not in self._hooked:
@@ -264,6 +281,11 @@ class LiveTrace:
             if gradient is not None and not is_placeholder:
                 values = self.outgoing_gradients if receiver is None else self._arriving[receiver]
                 values.append(Value(Reading(contents_of(gradient)), operation))
+
+
+def _if_small(tensor: Tensor) -> Tensor | None:
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return tensor if is_plain and tensor.untyped_storage().nbytes() <= _MAX_KEPT_BYTES else None
 
 
 def _fused_weights(receivers: list[Any]) -> dict[int, weakref.ref[Tensor]]:

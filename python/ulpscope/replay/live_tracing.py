@@ -53,6 +53,8 @@ class LiveTracing:
 
     def step_begins(self) -> None:
         self._operations_left = _MAX_OPERATIONS if self._budget and self._budget.has_room else 0
+        if not (self._operations_left or self._is_following_up):
+            self._budget = None  # That of the start gains no more.
 
     @property
     def is_on(self) -> bool:

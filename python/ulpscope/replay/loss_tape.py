@@ -51,10 +51,11 @@ class LossTape:
     def __init__(self, outputs: dict[int, Tensor], *, is_needed: bool) -> None:
         """`is_needed` says that the outputs' gradients are too large to keep."""
         # By the tensor's id, with whether it had a gradient when it was made.
-        self._slots: dict[int, tuple[weakref.ref[Tensor], _Slot, bool]] = {
-            id(it): (weakref.ref(it), _Slot(index), True) for index, it in outputs.items()
-        }
-        self._output_nodes = {_number(tensor.grad_fn) for tensor in outputs.values()}
+        self._slots: dict[int, tuple[weakref.ref[Tensor], _Slot, bool]] = {}
+        self._output_nodes = set()
+        for index, tensor in outputs.items():
+            self._slots[id(tensor)] = weakref.ref(tensor), _Slot(index), True
+            self._output_nodes.add(_number(tensor.grad_fn))
         self._is_needed = is_needed
         self._is_missing_operations = False
         self._next = max(outputs) + 1

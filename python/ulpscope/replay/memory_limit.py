@@ -11,7 +11,7 @@ import contextlib
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,9 @@ from ..isolation.barrier import Refused
 from ..observe.measure import unseen
 from ..observe.memory import release_host_memory, usage
 from ..observe.nested import tensors_in
+from ..observe.shards import local_shard
 from .provenance import ByStorage, storage_of
-from .spill import Extent, SpillFile, bytes_of
+from .spill import Extent, SpillFile, whole_bytes_of
 
 NO_ROOM = "it would have needed more memory than training itself has used"
 
@@ -44,11 +45,14 @@ class MemoryLimit:
         self._peaks: dict[torch.device, int] = {}
         self._sizes: dict[object, int] = {}
         self._unchecked = 0
-        self._saved: deque[weakref.ref[_Saved]] = deque()  # oldest first, which backward needs last
-        self._by_storage: weakref.WeakValueDictionary[int, _Saved] = weakref.WeakValueDictionary()
+        self._saved: deque[weakref.ref[Saved]] = deque()  # oldest first, which backward needs last
+        self._recent: list[weakref.ref[Saved]] = []
+        self._by_storage: weakref.WeakValueDictionary[int, Saved] = weakref.WeakValueDictionary()
+        # New tensors seldom land on the pages that freed ones have left resident.
+        self.trims_heap = False
         self.keeps_spilled = True  # False where no backward is to follow
-        # A tensor's entry here is saved when it is spilled, and put back when it is loaded.
-        self.tags: ByStorage[Any] = ByStorage()
+        # A tensor's entries in these are saved when it is dropped, and put back when it is loaded.
+        self.tags: list[ByStorage[Any]] = []
 
     def before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         operands = list(tensors_in((args, kwargs)))
@@ -61,6 +65,8 @@ class MemoryLimit:
         if self._unchecked < _SMALL or device.type == "meta":
             return
         self._unchecked = 0
+        if self.trims_heap and device.type == "cpu":
+            release_host_memory()
         # Twice the size, since many kernels make a copy of an operand or of their result.
         if self._excess_bytes(device, 2 * size) <= 0:
             return
@@ -79,30 +85,71 @@ class MemoryLimit:
                 self._raised[device] = (used.peak, peak)
 
     @contextlib.contextmanager
-    def spilling(self, is_fresh: Callable[[Tensor], bool]) -> Iterator[None]:
-        """Lets tensors that autograd saves be moved to the file, if the replay created them."""
+    def spilling(self, is_fresh: Callable[[Tensor], bool], *, takes_all: bool) -> Iterator[None]:
+        """Lets tensors that autograd saves be dropped, if the replay created them."""
+        smallest = 1 if takes_all else _SMALL
 
         def pack(tensor: Tensor) -> object:
             with unseen(tensor):
-                storage = storage_of(tensor) if _is_plain(tensor) and is_fresh(tensor) else None
-                if storage is None or storage.nbytes() < _SMALL:
+                local = local_shard(tensor)
+                storage = storage_of(local) if is_plain(local) and is_fresh(local) else None
+                if storage is None or storage.nbytes() < smallest:
                     return tensor.detach()
-                saved = self._by_storage.get(storage._cdata)
-                if saved is None or saved.data is None:
-                    saved = self._by_storage[storage._cdata] = _Saved(tensor)
+                if (saved := self._by_storage.get(storage._cdata)) is None:
+                    saved = self._by_storage[storage._cdata] = Saved(local)
                     self._saved.append(weakref.ref(saved))
-                return saved, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+                    self._recent.append(self._saved[-1])
+                return saved, Layout.of(local), None if local is tensor else _wrapper_of(tensor)
 
         def unpack(packed: Any) -> Tensor:
             if isinstance(packed, Tensor):
                 return packed
-            saved, dtype, *layout = packed
-            data = self._load(saved) if saved.data is None else saved.data
-            with unseen():
-                return data.new_empty(0, dtype=dtype).set_(data.untyped_storage(), *layout)
+            saved, layout, wrap = packed
+            local: Tensor = layout.on(self.load(saved))
+            return wrap(local) if wrap else local
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             yield
+
+    def take_recent(self) -> list[Saved]:
+        """Returns what autograd has saved since the last call."""
+        recent, self._recent = self._recent, []
+        return [saved for reference in recent if (saved := reference())]
+
+    def write(self, data: Tensor) -> Extent | None:
+        with contextlib.suppress(OSError):
+            return self._file.write(data)
+        return None
+
+    def drop(self, saved: Saved) -> None:
+        data, saved.data = saved.bytes, None
+        saved.tags = [table.get(data) for table in self.tags]
+        # Another storage may get this one's address.
+        if self._by_storage.get(key := data.untyped_storage()._cdata) is saved:
+            del self._by_storage[key]
+
+    def refill(self, saved: Saved, data: Tensor) -> None:
+        saved.data, saved.remake = self._tagged(data, saved), None
+        self._saved.append(weakref.ref(saved))
+
+    def load(self, saved: Saved) -> Tensor:
+        if saved.remake:
+            saved.remake()
+        if saved.data is not None:
+            return saved.data
+        if saved.extent is None:  # the forward itself takes a gradient
+            raise Refused(NO_ROOM)
+        self.make_room(saved.device, saved.size)
+        with unseen():
+            data = torch.empty(saved.size, dtype=torch.uint8, device=saved.device)
+        self._file.read(saved.extent, data)
+        return self._tagged(data, saved)
+
+    def _tagged(self, data: Tensor, saved: Saved) -> Tensor:
+        for table, tag in zip(self.tags, saved.tags, strict=True):
+            if tag is not None:
+                table[data] = tag
+        return data
 
     def _excess_bytes(self, device: torch.device, size: int) -> int:
         """Returns by how many bytes an allocation of `size` would exceed the limit."""
@@ -127,19 +174,8 @@ class MemoryLimit:
                 if self.keeps_spilled and saved.extent is None:
                     saved.extent = write_or_refuse(self._file, saved.data)
                 freed += saved.size
-                saved.tag, saved.data = self.tags.get(saved.data), None
+                self.drop(saved)
         return freed > 0
-
-    def _load(self, saved: _Saved) -> Tensor:
-        if saved.extent is None:  # the forward itself takes a gradient
-            raise Refused(NO_ROOM)
-        self.make_room(saved.device, saved.size)
-        with unseen():
-            data = torch.empty(saved.size, dtype=torch.uint8, device=saved.device)
-        self._file.read(saved.extent, data)
-        if saved.tag is not None:
-            self.tags[data] = saved.tag
-        return data
 
     def _result_bytes(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Tensor]
@@ -147,7 +183,7 @@ class MemoryLimit:
         """Estimates a result's size by a cached run on meta tensors, or as its largest operand."""
         if func.is_view:
             return 0
-        plain = all(map(_is_plain, operands))
+        plain = all(map(is_plain, operands))
         largest = max((t.numel() * t.element_size() for t in operands if plain), default=0)
         # Another library's meta function would run that library's Python outside the barrier.
         if func.namespace != "aten" or not plain:
@@ -161,15 +197,46 @@ class MemoryLimit:
         return self._sizes[key]
 
 
-class _Saved:
-    """The memory of one or more saved tensors. `data` is None while it is in the file."""
+class Saved:
+    """The memory of one or more saved tensors. `data` is None once that has been dropped."""
 
     def __init__(self, tensor: Tensor) -> None:
-        flat = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        self.data: Tensor | None = bytes_of(flat)
+        flat = whole_bytes_of(tensor)
+        self.data: Tensor | None = flat
         self.device, self.size = tensor.device, len(flat)
+        # The two ways to get it back.
         self.extent: Extent | None = None
-        self.tag: object = None
+        self.remake: Callable[[], None] | None = None
+        self.tags: list[object] = []
+
+    @property
+    def bytes(self) -> Tensor:
+        assert self.data is not None
+        return self.data
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: Tensor) -> Layout:
+        return Layout(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def on(self, data: Tensor) -> Tensor:
+        with unseen():
+            view = data.new_empty(0, dtype=self.dtype)
+            return view.set_(data.untyped_storage(), self.offset, self.shape, self.stride)
+
+
+def _wrapper_of(whole: Any) -> Callable[[Tensor], Tensor]:
+    """Returns a function that makes a DTensor like this one, and that does not keep its shard."""
+    (first, *others), context = whole.detach().__tensor_flatten__()
+    rest = {name: getattr(whole, name) for name in others}
+    rebuild, shape, stride = type(whole).__tensor_unflatten__, whole.shape, whole.stride()
+    return lambda local: rebuild({first: local, **rest}, context, shape, stride)
 
 
 def write_or_refuse(file: SpillFile, data: Tensor) -> Extent:
@@ -179,7 +246,7 @@ def write_or_refuse(file: SpillFile, data: Tensor) -> Extent:
         raise Refused(f"{NO_ROOM}, and no temporary file could be written") from None
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided

@@ -32,6 +32,7 @@ from .ambient import RandomState, autocast_as
 from .listing import Listing
 from .model_call import ModelCall
 from .passes import Passes
+from .peers import Job
 from .step_trace import StepTrace
 
 _MAX_LINES = 300  # of a part that is compiled at once
@@ -225,7 +226,7 @@ class _Search:
                 passes.backward("own", lambda _: None)
             return listing
 
-        return self._replayer.run(call, work, backward=backward)
+        return self._replayer.run(call, work, Job("own" if backward else None), backward=backward)
 
     def _describe(self, step: int, stretch: range, layer: Frame | None) -> Finding:
         line = self._listing.lines[stretch[-1]]

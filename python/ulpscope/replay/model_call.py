@@ -11,18 +11,19 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..core.frames import Frame
-from ..core.torch_internals import REPLAYS, next_node_number
+from ..core.torch_internals import REPLAYS, next_node_number, without_function_modes
 from ..observe.compiled import Compiled
 from ..observe.measure import Reading, backward_hook, contents_of, on_gradient, unseen
-from ..observe.models import LayerList, unwrap
+from ..observe.models import LayerList, is_spread, unwrap
 from ..observe.source import script_stack
 from .ambient import CPU, RandomState, accelerators, autocast_state
-from .kept_inputs import Argument, Held, KeptInputs, may_keep
+from .kept_inputs import Argument, Held, KeptInputs, detached, may_keep
 from .live_trace import LiveTrace
 from .loss_tape import LossTape
 from .provenance import Value, storage_of
 
 _MAX_BUFFER_BYTES = 64 << 10  # running statistics and amax histories, not masks or position tables
+_NO_KEYWORDS = KeptInputs({}, lambda _: None)
 
 
 class ModelCall:
@@ -34,15 +35,16 @@ class ModelCall:
         args: tuple[Any, ...],
         find: Callable[[Tensor], Value | None],
     ) -> None:
-        self._module = weakref.ref(unwrap(module))
-        self.is_wrapped = unwrap(module) is not module
+        model = unwrap(module)
+        self._module = weakref.ref(model)
+        self.is_wrapped = model is not module
         self.is_compiled = self.draws_when_compiled = False  # in any part
         self.whole: weakref.ref[Compiled] | None = None  # if the model was compiled as a whole
         self._find = find
         self.label = label
         self.stack = script_stack()
         self._args = KeptInputs(args, find)
-        self._kwargs = KeptInputs({}, find)
+        self._kwargs = _NO_KEYWORDS
 
         # Of its outputs, by their position among the floating-point ones.
         self.gradients: dict[int, Tensor] = {}
@@ -66,16 +68,14 @@ class ModelCall:
         self.was_joint = False  # Other ranks have taken part in a replay of it.
         self.sent: list[Value] = []  # the first non-finite ones that a traced replay gave to those
 
-        tables = filter(None, map(attrgetter("_parameters"), layers.by_id.values()))
-        first = next((it for table in tables for it in table.values() if it is not None), None)
+        first = layers.first_parameter()
         self.is_frozen = first is not None and not first.requires_grad
         self.device = CPU if first is None else first.device
-        inputs = [held.value.device for held in self._args.held if isinstance(held, Argument)]
-        self.devices = accelerators([self.device, *inputs])
+        self.devices = accelerators([self.device, *self._args.devices])
         self.grad_enabled = torch.is_grad_enabled()
         self.autocast = autocast_state(self.devices)
         self.random = RandomState(self.devices)
-        self.was_training = unwrap(module).training
+        self.was_training = model.training
         self.modes: dict[int, bool] = {}  # by each layer's id, if they were kept for this call
         self.buffers = _small_buffers(layers) if layers.with_buffers else {}
         self.attributes: dict[int, dict[str, object]] = {}  # those that calls change, likewise
@@ -84,6 +84,10 @@ class ModelCall:
     @property
     def module(self) -> Module | None:
         return self._module()
+
+    @property
+    def is_spread(self) -> bool:
+        return (module := self.module) is not None and is_spread(module)
 
     def layers(self) -> list[Module]:
         return [] if (module := self.module) is None else list(module.modules())
@@ -108,11 +112,13 @@ class ModelCall:
     def finish(self, kwargs: dict[str, Any], outputs: list[Tensor]) -> None:
         # torch shows keyword arguments to a global hook only after the call.
         self._kwargs = KeptInputs(kwargs, self._find)
-        trained = {index: t for index, t in enumerate(outputs) if t.grad_fn is not None}
+        trained, size, own = {}, 0, weakref.proxy(self)
+        for index, tensor in enumerate(outputs):
+            if tensor.grad_fn is not None:
+                trained[index] = tensor
+                size += tensor.numel() * tensor.element_size()
+                on_gradient(tensor, backward_hook(ModelCall._keep_gradient, own, index))
         self.expects_gradient = bool(trained)
-        for index, tensor in trained.items():
-            on_gradient(tensor, backward_hook(ModelCall._keep_gradient, weakref.proxy(self), index))
-        size = sum(tensor.numel() * tensor.element_size() for tensor in trained.values())
         if trained and not REPLAYS.missing:
             is_needed = not may_keep(size, self.device)
             self.loss_tape = LossTape(trained, is_needed=is_needed)
@@ -124,10 +130,10 @@ class ModelCall:
         if gradient is None:
             return
         self.had_backward = True
-        with unseen(gradient):
+        with without_function_modes():
             sizes = self._gradient_bytes | {index: _bytes(gradient)}
             if may_keep(sum(sizes.values()), gradient.device):
-                self.gradients[index], self._gradient_bytes = gradient.detach(), sizes
+                self.gradients[index], self._gradient_bytes = detached(gradient), sizes
             else:
                 self.unkept_gradients.add(index)
 
@@ -160,7 +166,8 @@ class ModelCall:
 
 def _bytes(tensor: Tensor) -> int:
     """Returns the memory in use, which is small for an expanded tensor such as a sum's gradient."""
-    storage, size = storage_of(tensor), tensor.numel() * tensor.element_size()
+    size = tensor.numel() * tensor.element_size()
+    storage = storage_of(tensor) if size > _MAX_BUFFER_BYTES else None
     return size if storage is None else min(size, storage.nbytes())
 
 

@@ -20,6 +20,7 @@ from .loss_tape import nodes_behind
 from .model_call import ModelCall
 from .provenance import Value
 from .tracer import Tracer
+from .weight_gradients import WeightGradients
 
 # The gradients that backward starts from: those of the step, or small ones, which meet the same
 # singularities but do not overflow.
@@ -67,16 +68,24 @@ class Passes:
             }
 
     def backward(
-        self, seeds: Seeds, check: Callable[[Tensor], None], without: Container[str] = ()
+        self,
+        seeds: Seeds,
+        check: Callable[[Tensor], None],
+        without: Container[str] = (),
+        sparing: GatheredBlocks | None = None,
     ) -> None:
         """Runs backward, and calls `check` on each input's and parameter's gradient.
 
-        Parameters that are named in `without` are skipped.
+        Parameters that are named in `without` are skipped. The weights in `sparing` get zeros for
+        a gradient that is sure to be finite.
         """
         parameters = [p for name, p in self._module.named_parameters() if name not in without]
         with torch.enable_grad():
             ends = self._ends(seeds)
-        self._run_backward(ends, [*self._leaves, *parameters], check)
+        with contextlib.ExitStack() as modes:
+            if sparing and sparing.is_in_use:
+                modes.enter_context(WeightGradients([end for end, _ in ends], sparing, check))
+            self._run_backward(ends, [*self._leaves, *parameters], check)
 
     def backward_from(self, loss: Tensor, check: Callable[[Tensor], None]) -> None:
         """Runs backward from a loss, and calls `check` on each parameter's gradient."""

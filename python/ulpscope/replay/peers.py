@@ -29,6 +29,7 @@ class Job:
     is_forced: bool = False
     limits_memory: bool = True
     call: str | None = None  # from `name_of`
+    profiler: int | None = None  # the rank that profiles it, to which each sends its tape
 
     def to_text(self) -> str:
         return json.dumps(astuple(self))

@@ -51,6 +51,7 @@ class Value:
     # One that is "unfollowed" was computed during the step, by code that the trace could not see.
     role: Literal["input", "output", "gradient", "parameter", "buffer", "unfollowed"] | None = None
     label: Frame | None = None
+    kept: Tensor | None = None  # a small tensor that was made of no traced one, for a what-if
 
 
 @dataclass(eq=False)

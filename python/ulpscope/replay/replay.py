@@ -62,6 +62,8 @@ class Replayer:
         # Applies a what-if that a `Job` describes.
         self.promote: Callable[[str], contextlib.AbstractContextManager[object]]
         self.promote = contextlib.nullcontext
+        # Records a call for another rank's profile.
+        self.send_tape: Callable[[ModelCall, Job], None] = lambda *_: None
         self._promoted = "[]"
         self._is_joint = self._is_following = self._has_follower_failed = False
         self._audits: Audits | None = None
@@ -102,6 +104,15 @@ class Replayer:
         finally:
             self._promoted = before
 
+    @contextlib.contextmanager
+    def revisiting(self, calls: list[ModelCall]) -> Iterator[None]:
+        """Makes these calls of an earlier step the ones that ranks name to each other."""
+        before, self._calls = self._calls, lambda: calls
+        try:
+            yield
+        finally:
+            self._calls = before
+
     def follow(self, job: Job) -> bool:
         """Joins another rank's replay, for its collectives. Returns whether it met NaN or Inf."""
         calls = self._calls()
@@ -112,6 +123,9 @@ class Replayer:
         self._is_following, self._audits = True, None
         try:
             with self.jointly(True), self.promoting(job.promoted):
+                if job.profiler is not None:
+                    self.send_tape(call, job)
+                    return False
                 if job.is_traced:
                     self.trace(call, job.seeds)
                     return False
@@ -147,6 +161,7 @@ class Replayer:
 
         Returns None if the replay fails, with the reason in `call.failure`.
         """
+        self._models.name_new_layers()
         # Ranks that left out different weights would not make the same collectives in backward.
         is_alone = not (self._is_joint and self.peers)
         known_finite = _with_finite_gradients(call.module) if seeds == "own" and is_alone else set()
@@ -157,7 +172,7 @@ class Replayer:
             tracer = Tracer(sys._getframe(), call.stack, self._models.label, sandbox.collectives)
             call.sent = tracer.sent
             sandbox.on_exposure = tracer.unseen.exposed
-            sandbox.limit.tags = tracer.made
+            sandbox.limit.tags = tracer.tags
             for label, tensor, role in self._models.stored_in(module):
                 tracer.came_from(tensor, functools.partial(Value, role=role, label=label))
             passes = Passes(call, module, tracer)
@@ -173,7 +188,7 @@ class Replayer:
                 outcome.outputs = [tracer.value_of(output) for output in passes.outputs.values()]
                 if seeds:
                     with contextlib.suppress(_Found):
-                        passes.backward(seeds, check, without=known_finite)
+                        passes.backward(seeds, check, without=known_finite, sparing=sandbox.blocks)
             outcome.absorbed = tracer.absorbed
             if audit and self._audits is not None:
                 self._audits[call, seeds is not None] = audit
@@ -232,15 +247,25 @@ class Replayer:
             readings[1 if seeds else 0].append(Reading(torch.tensor(math.nan, device="cpu")))
         return readings
 
-    def run(self, call: ModelCall, work: Callable[[Passes], T], *, backward: bool) -> T | None:
-        """Lets `work` run a call's passes. Returns None, and sets `call.failure`, if it fails."""
+    def run(
+        self,
+        call: ModelCall,
+        work: Callable[[Passes], T],
+        job: Job | None = None,
+        *,
+        backward: bool,
+    ) -> T | None:
+        """Lets `work` run a call's passes. Returns None, and sets `call.failure`, if it fails.
+
+        `job` tells the ranks that share its collectives what it does, if more than forward.
+        """
 
         def with_passes(sandbox: Sandbox, module: Module) -> T:
             passes = Passes(call, module)
             passes.blocks = sandbox.blocks
             return work(passes)
 
-        return self._replay(call, with_passes, Job(), backward=backward)
+        return self._replay(call, with_passes, job or Job(), backward=backward)
 
     def in_float32(
         self, call: ModelCall, layer: Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]
@@ -267,7 +292,7 @@ class Replayer:
         self._has_follower_failed = False
         try:
             with peers.replaying(job, sharding.blocks) if peers else contextlib.nullcontext():
-                yield Sandbox(call, dtype, sharding, peers, force=force, limits_memory=limits)
+                yield Sandbox(call, dtype, sharding, peers, job)
         finally:
             if peers and not self._is_following:
                 self._has_follower_failed = peers.finish(job)

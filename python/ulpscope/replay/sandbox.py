@@ -27,8 +27,9 @@ from .blocks import GatheredBlocks, Receiver
 from .collectives import OTHER_TRANSPORTS, Collectives
 from .memory_limit import MemoryLimit
 from .model_call import ModelCall
-from .peers import ReplayPeers
+from .peers import Job, ReplayPeers
 from .provenance import ByStorage
+from .recompute import Recomputation
 from .settings import restoring_settings
 from .spill import SpillFile
 from .stand_ins import StandIns
@@ -53,20 +54,21 @@ class Sandbox:
         dtype: torch.dtype | None,
         sharding: Sharding,
         peers: ReplayPeers | None,
-        *,
-        force: bool,
-        limits_memory: bool,
+        job: Job,
     ) -> None:
         self._call = call
         self._sharding = sharding
         self._peers = peers
         self.blocks = GatheredBlocks(sharding, dtype, self._fetch)
         self.collectives = Collectives(self._exchange)
-        self._limits_memory = limits_memory
+        self._spills = job.limits_memory and call.can_spill
+        self._is_traced = job.is_traced
         self._file = SpillFile()
         self._stand_ins = StandIns(call, dtype)
-        self.barrier = Barrier(self, force=force)
-        self.limit = MemoryLimit(self._file, self.barrier.journal.prune, is_enforced=limits_memory)
+        self.barrier = Barrier(self, force=job.is_forced)
+        self.limit = MemoryLimit(
+            self._file, self.barrier.journal.prune, is_enforced=job.limits_memory
+        )
         self._guard = WriteGuard(
             self.barrier,
             self.limit,
@@ -103,11 +105,9 @@ class Sandbox:
 
         def guarded() -> T:
             self.barrier.reach.follow([module], Access())
-            spills = self._limits_memory and call.can_spill
-            saving = (
-                self.limit.spilling(self._guard.is_fresh) if spills else contextlib.nullcontext()
-            )
-            with self._guard, saving:
+            takes_all = self._guard.recomputation is not None
+            saving = self.limit.spilling(self._guard.is_fresh, takes_all=takes_all)
+            with self._guard, saving if self._spills else contextlib.nullcontext():
                 return work(module)
 
         with self._undo as undo:
@@ -117,6 +117,8 @@ class Sandbox:
             undo.enter_context(without_scripts_dispatch_modes())  # such as a count of FLOPs
             if self._is_sharded(module):
                 undo.enter_context(self.blocks.installed())
+                if self._spills and self._is_traced and self.blocks.is_in_use:
+                    undo.enter_context(self._recomputing())
             for framework in IN_USE:
                 undo.enter_context(framework.unsharded(module))
             undo.callback(RandomState(call.devices).restore_torch, call.devices)
@@ -132,6 +134,16 @@ class Sandbox:
             undo.callback(self._stand_ins.restorers.close)
             undo.callback(self._guard.undo)
             return self.barrier.run(guarded)
+
+    @contextlib.contextmanager
+    def _recomputing(self) -> Iterator[None]:
+        guard, blocks = self._guard, self.blocks
+        guard.recomputation = Recomputation(self.limit, blocks, guard.is_fresh)
+        blocks.on_switch, self.limit.trims_heap = guard.recomputation.block_ends, True
+        try:
+            yield
+        finally:  # They refer to each other.
+            guard.recomputation = blocks.on_switch = None
 
     def _is_sharded(self, module: Module) -> bool:
         """Raises `Refused` up front, since a framework's hooks change state before a collective."""
@@ -207,7 +219,7 @@ class Sandbox:
         owner = function.__self__
         if function.__name__ in HANDS_OUT_MEMORY and issubclass(type(owner), Tensor):
             self.blocks.gather_for([owner])
-            self._keep_from_kernel(owner)
+            self._keep_from_kernel([owner])
             self.on_exposure([owner])
         elif native.is_kernel(function) and not str(function.__module__).startswith("torch."):
             if OTHER_TRANSPORTS.search(str(function.__module__)):
@@ -217,14 +229,17 @@ class Sandbox:
     def kernel_call(self, frame: FrameType) -> None:
         held = [t for value in list(frame.f_locals.values()) for t in tensors_in(value, depth=1)]
         self.blocks.gather_for(held)
-        for tensor in (*self._unsaved, *held):
-            self._keep_from_kernel(tensor)
+        self._keep_from_kernel([*self._unsaved, *held])
         self._unsaved.clear()
         self.on_exposure(held)
 
-    def _keep_from_kernel(self, tensor: Tensor) -> None:
-        if not self._weights.get(tensor):  # no kernel of a forward or a backward writes to those
+    def _keep_from_kernel(self, tensors: list[Tensor]) -> None:
+        # No kernel of a forward or a backward writes to a weight.
+        writable = [tensor for tensor in tensors if not self._weights.get(tensor)]
+        for tensor in writable:
             self._guard.keep(tensor)
+        if self._guard.recomputation:
+            self._guard.recomputation.kernel_gets(writable)
 
     def _reach_module(self, module: Module) -> None:
         for layer in self._stand_ins.isolate(module):

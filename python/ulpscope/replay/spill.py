@@ -1,5 +1,6 @@
 """Moves a replay's tensors to a temporary file while there is no memory for them."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from ..observe.measure import unseen
 
-_CHUNK_BYTES = 2 << 20
+# On the host the buffer stays in the cache. On a device each chunk costs a sync.
+_HOST_CHUNK_BYTES, _DEVICE_CHUNK_BYTES = 256 << 10, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,21 @@ def bytes_of(tensor: Tensor) -> Tensor:
         return flat.set_(
             tensor.untyped_storage(), int(tensor.storage_offset()) * width, [size], [1]
         )
+
+
+def whole_bytes_of(tensor: Tensor) -> Tensor:
+    """A flat view of all of a tensor's storage."""
+    with unseen():
+        return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def digest_of(tensor: Tensor) -> bytes:
+    digest = hashlib.sha256()
+    with unseen():
+        for part, staged, buffer in _chunks(bytes_of(tensor)):
+            staged.copy_(part)
+            digest.update(buffer)
+    return digest.digest()
 
 
 class SpillFile:
@@ -66,7 +83,8 @@ class SpillFile:
 
 def _chunks(data: Tensor) -> Iterator[tuple[Tensor, Tensor, memoryview]]:
     """Yields each chunk of `data` with a reused CPU buffer, both as a tensor and as bytes."""
-    buffer = bytearray(min(_CHUNK_BYTES, max(len(data), 1)))
+    size = _HOST_CHUNK_BYTES if data.is_cpu else _DEVICE_CHUNK_BYTES
+    buffer = bytearray(min(size, max(len(data), 1)))
     staged = torch.frombuffer(buffer, dtype=torch.uint8)
-    for part in data.split(_CHUNK_BYTES):
+    for part in data.split(size):
         yield part, staged[: len(part)], memoryview(buffer)[: len(part)]

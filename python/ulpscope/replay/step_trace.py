@@ -8,18 +8,18 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-from ..core.frames import Stack
+from ..core.frames import Frame, Stack
 from ..observe.clips import Clip
 from ..observe.measure import Reading, all_finite, contents_of, unseen, values_of
-from ..observe.nested import floats_in
 from ..observe.optimizers import gradients_of
 from ..observe.source import script_stack
-from .kept_inputs import may_keep
+from .kept_inputs import ALWAYS_KEPT, may_keep
 from .live_trace import LiveTrace
 from .loss_tape import LossTape
 from .model_call import ModelCall
@@ -79,10 +79,11 @@ class StepTrace:
             return self
         trace = StepTrace(self.replayer)
         # A GAN's generator runs before one optimizer steps, and gets its gradient after.
-        awaiting = [call for call in self.calls if call.grad_enabled and not call.had_backward]
-        for call in awaiting[-1:]:
-            call.expects_gradient = False  # It may never get one, and must not keep a mode on.
-            trace.calls.append(call)
+        for call in reversed(self.calls):
+            if call.grad_enabled and not call.had_backward:
+                call.expects_gradient = False  # It may never get one, and must not keep a mode on.
+                trace.calls.append(call)
+                break
         return trace
 
     def forget_losses(self) -> None:
@@ -93,8 +94,11 @@ class StepTrace:
             self.loss_code.last_scalar = self.read_loss = self._tested = None
 
     def trained_models(self) -> list[Module]:
-        models = (call.module for call in self.calls if call.had_backward)
-        return list({id(it): it for it in models if it is not None}.values())
+        models = {}
+        for call in self.calls:
+            if call.had_backward and (model := call.module) is not None:
+                models[id(model)] = model
+        return list(models.values())
 
     def calls_since_backward(self) -> list[ModelCall]:
         calls = list(itertools.takewhile(lambda it: not it.had_backward, reversed(self.calls)))
@@ -103,7 +107,8 @@ class StepTrace:
     @property
     def awaits_backward(self) -> bool:
         """Whether a call still awaits its gradient, as when a loss is computed in chunks."""
-        return any(call.expects_gradient and not call.had_backward for call in self.calls)
+        without_backward = itertools.filterfalse(attrgetter("had_backward"), self.calls)
+        return any(map(attrgetter("expects_gradient"), without_backward))
 
     def add_call(self, call: ModelCall, results: list[Tensor]) -> None:
         self._calls_seen += 1
@@ -125,7 +130,7 @@ class StepTrace:
 
     def add_loss_call(self, call: ModelCall, args: Any, kwargs: Any, results: list[Tensor]) -> None:
         """Adds a compiled function that calls no model, which only the search for a NaN replays."""
-        self.loss_code.follow_gradients(floats_in((args, kwargs)))
+        self.loss_code.follow_inputs((args, kwargs))
         call.finish(kwargs, results)
         self.loss_calls.append(call)
         if not may_keep(sum(it.bytes for it in self.loss_calls), results[0].device):
@@ -137,7 +142,8 @@ class StepTrace:
         outputs = functools.partial(_outputs_of, weakref.ref(self), weakref.ref(call))
         self.loss_code.model_ran(call.first_node, outputs)
         for index, tensor in enumerate(results):
-            self.loss_code.came_from(tensor, functools.partial(_read_output, outputs, index))
+            read = functools.partial(_read_output, outputs, index, call.label)
+            self.loss_code.came_from(tensor, read)
             if tensor.dim() == 0:
                 self.loss_code.last_scalar = self.loss_code.value_of(tensor)
 
@@ -183,7 +189,8 @@ class StepTrace:
         value = self.loss_code.value_of(loss if traced is None else traced)
         with unseen():
             if (number := values_of(loss)) is not None:
-                self.losses.append(Loss(number / divisor, value, script_stack()))
+                own = number.clone() if divisor == 1 else number / divisor
+                self.losses.append(Loss(own, value, script_stack()))
 
     def micro_batch_ended(self, gradient: Tensor) -> None:
         """Records an early layer's weight gradient, which nearly every NaN reaches."""
@@ -198,6 +205,8 @@ class StepTrace:
         On the CPU, where checking costs no sync, a large micro-batch is kept only if it failed. On
         a device, `keeps_newest` keeps the last one until the step has been checked.
         """
+        if sum(map(attrgetter("bytes"), self.calls)) <= ALWAYS_KEPT:
+            return
         calls = [call for call in self.calls if call not in self._failed]
         sizes = [call.bytes for call in calls]
         total, is_checked = sum(sizes), False
@@ -258,8 +267,10 @@ def _outputs_of(trace: weakref.ref[StepTrace], call: weakref.ref[ModelCall]) -> 
     return owner.outputs_of(source) if owner and source else []
 
 
-def _read_output(outputs: functools.partial[list[Value]], index: int, tensor: Tensor) -> Value:
+def _read_output(
+    outputs: functools.partial[list[Value]], index: int, model: Frame, tensor: Tensor
+) -> Value:
     def replayed() -> Value | None:
         return next(iter(outputs()[index:]), None)
 
-    return Value(Reading(contents_of(tensor)), same_as=replayed, role="output")
+    return Value(Reading(contents_of(tensor)), same_as=replayed, role="output", label=model)

@@ -56,6 +56,11 @@ class Tracer(TorchDispatchMode):
         # Operations that turned an infinity finite, each with only the operand that held it.
         self.absorbed: list[Operation] = []
 
+    @property
+    def tags(self) -> list[ByStorage[Any]]:
+        """All that is known of where tensors came from."""
+        return [self.made, self._outside, self.unseen.writers]
+
     def came_from(self, tensor: Tensor, read: Callable[[Reading], Value]) -> None:
         """Marks a tensor as existing before the call, even if the replay has just copied it."""
         self._outside[tensor], self.made[tensor] = read, None

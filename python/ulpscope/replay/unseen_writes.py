@@ -29,50 +29,50 @@ class UnseenWrites:
     def __init__(self, value_of: Callable[[Tensor], Value], stack: Callable[[], Stack]) -> None:
         self._value_of = value_of
         self._stack = stack
-        self._writers: ByStorage[Operation | None] = ByStorage()
+        self.writers: ByStorage[Operation | None] = ByStorage()
         self._kernel: Operation | None = None  # the one whose tensors are being handed over
         self._place: object = None
 
     def allocated(self, tensor: Tensor) -> None:
         """Records a tensor from `empty`. Its values mean nothing until a kernel writes them."""
-        self._writers[tensor] = self._open_kernel()
+        self.writers[tensor] = self._open_kernel()
 
     def exposed(self, tensors: list[Tensor]) -> None:
         kernel = self._open_kernel()
         for tensor in tensors:
-            if tensor.is_floating_point() and self._writers.get(tensor) is not kernel:
+            if tensor.is_floating_point() and self.writers.get(tensor) is not kernel:
                 kernel.operands.append(self._value_of(tensor))
-                self._writers[tensor] = kernel
+                self.writers[tensor] = kernel
 
     def imported(self, tensor: Tensor) -> None:
         """Records a tensor from `from_numpy` or the like, which is how some kernels return one."""
         if self._kernel and self._kernel.operands:
-            self._writers[tensor] = self._kernel
+            self.writers[tensor] = self._kernel
 
     def exchanged(self, name: str, tensors: list[Tensor]) -> Callable[[object], None]:
         """Records a collective. Returns what to call with its result, which may be a new tensor."""
         # A tensor that only receives the result may be uninitialised, so it is no operand.
-        sent = [t for t in tensors if not ((it := self._writers.get(t)) and not it.operands)]
+        sent = [t for t in tensors if not ((it := self.writers.get(t)) and not it.operands)]
         operands = [self._value_of(tensor) for tensor in sent]
         operation = Operation(name, self._stack(), operands, unseen="collective")
 
         def finish(result: object) -> None:
             for tensor in floats_in(result) or tensors:
-                self._writers[tensor] = operation
+                self.writers[tensor] = operation
 
         return finish
 
     def has(self, tensor: Tensor) -> bool:
-        return self._writers.get(tensor) is not None
+        return self.writers.get(tensor) is not None
 
     def overwritten(self, tensor: Tensor) -> None:
         """Records that a traced operation has overwritten the tensor."""
         if self.has(tensor):
-            self._writers[tensor] = None
+            self.writers[tensor] = None
 
     def value_of(self, tensor: Tensor, *, thorough: bool = False) -> Value | None:
         """Returns the tensor's value if a kernel or a collective wrote it last, or else None."""
-        if (writer := self._writers.get(tensor)) is None:
+        if (writer := self.writers.get(tensor)) is None:
             return None
         if writer is self._kernel:  # its result is in use, so what follows is another kernel
             self._kernel = None

@@ -15,6 +15,7 @@ from .blocks import GatheredBlocks
 from .collectives import Collective, Collectives, is_collective
 from .memory_limit import MemoryLimit, write_or_refuse
 from .provenance import ByStorage, shares_memory, storage_of
+from .recompute import Recomputation
 from .spill import SpillFile, bytes_of
 
 _MAX_COPIED_BYTES = 4 << 20  # in all; the rest goes to a file
@@ -55,6 +56,7 @@ class WriteGuard(TorchDispatchMode):
         self._before_host_draw = before_host_draw
         self._blocks = blocks
         self._collectives = collectives
+        self.recomputation: Recomputation | None = None
         # No mode sees the operations inside a custom operator, and so none could stop a collective.
         self.is_in_custom_operator = False
         self._fresh: ByStorage[bool] = ByStorage()
@@ -79,16 +81,22 @@ class WriteGuard(TorchDispatchMode):
         try:
             operands = tensors_in((args, kwargs))
             self._blocks.gather_for(operands)
+            record = None
             if is_operator(func):
-                self._prepare(func, args, kwargs)
+                written = self._prepare(func, args, kwargs)
+                if self.recomputation:
+                    record = self.recomputation.begin(func, args, kwargs, written)
             # What a custom or a higher-order operator runs may be the user's Python.
             self.is_in_custom_operator = func.namespace != "aten" and not is_collective(func)
             barrier.is_paused = was_paused or not self.is_in_custom_operator
             result = self._collectives.run(func, types, args, kwargs)
             barrier.is_paused = True
-            for tensor in tensors_in(result):
-                if not shares_memory(tensor, operands):
-                    self._fresh[tensor] = True
+            results = enumerate(tensors_in(result))
+            fresh = [(at, tensor) for at, tensor in results if not shares_memory(tensor, operands)]
+            for _, tensor in fresh:
+                self._fresh[tensor] = True
+            if record:
+                record(fresh)
             return result
         except Refused as reason:
             barrier.refusal = str(reason)
@@ -96,7 +104,8 @@ class WriteGuard(TorchDispatchMode):
         finally:
             barrier.is_paused, self.is_in_custom_operator = was_paused, False
 
-    def _prepare(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _prepare(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """Returns the tensors that the operator is about to write."""
         written = written_by(func, args, kwargs)
         if is_collective(func):
             written += tensors_in(Collective.of(func, args, kwargs).targets)
@@ -115,6 +124,7 @@ class WriteGuard(TorchDispatchMode):
             if torch.device(device).type == "cpu":
                 self._before_host_draw()
         self._limit.before(func, args, kwargs)
+        return written
 
     def keep(self, tensor: Tensor) -> None:
         """Saves the values that a write is about to replace, unless they are the replay's own."""

@@ -33,7 +33,7 @@ class Sensitivity(Listener):
     """It hears of a step only while a request waits."""
 
     part = "measuring the effect of fp8"
-    is_active = False
+    starts_active = False
 
     def __init__(self, context: Context, debugger: Debugger) -> None:
         super().__init__(context)

@@ -6,6 +6,8 @@ import statistics
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import itemgetter
 
 from ..isolation.barrier import Refused
 from ..observe.learning_rates import learning_rates
@@ -87,9 +89,7 @@ class Spikes(Listener):
 
     def _track_of(self, update: Update) -> Track | None:
         optimizer = update.optimizer
-        first = next(
-            (group["params"][0] for group in optimizer.param_groups if group["params"]), None
-        )
+        first = next(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)), None)
         track = self._tracks.get(id(first))
         if first is not None and (track is None or track.first_parameter() is not first):
             for key, other in list(self._tracks.items()):

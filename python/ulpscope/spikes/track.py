@@ -6,6 +6,7 @@ from collections import deque
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..core import clock
 from ..core.budget import StrideBudget
 from ..isolation.barrier import Refused
 from ..observe.optimizers import parameters_of
@@ -17,6 +18,8 @@ from .weights import Snapshot
 
 STRIDE = 8  # the least number of steps between snapshots
 _UP_FRONT_SECONDS, _SHARE_OF_RUN = 0.25, 0.0005
+# After this many snapshots, only a model whose snapshot is quick goes on spending those seconds.
+_START_UP_SNAPSHOTS, _QUICK_SECONDS = 8, 0.001
 _MIN_AGE = 3  # The weights have just been fitted to a later batch, which therefore says little.
 
 
@@ -36,13 +39,18 @@ class Track:
         self._no_batch = "none had been kept yet"
         self._snapshot_budget = StrideBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
         self._batch_budget = StrideBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
+        self._costs: deque[float] = deque(maxlen=_START_UP_SNAPSHOTS)  # of the latest snapshots
 
     def keep(self, update: Update, loss: float) -> None:
         """Takes a snapshot of the weights and a copy of the batch, as their budgets allow."""
         step = update.step.number
         if self._snapshot_budget.takes(step):
-            with self._snapshot_budget.charged():
-                self.snapshots.append(Snapshot(step, trained_parameters(update)))
+            began = clock.timer()
+            self.snapshots.append(Snapshot(step, trained_parameters(update)))
+            self._costs.append(clock.timer() - began)
+            self._snapshot_budget.spend(self._costs[-1])
+            if len(self._costs) == _START_UP_SNAPSHOTS and min(self._costs) > _QUICK_SECONDS:
+                self._snapshot_budget.end_start_up()
         if self._batch_budget.takes(step):
             with self._batch_budget.charged():
                 self._keep_batch(update, loss)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +15,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.frames import Frame
-from ..core.torch_internals import version_of
+from ..core.torch_internals import foreach_norm, version_of
 from ..observe.gradient_shares import norm_of
-from ..observe.measure import pieces_of, to_host, unseen, values_of
+from ..observe.measure import are_alike, pieces_of, to_host, unseen, values_of
 from ..observe.optimizers import gradient_of
 from ..step.context import Context
 
@@ -30,26 +32,31 @@ class Snapshot:
         self.step = step
         self.versions: dict[int, int | None] = {}
         self.with_gradient = {id(it) for it in parameters if gradient_of(it) is not None}
-        self._rows: dict[torch.device, list[tuple[int, int]]] = defaultdict(list)
-        parts: dict[torch.device, list[Tensor]] = defaultdict(list)
-        with unseen():
+        groups: dict[tuple[torch.device, torch.dtype], list[tuple[int, Tensor]]] = defaultdict(list)
+        # For each group: the id and sample size of each parameter, and all norms and samples.
+        self._values: list[tuple[list[tuple[int, int]], Tensor]] = []
+        with unseen(), torch.no_grad():
+            are_plain = are_alike(parameters)
             for parameter in parameters:
-                values = values_of(parameter)
+                values = parameter if are_plain else values_of(parameter)
                 if values is not None and values.is_floating_point():
-                    sample = _sample(values)
-                    parts[values.device] += [norm_of(values)[None], sample]
-                    self._rows[values.device].append((id(parameter), len(sample)))
+                    groups[values.device, values.dtype].append((id(parameter), values))
                     self.versions[id(parameter)] = version_of(parameter)
-            self._values = {device: torch.cat(it) for device, it in parts.items()}
+            for group in groups.values():
+                keys, tensors = zip(*group, strict=True)
+                samples = list(map(_sample, tensors))
+                rows = list(zip(keys, map(Tensor.numel, samples), strict=True))
+                self._values.append((rows, torch.cat([_norms(tensors), torch.cat(samples)])))
 
     def read(self) -> dict[int, tuple[float, list[float]]]:
         """Returns the norm and the values, by the parameter's id."""
         found = {}
-        for device, rows in self._rows.items():
+        for rows, values in self._values:
             with unseen():
-                numbers = iter(self._values[device].tolist())
-            for key, count in rows:
-                found[key] = next(numbers), [next(numbers) for _ in range(count)]
+                numbers = values.tolist()
+            samples = iter(numbers[len(rows) :])
+            for (key, count), norm in zip(rows, numbers, strict=False):
+                found[key] = norm, list(itertools.islice(samples, count))
         return found
 
 
@@ -128,11 +135,20 @@ def adam_update(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) 
         return math.hypot(*to_host(norms)) / float(debias[0]) / math.sqrt(first.numel())
 
 
+def _norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns the norms of tensors that have one device and dtype."""
+    if tensors[0].is_cpu and tensors[0].dtype is not torch.float32:
+        return torch.stack(list(map(norm_of, tensors)))  # All at once would copy each in full.
+    wide = torch.promote_types(tensors[0].dtype, torch.float32)
+    return torch.stack(foreach_norm(list(tensors), 2, wide))
+
+
 def _sample(values: Tensor) -> Tensor:
-    stride = values.numel() // _SAMPLE | 1  # It is odd, so that it does not stay in one column.
+    count = values.numel()
+    stride = count // _SAMPLE | 1  # It is odd, so that it does not stay in one column.
     if values.is_contiguous():
-        return values.view(-1)[::stride]
-    return values.take(torch.arange(0, values.numel(), stride, device=values.device))
+        return values.as_strided([(count + stride - 1) // stride], [stride])
+    return values.take(torch.arange(0, count, stride, device=values.device))
 
 
 def _distance(

@@ -20,6 +20,7 @@ from ..replay.live_tracing import LiveTracing
 from ..replay.replay import Replayer
 from ..replay.step_trace import StepTrace
 from .listener import Listeners
+from .meetings import Alone, Meetings
 from .step import Step
 
 _AUDIT_UP_FRONT_SECONDS = 5.0
@@ -38,6 +39,9 @@ class Context:
         self.models = Models(log)
         self.optimizers = Optimizers()
         self.replayer = Replayer(self.models, lambda: list(self.step.trace.calls))
+        self.meetings: Meetings = Alone()
+        # Is given a step that another rank will profile, and that rank, on any thread.
+        self.on_invitation: Callable[[int, int], None] = lambda *_: None
         self.tracing = LiveTracing(self.models, at_start=options.audits)
         self.audits = StrideBudget(_AUDIT_UP_FRONT_SECONDS, AUDITS_SHARE)
         self.step = Step(0, StepTrace(self.replayer), is_over=True)

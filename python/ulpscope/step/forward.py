@@ -1,6 +1,7 @@
 """Follows the script's calls of its models, and the layers inside them when a step needs that."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn import Module
 
 from ..core import frameworks
 from ..core.by_identity import ByIdentity
+from ..core.frames import Frame
 from ..core.frameworks import Framework
 from ..core.torch_internals import is_being_traced, is_compiled_in_place, without_function_modes
 from ..observe.memory import HEAP
@@ -31,6 +33,7 @@ _FUSED_IN_EVALUATION = (
 )
 
 _MAX_PREPARING_CALLS = 3
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Forward:
@@ -120,12 +123,9 @@ class Forward:
         context, operations = self._context, self._operations
         if self.is_hidden or is_being_traced():
             return False
-        if frameworks.ask(Framework.only_forwards, module):
-            context.listeners.tell(Listener.model_called)  # It may wait here for other ranks.
-            return False
-        with without_function_modes():
-            label = context.models.find(module)
-        if label is None:
+        # No wrapper has a label, so a known layer that runs its own `forward` needs no search.
+        label = None if "forward" in vars(module) else context.models.label(module)
+        if label is None and (label := self._find_label(module)) is None:
             return False
         step = self._prepare(module, args)
         trace = step.trace
@@ -152,6 +152,13 @@ class Forward:
             self.unobserved = module
         return True
 
+    def _find_label(self, module: Module) -> Frame | None:
+        if frameworks.ask(Framework.only_forwards, module):
+            self._context.listeners.tell(Listener.model_called)  # It may wait for other ranks.
+            return None
+        with without_function_modes():
+            return self._context.models.find(module)
+
     def _prepare(self, module: Module, args: tuple[Any, ...]) -> Step:
         """Ends what came before a model's call, and returns the step that the call belongs to."""
         context, operations = self._context, self._operations
@@ -162,18 +169,21 @@ class Forward:
             if watch.is_installed:
                 watch.stop()
         step = self._begin_step()
-        trace = step.trace
-        if trace.calls and not step.keeps_inputs:
+        if step.trace.calls:
+            self._end_earlier_calls(step)
+        step.trace.loss_code.follow_inputs(args)
+        return step
+
+    def _end_earlier_calls(self, step: Step) -> None:
+        trace, last, gradient = step.trace, step.trace.calls[-1], None
+        if not step.keeps_inputs:
             trace.trim(keeps_newest=False)
-            if trace.calls[-1].had_backward and trace.calls[-1].device.type == "cpu":
+            if last.had_backward and last.device.type == "cpu":
                 HEAP.micro_batch_ended(is_first=sum(it.had_backward for it in trace.calls) == 1)
-        gradient = None
-        if trace.calls and (last := trace.calls[-1]).had_backward and last.module is not None:
+        if last.had_backward and last.module is not None:
             gradient = frameworks.ask(Framework.unreduced_gradient, last.module)
         if gradient is not None or (gradient := self._backward.pending.gradient) is not None:
             trace.micro_batch_ended(gradient)
-        trace.loss_code.follow_gradients(floats_in(args))
-        return step
 
     def _leave_model(self, step: Step, kwargs: dict[str, Any], output: object) -> None:
         context, operations, trace = self._context, self._operations, step.trace
@@ -182,11 +192,13 @@ class Forward:
         call, step.open_call = step.open_call, None
         if call is None:
             return
-        trace.loss_code.follow_gradients(floats_in(kwargs))
+        trace.loss_code.follow_inputs(kwargs)
         outputs = floats_in(output)
         call.finish(kwargs, outputs)
-        if step.keeps_inputs and call.loss_tape:
-            call.loss_tape.follows_targets = True
+        if step.keeps_inputs:
+            trace.loss_code.keeps_sources = True
+            if call.loss_tape:
+                call.loss_tape.follows_targets = True
         self._changing.finish_learning()
         if call.live:
             context.gaps.attempt(LIVE, context.tracing.end, call, output)
@@ -194,7 +206,7 @@ class Forward:
                 call.live = None  # It has holes, so a later operation could take the blame.
         trace.add_call(call, outputs)
         context.listeners.tell(Listener.call_ended, call, output)
-        operations.has_loss_code |= call.grad_enabled and any(t.requires_grad for t in outputs)
+        operations.has_loss_code |= call.grad_enabled and any(map(_REQUIRES_GRAD, outputs))
         # A frozen encoder's output is often processed before the trained model gets it. The limit
         # keeps an evaluation loop from being followed.
         is_preparation = call.is_frozen and len(trace.calls) <= _MAX_PREPARING_CALLS

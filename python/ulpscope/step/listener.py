@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
@@ -23,10 +24,23 @@ class Listener:
     """Override the events that are needed. They are listed in the order in which they come."""
 
     part: str  # What the log says was turned off, if this listener raises.
-    is_active = True  # While this is false, it hears only of the occasional events.
+    starts_active = True
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self._is_active = self.starts_active
+        self.switches: list[tuple[list[bool], int]] = []  # its places in `Listeners`
+
+    @property
+    def is_active(self) -> bool:
+        """While this is false, it hears only of the occasional events."""
+        return self._is_active
+
+    @is_active.setter
+    def is_active(self, is_active: bool) -> None:
+        self._is_active = is_active
+        for switches, at in self.switches:
+            switches[at] = is_active
 
     def model_called(self) -> None:
         """The script has called a model, for training or not. A step may not have begun yet."""
@@ -54,6 +68,9 @@ class Listener:
 
     # These are occasional, and may come at any point of a step.
 
+    def audit_begins(self) -> None:
+        """The step that has just begun is audited."""
+
     def clipped(self, function: str, limit: object, is_scaled: bool) -> None:
         """Gradients were clipped. `is_scaled` says that they still held the loss scale."""
 
@@ -61,7 +78,7 @@ class Listener:
         """The script has left a batch whose loss or gradients are not finite. The step goes on."""
 
     def gradients_discarded(self, is_overwritten: bool) -> None:
-        """The script skips the coming update, or has written its gradients more than before."""
+        """The script skips the coming update, or has zeroed its gradients or written them anew."""
 
     def unscale_failed(self, optimizer: Optimizer, scaler: Any) -> None:
         """The scaler has raised, so no update will follow."""
@@ -102,17 +119,22 @@ _ON_EVERY_STEP = {
 class Listeners:
     def __init__(self, gaps: Gaps) -> None:
         self._gaps = gaps
-        self._by_event: dict[str, list[tuple[Listener, Callable[..., None]]]] = defaultdict(list)
+        # The switches are kept apart, so that a step does not touch an inactive listener at all.
+        self._by_event: dict[str, tuple[list[tuple[str, Callable[..., None]]], list[bool]]]
+        self._by_event = defaultdict(lambda: ([], []))
 
     def extend(self, listeners: Iterable[Listener]) -> None:
         for listener in listeners:
             for name in overridden(Listener, listener):
-                self._by_event[name].append((listener, getattr(listener, name)))
+                methods, switches = self._by_event[name]
+                if name in _ON_EVERY_STEP:
+                    listener.switches.append((switches, len(switches)))
+                methods.append((listener.part, getattr(listener, name)))
+                switches.append(listener.is_active or name not in _ON_EVERY_STEP)
 
     def tell(
         self, event: Callable[Concatenate[Listener, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """Calls each listener that overrides the event. One that raises is turned off."""
-        for listener, method in self._by_event[event.__name__]:
-            if listener.is_active or event.__name__ not in _ON_EVERY_STEP:
-                self._gaps.attempt(listener.part, method, *args, **kwargs)
+        for part, method in itertools.compress(*self._by_event[event.__name__]):
+            self._gaps.attempt(part, method, *args, **kwargs)

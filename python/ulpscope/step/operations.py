@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
-from ..core.torch_internals import LAYERS
-from ..observe.measure import unseen
+from ..core.torch_internals import LAYERS, without_function_modes
 from ..observe.nested import tensors_in
 from ..observe.operations import Finisher, OperationHook, OperationWatch
 from ..observe.uncompiled import UncompiledWatch
@@ -75,8 +75,9 @@ class Operations:
         return _both(follow and functools.partial(self._attempt, _LOSS, follow), audit)
 
     def _operation_after_clip(self, name: str, args: tuple[Any, ...], kwargs: Any) -> None:
-        with unseen():
-            if name == "backward" or any(it.dim() for it in tensors_in((args, kwargs))):
+        with without_function_modes():
+            tensors = tensors_in((*args, *kwargs.values()))
+            if name == "backward" or any(map(methodcaller("dim"), tensors)):
                 self.after_clip.stop()
 
     def _operation_after_update(self, *call: Any) -> Finisher | None:

@@ -1,9 +1,9 @@
 """Begins, numbers and ends each step, and takes it through its update."""
 
-import dataclasses
 import math
 import weakref
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -87,7 +87,7 @@ class Steps:
         is_exact = len(clips) == 1 and clips[0].norm.dtype is torch.float32
         # Compiled code could change them unseen. The first step is where it is compiled.
         if is_exact and self._context.optimizers.has_stepped and not has_compiled():
-            clips[0] = dataclasses.replace(clips[0], limit=limit)
+            clips[0].limit = limit
             self.operations.after_clip.start()
 
     def clipped(self, function: str, limit: object) -> None:
@@ -186,7 +186,7 @@ class Steps:
     ) -> tuple[Vitals, list[float]]:
         context, trace = self._context, self._context.step.trace
         stated, context.step.stated_loss = context.step.stated_loss, None
-        losses = [loss.tensor for loss in trace.losses] if stated is None else [stated]
+        losses = list(map(attrgetter("tensor"), trace.losses)) if stated is None else [stated]
         try:
             return take_vitals(
                 optimizer, scaler, losses, trace.clips, context.weight_norms, is_untouched

@@ -4,6 +4,7 @@ torchtitan has no CPU support, so its device module is replaced here. A CPU has 
 attention kernels, and no `mm` with a wider result, so plain operations stand in for those.
 """
 
+import functools
 import os
 import sys
 from dataclasses import dataclass, fields, replace
@@ -92,7 +93,11 @@ def recipe():
 
     config = llama3_debugmodel(seq_len=16, attn_backend="flex")
     model = config.model
-    model.layers, model.local_compile_regions = model.layers[:2], []
+    model.layers = model.layers[:2]
+    if backend := os.environ.get("COMPILER"):
+        torch.compile = functools.partial(torch.compile, backend=backend)
+    else:
+        model.local_compile_regions = []
     for layer in model.layers:
         layer.attention.inner_attention = Attention.Config()
     given = {it.name: getattr(model.tok_embeddings, it.name) for it in fields(Embedding.Config)}
