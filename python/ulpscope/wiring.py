@@ -10,6 +10,7 @@ from .checks.autocast_cache import StaleAutocastCache
 from .checks.buffers import PoisonedBuffer
 from .checks.check import Check
 from .checks.clipping import ClipBeforeUnscale
+from .checks.diagnoses import Diagnoses
 from .checks.discarded import Discarded
 from .checks.epsilon import FlushedEps
 from .checks.fp8 import Fp8Range
@@ -22,6 +23,7 @@ from .checks.non_finite import NonFinite
 from .checks.silent import SilentChecks
 from .checks.tables import RoundedTable
 from .checks.underflow import GradientUnderflow
+from .checks.unfinished_steps import UnfinishedSteps
 from .core import frameworks
 from .core.torch_internals import FEATURES
 from .debug.layer_tensors import LayerTensors
@@ -130,6 +132,7 @@ def attach(
     spread_profiles = SpreadProfiles(context, profiler, stopped)
     stops = Stops(context, debugger, tensors, stopped)
     step_events = StepEvents(context, debugger)
+    diagnoses = Diagnoses(context, lambda: ranks.spread)
 
     # Each event goes through this list from top to bottom.
     context.listeners.extend(
@@ -139,9 +142,10 @@ def attach(
             CompiledAudits(context),  # It measures what the others then judge.
             step_events,
             ranks,  # A failing step is named to the other ranks by the count that is made here.
-            NonFinite(context, lambda: ranks.spread, stops.triggers.needs_origin),
+            NonFinite(context, diagnoses, stops.triggers.needs_origin),
+            UnfinishedSteps(context, diagnoses),
             Discarded(context),
-            # The next four report nothing on a step in which the two above found NaN or Inf.
+            # The next four report nothing on a step in which those above found NaN or Inf.
             FlushedState(context, log),
             ResumeChecks(context, log),
             ClipBeforeUnscale(context),

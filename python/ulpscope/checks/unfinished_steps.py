@@ -1,0 +1,101 @@
+"""Finds NaN or Inf in a batch that gets no update: the script drops it, raises, or ends."""
+
+import functools
+import weakref
+from collections.abc import Callable
+
+from ..core.gaps import NO_STEPS, STEPS
+from ..replay.explain import finding_for
+from ..replay.not_found import not_found
+from ..replay.provenance import Blame
+from ..replay.search import Search
+from ..replay.step_trace import StepTrace
+from ..step.context import Context
+from ..step.listener import Listener
+from .agreement import agreed_origin
+from .diagnoses import Diagnoses, first_to_fail, origin_at_own_scale
+
+
+class UnfinishedSteps(Listener):
+    part = STEPS
+
+    def __init__(self, context: Context, diagnoses: Diagnoses) -> None:
+        super().__init__(context)
+        self._diagnoses = diagnoses
+        # A step that was checked as the script left its process group, and not again at exit.
+        self._abandoned: Callable[[], StepTrace | None] = lambda: None
+
+    def training_ends(self, failed: bool) -> None:
+        self._check_last_step("script", failed)
+
+    def group_ends_on_error(self) -> None:
+        self._check_unfinished_step(self.context.step.trace, "script", has_raised=True)
+        self._abandoned = weakref.ref(self.context.step.trace)
+
+    def cell_ends(self, failed: bool) -> None:
+        self._check_last_step("cell", failed)
+
+    def batch_dropped(self) -> None:
+        diagnoses = self._diagnoses
+        if not diagnoses.broken_weights.cause() and diagnoses.budget.has_room:
+            search = Search(self.context.step.trace)
+            origin = functools.partial(origin_at_own_scale, search)
+            outcome = "The script went on to another batch before its update."
+            self._diagnose_abandoned(search, functools.partial(diagnoses.timed, origin), outcome)
+
+    def _check_last_step(self, of: str, failed: bool) -> None:
+        step = self.context.step
+        # A script may also leave its loop at a NaN, or skip every batch from then on.
+        was_training = any(
+            it.grad_enabled and it.was_training for it in list(step.trace.calls)[-1:]
+        )
+        if failed or (was_training and not step.is_over):
+            self._check_unfinished_step(step.trace, of, has_raised=failed)
+
+    def _check_unfinished_step(self, trace: StepTrace, of: str, *, has_raised: bool) -> None:
+        """Looks for a NaN in the last step, at which the script may have quit before any update."""
+        search = Search(trace)
+        if self._diagnoses.broken_weights.cause() or trace is self._abandoned():
+            return
+        if bad := search.bad_loss(trace.loss_code.last_scalar):
+            origin = functools.partial(search.origin_of, bad)
+        elif not (trace.losses and trace.has_failed()):
+            return
+        else:  # The script may have asserted that the gradients' norm is finite, or left its loop.
+            origin = functools.partial(Search.origin if has_raised else origin_at_own_scale, search)
+        # An update that was not watched may have spoiled a weight, long after the true origin.
+        models = [it.module for it in trace.calls if it.grad_enabled]
+        is_repeated = len(set(map(id, models))) < len(models)
+        was_unseen = is_repeated and not self.context.optimizers.has_stepped
+        doubts_weights = was_unseen or self.context.gaps.has(NO_STEPS)
+        outcome = f"The {of} ended before this step finished."
+        self._diagnose_abandoned(search, origin, outcome, has_raised, doubts_weights)
+
+    def _diagnose_abandoned(
+        self,
+        search: Search,
+        origin: Callable[[], Blame | None],
+        outcome: str,
+        has_raised: bool = False,
+        doubts_weights: bool = False,
+    ) -> None:
+        """Reports a fault in a batch that gets no update, at which the ranks would have met."""
+        trace, step, peers = search.trace, self.context.step_number, self._diagnoses.peers()
+        if peers:
+            peers.step_abandoned()
+        with self.context.replayer.jointly(True):
+            found, is_partners = agreed_origin(origin(), search, peers, is_skipped=not has_raised)
+        is_loss_bad = search.bad_loss(trace.loss_code.last_scalar) is not None
+        is_sure = (has_raised and bool(trace.losses)) or (is_loss_bad and peers is not None)
+        finding = None
+        if found and not (doubts_weights and found.value.role == "parameter"):
+            finding = finding_for(found, step)
+        elif is_partners or (not found and is_sure and trace.suspect and trace.suspect.failure):
+            facts = {"loss_finite": not is_loss_bad, "before_reduction": False}
+            finding = not_found(search, first_to_fail(self.context.step), step, (), **facts)
+        if finding:
+            finding.consequences = [outcome]
+            echo = peers and peers.remote_finding(finding, finding.stack, is_local=not is_partners)
+            finding = self._diagnoses.report(echo or finding).finding
+        if peers:
+            peers.diagnosed(finding, ruined=False)
