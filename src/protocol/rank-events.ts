@@ -8,7 +8,7 @@ export const RANK_EVENTS = [
     /** From the process group, so it stands above the `start` event's guess. */
     rank: Count,
     worldSize: v.optional(Count),
-    /** Its ranges of weights and gradients, and its `gradNorm`, are of its own shard. */
+    /** Its ranges and `gradNorm` are of its own shard, and `unclippedGradNorm` is of them all. */
     sharded: v.optional(v.boolean(), false),
     /** The `count` ranks that give the same `first` hold one whole model between them. */
     shards: v.optional(v.object({ first: Count, count: Count })),

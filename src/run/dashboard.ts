@@ -98,8 +98,9 @@ export function chartsOf(
   const sharesScale = attempts.every(({ metrics }) => metrics.sharesScale);
   const heldAt = process.stop?.step;
   const wholeNorms = [...optimizers.keys()].map((it) => wholeGradNorm(process, processes, it));
-  const isOfShard = process.layout?.sharded && wholeNorms.includes(undefined);
-  const clips = [...optimizers.values()].some(({ latest }) => "unclippedGradNorm" in latest);
+  const clips = [...optimizers.values()].some(({ hasClipped }) => hasClipped);
+  // The norm that a script clips by is that of all shards.
+  const isOfShard = process.layout?.sharded && !clips && wholeNorms.includes(undefined);
   const norm = clips ? "Gradient norm, unclipped" : "Gradient norm";
   const titles: [Metric, string][] = [
     ["loss", "Loss"],

@@ -7,6 +7,8 @@ export interface OptimizerMetrics {
   loss: Series;
   /** Before clipping where that is known, because a clipped norm is a flat line. */
   gradNorm: Series;
+  /** Whether any step came with a norm from before clipping. */
+  hasClipped: boolean;
   lossScale: Series;
   learningRate: Series;
   attentionLogit: Series;
@@ -39,6 +41,7 @@ export class Metrics {
       metrics = {
         loss: new Series(),
         gradNorm: new Series(),
+        hasClipped: false,
         lossScale: new Series(),
         learningRate: new Series(),
         attentionLogit: new Series(),
@@ -48,6 +51,7 @@ export class Metrics {
       this.optimizers.set(event.optimizer, metrics);
     }
     metrics.latest = event;
+    metrics.hasClipped ||= event.unclippedGradNorm !== undefined;
     metrics.loss.add(step, loss);
     metrics.gradNorm.add(step, gradNormOf(event));
     metrics.lossScale.add(step, event.lossScale);

@@ -22,21 +22,22 @@ export function wholeGradNorm(
   );
   if (mates.length !== shards.count || !mates.includes(process)) return undefined;
 
-  const sums = new Map<number, { squares: number; count: number }>();
+  const norms = new Map<number, number[]>();
   for (const { metrics } of mates) {
     const line = metrics.optimizers.get(optimizer)?.gradNorm.thinned(Infinity);
     line?.steps.forEach((step, index) => {
       if (line.steps[index + 1] === step) return; // a step that was made twice
-      const { squares, count } = sums.get(step) ?? { squares: 0, count: 0 };
-      sums.set(step, {
-        squares: squares + (line.values[index] ?? Number.NaN) ** 2,
-        count: count + 1,
-      });
+      if (!norms.has(step)) norms.set(step, []);
+      norms.get(step)?.push(line.values[index] ?? Number.NaN);
     });
   }
+  const hasClipped = process.metrics.optimizers.get(optimizer)?.hasClipped;
   const whole = new Series();
-  for (const [step, { squares, count }] of sums) {
-    if (count === shards.count) whole.add(step, Math.sqrt(squares));
+  for (const [step, each] of norms) {
+    // On a step that is clipped, every rank records the same norm, which is already the whole.
+    const isShared = hasClipped && each.every((it) => it === each[0]);
+    const combined = Math.sqrt(each.reduce((sum, it) => sum + it ** 2, 0));
+    if (each.length === shards.count) whole.add(step, isShared ? each[0] : combined);
   }
   return whole;
 }

@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
 import { describeRanks } from "../../src/run/causes";
+import { chartsOf } from "../../src/run/dashboard";
 import { LayerTree } from "../../src/run/layers";
 import { currentRanks, findingsOf, isLauncher, leadingRank } from "../../src/run/run";
 import { wholeGradNorm } from "../../src/run/shards";
@@ -143,9 +144,24 @@ test("shards' norms add up on the steps that all have, and not without all of th
       { type: "layout", rank: number, sharded: true, shards: { first: 0, count: 2 } },
       ...norms.map((gradNorm, step) => ({ type: "step", step, gradNorm })),
     ]);
-  const [first, second] = [shard(0, [3, 5, 1]), shard(1, [4, 12])];
-  expect(wholeGradNorm(first, [first, second], 0)?.thinned(10).values).toEqual([5, 13]);
+  const [first, second] = [shard(0, [3, 5, 1, 1]), shard(1, [4, 12, 1])];
+  const whole = wholeGradNorm(first, [first, second], 0)?.thinned(10).values;
+  expect(whole).toEqual([5, 13, Math.SQRT2]);
   expect(wholeGradNorm(first, [first], 0)).toBeUndefined();
+});
+
+test("the norm that shards were clipped by is charted as it is, even without all ranks", () => {
+  const shard = (number: number, gradNorm: number) =>
+    rank(number, [
+      { type: "layout", rank: number, sharded: true, shards: { first: 0, count: 2 } },
+      { type: "step", step: 0, gradNorm },
+      { type: "step", step: 1, gradNorm: gradNorm / 5, unclippedGradNorm: 11 },
+      { type: "step", step: 2, unclippedGradNorm: 15 },
+    ]);
+  const [first, second] = [shard(0, 3), shard(1, 4)];
+  expect(wholeGradNorm(first, [first, second], 0)?.thinned(10).values).toEqual([5, 11, 15]);
+  const [chart] = chartsOf(first, [first]);
+  expect([chart?.title, chart?.lines[0]?.latest]).toEqual(["Gradient norm, unclipped", 15]);
 });
 
 test("a recovery is sound only if nothing that it was compared with differs", () => {
