@@ -175,15 +175,28 @@ def test_a_pipeline_stage_is_blamed_for_the_nan_that_it_sends_on(train):
 def test_shards_say_which_ranks_make_up_the_gradient_norm(train):
     body = """
         shard(model)
-        fit(model, torch.optim.SGD(model.parameters(), lr=0), range(1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        fit(model, optimizer, range(1))
         norm = torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()]).norm()
         if rank == 0: print(norm.item(), flush=True)
+        for is_touched in (False, True):
+            model(torch.ones(4, 8)).sum().backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.001).full_tensor()
+            if rank == 0: print(norm.item(), flush=True)
+            for p in model.parameters() if is_touched else (): p.grad.mul_(2)
+            optimizer.step()
     """
     run = train(workers(body))
     ranks = ranks_of(run)
     assert [rank.events("layout")[0]["shards"] for rank in ranks] == [{"first": 0, "count": 2}] * 2
-    squares = sum(rank.events("step")[0]["gradNorm"] ** 2 for rank in ranks)
-    assert squares**0.5 == pytest.approx(float(run.stdout), rel=1e-5)
+    whole, *unclipped = map(float, run.stdout.split())
+    plain, clipped, touched = zip(*(rank.events("step") for rank in ranks), strict=True)
+    assert sum(it["gradNorm"] ** 2 for it in plain) ** 0.5 == pytest.approx(whole, rel=1e-5)
+    for steps, norm in zip((clipped, touched), unclipped, strict=True):
+        assert [it["unclippedGradNorm"] for it in steps] == [norm] * 2
+    # The clip's norm spares the pass over the shards, unless the gradients change after it.
+    assert not any("gradNorm" in it for it in clipped)
+    assert sum(it["gradNorm"] ** 2 for it in touched) ** 0.5 == pytest.approx(0.002, rel=1e-3)
 
 
 def test_on_fault_exit_ends_every_worker_and_their_parent(train):

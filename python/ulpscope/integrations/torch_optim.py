@@ -76,8 +76,8 @@ class TorchOptimizers(Integration):
         if weights is not None:
             self.steps.norm_taken(norm, weights, is_own=True)
         self.steps.clipped("clip_grad_norm_", limit)
-        if isinstance(limit, int | float) and order in (None, 2) and type(norm) is Tensor:
-            self.steps.clipped_by_l2_norm(limit)
+        if isinstance(limit, int | float) and order in (None, 2):
+            self.steps.clipped_by_l2_norm(limit, norm)
 
     def _clip_by_value(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(STEPS, self.steps.operations.stop)

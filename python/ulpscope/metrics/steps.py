@@ -56,7 +56,7 @@ class StepEvents(Listener):
             step=update.step.number,
             optimizer=update.position or None,
             loss=vitals.loss,
-            gradNorm=vitals.grad_norm,
+            gradNorm=None if vitals.is_of_all_shards else vitals.grad_norm,
             unclippedGradNorm=vitals.unclipped_grad_norm,
             lossScale=vitals.loss_scale,
             learningRate=None if math.isnan(rate) else float(f"{rate:.5g}"),

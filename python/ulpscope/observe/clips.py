@@ -22,6 +22,7 @@ class Clip:
     passes: int = 0  # the step's backward passes before it
     is_own: bool = False  # The norm is that of `weights` alone, and not one that they share.
     limit: float | None = None  # Set if `norm` is known to be the L2 norm of exactly those.
+    is_sharded: bool = False  # Set with `limit`, if `norm` covers other ranks' shards too.
 
     def covers(self, weights: list[Tensor]) -> bool:
         """Returns whether the clipped gradients are those of these weights, and no others."""

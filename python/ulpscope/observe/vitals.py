@@ -27,6 +27,7 @@ class Vitals:
     loss_scale: float | None
     gradients_finite: bool
     skipped: bool
+    is_of_all_shards: bool = False  # Otherwise `grad_norm` is that of this rank's gradients.
 
     @property
     def loss_finite(self) -> bool:
@@ -131,9 +132,9 @@ def take_vitals(
         # The clip's own norm spares a pass over the gradients, unless it shows a fault.
         loss, (norm,), extra = fetch(losses, [clips[0].norm], also)
         if math.isfinite(norm):
-            total = sum(loss) if loss else None
+            total, clip = sum(loss) if loss else None, clips[0]
             return Vitals(
-                total, clips[0].clipped(norm), norm, None, gradients_finite=True, skipped=False
+                total, clip.clipped(norm), norm, None, True, False, clip.is_sharded
             ), extra
     gradients = gradients_of(weights)
     was_unscaled = scaler and is_unscaled(scaler, optimizer)

@@ -81,13 +81,17 @@ class Steps:
             trace = self._context.step.trace
             trace.clips.append(Clip(whole, self._is_scaled(), weights, len(trace.losses), is_own))
 
-    def clipped_by_l2_norm(self, limit: float) -> None:
+    def clipped_by_l2_norm(self, limit: float, norm: object) -> None:
         """Lets the clip's norm serve as the step's, if the gradients stay as they are now."""
-        clips = self._context.step.trace.clips
+        step = self._context.step
+        clips, is_sharded = step.trace.clips, type(norm) is not Tensor
+        # An editor that stops on this step shows the norm of this rank's shards.
+        if is_sharded and (step.keeps_inputs or whole_norm(norm) is None):
+            return
         is_exact = len(clips) == 1 and clips[0].norm.dtype is torch.float32
         # Compiled code could change them unseen. The first step is where it is compiled.
         if is_exact and self._context.optimizers.has_stepped and not has_compiled():
-            clips[0].limit = limit
+            clips[0].limit, clips[0].is_sharded = limit, is_sharded
             self.operations.after_clip.start()
 
     def clipped(self, function: str, limit: object) -> None:
