@@ -12,6 +12,7 @@ from . import environment
 from .command import Command, end_as, exit_code
 from .core.console import say
 from .flags import add_flags, options_of
+from .incidents import tracebacks
 from .launch import Target
 from .options import Options
 from .session import Session
@@ -124,6 +125,7 @@ def _run_in_this_process(options: Options, target: Target, *, exports: bool) -> 
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             say(f"{sys.executable} has no torch. Use the interpreter that you train with.")
         session.endings.script_ended(error)
+        tracebacks.cover_excepthook()  # The script may have set a hook of its own.
         raise
     session.endings.script_ended(None)
 

@@ -73,7 +73,7 @@ class Target:
             loader = importlib.machinery.SourceFileLoader("__main__", self.path)
             vars(main).update(__file__=self.path, __loader__=loader, __cached__=None)
             try:
-                code = loader.source_to_code(loader.get_data(self.path), self.path)
+                code = compile(loader.get_data(self.path), self.path, "exec", dont_inherit=True)
             except SyntaxError:
                 if not self.name.endswith(".py"):  # A shell script needs no #! and no suffix.
                     say(f"If this is a shell script, use --exec bash {shlex.quote(self.name)}")

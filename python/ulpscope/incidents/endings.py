@@ -15,6 +15,7 @@ from ..core.gaps import Gaps, describe
 from ..core.log import Json
 from ..core.patching import Call, patch
 from ..core.redact import redact
+from . import tracebacks
 from .places import script_line
 from .progress import Progress
 
@@ -52,6 +53,7 @@ class Endings:
         return bool(self.fields.get("exitCode"))
 
     def install(self, before_sudden_exit: Callable[[], None]) -> None:
+        tracebacks.cover_excepthook()
         print_exception = sys.excepthook
 
         def on_exception(kind: type[BaseException], error: BaseException, trace: Any) -> None:
@@ -79,6 +81,7 @@ class Endings:
 
         sys.excepthook = on_exception
         patch(os, "_exit", on_exit)
+        tracebacks.install()
 
     def script_ended(self, error: BaseException | None, place: Json | None = None) -> None:
         """Records a failure now, as the launcher may kill the process before exit handlers run."""
