@@ -9,6 +9,7 @@ from .checks.accumulation import NarrowAccumulation
 from .checks.autocast_cache import StaleAutocastCache
 from .checks.buffers import PoisonedBuffer
 from .checks.check import Check
+from .checks.cleaned_gradients import CleanedGradients
 from .checks.clipping import ClipBeforeUnscale
 from .checks.diagnoses import Diagnoses
 from .checks.discarded import Discarded
@@ -145,6 +146,7 @@ def attach(
             NonFinite(context, diagnoses, stops.triggers.needs_origin),
             UnfinishedSteps(context, diagnoses),
             Discarded(context),
+            CleanedGradients(context),
             # The next four report nothing on a step in which those above found NaN or Inf.
             FlushedState(context, log),
             ResumeChecks(context, log),

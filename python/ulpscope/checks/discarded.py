@@ -171,8 +171,7 @@ class Discarded(Listener):
         step, findings = self.context.step, self.context.findings
         search = Search(step.trace)
         is_half = computes_in_half(step.trace) and not search.bad_loss()
-        # An overflow under a loss scale is routine.
-        is_scaled = is_half and (has_scaler or _is_scaled_by_hand(step.trace))
+        is_scaled = is_half and may_overflow_routinely(step.trace, has_scaler)
         if not self._budget.has_room or (was_searched and is_scaled):
             return None
         with self._budget.charged(), without_gradients(step.trace.trained_models()):
@@ -211,6 +210,8 @@ def computes_in_half(trace: StepTrace) -> bool:
     return torch.float16 in dtypes.union(*(call.autocast.values() for call in trace.calls))
 
 
-def _is_scaled_by_hand(trace: StepTrace) -> bool:
+def may_overflow_routinely(trace: StepTrace, has_scaler: bool) -> bool:
+    """Returns whether it computes in float16 under a loss scale, which may be written by hand."""
     last = (loss.value.made_by for loss in trace.losses)
-    return any(it is None or it.name in ("mul", "div") for it in last)
+    is_scaled = has_scaler or any(it is None or it.name in ("mul", "div") for it in last)
+    return is_scaled and computes_in_half(trace)

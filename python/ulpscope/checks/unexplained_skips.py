@@ -53,8 +53,12 @@ def _replay_must_fail(trace: StepTrace) -> bool:
     calls = [call for call in trace.calls if call.had_backward]
     if world_size() > 1 or trace.dropped_calls or trace.loss_calls or trace.has_scaled_penalty:
         return False
-    # No replay follows the gradient of a stored auxiliary loss, or of code before the first call.
+    # No replay follows the gradient of a stored auxiliary loss, or of casts before the first call.
     if trace.loss_code.has_other_gradients:
+        return False
+    # The gradients of a weight that a model and the loss share are added at its one cast.
+    cast = trace.loss_code.cast_weights()
+    if any(id(it) in cast for model in trace.trained_models() for it in model.parameters()):
         return False
     if not calls or any(call.is_compiled or not call.has_own_gradients for call in calls):
         return False

@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from .private_names import Feature
 
+BACKWARD_HOOKS = Feature("backward hooks", "A NaN that an activation's hook replaces is not seen.")
 COMPILER = Feature("torch.compile", "Compiled code may go unrecognised, and be compiled again.")
 FUNCTION_MODES = Feature(
     "following operations",
@@ -136,6 +137,10 @@ current_autograd_node: Callable[[], Any] = REPLAYS.take(
 )
 is_forward_grad_enabled: Callable[[], bool] = REENTRANCE.take(
     "torch._C:_is_fwd_grad_enabled", lambda: True
+)
+BACKWARD_HOOKS.take("torch.autograd:Function._backward_cls._forward_cls")
+BACKWARD_HOOKS.expect(
+    torch.nn.modules.module, "_global_backward_hooks", "_global_backward_pre_hooks"
 )
 # -1 outside backward.
 current_backward_id: Callable[[], int] = _take(

@@ -71,8 +71,9 @@ class LiveTrace:
         self.absorbed: list[Operation] = []
         self.outputs: list[Value] = []  # of the model, for a trace inside one
         self.keeps_sources = False  # since an editor may stop on this step
-        # Whether it used a tensor that needs a gradient, and that no traced code or call returned.
+        # Whether a gradient may overflow in code that neither this trace nor a replay follows.
         self.has_other_gradients = False
+        self._weights: dict[Value, int] = {}  # the trainable leaves that it used, with their ids
 
     @property
     def size(self) -> int:
@@ -91,6 +92,13 @@ class LiveTrace:
         """Whether the derivative of any operation may have been infinite."""
         resolve(it.nearest_zero for it in self._operations if it.nearest_zero)
         return any(it.is_singular for it in self._operations)
+
+    def cast_weights(self) -> set[int]:
+        """Returns the ids of the trainable leaves from which it computed in float16."""
+        made = (it for results in self._results for it in results)
+        operations = (it.made_by for it in made if it.reading.dtype is torch.float16)
+        operands = (it for operation in operations if operation for it in operation.operands)
+        return {self._weights[it] for it in operands if it in self._weights}
 
     def came_from(self, tensor: Tensor, read: Callable[[Tensor], Value]) -> None:
         """Sets a tensor's origin. `read` runs only on first use, which saves a pass over logits."""
@@ -129,19 +137,23 @@ class LiveTrace:
             return found
         value = Value(Reading(contents_of(tensor)), same_as=lambda: found)
         if not found:
-            self.has_other_gradients |= tensor.requires_grad
+            if tensor.requires_grad:
+                self._weights[value] = id(tensor)
             value.kept = _if_small(tensor) if self.keeps_sources else None
         return value
 
     def _unfollowed(self, tensor: Tensor) -> Value:
         """Makes a value for a result of untraced code, finding its inputs through autograd."""
-        self.has_other_gradients = True
         sources: list[Callable[[], list[Value]]] = []
         waiting: list[Any] = [] if FUNCTION_MODES.missing else [tensor.grad_fn]
         for node in waiting:
             if node is None or (number := node._sequence_nr()) == _LEAF_NODE:
                 continue
             passed, at = bisect.bisect_right(self._model_bounds, number), self._maker_of(number)
+            # Code before the first call can overflow only in float16, which takes a cast.
+            is_half = not passed and (tensor.dtype is torch.float16 or "ToCopy" in node.name())
+            if passed % 2 or is_half or len(waiting) >= _MAX_UNFOLLOWED_NODES:
+                self.has_other_gradients = True
             if passed % 2:
                 sources.append(self._model_outputs[passed // 2])
             elif at is not None and self._results[at]:  # a view has none
@@ -248,6 +260,10 @@ class LiveTrace:
                 bound = (weakref.proxy(self), node._sequence_nr(), node.name(), ours, fused)
                 node.register_hook(backward_hook(LiveTrace._node_ran, *bound))
                 waiting += receivers
+
+    def arriving_at(self, node: int) -> list[Value]:
+        """Returns the gradients that were sent to a node which is about to run."""
+        return self._arriving.get(node, [])
 
     def _is_ours(self, node: Any) -> bool:
         if node is None or node._sequence_nr() == _LEAF_NODE:

@@ -45,6 +45,7 @@ class Outcome:
     # The first non-finite gradient of a parameter or an input. The replay ends there.
     bad_gradients: list[Value] = field(default_factory=list)
     absorbed: list[Operation] = field(default_factory=list)
+    tested_gradients: dict[str, list[Value]] = field(default_factory=dict)  # see `Tracer`
 
 
 class _Found(Exception):
@@ -189,7 +190,7 @@ class Replayer:
                 if seeds:
                     with contextlib.suppress(_Found):
                         passes.backward(seeds, check, without=known_finite, sparing=sandbox.blocks)
-            outcome.absorbed = tracer.absorbed
+            outcome.absorbed, outcome.tested_gradients = tracer.absorbed, tracer.tested_gradients
             if audit and self._audits is not None:
                 self._audits[call, seeds is not None] = audit
             return outcome

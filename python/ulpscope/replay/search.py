@@ -58,12 +58,12 @@ class Search:
         calls = _likeliest_first([*trace.calls, *trace.loss_calls])[:_MAX_CALLS_ON_A_SKIP]
         traces = [trace.loss_code, *(call.live for call in calls if call.live)]
         seen = [found for live in traces for found in self._live_blames(live)]
-        if incurable := next(filter(_is_incurable, seen), None):
+        if incurable := next(filter(is_incurable, seen), None):
             return incurable
         # An overflow that was seen as it happened explains the skip, and no replay is needed.
         if seen and not any(live.has_steep_operation for live in traces[1:]):
             return None
-        return next(filter(_is_incurable, self._replayed_blames(calls, "small")), None)
+        return next(filter(is_incurable, self._replayed_blames(calls, "small")), None)
 
     def in_time(self, calls: list[ModelCall]) -> Iterator[ModelCall]:
         """Yields calls until the next would pass the deadline, if it took as long as the last."""
@@ -145,7 +145,7 @@ def is_scaled_overflow(operation: Operation) -> bool:
     return bool(is_gradient) and not operation.hits_zero
 
 
-def _is_incurable(found: Blame) -> bool:
+def is_incurable(found: Blame) -> bool:
     operation = found.operation
     return bool(operation and not operation.unseen and not is_scaled_overflow(operation))
 

@@ -29,6 +29,11 @@ from .write_guard import is_operator, written_by
 # They replace what their first argument held, so that is no operand.
 _OVERWRITERS = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
 _MAX_SENT = 32
+# With these a hook or a custom backward finds NaN or Inf, or replaces them.
+_VALUE_TESTS = {
+    *("nan_to_num", "isnan", "isinf", "isposinf", "isneginf", "eq", "ne"),
+    *("clamp", "clamp_min", "clamp_max"),
+}
 
 
 class Tracer(TorchDispatchMode):
@@ -55,6 +60,8 @@ class Tracer(TorchDispatchMode):
         self._forward_of_node: dict[int, Stack] = {}
         # Operations that turned an infinity finite, each with only the operand that held it.
         self.absorbed: list[Operation] = []
+        # The non-finite gradients that were given to one of `_VALUE_TESTS`, by the node's name.
+        self.tested_gradients: dict[str, list[Value]] = {}
 
     @property
     def tags(self) -> list[ByStorage[Any]]:
@@ -107,6 +114,8 @@ class Tracer(TorchDispatchMode):
         before = read_operands() if written else None
         hidden = absorbed_by(name, args) if node is None else None
         absorbed = self.value_of(hidden) if isinstance(hidden, Tensor) else None
+        if node and name in _VALUE_TESTS and tensors:
+            self._note_test(node.name(), self.made.get(tensors[0]))
         result = func(*args, **kwargs)
         if name == "set":  # It computes nothing, and a checkpoint's placeholder has no memory.
             return result
@@ -128,6 +137,10 @@ class Tracer(TorchDispatchMode):
         elif absorbed and not absorbed.reading.is_finite and _changes_result(name, readings[0][1]):
             self.absorbed.append(Operation(name, self._stack(), [absorbed]))
         return result
+
+    def _note_test(self, node: str, value: Value | None) -> None:
+        if value and value.made_by and value.made_by.node:
+            self.tested_gradients.setdefault(node, []).append(value)
 
     def _follow_collective(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         collective = Collective.of(func, args, kwargs)

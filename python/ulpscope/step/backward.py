@@ -58,11 +58,14 @@ class Backward:
         if self.pending or self.pending.have_moved:
             self.skips.backward_begins()
             self._operations.stop()
-        trace = self._begin_step().trace
+        step = self._begin_step()
+        trace = step.trace
         ends = floats_in(tensors)
         trace.has_scaled_penalty |= len(self._scalings) > len(ends)
         self._scalings.clear()
         trace.backward_begins(ends)
+        if step.is_audited:
+            self._context.listeners.tell(Listener.backward_from, ends)
         declared, self._declared = self._declared, None
         for tensor in ends:
             if declared:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.frameworks import overridden
@@ -70,6 +71,9 @@ class Listener:
 
     def audit_begins(self) -> None:
         """The step that has just begun is audited."""
+
+    def backward_from(self, ends: list[Tensor]) -> None:
+        """A backward pass of an audited step is about to start from these tensors."""
 
     def clipped(self, function: str, limit: object, is_scaled: bool) -> None:
         """Gradients were clipped. `is_scaled` says that they still held the loss scale."""
