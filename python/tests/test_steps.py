@@ -202,3 +202,23 @@ def test_the_kept_state_of_numpys_generator_is_never_stale():
             owner.set_state(now)
     finally:
         numpy.random.set_bit_generator(original)
+
+
+def test_the_kept_state_of_pythons_generator_is_never_stale():
+    changes = [
+        lambda: None,
+        random.random,
+        lambda: random.gauss(0, 1),  # Every second draw only uses up a cached value.
+        lambda: random.getrandbits(32 * 624),  # A whole block, which leaves the position as it was.
+        lambda: random.seed(choices.randrange(3)),
+    ]
+    choices, original = random.Random(0), random.getstate()
+    try:
+        for change in choices.choices(changes, [3, 3, 6, 2, 1], k=300):
+            change()
+            kept, expected = RandomState([]), random.getstate()
+            random.seed(7)
+            kept.restore_if_global(random.random.__self__)
+            assert random.getstate() == expected
+    finally:
+        random.setstate(original)

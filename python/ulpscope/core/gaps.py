@@ -2,8 +2,8 @@
 
 import os
 import traceback
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 from .console import say
 from .findings import listed
@@ -89,17 +89,33 @@ class Gaps:
         except Exception as error:
             if error is self.scripts_own_error:
                 raise
-            if is_out_of_memory(error):
-                self.ran_out_of_memory(part)
-                return None
-            rest = f"No step is watched from step {self.step()} on, but training goes on."
-            rest = rest if part in (STEPS, EVERYTHING) else "Training goes on."
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{describe(error)} at {os.path.basename(where.filename)}:{where.lineno}"
-            self.turn_off(part, f"The probe turned off {part} after {cause}. {rest}")
-            if os.environ.get("ULPSCOPE_DEBUG", "0") not in ("", "0"):
-                say(traceback.format_exc())
+            self._handle(part, error)
             return None
+
+    def attempt_each(
+        self, works: Iterable[tuple[str, Callable[..., None]]], args: Any, kwargs: Any
+    ) -> None:
+        """As `attempt` for each part and its work, but without a call for each."""
+        for part, work in works:
+            if part not in self._failed and part not in self._suspended:
+                try:
+                    work(*args, **kwargs)
+                except Exception as error:
+                    if error is self.scripts_own_error:
+                        raise
+                    self._handle(part, error)
+
+    def _handle(self, part: str, error: Exception) -> None:
+        if is_out_of_memory(error):
+            self.ran_out_of_memory(part)
+            return
+        rest = f"No step is watched from step {self.step()} on, but training goes on."
+        rest = rest if part in (STEPS, EVERYTHING) else "Training goes on."
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{describe(error)} at {os.path.basename(where.filename)}:{where.lineno}"
+        self.turn_off(part, f"The probe turned off {part} after {cause}. {rest}")
+        if os.environ.get("ULPSCOPE_DEBUG", "0") not in ("", "0"):
+            say(traceback.format_exc())
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -55,8 +55,9 @@ class unseen:
 
 def on_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> RemovableHandle:
     """As `register_hook`, but torch does not warn of it when the script saves the tensor."""
-    hook = unserializable_hook(functools.partial(uncompiled, hook))
-    handle: RemovableHandle = tensor.register_hook(hook)
+    if getattr(hook, "func", None) is not uncompiled:  # as it already is from `backward_hook`
+        hook = functools.partial(uncompiled, hook)
+    handle: RemovableHandle = tensor.register_hook(unserializable_hook(hook))
     return handle
 
 

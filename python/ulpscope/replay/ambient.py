@@ -57,7 +57,23 @@ def _view_of(value: object) -> Any:
     return (ctypes.c_char * (type(value).__basicsize__ - head)).from_address(id(value) + head)
 
 
-_NUMPY = _NumpyState()
+class _PythonState:
+    """Reads the `random` module's generator, but only if it has changed. A read makes 625 ints."""
+
+    def __init__(self) -> None:
+        self._generator: Any = random._inst
+        self._view = _view_of(self._generator)
+        self._seen: object = None
+        self._state: tuple[Any, ...] = ()
+
+    def read(self) -> tuple[Any, ...]:
+        # The spare value of `gauss` is the only state outside the struct.
+        if (seen := (self._view.raw, self._generator.gauss_next)) != self._seen:
+            self._seen, self._state = seen, self._generator.getstate()
+        return self._state
+
+
+_NUMPY, _PYTHON = _NumpyState(), _PythonState()
 
 
 class RandomState:
@@ -67,7 +83,7 @@ class RandomState:
         self._torch = {CPU: torch.default_generator.get_state()}
         for device in devices:
             self._torch[device] = torch.get_device_module(device).get_rng_state(device)
-        self._python = random.getstate()
+        self._python = _PYTHON.read()
         numpy_random = sys.modules.get("numpy.random")
         self._numpy = numpy_random and _NUMPY.read(numpy_random)
 

@@ -175,7 +175,7 @@ def _small_buffers(layers: LayerList) -> dict[tuple[int, str], Tensor]:
     """Copies the small buffers before the call, since a stateful layer changes them as it runs."""
     with unseen():
         return {
-            (key, name): buffer.detach().clone()
+            (key, name): (buffer.detach() if buffer.requires_grad else buffer).clone()
             for key, layer in layers.with_buffers.items()
             for name, buffer in layer._buffers.items()
             if type(buffer) is Tensor

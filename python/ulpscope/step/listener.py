@@ -140,5 +140,4 @@ class Listeners:
         self, event: Callable[Concatenate[Listener, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """Calls each listener that overrides the event. One that raises is turned off."""
-        for part, method in itertools.compress(*self._by_event[event.__name__]):
-            self._gaps.attempt(part, method, *args, **kwargs)
+        self._gaps.attempt_each(itertools.compress(*self._by_event[event.__name__]), args, kwargs)
