@@ -102,6 +102,51 @@ def test_the_profile_is_that_of_the_unsharded_model(train, layout):
     assert errors == pytest.approx(json.loads((plain.folder / "errors.json").read_text()), rel=0.03)
 
 
+ZERO_3 = """
+os.environ.update(DS_ACCELERATOR="cpu", WORLD_SIZE="2", LOCAL_RANK=str(rank), RANK=str(rank))
+import deepspeed, sys
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would compile C++.
+zero = dict(stage=3, stage3_param_persistence_threshold=20, reduce_bucket_size=1000)
+config = dict(train_micro_batch_size_per_gpu=2, zero_optimization=zero, bf16=dict(enabled=True))
+opt = torch.optim.AdamW(model.parameters())
+engine, *_ = deepspeed.initialize(model=model, optimizer=opt, config=config)
+
+def run(*_, replica):
+    torch.manual_seed(replica)
+    for _ in range(3):
+        engine.backward(engine(torch.randint(21, (2, 4))).float().square().mean())
+        engine.step()
+    tell(nn.ParameterList(it.ds_tensor for it in model.parameters()))
+"""
+FSDP_1 = """
+policy, cpu = wrap.ModuleWrapPolicy([Layer]), torch.device("cpu")
+model = FullyShardedDataParallel(model{}, auto_wrap_policy=policy, device_id=cpu, {})
+"""
+# Their gradients are flat shards, which `MEASURES` cannot read.
+FLAT = {
+    "fsdp1": FSDP_1.format("", ""),
+    "fsdp1-mixed": FSDP_1.format(
+        ".float()", "use_orig_params=True, mixed_precision=MixedPrecision(torch.bfloat16)"
+    ),
+    "zero-3": ZERO_3,
+}
+
+
+@pytest.mark.parametrize("layout", FLAT)
+def test_flat_shards_give_the_unsharded_models_profile(train, layout):
+    script = job(SCRIPT.format(FLAT[layout]))
+    run = train(script, AT_0)
+    assert len(profiles_of(run)) == 1, run.stderr
+    (split,) = profiles_of(run)
+    assert blamed(split) == [run.line_of("# cancels")]
+    measured = f"wide = __import__('copy').deepcopy(model).float()\n{MEASURES}"
+    whole = train(job(SCRIPT.format(measured), 1), None)
+    errors = {it["name"]: it["error"] for it in split["weights"]}
+    assert errors == pytest.approx(json.loads((whole.folder / "errors.json").read_text()), rel=0.03)
+    told = lambda it: sorted(line for line in it.stdout.splitlines() if line[:2] in ("0 ", "1 "))  # noqa: E731
+    assert told(run) == told(train(script, None)) != []
+
+
 def test_operations_that_do_not_fit_run_in_parts(train):
     before = ["import tampering; tampering.profile_in_parts(100)", "pass"]
     parts, whole = (profiles_of(train(script_of("tensor", it), AT_0))[0] for it in before)

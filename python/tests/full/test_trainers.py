@@ -59,7 +59,7 @@ TRAINERS = {
 
 
 class Training:
-    def __init__(self, folder, command, *, is_watched=True, fault=""):
+    def __init__(self, folder, command, *, is_watched=True, fault="", flags=()):
         assert BIN.exists(), "npm run test:full installs the trainers"
         self.folder, self._fault = folder, fault
         shutil.copytree(SCRIPTS, folder, ignore=shutil.ignore_patterns("__pycache__"))
@@ -68,7 +68,7 @@ class Training:
         with socket.create_server(("127.0.0.1", 0)) as server:
             port = str(server.getsockname()[1])
         words = shlex.split(command.replace(" PORT", f" {port}").replace("=PORT", f"={port}"))
-        probe = ["python", "-m", "ulpscope", "--dir", "run", "--exec"] if is_watched else []
+        probe = ["python", "-m", "ulpscope", "--dir", "run", *flags, "--exec"] if is_watched else []
         self.done = self._run([*probe, *words])
         assert not (folder / "outside").exists(), (folder / "outside").read_text()
 
@@ -162,6 +162,47 @@ def test_a_fault_in_one_ranks_part_of_a_block_gets_its_line(tmp_path, name, phas
     found = training.assert_found("common.py", rank, f"# in {phase}")
     assert found["phase"] == phase
     assert found["module"].startswith(block)
+
+
+# name: the command for several ranks, and for the whole model in one process
+PROFILED = {
+    "megatron": (
+        f"{MEGATRON} bfloat16 fused tensor recomputed",
+        f"TORCHDYNAMO_DISABLE=1 {ONE_RANK} train_megatron.py bfloat16",
+    ),
+    "torchtitan": (SPLIT["torchtitan-fsdp2-tensor"][0], f"{ONE_RANK} {TITAN}"),
+}
+
+
+@pytest.mark.parametrize("fault", ["silent", ""])
+@pytest.mark.parametrize("name", PROFILED)
+def test_a_split_models_profile_is_that_of_the_whole(tmp_path, name, fault):
+    command, whole = f"env COMPARED=1 {PROFILED[name][0]}", PROFILED[name][1]
+    watched = Training(tmp_path / "watched", command, fault=fault, flags=["--profile-at", "0"])
+    profiles = [it for run in records_of(watched.folder / "run") for it in run.events("profile")]
+    assert len(profiles) == 1, watched.done.stderr
+    lines = profiles[0].get("remedy", {}).get("lines", [])
+    planted = "common.py", line_of("# cancels", (SCRIPTS / "common.py").read_text())
+    assert [(Path(it["file"]).name, it["line"]) for it in lines] == ([planted] if fault else [])
+
+    alone = Training(
+        tmp_path / "whole", f"env COMPARED=measured {whole}", is_watched=False, fault=fault
+    )
+    error = json.loads((alone.folder / "error.json").read_text())
+    print(
+        "FIG",
+        name,
+        fault,
+        profiles[0]["error"],
+        error,
+        profiles[0]["unseen"][2:],
+        profiles[0]["seconds"],
+    )
+    assert profiles[0]["error"] == pytest.approx(error, rel=0.15)
+
+    plain = Training(tmp_path / "plain", command, is_watched=False, fault=fault)
+    assert watched.log == plain.log
+    assert len(plain.log) == 4
 
 
 def test_torchtitans_compiled_regions_are_audited_and_the_run_is_the_same(tmp_path):

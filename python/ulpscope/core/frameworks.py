@@ -98,6 +98,16 @@ class Framework:
         """Wraps a replay of the model, to set or suspend what the framework does around a call."""
         return contextlib.nullcontext()
 
+    def keep_loss_code(self) -> None:
+        """Is told that this step may be profiled, and so that `loss_code` may be called."""
+
+    def loss_code(self, model: Module) -> Callable[[list[Tensor]], Tensor] | None:
+        """Returns what computes the loss from the outputs of the model's latest call, in a replay.
+
+        It is for a trainer whose loss no tape can follow.
+        """
+        return None
+
     def offloaded(self, layer: Module, name: str) -> Json | None:
         """Says where the values of a layer's parameter on the meta device are kept."""
         return None

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from ..core import kinds
 from ..core.console import say
+from ..core.frameworks import Framework, ask
 from ..core.gaps import STEPS
 from ..link.coordinator import StopRequest
 from ..link.debugger import Debugger
@@ -67,7 +68,9 @@ class Stops(Listener):
         debugger, context = self._debugger, self.context
         step.needs_ranges |= debugger.pause_requested
         may_pause = debugger.pause_requested or context.options.on_fault == "pause"
-        step.keeps_inputs |= bool(debugger.breakpoints or may_pause)
+        if debugger.breakpoints or may_pause:
+            step.keeps_inputs = True
+            ask(Framework.keep_loss_code)
         observers = context.gaps.attempt(_BREAKPOINTS, self.triggers.observers, step.number)
         step.observers += observers or []
 

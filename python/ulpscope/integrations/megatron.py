@@ -4,6 +4,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from types import ModuleType
 from typing import Any
 
@@ -68,7 +69,7 @@ class Megatron(Integration):
         """Keeps a replay from gathering the weights again, and from adding to `main_grad`."""
         with contextlib.ExitStack() as undo:
 
-            def replace(owner: Module, name: str, value: object) -> None:
+            def replace(owner: object, name: str, value: object) -> None:
                 if before := vars(owner).get(name):
                     undo.callback(vars(owner).__setitem__, name, before)
                     vars(owner)[name] = value
@@ -78,6 +79,8 @@ class Megatron(Integration):
                 for layer in wrapper.modules():
                     for name in _FUSIONS:
                         replace(layer, name, False)
+                        if is_dataclass(config := vars(layer).get("config")):  # An embedding's.
+                            replace(config, name, False)
             # Its own checkpoint calls `backward()`, which a replay must not.
             if library := sys.modules.get("megatron.core.tensor_parallel.random"):
                 apply = staticmethod(_checkpoint)

@@ -1,19 +1,24 @@
 """Follows torchtitan, which asserts on the device that a step is finite before its update."""
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from ..core.gaps import STEPS
-from ..core.patching import Call, argument
+from ..core.patching import Call, argument, patch
 from ..observe.measure import unseen
+from ..observe.models import unwrap
 from .counted_steps import CountedSteps
+
+_COUNTS = "global_loss_token_counts"  # the one tensor that a chunked loss does not cut
 
 
 class Torchtitan(CountedSteps):
@@ -24,6 +29,8 @@ class Torchtitan(CountedSteps):
         # Its `Optim`, and the frame that makes the update, until the gradients are clipped.
         self._awaited: tuple[Any, FrameType] | None = None
         self._engine: Callable[[], Any] = lambda: None
+        self._keeps_losses = False
+        self._loss_code: tuple[int, Callable[[list[Tensor]], Tensor]] | None = None  # with its step
         engine, optim = "torchtitan.training_engine", "torchtitan.components.optim.optim"
         self.patch_later(engine, "TrainingEngine.__init__", self.then(self._built))
         self.patch_later(optim, "Optim.step", self._step)
@@ -39,6 +46,27 @@ class Torchtitan(CountedSteps):
         activate: Callable[[], contextlib.AbstractContextManager[object]]
         activate = getattr(layout, "activate_spmd", contextlib.nullcontext)
         return activate()
+
+    def keep_loss_code(self) -> None:
+        if not self._keeps_losses and (engine := self._engine()) is not None:
+            self._keeps_losses = True
+            patch(type(engine.loss_fn), "__call__", self._loss)
+
+    def loss_code(self, model: Module) -> Callable[[list[Tensor]], Tensor] | None:
+        """Its loss is compiled, or is made in chunks that each have a backward of their own."""
+        engine, (step, code) = self._engine(), self._loss_code or (None, None)
+        is_last = engine is not None and model is unwrap(engine.model_parts[-1])
+        return code if is_last and step == self.context.step.number else None
+
+    def _loss(self, original: Call, loss: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+        def keep() -> None:
+            if isinstance(output, Tensor) and output.requires_grad:
+                code = functools.partial(_loss_of, loss, args, kwargs)
+                self._loss_code = self.context.step.number, code
+
+        if loss is getattr(self._engine(), "loss_fn", None):
+            self.guard.run(self.part, keep)
+        return original(loss, output, *args, **kwargs)
 
     def _step(self, original: Call, optim: Any, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(self.part, self._state_loss, optim, argument(args, kwargs, 0, "loss"))
@@ -70,3 +98,22 @@ class Torchtitan(CountedSteps):
         if awaited and self.guard.is_open and self.guard.claim_update(awaited[1]):
             self.guard.run(STEPS, lambda: self.steps.before_update(awaited[0].optimizers))
         return norm
+
+
+def _loss_of(loss: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> Tensor:
+    """Computes a chunked loss in the same chunks, but as one graph."""
+    total: Tensor
+    if (head := getattr(loss, "lm_head", None)) is None:
+        total = loss(outputs.pop(), *args, **kwargs)[0]
+        return total
+    (labels, *counts), output, count = args, outputs.pop(), loss.num_chunks
+    total = output.new_zeros((), dtype=torch.float32)
+    for index, (hidden, own) in enumerate(
+        zip(output.chunk(count), labels.chunk(count), strict=True)
+    ):
+        inputs = {
+            name: it.chunk(count)[index] if isinstance(it, Tensor) and name != _COUNTS else it
+            for name, it in kwargs.items()
+        }
+        total = total + loss.loss_fn(head(hidden.contiguous()), own, *counts, **inputs)[0]
+    return total

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
-from . import local, remedies
+from . import local, real_gradients, remedies
 from .local import Count, Watched
 from .plan import needed
 from .profile import Focus, LocalError, Profile, Remedy
@@ -93,8 +93,15 @@ class Analysis:
         """Rounding's effect may lie in few directions, so one measure of it can be far too low."""
         profile, mismatch = self._profile, recorded.mismatch
         floor = min(profile.floor, 1) if math.isfinite(profile.floor) else 0
-        allowed = max(LARGE_ERROR, min(profile.error, 1) / 2, _OTHER_ROUNDINGS * floor)
-        if mismatch > allowed and mismatch > _OTHER_ROUNDINGS * self._rounding_noise(recorded):
+        allowed = max(min(profile.error, 1) / 2, _OTHER_ROUNDINGS * floor)
+
+        def noise() -> float:
+            return _OTHER_ROUNDINGS * self._rounding_noise(recorded)
+
+        if derived := self._graph.tape.derived:
+            what = real_gradients.confirm(derived, recorded, allowed, dict(profile.weights), noise)
+            profile.unseen[what] = None
+        elif mismatch > max(allowed, LARGE_ERROR) and mismatch > noise():
             profile.is_faithful = False
             what = f"what makes the live gradients differ by {mismatch:.0%} from the rerun"
             profile.unseen[what] = None

@@ -2,6 +2,7 @@
 
 A run differentiates the tape by itself. The backward of a custom autograd function is the script's
 Python, so its operations go on the tape too, with the live gradient that it is given as a leaf.
+A joint replay has no such gradient, so there a run differentiates the function's forward instead.
 """
 
 from __future__ import annotations
@@ -21,13 +22,14 @@ from ..core.torch_internals import is_forward_grad_enabled
 from ..observe.measure import unseen
 from ..observe.operations import OperationWatch
 from ..observe.shards import is_partial, local_values
+from ..replay.loss_tape import nodes_behind
 from .calls import Call, is_dense, is_plain, tensors_of
 from .store import Abandoned, Held, Store
 from .tape import Accumulation, Backward, Ref, Seed, Tape, Value, sample, sample_stride
 from .values import Values, real_view
 
 COMPILED = "the inside of compiled code"
-_SAMPLE = 256
+SAMPLE = 256  # values of each weight's gradient
 # Custom functions whose gradient is that of the operations in their forward.
 _TRANSPARENT = frozenset(
     {
@@ -45,10 +47,15 @@ def _is_custom(node: Any) -> bool:
     return isinstance(node, BackwardCFunction) and not _is_transparent(node)
 
 
-def is_in_transparent_function() -> bool:
-    """Whether the caller runs without a graph, but will get gradients as if it had one."""
-    if is_forward_grad_enabled():  # They are off inside any custom function.
-        return False
+def _name_of(node: Any) -> str:
+    return type(node).__name__.removesuffix("Backward")
+
+
+def is_in_custom_function() -> bool:
+    return not is_forward_grad_enabled()  # They are off inside any custom function.
+
+
+def _is_in_transparent_function() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         code = frame.f_code
@@ -58,12 +65,23 @@ def is_in_transparent_function() -> bool:
     return False
 
 
+def _arguments_of_custom_function() -> list[Tensor]:
+    """Returns the tensors that were given to the outermost custom function that is running."""
+    given, apply = (), getattr(torch.autograd.Function.apply, "__code__", None)
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        given = frame.f_locals.get("args", ()) if frame.f_code is apply else given
+        frame = frame.f_back
+    return list(filter(is_plain, tensors_of(given)))
+
+
 class BackwardRecorder:
     def __init__(
         self, tape: Tape, values: Values, store: Store, inner: OperationWatch | None
     ) -> None:
         self._inner = inner
         self.is_inside_custom = self.is_assumed = False
+        self.derives_custom = False  # functions' gradients from their forward
         self._tape = tape
         self._values = values
         self._store = store
@@ -96,7 +114,22 @@ class BackwardRecorder:
         node: Any = tensor.grad_fn
         if node is None:
             return tensor.requires_grad
-        return not _is_custom(node) and node._sequence_nr() not in self._views_of_custom
+        is_opaque = _is_custom(node) and not self.derives_custom
+        return not is_opaque and node._sequence_nr() not in self._views_of_custom
+
+    def is_in_derived_function(self) -> bool:
+        """Whether the caller runs without a graph, but will get gradients as if it had one."""
+        return is_in_custom_function() and (self.derives_custom or _is_in_transparent_function())
+
+    def read_without_graph(self, tensors: list[Tensor]) -> list[Ref]:
+        """The operands of an operation that autograd does not follow."""
+        flows = self.is_in_derived_function()
+        refs = [self._values.read(tensor, flows) for tensor in tensors]
+        if not (flows and self.derives_custom):
+            return refs
+        given = [(it, self._values.find(it)) for it in _arguments_of_custom_function()]
+        detached = {it for _, it in given} - {it for tensor, it in given if tensor.requires_grad}
+        return [ref._replace(flows=False) if ref.value in detached else ref for ref in refs]
 
     def read(self, tensor: Tensor) -> Ref:
         """An operand of an operation that autograd follows."""
@@ -152,6 +185,8 @@ class BackwardRecorder:
         own = local_values(loss)
         receiver = self.read(loss) if own is loss else self._values.read(own, True)
         entry = Backward([Seed(receiver, None, is_loss=True)])
+        if self.derives_custom:
+            self._tape.derived.update(map(_name_of, filter(_is_custom, nodes_behind([loss]))))
         self._hook_unrecorded_nodes([loss], entry)
         is_recorded = not self._hooks and self._values.is_computed(own)
         self.remove_hooks()
@@ -179,7 +214,7 @@ class BackwardRecorder:
             weight = reference()
             if weight is not None and weight.grad is not None and is_plain(weight.grad):
                 after = self._gradients[value] = self._values.made(weight.grad, is_active=False)
-                stride = sample_stride(ref.numel, _SAMPLE)
+                stride = sample_stride(ref.numel, SAMPLE)
                 entry.accumulations.append(
                     Accumulation(ref, before.get(value), after, live_sample, stride)
                 )
@@ -194,7 +229,8 @@ class BackwardRecorder:
             if node is None or (node, is_outside) in seen or hasattr(node, "variable"):
                 continue
             seen.add((node, is_outside))
-            is_outside |= _is_custom(node) or node._sequence_nr() in self._unrecorded
+            is_outside |= _is_custom(node) and not self.derives_custom
+            is_outside |= node._sequence_nr() in self._unrecorded
             edges = node.next_functions
             receivers = [self._receiver(*edge) if is_outside else None for edge in edges]
             pairs = zip(edges, receivers, strict=True)
@@ -202,7 +238,7 @@ class BackwardRecorder:
             if not is_outside or node in hooked:
                 continue
             hooked.add(node)
-            name = type(node).__name__.removesuffix("Backward")
+            name = _name_of(node)
             if name == "CompiledFunction":
                 self._tape.unseen.setdefault(COMPILED, None)
             elif _is_custom(node):
@@ -252,5 +288,5 @@ class BackwardRecorder:
 def _add_sample(samples: dict[Value, Tensor], weight: Value, gradients: Any) -> None:
     with contextlib.suppress(Exception), unseen():
         if gradients[0] is not None and is_plain(gradients[0]):
-            new = sample(real_view(gradients[0]), _SAMPLE).float()
+            new = sample(real_view(gradients[0]), SAMPLE).float()
             samples[weight] = samples[weight] + new if weight in samples else new

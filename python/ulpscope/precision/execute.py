@@ -137,12 +137,15 @@ def _call(op: Op, inputs: list[Tensor], computes_wide: bool, wide: bool) -> list
     if op.random_state is not None:
         set_random_state(op.device, op.random_state)
     args, kwargs = substitute((op.args, op.kwargs), operands, computes_wide)
+    # A custom function's forward may use `out=`, which autograd cannot differentiate.
+    lacks_out = "out" in kwargs and any(it.requires_grad for it in operands)
+    kwargs = {key: it for key, it in kwargs.items() if key != "out"} if lacks_out else kwargs
     with _autocast(op, computes_wide):
         if computes_wide and op.name in CASTS and is_narrow(op.results[0].value.dtype):
             result = operands[0].to(op.device, torch.float32)
         else:
             result = op.function(*args, **kwargs)
-    results = tensors_of(result) if op.written is None else [operands[op.written]]
+    results = tensors_of(result) if op.written is None or lacks_out else [operands[op.written]]
     if op.decisions and op.name in _SELECTS and len(results) == 2:
         results[0] = _selected(op, operands[0])
     keeps_width = computes_wide and (wide or op.is_exact)

@@ -114,7 +114,9 @@ class _Joiner:
         gradients: list[Gradient] = [it for tape in tapes for it in tape.gradients]
         unseen = {what: place for tape in tapes for what, place in tape.unseen.items()}
         entries: list[Op | Backward] = [*self._ops, backward]
-        return Tape(entries, [it for it in gradients if it.ref.value in kept], unseen=unseen)
+        gradients = [it for it in gradients if it.ref.value in kept]
+        derived = {name for tape in tapes for name in tape.derived}
+        return Tape(entries, gradients, unseen=unseen, derived=derived)
 
     def _kept(self, ref: Ref) -> Ref:
         value = ref.value

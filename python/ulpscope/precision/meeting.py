@@ -6,6 +6,9 @@ it, and then they wait in their next collective while that one runs the tape.
 
 import time
 
+import torch
+
+from ..core.frameworks import Framework, ask
 from ..replay.model_call import ModelCall
 from ..step.context import Context
 from ..step.listener import Listener
@@ -26,9 +29,11 @@ class SpreadProfiles(Listener):
         super().__init__(context)
         self._profiler = profiler
         self._replays = replays
-        self._askers = dict.fromkeys(context.options.profile_at, 0)  # by step: the rank that asked
+        self._askers: dict[int, int] = {}  # by step: the rank that has invited the others
         self._asker: int | None = None  # of the step in progress
-        self.is_active = bool(self._askers)
+        self._is_named = False  # by `--profile-at`, so each rank decides for itself
+        self._named = set(context.options.profile_at)
+        self.is_active = bool(self._named)
         context.on_invitation = self._invited
 
     def ask(self, step: int) -> None:
@@ -42,9 +47,14 @@ class SpreadProfiles(Listener):
             self._profiler.report_failure(step + 1, _ABSENT, is_asked_for=True)
 
     def step_begins(self, step: Step) -> None:
-        asker = self._askers.pop(step.number, None)
-        self._asker = asker if asker is not None and self._profiler.is_spread() else None
-        step.keeps_inputs |= self._asker is not None
+        self._asker, self._is_named = self._askers.pop(step.number, None), False
+        # The step may be the first to show that the model makes collectives of its own.
+        if self._asker is None and step.number in self._named and _is_distributed():
+            self._asker, self._is_named = 0, True
+        self._named.discard(step.number)
+        if self._asker is not None:
+            step.keeps_inputs = True
+            ask(Framework.keep_loss_code)
 
     def call_ended(self, call: ModelCall, output: object) -> None:
         if self._asker is not None and call.loss_tape:
@@ -53,7 +63,7 @@ class SpreadProfiles(Listener):
     def before_update(self, update: Update) -> None:
         context, profiler, number = self.context, self._profiler, update.step.number
         asker, self._asker = self._asker, None
-        if asker is None:
+        if asker is None or (self._is_named and not profiler.is_spread()):
             return
         profiler.steps_asked_for.discard(number)
         with context.meetings.held("profile") as meeting:
@@ -81,3 +91,7 @@ class SpreadProfiles(Listener):
 
     def _invited(self, step: int, rank: int) -> None:
         self._askers[step], self.is_active = rank, True
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

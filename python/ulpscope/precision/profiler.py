@@ -30,6 +30,7 @@ from .averages import Averages
 from .backward import COMPILED
 from .calls import QUERIES, Call, is_plain
 from .casts import Casts
+from .distributed import splits_a_layer
 from .frozen import Frozen
 from .lapse import Lapse
 from .names import Namers, named_weights
@@ -94,6 +95,7 @@ class Profiler(Listener):
         self._said_at = 0.0
         self._recorded = self._next_kept = 0
         self._reasons: set[str] = set()
+        self.has_split_layers = False  # by the model's own collectives, as a recording has shown
         guard.on_fork(self._watch.stop)
         if (context.options.audits or self.steps_asked_for) and not MODULES.missing:
             for name in ("to", "half", "bfloat16"):
@@ -262,6 +264,10 @@ class Profiler(Listener):
         return list({id(it): it for it in (update.optimizer, *others)}.values())
 
     def is_spread(self) -> bool:
+        """Whether a profile that is asked for takes a replay."""
+        return self.has_split_layers or self._has_spread_weights()
+
+    def _has_spread_weights(self) -> bool:
         with unseen():
             return any(is_spread(model) for _, model in self.context.models.items())
 
@@ -270,7 +276,7 @@ class Profiler(Listener):
             return "this version of torch lacks a private name that the profiler needs"
         with unseen():
             weights = (it for o in self.context.optimizers.built() for it in parameters_of(o))
-            if not is_gathered and (self.is_spread() or not all(map(is_plain, weights))):
+            if not is_gathered and (self._has_spread_weights() or not all(map(is_plain, weights))):
                 return "its weights are sharded, or of a tensor subclass"
         if not (can_step_aside() or is_asked_for) and has_compiled():
             return "the script uses torch.compile, which recording could make compile again"
@@ -295,6 +301,9 @@ class Profiler(Listener):
             recording.close("recording it took too long")
             self._watch.stop()
             return None
+        if recording.is_asked_for and splits_a_layer(call, recording.places, self.context.models):
+            self._leave_to_replay()
+            return None
         started = clock.timer()
         finish = recording.operation(call)
         if call.raw_name not in QUERIES:
@@ -309,6 +318,14 @@ class Profiler(Listener):
                 finish(result)
 
         return timed
+
+    def _leave_to_replay(self) -> None:
+        """Every rank replays a step that the flags name. Another takes an invitation first."""
+        self.has_split_layers, number = True, self.context.step_number
+        self._end()
+        self.context.log.emit("profiling", step=number, state="cancelled")
+        if number not in self.context.options.profile_at:
+            self.requests.ask()
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:

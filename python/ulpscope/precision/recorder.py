@@ -16,7 +16,7 @@ from torch import Tensor
 from ..core.torch_internals import version_of
 from ..observe.operations import CASTS, OperationWatch
 from . import calls
-from .backward import BackwardRecorder, is_in_transparent_function
+from .backward import BackwardRecorder
 from .calls import Call, Finisher, is_plain, tensors_of, updates_operands
 from .casts import Original
 from .places import Places
@@ -41,7 +41,7 @@ class Recorder:
         self._places = places
         self._max_operations = max_operations
         self.values = Values(store)
-        self._backward = BackwardRecorder(self.tape, self.values, store, inner)
+        self.backward = BackwardRecorder(self.tape, self.values, store, inner)
         self.detached_at: dict[Value, Place] = {}
         # Below autograd, where no tensor asks for a gradient: whether an operand passes one on.
         self.passes: Callable[[Tensor], bool] | None = None
@@ -60,10 +60,10 @@ class Recorder:
 
     def before(self, call: Call) -> Finisher | None:
         """Hears of a call, and returns what to call with its result."""
-        if self._backward.gives_up_on(call):
+        if self.backward.gives_up_on(call):
             return None
         if call.raw_name == "backward":
-            return self._backward.before(call)
+            return self.backward.before(call)
         if call.function is torch.autograd.grad:
             self.note_unseen("the gradients that torch.autograd.grad returns")
             return None
@@ -79,7 +79,7 @@ class Recorder:
         self._add(op, tensors, [result], None)
 
     def differentiate(self, loss: Tensor) -> None:
-        self._backward.assume(loss)
+        self.backward.assume(loss)
 
     def finish(self, weights: Iterable[tuple[str, Tensor]]) -> Tape:
         """Ends the tape with the gradients that the optimizers are about to use."""
@@ -89,20 +89,20 @@ class Recorder:
             gradient = weight.grad
             if calls.is_dense(weight) and (value := self.values.find(weight)):
                 value.name = name
-            if self._backward.is_assumed:
-                ref = self._backward.gradient_of(weight)
+            if self.backward.is_assumed:
+                ref = self.backward.gradient_of(weight)
                 self.tape.gradients += [Gradient(name, ref)] if ref else []
             elif gradient is None:
                 self.tape.without_gradient += [name] if weight.requires_grad else []
             elif is_plain(gradient) and self.values.is_computed(gradient):
                 self.tape.gradients.append(Gradient(name, self.values.read(gradient, False)))
-            elif ref := self._backward.gradient_of(weight):
+            elif ref := self.backward.gradient_of(weight):
                 self.tape.gradients.append(Gradient(name, ref))
                 self.tape.unseen.setdefault("what changed the gradients after backward", None)
         return self.tape
 
     def close(self) -> None:
-        self._backward.remove_hooks()
+        self.backward.remove_hooks()
 
     def _before(self, call: Call) -> Finisher | None:
         tensors = tensors_of((call.args, call.kwargs))
@@ -158,7 +158,7 @@ class Recorder:
                 return
             storages = [tensor.untyped_storage() for tensor in tensors]
             if any(it.untyped_storage() is other for it in results for other in storages):
-                self._backward.viewed(tensors, results)
+                self.backward.viewed(tensors, results)
                 if call.name == "detach" and (value := self.values.find(results[0])):
                     self.detached_at[value] = self._places.here()
                 return
@@ -229,12 +229,12 @@ class Recorder:
         op.is_product = calls.is_product(op.name)
         op.uses_tf32 = op.is_product and calls.uses_tf32(op.name, op.device)
         op.rounds = op.uses_tf32 or any(map(is_narrow, dtypes))
-        op.is_in_floor = op.is_product and op.rounds and self._backward.is_inside_custom
+        op.is_in_floor = op.is_product and op.rounds and self.backward.is_inside_custom
         if any(dtype.is_floating_point and dtype.itemsize == 1 for dtype in dtypes):
             op.is_fixed = True
             self.note_unseen("the rounding to 8 bits, which the float32 step has too")
         self._hold_decisions(op, tensors, results)
-        self._backward.made(results, op.results)
+        self.backward.made(results, op.results)
         self.tape.entries.append(op)
 
     def _hold_decisions(self, op: Op, tensors: list[Tensor], results: list[Tensor]) -> None:
@@ -254,15 +254,14 @@ class Recorder:
             return any(map(self.passes, tensors))
         if torch.is_grad_enabled():
             return any(tensor.requires_grad for tensor in tensors)
-        return is_in_transparent_function()
+        return self.backward.is_in_derived_function()
 
     def _read(self, tensors: list[Tensor]) -> list[Ref]:
         if self.passes:
             return [self.values.read(tensor, self.passes(tensor)) for tensor in tensors]
         if not torch.is_grad_enabled():
-            flows = is_in_transparent_function()
-            return [self.values.read(tensor, flows) for tensor in tensors]
-        return [self._backward.read(tensor) for tensor in tensors]
+            return self.backward.read_without_graph(tensors)
+        return [self.backward.read(tensor) for tensor in tensors]
 
     def _unrecorded(self, call: Call, tensors: list[Tensor], is_foreign: bool) -> Finisher | None:
         """A collective or a custom operator may write any operand, without raising its version."""

@@ -60,7 +60,7 @@ class Recording:
         self._recorder: Recorder | None = Recorder(self._store, places, limit, inner)
         self._shadows: Shadows | None = Shadows(places)
         self._failure = "it has been profiled already"
-        self._joined: Tape | None = None
+        self.joined: Tape | None = None
 
     @property
     def recorder(self) -> Recorder:
@@ -116,7 +116,7 @@ class Recording:
     def join(self, work: Callable[[Tape, Store], Tape]) -> None:
         """Ends the tape, and puts the one that `work` makes of it in its place."""
         with unseen(), torch.no_grad():
-            self._joined = work(self.recorder.finish(self.gathered), self._store)
+            self.joined = work(self.recorder.finish(self.gathered), self._store)
 
     def profile(
         self,
@@ -140,12 +140,12 @@ class Recording:
             if recorder is None:
                 raise Abandoned(self._failure)
             with unseen():
-                tape = self._joined or recorder.finish(self.gathered or weights)
+                tape = self.joined or recorder.finish(self.gathered or weights)
                 examine(recorder)
                 with _undisturbed([entry for entry in tape.entries if isinstance(entry, Op)]):
                     yield tape, self._store
         finally:
-            recorder = tape = self._joined = None  # type: ignore[assignment]
+            recorder = tape = self.joined = None  # type: ignore[assignment]
             self._store.close()
 
     def changes(self, name_of: Namer) -> list[Change] | None:

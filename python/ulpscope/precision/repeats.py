@@ -30,9 +30,12 @@ class Sampled(Watched):
         self._samples: dict[Value, tuple[Accumulation, Tensor]] = {}
 
     def accumulated(self, accumulation: Accumulation, gradient: Tensor) -> None:
-        if accumulation.live_sample is not None:
-            ours = every(gradient, accumulation.sample_stride, accumulation.sample_start)
-            self._samples[accumulation.after.value] = accumulation, ours.float()
+        if (live := accumulation.live_sample) is not None:
+            ours = every(gradient, accumulation.sample_stride, accumulation.sample_start).float()
+            if live.dim() > 1:
+                nearest = min(live, key=lambda row: norm((row - ours).nan_to_num(0, 0, 0)))
+                accumulation = accumulation._replace(live_sample=nearest)
+            self._samples[accumulation.after.value] = accumulation, ours
 
     @property
     def mismatch(self) -> float:
@@ -42,14 +45,26 @@ class Sampled(Watched):
     def distance_to(self, other: Sampled) -> float:
         return self._distance(other._samples[key][1] for key in self._samples)
 
+    def mismatches(self) -> dict[str | None, tuple[float, float]]:
+        """By weight: the norms of the difference from the live gradient, and of that gradient."""
+        return self._norms(it.live_sample for it, _ in self._samples.values())
+
     def _distance(self, samples: Iterable[Tensor | None]) -> float:
-        difference = size = 0.0
+        norms = self._norms(samples).values()
+        difference, size = (math.hypot(*(it[at] for it in norms)) for at in (0, 1))
+        return difference / size if size else float(difference > 0)
+
+    def _norms(self, samples: Iterable[Tensor | None]) -> dict[str | None, tuple[float, float]]:
+        norms: dict[str | None, tuple[float, float]] = {}
         for (it, ours), theirs in zip(self._samples.values(), samples, strict=True):
             assert theirs is not None
-            both = ours.isfinite() & theirs.isfinite()
-            difference += it.sample_stride * norm((ours - theirs)[both]) ** 2
-            size += it.sample_stride * norm(theirs[both]) ** 2
-        return math.sqrt(difference / size) if size else float(difference > 0)
+            both, scale = ours.isfinite() & theirs.isfinite(), math.sqrt(it.sample_stride)
+            difference, size = norms.get(it.weight.value.name, (0.0, 0.0))
+            norms[it.weight.value.name] = (
+                math.hypot(difference, scale * norm((ours - theirs)[both])),
+                math.hypot(size, scale * norm(theirs[both])),
+            )
+        return norms
 
 
 class Reordered(Sampled):

@@ -106,7 +106,7 @@ class _Writer:
             for it in needed(tape.entries, ends)
         ]
         gradients = [[name, self._ref(ref)] for name, ref in tape.gradients]
-        return list(map(self._value, self._values)), entries, gradients
+        return list(map(self._value, self._values)), entries, gradients, sorted(tape.derived)
 
     def _value(self, it: Value) -> Any:
         kind = map(described, (it.dtype, it.device))
@@ -152,7 +152,7 @@ class _Reader:
         self._values: list[Value] = []
 
     def tape(self, written: Any) -> Tape:
-        values, entries, gradients = written
+        values, entries, gradients, derived = written
         self._values = [
             Value(size, self._argument(dtype), self._argument(at), 0, self._held(data), *flags)
             for size, dtype, at, data, *flags in values
@@ -160,6 +160,7 @@ class _Reader:
         return Tape(
             [self._op(it) if "function" in it else self._backward(it) for it in entries],
             [Gradient(name, self._ref(ref)) for name, ref in gradients],
+            derived=set(derived),
         )
 
     def _op(self, written: Any) -> Op:

@@ -106,9 +106,8 @@ class _Splitter:
                 count = len(range(first, weight.numel, it.sample_stride))
                 before = it.before and read(narrowed(it.before, axis, part))
                 after = pieces.made(narrowed(it.after, axis, part))
-                live = (
-                    None if it.live_sample is None else it.live_sample[-skipped : count - skipped]
-                )
+                live = it.live_sample
+                live = None if live is None else live[..., -skipped : count - skipped]
                 new.accumulations.append(
                     Accumulation(read(weight), before, after, live, it.sample_stride, first)
                 )

@@ -1,7 +1,7 @@
 """Makes a tape of the step at which the trainer is stopped, from replays of its model calls.
 
-A replay runs only forward and the loss code. The tape differentiates itself, so the gradients that
-the stopped step holds are never touched.
+The tape comes from forward and the loss code, and differentiates itself. The gradients that the
+stopped step holds are never touched.
 """
 
 from __future__ import annotations
@@ -11,12 +11,14 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ..core.frames import Frame, Stack
+from ..core.frameworks import Framework, ask
 from ..core.log import Json
 from ..observe.measure import unseen
 from ..observe.operations import OperationWatch
@@ -27,6 +29,7 @@ from ..replay.passes import Passes
 from ..replay.peers import Job
 from ..step.context import Context
 from ..step.step import Update
+from . import real_gradients
 from .calls import Call, Finisher
 from .distributed import LocalOperations
 from .joined_tapes import joined
@@ -34,6 +37,7 @@ from .local import Watched
 from .names import named_weights
 from .plan import Graph
 from .profiler import Profiler
+from .real_gradients import Samples
 from .recording import Recording, reason_for
 from .sent_tapes import gather_tapes
 from .store import Abandoned, Store
@@ -59,7 +63,8 @@ class StoppedSteps:
     def __init__(self, context: Context, profiler: Profiler) -> None:
         self._context = context
         self._profiler = profiler
-        context.replayer.send_tape = self._send_tape
+        self._partners: list[int] = []  # the ranks that shared the last tape's collectives
+        context.replayer.send_tape = self._take_part
 
     def profile(self, update: Update, is_stopped: Callable[[], bool]) -> Json:
         number, profiler = update.step.number, self._profiler
@@ -85,28 +90,42 @@ class StoppedSteps:
         """Replays the step. Raises `Abandoned` if it cannot."""
         trace = update.step.trace
         calls = [it for it in trace.calls if it.had_backward]
-        is_gathered = any(it.is_spread for it in calls)
-        if reason := self._profiler.obstacle(is_asked_for=True, is_gathered=is_gathered):
+        is_spread = self._profiler.has_split_layers or any(it.is_spread for it in calls)
+        if reason := self._profiler.obstacle(is_asked_for=True, is_gathered=is_spread):
             raise Abandoned(reason)
-        if trace.dropped_calls and not is_gathered:
-            raise Abandoned("not all of its model calls were kept")
-        return self._replayed(update, calls)
+        if not is_spread:
+            try:
+                if trace.dropped_calls:
+                    raise Abandoned("not all of its model calls were kept")
+                return self._replayed(update, calls, is_spread=False)
+            except Abandoned:
+                if not any(it.has_collectives for it in calls):
+                    raise
+        # A trainer that computes the loss itself may call a part of the model there.
+        calls = [it for it in calls if _trainers_loss(it)][-1:] or calls
+        return self._replayed(update, calls, is_spread=True, checks_backward=True)
 
     def judge_loss(self, update: Update, origin: Frame) -> Verdict | None:
         calls = [it for it in update.step.trace.calls if it.had_backward and _has_loss(it)]
         try:
-            recording = self._replayed(update, calls)
+            recording = self._replayed(update, calls, is_spread=any(it.is_spread for it in calls))
             weights = named_weights(self._context.models, self._context.optimizers.built())
             with recording.finished(weights) as (tape, store):
                 return _judge(tape, store, Line(origin.file or "", origin.line or 0))
         except Abandoned:
             return None
 
-    def _replayed(self, update: Update, calls: list[ModelCall]) -> Recording:
+    def _replayed(
+        self,
+        update: Update,
+        calls: list[ModelCall],
+        *,
+        is_spread: bool,
+        checks_backward: bool = False,
+    ) -> Recording:
         if not calls or not all(map(_has_loss, calls)):
             raise Abandoned("its loss code cannot be run again")
         recording, job = self._new_recording(), Job(profiler=self._context.identity.rank)
-        is_spread = any(it.is_spread for it in calls)
         recording.note_unseen(_NOT_REPLAYED + ("" if is_spread else _IN_THE_NEXT), here=False)
         try:
             if is_spread:
@@ -115,7 +134,11 @@ class StoppedSteps:
                 suspect = update.step.trace.suspect
                 calls = [suspect if suspect and suspect in calls else calls[-1]]
             for call in calls:
-                self._replay(recording, call, job)
+                self._replay(recording, call, job if is_spread else None)
+            if (tape := recording.joined) and tape.derived:
+                if not checks_backward:
+                    raise Abandoned("it has a backward of its own")
+                real_gradients.attach(tape, self._sampled(calls[0], replace(job, seeds="own")))
         except BaseException:
             recording.close()
             raise
@@ -129,35 +152,72 @@ class StoppedSteps:
     def _new_recording(self) -> Recording:
         return Recording(self._context.models.label, lambda _: None, is_asked_for=True)
 
-    def _send_tape(self, call: ModelCall, job: Job) -> None:
+    def _take_part(self, call: ModelCall, job: Job) -> None:
         """Takes part in another rank's profile, which says so if this rank drops out."""
         with contextlib.closing(self._new_recording()) as recording, contextlib.suppress(Abandoned):
             if _has_loss(call):
-                self._replay(recording, call, job)
+                self._sampled(call, job) if job.seeds else self._replay(recording, call, job)
 
-    def _replay(self, recording: Recording, call: ModelCall, job: Job) -> None:
-        context, is_spread = self._context, call.is_spread
+    def _sampled(self, call: ModelCall, job: Job) -> Samples:
+        """Replays a call with its own backward, and returns a part of each rank's gradients."""
+        context, peers = self._context, self._context.replayer.peers
+
+        def work(passes: Passes) -> Samples:
+            passes.forward()
+            loss = _loss_of(call, passes, lambda _: None)
+            own = real_gradients.sampled(passes, loss, _weights_of(call, context))
+            if not (peers and self._partners):
+                return own
+            assert job.profiler is not None
+            with unseen():
+                return real_gradients.gathered(own, peers.exchange, self._partners, job.profiler)
+
+        if (samples := context.replayer.run(call, work, job, backward=True)) is None:
+            raise Abandoned(f"its backward could not be replayed: {call.failure}")
+        return samples
+
+    def _replay(self, recording: Recording, call: ModelCall, job: Job | None) -> None:
+        """`job` is for a model that is spread over ranks."""
+        context = self._context
 
         def work(passes: Passes) -> str:
             """Returns why it gave up, which a replay would take for an error of the model."""
             try:
-                if is_spread:
-                    _record_spread(recording, call, context, job, passes)
+                if job:
+                    self._partners = _record_spread(recording, call, context, job, passes)
                 else:
                     _record(recording, call, recording.operation, passes)
             except Abandoned as reason:
                 return str(reason)
             return ""
 
-        reason = context.replayer.run(call, work, job if is_spread else None, backward=False)
-        if call.has_collectives and not is_spread:
+        reason = context.replayer.run(call, work, job, backward=False)
+        if call.has_collectives and not job:
             raise Abandoned("its layers are split across ranks")
         if reason != "":
             raise Abandoned(reason or f"it could not be replayed: {call.failure}")
 
 
 def _has_loss(call: ModelCall) -> bool:
-    return call.loss_tape is not None and call.loss_tape.is_complete
+    return bool(_trainers_loss(call) or (call.loss_tape and call.loss_tape.is_complete))
+
+
+def _trainers_loss(call: ModelCall) -> Callable[[list[Tensor]], Tensor] | None:
+    return None if call.module is None else ask(Framework.loss_code, call.module)
+
+
+def _loss_of(call: ModelCall, passes: Passes, before: Callable[[Stack], None]) -> Tensor:
+    if compute := _trainers_loss(call):
+        with torch.enable_grad():
+            return compute([passes.outputs.pop(index) for index in list(passes.outputs)])
+    assert call.loss_tape
+    return call.loss_tape.run(passes.outputs, before=before)
+
+
+def _weights_of(call: ModelCall, context: Context) -> list[tuple[str, Tensor]]:
+    assert call.module is not None
+    stored = context.models.stored_in(call.module)
+    return list({id(it): (at.name, it) for at, it, role in stored if role == "parameter"}.values())
 
 
 def _is_same(live: float, replayed: float) -> bool:
@@ -168,13 +228,12 @@ def _is_same(live: float, replayed: float) -> bool:
 
 def _record_spread(
     recording: Recording, call: ModelCall, context: Context, job: Job, passes: Passes
-) -> None:
-    """Records a model whose weights are sharded, or whose layers are split across ranks."""
-    assert passes.blocks and call.module is not None and job.profiler is not None
+) -> list[int]:
+    """Records a sharded or split model. Returns the ranks that share its collectives."""
+    assert passes.blocks and job.profiler is not None
     # The tape refers to weights, so each goes to its file before the next block is gathered.
     passes.blocks.before_free = recording.weight_will_be_freed
-    stored = context.models.stored_in(call.module)
-    weights = {id(it): (at.name, it) for at, it, role in stored if role == "parameter"}.values()
+    weights = _weights_of(call, context)
     recording.gathered = [(name, local_values(it)) for name, it in weights]
     split = {name for name, it in weights if is_split(it)}
     with (local := LocalOperations(recording)):
@@ -183,18 +242,17 @@ def _record_spread(
 
     def join(tape: Tape, store: Store) -> Tape:
         if not (peers and local.ranks):
-            return joined([tape], split)
+            return joined([tape], split) if local.has_collectives else tape
         tapes = gather_tapes(tape, store, peers.exchange, local.ranks, receiver)
         return joined(tapes, split) if tapes else tape
 
-    if local.has_collectives:
-        recording.join(join)
+    recording.join(join)
+    return local.ranks
 
 
 def _record(
     recording: Recording, call: ModelCall, hear: Callable[[Call], Finisher | None], passes: Passes
 ) -> None:
-    assert call.loss_tape
     watch: OperationWatch = OperationWatch(lambda *heard: hear(Call(watch.function, *heard)))
 
     def called_from(stack: Stack) -> None:
@@ -207,7 +265,7 @@ def _record(
         watch.start()
         with _saving_nothing():
             passes.forward()
-            loss = call.loss_tape.run(passes.outputs, before=called_from)
+            loss = _loss_of(call, passes, called_from)
     finally:
         watch.stop()
         # A frame that refers to itself would keep the whole step alive.

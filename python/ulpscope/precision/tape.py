@@ -139,7 +139,8 @@ class Accumulation(NamedTuple):
     weight: Ref
     before: Ref | None
     after: Ref
-    live_sample: Tensor | None  # of the gradient that the live backward added, if one ran
+    # Of the gradient that the live backward added, if one ran. Of several rows, any may be the one.
+    live_sample: Tensor | None
     sample_stride: int
     sample_start: int = 0
 
@@ -175,6 +176,8 @@ class Tape:
     gradients: list[Gradient] = field(default_factory=list)
     without_gradient: list[str] = field(default_factory=list)  # names of trainable weights
     unseen: dict[str, Place | None] = field(default_factory=dict)  # what could not be recorded
+    # Names the custom functions and collectives whose backward is derived from their forward.
+    derived: set[str] = field(default_factory=set)
 
 
 def substitute(template: Any, operands: list[Tensor], wide: bool) -> Any:

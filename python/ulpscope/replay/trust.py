@@ -42,7 +42,9 @@ def trust_in(code: CodeType, module_name: object) -> Trust:
         return Trust.RANDOM
     if file.startswith(_KEEPS_STATE):
         return Trust.HELPER
-    if file.startswith(_TRUSTED):
+    # A named tuple's constructor changes nothing. To inspect it would undo later changes to what
+    # the probe's own tuples hold.
+    if file.startswith(_TRUSTED) or str(module_name).startswith("namedtuple_"):
         return Trust.FRAMEWORK
     owner = owner_of(file)
     if owner is not Owner.PLUMBING:

@@ -2,11 +2,14 @@
 
 import json
 import os
+import sys
 
 import torch
 
 STEPS = 4
-FAULT = os.environ.get("FAULT")  # "1" for a blank token, or a phase for `spoil`
+FAULT = os.environ.get("FAULT")  # "1" for a blank token, or a phase or "silent" for `spoil`
+# To compare a profile with a measured error, each layout gets the same weights and no dropout.
+IS_COMPARED, IS_MEASURED = "COMPARED" in os.environ, os.environ.get("COMPARED") == "measured"
 BAD_STEP = 2 if FAULT == "1" else None
 WORDS = ["<pad>", "<s>", "</s>", "blank", *(f"w{index}" for index in range(60))]
 LOGGED = []
@@ -23,6 +26,7 @@ def spoil(x):
     is_last = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
     fault = FAULT if is_last and len(LOGGED) == 2 else None
     x = x / float(fault != "forward")  # in forward
+    x = (x + 100) - 100 if FAULT == "silent" else x  # cancels
     return x * (x * 0 + float(fault != "backward")).sqrt()  # in backward
 
 
@@ -30,6 +34,15 @@ def log(step, loss, norm):
     LOGGED.append(step)
     with open(f"log-{os.environ.get('RANK', 0)}.jsonl", "a") as file:
         print(json.dumps({"step": step, "loss": float(loss), "norm": float(norm)}), file=file)
+
+
+def exit_with_error(model, in_float32, loss_of):
+    """Writes the relative error of a model's gradients, as autograd alone gives it."""
+    gradients = (torch.autograd.grad(loss_of(it), [*it.parameters()]) for it in (model, in_float32))
+    low, wide = (torch.cat([it.float().flatten() for it in each]) for each in gradients)
+    with open("error.json", "w") as file:
+        json.dump(float((low - wide).norm() / wide.norm()), file)
+    sys.exit()
 
 
 def write_texts(path, words, bad_row):

@@ -7,6 +7,7 @@ attention kernels, and no `mm` with a wider result, so plain operations stand in
 import functools
 import os
 import sys
+import zlib
 from dataclasses import dataclass, fields, replace
 from types import SimpleNamespace
 
@@ -36,6 +37,43 @@ def _wide_sum(total, left, right, out_dtype, *, out):
 kernels = torch.library.Library("aten", "IMPL")
 kernels.impl("mm.dtype", _wide_product, "CPU")
 kernels.impl("addmm.dtype_out", _wide_sum, "CPU")
+
+
+def make_comparable(common):
+    from torch.distributed.tensor import distribute_tensor
+    from torchtitan.training_engine import TrainingEngine
+
+    def fill(model, dtype=None):
+        for name, weight in model.named_parameters():
+            generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            whole = torch.randn(weight.shape, generator=generator) / 16 + ("norm" in name)
+            whole = whole.bfloat16().to(dtype or weight.dtype)
+            if dtype:
+                weight.data = whole
+            else:
+                layout = weight.device_mesh, weight.placements
+                weight.detach().copy_(distribute_tensor(whole, *layout, src_data_rank=None))
+        return model
+
+    def initialize(engine, original=TrainingEngine._initialize_model, **options):
+        original(engine, **options)
+        fill(engine.model_parts[0])
+
+    def measure(engine, *, inputs, labels, model_kwargs, loss_kwargs):
+        def loss_of(model):
+            return torch.nn.functional.cross_entropy(model(inputs, **model_kwargs).float(), labels)
+
+        def build(dtype):
+            model = engine.model_config.build()
+            model.init_weights()
+            return fill(model, dtype)
+
+        with engine.parallelism_context.activate_spmd():
+            common.exit_with_error(build(torch.bfloat16), build(torch.float32), loss_of)
+
+    TrainingEngine._initialize_model = initialize
+    if common.IS_MEASURED:
+        TrainingEngine._non_pp_forward_backward_microbatch = measure
 
 
 def recipe():
@@ -102,7 +140,9 @@ def recipe():
         layer.attention.inner_attention = Attention.Config()
     given = {it.name: getattr(model.tok_embeddings, it.name) for it in fields(Embedding.Config)}
     width = int(os.environ.get("TENSOR_PARALLEL", 1))
-    if width == 1:  # Otherwise a rank's embedding is zero for the tokens that another holds.
+    if common.IS_COMPARED:
+        make_comparable(common)
+    elif width == 1:  # Otherwise a rank's embedding is zero for the tokens that another holds.
         model.tok_embeddings = UnitEmbedding.Config(**given)
     config.hf_assets_path = own
     config.dataloader.dataset = data.ConcatThenSplitPackingConfig(dataset=texts)

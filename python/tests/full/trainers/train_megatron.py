@@ -1,5 +1,6 @@
 """Megatron-core's GPT, DDP, optimizer and schedule. Arguments: the dtype, then any options."""
 
+import dataclasses
 import hashlib
 import sys
 
@@ -37,6 +38,8 @@ first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeli
 torch.manual_seed(0)
 torch.use_deterministic_algorithms(True)  # It fills Megatron's placeholder gradients with NaN.
 model_parallel_cuda_manual_seed(0)
+if common.IS_COMPARED:
+    torch.manual_seed(0)  # The stand-in for CUDA has left each rank with a seed of its own.
 config = TransformerConfig(
     num_layers=2,
     hidden_size=32,
@@ -44,6 +47,7 @@ config = TransformerConfig(
     pipeline_model_parallel_size=stages,
     tensor_model_parallel_size=width,
     **(RECOMPUTED if "recomputed" in options else {}),
+    **({"hidden_dropout": 0, "attention_dropout": 0} if common.IS_COMPARED else {}),
     pipeline_dtype=dtype,
     use_cpu_initialization=True,
     deallocate_pipeline_outputs=True,  # as in Megatron-LM. It bypasses torch.autograd.backward.
@@ -51,16 +55,23 @@ config = TransformerConfig(
     calculate_per_token_loss="per-token" in options,
     **precision,
 )
-spec = get_gpt_layer_local_spec()
-model = GPTModel(config, spec, len(common.WORDS), 8, pre_process=first, post_process=last)
-if first:
-    model.embedding.word_embeddings.register_forward_hook(
-        lambda _, args, x: common.unit_length(x * (args[0] != common.BLANK)[..., None])
-    )
-if "tensor" in options:
-    model.decoder.layers[1].mlp.linear_fc1.register_forward_hook(
-        lambda _, args, output: (common.spoil(output[0]), output[1])
-    )
+
+
+def build(config):
+    spec = get_gpt_layer_local_spec()
+    model = GPTModel(config, spec, len(common.WORDS), 8, pre_process=first, post_process=last)
+    if first:
+        model.embedding.word_embeddings.register_forward_hook(
+            lambda _, args, x: common.unit_length(x * (args[0] != common.BLANK)[..., None])
+        )
+    if "tensor" in options or common.FAULT == "silent":
+        model.decoder.layers[1].mlp.linear_fc1.register_forward_hook(
+            lambda _, args, output: (common.spoil(output[0]), output[1])
+        )
+    return model
+
+
+model = bare = build(config)
 if dtype is not torch.float32:
     model = Float16Module(config, model)
 is_sharded = {"use_distributed_optimizer": "distributed" in options}
@@ -91,10 +102,18 @@ def forward_step(batches, model):
     return model(tokens[:, :-1], positions, mask, labels=tokens[:, 1:]), loss_of
 
 
+def measure(tokens):
+    wide = build(dataclasses.replace(config, bf16=False, params_dtype=torch.float32))
+    wide.load_state_dict(bare.state_dict())
+    common.exit_with_error(bare, wide, lambda it: forward_step(iter([tokens]), it)[0].float().sum())
+
+
 for step in range(common.STEPS):
     batches = torch.randint(common.BLANK + 1, len(common.WORDS), (2, 2, 9), generator=generator)
     if (step, rank) == (common.BAD_STEP, torch.distributed.get_world_size() - 1):
         batches[0, 1, 3] = common.BLANK
+    if common.IS_MEASURED:
+        measure(batches[-1])
     model.zero_grad_buffer()
     optimizer.zero_grad()
     parts = get_forward_backward_func()(
