@@ -48,6 +48,10 @@ class Framework:
         """Returns whether this call only prepares the inputs, and then calls the model."""
         return False
 
+    def changes_nothing(self, node: object) -> bool:
+        """Returns whether an autograd node is its own, and passes a tensor and its gradient on."""
+        return False
+
     def replicated_models(self) -> Iterable[Module]:
         """Lists the models that it has wrapped for data parallelism."""
         return ()

@@ -39,6 +39,9 @@ class DeepSpeed(CountedSteps):
     def only_forwards(self, module: Module) -> bool:
         return has_class(module, self.wrappers)
 
+    def changes_nothing(self, node: object) -> bool:
+        return has_class(node, ("PreBackwardFunctionForModuleBackward",))
+
     def is_sharded(self, layer: Module) -> bool:
         # ZeRO's own table gathers a weight when it is read. A scripted layer's is no dict.
         table = layer._parameters

@@ -81,7 +81,12 @@ class Reach:
             if not native.is_iterator(value := waiting.pop()):
                 values.append(value)
             elif not hasattr(value, "send"):  # a generator's code is inspected when it runs
-                waiting += gc.get_referents(value)
+                parts = gc.get_referents(value)
+                if type(value) in (zip, map):  # They keep their iterators in a tuple.
+                    parts = [
+                        it for part in parts for it in (part if type(part) is tuple else [part])
+                    ]
+                waiting += parts
         self.follow(values, access, are_operands=True)
 
     def follow(

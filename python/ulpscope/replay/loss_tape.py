@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core.frames import Stack
+from ..core.frameworks import Framework, ask
 from ..core.torch_internals import tree_flatten, tree_unflatten
 from ..isolation.barrier import Refused
 from ..observe.measure import unseen
@@ -187,7 +188,12 @@ class LossTape:
         """Returns a tensor's slot, unless an unrecorded custom function has given it a gradient."""
         reference, slot, had_gradient = self._slots.get(id(leaf), (None, None, False))
         is_known = reference is not None and reference() is leaf
-        return slot if is_known and had_gradient == leaf.requires_grad else None
+        if not is_known or had_gradient == leaf.requires_grad:
+            return slot if is_known else None
+        if not ask(Framework.changes_nothing, leaf.grad_fn):
+            return None
+        source = next((it.leaves[0] for it in self._operations if slot in it.results), None)
+        return source if isinstance(source, _Slot) else None
 
     def _depends_on_outputs(self, tensor: Tensor) -> bool:
         nodes = nodes_behind([tensor], first=min(self._output_nodes))
