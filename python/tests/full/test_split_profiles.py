@@ -181,6 +181,13 @@ def test_a_rank_that_does_not_come_neither_hangs_nor_changes_the_job(train):
     assert_same_bits(run, train(script_of("tensor"), None))
 
 
+def test_an_automatic_profile_does_not_report_one_ranks_part(train):
+    run = train(script_of("tensor"), [])
+    assert profiles_of(run) == []
+    (told,) = ranks_of(run)[0].events("profiling")
+    assert told["message"].endswith("as its layers make collectives. Use --profile-at.")
+
+
 def waiting(start, breakpoints):
     wait = "while not os.path.exists('go'): time.sleep(0.02)"
     run = start(script_of("tensor", after=wait), ["--no-audits"])

@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -102,10 +102,8 @@ class Torchtitan(CountedSteps):
 
 def _loss_of(loss: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> Tensor:
     """Computes a chunked loss in the same chunks, but as one graph."""
-    total: Tensor
     if (head := getattr(loss, "lm_head", None)) is None:
-        total = loss(outputs.pop(), *args, **kwargs)[0]
-        return total
+        return cast(Tensor, loss(outputs.pop(), *args, **kwargs)[0])
     (labels, *counts), output, count = args, outputs.pop(), loss.num_chunks
     total = output.new_zeros((), dtype=torch.float32)
     for index, (hidden, own) in enumerate(

@@ -301,9 +301,12 @@ class Profiler(Listener):
             recording.close("recording it took too long")
             self._watch.stop()
             return None
-        if recording.is_asked_for and splits_a_layer(call, recording.places, self.context.models):
-            self._leave_to_replay()
-            return None
+        if splits_a_layer(call, recording.places, self.context.models):
+            self.has_split_layers = True
+            if recording.is_asked_for:
+                self._leave_to_replay()
+                return None
+            recording.fail(Abandoned("its layers make collectives. Use --profile-at"))
         started = clock.timer()
         finish = recording.operation(call)
         if call.raw_name not in QUERIES:
@@ -321,7 +324,7 @@ class Profiler(Listener):
 
     def _leave_to_replay(self) -> None:
         """Every rank replays a step that the flags name. Another takes an invitation first."""
-        self.has_split_layers, number = True, self.context.step_number
+        number = self.context.step_number
         self._end()
         self.context.log.emit("profiling", step=number, state="cancelled")
         if number not in self.context.options.profile_at:

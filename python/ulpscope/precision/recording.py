@@ -155,14 +155,14 @@ class Recording:
             return shadows.changes(name_of) if shadows else None
 
     def close(self, reason: str = "its recording was ended") -> None:
-        self._fail(Abandoned(reason))
+        self.fail(Abandoned(reason))
         self._shadows = None
 
     def _on_tape(self, work: Callable[[Any], Any], argument: object) -> Any:
         try:
             return work(argument)
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
             self._on_error(error)
             return None
 
@@ -174,7 +174,8 @@ class Recording:
             self._on_error(error)
             return None
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
+        """Ends the tape. Lasting tensors are still followed."""
         if self._recorder:
             self._recorder.close()
             self._recorder, self._failure = None, reason_for(error)
