@@ -44,7 +44,8 @@ def trust_in(code: CodeType, module_name: object) -> Trust:
         return Trust.HELPER
     # A named tuple's constructor changes nothing. To inspect it would undo later changes to what
     # the probe's own tuples hold.
-    if file.startswith(_TRUSTED) or str(module_name).startswith("namedtuple_"):
+    is_named_tuple = file == "<string>" and str(module_name).startswith("namedtuple_")
+    if file.startswith(_TRUSTED) or is_named_tuple:
         return Trust.FRAMEWORK
     owner = owner_of(file)
     if owner is not Owner.PLUMBING:
