@@ -140,11 +140,23 @@ def test_flat_shards_give_the_unsharded_models_profile(train, layout):
     (split,) = profiles_of(run)
     assert blamed(split) == [run.line_of("# cancels")]
     measured = f"wide = __import__('copy').deepcopy(model).float()\n{MEASURES}"
+    if layout == "zero-3":  # Its own `linear` rounds the product before it adds the bias.
+        measured = f"F.linear = lambda x, w, b: x @ w.T + (0 if b is None else b)\n{measured}"
     whole = train(job(SCRIPT.format(measured), 1), None)
     errors = {it["name"]: it["error"] for it in split["weights"]}
     assert errors == pytest.approx(json.loads((whole.folder / "errors.json").read_text()), rel=0.03)
     told = lambda it: sorted(line for line in it.stdout.splitlines() if line[:2] in ("0 ", "1 "))  # noqa: E731
     assert told(run) == told(train(script, None)) != []
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS, *FLAT])
+def test_a_healthy_twin_has_no_line_blamed(train, layout):
+    script = job(SCRIPT.format(FLAT[layout])) if layout in FLAT else script_of(layout)
+    run = train(script.replace("(hidden + 100) - 100", "hidden"), AT_0)
+    assert len(profiles_of(run)) == 1, run.stderr
+    (profile,) = profiles_of(run)
+    assert "remedy" not in profile
+    assert 0 < profile["error"] < 0.02
 
 
 def test_operations_that_do_not_fit_run_in_parts(train):

@@ -189,15 +189,6 @@ def test_a_split_models_profile_is_that_of_the_whole(tmp_path, name, fault):
         tmp_path / "whole", f"env COMPARED=measured {whole}", is_watched=False, fault=fault
     )
     error = json.loads((alone.folder / "error.json").read_text())
-    print(
-        "FIG",
-        name,
-        fault,
-        profiles[0]["error"],
-        error,
-        profiles[0]["unseen"][2:],
-        profiles[0]["seconds"],
-    )
     assert profiles[0]["error"] == pytest.approx(error, rel=0.15)
 
     plain = Training(tmp_path / "plain", command, is_watched=False, fault=fault)
