@@ -3,6 +3,7 @@
 This is the one test file that changes the probe's private names, and it fails if one is gone.
 """
 
+import ctypes
 import itertools
 import signal
 import sys
@@ -25,6 +26,13 @@ def replace(module, path, value):
     before = getattr(owner, name)
     setattr(owner, name, value)
     return before
+
+
+def _trust_this_file():
+    """A replay would undo what the script's own code appends to a list."""
+    from ulpscope.replay import trust
+
+    replace("replay.trust", "_TRUSTED", (*trust._TRUSTED, __file__))
 
 
 def break_function(path):
@@ -133,8 +141,7 @@ def spill_every_activation():
 
     replace("replay.memory_limit", "MemoryLimit.make_room", make_room)
     reading = replace("replay.spill", "SpillFile.read", read)
-    trust = sys.modules["ulpscope.replay.trust"]
-    replace("replay.trust", "_TRUSTED", (*trust._TRUSTED, __file__))
+    _trust_this_file()
     return loaded
 
 
@@ -160,10 +167,26 @@ def compare_remade_activations():
 
     dropping = replace("replay.memory_limit", "MemoryLimit.drop", drop)
     refilling = replace("replay.memory_limit", "MemoryLimit.refill", refill)
-    # A replay would undo what the script's own code appends to a list.
-    trust = sys.modules["ulpscope.replay.trust"]
-    replace("replay.trust", "_TRUSTED", (*trust._TRUSTED, __file__))
+    _trust_this_file()
     return same
+
+
+def watch_allocated_bytes():
+    """Returns a list that gains malloc's total before each operation of a replay."""
+    totals, library = [], ctypes.CDLL(None)
+
+    class Totals(ctypes.Structure):
+        _fields_ = [("values", ctypes.c_size_t * 10)]
+
+    def before(*args):
+        values = library.mallinfo2().values
+        totals.append(values[4] + values[7])  # in mappings of their own, and in the heap
+        checking(*args)
+
+    library.mallinfo2.restype = Totals
+    checking = replace("replay.memory_limit", "MemoryLimit.before", before)
+    _trust_this_file()
+    return totals
 
 
 def slow_down_joint_replays(seconds):

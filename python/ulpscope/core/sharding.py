@@ -43,7 +43,11 @@ class Sharding:
     obstacle: str | None = None  # completes "The step could not be replayed, because ..."
 
     def add(self, other: Sharding) -> None:
-        self.blocks += other.blocks
+        """Leaves out blocks that it has already, which a replay would fetch and hold twice."""
+        known = {it.weights[0].owners[0] for it in self.blocks if it.weights}
+        self.blocks += [
+            it for it in other.blocks if it.weights and it.weights[0].owners[0] not in known
+        ]
         self.attributes.update(other.attributes)
         self.obstacle = self.obstacle or other.obstacle
 

@@ -150,6 +150,17 @@ after_this_backward: Callable[[Callable[[], None]], None] = REDUCTIONS.take(
     "torch.autograd:Variable._execution_engine.queue_callback"
 )
 REDUCTIONS.expect(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module")
+REPLAYS.expect(torch.autograd.function.BackwardCFunction, "_input_metadata")
+
+
+def has_ended_forward(context: Any) -> bool:
+    """Whether a custom function's `forward` has returned, and its node is in the graph."""
+    return bool(context._input_metadata)
+
+
+# Given a storage's `_cdata`, it counts the tensors on that memory, and its Python object.
+storage_users: Callable[[int], int] = REPLAYS.take("torch._C:_storage_Use_Count")
+
 
 # Tensors
 

@@ -8,6 +8,7 @@ autograd has saved go to a file, and if that is not enough the replay ends.
 from __future__ import annotations
 
 import contextlib
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ NO_ROOM = "it would have needed more memory than training itself has used"
 # Over the peak. The rest of 5% is for the probe's own code, and for what kernels allocate.
 _HEADROOM = 0.025
 _SMALL = 256 << 10  # bytes; smaller results are checked only once they add up to this
+_LET_GO_SHARE = 0.05
 
 
 class MemoryLimit:
@@ -48,8 +50,10 @@ class MemoryLimit:
         self._saved: deque[weakref.ref[Saved]] = deque()  # oldest first, which backward needs last
         self._recent: list[weakref.ref[Saved]] = []
         self._by_storage: weakref.WeakValueDictionary[int, Saved] = weakref.WeakValueDictionary()
-        # New tensors seldom land on the pages that freed ones have left resident.
+        # New tensors seldom land on the pages that freed weights have left resident.
         self.trims_heap = False
+        self.holds_one_block = False  # True where each block's activations are dropped
+        self._may_let_go_at = 0.0
         self.keeps_spilled = True  # False where no backward is to follow
         # A tensor's entries in these are saved when it is dropped, and put back when it is loaded.
         self.tags: list[ByStorage[Any]] = []
@@ -85,15 +89,14 @@ class MemoryLimit:
                 self._raised[device] = (used.peak, peak)
 
     @contextlib.contextmanager
-    def spilling(self, is_fresh: Callable[[Tensor], bool], *, takes_all: bool) -> Iterator[None]:
+    def spilling(self, is_fresh: Callable[[Tensor], bool]) -> Iterator[None]:
         """Lets tensors that autograd saves be dropped, if the replay created them."""
-        smallest = 1 if takes_all else _SMALL
 
         def pack(tensor: Tensor) -> object:
             with unseen(tensor):
                 local = local_shard(tensor)
                 storage = storage_of(local) if is_plain(local) and is_fresh(local) else None
-                if storage is None or storage.nbytes() < smallest:
+                if storage is None or storage.nbytes() < (1 if self.holds_one_block else _SMALL):
                     return tensor.detach()
                 if (saved := self._by_storage.get(storage._cdata)) is None:
                     saved = self._by_storage[storage._cdata] = Saved(local)
@@ -116,9 +119,17 @@ class MemoryLimit:
         recent, self._recent = self._recent, []
         return [saved for reference in recent if (saved := reference())]
 
+    def let_go(self) -> None:
+        """Drops the replay's own references, as often as a small share of its time allows."""
+        if (started := time.thread_time()) >= self._may_let_go_at:
+            self._drop_references()
+            self._may_let_go_at = started + (time.thread_time() - started) / _LET_GO_SHARE
+
     def write(self, data: Tensor) -> Extent | None:
+        """Writes what could also stay in memory. Returns None if the disk has no room to spare."""
         with contextlib.suppress(OSError):
-            return self._file.write(data)
+            if self._file.can_spare(len(data)):
+                return self._file.write(data)
         return None
 
     def drop(self, saved: Saved) -> None:
@@ -133,6 +144,8 @@ class MemoryLimit:
         self._saved.append(weakref.ref(saved))
 
     def load(self, saved: Saved) -> Tensor:
+        if self.holds_one_block and saved.data is None:
+            self.let_go()
         if saved.remake:
             saved.remake()
         if saved.data is not None:

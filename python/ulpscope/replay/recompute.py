@@ -1,16 +1,19 @@
-"""Drops each sharded block's activations once it has run, and makes them again for its backward.
+"""Drops each block's activations once it has run, and makes them again for its backward.
 
-It repeats the block's operators, and not its Python, which may append to a cache or count its
-calls. What an operator cannot give twice, such as random numbers or a collective's result, goes to
-a file with the block's inputs. A block that launches a custom kernel keeps its activations.
+A block ends where other sharded weights are gathered, at a collective, and at a custom kernel. So
+it needs no knowledge of the model's layers, and holds nothing but operators that can be repeated.
+Its Python is not, since that may append to a cache or count its calls. What an operator cannot give
+twice, such as random numbers, goes to a file with the block's inputs.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,6 +27,7 @@ from .blocks import GatheredBlocks
 from .memory_limit import Layout, MemoryLimit, Saved, is_plain
 from .provenance import ByStorage
 from .spill import Extent, bytes_of, whole_bytes_of
+from .stashes import Stashes
 
 _UNREPEATABLE = {
     torch.Tag.nondeterministic_seeded,
@@ -66,19 +70,24 @@ class Recomputation:
         self._limit = limit
         self._blocks = blocks
         self._is_fresh = is_fresh
-        self._recipe: _Recipe | None = _Recipe()  # None if this block cannot be repeated
+        self._recipe = _Recipe()
         self._readers: ByStorage[weakref.WeakSet[_Operand]] = ByStorage()
         self._filed: ByStorage[Extent | None] = ByStorage()  # A mask is given to every block.
+        # Memory whose values may change at any time, with no operator that says so.
+        self._volatile: ByStorage[bool] = ByStorage()
+        self._launch: tuple[int, int] | None = None  # a kernel's caller: its frame's id, and place
+        self.stashes = Stashes(limit, is_fresh)
 
     def begin(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Tensor]
     ) -> Callable[[list[tuple[int, Tensor]]], None] | None:
         """Hears of an operator. Returns a callback for its new tensors, if it can be repeated."""
-        if current_autograd_node() is not None:
-            self._recipe = None
+        is_backward = current_autograd_node() is not None
+        if is_backward and self._recipe.calls:  # It would keep the last block's inputs.
+            self._recipe = _Recipe()
         recipe = self._recipe
-        numbers = [recipe.numbers.get(it) if recipe else None for it in written]
-        if recipe is None or None in numbers or not _is_repeatable(func, args, kwargs):
+        numbers = [recipe.numbers.get(it) for it in written]
+        if is_backward or None in numbers or not self._is_repeatable(func, args, kwargs):
             for tensor in written:
                 self._before_write(tensor)
             return None
@@ -100,19 +109,25 @@ class Recomputation:
 
         return finish
 
-    def kernel_gets(self, tensors: list[Tensor]) -> None:
-        """Hears of a kernel, whose writes no list of operators would repeat."""
-        self._recipe = None
+    def kernel_gets(self, tensors: list[Tensor], caller: FrameType) -> None:
+        """Ends the block before a kernel, which may write to any memory that the block has made."""
+        tensors = [it for it in tensors if not self._blocks.holds(it)]
         for tensor in tensors:
-            if not self._blocks.holds(tensor):
+            if not self._is_fresh(tensor):  # The block's end files only the replay's own memory.
                 self._before_write(tensor)
+        self.block_ends()
+        self._filed = ByStorage()
+        for tensor in tensors:
+            self._before_write(tensor)
+            self._volatile[tensor] = True  # It may keep their addresses.
+        self._launch = id(caller), caller.f_lasti
 
     def block_ends(self) -> None:
         if current_autograd_node() is not None:
             return
         recipe, self._recipe, saved = self._recipe, _Recipe(), self._limit.take_recent()
-        if recipe is None:
-            return
+        self._limit.let_go()
+        self.stashes.file_all()
         dropped: list[tuple[int, weakref.ref[Saved]]] = []
         for it in saved:
             if it.data is not None and (number := recipe.numbers.get(it.data)) is not None:
@@ -131,6 +146,25 @@ class Recomputation:
                 self._limit.drop(kept)
                 kept.remake = remake
 
+    def _is_repeatable(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return (
+            not self._is_in_kernel()  # It fills the tensors that it allocates.
+            and func.namespace == "aten"
+            and not func.is_view
+            and _UNREPEATABLE.isdisjoint(func.tags)
+            and all(
+                is_plain(it) and not self._volatile.get(it) for it in tensors_in((args, kwargs))
+            )
+        )
+
+    def _is_in_kernel(self) -> bool:
+        frame = inspect.currentframe() if self._launch else None
+        while frame and (id(frame), frame.f_lasti) != self._launch:
+            frame = frame.f_back
+        if frame is None:
+            self._launch = None
+        return frame is not None
+
     def _operand(self, tensor: Tensor, recipe: _Recipe) -> _Operand:
         operand = _Operand(Layout.of(tensor), recipe.numbers.get(tensor))
         if operand.made is None:
@@ -144,10 +178,8 @@ class Recomputation:
     def _before_write(self, tensor: Tensor) -> None:
         """Keeps the values that earlier operators have read, since this write is not repeated."""
         if self._blocks.holds(tensor):  # The next gather undoes it.
-            self._recipe = None
-            return
-        if self._recipe:
-            self._recipe.numbers[tensor] = None
+            self._volatile[tensor] = True
+        self._recipe.numbers[tensor] = None
         self._filed[tensor] = None
         while readers := self._readers.get(tensor):
             if (operand := readers.pop()).given is not None:
@@ -159,20 +191,12 @@ class Recomputation:
     def _file(self, saved: Saved) -> bool:
         """Moves memory to the file. Returns False, and leaves it, if that cannot be written."""
         if saved.data is not None:
-            saved.extent = self._filed.get(saved.data) or self._limit.write(saved.data)
+            earlier = None if self._volatile.get(saved.data) else self._filed.get(saved.data)
+            saved.extent = earlier or self._limit.write(saved.data)
             self._filed[saved.data] = saved.extent
             if saved.extent:
                 self._limit.drop(saved)
         return saved.data is None
-
-
-def _is_repeatable(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return (
-        func.namespace == "aten"
-        and not func.is_view
-        and _UNREPEATABLE.isdisjoint(func.tags)
-        and all(map(is_plain, tensors_in((args, kwargs))))
-    )
 
 
 def _needed_for(numbers: set[int], calls: list[_Call]) -> list[_Call]:

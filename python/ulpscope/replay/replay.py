@@ -173,7 +173,7 @@ class Replayer:
             tracer = Tracer(sys._getframe(), call.stack, self._models.label, sandbox.collectives)
             call.sent = tracer.sent
             sandbox.on_exposure = tracer.unseen.exposed
-            sandbox.limit.tags = tracer.tags
+            sandbox.limit.tags += tracer.tags
             for label, tensor, role in self._models.stored_in(module):
                 tracer.came_from(tensor, functools.partial(Value, role=role, label=label))
             passes = Passes(call, module, tracer)

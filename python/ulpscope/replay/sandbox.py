@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.nn import Module
 
 from ..core.frameworks import IN_USE, Framework, ask
@@ -62,7 +63,7 @@ class Sandbox:
         self.blocks = GatheredBlocks(sharding, dtype, self._fetch)
         self.collectives = Collectives(self._exchange)
         self._spills = job.limits_memory and call.can_spill
-        self._is_traced = job.is_traced
+        self._may_recompute = self._spills and job.is_traced
         self._file = SpillFile()
         self._stand_ins = StandIns(call, dtype)
         self.barrier = Barrier(self, force=job.is_forced)
@@ -105,8 +106,7 @@ class Sandbox:
 
         def guarded() -> T:
             self.barrier.reach.follow([module], Access())
-            takes_all = self._guard.recomputation is not None
-            saving = self.limit.spilling(self._guard.is_fresh, takes_all=takes_all)
+            saving = self.limit.spilling(self._guard.is_fresh)
             with self._guard, saving if self._spills else contextlib.nullcontext():
                 return work(module)
 
@@ -115,10 +115,11 @@ class Sandbox:
             undo.callback(self._file.close)
             undo.callback(self.limit.close)
             undo.enter_context(without_scripts_dispatch_modes())  # such as a count of FLOPs
+            undo.callback(self._stop_recomputing)
             if self._is_sharded(module):
                 undo.enter_context(self.blocks.installed())
-                if self._spills and self._is_traced and self.blocks.is_in_use:
-                    undo.enter_context(self._recomputing())
+                if self.blocks.is_in_use:
+                    self._start_recomputing()
             for framework in IN_USE:
                 undo.enter_context(framework.unsharded(module))
             undo.callback(RandomState(call.devices).restore_torch, call.devices)
@@ -135,15 +136,16 @@ class Sandbox:
             undo.callback(self._guard.undo)
             return self.barrier.run(guarded)
 
-    @contextlib.contextmanager
-    def _recomputing(self) -> Iterator[None]:
+    def _start_recomputing(self) -> None:
+        """Keeps only one block's activations from here on, in a model that spans ranks."""
         guard, blocks = self._guard, self.blocks
-        guard.recomputation = Recomputation(self.limit, blocks, guard.is_fresh)
-        blocks.on_switch, self.limit.trims_heap = guard.recomputation.block_ends, True
-        try:
-            yield
-        finally:  # They refer to each other.
-            guard.recomputation = blocks.on_switch = None
+        if self._may_recompute and guard.recomputation is None:
+            guard.recomputation = Recomputation(self.limit, blocks, guard.is_fresh)
+            blocks.on_switch, self.limit.holds_one_block = guard.recomputation.block_ends, True
+            self.limit.trims_heap = blocks.is_in_use
+
+    def _stop_recomputing(self) -> None:
+        self._guard.recomputation = self.blocks.on_switch = None  # They refer to each other.
 
     def _is_sharded(self, module: Module) -> bool:
         """Raises `Refused` up front, since a framework's hooks change state before a collective."""
@@ -180,6 +182,7 @@ class Sandbox:
             raise Refused("the model talks to other ranks")
         received = self._peers.exchange(name, ranks, outgoing)
         self._call.was_joint = True
+        self._start_recomputing()
         return received
 
     def _refuse_transport(self, name: str) -> None:
@@ -198,6 +201,8 @@ class Sandbox:
             if value is torch.default_generator:
                 self.uses_host_generator()
             self._guard.keep_generator(value)
+        elif self._guard.recomputation and issubclass(type(value), BackwardCFunction):
+            self._guard.recomputation.stashes.contexts.add(value)
         return False
 
     def keeps_state(self, value: object) -> bool:
@@ -219,7 +224,7 @@ class Sandbox:
         owner = function.__self__
         if function.__name__ in HANDS_OUT_MEMORY and issubclass(type(owner), Tensor):
             self.blocks.gather_for([owner])
-            self._keep_from_kernel([owner])
+            self._keep_from_kernel([owner], frame)
             self.on_exposure([owner])
         elif native.is_kernel(function) and not str(function.__module__).startswith("torch."):
             if OTHER_TRANSPORTS.search(str(function.__module__)):
@@ -229,17 +234,17 @@ class Sandbox:
     def kernel_call(self, frame: FrameType) -> None:
         held = [t for value in list(frame.f_locals.values()) for t in tensors_in(value, depth=1)]
         self.blocks.gather_for(held)
-        self._keep_from_kernel([*self._unsaved, *held])
+        self._keep_from_kernel([*self._unsaved, *held], frame)
         self._unsaved.clear()
         self.on_exposure(held)
 
-    def _keep_from_kernel(self, tensors: list[Tensor]) -> None:
+    def _keep_from_kernel(self, tensors: list[Tensor], caller: FrameType) -> None:
         # No kernel of a forward or a backward writes to a weight.
         writable = [tensor for tensor in tensors if not self._weights.get(tensor)]
         for tensor in writable:
             self._guard.keep(tensor)
         if self._guard.recomputation:
-            self._guard.recomputation.kernel_gets(writable)
+            self._guard.recomputation.kernel_gets(writable, caller)
 
     def _reach_module(self, module: Module) -> None:
         for layer in self._stand_ins.isolate(module):

@@ -1,6 +1,7 @@
 """Moves a replay's tensors to a temporary file while there is no memory for them."""
 
 import hashlib
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,6 +55,10 @@ class SpillFile:
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._size = 0
+
+    def can_spare(self, size: int) -> bool:
+        """Whether the file could grow by `size`, and still leave the job half of the free space."""
+        return self._size + size <= shutil.disk_usage(tempfile.gettempdir()).free - size
 
     def write(self, data: Tensor) -> Extent:
         """Appends `data`, a flat byte view from `bytes_of`, and returns where it is in the file."""

@@ -60,6 +60,7 @@ class WriteGuard(TorchDispatchMode):
         # No mode sees the operations inside a custom operator, and so none could stop a collective.
         self.is_in_custom_operator = False
         self._fresh: ByStorage[bool] = ByStorage()
+        limit.tags.append(self._fresh)  # Otherwise the sandbox would keep what comes back.
         self._kept: set[object] = set()
         self._copied = 0
         self._restorers = contextlib.ExitStack()
@@ -97,6 +98,8 @@ class WriteGuard(TorchDispatchMode):
                 self._fresh[tensor] = True
             if record:
                 record(fresh)
+            if self.recomputation and is_collective(func):
+                self.recomputation.block_ends()
             return result
         except Refused as reason:
             barrier.refusal = str(reason)
