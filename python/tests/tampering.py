@@ -104,9 +104,25 @@ def audit_jointly_at_most(ranks):
     replace("metrics.compiled", "MAX_RANKS", ranks)
 
 
-def audit_as_in_a_large_model(stride):
-    replace("metrics.joint_schedule", "_SECONDS_AT_START", 0)
-    replace("metrics.joint_schedule", "stride_for", lambda *_: stride)
+def slow_down_the_link(seconds_per_block):
+    """Gives the probe a clock on which only fetches take time, and the returned function's calls.
+
+    That function takes seconds, and returns those of all fetches so far.
+    """
+    spent = {"fetching": 0.0, "else": 0.0}
+    clock.timer = lambda: sum(spent.values())
+
+    def slow_fetch(*args):
+        spent["fetching"] += seconds_per_block
+        fetch(*args)
+
+    def let_pass(seconds):
+        spent["else"] += seconds
+        return spent["fetching"]
+
+    fetch = replace("ranks.joint_replays", "JointReplays.fetch", slow_fetch)
+    _trust_this_file()
+    return let_pass
 
 
 def profile_in_parts(elements):

@@ -87,11 +87,45 @@ def steps_with_inner_ranges(record):
     return [step for step, it in layers if it["module"] == "layers.1.up" and "outputs" in it]
 
 
-def test_a_large_model_is_replayed_by_one_rank_once_its_steps_have_paid_for_it(train):
-    slow = "import tampering; tampering.audit_as_in_a_large_model(stride=4)\n"
-    run = train(script_of("fsdp2-tensor", WRAPPED, before=slow))
+# An audit fetches 6 blocks, and the first meeting 2.
+SLOW_LINK = """
+import tampering; let_pass = tampering.slow_down_the_link({per_block})
+def run(model, *_):
+    opt = torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False)
+    for step in range({steps}):
+        model(torch.randint(21, (2, 4))).float().square().mean().backward()
+        held = let_pass({step_seconds})
+        opt.step()
+        opt.zero_grad()
+        rank or print("held", let_pass(0) - held)
+"""
+
+
+def slow_run(train, layout, per_block, steps, step_seconds):
+    """Returns the run, and the seconds for which each step's audit held the job."""
+    slow = SLOW_LINK.format(per_block=per_block, steps=steps, step_seconds=step_seconds)
+    run = train(script_of(layout, WRAPPED, before=slow))
+    lines = [line.split() for line in run.stdout.splitlines()]
+    return run, [float(line[1]) for line in lines if line[0] == "held"]
+
+
+def test_on_a_slow_link_one_rank_is_audited_once_the_steps_have_paid_for_it(train):
+    run, _ = slow_run(train, "fsdp2-tensor", 2, steps=6, step_seconds=1200)
     assert list(map(steps_with_inner_ranges, ranks_of(run))) == [[4], [], [], []]
     assert [it.events("gap") for it in ranks_of(run)] == [[]] * 4
+
+
+def test_audits_keep_to_their_share_of_the_time_though_the_second_step_is_slow(train):
+    _, held = slow_run(train, "fsdp2", 2, steps=34, step_seconds="2500 if step == 1 else 400")
+    assert [it for it in held[1:] if it][:3] == [12] * 3
+    assert sum(held) <= 0.0065 * (2500 + 400 * 33)
+
+
+def test_a_link_that_is_too_slow_gets_no_audit(train):
+    run, held = slow_run(train, "fsdp2", 20, steps=4, step_seconds=1e6)
+    assert held == [40, 0, 0, 0]
+    for record in ranks_of(run):
+        assert ["for over 60 s" in it["message"] for it in record.events("gap")] == [True]
 
 
 def test_a_rank_that_does_not_come_ends_the_meetings_and_changes_nothing(train):

@@ -1,7 +1,6 @@
 """Audits the inside of compiled code, by running it again uncompiled before the update."""
 
 import functools
-import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,6 +23,7 @@ from ..observe.nested import floats_in
 from ..observe.operations import Finisher, OperationHook, OperationWatch
 from ..observe.samples import sample
 from ..observe.source import module_stack, within
+from ..replay.blocks import sharding_of
 from ..replay.model_call import ModelCall
 from ..replay.passes import Passes
 from ..replay.peers import Job
@@ -31,10 +31,11 @@ from ..replay.replay import Observer, observed_by
 from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import Step, Update
-from .joint_schedule import MAX_RANKS, MAX_SECONDS, JointSchedule
+from .joint_schedule import MAX_RANKS, MAX_SECONDS, NEVER, JointSchedule, Plan, seconds_to_fetch
 
 _MAX_CALLS = 4
 _IN_GRAPHS = "that would add to the memory of the script's CUDA graphs"
+_ABSENT = "that takes every rank, and one did not come"
 _ROUNDINGS = 8  # by which the outputs may differ, as multiples of a 16-bit format's epsilon
 
 
@@ -57,21 +58,23 @@ class CompiledAudits(Listener):
         self._doubtful: dict[tuple[str | None, str | None], bool] = {}
         self._is_new = True  # It has heard of no update.
         self._has_trained = False  # any compiled code
-        self._schedule: JointSchedule | None = None  # if that code is spread over ranks
+        self._plan: Plan | None = None  # if that code is spread over ranks
+        self._has_met = False
+        self._schedule: JointSchedule  # on rank 0, from the first meeting on
         self._has_joint_ranges = False  # from the last meeting
 
     def first_compiled_call(self) -> None:
         self.is_active = True
 
     def step_begins(self, step: Step) -> None:
-        schedule = self._schedule
-        if schedule and step.number >= schedule.due and schedule.replays and not step.is_audited:
+        plan = self._plan
+        if plan and step.number >= plan.step and self._is_auditor(plan) and not step.is_audited:
             step.is_audited = True
             self.context.audits.begin(step.number)
 
     def renumbered(self, step: int) -> None:
-        if self._schedule and self._schedule.due < math.inf:
-            self._schedule.due = step
+        if self._plan and self._plan != NEVER:
+            self._plan = self._plan._replace(step=step)
 
     def call_ended(self, call: ModelCall, output: object) -> None:
         is_wanted = call.is_compiled and call.grad_enabled and self.context.step.is_audited
@@ -87,46 +90,79 @@ class CompiledAudits(Listener):
         if may_look and not self._has_trained and (calls := _compiled_calls(step)):
             self._has_trained = True
             if context.options.audits and any(it.is_spread for it in calls):
-                self._schedule = JointSchedule(context)
-        schedule = self._schedule
-        is_due = schedule is not None and step.number >= schedule.due
+                self._plan = Plan(step.number)
+        plan = self._plan
+        is_due = plan is not None and step.number >= plan.step
         is_wanted = step.is_audited or step.ranges is not None
         if not (is_due or is_wanted) or (update.position and vitals.loss is None):
             return
         # The search for the origin replays a step that has failed.
         is_finite = vitals.loss_finite and (vitals.gradients_finite or vitals.skipped)
         calls = _compiled_calls(step) if is_wanted and is_finite else []
-        spread = [it for it in calls if it.is_spread] if schedule else []
+        spread = [it for it in calls if it.is_spread] if plan else []
         self._doubtful.clear()
-        if schedule and is_due:
-            self._meet(step, spread, schedule)
+        if plan and is_due:
+            self._plan = NEVER  # if an error ends the meeting
+            self._plan = self._meet(step, spread, plan)
+            self._has_joint_ranges &= self._plan != NEVER
         elif spread and self._has_joint_ranges and not step.needs_ranges:
             step.ranges = None  # They would take the place of those that have the inner layers.
         with context.audits.charged():
             self._audit_all(step, [it for it in calls if it not in spread])
         context.findings.qualify = self._qualify if self._doubtful else None
 
-    def _meet(self, step: Step, calls: list[ModelCall], schedule: JointSchedule) -> None:
+    def _meet(self, step: Step, calls: list[ModelCall], plan: Plan) -> Plan:
         """Audits calls that need other ranks. Every rank must come, with or without any."""
-        context, started = self.context, clock.timer()
-        schedule.due, self._has_joint_ranges = math.inf, False
+        context, self._has_joint_ranges = self.context, False
         if context.has_cuda_graphs:
-            return self._report_gap(_IN_GRAPHS)
+            return self._give_up(_IN_GRAPHS)
         if context.identity.world_size > MAX_RANKS:
-            return self._report_gap(f"it is sharded, in a job of more than {MAX_RANKS} ranks")
+            return self._give_up(f"it is sharded, in a job of more than {MAX_RANKS} ranks")
+        if not self._has_met:
+            self._has_met = True
+            if (plan := self._agree("audit-timing", lambda: self._first_plan(step))) == NEVER:
+                return NEVER
+        started, replays = clock.timer(), bool(calls) and self._is_auditor(plan)
         with context.audits.charged(), context.meetings.held("audit") as meeting:
             if not meeting.has_all:
-                return self._report_gap("that takes every rank, and one did not come")
-            if has_replayed := bool(calls) and schedule.replays:
+                return self._give_up(_ABSENT)
+            if replays:
                 context.audits.mark_full()
                 with context.replayer.jointly(True):
                     self._has_joint_ranges = self._audit_all(step, calls)
-            meeting.note = schedule.next_after(step.number, started, has_replayed=has_replayed)
+
+        def next_plan() -> Plan:
+            return self._schedule.after(
+                step.number, started, has_replayed=replays, is_starting=not context.audits.is_spent
+            )
+
+        # Only now, so that the cost includes the wait for the slowest rank's replay.
+        return self._agree("audit-plan", next_plan)
+
+    def _first_plan(self, step: Step) -> Plan:
+        context = self.context
+        sharding, peers = sharding_of(context.models), context.replayer.peers
+        seconds = seconds_to_fetch(sharding.blocks, peers) if peers and not sharding.obstacle else 0
+        self._schedule = JointSchedule(context.identity.world_size, seconds)
+        return self._schedule.first(step.number)
+
+    def _agree(self, purpose: str, make: Callable[[], Plan]) -> Plan:
+        """Returns the plan that rank 0 makes, while the others wait."""
+        with self.context.audits.charged(), self.context.meetings.held(purpose) as meeting:
+            if meeting.has_all and not self.context.identity.rank:
+                meeting.note = make()
         if meeting.note is None:
-            self._has_joint_ranges = False
-            return self._report_gap(f"that would hold up all ranks for over {MAX_SECONDS:g} s")
-        schedule.due = meeting.note
-        return None
+            return self._give_up(_ABSENT)
+        if (plan := Plan(*meeting.note)) == NEVER:
+            return self._give_up(f"that would hold up all ranks for over {MAX_SECONDS:g} s")
+        return plan
+
+    def _is_auditor(self, plan: Plan) -> bool:
+        return self.context.identity.rank < plan.auditors
+
+    def _give_up(self, reason: str) -> Plan:
+        self._report_gap(reason)
+        return NEVER
 
     def _audit_all(self, step: Step, calls: list[ModelCall]) -> bool:
         """Returns whether every call was replayed."""

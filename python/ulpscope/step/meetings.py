@@ -4,15 +4,15 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 
 @dataclass
 class Meeting:
     deadline: float = math.inf  # a monotonic time, until which the job may be held up
     has_all: bool = False
-    # Rank 0 may set it. Afterwards every rank has that value, unless one of them was missing.
-    note: int | None = None
+    # Rank 0 may set it to JSON. Afterwards every rank has that, unless one of them was missing.
+    note: Any = None
 
 
 class Meetings(Protocol):
