@@ -1,4 +1,4 @@
-"""What a diagnosis costs under FSDP2, at two sizes, and what the probe adds to a healthy step.
+"""What a diagnosis costs in a model that spans ranks, and what the probe adds to a healthy step.
 
 Each job is two ranks over gloo, which the parent steps by command. All jobs take each step at once,
 on one core, and their CPU time is compared, so whatever slows the machine slows each alike. A
@@ -15,22 +15,26 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import torch._dynamo  # once, and not in each rank
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ulpscope
 from ulpscope.core.budget import TimeBudget
 from ulpscope.observe.memory import release_host_memory
+from ulpscope.observe.shards import local_shard
 from ulpscope.precision import schedule
 from ulpscope.session import Session
 
@@ -39,14 +43,39 @@ WIDTHS = {"small": 664, "large": 2100}
 MIB = 1 << 20
 
 
+@dataclass(frozen=True)
+class Setup:
+    width: int
+    is_tensor_parallel: bool  # in place of FSDP2
+    has_kernel: bool
+    backend: str | None  # that compiles each block
+
+
+class Tanh(torch.autograd.Function):
+    """A kernel that torch cannot see."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        result = torch.empty_like(x)
+        np.tanh(x.detach().numpy(), out=result.numpy())
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient * (1 - ctx.saved_tensors[0].square())
+
+
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, setup: Setup) -> None:
         super().__init__()
+        width, self.has_kernel = setup.width, setup.has_kernel
         self.norm = nn.LayerNorm(width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor, fault: str | None) -> Tensor:
-        hidden = self.up(self.norm(x)) / float(fault != "forward")
+        hidden = self.up(self.norm(x))
+        hidden = (Tanh.apply(hidden) if self.has_kernel else hidden) / float(fault != "forward")
         hidden = (hidden.square().add(1) * float(fault != "backward")).sqrt()
         return x + self.down(hidden)
 
@@ -75,10 +104,14 @@ class Activations(TorchDispatchMode):
         return result
 
 
-def block_bytes(width: int) -> tuple[int, int]:
-    """Returns the size of one block's weights, and of its activations."""
+def block_bytes(setup: Setup) -> tuple[int, int]:
+    """Returns the size of the weights and of the activations that one block has on a rank."""
     torch.set_num_threads(1)  # Threads that a product starts would not survive the fork.
-    block, tokens = Block(width), torch.ones(TOKENS, width)
+    width = setup.width
+    block, tokens = Block(setup), torch.ones(TOKENS, width)
+    if setup.is_tensor_parallel:
+        hidden = 4 * width // RANKS
+        block.up, block.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
     with Activations() as activations:
         block(tokens, None)
     return sum(it.nbytes for it in block.parameters()), activations.bytes
@@ -136,30 +169,41 @@ def end_start_up() -> None:
     probe.ranks.replicas._budget._balance = 0.0
 
 
-def work(rank: int, width: int, folder: str, is_watched: bool, commands: Connection) -> None:
+def spread_model(setup: Setup) -> nn.Module:
+    mesh, blocks = init_device_mesh("cpu", (RANKS,)), [Block(setup) for _ in range(BLOCKS)]
+    for block in blocks:
+        if setup.backend:
+            block.compile(backend=setup.backend, fullgraph=True)
+        if setup.is_tensor_parallel:
+            parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        else:
+            fully_shard(block, mesh=mesh)
+    return Model(blocks) if setup.is_tensor_parallel else fully_shard(Model(blocks), mesh=mesh)
+
+
+def work(rank: int, setup: Setup, folder: str, is_watched: bool, commands: Connection) -> None:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    mesh = init_device_mesh("cpu", (RANKS,))
     torch.manual_seed(0)
-    model = fully_shard(
-        Model([fully_shard(Block(width), mesh=mesh) for _ in range(BLOCKS)]), mesh=mesh
-    )
+    model = spread_model(setup)
+    # Clipping takes no mix of plain and distributed tensors.
+    clipped = [it for it in model.parameters() if hasattr(it, "placements")]
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     found: list[dict[str, Any]] = []
     if is_watched:
         schedule._UP_FRONT_SECONDS = 0.0
         ulpscope.watch(model, optimizer, dir=folder)
         ulpscope.on_finding(found.append)
-    torch.manual_seed(rank)
+    torch.manual_seed(0 if setup.is_tensor_parallel else rank)
     while (command := commands.recv()) != "end":
         if command == "warm" and is_watched:
             end_start_up()
         started, result = time.process_time(), {}
         polled, began = polling_seconds(), time.monotonic()
         fault = command if rank == RANKS - 1 else None
-        model(torch.randn(TOKENS, width), fault).square().mean().backward()
-        if torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor().isfinite():
+        model(torch.randn(TOKENS, setup.width), fault).square().mean().backward()
+        if torch.nn.utils.clip_grad_norm_(clipped, 1.0).full_tensor().isfinite():
             optimizer.step()
             optimizer.zero_grad()
         else:  # The probe sees the skip here, and looks for the origin.
@@ -176,7 +220,7 @@ def work(rank: int, width: int, folder: str, is_watched: bool, commands: Connect
         commands.send({**result, "seconds": seconds, "alone": seconds - extra})
     digest = hashlib.sha256(torch.get_rng_state().numpy())
     for weight in model.parameters():
-        digest.update(weight.to_local().detach().numpy())
+        digest.update(local_shard(weight).detach().numpy())
     places = [
         (it["step"], it["rank"], it["phase"], it["module"], it["op"])
         for it in found
@@ -188,13 +232,13 @@ def work(rank: int, width: int, folder: str, is_watched: bool, commands: Connect
 
 
 class Job:
-    def __init__(self, width: int, *, is_watched: bool) -> None:
+    def __init__(self, setup: Setup, *, is_watched: bool) -> None:
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         context = multiprocessing.get_context("fork")
         self._pipes, self._ranks = [], []
         for rank in range(RANKS):
             ours, theirs = context.Pipe()
-            arguments = (rank, width, self._folder.name, is_watched, theirs)
+            arguments = (rank, setup, self._folder.name, is_watched, theirs)
             self._pipes.append(ours)
             self._ranks.append(context.Process(target=work, args=arguments, daemon=True))
             self._ranks[-1].start()
@@ -264,17 +308,19 @@ def diagnose(jobs: list[Job], first_step: int, block: float) -> None:
         print(f"{phase:<9}{seconds / step:6.2f}{figures}", flush=True)
 
 
-def measure(width: int, steps: int, *, has_control: bool) -> None:
-    weights, activations = (it / MIB for it in block_bytes(width))
+def measure(setup: Setup, steps: int, *, has_control: bool) -> None:
+    weights, activations = (it / MIB for it in block_bytes(setup))
     print(f"\n{weights * BLOCKS:,.0f} MiB of weights")
     print(f"A block: {weights:.1f} MiB of weights, {activations:.1f} of activations", flush=True)
-    jobs = [Job(width, is_watched=it) for it in [True, False, False][: 2 + has_control]]
+    jobs = [Job(setup, is_watched=it) for it in [True, False, False][: 2 + has_control]]
     together(jobs, None)
     if steps:
         healthy(jobs, steps)
-    for job in jobs[2:]:
+    # A compiled block takes its fault as a string, and would compile again for it.
+    for job in jobs[0 if setup.backend else 2 :]:
         job.end()
-    diagnose(jobs[:2], steps + 2 if steps else 1, weights + activations)
+    if not setup.backend:
+        diagnose(jobs[:2], steps + 2 if steps else 1, weights + activations)
 
 
 def main() -> None:
@@ -282,10 +328,14 @@ def main() -> None:
     parser.add_argument("--size", choices=list(WIDTHS), help="only this one")
     parser.add_argument("--steps", type=int, default=30, help="healthy ones to compare, or 0")
     parser.add_argument("--no-control", action="store_true", help="spares its time and memory")
+    parser.add_argument("--tensor-parallel", action="store_true", help="in place of FSDP2")
+    parser.add_argument("--kernel", action="store_true", help="puts a custom one in each block")
+    parser.add_argument("--compile", metavar="BACKEND", help="measures only healthy steps")
     args = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for size in [args.size] if args.size else WIDTHS:
-        measure(WIDTHS[size], args.steps, has_control=not args.no_control)
+        setup = Setup(WIDTHS[size], args.tensor_parallel, args.kernel, args.compile)
+        measure(setup, args.steps, has_control=not args.no_control)
 
 
 if __name__ == "__main__":
