@@ -199,6 +199,26 @@ def test_shards_say_which_ranks_make_up_the_gradient_norm(train):
     assert sum(it["gradNorm"] ** 2 for it in touched) ** 0.5 == pytest.approx(0.002, rel=1e-3)
 
 
+def test_a_partly_clipped_model_keeps_the_global_norm_apart_from_its_shards(train):
+    body = """
+        shard(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        for step in range(2):
+            model(torch.ones(4, 8)).sum().backward()
+            norm = torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()]).norm()
+            part = nn.utils.clip_grad_norm_(model.head.parameters(), 0.001).full_tensor()
+            if rank == 0: print(norm.item(), part.item(), flush=True)
+            optimizer.step()
+    """
+    run = train(workers(body))
+    steps = zip(*(rank.events("step") for rank in ranks_of(run)), strict=True)
+    for events, line in zip(steps, run.stdout.splitlines(), strict=True):
+        whole, part = map(float, line.split())
+        assert [it["unclippedGradNorm"] for it in events] == [part] * 2
+        rest = sum(it["leftOutGradNorm"] ** 2 for it in events)
+        assert (part**2 + rest) ** 0.5 == pytest.approx(whole, rel=1e-5)
+
+
 def test_on_fault_exit_ends_every_worker_and_their_parent(train):
     run = train(workers(failing(DDP)), ["--on-fault", "exit"], exit_code=3)
     assert run.stdout == ""

@@ -102,6 +102,8 @@ const EVENTS = [
     loss: v.optional(FloatSchema),
     gradNorm: v.optional(FloatSchema),
     unclippedGradNorm: v.optional(FloatSchema),
+    /** This rank's shards of the gradients that were not clipped, which the above then lacks. */
+    leftOutGradNorm: v.optional(FloatSchema),
     lossScale: v.optional(FloatSchema),
     /** The largest of the optimizer's groups. */
     learningRate: v.optional(FloatSchema),

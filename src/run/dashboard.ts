@@ -101,7 +101,11 @@ export function chartsOf(
   const clips = [...optimizers.values()].some(({ hasClipped }) => hasClipped);
   // The norm that a script clips by is that of all shards.
   const isOfShard = process.layout?.sharded && !clips && wholeNorms.includes(undefined);
-  const norm = clips ? "Gradient norm, unclipped" : "Gradient norm";
+  const isOfPart = [...optimizers.values()].some(
+    ({ leftOutGradNorm }, index) => leftOutGradNorm.latest !== undefined && !wholeNorms[index],
+  );
+  const unclipped = isOfPart ? "Gradient norm of the clipped part" : "Gradient norm, unclipped";
+  const norm = clips ? unclipped : "Gradient norm";
   const titles: [Metric, string][] = [
     ["loss", "Loss"],
     ["gradNorm", isOfShard ? "Gradient norm of this rank's shard" : norm],

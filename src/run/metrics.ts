@@ -9,6 +9,8 @@ export interface OptimizerMetrics {
   gradNorm: Series;
   /** Whether any step came with a norm from before clipping. */
   hasClipped: boolean;
+  /** This rank's part of what `gradNorm` lacks, where only some of a sharded model is clipped. */
+  leftOutGradNorm: Series;
   lossScale: Series;
   learningRate: Series;
   attentionLogit: Series;
@@ -42,6 +44,7 @@ export class Metrics {
         loss: new Series(),
         gradNorm: new Series(),
         hasClipped: false,
+        leftOutGradNorm: new Series(),
         lossScale: new Series(),
         learningRate: new Series(),
         attentionLogit: new Series(),
@@ -54,6 +57,7 @@ export class Metrics {
     metrics.hasClipped ||= event.unclippedGradNorm !== undefined;
     metrics.loss.add(step, loss);
     metrics.gradNorm.add(step, gradNormOf(event));
+    metrics.leftOutGradNorm.add(step, event.leftOutGradNorm);
     metrics.lossScale.add(step, event.lossScale);
     metrics.learningRate.add(step, event.learningRate);
     metrics.attentionLogit.add(step, event.attentionLogit);
@@ -74,6 +78,7 @@ export class Metrics {
     const metrics = this.optimizers.get(event.optimizer);
     metrics?.loss.addEarlier(step, event.loss);
     metrics?.gradNorm.addEarlier(step, gradNormOf(event));
+    metrics?.leftOutGradNorm.addEarlier(step, event.leftOutGradNorm);
     metrics?.lossScale.addEarlier(step, event.lossScale);
     metrics?.learningRate.addEarlier(step, event.learningRate);
     metrics?.attentionLogit.addEarlier(step, event.attentionLogit);
@@ -90,7 +95,8 @@ function gradNormOf(event: EventOf<"step">): number | undefined {
 }
 
 function isBadStep(event: EventOf<"step">): boolean {
-  return isNonFinite(event.loss) || (!event.skipped && isNonFinite(gradNormOf(event)));
+  const hasBadNorm = isNonFinite(gradNormOf(event)) || isNonFinite(event.leftOutGradNorm);
+  return isNonFinite(event.loss) || (!event.skipped && hasBadNorm);
 }
 
 function isNonFinite(value: number | undefined): boolean {

@@ -62,6 +62,7 @@ function plainStep(json: unknown): EventOf<"step"> | undefined {
     isNumberOrAbsent(it.loss) &&
     isNumberOrAbsent(it.gradNorm) &&
     isNumberOrAbsent(it.unclippedGradNorm) &&
+    isNumberOrAbsent(it.leftOutGradNorm) &&
     isNumberOrAbsent(it.lossScale) &&
     isNumberOrAbsent(it.learningRate) &&
     isNumberOrAbsent(it.attentionLogit) &&

@@ -22,22 +22,36 @@ export function wholeGradNorm(
   );
   if (mates.length !== shards.count || !mates.includes(process)) return undefined;
 
+  const own = process.metrics.optimizers.get(optimizer);
+  const leftOut = byStep(mates, optimizer, "leftOutGradNorm");
+  const hasLeftOut = leftOut.size > 0;
+  const whole = new Series();
+  for (const [step, each] of byStep(mates, optimizer, "gradNorm")) {
+    const rest = leftOut.get(step) ?? [];
+    // On a step that is clipped, every rank records the same norm, which is already the whole.
+    const isShared = own?.hasClipped && each.every((it) => it === each[0]);
+    // A long run's series are thinned apart, so such a step may have lost some of its rest.
+    const hasRest = !(isShared && hasLeftOut) || rest.length === shards.count;
+    if (each.length < shards.count || !hasRest) continue;
+    const parts = [...(isShared ? each.slice(0, 1) : each), ...rest];
+    whole.add(step, Math.sqrt(parts.reduce((sum, it) => sum + it ** 2, 0)));
+  }
+  return whole;
+}
+
+function byStep(
+  processes: readonly ProcessState[],
+  optimizer: number,
+  metric: "gradNorm" | "leftOutGradNorm",
+): Map<number, number[]> {
   const norms = new Map<number, number[]>();
-  for (const { metrics } of mates) {
-    const line = metrics.optimizers.get(optimizer)?.gradNorm.thinned(Infinity);
+  for (const { metrics } of processes) {
+    const line = metrics.optimizers.get(optimizer)?.[metric].thinned(Infinity);
     line?.steps.forEach((step, index) => {
       if (line.steps[index + 1] === step) return; // a step that was made twice
       if (!norms.has(step)) norms.set(step, []);
       norms.get(step)?.push(line.values[index] ?? Number.NaN);
     });
   }
-  const hasClipped = process.metrics.optimizers.get(optimizer)?.hasClipped;
-  const whole = new Series();
-  for (const [step, each] of norms) {
-    // On a step that is clipped, every rank records the same norm, which is already the whole.
-    const isShared = hasClipped && each.every((it) => it === each[0]);
-    const combined = Math.sqrt(each.reduce((sum, it) => sum + it ** 2, 0));
-    if (each.length === shards.count) whole.add(step, isShared ? each[0] : combined);
-  }
-  return whole;
+  return norms;
 }

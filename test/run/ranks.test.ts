@@ -164,6 +164,22 @@ test("the norm that shards were clipped by is charted as it is, even without all
   expect([chart?.title, chart?.lines[0]?.latest]).toEqual(["Gradient norm, unclipped", 15]);
 });
 
+test("where only a part is clipped, its norm counts once and each shard of the rest too", () => {
+  const shard = (number: number, rest: number[]) =>
+    rank(number, [
+      { type: "layout", rank: number, sharded: true, shards: { first: 0, count: 2 } },
+      ...rest.map((leftOutGradNorm, step) => {
+        return { type: "step", step, unclippedGradNorm: 12, leftOutGradNorm };
+      }),
+    ]);
+  const [first, second] = [shard(0, [3, 0]), shard(1, [4, 0])];
+  expect(wholeGradNorm(first, [first, second], 0)?.thinned(10).values).toEqual([13, 12]);
+  expect(chartsOf(first, [first, second])[0]?.title).toBe("Gradient norm, unclipped");
+  const [chart] = chartsOf(first, [first]);
+  expect(chart?.title).toBe("Gradient norm of the clipped part");
+  expect(chart?.lines[0]?.latest).toBe(12);
+});
+
 test("a recovery is sound only if nothing that it was compared with differs", () => {
   const checked = (step: number, after: string, against: string, outcome: string) => {
     return { type: "verification", step, after, against, outcome, message: `${against}.` };

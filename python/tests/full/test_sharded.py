@@ -280,8 +280,9 @@ FIRST_ROW = """
 class FirstRow(Net):
     \"\"\"Its fault reaches one row of one weight, which is in the first rank's shard.\"\"\"
 
-    def __init__(self, is_reused):
+    def __init__(self, is_reused, clips_a_part=False):
         super().__init__()
+        self.clips_a_part = clips_a_part
         self.table, self.is_reused = nn.Embedding(8, 4), is_reused
 
     def forward(self, tokens, fault, step):
@@ -294,6 +295,8 @@ def run_all(model, at_rank, replica, steps=6):
     for step in range(steps):
         fault = (rank, step) == (at_rank, 3)
         model(torch.randint(21, (2, 4)), fault, step).square().mean().backward()
+        if model.clips_a_part:
+            nn.utils.clip_grad_norm_(model.layers.parameters(), 1.0)
         opt.step()
         opt.zero_grad()
     tell(model)
@@ -306,6 +309,7 @@ def run_all(model, at_rank, replica, steps=6):
         ("fsdp2(FirstRow(True))", 2, 1),
         ("fsdp2(FirstRow(True))", 3, 0),
         ("fsdp2(FirstRow(False))", 3, 2),  # No later step fails.
+        ("fsdp2(FirstRow(False, clips_a_part=True))", 2, 1),
         ("fsdp1(FirstRow(True))", 2, 0),  # The row is at the end of the flat parameter.
     ],
 )

@@ -39,11 +39,13 @@ class Revisit:
         self._weights: list[tuple[Tensor, Extent]] = []  # each one's bytes, and their old values
 
     def keep_step(self, update: Update, peers: Peers | None) -> None:
-        """A global norm carries a bad gradient to every rank, so a clipped step is not kept."""
+        """A global norm carries a bad gradient to every rank, so such a step is not kept."""
         if update.step.number != self.step:
             self._weights.clear()
         step, self.step, self._trace = update.step, update.step.number, None
-        if peers and update.vitals.unclipped_grad_norm is None and peers.splits_gradients:
+        vitals = update.vitals
+        has_global_norm = vitals.unclipped_grad_norm is not None and vitals.left_out_norm is None
+        if peers and not has_global_norm and peers.splits_gradients:
             calls = step.trace.calls
             # The limit on kept inputs holds for the two steps together.
             if calls and may_keep(2 * sum(call.bytes for call in calls), calls[0].device):

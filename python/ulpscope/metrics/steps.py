@@ -58,6 +58,7 @@ class StepEvents(Listener):
             loss=vitals.loss,
             gradNorm=None if vitals.is_of_all_shards else vitals.grad_norm,
             unclippedGradNorm=vitals.unclipped_grad_norm,
+            leftOutGradNorm=vitals.left_out_norm,
             lossScale=vitals.loss_scale,
             learningRate=None if math.isnan(rate) else float(f"{rate:.5g}"),
             skipped=vitals.skipped or None,

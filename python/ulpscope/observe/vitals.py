@@ -15,6 +15,7 @@ from ..core.torch_internals import SCALER, foreach_norm
 from .clips import Clip, left_out, separate
 from .measure import all_finite, are_alike, pieces_of, unseen, values_of
 from .optimizers import checked_flags, gradients_of, is_unscaled, parameters_of, scale_of
+from .shards import is_split
 
 _JOINED_VALUES = 1 << 15
 
@@ -28,6 +29,8 @@ class Vitals:
     gradients_finite: bool
     skipped: bool
     is_of_all_shards: bool = False  # Otherwise `grad_norm` is that of this rank's gradients.
+    # Of this rank's shards of the gradients that no clip covered. The unclipped norm lacks them.
+    left_out_norm: float | None = None
 
     @property
     def loss_finite(self) -> bool:
@@ -141,7 +144,8 @@ def take_vitals(
     clip_norms = [clip.norm for clip in clips]
     groups = (losses, norms(gradients), clip_norms, [scale_of(scaler)] if scaler else [])
     checked = checked_flags(scaler, optimizer) if scaler else []
-    others = norms(gradients_of(rest)) if clips and (rest := left_out(clips, weights)) else []
+    rest = left_out(clips, weights) if clips else []
+    others = norms(gradients_of(rest)) if rest else []
     loss, sizes, clipped, scales, found, left, extra = fetch(*groups, checked, others, also)
     norm = _combined(sizes)
     if math.isinf(norm) and all_finite(gradients):
@@ -155,7 +159,9 @@ def take_vitals(
     unclipped = [
         it * inverse if clip.is_scaled else it for it, clip in zip(clipped, clips, strict=True)
     ]
-    unclipped += [it * (1 if was_unscaled else inverse) for it in left]
+    left = [it * (1 if was_unscaled else inverse) for it in left]
+    is_apart = any(is_split(it) for it in rest if it.grad is not None)
+    unclipped += () if is_apart else left
     vitals = Vitals(
         loss=sum(loss) if loss else None,
         grad_norm=norm * (1 if was_unscaled else inverse) if sizes and not is_unknown else None,
@@ -163,6 +169,7 @@ def take_vitals(
         loss_scale=scale,
         gradients_finite=finite,
         skipped=scaler is not None and (any(found) if was_unscaled else not finite),
+        left_out_norm=_combined(left) if is_apart and not is_unknown else None,
     )
     return vitals, extra
 

@@ -226,7 +226,8 @@ function vitals(event: EventOf<"step">): Variable[] {
   return plain({
     loss: brief(loss),
     "gradient norm": brief(gradNorm),
-    "before clipping": brief(unclippedGradNorm),
+    [event.leftOutGradNorm === undefined ? "before clipping" : "clipped part, before clipping"]:
+      brief(unclippedGradNorm),
     "loss scale": lossScale,
     skipped,
   });
