@@ -89,6 +89,10 @@ ROOT = "loss = ({}.abs() * when_bad(0, 1)).sqrt().sum()  # origin\nloss.backward
 CLEANERS = {
     "a tensor's hook": {"call": "self.middle(hooked(x))"},
     "a hook that tests": {"call": f"self.middle(hooked(x, {IN_PLACE}))"},
+    "a hook that clips": {
+        "middle": "return self.fc((x - x.detach() + when_bad(0, 9)).sqrt())  # origin",
+        "call": "self.middle(hooked(x, lambda g: g.clamp(-9, 9)))",
+    },
     "a module's hook": {"setup": MODULE_HOOK.format("middle", "")},
     "a module's pre-hook": {"setup": MODULE_HOOK.format("stem", "pre_")},
     "a custom function": {"call": "self.middle(Cleaning.apply(x))"},
@@ -123,9 +127,20 @@ class Rectifier(torch.autograd.Function):
         return x.clamp(min=0)
 
     backward = staticmethod(lambda ctx, gradient: gradient.masked_fill(ctx.is_off, 0))
+
+class Limiter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x.detach()
+        return x.clamp(0, 1)
+
+    backward = staticmethod(lambda ctx, it: torch.where(ctx.x.clamp(0, 1) == ctx.x, it, 0))
 """
 HARMLESS = {
     "a custom ReLU": "Rectifier.apply(x).sqrt()",
+    "a custom clamp": "Limiter.apply(x).sqrt()",
+    "a hook that clips what a ReLU masks": "hooked(x.relu() * 2, lambda g: g.clamp(-9, 9)).sqrt()",
+    "a hook that cleans what a clamp masks": "hooked(x.clamp(min=0)).pow(0.5)",
     "a hook that masks": "hooked(x.relu(), lambda g: g.masked_fill(x <= 0, 0)).sqrt()",
     "a hook that only looks": "hooked(x.relu(), lambda g: print(g.isinf().any())).sqrt()",
     "a NaN that is masked before the hook": "hooked(x).relu().sqrt()",

@@ -6,6 +6,7 @@ audited step reads the gradient before and after each of those that tests values
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +37,9 @@ from .value_tests import tests_values
 
 _MAX_CLEANERS = 1024  # in one step
 _MODULE_HOOK = "BackwardHookFunctionBackward"  # the node on which torch runs a module's hooks
+# These nodes send zero to the positions that forward cut off, whatever gradient arrives there.
+_MASKING = re.compile(r"(Relu|Threshold|Hardtanh|Clamp(Min|Max)?|Where|MaskedFill)Backward\d")
+_MAX_NODES_TO_MASK = 8
 _REMOVE = "Run without the code that replaces it, and the step that fails gets its origin."
 
 
@@ -47,9 +51,14 @@ class _Cleaner:
     stack: Stack  # where a tensor's hook was registered
     node: str
     number: int
+    is_before_mask: bool  # The gradient's only way on is through one of `_MASKING`.
     before: list[Reading] = field(default_factory=list)
     after: list[Reading] = field(default_factory=list)
     traced: list[Value] = field(default_factory=list)  # the same as `before`, in a live trace
+
+    @property
+    def place(self) -> tuple[str, Stack, str]:
+        return self.name, self.stack, self.node
 
     @property
     def has_replaced(self) -> bool:
@@ -66,6 +75,7 @@ class CleanedGradients(Listener):
         self._budget = TimeBudget(up_front=SEARCH_SECONDS, share=0.01)
         self._cleaners: list[_Cleaner] = []
         self._known: dict[tuple[str, str], Finding] = {}  # by the cleaner's name and node
+        self._harmless: set[tuple[str, Stack, str]] = set()
 
     def audit_begins(self) -> None:
         step = self.context.step
@@ -129,8 +139,9 @@ class CleanedGradients(Listener):
         return len(self._cleaners) < _MAX_CLEANERS and not self.context.step.trace.dropped_calls
 
     def _add(self, name: str, stack: Stack, node: Any) -> _Cleaner:
-        self._cleaners.append(_Cleaner(name, stack, node.name(), node._sequence_nr()))
-        return self._cleaners[-1]
+        cleaner = _Cleaner(name, stack, node.name(), node._sequence_nr(), _leads_to_mask(node))
+        self._cleaners.append(cleaner)
+        return cleaner
 
     def _read_before(self, cleaner: _Cleaner, gradients: object) -> None:
         self._read(cleaner.before, gradients)
@@ -151,8 +162,10 @@ class CleanedGradients(Listener):
             resolve(it for cleaner in cleaners for it in (*cleaner.before, *cleaner.after))
         # The last to be made is the first that backward comes to.
         replaced = sorted((it for it in cleaners if it.has_replaced), key=lambda it: -it.number)
-        if replaced:
-            update.fault = self._report(replaced[0], update)
+        for cleaner in replaced:
+            if cleaner.place not in self._harmless:
+                update.fault = self._report(cleaner, update)
+                return
 
     def _report(self, cleaner: _Cleaner, update: Update) -> Fault | None:
         context, step, key = self.context, update.step, (cleaner.name, cleaner.node)
@@ -166,6 +179,9 @@ class CleanedGradients(Listener):
             found = context.gaps.attempt(
                 "diagnosis", _origin, cleaner, Search(step.trace), is_scaled
             )
+        if cleaner.is_before_mask and (not found or _is_singular(found)):
+            self._harmless.add(cleaner.place)  # as in relu(x).sqrt(), which needs no hook
+            return None
         if found:
             finding = finding_for(found, step.number)
         elif is_scaled or context.identity.world_size > 1:
@@ -180,6 +196,21 @@ class CleanedGradients(Listener):
         ]
         kept = self._known[key] = context.findings.report(finding)
         return Fault(kept, finding.stack, is_new=kept is finding)
+
+
+def _leads_to_mask(node: Any) -> bool:
+    for _ in range(_MAX_NODES_TO_MASK):
+        if _MASKING.fullmatch(node.name()):
+            return True
+        following = {it for it, _ in node.next_functions if it is not None}
+        if len(following) != 1:
+            break
+        [node] = following
+    return False
+
+
+def _is_singular(found: Blame) -> bool:
+    return bool(found.operation and found.operation.is_singular)
 
 
 def _origin(cleaner: _Cleaner, search: Search, is_scaled: bool) -> Blame | None:
