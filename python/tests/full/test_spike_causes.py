@@ -77,6 +77,51 @@ def test_an_outsized_update_follows_a_gradient_that_the_script_changed(train):
     assert (finding["step"], finding["mechanism"], finding["module"]) == (45, "update", "2.weight")
 
 
+def test_a_changed_setting_of_the_optimizer_is_named(train):
+    run = train(
+        small("""
+        for step in range(84):
+            opt.param_groups[0]["betas"] = (0.9 - step / 1000, 0.999)  # a schedule
+            opt.param_groups[0]["weight_decay"] = 20.0 if step >= 66 else 0.01
+            fit(*batch(128))
+        """)
+    )
+    [finding] = spikes_of(run)
+    assert (finding["cause"], finding["mechanism"]) == ("weights", "optimizer-setting")
+    assert 'weight_decay" went from 0.01 to 20.0' in finding["message"]
+
+
+def test_a_write_through_data_under_sgd_is_not_blamed_on_the_gradients(train):
+    run = train(
+        small("""
+        opt = torch.optim.SGD(model.parameters(), 0.3, momentum=0.5)
+        start = [it.detach().clone() for it in model.parameters()]
+        for step in range(100):
+            if step == 90:
+                for parameter, old in zip(model.parameters(), start):
+                    parameter.data.copy_(old)
+            fit(*batch(128))
+        """)
+    )
+    [finding] = spikes_of(run)
+    assert verdict(finding)[::2] == (90, "weights")
+    assert "a write by the script" in finding["message"]
+    assert "through .data" in finding["fix"]
+
+
+def test_what_one_spike_did_to_the_weights_is_not_the_cause_of_the_next(train):
+    run = train(
+        small("""
+        for step in range(125):
+            x, y = batch()
+            if step >= 80:
+                y = torch.randn(32, 4) * (12 if step == 115 else 2) - 3 * y
+            fit(x, y)
+        """)
+    )
+    assert [(it["step"], it["cause"]) for it in spikes_of(run)] == [(80, "batch"), (115, "unknown")]
+
+
 def test_a_resumed_run_names_the_checkpoint_that_it_came_from(train):
     run = train(
         small("""

@@ -21,9 +21,14 @@ _RATE_JUMP = 2.0
 _RATE_STEPS = 16  # A higher rate may take this many to show in the loss.
 _UNUSUAL = 2.5  # times a parameter's usual change
 _CERTAIN = 8.0
+_CALM = 3.0  # times the usual gradient norm
 _STALE = 1.05  # Adam's update, in units of the learning rate
 _LARGE_LOGIT, _HARMFUL_LOGIT, _LOGIT_GROWTH = 20.0, 1e3, 4.0
 _FEW_VALUES = 64  # The usual change of a smaller parameter is itself noisy.
+_UNEXPLAINED_FIX = (
+    "The gradients were of the usual size, so clipping is unlikely to help. Look for code that "
+    "changes this parameter through .data, or that changes the optimizer's state."
+)
 
 
 @dataclass
@@ -55,19 +60,23 @@ class Mechanisms:
     def find(self, snapshots: Sequence[Snapshot], logits: Sequence[Logit]) -> list[Mechanism]:
         """Returns what it finds, the likeliest cause first."""
         changes: list[Change] = []
+        setting = None
         if len(snapshots) > 1:
             self.has_compared = True
-            now = Snapshot(self._step, trained_parameters(self._update))
+            now = Snapshot(self._step, trained_parameters(self._update), self._update.optimizer)
             # The latest snapshot may be from after the change began.
             for before, last in zip(snapshots, list(snapshots)[1:], strict=False):
                 changes += changes_since(self._context, before, last, now)
+                setting = _changed_setting(before, last, now) or setting
         unusual = [it for it in changes if it.ratio >= _UNUSUAL]
         unusual.sort(key=_importance, reverse=True)
         rate, logit = self._rate_jump(unusual), grown_logits(logits)
         written = self._write(unusual)
         stale = self._stale_state(unusual)
-        found = [it for it in (written, rate, stale, logit) if it]
-        if unusual and not (written or rate or stale):
+        # A new beta or eps also makes Adam's state look stale, so the setting comes first.
+        set_anew = _by_setting(setting, unusual[0]) if setting and unusual else None
+        found = [it for it in (written, rate, set_anew, stale, logit) if it]
+        if unusual and not (written or rate or set_anew or stale):
             found.append(self._outsized(unusual[0], changes))
         return found
 
@@ -142,14 +151,50 @@ class Mechanisms:
 
     def _outsized(self, change: Change, changes: list[Change]) -> Mechanism:
         is_alone = change.ratio >= _CERTAIN > 4 * statistics.median(it.ratio for it in changes)
-        how = "an outsized update" + (" or a write by the script" * is_alone)
+        # A write through `.data` moves no version counter, and only Adam's updates have a bound.
+        is_unexplained = change.ratio >= _CERTAIN and self._were_gradients_calm(change)
+        how = "an outsized update" + (" or a write by the script" * (is_alone or is_unexplained))
         return Mechanism(
             "update",
             f"{_named(change)} had {how}: {_describe(change)}.",
-            "Clip the gradients, or lower the learning rate.",
+            _UNEXPLAINED_FIX
+            if is_unexplained
+            else "Clip the gradients, or lower the learning rate.",
             change.label,
-            is_strong=change.ratio >= _CERTAIN and change.parameter.numel() >= _FEW_VALUES,
+            is_strong=_is_certain(change),
         )
+
+    def _were_gradients_calm(self, change: Change) -> bool:
+        """Returns whether the updates in which it changed had gradients of the usual size."""
+        if id(change.parameter) not in self._groups:
+            return False
+        norms = self._groups[id(change.parameter)][0].gradient_norm
+        used = norms.recent(self._step - change.since + 1)[1:]  # not this step's
+        return bool(norms.level and used and max(used) <= _CALM * norms.level.usual)
+
+
+def _changed_setting(before: Snapshot, last: Snapshot, now: Snapshot) -> tuple[str, int] | None:
+    """Describes a setting that was constant and is now another, and gives its earliest step.
+
+    One that follows a schedule is passed over, and the learning rate has its own test.
+    """
+    for name, new in now.settings.items():
+        old = last.settings.get(name, new)
+        if old != new and before.settings.get(name) == old and not name.endswith("lr"):
+            return f'"{name}" went from {old} to {new}, after step {last.step}', last.step + 1
+    return None
+
+
+def _by_setting(setting: tuple[str, int], change: Change) -> Mechanism:
+    what, began = setting
+    return Mechanism(
+        "optimizer-setting",
+        f"The setting {what}. {_named(change)} changed most: {_describe(change)}.",
+        "Check the code that changes this setting of the optimizer.",
+        change.label,
+        is_strong=_is_certain(change),
+        began=began,
+    )
 
 
 def grown_logits(logits: Sequence[Logit]) -> Mechanism | None:
@@ -187,6 +232,10 @@ def _rate_jumps(track: Track, now: int) -> Iterator[tuple[float, int, float, flo
                 break
             if rate <= low:
                 low_at, low = step, rate
+
+
+def _is_certain(change: Change) -> bool:
+    return change.ratio >= _CERTAIN and change.parameter.numel() >= _FEW_VALUES
 
 
 def _importance(change: Change) -> float:

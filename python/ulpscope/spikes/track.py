@@ -46,7 +46,7 @@ class Track:
         step = update.step.number
         if self._snapshot_budget.takes(step):
             began = clock.timer()
-            self.snapshots.append(Snapshot(step, trained_parameters(update)))
+            self.snapshots.append(Snapshot(step, trained_parameters(update), update.optimizer))
             self._costs.append(clock.timer() - began)
             self._snapshot_budget.spend(self._costs[-1])
             if len(self._costs) == _START_UP_SNAPSHOTS and min(self._costs) > _QUICK_SECONDS:
@@ -56,9 +56,14 @@ class Track:
                 self._keep_batch(update, loss)
 
     def start_anew(self) -> None:
-        """Takes the present as usual, after a spike. The earlier batches may be of other data."""
+        """Takes the present as usual, after a spike.
+
+        The earlier batches may be of other data, and the earlier snapshots would show what that
+        spike did to the weights as the cause of the next.
+        """
         self.loss.start_anew()
         self.gradient_norm.start_anew()
+        self.snapshots.clear()
         self._batches.clear()
         self._no_batch = "none had been kept since the last spike"
 

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from ..core.frames import Frame
 from ..core.torch_internals import foreach_norm, version_of
+from ..observe import settings
 from ..observe.gradient_shares import norm_of
 from ..observe.measure import are_alike, pieces_of, to_host, unseen, values_of
 from ..observe.optimizers import gradient_of
@@ -26,9 +27,12 @@ _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 
 class Snapshot:
-    """Each parameter's norm and some of its values. They stay on their device until a spike."""
+    """Each parameter's norm and some of its values, and the optimizer's settings.
 
-    def __init__(self, step: int, parameters: list[Tensor]) -> None:
+    The values stay on their device until a spike.
+    """
+
+    def __init__(self, step: int, parameters: list[Tensor], optimizer: Optimizer) -> None:
         self.step = step
         self.versions: dict[int, int | None] = {}
         self.with_gradient = {id(it) for it in parameters if gradient_of(it) is not None}
@@ -36,6 +40,7 @@ class Snapshot:
         # For each group: the id and sample size of each parameter, and all norms and samples.
         self._values: list[tuple[list[tuple[int, int]], Tensor]] = []
         with unseen(), torch.no_grad():
+            self.settings = settings.of_optimizer(optimizer, 0, ())
             are_plain = are_alike(parameters)
             for parameter in parameters:
                 values = parameter if are_plain else values_of(parameter)
