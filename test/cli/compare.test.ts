@@ -121,6 +121,32 @@ test("other data and another learning rate are not blamed on a layer", async () 
   expect(rate.text).toContain("had a learning rate of 0.01 in A and 0.02 in B");
 });
 
+test("micro-batches are not taken for other data", async () => {
+  const { verdict, text } = await compare("base", "accumulated");
+  expect(verdict).toBe("within-rounding");
+  expect(text).toContain("the shape [64, 8] in A and [16, 8] in B");
+  expect(text).not.toContain("look at the data");
+});
+
+test("another beta is not blamed on the layer whose output first shows it", async () => {
+  const found = await compare("base", "beta2");
+  expect(found.firstDifference).toMatchObject({ step: 1, module: undefined });
+  expect(found.differences).toMatchObject([{ name: "optimizer: betas" }]);
+  expect(found.firstLayer?.in).toMatch(/weights|optimizer/);
+
+  // An update may leave every weight's range as it was.
+  const weightsUnseen = (name: string) =>
+    edited(name, `unseen-${name}`, (event) => {
+      const { layers = [] } = event as { layers?: { parameters?: object[] }[] };
+      for (const it of layers.flatMap(({ parameters = [] }) => parameters)) {
+        Object.assign(it, { min: -1, max: 1 });
+      }
+      return event;
+    });
+  const { firstLayer } = await compare(weightsUnseen("base"), weightsUnseen("beta2"));
+  expect(firstLayer).toMatchObject({ step: 1, in: "optimizer" });
+});
+
 test("a clipping threshold is listed, from the step on which it changed", async () => {
   const name = "optimizer: gradient clipping";
   expect((await compare("base", "clipped")).differences).toMatchObject([

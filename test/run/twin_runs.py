@@ -25,7 +25,9 @@ class Net(nn.Module):
 def train(folder, *, steps=40, width=16, eps=None, bf16=False, data=0, lr=0.01, **options):
     torch.manual_seed(0)
     model = Net(width)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=lr, betas=(0.9, options.get("beta2", 0.999))
+    )
     ulpscope.watch(model, optimizer, dir=folder, profile_at=options.get("profile_at", ()))
     first, saved = 0, folder.with_suffix(".pt")
     if options.get("resumes"):
@@ -41,10 +43,12 @@ def train(folder, *, steps=40, width=16, eps=None, bf16=False, data=0, lr=0.01, 
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             torch.save({**state, "step": step}, saved)
         x = torch.randn(64, 8, generator=torch.Generator().manual_seed(step + data))
-        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-            loss = nn.functional.mse_loss(model(x).float(), x[:, :4] * x[:, 4:])
         optimizer.zero_grad()
-        loss.backward()
+        parts = x.chunk(options.get("parts", 1))
+        for part in parts:
+            with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+                loss = nn.functional.mse_loss(model(part).float(), part[:, :4] * part[:, 4:])
+            (loss / len(parts)).backward()
         if limits := options.get("clips"):
             nn.utils.clip_grad_norm_(model.parameters(), limits[step >= 20])
         optimizer.step()
@@ -59,6 +63,8 @@ RUNS = [
     ("bf16", {"bf16": True}),
     ("data", {"data": 1000}),
     ("lr", {"lr": 0.02}),
+    ("beta2", {"beta2": 0.95}),
+    ("accumulated", {"parts": 4}),
     ("clipped", {"clips": (0.3, 0.3)}),
     ("tightened", {"clips": (0.3, 0.05)}),
     ("wider", {"width": 32}),

@@ -37,7 +37,7 @@ export function describeComparison(comparison: Comparison): Account {
 }
 
 function headlineOf({ verdict, firstDifference, compared, a, b }: Comparison): string {
-  const where = `step ${firstDifference?.step}${firstDifference?.module ? `, in ${firstDifference.module}` : ""}`;
+  const where = `step ${firstDifference?.step}${firstDifference?.module ? `, in ${named(firstDifference.module)}` : ""}`;
   const steps = counted(compared.steps, "step");
   switch (verdict) {
     case "identical":
@@ -104,15 +104,22 @@ function describeLayer(first: FirstDifference, comparison: Comparison) {
       : "The runs have no audited step in common.";
   return first.module === undefined
     ? `The layer in which it began is not known. ${later} To find the layer, run both again with --profile-at ${first.step}.`
-    : `A setting of ${first.module || "the model"} changed at that time, as listed below. ${later}`;
+    : `A setting of ${first.module ? named(first.module) : "the model"} changed at that time, as listed below. ${later}`;
 }
 
+/** A layer of an `nn.Sequential` has a number for a name, which would read as a count. */
+const named = (module: string) => (/^\d+$/.test(module) ? `layer ${module}` : module);
+
 function describePlace(layer: LayerDifference): string {
-  const name = layer.module || "the model itself";
+  const name = layer.module ? named(layer.module) : "the model itself";
   const others = layer.count > 1 ? ` and ${counted(layer.count - 1, "more layer")}` : "";
   switch (layer.in) {
     case "input":
-      return "the model's inputs differ, so look at the data and its order";
+      return layer.shapes
+        ? `the model's input has the shape [${layer.shapes[0].join(", ")}] in A and [${layer.shapes[1].join(", ")}] in B, so the batch is of another size, or is split or padded in another way`
+        : "the model's inputs differ, so look at the data and its order";
+    case "optimizer":
+      return `the optimizer's state for ${name}${others} differs before the forward pass, so look at the earlier updates and the optimizer's settings`;
     case "weights":
       return `the weights of ${name}${others} differ before the forward pass`;
     case "before":
@@ -124,7 +131,7 @@ function describePlace(layer: LayerDifference): string {
     case "gradient":
       return `every output has the same range, and the gradients of ${name}${others} differ, so look at the loss, at backward and at any clipping`;
     case "state":
-      return `only the buffers or the optimizer's state of ${name}${others} differ`;
+      return `only the buffers of ${name}${others} differ`;
   }
 }
 

@@ -7,15 +7,17 @@ export interface LayerDifference {
   step: number;
   /**
    * The first thing in the step that differs. "input" is the model's own, "before" a layer's input,
-   * and "state" a buffer or the optimizer's.
+   * "optimizer" its state before the step, and "state" a buffer.
    */
-  in: "input" | "weights" | "before" | "output" | "gradient" | "state";
+  in: "input" | "weights" | "optimizer" | "before" | "output" | "gradient" | "state";
   model: string;
   module: string;
   /** How many layers differ in the same way. */
   count: number;
   /** Its inputs are integers, such as token ids, whose range says little. */
   hasIndexInputs?: boolean;
+  /** Of the model's input in A and in B, if its sizes differ. */
+  shapes?: [number[], number[]];
 }
 
 export interface LayerPair {
@@ -96,12 +98,12 @@ function differenceOf(step: number, pairs: LayerPair[]): LayerDifference | undef
   const inputs = differing((it) => it.inputs);
   // A later model's input may be an earlier one's output.
   const batch = inputs.filter(({ model, a }) => a.module === "" && model === pairs[0]?.model);
-  const stored =
-    found("input", batch) ??
-    found(
-      "weights",
-      differing((it) => it.parameters),
-    );
+  const input = found("input", batch);
+  if (input) return { ...input, shapes: otherShapes(batch[0] as LayerPair) };
+  const weights = differing((it) => it.parameters);
+  // An earlier update then differed, and may have moved weights without changing their ranges.
+  const moments = differing((it) => it.parameters.flatMap((own) => own.state));
+  const stored = found("weights", weights) ?? found("optimizer", moments);
   if (stored) return stored;
 
   const outputs = differing((it) => it.outputs);
@@ -114,14 +116,23 @@ function differenceOf(step: number, pairs: LayerPair[]): LayerDifference | undef
     return { ...(found(kind, forward, first) as LayerDifference), hasIndexInputs };
   }
   const gradients = differing((it) => it.parameters.map(({ gradient }) => gradient));
-  const state = differing((it) => [...it.buffers, ...it.parameters.flatMap((own) => own.state)]);
-  return found("gradient", gradients, gradients.at(-1)) ?? found("state", state);
+  const buffers = differing((it) => it.buffers);
+  return found("gradient", gradients, gradients.at(-1)) ?? found("state", buffers);
 }
+
+function otherShapes({ a, b }: LayerPair): LayerDifference["shapes"] {
+  for (const [index, ours] of a.inputs.entries()) {
+    const theirs = b.inputs[index];
+    if (theirs && sizeOf(ours) !== sizeOf(theirs)) return [ours.shape, theirs.shape];
+  }
+  return undefined;
+}
+
+const sizeOf = ({ shape }: TensorSummary) => shape.reduce((size, it) => size * it, 1);
 
 /** By what both have measured. The same values in another dtype or layout are no difference. */
 function differ(a: TensorSummary | undefined, b: TensorSummary | undefined): boolean {
   if (!a || !b) return false;
-  const sizeOf = ({ shape }: TensorSummary) => shape.reduce((size, it) => size * it, 1);
   return (
     sizeOf(a) !== sizeOf(b) ||
     (["min", "max", "nan", "inf"] as const).some(
