@@ -28,6 +28,7 @@ _IN_A_PRODUCT = ((0.25, 5.0), (0.1, 10.0))
 _LARGE_IN_THE_LOSS, _LARGE_IN_A_WEIGHT = 0.1, 0.25
 _MIN_WEIGHT = 16  # values; a few may all be near zero by chance
 _MANY_FLIPS, _MIN_FLIPS = 0.1, 4
+_FLIPS_IN_A_PRODUCT = 0.25
 _FEW_SAMPLES = 0.25
 _MAX_LOCAL_TRIALS = 8
 _NEGLIGIBLE = 1e-6  # float32's own noise
@@ -266,8 +267,11 @@ class Analysis:
             least = local.flips_at(op, floor, reference)
             found.append(LocalError(op.place, op.name, count, least))
             is_many = count.wrong >= _MIN_FLIPS and count.share >= _MANY_FLIPS
+            is_avoidable = least.share * 2 * _AVOIDED <= count.share
+            # A small product may be at fault too. That is tried only for the worst decision.
+            is_avoidable |= len(found) == 1 and count.share >= _FLIPS_IN_A_PRODUCT
             # The order of near ties is seldom what a sort is for.
-            is_avoidable = least.share * 2 * _AVOIDED <= count.share and "sort" not in op.name
+            is_avoidable &= "sort" not in op.name
             if is_many and is_avoidable and not any(it.remedy for it in found):
                 found[-1].remedy = self._local_remedy(op, count, local.flips_at)
 

@@ -138,7 +138,8 @@ class Mechanisms:
         for size, change, optimizer in updates:
             name, fix = change.label.name, "Lower beta2, or clip the updates as StableAdamW does."
             if (count := _updates_made(optimizer, change)) <= self._step - change.since:
-                what = f"Adam's state for {name} was started anew {count} updates ago"
+                ago = "one update" if count == 1 else f"{count} updates"
+                what = f"Adam's state for {name} was started anew {ago} ago"
                 fix = "Keep the optimizer's state, or warm the learning rate up again."
             elif size > _STALE:
                 what = f"Adam's second moment for {name} is too small for its gradients"
