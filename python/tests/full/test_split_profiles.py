@@ -188,6 +188,42 @@ def test_an_automatic_profile_does_not_report_one_ranks_part(train):
     assert told["message"].endswith("as its layers make collectives. Use --profile-at.")
 
 
+PIPELINE = """
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+class Stage(Layer):
+    def forward(self, x):
+        hidden = (self.up(self.norm(x)) + 100 * rank) - 100 * rank  # cancels
+        return x + self.down(F.silu(hidden))
+
+stage = PipelineStage(model := Stage().bfloat16(), rank, 2, torch.device("cpu"))
+schedule = ScheduleGPipe(stage, 2, loss_fn=lambda x, target: F.mse_loss(x.float(), target))
+opt = torch.optim.SGD(model.parameters(), lr=1e-3)
+for x in torch.randn(3, 4, 16):
+    schedule.step(target=x) if rank else schedule.step(x.bfloat16())
+    opt.step(), opt.zero_grad()
+"""
+
+
+def test_a_pipeline_stage_says_that_it_takes_the_later_stages_gradient_as_exact(train):
+    run = train(job(PIPELINE), ["--no-audits", "--profile-at", "1"])
+    first, last = profiles_of(run)
+    assert (blamed(first), blamed(last)) == ([], [run.line_of("# cancels")])
+    told = [any("later stage" in it["what"] for it in each["unseen"]) for each in (first, last)]
+    assert told == [True, False]
+
+
+def test_functional_collectives_are_followed_and_named(train):
+    change = """
+from torch.distributed._functional_collectives import all_to_all_single_autograd
+swap = lambda x: all_to_all_single_autograd(x.contiguous(), None, None, dist.group.WORLD)
+"""
+    run = train(script_of("experts", change), AT_0)
+    (profile,) = profiles_of(run)
+    assert blamed(profile) == [run.line_of("# in an expert")]
+    assert "c10d_functional_all_to_all_single)" in profile["unseen"][-1]["what"]
+
+
 def waiting(start, breakpoints):
     wait = "while not os.path.exists('go'): time.sleep(0.02)"
     run = start(script_of("tensor", after=wait), ["--no-audits"])

@@ -29,6 +29,8 @@ from .tape import Accumulation, Backward, Ref, Seed, Tape, Value, sample, sample
 from .values import Values, real_view
 
 COMPILED = "the inside of compiled code"
+_GIVEN = "the error of the gradient that backward was given, as by a later stage of a pipeline"
+_OF_OPERATOR = "GeneratedBackwardFor_"  # torch.library's name for an operator's custom function
 SAMPLE = 256  # values of each weight's gradient
 # Custom functions whose gradient is that of the operations in their forward.
 _TRANSPARENT = frozenset(
@@ -48,7 +50,10 @@ def _is_custom(node: Any) -> bool:
 
 
 def _name_of(node: Any) -> str:
-    return type(node).__name__.removesuffix("Backward")
+    name = type(node).__name__.removesuffix("Backward")
+    if name.startswith(_OF_OPERATOR):
+        return name.removeprefix(_OF_OPERATOR).removesuffix("_default").lstrip("_")
+    return name
 
 
 def is_in_custom_function() -> bool:
@@ -157,6 +162,8 @@ class BackwardRecorder:
         given = call.kwargs.get("gradient", call.kwargs.get("grad_tensors"))
         seeds = given if isinstance(given, tuple | list) else [given] * len(ends)
         for end, seed in zip(ends, seeds, strict=True):
+            if seed is not None and end.numel() > 1:
+                self._tape.unseen.setdefault(_GIVEN, None)
             if is_plain(end) and self.passes(end) and self._values.is_computed(end):
                 held = None if seed is None else self._snapshot(seed)
                 is_loss = seed is None and end.numel() == 1
