@@ -42,10 +42,10 @@ class Revisit:
         """A global norm carries a bad gradient to every rank, so such a step is not kept."""
         if update.step.number != self.step:
             self._weights.clear()
-        step, self.step, self._trace = update.step, update.step.number, None
-        vitals = update.vitals
-        has_global_norm = vitals.unclipped_grad_norm is not None and vitals.left_out_norm is None
-        if peers and not has_global_norm and peers.splits_gradients:
+        step, self.step = update.step, update.step.number
+        if not update.position:  # An earlier optimizer of the step may have had no such norm.
+            self._trace = None
+        if peers and not _has_global_norm(update) and peers.splits_gradients:
             calls = step.trace.calls
             # The limit on kept inputs holds for the two steps together.
             if calls and may_keep(2 * sum(call.bytes for call in calls), calls[0].device):
@@ -90,3 +90,10 @@ class Revisit:
                     undo.callback(file.read, file.write(data), data)
                     file.read(earlier, data)
             yield
+
+
+def _has_global_norm(update: Update) -> bool:
+    """Whether the script took one norm of all of the optimizer's gradients, on all ranks."""
+    vitals = update.vitals
+    is_whole = vitals.unclipped_grad_norm is not None and vitals.left_out_norm is None
+    return is_whole and not any(it.is_local for it in update.step.trace.clips)

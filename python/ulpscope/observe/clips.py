@@ -21,6 +21,7 @@ class Clip:
     weights: Sequence[Tensor] | None  # those that were clipped, if that is known
     passes: int = 0  # the step's backward passes before it
     is_own: bool = False  # The norm is that of `weights` alone, and not one that they share.
+    is_local: bool = False  # No other rank's gradients went into the norm.
     limit: float | None = None  # Set if `norm` is known to be the L2 norm of exactly those.
     is_sharded: bool = False  # Set with `limit`, if `norm` covers other ranks' shards too.
 

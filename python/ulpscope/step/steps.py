@@ -79,7 +79,8 @@ class Steps:
         """Keeps the gradients' norm before clipping. Without `weights`, it is that of them all."""
         if (whole := whole_norm(norm)) is not None:
             trace = self._context.step.trace
-            trace.clips.append(Clip(whole, self._is_scaled(), weights, len(trace.losses), is_own))
+            passes, is_local = len(trace.losses), is_own and whole is norm
+            trace.clips.append(Clip(whole, self._is_scaled(), weights, passes, is_own, is_local))
 
     def clipped_by_l2_norm(self, limit: float, norm: object) -> None:
         """Lets the clip's norm serve as the step's, if the gradients stay as they are now."""
