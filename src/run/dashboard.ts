@@ -11,7 +11,7 @@ import type { ProcessState } from "./process";
 import { attemptsUpTo, joinAttempts } from "./restarts";
 import { findingsOf } from "./run";
 import { joinRanges, type Line, type StepRange } from "./series";
-import { wholeGradNorm } from "./shards";
+import { clipsAlone, wholeGradNorm } from "./shards";
 import { isSpike } from "./spikes";
 
 /** About one for every two pixels of a full-size chart. */
@@ -98,9 +98,12 @@ export function chartsOf(
   const sharesScale = attempts.every(({ metrics }) => metrics.sharesScale);
   const heldAt = process.stop?.step;
   const wholeNorms = [...optimizers.keys()].map((it) => wholeGradNorm(process, processes, it));
-  const clips = [...optimizers.values()].some(({ hasClipped }) => hasClipped);
-  // The norm that a script clips by is that of all shards.
-  const isOfShard = process.layout?.sharded && !clips && wholeNorms.includes(undefined);
+  const clips = [...optimizers.values()].some(({ firstClipped }) => firstClipped);
+  // The norm that a script clips by is usually that of all shards.
+  const isOfShard =
+    process.layout?.sharded &&
+    wholeNorms.includes(undefined) &&
+    (!clips || clipsAlone(process, processes));
   const isOfPart = [...optimizers.values()].some(
     ({ leftOutGradNorm }, index) => leftOutGradNorm.latest !== undefined && !wholeNorms[index],
   );

@@ -7,8 +7,8 @@ export interface OptimizerMetrics {
   loss: Series;
   /** Before clipping where that is known, because a clipped norm is a flat line. */
   gradNorm: Series;
-  /** Whether any step came with a norm from before clipping. */
-  hasClipped: boolean;
+  /** The first step that came with a norm from before clipping. */
+  firstClipped?: EventOf<"step">;
   /** This rank's part of what `gradNorm` lacks, where only some of a sharded model is clipped. */
   leftOutGradNorm: Series;
   lossScale: Series;
@@ -43,7 +43,6 @@ export class Metrics {
       metrics = {
         loss: new Series(),
         gradNorm: new Series(),
-        hasClipped: false,
         leftOutGradNorm: new Series(),
         lossScale: new Series(),
         learningRate: new Series(),
@@ -54,7 +53,7 @@ export class Metrics {
       this.optimizers.set(event.optimizer, metrics);
     }
     metrics.latest = event;
-    metrics.hasClipped ||= event.unclippedGradNorm !== undefined;
+    if (event.unclippedGradNorm !== undefined) metrics.firstClipped ??= event;
     metrics.loss.add(step, loss);
     metrics.gradNorm.add(step, gradNormOf(event));
     metrics.leftOutGradNorm.add(step, event.leftOutGradNorm);

@@ -29,7 +29,7 @@ export function wholeGradNorm(
   for (const [step, each] of byStep(mates, optimizer, "gradNorm")) {
     const rest = leftOut.get(step) ?? [];
     // On a step that is clipped, every rank records the same norm, which is already the whole.
-    const isShared = own?.hasClipped && each.every((it) => it === each[0]);
+    const isShared = own?.firstClipped && each.every((it) => it === each[0]);
     // A long run's series are thinned apart, so such a step may have lost some of its rest.
     const hasRest = !(isShared && hasLeftOut) || rest.length === shards.count;
     if (each.length < shards.count || !hasRest) continue;
@@ -37,6 +37,18 @@ export function wholeGradNorm(
     whole.add(step, Math.sqrt(parts.reduce((sum, it) => sum + it ** 2, 0)));
   }
   return whole;
+}
+
+/** Whether the ranks clip by different norms, as torch's function makes them do under FSDP1. */
+export function clipsAlone(process: ProcessState, processes: readonly ProcessState[]): boolean {
+  const mates = currentRanks(processes).filter(({ replica }) => replica === process.replica);
+  return [...process.metrics.optimizers].some(([optimizer, { firstClipped: own }]) =>
+    mates.some(({ metrics }) => {
+      const other = metrics.optimizers.get(optimizer)?.firstClipped;
+      const isSame = Object.is(own?.unclippedGradNorm, other?.unclippedGradNorm);
+      return own?.step === other?.step && !isSame;
+    }),
+  );
 }
 
 function byStep(

@@ -180,6 +180,19 @@ test("where only a part is clipped, its norm counts once and each shard of the r
   expect(chart?.lines[0]?.latest).toBe(12);
 });
 
+test.each([
+  [4, "Gradient norm of this rank's shard"],
+  [3, "Gradient norm, unclipped"],
+])("shards that clip by 3 and by %d are charted as %s", (other, title) => {
+  const shard = (number: number, unclippedGradNorm: number) =>
+    rank(number, [
+      { type: "layout", rank: number, sharded: true },
+      { type: "step", step: 0, gradNorm: 1, unclippedGradNorm },
+    ]);
+  const first = shard(0, 3);
+  expect(chartsOf(first, [first, shard(1, other)])[0]?.title).toBe(title);
+});
+
 test("a recovery is sound only if nothing that it was compared with differs", () => {
   const checked = (step: number, after: string, against: string, outcome: string) => {
     return { type: "verification", step, after, against, outcome, message: `${against}.` };
