@@ -104,15 +104,22 @@ def trainers(tools: list[str], args: argparse.Namespace) -> Iterator[dict[str, C
         yield pipes
 
 
-def compare(tools: list[str], steps: int, args: argparse.Namespace) -> dict[str, float]:
+def rotated(tools: list[str], by: int) -> list[str]:
+    return tools[by % len(tools) :] + tools[: by % len(tools)]
+
+
+def compare(
+    tools: list[str], steps: int, args: argparse.Namespace, repeat: int = 0
+) -> dict[str, float]:
     """Prints a row for each tool, and returns each one's mean seconds for a step."""
     tools = [BASELINE, *tools]
     at_once = args.device == "cpu"
     stride = 1 if at_once else min(STEPS_IN_A_GPU_TURN, steps // 2)
     turns: dict[str, list[Turn]] = {tool: [] for tool in tools}
-    with trainers(tools, args) as pipes:
+    # The process that starts first can be 3% slower, so they take turns in that too.
+    with trainers(rotated(tools, repeat - 1), args) as pipes:
         for turn in range(steps // stride):
-            order = tools[turn % len(tools) :] + tools[: turn % len(tools)]
+            order = rotated(tools, turn)
             for group in [order] if at_once else [[tool] for tool in order]:
                 for tool in group:
                     pipes[tool].send(stride)
@@ -176,7 +183,7 @@ def main() -> None:
         return
     print(f"{args.dtype:<24}steps  s/step  ratio (95%)      same losses  peak MiB half way, at end")
     tools = [PROBE] if args.no_control else [CONTROL, PROBE]
-    runs = [compare(tools, args.steps, args) for _ in range(args.repeats)]
+    runs = [compare(tools, args.steps, args, repeat) for repeat in range(args.repeats)]
     # Equal processes differ by their memory's layout, which the interval of one run leaves out.
     for tool in tools if args.repeats > 1 else []:
         ratios = [run[tool] / run[BASELINE] for run in runs]
