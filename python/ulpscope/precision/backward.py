@@ -52,7 +52,7 @@ def _is_custom(node: Any) -> bool:
 def _name_of(node: Any) -> str:
     name = type(node).__name__.removesuffix("Backward")
     if name.startswith(_OF_OPERATOR):
-        return name.removeprefix(_OF_OPERATOR).removesuffix("_default").lstrip("_")
+        return name.removeprefix(_OF_OPERATOR).removesuffix("default").strip("_")
     return name
 
 
