@@ -61,7 +61,7 @@ class _PythonState:
     """Reads the `random` module's generator, but only if it has changed. A read makes 625 ints."""
 
     def __init__(self) -> None:
-        self._generator: Any = random.random.__self__  # type: ignore[attr-defined]
+        self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
         self._view = _view_of(self._generator)
         self._seen: object = None
         self._state: tuple[Any, ...] = ()
