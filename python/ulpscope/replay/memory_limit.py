@@ -123,6 +123,7 @@ class MemoryLimit:
         """Drops the replay's own references, as often as a small share of its time allows."""
         if (started := time.thread_time()) >= self._may_let_go_at:
             self._drop_references()
+            release_host_memory()  # Each block's freed gradients would otherwise stay resident.
             self._may_let_go_at = started + (time.thread_time() - started) / _LET_GO_SHARE
 
     def write(self, data: Tensor) -> Extent | None:
