@@ -259,6 +259,24 @@ def test_the_norm_before_clipping_is_the_scripts(train, name):
     assert min(norms) > 0.1
 
 
+def test_both_norms_of_a_partly_clipped_model_include_the_rest(train):
+    norm = "nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()"
+    # Gradients that are read between the clip and the update would all be measured anew.
+    loop = f"""
+        {BACKWARD}
+        before = {norm}
+        part = nn.utils.clip_grad_norm_(list(model.parameters())[:2], 0.01)
+        opt.step()
+        print(before, {norm}, part.item())
+    """
+    run = train(script(loop=loop), ["--no-audits"])
+    for event, line in zip(run.events("step"), run.stdout.splitlines(), strict=True):
+        before, after, part = map(float, line.split())
+        assert event["unclippedGradNorm"] == pytest.approx(before, rel=1e-4)
+        assert event["gradNorm"] == pytest.approx(after, rel=1e-4)
+        assert 0.01 < part < before
+
+
 SHARDINGS = {
     "fsdp2": f"model = shard(model); clip = lambda: {CLIP}.full_tensor()",
     "fsdp1": "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP; "

@@ -25,9 +25,9 @@ class Clip:
     limit: float | None = None  # Set if `norm` is known to be the L2 norm of exactly those.
     is_sharded: bool = False  # Set with `limit`, if `norm` covers other ranks' shards too.
 
-    def covers(self, weights: list[Tensor]) -> bool:
-        """Returns whether the clipped gradients are those of these weights, and no others."""
-        clipped = self.weights or []
+    def covers(self, weights: list[Tensor], rest: list[Tensor]) -> bool:
+        """Returns whether it and `rest` have the gradients of these weights, and no others."""
+        clipped = [*(self.weights or ()), *rest] if rest else self.weights or []
         if len(clipped) == len(weights) and all(map(operator.is_, clipped, weights)):
             return True
         with_gradient = {id(it) for it in clipped if it.grad is not None}

@@ -131,21 +131,21 @@ def take_vitals(
     """
     weights = parameters_of(optimizer)
     clips = separate(clips, weights)
-    if is_untouched and len(clips) == 1 and clips[0].covers(weights):
-        # The clip's own norm spares a pass over the gradients, unless it shows a fault.
-        loss, (norm,), extra = fetch(losses, [clips[0].norm], also)
-        if math.isfinite(norm):
+    rest = left_out(clips, weights) if clips else []
+    others = norms(gradients_of(rest)) if rest else []
+    is_apart = any(is_split(it) for it in rest if it.grad is not None) if rest else False
+    if is_untouched and len(clips) == 1 and not is_apart and clips[0].covers(weights, rest):
+        # The clip's own norm spares a pass over its gradients, unless it shows a fault.
+        loss, (norm,), left, extra = fetch(losses, [clips[0].norm], others, also)
+        if math.isfinite(whole := math.hypot(norm, *left)):
             total, clip = sum(loss) if loss else None, clips[0]
-            return Vitals(
-                total, clip.clipped(norm), norm, None, True, False, clip.is_sharded
-            ), extra
+            after = math.hypot(clip.clipped(norm), *left)
+            return Vitals(total, after, whole, None, True, False, clip.is_sharded), extra
     gradients = gradients_of(weights)
     was_unscaled = scaler and is_unscaled(scaler, optimizer)
     clip_norms = [clip.norm for clip in clips]
     groups = (losses, norms(gradients), clip_norms, [scale_of(scaler)] if scaler else [])
     checked = checked_flags(scaler, optimizer) if scaler else []
-    rest = left_out(clips, weights) if clips else []
-    others = norms(gradients_of(rest)) if rest else []
     loss, sizes, clipped, scales, found, left, extra = fetch(*groups, checked, others, also)
     norm = _combined(sizes)
     if math.isinf(norm) and all_finite(gradients):
@@ -160,7 +160,6 @@ def take_vitals(
         it * inverse if clip.is_scaled else it for it, clip in zip(clipped, clips, strict=True)
     ]
     left = [it * (1 if was_unscaled else inverse) for it in left]
-    is_apart = any(is_split(it) for it in rest if it.grad is not None)
     unclipped += () if is_apart else left
     vitals = Vitals(
         loss=sum(loss) if loss else None,
