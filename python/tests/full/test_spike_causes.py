@@ -91,6 +91,20 @@ def test_a_changed_setting_of_the_optimizer_is_named(train):
     assert 'weight_decay" went from 0.01 to 20.0' in finding["message"]
 
 
+def test_a_weight_decay_of_one_step_is_not_called_a_write(train):
+    run = train(
+        small("""
+        opt = torch.optim.AdamW(model.parameters(), 0.01)
+        for step in range(84):
+            opt.param_groups[0]["weight_decay"] = 80.0 if step == 66 else 0.01
+            fit(*batch(128))
+        """)
+    )
+    [finding] = spikes_of(run)
+    assert (finding["cause"], finding["mechanism"]) == ("weights", "optimizer-setting")
+    assert "went from 0.01 to 80 on step 66, and back" in finding["message"]
+
+
 def test_a_write_through_data_under_sgd_is_not_blamed_on_the_gradients(train):
     run = train(
         small("""

@@ -10,7 +10,6 @@ from itertools import chain
 from operator import itemgetter
 
 from ..isolation.barrier import Refused
-from ..observe.learning_rates import learning_rates
 from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import Update
@@ -51,7 +50,7 @@ class Spikes(Listener):
         vitals, step, track = update.vitals, update.step.number, self._track_of(update)
         if track is None:
             return
-        track.rates.append((step, learning_rates(update.optimizer)))
+        track.note_settings(step, update.optimizer)
         loss, norm = vitals.loss, vitals.unclipped_grad_norm or vitals.grad_norm
         if loss is None and update.position:
             return  # An earlier optimizer had this step's loss.

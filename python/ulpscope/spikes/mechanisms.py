@@ -18,6 +18,7 @@ from .weights import Change, Snapshot, adam_update, changes_since
 Logit = tuple[int, float, Frame | None]  # a step, its largest attention logit, and the layer
 
 _RATE_JUMP = 2.0
+_DECAY_JUMP = 10.0
 _RATE_STEPS = 16  # A higher rate may take this many to show in the loss.
 _UNUSUAL = 2.5  # times a parameter's usual change
 _CERTAIN = 8.0
@@ -74,6 +75,7 @@ class Mechanisms:
         written = self._write(unusual)
         stale = self._stale_state(unusual)
         # A new beta or eps also makes Adam's state look stale, so the setting comes first.
+        setting = setting or (self._brief_decay(unusual[0]) if unusual else None)
         set_anew = _by_setting(setting, unusual[0]) if setting and unusual else None
         found = [it for it in (written, rate, set_anew, stale, logit) if it]
         if unusual and not (written or rate or set_anew or stale):
@@ -108,10 +110,25 @@ class Mechanisms:
         update = adam_update(optimizer, group, change.parameter)
         if update is None or update > _STALE or not rates or not all(map(math.isfinite, rates)):
             return math.inf
-        each = 3 * max(update, 0.5) + abs(group["weight_decay"]) * change.weight_size
+        decays = (it for _, it in track.decays_between(change.since, self._step))
+        decay = max([abs(group["weight_decay"]), *decays])
+        each = 3 * max(update, 0.5) + decay * change.weight_size
         # A 16-bit weight moves by a whole rounding step or not at all.
         rounding = 2 if change.parameter.element_size() < 4 else 1
         return float(rounding * each * statistics.fmean(rates) * (self._step - change.since))
+
+    def _brief_decay(self, change: Change) -> tuple[str, int] | None:
+        """Describes a weight decay that rose and fell again, which no snapshot may have seen."""
+        if id(change.parameter) not in self._groups:
+            return None
+        track = self._groups[id(change.parameter)][0]
+        decays = track.decays_between(change.since - 1, self._step + 1)
+        if not decays:
+            return None
+        (step, high), old = max(decays, key=lambda it: it[1]), decays[0][1]
+        if high <= _DECAY_JUMP * max(old, decays[-1][1]):
+            return None
+        return f'"weight_decay" went from {old:g} to {high:g} on step {step}, and back', step
 
     def _rate_jump(self, unusual: list[Change]) -> Mechanism | None:
         jumps = [it for track, _ in self._tracks for it in _rate_jumps(track, self._step)]

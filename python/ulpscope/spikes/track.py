@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from ..core import clock
 from ..core.budget import StrideBudget
 from ..isolation.barrier import Refused
+from ..observe.learning_rates import learning_rates
 from ..observe.optimizers import parameters_of
 from ..step.step import Update
 from .reruns import EarlierBatch
@@ -32,6 +33,8 @@ class Track:
         self.loss = Series(least_rise=0.2, margin=2)
         self.gradient_norm = Series(least_rise=9, margin=4)  # It has a heavier tail.
         self.rates: deque[tuple[int, list[float]]] = deque(maxlen=64)  # by step, for each group
+        # The largest weight decay of any group, with the step from which it held.
+        self._decays: deque[tuple[int, float]] = deque([(0, 0.0)], maxlen=64)
         self.spikes: list[Spike] = []  # from which the run has yet to recover
         self.failed_at: int | None = None  # the step since which the loss has not been finite
         self.snapshots: deque[Snapshot] = deque(maxlen=3)
@@ -40,6 +43,21 @@ class Track:
         self._snapshot_budget = StrideBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
         self._batch_budget = StrideBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
         self._costs: deque[float] = deque(maxlen=_START_UP_SNAPSHOTS)  # of the latest snapshots
+
+    def note_settings(self, step: int, optimizer: Optimizer) -> None:
+        """Records the learning rates and the weight decay, which may change for a single step."""
+        self.rates.append((step, learning_rates(optimizer)))
+        largest = 0.0
+        for group in optimizer.param_groups:
+            if type(decay := group.get("weight_decay")) in (float, int) and decay > largest:
+                largest = decay
+        if largest != self._decays[-1][1]:
+            self._decays.append((step, largest))
+
+    def decays_between(self, first: int, end: int) -> list[tuple[int, float]]:
+        """Returns the weight decays that the updates of these steps have used, in order."""
+        held = [it for it in self._decays if it[0] <= first][-1:]
+        return held + [it for it in self._decays if first < it[0] < end]
 
     def keep(self, update: Update, loss: float) -> None:
         """Takes a snapshot of the weights and a copy of the batch, as their budgets allow."""
