@@ -49,7 +49,7 @@ class Track:
         self.rates.append((step, learning_rates(optimizer)))
         largest = 0.0
         for group in optimizer.param_groups:
-            if type(decay := group.get("weight_decay")) in (float, int) and decay > largest:
+            if isinstance(decay := group.get("weight_decay"), float | int) and decay > largest:
                 largest = decay
         if largest != self._decays[-1][1]:
             self._decays.append((step, largest))
