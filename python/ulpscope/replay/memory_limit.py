@@ -53,7 +53,7 @@ class MemoryLimit:
         # New tensors seldom land on the pages that freed weights have left resident.
         self.trims_heap = False
         self.holds_one_block = False  # True where each block's activations are dropped
-        self._may_let_go_at = 0.0
+        self._due: dict[object, float] = {}  # when each part of `let_go` may run again
         self.keeps_spilled = True  # False where no backward is to follow
         # A tensor's entries in these are saved when it is dropped, and put back when it is loaded.
         self.tags: list[ByStorage[Any]] = []
@@ -120,11 +120,14 @@ class MemoryLimit:
         return [saved for reference in recent if (saved := reference())]
 
     def let_go(self) -> None:
-        """Drops the replay's own references, as often as a small share of its time allows."""
-        if (started := time.thread_time()) >= self._may_let_go_at:
-            self._drop_references()
-            release_host_memory()  # Each block's freed gradients would otherwise stay resident.
-            self._may_let_go_at = started + (time.thread_time() - started) / _LET_GO_SHARE
+        """Drops the replay's own references, and then returns freed pages to the system.
+
+        Each is done as often as a small share of the replay's time allows.
+        """
+        for work in (self._drop_references, release_host_memory):
+            if (started := time.thread_time()) >= self._due.get(work, 0.0):
+                work()
+                self._due[work] = started + (time.thread_time() - started) / _LET_GO_SHARE
 
     def write(self, data: Tensor) -> Extent | None:
         """Writes what could also stay in memory. Returns None if the disk has no room to spare."""
