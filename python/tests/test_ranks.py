@@ -219,6 +219,23 @@ def test_a_partly_clipped_model_keeps_the_global_norm_apart_from_its_shards(trai
         assert (part**2 + rest) ** 0.5 == pytest.approx(whole, rel=1e-5)
 
 
+def test_a_spike_in_the_shards_that_no_clip_covers_is_found(train):
+    body = """
+        shard(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        clipped = list(model.head.parameters())
+        for step in range(60):
+            model(1 + torch.randn(4, 8) / 100).sum().backward()
+            for p in model.parameters() if step == 50 else ():
+                p.grad.mul_(1 if any(p is it for it in clipped) else 1000)
+            nn.utils.clip_grad_norm_(clipped, 0.001)
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    found = [it for rank in ranks_of(train(workers(body))) for it in rank.findings]
+    assert {it["step"] for it in found if it["kind"] == "loss-spike"} == {50}
+
+
 def test_on_fault_exit_ends_every_worker_and_their_parent(train):
     run = train(workers(failing(DDP)), ["--on-fault", "exit"], exit_code=3)
     assert run.stdout == ""

@@ -52,6 +52,8 @@ class Spikes(Listener):
             return
         track.note_settings(step, update.optimizer)
         loss, norm = vitals.loss, vitals.unclipped_grad_norm or vitals.grad_norm
+        if vitals.left_out_norm:  # A spike may be in this rank's shards that no clip covered.
+            norm = math.hypot(vitals.unclipped_grad_norm or 0, vitals.left_out_norm)
         if loss is None and update.position:
             return  # An earlier optimizer had this step's loss.
         if not (update.is_sound and vitals.loss_finite):
