@@ -54,3 +54,10 @@ def test_lazy_views_are_saved_with_their_signs():
     saved = load(safetensors_bytes({"z": conjugated, "imag": conjugated.imag}, {}))
     assert saved["z"].tolist() == [1 - 2j]
     assert saved["imag"].tolist() == [-2.0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float8_e4m3fn])
+def test_nans_with_the_same_bits_are_counted_in_any_layout(dtype):
+    values = torch.full((6, 10), math.nan).to(dtype)
+    for view in (values, values.t()[::2], values[:1].expand(7, 10), values[0, 0]):
+        assert counts_and_range(view) == [view.numel(), 0, None, None]

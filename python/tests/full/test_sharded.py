@@ -335,6 +335,30 @@ def test_a_weights_gradient_that_overflows_from_finite_operands_is_found(train, 
     assert_one_origin(run, "backward", 1, "layers.1.extra", "# product")
 
 
+def test_a_tensor_parallel_weights_gradient_that_overflows_is_found(train):
+    body = """
+        class Wide(Layer):
+            def forward(self, x, divisor, gain):
+                size = 1 if gain else 1e25
+                out = self.up(x.detach() * size)  # product
+                return x + self.down((out - out.detach()) * size)
+        run(tensor_parallel(Net(Wide), mesh_of(2)), "backward", 1, 0)
+    """
+    run = train(job(body), ["--no-audits"])
+    found = ranks_of(run)[1].findings[-1]  # It replaces one with no line, at the next update.
+    place = found["step"], found["module"], found["line"]
+    assert place == (3, "layers.1.up", run.line_of("# product"))
+
+
+def test_a_hook_on_a_tensor_parallel_weight_gets_its_true_gradient(train):
+    body = """
+        model = tensor_parallel(Net(), mesh_of(2))
+        model.layers[2].up.weight.register_hook(lambda it: it / it.to_local().norm().item())
+        run(model, "backward", 1, 0, skips=True)
+    """
+    assert_one_origin(train(job(body), ["--no-audits"]), "backward", 1)
+
+
 @pytest.mark.parametrize("layout", ["fsdp2-bf16", "tensor"])
 def test_activations_that_do_not_fit_come_back_from_the_file(train, layout):
     spills = """

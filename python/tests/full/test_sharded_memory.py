@@ -136,3 +136,54 @@ run(fsdp2(Late(Dividing)), "backward", 1, skips=True)
 
 def test_a_tensor_on_a_context_gets_a_later_write_through_an_alias(train):
     assert_one_origin(train(job(LATE_WRITE), ["--no-audits"]), "backward", 1, marker="# divides")
+
+
+HEAVY = """
+import tampering
+
+class Heavy(Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (nn.Linear(1024, 1024) for _ in range(3))
+
+    def forward(self, x, divisor, gain):
+        wide = x.repeat(1, 1, 64)
+        for _ in range({turns}):
+            wide = self.third(self.second(self.first(wide).tanh()).tanh())
+        return super().forward(x + wide[..., :16] + {extra}, divisor, gain)
+
+def fetch(sandbox, block, weights, size, receive):
+    fetched.append(size)
+    fetching(sandbox, block, weights, size, receive)
+
+fetched, fetching = [], tampering.replace("replay.sandbox", "Sandbox._fetch", fetch)
+fetch.__code__ = fetch.__code__.replace(co_filename=fetching.__code__.co_filename)
+totals = tampering.watch_allocated_bytes()
+run(fsdp2(Net(Heavy)), "{phase}", 1, skips=True)
+assert os.sched_getscheduler(0) == os.SCHED_OTHER
+rank and print("weights", (max(totals) - totals[0]) / (4 << 20), sum(fetched) / (4 << 20))
+"""
+
+
+def weights_held_and_fetched(train, phase, turns=1, extra="0"):
+    """Counts in weights of the large layers, of which each of three blocks has three."""
+    run = train(job(HEAVY.format(phase=phase, turns=turns, extra=extra)), ["--no-audits"])
+    assert_one_origin(run, phase, 1)
+    (line,) = [it for it in run.stdout.splitlines() if it.startswith("weights")]
+    return [float(it) for it in line.split()[1:]]
+
+
+@pytest.mark.parametrize(("phase", "most_fetched"), [("forward", 9), ("backward", 13)])
+def test_a_diagnosis_holds_only_part_of_a_blocks_weights(train, phase, most_fetched):
+    held, fetched = weights_held_and_fetched(train, phase)
+    assert 1 <= held < 2 and 9 <= fetched < most_fetched + 1
+
+
+def test_a_block_that_keeps_switching_between_its_layers_is_fetched_whole(train):
+    _, fetched = weights_held_and_fetched(train, "forward", turns=20)
+    assert 9 <= fetched < 4 * 9 + 1
+
+
+def test_a_weight_is_there_for_code_that_reads_it_with_no_operation(train):
+    held, _ = weights_held_and_fetched(train, "backward", extra="self.up.weight.tolist()[0][0]")
+    assert held >= 3

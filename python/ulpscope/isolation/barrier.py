@@ -24,6 +24,9 @@ from .threads import shared_objects
 
 T = TypeVar("T")
 
+# From Python 3.12 on, each change of the hook rewrites the code of every running function.
+_REMOVES_HOOK = sys.version_info < (3, 12)
+
 
 class Refused(BaseException):
     """Ends a replay. The message completes "The step could not be replayed, because ...".
@@ -41,6 +44,9 @@ class Trust(enum.Enum):
     KERNEL = enum.auto()  # launches a kernel, which writes only to tensors
     COLLECTIVE = enum.auto()  # the framework's, and talks to other processes
     REFUSED = enum.auto()  # the framework's own way to write a file
+
+
+_FRAMEWORK = Trust.FRAMEWORK  # Most calls have it, and an enum's member is slow to look up.
 
 
 class Framework(Host, Protocol):
@@ -70,7 +76,8 @@ class Barrier:
         self.reach = Reach(self.journal, framework, self.refuse)
         self.refusal: str | None = None
         self.needs_force = False  # whether `force` would have let it go on
-        self.is_paused = False  # while the framework's kernels run
+        self._is_paused = False
+        self._hook: Any = None  # the profiling hook that a pause has removed
         self._checked: dict[int, Access] = {}  # the running frames that were inspected, by id
         self._opaque: FrameType | None = None  # nothing is inspected until this frame returns
         self._trust: dict[int, tuple[CodeType, Trust]] = {}
@@ -101,8 +108,37 @@ class Barrier:
         if self.refusal:
             raise Refused(self.refusal)
 
+    def paused(self, work: Callable[..., T], *args: Any) -> T:
+        """Calls the probe's own code without the hook, under which it is several times slower."""
+        if self._is_paused:
+            return work(*args)
+        try:
+            self._pause()
+            return work(*args)
+        finally:
+            self._resume()
+
+    def inspected(self, work: Callable[..., T], *args: Any) -> T:
+        """Calls code that may be the user's, from inside `paused`."""
+        try:
+            self._resume()
+            return work(*args)
+        finally:
+            self._pause()
+
+    def _pause(self) -> None:
+        self._is_paused = True
+        if _REMOVES_HOOK:
+            self._hook = sys.getprofile()
+            sys.setprofile(None)
+
+    def _resume(self) -> None:
+        hook, self._hook, self._is_paused = self._hook, None, False
+        if hook:
+            sys.setprofile(hook)
+
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self.is_paused:
+        if self._is_paused:
             return
         if self._opaque:
             if event == "return" and frame is self._opaque:
@@ -113,7 +149,9 @@ class Barrier:
                 if id(frame) in self._checked:
                     self._native_call(argument, frame)
             elif event == "call":
-                self._call(frame)
+                known = self._trust.get(id(frame.f_code))
+                if known is None or known[1] is not _FRAMEWORK:
+                    self._call(frame)
             elif event == "return":
                 self._checked.pop(id(frame), None)
                 if access := self._checked.get(id(frame.f_back)):

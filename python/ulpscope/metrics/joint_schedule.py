@@ -86,11 +86,12 @@ def seconds_to_fetch(blocks: list[Block], peers: ReplayPeers) -> float:
     job, started = Job(), clock.timer()
     try:
         with contextlib.suppress(Refused), peers.replaying(job, blocks):  # The audit will say why.
-            peers.fetch(min(shared, key=sizes.__getitem__), _discard)  # This one also connects.
+            smallest = min(shared, key=sizes.__getitem__)
+            peers.fetch(smallest, smallest.weights, _discard)  # This one also connects.
             started = clock.timer()
             middle = len(shared) // 2  # The first block, with the embedding, may be very large.
             for block in shared[middle:] + shared[:middle]:
-                peers.fetch(block, _discard)
+                peers.fetch(block, block.weights, _discard)
                 size += sizes[block]
                 # A small block alone would give the latency, and not the rate.
                 if size >= total / len(shared) and clock.timer() - started > _SECONDS_FOR_TIMING:

@@ -254,7 +254,7 @@ class _Stored:
         self._tensors = list(self._buffers.values())
         for _, parameter, gradient, _, state in self._parameters:
             self._tensors += [parameter, *state.values(), *([] if gradient is None else [gradient])]
-        self._readings = {id(tensor): Reading(tensor) for tensor in self._tensors}
+        self._readings = {id(it): Reading(it, thorough=it.is_cpu) for it in self._tensors}
 
     def readings(self) -> Iterable[Reading]:
         return self._readings.values()

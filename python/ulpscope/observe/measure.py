@@ -23,6 +23,7 @@ from .shards import awaited, local_shard, stored_values
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_INTEGER_OF_SIZE = {it.itemsize: it for it in _INTEGERS - {torch.uint8}}
 _COMMON = {torch.float32, torch.bfloat16, torch.float16}
 # In values. They bound the temporaries of a measurement, and on a GPU each piece costs launches.
 _HOST_PIECE, _DEVICE_PIECE = 1 << 18, 1 << 22
@@ -112,7 +113,8 @@ def are_alike(tensors: list[Tensor]) -> bool:
 
 def is_opaque(tensor: Tensor) -> bool:
     """Returns whether it is a subclass that stores its values in a form unknown to the probe."""
-    return dispatches_itself(stored_values(local_shard(tensor)))
+    local = local_shard(tensor)
+    return type(local) not in _PLAIN and dispatches_itself(stored_values(local))
 
 
 def contents_of(tensor: Tensor) -> Tensor:
@@ -196,7 +198,10 @@ class Reading:
             else:
                 self._numbers = [values.item()] * 2
             if counts and not self.is_finite:
-                self._numbers += [it.item() for it in _survey(values)]
+                if self.has_nan and _has_one_value(values):  # as most tensors do, after a fault
+                    self._numbers += [math.inf, -math.inf, values.numel(), 0]
+                else:
+                    self._numbers += [it.item() for it in _survey(values)]
             if values.numel() > _HOST_PIECE:
                 HEAP.tensor_read(values.nbytes)
 
@@ -310,12 +315,18 @@ def _extremes(values: Tensor) -> tuple[Tensor, ...]:
     return values.amin(), values.amax()
 
 
+def _has_one_value(values: Tensor) -> bool:
+    """Compares bits, in one pass that allocates nothing."""
+    low, high = _extremes(values.view(_INTEGER_OF_SIZE[values.element_size()]))
+    return low.item() == high.item()
+
+
 def _survey(values: Tensor) -> list[Tensor]:
     rows = []
     for piece in pieces_of(values):
         part = piece.float() if piece.element_size() == 1 else piece
         nans = part.isnan().count_nonzero()
-        if part.is_cpu and nans == part.numel():  # as most tensors are, after a fault
+        if part.is_cpu and nans == part.numel():
             rows.append((part.new_tensor(math.inf), part.new_tensor(-math.inf), nans, nans * 0))
             continue
         low = part.nan_to_num(math.inf, math.inf, math.inf).amin()

@@ -21,11 +21,11 @@ import torch
 from torch import Tensor
 
 from ..core.log import Json
-from ..core.sharding import Block
+from ..core.sharding import Block, ShardedWeight
 from ..isolation.barrier import Refused
 from ..observe.measure import unseen
 from ..replay.blocks import Receiver, sharding_of
-from ..replay.peers import GAVE_WAY, Job
+from ..replay.peers import GAVE_WAY, TALKS, Job
 from ..step.context import Context
 from .channel import Channel, has_room_for_sockets
 from .groups import STOP_SHARE, WorldGroup
@@ -75,9 +75,11 @@ class JointReplays:
             if self._is_taken:
                 self._done[job.to_text()] = False
 
-    def fetch(self, block: Block, receive: Receiver) -> None:
+    def fetch(self, block: Block, weights: list[ShardedWeight], receive: Receiver) -> None:
+        key, numbers = _key_of(block, self._blocks), {it: at for at, it in enumerate(block.weights)}
+        request = {"block": key, "weights": [numbers[it] for it in weights], "ranks": block.holders}
         with self._session() as channel:
-            posts = self._round({"block": _key_of(block, self._blocks), "ranks": block.holders})
+            posts = self._round(request)
             lacking = None
             for position, rank in enumerate(block.holders):
                 if rank == self._group.rank:
@@ -85,7 +87,7 @@ class JointReplays:
                 if not channel.receive(rank, torch.bool).item():
                     lacking = rank
                     continue
-                for weight in block.weights:
+                for weight in weights:
                     receive(
                         weight, position, functools.partial(channel.receive, rank, weight.dtype)
                     )
@@ -97,7 +99,7 @@ class JointReplays:
 
     def exchange(self, name: str, ranks: list[int], outgoing: list[Tensor]) -> list[Tensor]:
         if self._job is None or self._job.call is None:
-            raise Refused("the model talks to other ranks")
+            raise Refused(TALKS)
         request, me = (
             {"collective": name, "ranks": ranks, "job": self._job.to_text()},
             self._group.rank,
@@ -276,7 +278,7 @@ class JointReplays:
         me, copies = self._group.rank, {}
         for rank, post in enumerate(posts):
             if "block" in post and rank != me and me in post["ranks"]:
-                key = post["block"], post["version"]
+                key = post["block"], tuple(post["weights"]), post["version"]
                 if key not in copies:
                     copies[key] = self._copy_shards(*key)
                 shards = copies[key]
@@ -285,8 +287,10 @@ class JointReplays:
         self._link_partners(posts)
         return posts
 
-    def _copy_shards(self, key: str, version: str | None) -> list[Tensor] | None:
-        """Returns a block's shards on the host, if they are still those of that version."""
+    def _copy_shards(
+        self, key: str, numbers: tuple[int, ...], version: str | None
+    ) -> list[Tensor] | None:
+        """Returns these shards of a block on the host, if they are still those of that version."""
         blocks = self._served = (
             self._blocks or self._served or sharding_of(self._context.models).blocks
         )
@@ -298,9 +302,10 @@ class JointReplays:
         is_helper = threading.current_thread() is self._helper
         if is_helper and self._context.has_cuda_graphs:  # A copy would spoil a capture under way.
             return None
+        weights = [block.weights[at] for at in numbers]
         with _side_stream(block.device, is_helper):
             # Only a helper needs copies, since the training thread may go on to an update.
-            shards = [it.shard.detach().to("cpu", it.dtype, copy=is_helper) for it in block.weights]
+            shards = [it.shard.detach().to("cpu", it.dtype, copy=is_helper) for it in weights]
         return shards if version == self.version else None
 
     def _await_partners(self, request: Json) -> str | None:

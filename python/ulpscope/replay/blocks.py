@@ -2,18 +2,20 @@
 
 Each sharded weight gets a stand-in whose storage is empty until its block is called, in forward or
 in backward, or until an operation is given it. The block before is freed at that point.
+
+A search holds even less of a block: see `split`.
 """
 
 import contextlib
 import functools
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Linear, Module, Parameter, functional
 
 from ..core.frameworks import IN_USE
 from ..core.sharding import Block, ShardedWeight, Sharding
@@ -21,13 +23,14 @@ from ..core.torch_internals import current_autograd_node
 from ..observe.measure import on_gradient, unseen
 from ..observe.models import Models
 from ..observe.nested import floats_in
-from .provenance import ByStorage, is_freed, storage_of
+from .provenance import ByStorage
 
 # Returns a shard that is on its way. It may write it straight into the tensor that it is given.
 Incoming = Callable[[Tensor], Tensor]
 # Is given a weight, the position of one of its holders, and that holder's shard.
 Receiver = Callable[[ShardedWeight, int, Tensor | Incoming], None]
 
+_MAX_FETCHES = 3  # of one weight, while its block is gathered
 _HOOK = "ulpscope"  # the key in a layer's table of hooks
 _TORCHS_NODE = re.compile(r"\w+Backward\d|torch::autograd::(AccumulateGrad|Copy\w+)")
 
@@ -52,9 +55,9 @@ class GatheredBlocks:
         self,
         sharding: Sharding,
         dtype: torch.dtype | None,
-        fetch: Callable[[Block, int, Receiver], None],
+        fetch: Callable[[Block, list[ShardedWeight], int, Receiver], None],
     ) -> None:
-        """`fetch` is given a block and its size, and passes on each shard of each of its weights.
+        """`fetch` is given weights of a block and their size, and passes on each of their shards.
 
         With `dtype`, floating-point weights are cast to it.
         """
@@ -62,10 +65,15 @@ class GatheredBlocks:
         self._dtype = dtype
         self._fetch = fetch
         self._values: dict[ShardedWeight, Tensor] = {}
-        self._block_of: ByStorage[Block] = ByStorage()
+        self._held: ByStorage[tuple[Block, ShardedWeight]] = ByStorage()
         self._inside: dict[Block, set[Module]] = {}
-        self._gathered: list[Block] = []
-        self._partial: set[Block] = set()  # of those, the ones that lack a weight
+        self._gathered: dict[Block, set[ShardedWeight]] = {}  # with the weights that are in memory
+        # For a weight that waits for an operation: those that are fetched with it.
+        self._parts: dict[ShardedWeight, tuple[ShardedWeight, ...]] = {}
+        # Since their block was gathered:
+        self._fetches: Counter[ShardedWeight] = Counter()
+        self._used: set[ShardedWeight] = set()
+        self._saved_bytes: Callable[[], int] = int
         self.before_free: Callable[[Tensor], None] = lambda _: None
         self.on_switch: Callable[[], None] | None = None  # is called as one block makes way
 
@@ -112,23 +120,48 @@ class GatheredBlocks:
                 object.__setattr__(layer, "__dict__", state)
             yield
 
+    def split(self, saved_bytes: Callable[[], int]) -> None:
+        """Holds about half of a block's linear layers at a time, as operations are given them.
+
+        A block goes back to being whole if other code than torch's reaches one of their weights, if
+        it keeps switching between them, or if `saved_bytes` of activations outweigh them anyway.
+        """
+        self._saved_bytes = saved_bytes
+        for block in self._inside:
+            half = self._bytes_of(block.weights) / 2
+            parts: list[list[ShardedWeight]] = []
+            for weight in filter(_is_of_linear_layer, block.weights):
+                if not parts or self._bytes_of([*parts[-1], weight]) > half:
+                    parts.append([])
+                parts[-1].append(weight)
+            for part in map(tuple, parts if len(parts) > 1 else ()):
+                self._parts.update(dict.fromkeys(part, part))
+
+    def keep_whole(self, tensor: Tensor) -> None:
+        """Hears of a tensor that code has reached which could pass it to a kernel."""
+        if self._parts and (held := self._held.get(tensor)) and held[1] in self._parts:
+            self._join_parts(held[0])
+
     def holds(self, tensor: Tensor) -> bool:
         """Whether the tensor is a stand-in, or a view of one."""
-        return self._block_of.get(tensor) is not None
+        return self._held.get(tensor) is not None
 
     def gather_for(self, tensors: Iterable[Tensor]) -> None:
-        """Gathers the blocks of any stand-ins among the tensors."""
-        held = [(it, block) for it in tensors if (block := self._block_of.get(it))]
-        if held:
-            self._complete([block for it, block in held if is_freed(it)])
-            self._gather([block for _, block in held])
+        """Gathers any stand-ins among the tensors, with their blocks."""
+        needed: dict[Block, list[ShardedWeight]] = {}
+        for block, weight in filter(None, map(self._held.get, tensors if self._values else ())):
+            needed.setdefault(block, []).append(weight)
+        if needed:
+            self._gather(list(needed))
+        for block, weights in needed.items():
+            if not self._gathered[block].issuperset(weights):
+                self._bring_in(block, weights)
+            self._used.update(weights)
 
     def free_early(self, weight: Tensor) -> None:
-        """Frees one weight of a gathered block. An operation that is given it brings all back."""
-        block, storage = self._block_of.get(weight), storage_of(weight)
-        if block in self._gathered and block and storage is not None:
-            self._partial.add(block)
-            storage.resize_(0)
+        """Frees one weight of a gathered block. An operation that is given it brings it back."""
+        if (held := self._held.get(weight)) and held[0] in self._gathered:
+            self._free(held[0], [held[1]])
 
     @contextlib.contextmanager
     def interrupted(self) -> Iterator[None]:
@@ -139,8 +172,8 @@ class GatheredBlocks:
             self._gather(before)
 
     def free_all(self) -> None:
-        while self._gathered:
-            self._free(self._gathered[-1])
+        for block in reversed(list(self._gathered)):
+            self._leave_block(block)
 
     def _blocks_by_layer(self) -> dict[Module, list[Block]]:
         found: dict[Module, list[Block]] = {}
@@ -159,7 +192,7 @@ class GatheredBlocks:
             stand_in = Parameter(
                 weight.wrap(values) if weight.wrap else values, weight.requires_grad
             )
-        self._block_of[values] = block
+        self._held[values] = block, weight
         values.untyped_storage().resize_(0)
         return stand_in
 
@@ -167,34 +200,67 @@ class GatheredBlocks:
     # the points where the framework does.
 
     def _enter(self, blocks: list[Block], _layer: Module, _args: object) -> None:
-        self._complete(blocks)
         self._gather(blocks)
+        for block in blocks:
+            self._complete(block)
 
     def _leave(self, blocks: list[Block], _layer: Module, _args: object, output: object) -> None:
         for tensor in floats_in(output):
             if tensor.grad_fn is not None:
                 on_gradient(tensor, lambda _: self._gather(blocks))
 
-    def _complete(self, blocks: list[Block]) -> None:
-        """Makes the next gather fetch those again that lack a weight."""
-        for block in self._partial.intersection(blocks):
-            self._free(block)
+    def _complete(self, block: Block) -> None:
+        """Fetches all that a gathered block lacks, except for weights that wait for operations."""
+        self._load(block, [it for it in block.weights if it not in self._parts])
 
     def _gather(self, blocks: list[Block]) -> None:
         missing = [block for block in dict.fromkeys(blocks) if block not in self._gathered]
         if not missing:
             return
-        done = [it for it in self._gathered if not any(self._are_nested(it, b) for b in blocks)]
+        others = (it for it in self._gathered if it not in blocks)
+        done = [it for it in others if not any(self._are_nested(it, b) for b in blocks)]
         if done and self.on_switch:
             self.on_switch()
         for other in done:
-            self._free(other)
-        with unseen(), torch.no_grad():
-            for block in missing:
-                self._fetch(
-                    block, sum(self._values[it].nbytes for it in block.weights), self._receive
-                )
-                self._gathered.append(block)
+            self._leave_block(other)
+        for block in missing:
+            self._gathered[block] = set()
+            self._complete(block)
+
+    def _bring_in(self, block: Block, weights: list[ShardedWeight]) -> None:
+        """Fetches weights that an operation needs, in place of the block's other parts."""
+        parts = {it for weight in weights for it in self._parts.get(weight, ())}
+        wanted, present = (parts - self._used).union(weights), self._gathered[block]
+        is_switch = any(it in self._parts for it in wanted - present)
+        others = [it for it in present - parts if it in self._parts] if is_switch else []
+        is_repeated = any(self._fetches[it] >= _MAX_FETCHES for it in wanted - present)
+        if is_switch and (is_repeated or (others and self._saved_bytes() > self._bytes_of(others))):
+            self._join_parts(block)
+            return
+        if others and self.on_switch:
+            self.on_switch()
+        self._free(block, others)
+        self._load(block, [it for it in block.weights if it in wanted])
+
+    def _join_parts(self, block: Block) -> None:
+        for weight in block.weights:
+            self._parts.pop(weight, None)
+        if block in self._gathered:
+            self._complete(block)
+
+    def _load(self, block: Block, weights: list[ShardedWeight]) -> None:
+        if missing := [it for it in weights if it not in self._gathered[block]]:
+            try:
+                with unseen(), torch.no_grad():
+                    self._fetch(block, missing, self._bytes_of(missing), self._receive)
+            except BaseException:
+                self._leave_block(block)  # Code that catches the error must not find it gathered.
+                raise
+            self._gathered[block].update(missing)
+            self._fetches.update(missing)
+
+    def _bytes_of(self, weights: list[ShardedWeight]) -> int:
+        return sum(self._values[it].nbytes for it in weights)
 
     def _are_nested(self, one: Block, other: Block) -> bool:
         pairs = ((one, other), (other, one))
@@ -212,10 +278,27 @@ class GatheredBlocks:
         if shard is not part and shard.numel():
             part.copy_(shard.to(dtype=weight.dtype).reshape(part.shape))
 
-    def _free(self, block: Block) -> None:
-        self._gathered.remove(block)
-        self._partial.discard(block)
+    def _leave_block(self, block: Block) -> None:
+        self._free(block, block.weights)
+        del self._gathered[block]
+        self._used.difference_update(block.weights)
+        for weight in block.weights:
+            del self._fetches[weight]
+
+    def _free(self, block: Block, weights: list[ShardedWeight]) -> None:
+        present = self._gathered[block]
         with unseen():
-            for weight in block.weights:
-                self.before_free(self._values[weight])
+            for weight in weights:
+                if weight in present:
+                    self.before_free(self._values[weight])
+                    present.remove(weight)
                 self._values[weight].untyped_storage().resize_(0)
+
+
+def _is_of_linear_layer(weight: ShardedWeight) -> bool:
+    """Whether only torch's own `Linear.forward` uses it, which hands it straight to an operator."""
+    (layer, name), *others = weight.owners
+    if others or name != "weight" or not isinstance(layer, Linear):
+        return False
+    is_own = getattr(layer.forward, "__func__", None) is Linear.forward
+    return is_own and str(getattr(functional.linear, "__module__", "")).startswith("torch.")

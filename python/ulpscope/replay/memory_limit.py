@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from ..core.torch_internals import tree_map_only
-from ..isolation.barrier import Refused
+from ..isolation.barrier import Barrier, Refused
 from ..observe.measure import unseen
-from ..observe.memory import release_host_memory, usage
+from ..observe.memory import Usage, release_host_memory, usage
 from ..observe.nested import tensors_in
 from ..observe.shards import local_shard
 from .provenance import ByStorage, storage_of
@@ -31,6 +31,7 @@ NO_ROOM = "it would have needed more memory than training itself has used"
 # Over the peak. The rest of 5% is for the probe's own code, and for what kernels allocate.
 _HEADROOM = 0.025
 _SMALL = 256 << 10  # bytes; smaller results are checked only once they add up to this
+_SLACK = 4  # times `_SMALL` may stay in the heap unused, since a trim takes a millisecond
 _LET_GO_SHARE = 0.05
 
 
@@ -50,10 +51,9 @@ class MemoryLimit:
         self._saved: deque[weakref.ref[Saved]] = deque()  # oldest first, which backward needs last
         self._recent: list[weakref.ref[Saved]] = []
         self._by_storage: weakref.WeakValueDictionary[int, Saved] = weakref.WeakValueDictionary()
-        # New tensors seldom land on the pages that freed weights have left resident.
-        self.trims_heap = False
+        self._needed = 0  # the most host memory that an operation has needed, with the heap trimmed
         self.holds_one_block = False  # True where each block's activations are dropped
-        self._due: dict[object, float] = {}  # when each part of `let_go` may run again
+        self._due = 0.0  # when `let_go` may run again
         self.keeps_spilled = True  # False where no backward is to follow
         # A tensor's entries in these are saved when it is dropped, and put back when it is loaded.
         self.tags: list[ByStorage[Any]] = []
@@ -66,13 +66,15 @@ class MemoryLimit:
     def make_room(self, device: torch.device, size: int) -> None:
         """Frees memory for `size` more bytes, and raises `Refused` if it cannot and must."""
         self._unchecked += size
-        if self._unchecked < _SMALL or device.type == "meta":
+        is_trimmed = self.holds_one_block and device.type == "cpu"
+        if self._unchecked < _SMALL * (_SLACK if is_trimmed else 1) or device.type == "meta":
             return
         self._unchecked = 0
-        if self.trims_heap and device.type == "cpu":
-            release_host_memory()
+        used = usage(device)
+        if used and is_trimmed:
+            used = self._trimmed(used, device, size)
         # Twice the size, since many kernels make a copy of an operand or of their result.
-        if self._excess_bytes(device, 2 * size) <= 0:
+        if self._excess_bytes(device, 2 * size, used) <= 0:
             return
         self._drop_references()
         if device.type == "cpu":
@@ -89,7 +91,7 @@ class MemoryLimit:
                 self._raised[device] = (used.peak, peak)
 
     @contextlib.contextmanager
-    def spilling(self, is_fresh: Callable[[Tensor], bool]) -> Iterator[None]:
+    def spilling(self, is_fresh: Callable[[Tensor], bool], barrier: Barrier) -> Iterator[None]:
         """Lets tensors that autograd saves be dropped, if the replay created them."""
 
         def pack(tensor: Tensor) -> object:
@@ -111,8 +113,13 @@ class MemoryLimit:
             local: Tensor = layout.on(self.load(saved))
             return wrap(local) if wrap else local
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda it: barrier.paused(pack, it), lambda it: barrier.paused(unpack, it)
+        ):
             yield
+
+    def recent_bytes(self) -> int:
+        return sum(saved.size for reference in self._recent if (saved := reference()))
 
     def take_recent(self) -> list[Saved]:
         """Returns what autograd has saved since the last call."""
@@ -120,14 +127,10 @@ class MemoryLimit:
         return [saved for reference in recent if (saved := reference())]
 
     def let_go(self) -> None:
-        """Drops the replay's own references, and then returns freed pages to the system.
-
-        Each is done as often as a small share of the replay's time allows.
-        """
-        for work in (self._drop_references, release_host_memory):
-            if (started := time.thread_time()) >= self._due.get(work, 0.0):
-                work()
-                self._due[work] = started + (time.thread_time() - started) / _LET_GO_SHARE
+        """Drops the replay's own references, as often as a small share of its time allows."""
+        if (started := time.thread_time()) >= self._due:
+            self._drop_references()
+            self._due = started + (time.thread_time() - started) / _LET_GO_SHARE
 
     def write(self, data: Tensor) -> Extent | None:
         """Writes what could also stay in memory. Returns None if the disk has no room to spare."""
@@ -168,9 +171,20 @@ class MemoryLimit:
                 table[data] = tag
         return data
 
-    def _excess_bytes(self, device: torch.device, size: int) -> int:
+    def _trimmed(self, used: Usage, host: torch.device, size: int) -> Usage:
+        """Returns freed pages to the system, if `size` more bytes would be a new high.
+
+        New tensors seldom land on the pages that freed ones have left resident.
+        """
+        if used.now - used.mapped + size > self._needed + _SMALL * _SLACK:
+            release_host_memory()
+            used = usage(host) or used
+            self._needed = max(self._needed, used.now - used.mapped + size)
+        return used
+
+    def _excess_bytes(self, device: torch.device, size: int, used: Usage | None = None) -> int:
         """Returns by how many bytes an allocation of `size` would exceed the limit."""
-        if (used := usage(device)) is None:
+        if (used := used or usage(device)) is None:
             return 0
         if device not in self._peaks:
             left, own = self._raised.get(device, (0, 0))

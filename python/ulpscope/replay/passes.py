@@ -45,6 +45,7 @@ class Passes:
         self._leaves: list[Tensor] = []
         self.outputs: dict[int, Tensor] = {}
         self.blocks: GatheredBlocks | None = None  # for code that refers to weights after their use
+        self.run: Callable[..., Any] = lambda work, *args: work(*args)  # calls the probe's own code
 
     def forward(self) -> None:
         call, module = self._call, self._module
@@ -76,16 +77,16 @@ class Passes:
     ) -> None:
         """Runs backward, and calls `check` on each input's and parameter's gradient.
 
-        Parameters that are named in `without` are skipped. The weights in `sparing` get zeros for
-        a gradient that is sure to be finite.
+        Parameters that are named in `without` are skipped. With `sparing`, a model that spans
+        ranks gets zeros for a weight's gradient that is sure to be finite.
         """
         parameters = [p for name, p in self._module.named_parameters() if name not in without]
         with torch.enable_grad():
             ends = self._ends(seeds)
-        with contextlib.ExitStack() as modes:
-            if sparing and sparing.is_in_use:
-                modes.enter_context(WeightGradients([end for end, _ in ends], sparing, check))
-            self._run_backward(ends, [*self._leaves, *parameters], check)
+        if sparing and self._tracer and (sparing.is_in_use or self._call.has_collectives):
+            starts = [end for end, _ in ends]
+            self._tracer.shortcut = self.run(WeightGradients, starts, sparing, check).result_of
+        self._run_backward(ends, [*self._leaves, *parameters], check)
 
     def backward_from(self, loss: Tensor, check: Callable[[Tensor], None]) -> None:
         """Runs backward from a loss, and calls `check` on each parameter's gradient."""
@@ -111,7 +112,7 @@ class Passes:
 
         with contextlib.ExitStack() as hooks, autocast_as(dict.fromkeys(self._call.autocast)):
             for leaf in leaves:
-                hooks.callback(leaf.register_hook(discard).remove)
+                hooks.callback(leaf.register_hook(functools.partial(self.run, discard)).remove)
             starts, gradients = zip(*ends, strict=True)
             torch.autograd.grad(starts, leaves, gradients, allow_unused=True)
 
@@ -168,9 +169,9 @@ class Passes:
 
 
 def _without_memory(gradient: Any) -> Tensor | None:
-    """Returns zeros of the gradient's own class, as autograd wants, or None if it cannot."""
+    """Returns zeros of the gradient's own class, as autograd wants, or None to keep it."""
     local = local_shard(gradient)
-    if dispatches_itself(local):
+    if dispatches_itself(local) or (local is not gradient and not any(local.stride())):
         return None
     with unseen():
         zeros = local.new_zeros(()).expand_as(local)

@@ -9,11 +9,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..core.sharding import Block
+from ..core.sharding import Block, ShardedWeight
 from .blocks import Receiver
 from .model_call import ModelCall
 from .passes import Seeds
 
+TALKS = "the model talks to other ranks"
 # A replay's reason for failing when it has given way to another rank's.
 GAVE_WAY = "another rank was replaying something else"
 
@@ -53,8 +54,8 @@ class ReplayPeers(Protocol):
     def replaying(self, job: Job, blocks: list[Block]) -> contextlib.AbstractContextManager[None]:
         """Wraps a replay. Meanwhile this rank's shards are served from `blocks`."""
 
-    def fetch(self, block: Block, receive: Receiver) -> None:
-        """Passes on the shards that other ranks hold."""
+    def fetch(self, block: Block, weights: list[ShardedWeight], receive: Receiver) -> None:
+        """Passes on the shards that other ranks hold of these weights of the block."""
 
     def exchange(self, name: str, ranks: list[int], outgoing: list[Tensor]) -> list[Tensor]:
         """Sends a tensor to each of the ranks, and returns a flat one from each."""

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.torch_internals import current_autograd_node, tree_map_only
+from ..core.torch_internals import current_autograd_node
 from ..observe.measure import unseen
 from ..observe.nested import tensors_in
 from .ambient import autocast_as, autocast_state
@@ -97,7 +97,7 @@ class Recomputation:
             operands.append(self._operand(tensor, recipe))
             return operands[-1]
 
-        arguments = tree_map_only(Tensor, describe, (args, kwargs))
+        arguments = _mapped(Tensor, describe, (args, kwargs))
         call = _Call(func, arguments, operands, {it for it in numbers if it is not None})
 
         def finish(results: list[tuple[int, Tensor]]) -> None:
@@ -199,6 +199,15 @@ class Recomputation:
         return saved.data is None
 
 
+def _mapped(cls: type, change: Callable[[Any], object], value: Any) -> Any:
+    """Changes each `cls` in an operator's arguments. It is much faster than torch's `tree_map`."""
+    if isinstance(value, cls):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: _mapped(cls, change, it) for key, it in value.items()}
+    return [_mapped(cls, change, it) for it in value] if type(value) in (list, tuple) else value
+
+
 def _needed_for(numbers: set[int], calls: list[_Call]) -> list[_Call]:
     needed = []
     for call in reversed(calls):
@@ -231,7 +240,7 @@ def _remake(
     off = dict.fromkeys(autocast_state([it.device for _, it in wanted]))
     with blocks.interrupted(), unseen(), torch.no_grad(), autocast_as(off):
         for call in calls:
-            args, kwargs = tree_map_only(_Operand, value, call.arguments)
+            args, kwargs = _mapped(_Operand, value, call.arguments)
             blocks.gather_for(tensors_in((args, kwargs)))
             limit.before(call.func, args, kwargs)
             results = tensors_in(call.func(*args, **kwargs))

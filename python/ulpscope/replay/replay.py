@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
@@ -25,7 +26,7 @@ from .blocks import sharding_of
 from .memory_limit import NO_ROOM
 from .model_call import ModelCall
 from .passes import Passes, Seeds
-from .peers import GAVE_WAY, Job, ReplayPeers, name_of
+from .peers import GAVE_WAY, TALKS, Job, ReplayPeers, name_of
 from .provenance import Operation, Value, is_freed
 from .sandbox import Sandbox
 from .tracer import Tracer
@@ -68,6 +69,7 @@ class Replayer:
         self._promoted = "[]"
         self._is_joint = self._is_following = self._has_follower_failed = False
         self._audits: Audits | None = None
+        self._talking: weakref.WeakSet[ModelCall] = weakref.WeakSet()  # to other ranks, in forward
         self._is_forced = False
         self._limits_memory = True
 
@@ -165,6 +167,9 @@ class Replayer:
         self._models.name_new_layers()
         # Ranks that left out different weights would not make the same collectives in backward.
         is_alone = not (self._is_joint and self.peers)
+        if is_alone and call in self._talking:
+            call.failure, call.error, call.needs_force = TALKS, None, False
+            return None
         known_finite = _with_finite_gradients(call.module) if seeds == "own" and is_alone else set()
 
         def work(sandbox: Sandbox, module: Module) -> Outcome:
@@ -172,20 +177,25 @@ class Replayer:
             audit = Audit(self._models) if self._audits is not None and seeds != "small" else None
             tracer = Tracer(sys._getframe(), call.stack, self._models.label, sandbox.collectives)
             call.sent = tracer.sent
-            sandbox.on_exposure = tracer.unseen.exposed
-            sandbox.limit.tags += tracer.tags
-            for label, tensor, role in self._models.stored_in(module):
-                tracer.came_from(tensor, functools.partial(Value, role=role, label=label))
             passes = Passes(call, module, tracer)
+            passes.run = paused = sandbox.barrier.paused
+
+            def mark_stored() -> None:
+                for label, tensor, role in self._models.stored_in(module):
+                    tracer.came_from(tensor, functools.partial(Value, role=role, label=label))
 
             def check(gradient: Tensor) -> None:
                 if not Reading(contents_of(gradient)).is_finite:
                     outcome.bad_gradients.append(tracer.value_of(gradient))
+                    sandbox.make_way()
                     raise _Found
 
-            with contextlib.closing(tracer), tracer:
-                with observed_by([audit] if audit else []):
+            paused(mark_stored)
+            with sandbox.traced_by(tracer):
+                with observed_by([audit] if audit else [], paused):
                     passes.forward()
+                if sandbox.has_talked:
+                    self._talking.add(call)
                 outcome.outputs = [tracer.value_of(output) for output in passes.outputs.values()]
                 if seeds:
                     with contextlib.suppress(_Found):
@@ -341,14 +351,20 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def observed_by(observers: Iterable[Observer]) -> Iterator[None]:
+def observed_by(
+    observers: Iterable[Observer], run: Callable[..., Any] = lambda work, *args: work(*args)
+) -> Iterator[None]:
+    """Tells the observers of each module call. `run` makes the calls to them."""
+
     def leave(observer: Observer, module: Module, _args: object, kwargs: Any, output: Any) -> None:
-        observer.leave(module, kwargs, output)
+        run(observer.leave, module, kwargs, output)
 
     with_kwargs = torch.nn.modules.module._global_forward_hooks_with_kwargs
     with contextlib.ExitStack() as hooks:
         for observer in observers:
-            hooks.enter_context(register_module_forward_pre_hook(observer.enter))
+            hooks.enter_context(
+                register_module_forward_pre_hook(functools.partial(run, observer.enter))
+            )
             hook = functools.partial(leave, observer)
             handle = hooks.enter_context(register_module_forward_hook(hook, with_kwargs=True))
             hooks.callback(with_kwargs.pop, handle.id, None)

@@ -14,13 +14,14 @@ from torch.nn import Module
 
 from ..core.frameworks import IN_USE, Framework, ask
 from ..core.patching import temporarily_replaced
-from ..core.sharding import Block, Sharding
+from ..core.sharding import Block, ShardedWeight, Sharding
 from ..core.torch_internals import REPLAYS, preserving_version, without_scripts_dispatch_modes
 from ..isolation import native
 from ..isolation.barrier import Barrier, Refused
 from ..isolation.bytecode import Access
 from ..observe.compiled import eagerly
 from ..observe.measure import unseen
+from ..observe.memory import release_host_memory
 from ..observe.nested import tensors_in
 from . import trust
 from .ambient import CPU, RandomState
@@ -28,12 +29,13 @@ from .blocks import GatheredBlocks, Receiver
 from .collectives import OTHER_TRANSPORTS, Collectives
 from .memory_limit import MemoryLimit
 from .model_call import ModelCall
-from .peers import Job, ReplayPeers
+from .peers import TALKS, Job, ReplayPeers
 from .provenance import ByStorage
 from .recompute import Recomputation
 from .settings import restoring_settings
 from .spill import SpillFile
 from .stand_ins import StandIns
+from .tracer import Tracer
 from .unseen_writes import HANDS_OUT_MEMORY
 from .write_guard import WriteGuard
 
@@ -62,6 +64,7 @@ class Sandbox:
         self._peers = peers
         self.blocks = GatheredBlocks(sharding, dtype, self._fetch)
         self.collectives = Collectives(self._exchange)
+        self.has_talked = False  # to other ranks, by a collective
         self._spills = job.limits_memory and call.can_spill
         self._may_recompute = self._spills and job.is_traced
         self._file = SpillFile()
@@ -105,8 +108,8 @@ class Sandbox:
             raise Refused("the model no longer exists")
 
         def guarded() -> T:
-            self.barrier.reach.follow([module], Access())
-            saving = self.limit.spilling(self._guard.is_fresh)
+            self.barrier.paused(self.barrier.reach.follow, [module], Access())
+            saving = self.limit.spilling(self._guard.is_fresh, self.barrier)
             with self._guard, saving if self._spills else contextlib.nullcontext():
                 return work(module)
 
@@ -136,13 +139,33 @@ class Sandbox:
             undo.callback(self._guard.undo)
             return self.barrier.run(guarded)
 
+    @contextlib.contextmanager
+    def traced_by(self, tracer: Tracer) -> Iterator[None]:
+        """Shows the tracer each operation in this block, and then closes it."""
+        self._guard.around, self.on_exposure = tracer.operation, tracer.unseen.exposed
+        self.limit.tags += tracer.tags
+        try:
+            yield
+        finally:
+            self._guard.around = None
+            tracer.close()
+
+    def make_way(self) -> None:
+        """Frees what a replay that is about to end by an exception no longer needs.
+
+        Unwinding autograd's engine reads megabytes of torch's libraries into memory.
+        """
+        if self.limit.holds_one_block:
+            self.blocks.free_all()
+            release_host_memory()
+
     def _start_recomputing(self) -> None:
         """Keeps only one block's activations from here on, in a model that spans ranks."""
         guard, blocks = self._guard, self.blocks
         if self._may_recompute and guard.recomputation is None:
             guard.recomputation = Recomputation(self.limit, blocks, guard.is_fresh)
             blocks.on_switch, self.limit.holds_one_block = guard.recomputation.block_ends, True
-            self.limit.trims_heap = blocks.is_in_use
+            blocks.split(self.limit.recent_bytes)
 
     def _stop_recomputing(self) -> None:
         self._guard.recomputation = self.blocks.on_switch = None  # They refer to each other.
@@ -162,15 +185,17 @@ class Sandbox:
             raise Refused(_SHARDED)
         return True
 
-    def _fetch(self, block: Block, size: int, receive: Receiver) -> None:
+    def _fetch(
+        self, block: Block, weights: list[ShardedWeight], size: int, receive: Receiver
+    ) -> None:
         try:
             self.barrier.check()
             self.limit.make_room(block.device, size)
             own = block.holders.index(torch.distributed.get_rank())
-            for weight in block.weights:
+            for weight in weights:
                 receive(weight, own, weight.shard)
             if self._peers and len(block.holders) > 1:
-                self._peers.fetch(block, receive)
+                self._peers.fetch(block, weights, receive)
                 self._call.was_joint = True
         except Refused as reason:  # Autograd's engine may turn it into another error.
             self.barrier.refusal = str(reason)
@@ -179,9 +204,13 @@ class Sandbox:
     def _exchange(self, name: str, ranks: list[int], outgoing: list[Tensor]) -> list[Tensor]:
         self._call.has_collectives = True
         if self._peers is None:
-            raise Refused("the model talks to other ranks")
-        received = self._peers.exchange(name, ranks, outgoing)
-        self._call.was_joint = True
+            raise Refused(TALKS)
+        try:
+            received = self._peers.exchange(name, ranks, outgoing)
+        except Refused:  # as when the replay of a partner has found the fault
+            self.make_way()
+            raise
+        self._call.was_joint = self.has_talked = True
         self._start_recomputing()
         return received
 
@@ -259,6 +288,7 @@ class Sandbox:
 
     def _reach_tensor(self, tensor: Tensor) -> bool:
         """Saves a tensor's state. Returns False if the user's attributes on it must be followed."""
+        self.blocks.keep_whole(tensor)
         if id(tensor) not in self._reached and not self._guard.is_fresh(tensor):
             self._reached[id(tensor)] = tensor
             self._unsaved.append(tensor)

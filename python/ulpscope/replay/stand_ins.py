@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class StandIns:
             self._layers.add(id(layer))
             state = dict(vars(layer))
             if not isinstance(layer, torch.jit.ScriptModule):
-                state.update({name: copy.copy(state[name]) for name in _TABLES if name in state})
+                state.update({name: _copied(state[name]) for name in _TABLES if name in state})
                 self._rewind(state, layer)
             self.restorers.callback(object.__setattr__, layer, "__dict__", vars(layer))
             object.__setattr__(layer, "__dict__", state)
@@ -77,3 +78,8 @@ class StandIns:
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._dtype) if self._dtype and tensor.is_floating_point() else tensor
+
+
+def _copied(table: Any) -> Any:
+    """Each layer has a dozen tables, and `copy.copy` is slow for an `OrderedDict`."""
+    return table.copy() if type(table) in (dict, set, OrderedDict) else copy.copy(table)

@@ -9,12 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..core.frames import Frame, Stack
-from ..core.torch_internals import (
-    TorchDispatchMode,
-    current_autograd_node,
-    is_faking,
-    next_node_number,
-)
+from ..core.torch_internals import current_autograd_node, next_node_number
 from ..observe.measure import Reading, contents_of
 from ..observe.nested import floats_in
 from ..observe.operations import plain_name
@@ -24,7 +19,7 @@ from .collectives import Collective, Collectives, is_collective
 from .guards import FlushedGuards
 from .provenance import ByStorage, Operation, Value, absorbed_by, read_pole, shares_memory
 from .unseen_writes import UnseenWrites
-from .write_guard import is_operator, written_by
+from .write_guard import Run, is_operator, is_plain_view, written_by
 
 # They replace what their first argument held, so that is no operand.
 _OVERWRITERS = {"copy", "fill", "zero", "normal", "uniform", "bernoulli"}
@@ -36,9 +31,7 @@ _VALUE_TESTS = {
 }
 
 
-class Tracer(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Tracer:
     def __init__(
         self,
         boundary: FrameType,
@@ -46,12 +39,13 @@ class Tracer(TorchDispatchMode):
         label: Callable[[Module], Frame | None],
         collectives: Collectives,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self._boundary = boundary
         self._caller = caller
         self._label = label
         self._collectives = collectives
         self._moment = 0
+        # It may give an operation's result, if that is sure to be finite. It is then not run.
+        self.shortcut: Callable[[Any, tuple[Any, ...]], Tensor | None] | None = None
         self.sent: list[Value] = []  # to other ranks, and not finite
         self.made: ByStorage[Value | None] = ByStorage()  # only what is not finite
         self.unseen = UnseenWrites(self.value_of, self._stack_here)
@@ -77,7 +71,7 @@ class Tracer(TorchDispatchMode):
 
         The frame leads on to the script's own, whose tensors would stay until a full collection.
         """
-        del self._boundary, self.unseen
+        del self._boundary, self.unseen, self.shortcut
 
     def value_of(self, tensor: Tensor) -> Value:
         if unseen := self.unseen.value_of(tensor, thorough=True):
@@ -87,23 +81,25 @@ class Tracer(TorchDispatchMode):
             return Value(reading, same_as=lambda: made)
         return (self._outside.get(tensor) or Value)(reading)
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    def operation(
+        self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Run
     ) -> Any:
-        kwargs = kwargs or {}
-        if is_faking():
-            return func(*args, **kwargs)
+        """Traces an operation, which `run` carries out, and returns its result."""
         if is_operator(func) and any(map(is_distributed, types)):
             return NotImplemented  # Its local operations and its collectives then come here.
-        name = plain_name((func.overloadpacket if is_operator(func) else func).__name__)
+        if self.shortcut and (known := self.shortcut(func, args)) is not None:
+            return known
         node = current_autograd_node()
         # Autograd has just made this operation's node, if it needs one.
         if node is None and next_node_number() - 1 not in self._forward_of_node:
             self._forward_of_node[next_node_number() - 1] = self._stack()
 
+        if is_plain_view(func, args):
+            return run()
         if is_collective(func):
-            return self._follow_collective(func, args, kwargs)
+            return self._follow_collective(Collective.of(func, args, kwargs), run)
 
+        name = plain_name((func.overloadpacket if is_operator(func) else func).__name__)
         written = written_by(func, args, kwargs)
         inputs = {key: value for key, value in kwargs.items() if key != "out"}
         tensors = floats_in((args[1:] if written and name in _OVERWRITERS else args, inputs))
@@ -116,7 +112,7 @@ class Tracer(TorchDispatchMode):
         absorbed = self.value_of(hidden) if isinstance(hidden, Tensor) else None
         if node and name in _VALUE_TESTS and tensors:
             self._note_test(node.name(), self.made.get(tensors[0]))
-        result = func(*args, **kwargs)
+        result = run()
         if name == "set":  # It computes nothing, and a checkpoint's placeholder has no memory.
             return result
         if "empty" in name or name == "lift_fresh":
@@ -142,13 +138,12 @@ class Tracer(TorchDispatchMode):
         if value and value.made_by and value.made_by.node:
             self.tested_gradients.setdefault(node, []).append(value)
 
-    def _follow_collective(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        collective = Collective.of(func, args, kwargs)
+    def _follow_collective(self, collective: Collective, run: Run) -> Any:
         operands = [self.value_of(tensor) for tensor in floats_in(collective.sent)]
         self.sent += [it for it in operands if not it.reading.is_finite][
             : _MAX_SENT - len(self.sent)
         ]
-        result = func(*args, **kwargs)
+        result = run()
         self._moment += 1
         for tensor in floats_in(collective.targets or result):
             self.unseen.overwritten(tensor)

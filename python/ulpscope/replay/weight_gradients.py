@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.torch_internals import TorchDispatchMode, current_autograd_node
+from ..core.torch_internals import current_autograd_node
 from ..observe.measure import Reading, resolve, unseen
+from ..observe.shards import local_values
 from .blocks import GatheredBlocks, is_torchs_own
 from .loss_tape import nodes_behind
 from .memory_limit import Layout, is_plain
@@ -23,28 +24,24 @@ from .provenance import ByStorage
 _PRODUCTS = ("MmBackward0", "AddmmBackward0")
 
 
-class WeightGradients(TorchDispatchMode):
-    """Gives zeros that take no memory for such a gradient. It is on in a backward from `ends`."""
-
-    supports_higher_order_operators = True
+class WeightGradients:
+    """Gives zeros that take no memory for such a gradient, in a backward from `ends`."""
 
     def __init__(
         self, ends: list[Tensor], blocks: GatheredBlocks, check: Callable[[Tensor], None]
     ) -> None:
         """`check` is given a layer's output gradient, if that is sure to spoil its weight's."""
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._blocks = blocks
         self._check = check
         arrived: ByStorage[Layout] = ByStorage()  # gradients, as they reach such a product
         self._arrived = arrived
         self._nodes: set[int] = set()
 
         def note(gradients: tuple[Tensor | None, ...]) -> None:
-            if gradients[0] is not None and is_plain(gradients[0]):
-                arrived[gradients[0]] = Layout.of(gradients[0])
+            if gradients[0] is not None and is_plain(local := local_values(gradients[0])):
+                arrived[local] = Layout.of(local)
 
         nodes = nodes_behind(ends)
-        products = [(it, self._weight_of(it)) for it in nodes if it.name() in _PRODUCTS]
+        products = [(it, _weight_of(it)) for it in nodes if it.name() in _PRODUCTS]
         uses = Counter(id(weight) for _, weight in products)
         is_all_seen = all(map(is_torchs_own, nodes))
         for node, weight in products:
@@ -55,28 +52,19 @@ class WeightGradients(TorchDispatchMode):
                 if is_all_seen and uses[id(weight)] == 1:
                     node.register_hook(functools.partial(_free, blocks, weight))
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        is_candidate = func is torch.ops.aten.mm.default and self._is_weight_gradient(*args)
-        if is_candidate:
+    def result_of(self, func: Any, args: tuple[Any, ...]) -> Tensor | None:
+        """Returns the zeros, or None if the operation has to be run."""
+        if func is torch.ops.aten.mm.default and self._is_weight_gradient(*args):
             readings = [Reading(it) for it in args]
             resolve(readings)
             if _is_negligible(readings):
                 with unseen():
-                    return args[0].new_zeros(()).expand(args[0].shape[0], args[1].shape[1])
+                    zero: Tensor = args[0].new_zeros(())
+                    return zero.expand(args[0].shape[0], args[1].shape[1])
             for operand, reading in zip(args, readings, strict=True):
                 if self._arrived.get(operand) and not reading.is_finite:
                     self._check(operand)
-        return func(*args, **(kwargs or {}))
-
-    def _weight_of(self, product: Any) -> Tensor | None:
-        """Returns the sharded weight that a product takes, as it is or transposed."""
-        node = product.next_functions[-1][0]
-        if node is not None and node.name() == "TBackward0":
-            node = node.next_functions[0][0]
-        weight = getattr(node, "variable", None)
-        return weight if type(weight) is torch.nn.Parameter and self._blocks.holds(weight) else None
+        return None
 
     def _is_weight_gradient(self, left: Tensor, right: Tensor) -> bool:
         """Whether it sums over the rows of the gradient that has just arrived at a linear layer.
@@ -92,6 +80,17 @@ class WeightGradients(TorchDispatchMode):
             views = left.t(), right, left, right.t()
         is_gradient = [self._arrived.get(view) == Layout.of(view) for view in views]
         return any(is_gradient[:2]) and not any(is_gradient[2:])
+
+
+def _weight_of(product: Any) -> Tensor | None:
+    """Returns the weight that a product takes, as it is or transposed."""
+    node = product.next_functions[-1][0]
+    if node is not None and node.name() == "TBackward0":
+        node = node.next_functions[0][0]
+    weight = getattr(node, "variable", None)
+    if not isinstance(weight, torch.nn.Parameter) or not is_plain(local_values(weight)):
+        return None
+    return None if weight._backward_hooks else weight  # A hook needs the true gradient.
 
 
 def _free(blocks: GatheredBlocks, weight: Tensor, *_gradients: object) -> None:

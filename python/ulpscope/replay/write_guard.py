@@ -1,23 +1,29 @@
 """Undoes what a replay's operations write to tensors and generators that it did not make."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.torch_internals import TorchDispatchMode, is_faking
+from ..core.torch_internals import TorchDispatchMode, is_faking, set_eval_frame
 from ..isolation.barrier import Barrier, Refused
 from ..observe.measure import dispatches_itself, unseen
 from ..observe.nested import tensors_in
 from .blocks import GatheredBlocks
 from .collectives import Collective, Collectives, is_collective
-from .memory_limit import MemoryLimit, write_or_refuse
+from .memory_limit import MemoryLimit, is_plain, write_or_refuse
 from .provenance import ByStorage, shares_memory, storage_of
 from .recompute import Recomputation
 from .spill import SpillFile, bytes_of
 
+Run = Callable[[], Any]  # carries out an operation, and returns its result
+
+# Half of all operations are these, which only describe their operand's memory in another way.
+_VIEWS = {"view", "unsafe_view", "t", "transpose", "permute", "expand", "detach", "alias"}
+_VIEWS |= {"slice", "select", "squeeze", "unsqueeze"}
 _MAX_COPIED_BYTES = 4 << 20  # in all; the rest goes to a file
 
 
@@ -26,13 +32,28 @@ def is_operator(func: Any) -> bool:
     return hasattr(func, "_schema") and hasattr(func, "overloadpacket")
 
 
+def is_plain_view(func: Any, args: tuple[Any, ...]) -> bool:
+    return _is_view(func) and is_plain(args[0])
+
+
+@functools.cache
+def _is_view(func: Any) -> bool:
+    is_aten = is_operator(func) and func.namespace == "aten"
+    return is_aten and func.overloadpacket.__name__.lstrip("_") in _VIEWS
+
+
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     return [
         tensor
-        for index, argument in enumerate(func._schema.arguments if is_operator(func) else ())
-        if argument.alias_info and argument.alias_info.is_write
-        for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(argument.name))
+        for index, name in _written_arguments(func)
+        for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name))
     ]
+
+
+@functools.cache
+def _written_arguments(func: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(func._schema.arguments if is_operator(func) else ())
+    return [(at, it.name) for at, it in arguments if it.alias_info and it.alias_info.is_write]
 
 
 class WriteGuard(TorchDispatchMode):
@@ -57,6 +78,8 @@ class WriteGuard(TorchDispatchMode):
         self._blocks = blocks
         self._collectives = collectives
         self.recomputation: Recomputation | None = None
+        # Is called in place of each operation. As a second mode it would double the dispatches.
+        self.around: Callable[[Any, Any, tuple[Any, ...], dict[str, Any], Run], Any] | None = None
         # No mode sees the operations inside a custom operator, and so none could stop a collective.
         self.is_in_custom_operator = False
         self._fresh: ByStorage[bool] = ByStorage()
@@ -71,15 +94,34 @@ class WriteGuard(TorchDispatchMode):
         """Whether the replay allocated the tensor's memory."""
         return bool(self._fresh.get(tensor))
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's wrapper for that is slow under the barrier's hook.
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs, barrier = kwargs or {}, self._barrier
-        barrier.check()  # raises an earlier refusal again, in case the model caught it
+        compiler = set_eval_frame(None)
+        try:
+            return self._barrier.paused(self._dispatch, func, types, args, kwargs or {})
+        finally:
+            set_eval_frame(compiler)
+
+    def _dispatch(
+        self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        self._barrier.check()  # raises an earlier refusal again, in case the model caught it
         if is_faking():
             return func(*args, **kwargs)
-        was_paused, barrier.is_paused = barrier.is_paused, True
+        run = functools.partial(self._run, func, types, args, kwargs)
+        return self.around(func, types, args, kwargs, run) if self.around else run()
+
+    def _run(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        barrier = self._barrier
         try:
+            if is_plain_view(func, args):
+                self._blocks.gather_for(args[:1])
+                return func(*args, **kwargs)
             operands = tensors_in((args, kwargs))
             self._blocks.gather_for(operands)
             record = None
@@ -89,9 +131,8 @@ class WriteGuard(TorchDispatchMode):
                     record = self.recomputation.begin(func, args, kwargs, written)
             # What a custom or a higher-order operator runs may be the user's Python.
             self.is_in_custom_operator = func.namespace != "aten" and not is_collective(func)
-            barrier.is_paused = was_paused or not self.is_in_custom_operator
-            result = self._collectives.run(func, types, args, kwargs)
-            barrier.is_paused = True
+            run = barrier.inspected if self.is_in_custom_operator else barrier.paused
+            result = run(self._collectives.run, func, types, args, kwargs)
             results = enumerate(tensors_in(result))
             fresh = [(at, tensor) for at, tensor in results if not shares_memory(tensor, operands)]
             for _, tensor in fresh:
@@ -105,7 +146,7 @@ class WriteGuard(TorchDispatchMode):
             barrier.refusal = str(reason)
             raise
         finally:
-            barrier.is_paused, self.is_in_custom_operator = was_paused, False
+            self.is_in_custom_operator = False
 
     def _prepare(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """Returns the tensors that the operator is about to write."""
