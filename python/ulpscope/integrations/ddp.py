@@ -19,6 +19,7 @@ from ..core.torch_internals import (
     current_backward_id,
     foreach_norm,
 )
+from ..observe.gradient_shares import norm_of
 from ..observe.measure import backward_hook, on_gradient, unseen
 from ..observe.models import unwrap
 from ..observe.nested import floats_in
@@ -109,7 +110,11 @@ class DDP(Integration):
         with unseen():
             plain = (p for p in wrapper._module_parameters if type(p.grad) is Tensor)
             dense = [p for p in plain if not p.grad.is_sparse]
-            norms = foreach_norm([parameter.grad for parameter in dense], 2, torch.float32)
+            gradients = [parameter.grad for parameter in dense]
+            if gradients and gradients[0].is_cpu and gradients[0].element_size() == 2:
+                norms = list(map(norm_of, gradients))  # All at once would copy each in full.
+            else:
+                norms = foreach_norm(gradients, 2, torch.float32)
             step.unreduced = (list(map(weakref.ref, dense)), torch.stack(norms))
 
     def before_update(self, update: Update) -> None:

@@ -13,7 +13,8 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor
 
-from .measure import unseen, values_of
+from .measure import pieces_of, unseen, values_of
+from .temporaries import widened
 from .vitals import fetch
 
 K = TypeVar("K")
@@ -57,14 +58,27 @@ def _hash(values: Tensor) -> Tensor:
     """Hashes the bits. Integer sums wrap and commute, so device and thread count do not matter."""
     if values.dtype == torch.float64:  # equals the float32 hash if float32 holds every value
         return _hash(values.float()) + 3 * _hash((values - values.float()).float())
-    words = values.float().view(torch.int32)
-    while len(words) > _FACTORS:
-        # A change has to leave both a row's sum and a column's as they were to go unseen.
-        full = len(words) // _WIDTH * _WIDTH
-        grid = words[:full].view(-1, _WIDTH)
-        rows, columns = grid.sum(1, dtype=torch.int32), grid.sum(0, dtype=torch.int32)
-        words = torch.cat([rows, columns, words[full:]])
-    return (words * _factors(words.device)[: len(words)]).sum()
+    while len(values) > _FACTORS:
+        values = _folded(values).view(torch.float32)
+    return (_words(values) * _factors(values.device)[: len(values)]).sum()
+
+
+def _folded(values: Tensor) -> Tensor:
+    """Returns the sums of rows and columns. A change must leave both as they were to go unseen."""
+    full = len(values) // _WIDTH * _WIDTH
+    grid = values[:full].view(-1, _WIDTH)
+    is_copied = values.is_cpu and values.dtype is not torch.float32
+    rows, columns = [], None
+    for words in map(_words, pieces_of(grid) if is_copied else [grid]):
+        rows.append(words.sum(1, dtype=torch.int32))
+        part = words.sum(0, dtype=torch.int32)
+        columns = part if columns is None else columns.add_(part)
+    assert columns is not None
+    return torch.cat([*rows, columns, _words(values[full:])])
+
+
+def _words(values: Tensor) -> Tensor:
+    return widened(values).view(torch.int32)
 
 
 @functools.cache

@@ -7,19 +7,18 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
 from .measure import pieces_of, to_host, unseen, values_of
 from .models import Models
 from .optimizers import gradient_of
+from .temporaries import norm_of_piece
 
 _BLOCK = re.compile(r"(.*?(?:^|\.)\d+)\.")
 
 
 def norm_of(values: Tensor) -> Tensor:
     """Returns the L2 norm in float32, on the tensor's device, with no large temporary."""
-    wide = torch.promote_types(values.dtype, torch.float32)
-    norms: list[Tensor] = [vector_norm(it, dtype=wide).float() for it in pieces_of(values)]
+    norms = [norm_of_piece(it).float() for it in pieces_of(values)]
     return norms[0] if len(norms) == 1 else torch.stack(norms).square().sum().sqrt()
 
 

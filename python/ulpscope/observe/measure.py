@@ -20,13 +20,14 @@ from ..core.torch_internals import (
 )
 from .memory import HEAP
 from .shards import awaited, local_shard, stored_values
+from .temporaries import HOST_PIECE, stacked, widened
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INTEGERS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _INTEGER_OF_SIZE = {it.itemsize: it for it in _INTEGERS - {torch.uint8}}
 _COMMON = {torch.float32, torch.bfloat16, torch.float16}
 # In values. They bound the temporaries of a measurement, and on a GPU each piece costs launches.
-_HOST_PIECE, _DEVICE_PIECE = 1 << 18, 1 << 22
+_HOST_PIECE, _DEVICE_PIECE = HOST_PIECE, 1 << 22
 
 
 class unseen:
@@ -201,7 +202,7 @@ class Reading:
                 if self.has_nan and _has_one_value(values):  # as most tensors do, after a fault
                     self._numbers += [math.inf, -math.inf, values.numel(), 0]
                 else:
-                    self._numbers += [it.item() for it in _survey(values)]
+                    self._numbers += _survey_on_host(values)
             if values.numel() > _HOST_PIECE:
                 HEAP.tensor_read(values.nbytes)
 
@@ -297,13 +298,13 @@ def count_nonzero(values: Tensor) -> Tensor:
 
 def nearest_zero(values: Tensor) -> Tensor:
     """The smallest magnitude."""
-    return torch.stack([part.abs().amin() for part in pieces_of(values)]).amin()
+    return stacked(part.abs().amin() for part in pieces_of(values)).amin()
 
 
 def _extremes(values: Tensor) -> tuple[Tensor, ...]:
     """Returns the min and max. It avoids the copy that `aminmax` makes of a strided tensor."""
     if values.element_size() == 1 and values.is_floating_point():
-        ends = torch.stack([end for part in pieces_of(values) for end in part.float().aminmax()])
+        ends = torch.stack([end for part in pieces_of(values) for end in widened(part).aminmax()])
         return tuple(ends.aminmax())
     if not values.is_contiguous():
         # Most become contiguous with dimensions in memory order, and broadcast ones dropped.
@@ -322,20 +323,29 @@ def _has_one_value(values: Tensor) -> bool:
 
 
 def _survey(values: Tensor) -> list[Tensor]:
-    rows = []
-    for piece in pieces_of(values):
-        part = piece.float() if piece.element_size() == 1 else piece
-        nans = part.isnan().count_nonzero()
-        if part.is_cpu and nans == part.numel():
-            rows.append((part.new_tensor(math.inf), part.new_tensor(-math.inf), nans, nans * 0))
-            continue
-        low = part.nan_to_num(math.inf, math.inf, math.inf).amin()
-        high = part.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
-        rows.append((low, high, nans, part.isinf().count_nonzero()))
+    """Returns the finite values' min and max, and the counts of NaN and Inf."""
+    rows = [_survey_piece(piece) for piece in pieces_of(values)]
     if len(rows) == 1:
         return list(rows[0])
     lows, highs, nans, infs = (torch.stack(column) for column in zip(*rows, strict=True))
     return [lows.amin(), highs.amax(), nans.sum(), infs.sum()]
+
+
+def _survey_on_host(values: Tensor) -> list[float]:
+    """As `_survey`, but keeps no tensor from one piece to the next. `temporaries` says why."""
+    rows = [[it.item() for it in _survey_piece(piece)] for piece in pieces_of(values)]
+    lows, highs, nans, infs = zip(*rows, strict=True)
+    return [min(lows), max(highs), sum(nans), sum(infs)]
+
+
+def _survey_piece(piece: Tensor) -> tuple[Tensor, ...]:
+    part = widened(piece) if piece.element_size() == 1 else piece
+    nans = part.isnan().count_nonzero()
+    if part.is_cpu and nans == part.numel():
+        return part.new_tensor(math.inf), part.new_tensor(-math.inf), nans, nans * 0
+    low = part.nan_to_num(math.inf, math.inf, math.inf).amin()
+    high = part.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
+    return low, high, nans, part.isinf().count_nonzero()
 
 
 def _short(number: float) -> float:

@@ -16,6 +16,7 @@ from .clips import Clip, left_out, separate
 from .measure import all_finite, are_alike, pieces_of, unseen, values_of
 from .optimizers import checked_flags, gradients_of, is_unscaled, parameters_of, scale_of
 from .shards import is_split
+from .temporaries import norm_of_piece
 
 _JOINED_VALUES = 1 << 15
 
@@ -74,8 +75,11 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
         for (device, dtype), group in groups.items():
             if dtype.is_floating_point:
                 pieces = _host_pieces(group) if device.type == "cpu" else group
-                wide = torch.promote_types(dtype, torch.float32)
-                found.append(torch.stack(foreach_norm(pieces, 2, wide)))
+                if device.type == "cpu" and dtype.itemsize <= 2:
+                    found.append(torch.stack(list(map(norm_of_piece, pieces))))
+                else:
+                    wide = torch.promote_types(dtype, torch.float32)
+                    found.append(torch.stack(foreach_norm(pieces, 2, wide)))
         return found
 
 

@@ -18,8 +18,9 @@ from ..core.frames import Frame
 from ..core.torch_internals import foreach_norm, version_of
 from ..observe import settings
 from ..observe.gradient_shares import norm_of
-from ..observe.measure import are_alike, pieces_of, to_host, unseen, values_of
+from ..observe.measure import are_alike, pieces_of, unseen, values_of
 from ..observe.optimizers import gradient_of
+from ..observe.temporaries import stacked
 from ..step.context import Context
 
 _SAMPLE = 64  # values of each parameter
@@ -133,11 +134,11 @@ def adam_update(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) 
             return None
         debias = [1 - float(beta) ** count for beta in group["betas"]]
         # All of it, since a few values with a tiny second moment may make the whole update.
-        norms = [
+        norms = stacked(
             (mean.float() / ((square.float() / debias[1]).sqrt() + group["eps"])).norm()
             for mean, square in zip(pieces_of(first), pieces_of(second, first), strict=True)
-        ]
-        return math.hypot(*to_host(norms)) / float(debias[0]) / math.sqrt(first.numel())
+        )
+        return math.hypot(*norms.tolist()) / float(debias[0]) / math.sqrt(first.numel())
 
 
 def _norms(tensors: Sequence[Tensor]) -> Tensor:
