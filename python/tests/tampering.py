@@ -187,19 +187,37 @@ def compare_remade_activations():
     return same
 
 
+class _MallocTotals(ctypes.Structure):
+    _fields_ = [("values", ctypes.c_size_t * 10)]
+
+
+def _mallinfo():
+    function = ctypes.CDLL(None).mallinfo2
+    function.restype = _MallocTotals
+    return function
+
+
+def watch_heap_size():
+    """Returns a list that gains the size of malloc's heap before each operation of a profile."""
+    sizes, mallinfo = [], _mallinfo()
+
+    def make_room(*args):
+        sizes.append(mallinfo().values[0])
+        making_room(*args)
+
+    making_room = replace("precision.store", "Store.make_room", make_room)
+    return sizes
+
+
 def watch_allocated_bytes():
     """Returns a list that gains malloc's total before each operation of a replay."""
-    totals, library = [], ctypes.CDLL(None)
-
-    class Totals(ctypes.Structure):
-        _fields_ = [("values", ctypes.c_size_t * 10)]
+    totals, mallinfo = [], _mallinfo()
 
     def before(*args):
-        values = library.mallinfo2().values
+        values = mallinfo().values
         totals.append(values[4] + values[7])  # in mappings of their own, and in the heap
         checking(*args)
 
-    library.mallinfo2.restype = Totals
     checking = replace("replay.memory_limit", "MemoryLimit.before", before)
     _trust_this_file()
     return totals

@@ -1,5 +1,6 @@
-"""Measuring tensors on the host takes little memory, whatever state the heap is in."""
+"""Measurements and profiles take little host memory, whatever state the heap is in."""
 
+import ctypes
 import json
 import math
 import subprocess
@@ -77,3 +78,25 @@ def test_pieces_that_share_a_buffer_keep_their_own_values(dtype):
     values[0, 0, 0], values[7, 0, :2] = math.nan, math.inf
     assert Reading(values, thorough=True).numbers[2:] == [1, 8, 1, 2]
     assert Reading(values[1:7].to(torch.float8_e4m3fn)).numbers == [2, 7]
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc"
+)
+def test_a_profile_does_not_grow_the_heap_that_later_steps_spread_over(train):
+    script = """
+    import tampering
+    sizes = tampering.watch_heap_size()
+    torch.ones(60 << 20)  # an earlier peak, which leaves the profile room
+    torch.empty(30 << 20, dtype=torch.uint8)
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(6))).bfloat16()
+    opt = torch.optim.SGD(model.parameters(), lr=1e-2)
+    for step in range(2):
+        opt.zero_grad()
+        model(torch.randn(2, 1024).bfloat16()).float().square().mean().backward()
+        opt.step()
+    print((max(sizes) - sizes[0]) >> 20)
+    """
+    run = train(script, ["--profile-at", "1", "--no-audits"])
+    assert [it["faithful"] for it in run.events("profile")] == [True]
+    assert int(run.stdout) < 8  # MiB. One set of float32 gradients takes 24.

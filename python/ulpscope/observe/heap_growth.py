@@ -1,4 +1,4 @@
-"""Keeps work that was asked of a CPU trainer from leaving it with a larger heap.
+"""Keeps a check or a profile from leaving a CPU trainer with a larger heap.
 
 glibc seldom shrinks its heap, and training then spreads its tensors over all of it. So a heap that
 has grown for a moment raises the peak of every later step, even if its free pages were handed back.

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..core.gaps import describe, is_out_of_memory
 from ..core.ignored_warnings import ignoring_warnings
 from ..core.torch_internals import is_in_transform
+from ..observe import heap_growth
 from ..observe.measure import unseen
 from ..observe.memory import usage
 from ..observe.operations import OperationWatch
@@ -142,11 +143,15 @@ class Recording:
             with unseen():
                 tape = self.joined or recorder.finish(self.gathered or weights)
                 examine(recorder)
-                with _undisturbed([entry for entry in tape.entries if isinstance(entry, Op)]):
+                ops = [entry for entry in tape.entries if isinstance(entry, Op)]
+                if any(op.rounds for op in ops) and _is_on_host(tape):
+                    heap_growth.hold(self)
+                with _undisturbed(ops):
                     yield tape, self._store
         finally:
-            recorder = tape = self.joined = None  # type: ignore[assignment]
+            recorder = tape = ops = self.joined = None  # type: ignore[assignment]
             self._store.close()
+            heap_growth.let_go(self)
 
     def changes(self, name_of: Namer) -> list[Change] | None:
         """Ends the recording, once the optimizer has stepped. None if state was not followed."""
@@ -187,6 +192,10 @@ def reason_for(error: Exception) -> str:
     if isinstance(error, Abandoned):
         return str(error)
     return "memory ran out" if is_out_of_memory(error) else f"the profiler met {describe(error)}"
+
+
+def _is_on_host(tape: Tape) -> bool:
+    return all(ref.value.device.type == "cpu" for _, ref in tape.gradients)
 
 
 @contextlib.contextmanager
