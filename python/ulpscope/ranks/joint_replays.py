@@ -11,6 +11,7 @@ does, which can only send shards. So a rank that is blocked in a collective stil
 
 import contextlib
 import functools
+import mmap
 import threading
 import time
 import zlib
@@ -305,7 +306,8 @@ class JointReplays:
         weights = [block.weights[at] for at in numbers]
         with _side_stream(block.device, is_helper):
             # Only a helper needs copies, since the training thread may go on to an update.
-            shards = [it.shard.detach().to("cpu", it.dtype, copy=is_helper) for it in weights]
+            to_host = _mapped_copy if is_helper else lambda shard, dtype: shard.to("cpu", dtype)
+            shards = [to_host(it.shard.detach(), it.dtype) for it in weights]
         return shards if version == self.version else None
 
     def _await_partners(self, request: Json) -> str | None:
@@ -356,6 +358,14 @@ def _is_progress(posts: list[Json]) -> bool:
 def _key_of(block: Block, blocks: list[Block]) -> str:
     layout = [(tuple(it.shape), it.dtype, it.lengths, it.owners[0][1]) for it in block.weights]
     return f"{blocks.index(block)}/{zlib.crc32(repr(layout).encode())}"
+
+
+def _mapped_copy(shard: Tensor, dtype: torch.dtype) -> Tensor:
+    """Copies to pages of its own, since glibc keeps what a thread has freed even through a trim."""
+    if not shard.numel():
+        return shard.to("cpu", dtype)
+    pages = mmap.mmap(-1, shard.numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=torch.uint8).view(dtype).view(shard.shape).copy_(shard)
 
 
 def _side_stream(device: torch.device, is_wanted: bool) -> Any:
