@@ -369,3 +369,21 @@ tampering.replace("replay.memory_limit", "_SMALL", 1)
     run = train(script, ["--no-audits"])
     assert_one_origin(run, "backward", rank)
     assert any(line.isdigit() and int(line) for line in run.stdout.splitlines())
+
+
+def test_what_a_custom_operators_python_changes_in_a_replay_is_undone(train):
+    body = """
+        calls = []
+
+        @torch.library.custom_op("tests::counted", mutates_args=())
+        def counted(x: torch.Tensor) -> torch.Tensor:
+            calls.append(None)
+            return x.clone()
+
+        class Counting(Layer):
+            def forward(self, x, divisor, gain):
+                return super().forward(x + counted(x.detach()), divisor, gain)
+        run(fsdp2(Net(Counting)), "backward", 1, skips=True)
+        assert len(calls) == 5 * 3, len(calls)
+    """
+    assert_one_origin(train(job(body), ["--no-audits"]), "backward", 1)

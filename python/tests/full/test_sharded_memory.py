@@ -185,5 +185,6 @@ def test_a_block_that_keeps_switching_between_its_layers_is_fetched_whole(train)
 
 
 def test_a_weight_is_there_for_code_that_reads_it_with_no_operation(train):
-    held, _ = weights_held_and_fetched(train, "backward", extra="self.up.weight.tolist()[0][0]")
+    needs_memory = "0 * (self.first.weight.untyped_storage().nbytes() or os._exit(3))"
+    held, _ = weights_held_and_fetched(train, "backward", extra=needs_memory)
     assert held >= 3
