@@ -7,6 +7,7 @@ import { beforeAll, expect, test } from "vitest";
 import { readSide } from "../../src/node/run/sides";
 import { compareRuns } from "../../src/run/compare/compare";
 import { describeComparison } from "../../src/run/compare/describe";
+import { comparedRuns } from "../../src/run/compare/page";
 import { aroundRestart, type Side } from "../../src/run/compare/side";
 import { cli, fixtures, root, scratch, venvPython } from "../paths";
 import { generateRun } from "../run/generate.mjs";
@@ -64,6 +65,17 @@ test("two equal runs are identical", () => {
     differences: [],
     caveats: [],
   });
+});
+
+test("the chart says when a norm covers only the gradients that were clipped", async () => {
+  const clipped = (to: string, more: object) =>
+    edited("base", to, (it) =>
+      it.type === "step" ? { ...it, unclippedGradNorm: 2, ...more } : it,
+    );
+  const whole = await side(clipped("all-clipped", {}));
+  const part = await side(clipped("part-clipped", { leftOutGradNorm: 1 }));
+  expect(comparedRuns(whole, whole).charts.at(-1)?.title).toBe("Gradient norm, unclipped");
+  expect(comparedRuns(part, part).charts.at(-1)?.title).toBe("Gradient norm of the clipped part");
 });
 
 test("a norm's eps that changes at step 20 is placed there", () => {

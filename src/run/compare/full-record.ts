@@ -19,6 +19,8 @@ export class FullRecord {
   /** By step and then by model. Each is parsed only if it is compared. */
   readonly audits = new Map<number, Map<string, Measures>>();
   readonly settings: EventOf<"settings">[] = [];
+  /** Some of a sharded model's gradients were not clipped, and `unclippedGradNorm` lacks them. */
+  isPartlyClipped = false;
 
   /** The steps that led to the last attempt's latest. The attempts come oldest first. */
   static joined(attempts: readonly FullRecord[]): FullRecord {
@@ -32,6 +34,7 @@ export class FullRecord {
       }
       for (const [step, audit] of attempt.audits) joined.audits.set(step, audit);
       joined.settings.push(...attempt.settings);
+      joined.isPartlyClipped ||= attempt.isPartlyClipped;
     }
     return joined;
   }
@@ -39,6 +42,7 @@ export class FullRecord {
   /** A copy whose steps are numbered `by` later. */
   shifted(by: number): FullRecord {
     const copy = new FullRecord();
+    copy.isPartlyClipped = this.isPartlyClipped;
     for (const [optimizer, steps] of this.optimizers) {
       copy.optimizers.set(optimizer, { ...steps, step: steps.step.map((it) => it + by) });
     }
@@ -75,6 +79,7 @@ export class FullRecord {
     steps.unclippedGradNorm.push(event.unclippedGradNorm ?? ABSENT);
     steps.lossScale.push(event.lossScale ?? ABSENT);
     steps.learningRate.push(event.learningRate ?? ABSENT);
+    this.isPartlyClipped ||= event.leftOutGradNorm !== undefined;
   }
 
   /** For a step that is told late. */

@@ -31,6 +31,9 @@ export function comparedRuns(a: Side, b: Side): ComparedRuns {
 function chartsOf(pair: Pair, differs: boolean): Chart[] {
   const [a, b] = [pair.a, pair.b].map(({ record }) => record.optimizers.get(0));
   const isClipped = [a, b].every((it) => it?.unclippedGradNorm.some((norm) => norm !== ABSENT));
+  const unclipped = [pair.a, pair.b].some(({ record }) => record.isPartlyClipped)
+    ? "Gradient norm of the clipped part"
+    : "Gradient norm, unclipped";
   const both = (figure: keyof Steps) =>
     [a, b].map((steps) => {
       const series = new Series();
@@ -60,7 +63,7 @@ function chartsOf(pair: Pair, differs: boolean): Chart[] {
     ...chart("loss", "Loss", both("loss")),
     ...chart("loss", "Loss of B minus loss of A", [gap]),
     ...(isClipped
-      ? chart("gradNorm", "Gradient norm, unclipped", both("unclippedGradNorm"))
+      ? chart("gradNorm", unclipped, both("unclippedGradNorm"))
       : chart("gradNorm", "Gradient norm", both("gradNorm"))),
   ];
 }
