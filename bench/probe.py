@@ -16,6 +16,7 @@ import resource
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -40,6 +41,10 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
     from transformers.debug_utils import DebugUnderflowOverflow
 
     on_cpu = args.device == "cpu"
+    # A trainer has threads: the GPU driver's, or by default torch's own. Until a process starts
+    # one, glibc's allocator takes no locks, and the probe's thread would be charged for them.
+    if not args.single_thread:
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
     model, optimizer, step = build(args.model, args.dtype, args.device)
     if tool == PROBE:
         import ulpscope
@@ -176,6 +181,7 @@ def main() -> None:
     parser.add_argument("--start-up", type=int, help="steps to run first, with default budgets")
     parser.add_argument("--other-steps", type=int, default=10, help="for the two slow tools")
     parser.add_argument("--no-control", action="store_true", help="spares its time and memory")
+    parser.add_argument("--single-thread", action="store_true", help="start no idle thread")
     parser.add_argument("--memory", action="store_true", help="only the memory of a long run")
     args = parser.parse_args()
     if args.memory:
