@@ -1,6 +1,8 @@
 """An ordinary step does no work for each layer, and audits fall on steps that runs share."""
 
 import itertools
+import json
+import math
 import random
 
 import numpy
@@ -10,6 +12,7 @@ from ulpscope import wiring
 from ulpscope.core import clock
 from ulpscope.core.budget import StrideBudget
 from ulpscope.core.gaps import Gaps
+from ulpscope.link.events import encode
 from ulpscope.replay.ambient import RandomState
 from ulpscope.step.listener import Listener, Listeners
 
@@ -222,3 +225,10 @@ def test_the_kept_state_of_pythons_generator_is_never_stale():
             assert random.getstate() == expected
     finally:
         random.setstate(original)
+
+
+def test_an_event_is_written_as_the_json_library_would_write_it():
+    numbers = {"step": 7, "a": 1e-07, "b": -1.5e22, "c": numpy.float64(0.1), "skipped": True}
+    fields = {"type": 'a "層"', **numbers, "shares": [{"layer": "x", "share": 0.5}]}
+    assert encode({**fields, "absent": None}) == json.dumps(fields, separators=(",", ":"))
+    assert encode({"loss": math.nan, "norm": -math.inf}) == '{"loss":"NaN","norm":"-Infinity"}'

@@ -113,7 +113,7 @@ class Notebook:
     def _build_optimizer(self, original: Call, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         earlier = self._cells
-        if earlier is None or os.getpid() != self._pid or not earlier.guard.is_open:
+        if earlier is None or os.getpid() != self._pid or not earlier.guard.is_open():
             return
         with _saying_errors():
             self._optimizers.add(optimizer)

@@ -28,16 +28,16 @@ _OUTCOME = "That call gets no gradient, and no training loss showed it."
 
 class InferenceOverflow(Listener):
     part = "the check of calls without a gradient"
+    starts_active = False
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.is_active = context.options.audits
         self._budget = TimeBudget(_UP_FRONT_SECONDS, _SHARE_OF_RUN)
         self._pending: Finding | None = None
         self._has_followed_up = False
 
-    def call_ended(self, call: ModelCall, output: object) -> None:
-        if not call.frozen_outputs:
+    def frozen_call_ended(self, call: ModelCall) -> None:
+        if not self.context.options.audits:
             return
         tracing = self.context.tracing
         tracing.inference_calls = max(tracing.inference_calls - 1, 0)
@@ -59,7 +59,7 @@ class InferenceOverflow(Listener):
                 message = f"{finding.explanation.message} {_OUTCOME}"
                 finding.explanation = Explanation(kinds.HIDDEN_OVERFLOW, message)
                 finding.verdict = "undecided"  # The call is over by the time of a stop.
-                self._pending, tracing.inference_calls = finding, 0
+                self._pending, tracing.inference_calls, self.is_active = finding, 0, True
         elif bad is None and not self._has_followed_up:
             self._has_followed_up = True
             tracing.follow_inference(_FOLLOWED_CALLS)
@@ -68,7 +68,7 @@ class InferenceOverflow(Listener):
         """Reports it only now, since a NaN that does reach the loss gets a finding of its own."""
         if self._pending and update.is_sound:
             self._report()
-        self._pending = None
+        self._pending, self.is_active = None, False
 
     def training_ends(self, failed: bool) -> None:
         self._report()

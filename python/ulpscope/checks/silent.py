@@ -29,6 +29,9 @@ class SilentChecks(Listener):
         self._in_forward = functools.partial(self._operation, by_name)
         self._needs_reset = True
 
+    def audit_is_due(self) -> None:
+        self.is_active = True
+
     def step_begins(self, step: Step) -> None:
         if self._needs_reset:
             self._reset()
@@ -65,6 +68,7 @@ class SilentChecks(Listener):
                 self._listeners.tell(Listener.before_update, update)
         if self._needs_reset:
             self._reset()
+        self.is_active = update.step.is_audited
 
     def after_update(self, update: Update) -> None:
         if update.step.is_audited:

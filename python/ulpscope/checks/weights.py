@@ -1,6 +1,5 @@
 """Detects an update that made weights non-finite. Their norms are read at the next step's sync."""
 
-import itertools
 import math
 import weakref
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import kinds
+from ..core.by_identity import ByIdentity
 from ..core.findings import BrokenUpdate, Explanation, Finding
 from ..core.frames import Frame, Stack
 from ..observe.measure import Reading, dtype_name, is_opaque, resolve
@@ -20,6 +20,9 @@ from ..observe.samples import evidence
 from ..observe.vitals import Vitals, norms
 from ..step.context import Context
 from ..step.step import Update
+
+_BOUNDED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_DTYPE = attrgetter("dtype")
 
 
 @dataclass
@@ -34,17 +37,16 @@ class WeightCheck:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._update: _Written | None = None
-        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # Optimizers whose last checked update was finite, and that have loaded no state since.
-        self._proven: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # By optimizer: whether its last checked update was finite, with no state loaded since.
+        self._is_proven: ByIdentity[bool] = ByIdentity()
         # Parameters known to be non-finite. Some are so on purpose, such as a CRF's transitions.
         self._had_nan = WeakIdKeyDictionary()
         self._bad_norms: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]]
         self._bad_norms = weakref.WeakKeyDictionary()
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._seen:
-            self._seen.add(optimizer)
+        if self._is_proven.get(optimizer) is None:
+            self._is_proven.set(optimizer, False)
             self._newly_bad(optimizer)
             self._report_opaque_tensors(optimizer)
 
@@ -59,11 +61,12 @@ class WeightCheck:
 
     def check_in_full(self, optimizer: Optimizer) -> None:
         """Makes sure that the weights are read after this optimizer's next update."""
-        self._proven.discard(optimizer)
+        if self._is_proven.get(optimizer):
+            self._is_proven.set(optimizer, False)
 
     def after_update(self, update: Update) -> None:
         optimizer, step = update.optimizer, update.step
-        is_proven = optimizer in self._proven and not step.is_audited
+        is_proven = self._is_proven.get(optimizer) and not step.is_audited
         if not (is_proven and _must_stay_finite(optimizer, update.vitals)):
             self._context.weight_norms = norms(parameters_of(optimizer))
             self._update = _Written(
@@ -77,10 +80,7 @@ class WeightCheck:
         if not update or not optimizer or not values:
             return None
         counts = (sum(map(math.isnan, values)), sum(map(math.isinf, values)))
-        if counts == (0, 0):
-            self._proven.add(optimizer)
-        else:
-            self._proven.discard(optimizer)
+        self._is_proven.set(optimizer, counts == (0, 0))
         if counts == self._bad_norms.get(optimizer, (0, 0)):
             return None
         self._bad_norms[optimizer] = counts
@@ -117,18 +117,19 @@ class WeightCheck:
 
 def _must_stay_finite(optimizer: Optimizer, vitals: Vitals) -> bool:
     """Returns whether a float32 Adam or SGD step is in bounds that rule out NaN and overflow."""
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+    if type(optimizer) not in _BOUNDED:
         return False
     for group in optimizer.param_groups:
         rate, decay, eps = group["lr"], group["weight_decay"], group.get("eps", 1)
-        betas = group.get("betas") or [group.get("momentum")]
+        first, second = group.get("betas") or (group["momentum"], 0)
         # A tensor among them could be on a device, where comparing it costs a sync.
-        if not (
-            all(map(isinstance, (rate, decay, eps, *betas), itertools.repeat((int, float))))
-            and (0 <= rate < 10 and 0 <= decay * rate < 1 and 1e-20 <= eps < 10)
-            and (0 <= min(betas) <= max(betas) < 1 and math.isfinite(sum(betas)))
-            and set(map(attrgetter("dtype"), group["params"])) <= {torch.float32}
-        ):
+        for setting in (rate, decay, eps, first, second):
+            if not isinstance(setting, (int, float)):
+                return False
+        if not (0 <= rate < 10 and 0 <= decay * rate < 1 and 1e-20 <= eps < 10):
+            return False
+        is_float32 = set(map(_DTYPE, group["params"])) <= {torch.float32}
+        if not (is_float32 and 0 <= first < 1 and 0 <= second < 1):
             return False
     norm, scale = vitals.grad_norm, vitals.loss_scale or 1
     return norm is not None and 0 <= norm < 1e12 and 1e-12 <= scale < math.inf

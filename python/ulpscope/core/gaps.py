@@ -2,8 +2,8 @@
 
 import os
 import traceback
-from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from .console import say
 from .findings import listed
@@ -26,7 +26,7 @@ class Gaps:
         self._log = log
         self._reported: set[str] = set()
         self._failed: set[str] = set()
-        self._suspended: set[str] = set()  # until the step ends
+        self.stopped: set[str] = set()  # those, and the ones suspended until the step ends
         self._out_of_memory_steps: list[int] = []
         self._has_lost_a_step = False
         self.step: Callable[[], int] = lambda: 0  # the one in progress
@@ -41,6 +41,7 @@ class Gaps:
 
     def turn_off(self, part: str, message: str) -> None:
         self._failed.add(part)
+        self.stopped.add(part)
         self.report(part, message, unwatched=part in (STEPS, EVERYTHING))
 
     def ran_out_of_memory(self, part: str) -> None:
@@ -49,7 +50,7 @@ class Gaps:
         should_report = part == STEPS and not self._has_lost_a_step
         self._has_lost_a_step |= part == STEPS
         if part != STEPS:  # That part must keep running, since it calls `step_ends`.
-            self._suspended.add(part)
+            self.stopped.add(part)
         if step not in steps[-1:]:
             steps.append(step)
             should_report |= len(steps).bit_count() == 1  # on the 1st, 2nd, 4th... such step
@@ -63,14 +64,15 @@ class Gaps:
             self._emit("memory", message, steps[0], unwatched=self._has_lost_a_step)
 
     def step_ends(self) -> None:
-        self._suspended.clear()
+        if self.stopped:
+            self.stopped.intersection_update(self._failed)
 
     def _emit(self, part: str, message: str, step: int, *, unwatched: bool) -> None:
         self._log.emit("gap", part=part, message=message, step=step, unwatched=unwatched or None)
         say(message)
 
     def is_running(self, part: str) -> bool:
-        return part not in self._failed and part not in self._suspended
+        return part not in self.stopped
 
     def has(self, part: str) -> bool:
         return part in self._reported
@@ -82,30 +84,18 @@ class Gaps:
         self, part: str, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R | None:
         """Does the work, unless its part has failed before. An error turns the part off."""
-        if part in self._failed or part in self._suspended:
+        if part in self.stopped:
             return None
         try:
             return work(*args, **kwargs)
         except Exception as error:
-            if error is self.scripts_own_error:
-                raise
-            self._handle(part, error)
+            self.handle(part, error)
             return None
 
-    def attempt_each(
-        self, works: Iterable[tuple[str, Callable[..., None]]], args: Any, kwargs: Any
-    ) -> None:
-        """As `attempt` for each part and its work, but without a call for each."""
-        for part, work in works:
-            if part not in self._failed and part not in self._suspended:
-                try:
-                    work(*args, **kwargs)
-                except Exception as error:
-                    if error is self.scripts_own_error:
-                        raise
-                    self._handle(part, error)
-
-    def _handle(self, part: str, error: Exception) -> None:
+    def handle(self, part: str, error: Exception) -> None:
+        """Turns off or suspends the part that has raised. Call it while handling the error."""
+        if error is self.scripts_own_error:
+            raise error
         if is_out_of_memory(error):
             self.ran_out_of_memory(part)
             return

@@ -96,7 +96,10 @@ def temporarily_replaced(owner: ModuleType | type, name: str, replacement: Call)
 def argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, *names: str) -> Any:
     if index < len(args):
         return args[index]
-    return next(map(kwargs.get, filter(kwargs.__contains__, names)), None)
+    for name in names:
+        if name in kwargs:
+            return kwargs[name]
+    return None
 
 
 def _replace_imported(original: Call, patched: Call) -> None:

@@ -73,7 +73,10 @@ without_function_modes: Callable[[], contextlib.AbstractContextManager[object]] 
 without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[object]] = _take(
     "torch._C:_DisableTorchDispatch", contextlib.nullcontext, LAYERS, FUNCTION_MODES, REPLAYS
 )
-_count_modes, _mode_at, _pop_mode, _push_mode = (
+count_dispatch_modes: Callable[[], int] = LAYERS.take(
+    "torch._C:_len_torch_dispatch_stack", lambda: 1
+)
+count_modes, mode_at, pop_mode, push_mode = (
     _take(path, None, FUNCTION_MODES, PROMOTIONS)
     for path in (
         "torch._C:_len_torch_function_stack",
@@ -86,14 +89,14 @@ _count_modes, _mode_at, _pop_mode, _push_mode = (
 
 def function_modes() -> list[object]:
     """Lists this thread's torch function modes, outermost first."""
-    return list(map(_mode_at, range(_count_modes())))
+    return list(map(mode_at, range(count_modes())))
 
 
 def set_function_modes(modes: list[object]) -> None:
-    for _ in range(_count_modes()):
-        _pop_mode()
+    for _ in range(count_modes()):
+        pop_mode()
     for mode in modes:
-        _push_mode(mode)
+        push_mode(mode)
 
 
 if TYPE_CHECKING:

@@ -71,8 +71,9 @@ class Stops(Listener):
         if debugger.breakpoints or may_pause:
             step.keeps_inputs = True
             ask(Framework.keep_loss_code)
-        observers = context.gaps.attempt(_BREAKPOINTS, self.triggers.observers, step.number)
-        step.observers += observers or []
+        if debugger.breakpoints or self.triggers.has_sites:
+            observers = context.gaps.attempt(_BREAKPOINTS, self.triggers.observers, step.number)
+            step.observers += observers or []
 
     def before_update(self, update: Update) -> None:
         if not self._has_updated:
@@ -113,7 +114,7 @@ class Stops(Listener):
         if debugger.breakpoints:
             step = Inspection(self.context, update)
             hits = self.context.gaps.attempt(_BREAKPOINTS, self.triggers.hits, step, faults) or []
-        error = next(filter(_is_new_error, faults), None)
+        error = next(filter(_is_new_error, faults), None) if faults else None
         on_fault = self.context.options.on_fault if error else "continue"
         # At a later optimizer of the step, a pause would come too late.
         is_paused = debugger.pause_requested and not update.position

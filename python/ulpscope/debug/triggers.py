@@ -59,11 +59,14 @@ class Triggers:
         self._watched: list[Breakpoint] = []
         self._watch: LayerWatch | None = None
 
+    @property
+    def has_sites(self) -> bool:
+        """Whether layers are still bound or watched, if only for a breakpoint that is gone."""
+        return bool(self._sites or self._watch)
+
     def observers(self, step: int) -> list[Observer]:
         """Returns the step's observers: none unless a layer or line breakpoint could be hit."""
         self._end_watch()
-        if not (self._debugger.breakpoints or self._sites):
-            return []
         self.bind()
         self._watched = [b for b, sites in self._sites.items() if sites and self._may_hit(b, step)]
         if not self._watched:

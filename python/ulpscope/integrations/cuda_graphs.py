@@ -39,7 +39,7 @@ class CudaGraphs(Integration):
         self.context.has_cuda_graphs = True
         # A graph that a model or the compiler captures is part of an ordinary call.
         is_scripts = self.steps.forward.outermost is None and ASIDE.watches is None
-        is_followed = is_scripts and self.guard.is_open and self.context.gaps.is_running(GRAPHS)
+        is_followed = is_scripts and self.guard.is_open() and self.context.gaps.is_running(GRAPHS)
         if is_followed:
             self.guard.run(GRAPHS, self.steps.operations.stop)
         result = original(graph, *args, **kwargs)
@@ -75,7 +75,7 @@ class CudaGraphs(Integration):
         if is_replaying():
             raise Refused("it replays a CUDA graph, whose writes cannot be undone")
         capture = self._captures.get(graph)
-        if not (capture and (capture.passes or capture.updates) and self.guard.is_open):
+        if not (capture and (capture.passes or capture.updates) and self.guard.is_open()):
             return original(graph, *args, **kwargs)
         calls: list[FunctionCall | None] = []
         if capture.passes:

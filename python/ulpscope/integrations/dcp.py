@@ -29,7 +29,7 @@ class DistributedCheckpoints(Saving):
             return original(*args, **kwargs)
 
     def _save(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        is_background = self._in_flight and not self.guard.is_open
+        is_background = self._in_flight and not self.guard.is_open()
         step = self._in_flight.popleft() if is_background else self.begin_save()
         with self.checkpoint_phase():
             result = original(*args, **kwargs)

@@ -73,7 +73,7 @@ class ReturnedGradients(Integration):
         return result
 
     def _are_trained_by_hand(self, weights: Any) -> bool:
-        if not (weights and self.guard.is_open and self.steps.forward.outermost is None):
+        if not (weights and self.guard.is_open() and self.steps.forward.outermost is None):
             return False
         if not any(isinstance(it, torch.nn.Parameter) for it in weights):
             return False

@@ -84,7 +84,7 @@ class TorchModules(Integration):
         """The patch for any function that runs a backward pass from `tensors`."""
         if self._forward.outermost is not None:
             self.guard.run(CALLS, self._forget_interrupted_call)
-        if not self.guard.is_open or self._forward.outermost is not None:
+        if not self.guard.is_open() or self._forward.outermost is not None:
             capture = self.guard.capture
             with capture.backward(tensors) if capture else contextlib.nullcontext():
                 original(tensors, *args, **kwargs)

@@ -50,7 +50,7 @@ class TorchOptimizers(Integration):
         operations = self.steps.operations
         stopped = []
         for watch in (operations.in_loss_code, operations.after_update):
-            if watch.is_installed and self.guard.is_open:
+            if watch.is_installed and self.guard.is_open():
                 stopped += [watch] if watch.is_on else []
                 watch.stop()
         try:

@@ -95,7 +95,7 @@ class Torchtitan(CountedSteps):
         """Checks the step here. After a failed assertion, a GPU would run nothing more."""
         norm = original(*args, **kwargs)
         awaited, self._awaited = self._awaited, None
-        if awaited and self.guard.is_open and self.guard.claim_update(awaited[1]):
+        if awaited and self.guard.is_open() and self.guard.claim_update(awaited[1]):
             self.guard.run(STEPS, lambda: self.steps.before_update(awaited[0].optimizers))
         return norm
 

@@ -14,7 +14,7 @@ from ..core.clock import now
 from ..core.log import Json
 from ..core.redact import redact_fields
 from .heartbeat import RECENT_STEPS
-from .thinning import SHARES, is_metric
+from .thinning import SHARES
 
 if TYPE_CHECKING:
     from .quota import Quota
@@ -28,7 +28,15 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
 def encode(fields: Json) -> str:
-    return _ENCODER.encode(_json_safe(fields))
+    """Returns a line of JSON without the fields that are None. Their names need no escaping."""
+    parts = []
+    for name, value in fields.items():
+        # Every step has only these, and the encoder takes longer to set up than they to write.
+        if type(value) is int or (type(value) is float and math.isfinite(value)):
+            parts.append(f'"{name}":{value!r}')
+        elif value is not None:
+            parts.append(f'"{name}":{_ENCODER.encode(_json_safe(value))}')
+    return f"{{{','.join(parts)}}}"
 
 
 def _json_safe(value: Any) -> Any:
@@ -82,14 +90,14 @@ class EventLog:
     @property
     def is_full(self) -> bool:
         """Whether thinning has fallen behind, so that routine metrics should be left out."""
-        return self.is_open and self._record.thinner.is_overdue
+        return self._record.is_open and self._record.thinner.is_overdue
 
     def emit(self, type: str, **fields: Any) -> int:
         """Appends an event, without its fields that are None. Returns its size in bytes."""
         with self.lock:
             if type == "step":
                 self._buffered_since_step = 0
-                self._steps_to_keep = max(0, self._steps_to_keep - 1)
+                self._steps_to_keep -= self._steps_to_keep > 0
             elif self._is_new_fault(type, fields):
                 self._write_buffered(len(self._buffered))
                 self._steps_to_keep = RECENT_STEPS
@@ -129,7 +137,8 @@ class EventLog:
         if not self._record.is_open:
             self._early.append((type, fields))
             return 0
-        if type not in SHARES:  # Metrics have no free text, and searching would slow each step.
+        is_metric = type in SHARES
+        if not is_metric:  # Metrics have no free text, and searching would slow each step.
             fields = redact_fields(fields)
         line = encode({"type": type, "seq": self.next, **fields})
         self.next += 1
@@ -137,8 +146,8 @@ class EventLog:
         self._recent_bytes += len(line)
         while self._recent_bytes > _RECENT_BYTES and len(self._recent) > 1:
             self._recent_bytes -= len(self._recent.popleft())
-        self._record.append(line, is_metric=is_metric(line))
-        if self.on_event and type not in SHARES:
+        self._record.append(line, is_metric=is_metric)
+        if self.on_event and not is_metric:
             self.on_event(type, fields)
         return len(line)
 

@@ -17,9 +17,9 @@ from .write_speed import WriteSpeed
 RECENT_STEPS = 64
 
 _SLOT_BYTES = 256
-# Times are written as seconds and milliseconds, since formatting a float takes far longer.
-_TIME = b'{"time":%12d.%03d'
-_BEAT = _TIME + b',"step":%d,"phase":"%s","since":%d.%03d%s}'
+# Times are whole milliseconds with an exponent, since formatting a float takes far longer.
+_TIME = b'{"time":%14de-3'
+_BEAT = _TIME + b',"step":%d,"phase":"%s","since":%de-3%s}'
 
 
 class Heartbeat:
@@ -45,14 +45,13 @@ class Heartbeat:
         self, time: float, step: int, phase: str, since: float, exit_code: int | None = None
     ) -> None:
         exited = b"" if exit_code is None else b',"exitCode":%d' % exit_code
-        times = divmod(round(time * 1000), 1000), divmod(round(since * 1000), 1000)
-        line = _BEAT % (*times[0], step, phase.encode(), *times[1], exited)
-        self._write(0, line.ljust(_SLOT_BYTES - 1) + b"\n")
+        line = _BEAT % (time * 1000 + 0.5, step, phase.encode(), since * 1000 + 0.5, exited)
+        self._write(0, line.ljust(_SLOT_BYTES - 1))  # The newline is there already.
 
     def tick(self) -> None:
         """Updates only the time, so the watchdog thread never overwrites a newer step or phase."""
         self.flush()
-        self._write(0, _TIME % divmod(round(now() * 1000), 1000), may_wait=False)
+        self._write(0, _TIME % (now() * 1000 + 0.5), may_wait=False)
 
     def flush(self) -> None:
         for slot in sorted(self._unwritten.copy()):

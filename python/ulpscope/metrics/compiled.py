@@ -71,6 +71,7 @@ class CompiledAudits(Listener):
         if plan and step.number >= plan.step and self._is_auditor(plan) and not step.is_audited:
             step.is_audited = True
             self.context.audits.begin(step.number)
+            self.context.listeners.tell(Listener.audit_is_due)
 
     def renumbered(self, step: int) -> None:
         if self._plan and self._plan != NEVER:

@@ -1,7 +1,6 @@
 """Each layer's amax and routing on recent audited steps, for delayed scaling and MoE charts."""
 
 import math
-from collections import deque
 from collections.abc import Iterable
 
 from ..core.log import Json
@@ -12,7 +11,7 @@ _MAX_ENTRIES = 128  # for each layer
 
 class History:
     def __init__(self) -> None:
-        self._layers: dict[tuple[str, str], deque[Json]] = {}
+        self._layers: dict[tuple[str, str], list[Json]] = {}
 
     def add(self, step: int, events: Iterable[Json]) -> None:
         """Records a step from its `layers` events, with no further measurement."""
@@ -20,9 +19,10 @@ class History:
             for layer in event["layers"]:
                 if entry := _entry(layer):
                     key = (event["model"], layer["module"])
-                    entries = self._layers.setdefault(key, deque(maxlen=_MAX_ENTRIES))
+                    entries = self._layers.setdefault(key, [])
                     if not entries or entries[-1]["step"] != step:
                         entries.append({"step": step, **entry})
+                        del entries[:-_MAX_ENTRIES]
 
     def before(self, step: int, model: str, module: str) -> list[Json]:
         entries = self._layers.get((model, module), ())

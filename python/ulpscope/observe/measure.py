@@ -4,6 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ..core.log import Json
 from ..core.torch_internals import (
+    count_dispatch_modes,
     is_transformed,
     set_eval_frame,
     without_dispatch_modes,
@@ -55,31 +57,39 @@ class unseen:
         self._functions.__exit__(None, None, None)
 
 
+def unseen_on(*tensors: Tensor) -> AbstractContextManager[object]:
+    """As `unseen()` for work on these tensors, but quicker if no Python would dispatch it."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN:
+            return unseen()
+    return unseen() if count_dispatch_modes() else without_function_modes()
+
+
+@unserializable_hook
+class _Hook(functools.partial[None]):
+    """A hook of which torch does not warn when the script saves the tensor."""
+
+
 def on_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> RemovableHandle:
-    """As `register_hook`, but torch does not warn of it when the script saves the tensor."""
-    if getattr(hook, "func", None) is not uncompiled:  # as it already is from `backward_hook`
-        hook = functools.partial(uncompiled, hook)
-    handle: RemovableHandle = tensor.register_hook(unserializable_hook(hook))
+    """As `register_hook`, but the hook is neither compiled nor saved with the tensor."""
+    own = hook if type(hook) is _Hook else _Hook(uncompiled, False, hook)
+    handle: RemovableHandle = tensor.register_hook(own)
     return handle
 
 
 def backward_hook(work: Callable[..., object], *bound: object) -> Callable[..., None]:
     """Makes a hook that never raises, since an error in the user's backward would end the job."""
-
-    def hook(*args: object) -> None:
-        try:  # noqa: SIM105, since this runs on every step
-            work(*bound, *args)
-        except Exception:
-            pass
-
-    return functools.partial(uncompiled, hook)
+    return _Hook(uncompiled, True, work, *bound)
 
 
-def uncompiled(hook: Callable[..., None], *args: object) -> None:
+def uncompiled(ignores_errors: bool, hook: Callable[..., object], *args: object) -> None:
     """Calls a hook. In the backward pass of a compiled step, torch would compile it."""
     compiler = set_eval_frame(None)
     try:
-        return hook(*args)
+        hook(*args)
+    except Exception:
+        if not ignores_errors:
+            raise
     finally:
         set_eval_frame(compiler)
 
@@ -183,7 +193,7 @@ class Reading:
         # [min, max], then if thorough: [finite min, finite max, NaN count, Inf count].
         self._numbers: list[float] = []
         self._pending: Sequence[Tensor] = ()
-        with unseen():
+        with unseen_on(tensor):
             self.dtype = tensor.dtype
             self.shape = [] if tensor.is_nested else list(tensor.shape)
             values = values_of(tensor, widens=False)

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -80,9 +80,10 @@ class LayerList:
 
     def first_parameter(self) -> Tensor | None:
         for layer in self.by_id.values():
-            for parameter in layer._parameters.values():
+            parameters: dict[str, Tensor | None] = layer._parameters
+            for parameter in parameters.values():
                 if parameter is not None:
-                    return cast(Tensor, parameter)
+                    return parameter
         return None
 
     def modes(self) -> dict[int, bool]:

@@ -14,9 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.torch_internals import (
     FUNCTION_MODES,
+    count_modes,
     function_modes,
     get_eval_frame_callback,
     is_jit_tracing,
+    mode_at,
+    pop_mode,
+    push_mode,
     set_function_modes,
 )
 
@@ -67,23 +71,32 @@ class OperationWatch(TorchFunctionMode):
             return
         if ASIDE.watches is not None:
             ASIDE.watches.append(self)
-            self.is_on = self.is_installed = True
+        elif not count_modes():
+            push_mode(self)
+        elif not self._join_others():
             return
+        self.is_on = self.is_installed = True
+
+    def _join_others(self) -> bool:
         self.is_on = False
         stack = function_modes()
         while self in stack:  # It is there twice after a start from inside its own hook.
             stack.remove(self)
-        if all(map(_is_harmless, stack)):
-            # `with torch.device(...)` ends by popping the top, and the default device the bottom.
-            stack.insert(1 if stack and hasattr(stack[0], "old_device") else 0, self)
-            set_function_modes(stack)
-            self.is_on = self.is_installed = True
+        if not all(map(_is_harmless, stack)):
+            return False
+        # `with torch.device(...)` ends by popping the top, and the default device the bottom.
+        stack.insert(1 if stack and hasattr(stack[0], "old_device") else 0, self)
+        set_function_modes(stack)
+        return True
 
     def stop(self) -> None:
         """Removes the mode. Inside the hook it only mutes it, since torch then puts it back."""
         self.is_on = False
-        stack = [] if FUNCTION_MODES.missing else function_modes()
-        if self in stack:
+        count = 0 if FUNCTION_MODES.missing else count_modes()
+        if count == 1 and mode_at(0) is self:
+            pop_mode()
+            self.is_installed = False
+        elif count and self in (stack := function_modes()):
             set_function_modes([mode for mode in stack if mode is not self])
             self.is_installed = False
         elif ASIDE.watches and self in ASIDE.watches:

@@ -1,11 +1,9 @@
 """The optimizers and the scaler: which step this is, and what a gradient is multiplied by."""
 
-import itertools
 import math
 import weakref
 from collections import deque
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -18,7 +16,18 @@ from .shards import local_shard
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return list(itertools.chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
+    weights: list[Tensor] = []
+    for group in optimizer.param_groups:
+        weights += group["params"]
+    return weights
+
+
+def first_parameter(optimizer: Optimizer) -> Tensor | None:
+    for group in optimizer.param_groups:
+        weights: list[Tensor] = group["params"]
+        for weight in weights:
+            return weight
+    return None
 
 
 def gradient_of(weight: Tensor) -> Tensor | None:
@@ -59,10 +68,12 @@ def is_dry_run(optimizer: Optimizer) -> bool:
 class Optimizers:
     def __init__(self) -> None:
         self.steps_done = 0  # includes a step whose update has begun
+        self.steps_finished = 0  # the same, less one that still waits for another optimizer
         self.has_stepped = False
         self._lately_in_a_step: deque[int] = deque([1], maxlen=2)
         self.known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._built_since_step: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.are_several = False  # as of the last one added
+        self._built_since_step: list[weakref.ref[Optimizer]] = []
         self._in_this_step: list[weakref.ref[Optimizer]] = []
         self._owners: dict[int, Optimizer] | None = None
         self._scaler: Any = None
@@ -70,21 +81,18 @@ class Optimizers:
 
     def add(self, optimizer: Optimizer, *, just_built: bool = False) -> None:
         self.known.add(optimizer)
+        self.are_several = len(self.known) > 1
         if just_built:
-            self._built_since_step.add(optimizer)
+            alive = [it for it in self._built_since_step if it() is not None]
+            self._built_since_step = [*alive, weakref.ref(optimizer)]
 
     def built(self) -> list[Optimizer]:
         """Returns the fully constructed optimizers. Those with the most state come last."""
         built = [optimizer for optimizer in self.known if hasattr(optimizer, "param_groups")]
         return sorted(built, key=lambda optimizer: len(optimizer.state))
 
-    @property
-    def steps_finished(self) -> int:
-        """After an update: the steps done, less one that still waits for another optimizer."""
-        return self.steps_done - (0 < len(self._in_this_step) < min(self._lately_in_a_step))
-
     def go_on_from(self, step: int) -> None:
-        self.steps_done = step
+        self.steps_done = self.steps_finished = step
         self._in_this_step = []
 
     def still_to_step(self, optimizers: list[Optimizer]) -> list[Optimizer]:
@@ -102,16 +110,20 @@ class Optimizers:
         """
         self.has_stepped = True
         own = weakref.ref(optimizer)
-        repeats = own in self._in_this_step or any(_overlap(own, it) for it in self._in_this_step)
-        if repeats or not self._in_this_step or optimizer in self._built_since_step:
+        is_known = own in self._in_this_step
+        repeats = is_known or any(_overlap(own, it) for it in self._in_this_step)
+        if repeats or not self._in_this_step or own in self._built_since_step:
             if self._in_this_step:
                 self._lately_in_a_step.append(len(self._in_this_step))
             self._in_this_step = []
             self._built_since_step.clear()
             self.steps_done += 1
         self._in_this_step.append(own)
-        self.add(optimizer)
-        return self.steps_done - 1, len(self._in_this_step) - 1
+        if not is_known:
+            self.add(optimizer)
+        count = len(self._in_this_step)
+        self.steps_finished = self.steps_done - (count < min(self._lately_in_a_step))
+        return self.steps_done - 1, count - 1
 
     def begin(self, scaler: Any, scale: float | None) -> None:
         """Begins an update. `gradient_scale` and `state_of` are valid until `end`."""

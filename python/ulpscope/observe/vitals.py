@@ -4,8 +4,8 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..core.torch_internals import SCALER, foreach_norm
 from .clips import Clip, left_out, separate
-from .measure import all_finite, are_alike, pieces_of, unseen, values_of
+from .measure import all_finite, are_alike, pieces_of, unseen, unseen_on, values_of
 from .optimizers import checked_flags, gradients_of, is_unscaled, parameters_of, scale_of
 from .shards import is_split
 from .temporaries import norm_of_piece
@@ -21,8 +21,7 @@ from .temporaries import norm_of_piece
 _JOINED_VALUES = 1 << 15
 
 
-@dataclass(frozen=True)
-class Vitals:
+class Vitals(NamedTuple):
     loss: float | None
     grad_norm: float | None
     unclipped_grad_norm: float | None
@@ -42,7 +41,7 @@ class Vitals:
         finite = self.gradients_finite and math.isfinite(self.unclipped_grad_norm or 0)
         # A scaler that has been updated no longer tells whether the gradients hold its scale.
         norm = self.grad_norm if self.loss_scale is None or not finite else None
-        return replace(self, grad_norm=norm, gradients_finite=finite, skipped=True)
+        return self._replace(grad_norm=norm, gradients_finite=finite, skipped=True)
 
 
 UNMEASURED = Vitals(None, None, None, None, gradients_finite=True, skipped=False)
@@ -104,11 +103,12 @@ def _host_pieces(tensors: list[Tensor]) -> list[Tensor]:
 
 def fetch(*groups: Sequence[Tensor]) -> list[list[float]]:
     """Returns each group's values, with one transfer from each device."""
+    tensors = list(itertools.chain(*groups))
     by_device: dict[torch.device, list[Tensor]] = {}
     numbers: dict[torch.device, Iterator[float]] = {}
     found: list[list[float]] = []
-    with unseen():
-        for tensor in itertools.chain(*groups):
+    with unseen_on(*tensors):
+        for tensor in tensors:
             values = tensor.detach() if tensor.requires_grad else tensor
             by_device.setdefault(tensor.device, []).append(values.reshape(-1))
         for device, parts in by_device.items():

@@ -379,7 +379,7 @@ class Profiler(Listener):
         self.context.log.emit("profiling", step=step, state="failed", message=message)
 
     def _cast(self, original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
-        if not self._guard.is_open:
+        if not self._guard.is_open():
             return original(model, *args, **kwargs)
         attempt = self.context.gaps.attempt
         afters = [

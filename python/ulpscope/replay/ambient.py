@@ -3,11 +3,9 @@
 import contextlib
 import ctypes
 import functools
-import itertools
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -16,18 +14,16 @@ import torch
 CPU = torch.device("cpu")
 
 
-def accelerators(used: Iterable[torch.device]) -> list[torch.device]:
+def accelerators(*used: torch.device) -> list[torch.device]:
     """Lists every accelerator of the types in use, since a model may be spread or offloaded."""
-    kinds = set(map(attrgetter("type"), set(used) - {CPU})) - {"cpu", "meta"}
-    if torch.cuda.is_initialized():
-        kinds.add("cuda")
-    return list(itertools.chain(*map(_devices_of, sorted(kinds))))
+    return _accelerators(torch.cuda.is_initialized(), frozenset(used))
 
 
 @functools.cache
-def _devices_of(kind: str) -> list[torch.device]:
-    count = torch.get_device_module(kind).device_count()
-    return [torch.device(kind, index) for index in range(count)]
+def _accelerators(has_cuda: bool, used: frozenset[torch.device]) -> list[torch.device]:
+    kinds = {it.type for it in used} - {"cpu", "meta"} | ({"cuda"} if has_cuda else set())
+    counts = {kind: torch.get_device_module(kind).device_count() for kind in sorted(kinds)}
+    return [torch.device(kind, index) for kind, count in counts.items() for index in range(count)]
 
 
 class _NumpyState:

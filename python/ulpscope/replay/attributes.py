@@ -6,6 +6,7 @@ to learn which attributes change, and only those are kept on the calls that foll
 
 import contextlib
 from collections import defaultdict, deque
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ class ChangingAttributes:
     def __init__(self) -> None:
         self._names: dict[int, tuple[Module, set[str]]] = {}  # by id, with a weak proxy
         self._switches_modes = False
-        self._modes: deque[tuple[LayerList, dict[int, bool]]] = deque(maxlen=4)
+        self._modes: deque[tuple[LayerList, Mapping[int, bool]]] = deque(maxlen=4)
         self._before: list[tuple[int, Module, dict[str, int]]] = []
 
     def call_begins(self, call: ModelCall, layers: LayerList, *, learns: bool) -> None:

@@ -7,10 +7,10 @@ is made, on its device. The readings come to the host only if the step fails.
 import bisect
 import dataclasses
 import functools
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -48,10 +48,8 @@ class LiveTrace:
         self._limit = limit
         self._is_inside_model = is_inside_model
         self._values: ByStorage[Value | Callable[[Tensor], Value]] = ByStorage()
-        # By a weak proxy, so that a finished trace is freed without the garbage collector.
-        value_of = functools.partial(LiveTrace.value_of, weakref.proxy(self))
-        self._unseen = UnseenWrites(value_of, stack)
-        self._guards = FlushedGuards()
+        self._writes: UnseenWrites | None = None  # Few traces have any.
+        self._guards: FlushedGuards | None = None
         self._operations: list[Operation] = []
         # Autograd numbers its nodes in order, so these bounds map a node to its operation.
         self._nodes_before: list[int] = []
@@ -74,6 +72,14 @@ class LiveTrace:
         # Whether a gradient may overflow in code that neither this trace nor a replay follows.
         self.has_other_gradients = False
         self._weights: dict[Value, int] = {}  # the trainable leaves that it used, with their ids
+
+    @property
+    def _unseen(self) -> UnseenWrites:
+        if self._writes is None:
+            # By a weak proxy, so that a finished trace is freed without the garbage collector.
+            value_of = functools.partial(LiveTrace.value_of, weakref.proxy(self))
+            self._writes = UnseenWrites(value_of, self._stack)
+        return self._writes
 
     @property
     def size(self) -> int:
@@ -103,7 +109,8 @@ class LiveTrace:
     def came_from(self, tensor: Tensor, read: Callable[[Tensor], Value]) -> None:
         """Sets a tensor's origin. `read` runs only on first use, which saves a pass over logits."""
         self._values[tensor] = read
-        self._unseen.overwritten(tensor)
+        if self._writes:
+            self._writes.overwritten(tensor)
 
     def is_input(self, tensor: Tensor, model: Frame, earlier: Value | None) -> None:
         """Marks a model input, possibly after its use: keyword arguments are seen only later."""
@@ -117,13 +124,13 @@ class LiveTrace:
 
     def model_ran(self, first_node: int, outputs: Callable[[], list[Value]]) -> None:
         """Records the autograd nodes of a model call. Calling `outputs` may run a replay."""
-        if next_node_number() > first_node:
-            self._model_bounds += [first_node, next_node_number()]
+        if (end := next_node_number()) > first_node:
+            self._model_bounds += first_node, end
             self._model_outputs.append(outputs)
 
     def find(self, tensor: Tensor) -> Value | None:
         """Returns the tensor's traced value, or None if the step was not seen to compute it."""
-        found = self._unseen.value_of(tensor) or self._values.get(tensor)
+        found = (self._writes and self._writes.value_of(tensor)) or self._values.get(tensor)
         if callable(found):
             found = self._values[tensor] = found(tensor)
         if found is None and (tensor.grad_fn is not None or self._is_inside_model):
@@ -133,7 +140,7 @@ class LiveTrace:
     def value_of(self, tensor: Tensor) -> Value:
         found = self.find(tensor)
         # If the sizes differ, this is a slice of the traced tensor, and may not contain its NaN.
-        if found and torch.Size(found.reading.shape).numel() == tensor.numel():
+        if found and math.prod(found.reading.shape) == tensor.numel():
             return found
         value = Value(Reading(contents_of(tensor)), same_as=lambda: found)
         if not found:
@@ -206,6 +213,7 @@ class LiveTrace:
                 return
             arguments = (*args, *kwargs.values())
             operation = Operation.of(name, self._stack(), arguments)
+            self._guards = self._guards or FlushedGuards()
             operation.flushed_eps = self._guards.follow(name, arguments, result, self._stack)
             self._operations.append(operation)
             self._nodes_before.append(first_node)
@@ -221,7 +229,8 @@ class LiveTrace:
             self._results.append([])
             for tensor in made:
                 value = self._values[tensor] = Value(Reading(contents_of(tensor)), operation)
-                self._unseen.overwritten(tensor)
+                if self._writes:
+                    self._writes.overwritten(tensor)
                 self._results[-1].append(value)
                 if not tensors and self.keeps_sources:
                     value.kept = _if_small(tensor)
@@ -233,7 +242,7 @@ class LiveTrace:
         return finish
 
     def _knows(self, tensor: Tensor) -> bool:
-        return bool(self._values.get(tensor)) or self._unseen.has(tensor)
+        return bool(self._values.get(tensor) or (self._writes and self._writes.has(tensor)))
 
     def _allocated(self, result: object) -> None:
         for tensor in floats_in(result):
@@ -246,9 +255,10 @@ class LiveTrace:
 
     def follow_gradients(self, tensors: Iterable[Tensor]) -> None:
         """Hooks the autograd nodes that were made under this trace, on the way to these tensors."""
-        if FUNCTION_MODES.missing:
+        # With no node since the only call, as where a model returns its loss, none is ours.
+        if FUNCTION_MODES.missing or self._model_bounds[1:] == [next_node_number()]:
             return
-        waiting: list[Any] = list(map(attrgetter("grad_fn"), tensors))
+        waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
         while waiting and len(self._hooked) < self._limit:
             node = waiting.pop()
             if self._is_ours(node) and node._sequence_nr() not in self._hooked:

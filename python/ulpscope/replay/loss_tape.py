@@ -53,7 +53,7 @@ class LossTape:
         """`is_needed` says that the outputs' gradients are too large to keep."""
         # By the tensor's id, with whether it had a gradient when it was made.
         self._slots: dict[int, tuple[weakref.ref[Tensor], _Slot, bool]] = {}
-        self._output_nodes = set()
+        self._output_nodes: set[int] = set()
         for index, tensor in outputs.items():
             self._slots[id(tensor)] = weakref.ref(tensor), _Slot(index), True
             self._output_nodes.add(_number(tensor.grad_fn))

@@ -2,8 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Callable
-from operator import attrgetter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,20 +12,43 @@ from torch.nn import Module
 from ..core.frames import Frame
 from ..core.torch_internals import REPLAYS, next_node_number, without_function_modes
 from ..observe.compiled import Compiled
-from ..observe.measure import Reading, backward_hook, contents_of, on_gradient, unseen
+from ..observe.measure import Reading, backward_hook, contents_of, on_gradient, unseen_on
 from ..observe.models import LayerList, is_spread, unwrap
 from ..observe.source import script_stack
 from .ambient import CPU, RandomState, accelerators, autocast_state
-from .kept_inputs import Argument, Held, KeptInputs, detached, may_keep
+from .kept_inputs import ALWAYS_KEPT, Argument, Held, KeptInputs, detached, may_keep
 from .live_trace import LiveTrace
 from .loss_tape import LossTape
 from .provenance import Value, storage_of
 
 _MAX_BUFFER_BYTES = 64 << 10  # running statistics and amax histories, not masks or position tables
-_NO_KEYWORDS = KeptInputs({}, lambda _: None)
 
 
 class ModelCall:
+    # Defaults are on the class, since an ordinary step would pay for setting each of them.
+    is_compiled = draws_when_compiled = False  # in any part
+    whole: weakref.ref[Compiled] | None = None  # if the model was compiled as a whole
+    _kwargs = KeptInputs({}, lambda _: None)
+    tape: LossTape | None = None  # with which a replay can make the unkept gradients again
+    loss_tape: LossTape | None = None  # the same, but also where the gradients are kept
+    frozen_outputs: Sequence[Reading] = ()  # only of a call that gets no gradient
+    expects_gradient = had_backward = False
+    gradient_after: Reading | None = None  # of one weight, once its backward had run
+    live: LiveTrace | None = None  # if its operations were followed as it ran
+    modes: Mapping[int, bool] = {}  # by each layer's id, if they were kept for this call
+    attributes: Mapping[int, dict[str, object]] = {}  # those that calls change, likewise
+
+    # The outcome of the last replay.
+    failure: str | None = None  # why it could not be made
+    error: str | None = None  # what the model raised, if that was why
+    needs_force = False  # it could be made, but would leave a trace
+    changes_state = False  # so the step may have run with other state than the replay
+    changes_inputs = False
+    can_spill = True
+    has_collectives = False
+    was_joint = False  # Other ranks have taken part in a replay of it.
+    sent: Sequence[Value] = ()  # the first non-finite ones that a traced replay gave to those
+
     def __init__(
         self,
         module: Module,
@@ -38,47 +60,25 @@ class ModelCall:
         model = unwrap(module)
         self._module = weakref.ref(model)
         self.is_wrapped = model is not module
-        self.is_compiled = self.draws_when_compiled = False  # in any part
-        self.whole: weakref.ref[Compiled] | None = None  # if the model was compiled as a whole
         self._find = find
         self.label = label
         self.stack = script_stack()
         self._args = KeptInputs(args, find)
-        self._kwargs = _NO_KEYWORDS
 
         # Of its outputs, by their position among the floating-point ones.
         self.gradients: dict[int, Tensor] = {}
         self._gradient_bytes: dict[int, int] = {}
         self.unkept_gradients: set[int] = set()  # for their size
-        self.tape: LossTape | None = None  # with which a replay can make those again
-        self.loss_tape: LossTape | None = None  # the same, but also where the gradients are kept
-        self.frozen_outputs: list[Reading] = []  # only of a call that gets no gradient
-        self.expects_gradient = self.had_backward = False
-        self.gradient_after: Reading | None = None  # of one weight, once its backward had run
-        self.live: LiveTrace | None = None  # if its operations were followed as it ran
-
-        # The outcome of the last replay.
-        self.failure: str | None = None  # why it could not be made
-        self.error: str | None = None  # what the model raised, if that was why
-        self.needs_force = False  # it could be made, but would leave a trace
-        self.changes_state = False  # so the step may have run with other state than the replay
-        self.changes_inputs = False
-        self.can_spill = True
-        self.has_collectives = False
-        self.was_joint = False  # Other ranks have taken part in a replay of it.
-        self.sent: list[Value] = []  # the first non-finite ones that a traced replay gave to those
 
         first = layers.first_parameter()
         self.is_frozen = first is not None and not first.requires_grad
         self.device = CPU if first is None else first.device
-        self.devices = accelerators([self.device, *self._args.devices])
+        self.devices = accelerators(self.device, *self._args.devices)
         self.grad_enabled = torch.is_grad_enabled()
         self.autocast = autocast_state(self.devices)
         self.random = RandomState(self.devices)
         self.was_training = model.training
-        self.modes: dict[int, bool] = {}  # by each layer's id, if they were kept for this call
         self.buffers = _small_buffers(layers) if layers.with_buffers else {}
-        self.attributes: dict[int, dict[str, object]] = {}  # those that calls change, likewise
         self.first_node = next_node_number()
 
     @property
@@ -107,11 +107,15 @@ class ModelCall:
 
     @property
     def bytes(self) -> int:
-        return sum(map(attrgetter("bytes"), self.held)) + sum(self._gradient_bytes.values())
+        total = sum(self._gradient_bytes.values())
+        for held in self._args.held + self._kwargs.held:
+            total += held.bytes
+        return total
 
     def finish(self, kwargs: dict[str, Any], outputs: list[Tensor]) -> None:
         # torch shows keyword arguments to a global hook only after the call.
-        self._kwargs = KeptInputs(kwargs, self._find)
+        if kwargs:
+            self._kwargs = KeptInputs(kwargs, self._find)
         trained, size, own = {}, 0, weakref.proxy(self)
         for index, tensor in enumerate(outputs):
             if tensor.grad_fn is not None:
@@ -132,7 +136,8 @@ class ModelCall:
         self.had_backward = True
         with without_function_modes():
             sizes = self._gradient_bytes | {index: _bytes(gradient)}
-            if may_keep(sum(sizes.values()), gradient.device):
+            total = sum(sizes.values())
+            if total <= ALWAYS_KEPT or may_keep(total, gradient.device):
                 self.gradients[index], self._gradient_bytes = detached(gradient), sizes
             else:
                 self.unkept_gradients.add(index)
@@ -173,7 +178,7 @@ def _bytes(tensor: Tensor) -> int:
 
 def _small_buffers(layers: LayerList) -> dict[tuple[int, str], Tensor]:
     """Copies the small buffers before the call, since a stateful layer changes them as it runs."""
-    with unseen():
+    with unseen_on():  # Only plain tensors are copied.
         return {
             (key, name): (buffer.detach() if buffer.requires_grad else buffer).clone()
             for key, layer in layers.with_buffers.items()

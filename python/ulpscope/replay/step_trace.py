@@ -16,7 +16,7 @@ from torch.nn import Module
 
 from ..core.frames import Frame, Stack
 from ..observe.clips import Clip
-from ..observe.measure import Reading, all_finite, contents_of, unseen, values_of
+from ..observe.measure import Reading, all_finite, contents_of, unseen_on, values_of
 from ..observe.optimizers import gradients_of
 from ..observe.source import script_stack
 from .kept_inputs import ALWAYS_KEPT, may_keep
@@ -31,10 +31,11 @@ _MAX_CALLS_WITHOUT_GRAD = 12  # a teacher's and an encoder's matter; an evaluati
 _MAX_LOSSES = 4096
 _MAX_FOLLOWED_CALLS = 4096
 _READS = frozenset({"item", "tolist", "__bool__", "__float__"})  # These wait for the device.
+_BYTES = attrgetter("bytes")
 _TESTS = frozenset({"isnan", "isinf", "isfinite"})
 
 
-@dataclass
+@dataclass(slots=True)
 class Loss:
     tensor: Tensor
     value: Value
@@ -107,15 +108,18 @@ class StepTrace:
     @property
     def awaits_backward(self) -> bool:
         """Whether a call still awaits its gradient, as when a loss is computed in chunks."""
-        without_backward = itertools.filterfalse(attrgetter("had_backward"), self.calls)
-        return any(map(attrgetter("expects_gradient"), without_backward))
+        for call in self.calls:  # noqa: SIM110, since this runs on every step
+            if call.expects_gradient and not call.had_backward:
+                return True
+        return False
 
     def add_call(self, call: ModelCall, results: list[Tensor]) -> None:
         self._calls_seen += 1
         if self._calls_seen % _MAX_FOLLOWED_CALLS == 0:  # a long evaluation, with no step to end it
             self.loss_code = LiveTrace()
         self.calls.append(call)
-        self._tapes.extend(filter(None, [call.loss_tape]))
+        if call.loss_tape:
+            self._tapes.append(call.loss_tape)
         if not call.grad_enabled:  # an object among the arguments of generation may be a KV cache
             call.release(only_objects=True)
             idle = [other for other in self.calls if not other.grad_enabled]
@@ -187,7 +191,7 @@ class StepTrace:
     def add_loss(self, loss: Tensor, divisor: int = 1, traced: Tensor | None = None) -> None:
         """`traced` is the scaled loss, where only that one's origin is known."""
         value = self.loss_code.value_of(loss if traced is None else traced)
-        with unseen():
+        with unseen_on(loss):
             if (number := values_of(loss)) is not None:
                 own = number.clone() if divisor == 1 else number / divisor
                 self.losses.append(Loss(own, value, script_stack()))
@@ -205,7 +209,7 @@ class StepTrace:
         On the CPU, where checking costs no sync, a large micro-batch is kept only if it failed. On
         a device, `keeps_newest` keeps the last one until the step has been checked.
         """
-        if sum(map(attrgetter("bytes"), self.calls)) <= ALWAYS_KEPT:
+        if sum(map(_BYTES, self.calls)) <= ALWAYS_KEPT:
             return
         calls = [call for call in self.calls if call not in self._failed]
         sizes = [call.bytes for call in calls]

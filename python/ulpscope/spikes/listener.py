@@ -6,10 +6,9 @@ import statistics
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import chain
-from operator import itemgetter
 
 from ..isolation.barrier import Refused
+from ..observe.optimizers import first_parameter
 from ..step.context import Context
 from ..step.listener import Listener
 from ..step.step import Update
@@ -90,7 +89,7 @@ class Spikes(Listener):
 
     def _track_of(self, update: Update) -> Track | None:
         optimizer = update.optimizer
-        first = next(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)), None)
+        first = first_parameter(optimizer)
         track = self._tracks.get(id(first))
         if first is not None and (track is None or track.first_parameter() is not first):
             for key, other in list(self._tracks.items()):

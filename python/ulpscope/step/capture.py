@@ -102,7 +102,7 @@ class Capture:
         if label:
             self._watch.stop()
             inputs = KeptInputs(args, _untraced), KeptInputs(kwargs or {}, _untraced)
-            autocast = autocast_state(accelerators([]))
+            autocast = autocast_state(accelerators())
             call = CapturedCall(weakref.ref(model), label, script_stack(), autocast, *inputs)
             self._open = module, call
 

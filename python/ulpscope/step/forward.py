@@ -49,6 +49,7 @@ class Forward:
         self._backward = backward
         self._begin_step = begin
         self._open: list[Module] = []
+        self.outermost: Module | None = None  # the model whose call is in progress
         # The model that is being called, if nothing needs to hear of the layers inside it.
         self.unobserved: Module | None = None
         self.is_hidden = False  # A compiled function is running, which `add_unseen_call` will add.
@@ -59,15 +60,11 @@ class Forward:
         self._modeless_depth: int | None = None  # of the layer that runs with no function mode
         self._unrecorded_depth: int | None = None  # of the one that a profile cannot look into
 
-    @property
-    def outermost(self) -> Module | None:
-        """The model whose call is in progress."""
-        return self._open[0] if self._open else None
-
     def enter(self, module: Module, args: tuple[Any, ...]) -> None:
         if not self._open and not self._enter_model(module, args):
             return
         self._open.append(module)
+        self.outermost = self._open[0]
         if is_compiled(module):
             self._context.models.compiled.add(unwrap(module))
         if self._operations.whole_step and not self._unrecorded_depth:
@@ -94,7 +91,7 @@ class Forward:
                 self._operations.whole_step[0].start()
         self._open.pop()
         if not self._open:
-            self.unobserved = None
+            self.outermost = self.unobserved = None
             self._leave_model(step, kwargs, output)
 
     def add_unseen_call(
@@ -107,7 +104,8 @@ class Forward:
             self._leave_model(step, kwargs, output)
 
     def step_ended(self) -> None:
-        self.abandon_call()
+        if self._open or self._context.step.open_call or self.unobserved is not None:
+            self.abandon_call()
         while self._learning:
             self._learning.pop().compare_modes()
 
@@ -116,7 +114,7 @@ class Forward:
         if self._open:
             self._operations.in_model.stop()
         self._open.clear()
-        self._unrecorded_depth = None
+        self._unrecorded_depth = self.outermost = None
         self._context.step.open_call = self._modeless_depth = self.unobserved = None
 
     def _enter_model(self, module: Module, args: tuple[Any, ...]) -> bool:
@@ -206,6 +204,8 @@ class Forward:
                 call.live = None  # It has holes, so a later operation could take the blame.
         trace.add_call(call, outputs)
         context.listeners.tell(Listener.call_ended, call, output)
+        if call.frozen_outputs:
+            context.listeners.tell(Listener.frozen_call_ended, call)
         operations.has_loss_code |= call.grad_enabled and any(map(_REQUIRES_GRAD, outputs))
         # A frozen encoder's output is often processed before the trained model gets it. The limit
         # keeps an evaluation loop from being followed.

@@ -1,8 +1,8 @@
 """Runs the probe's code from hooks and patches, and keeps its errors from the trainer."""
 
 import os
-import threading
 from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 
 from ..core.gaps import STEPS, Gaps
 from ..core.patching import Call
-from ..core.torch_internals import COMPILER, set_eval_frame
-from ..observe.operations import is_being_recorded, is_capturing_graph
+from ..core.torch_internals import COMPILER, is_jit_tracing, set_eval_frame
+from ..observe.operations import is_capturing_graph
 from .capture import GRAPHS, Capture
 
 # An error in what runs under this name turns that part of the probe off.
@@ -22,37 +22,39 @@ class Guard:
     """Keeps the probe from entering itself, and from running on other threads or in a trace."""
 
     def __init__(self, gaps: Gaps) -> None:
-        self._gaps = gaps
-        self._thread = threading.get_ident()
+        self._gaps, self._stopped = gaps, gaps.stopped
+        self._thread = get_ident()
         self._is_detached = False
         self.is_busy = False  # Hooks do nothing meanwhile, since a replay calls modules too.
         self.capture: Capture | None = None  # while the script captures a CUDA graph
         self._update_frame: FrameType | None = None
         self._on_inner_step: Callable[[], None] | None = None
         # The public way to stay uncompiled takes a second to import, and longer on each call.
-        self._attempt = torch.compiler.disable(gaps.attempt) if COMPILER.missing else gaps.attempt
+        if COMPILER.missing:
+            self.run = torch.compiler.disable(self.run)  # type: ignore[method-assign]
 
-    @property
     def is_open(self) -> bool:
-        if self.is_busy or self._is_detached or threading.get_ident() != self._thread:
+        if self.is_busy or self._is_detached or get_ident() != self._thread:
             return False
-        return not (self._gaps.is_off(STEPS) or is_being_recorded())
+        return not (STEPS in self._stopped or is_jit_tracing() or is_capturing_graph())
 
     def run(self, part: str, work: Call, *args: Any, **kwargs: Any) -> None:
         """Runs the probe's code uncompiled and hidden from its own hooks. It never raises."""
-        if not self.is_open:
+        if part in self._stopped or not self.is_open():
             return
         compiler = set_eval_frame(None)
         self.is_busy = True
         try:
-            self._attempt(part, work, *args, **kwargs)
+            work(*args, **kwargs)
+        except Exception as error:
+            self._gaps.handle(part, error)
         finally:
             self.is_busy = False
             set_eval_frame(compiler)
 
     def run_in_capture(self, work: Call, *args: Any) -> None:
         """Runs code that is fit for a CUDA graph's capture, during which `run` does nothing."""
-        if threading.get_ident() == self._thread:
+        if get_ident() == self._thread:
             self._gaps.attempt(GRAPHS, work, *args)
 
     def run_on_any_thread(self, part: str, work: Call, *args: Any) -> None:
@@ -82,7 +84,7 @@ class Guard:
         if is_inner or self.is_busy:
             return False
         self._update_frame, self._on_inner_step = caller, on_inner_step
-        self._thread = threading.get_ident()
+        self._thread = get_ident()
         if not self.capture and is_capturing_graph():
             message = (
                 f"Step {self._gaps.step()} is being captured in a CUDA graph, with its update. No "

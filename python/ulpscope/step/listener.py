@@ -69,8 +69,14 @@ class Listener:
 
     # These are occasional, and may come at any point of a step.
 
+    def audit_is_due(self) -> None:
+        """The step that is beginning is audited. Become active here, to hear `step_begins`."""
+
     def audit_begins(self) -> None:
         """The step that has just begun is audited."""
+
+    def frozen_call_ended(self, call: ModelCall) -> None:
+        """A call has returned floating-point tensors, none of which can get a gradient."""
 
     def backward_from(self, ends: list[Tensor]) -> None:
         """A backward pass of an audited step is about to start from these tensors."""
@@ -140,4 +146,10 @@ class Listeners:
         self, event: Callable[Concatenate[Listener, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """Calls each listener that overrides the event. One that raises is turned off."""
-        self._gaps.attempt_each(itertools.compress(*self._by_event[event.__name__]), args, kwargs)
+        stopped = self._gaps.stopped
+        for part, method in itertools.compress(*self._by_event[event.__name__]):
+            if part not in stopped:
+                try:
+                    method(*args, **kwargs)
+                except Exception as error:
+                    self._gaps.handle(part, error)

@@ -1,7 +1,6 @@
 """Begins, numbers and ends each step, and takes it through its update."""
 
 import math
-import weakref
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..core.by_identity import ByIdentity
 from ..core.gaps import STEPS, is_out_of_memory
 from ..core.torch_internals import has_compiled
 from ..observe.clips import Clip, of_others, whole_norm
@@ -28,6 +28,8 @@ from .pending_gradients import PendingGradients
 from .skips import Skips
 from .step import BY_SCRIPT, Step, Update
 
+_TENSOR = attrgetter("tensor")
+
 
 class Steps:
     def __init__(self, context: Context) -> None:
@@ -38,7 +40,7 @@ class Steps:
         self.skips = Skips(context, pending, self._skip)
         self.backward = Backward(context, self.operations, self.begin, pending, self.skips)
         self.forward = Forward(context, self.operations, self.backward, self.begin)
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: ByIdentity[bool] = ByIdentity()  # optimizers
         self.account: UpdateAccount | None = None  # of a framework whose update is under way
         self._update: Update | None = None  # between `before_update` and `after_update`
 
@@ -53,6 +55,8 @@ class Steps:
             context.step = Step(number, trace or context.step.trace.next(), is_audited=is_audited)
             context.tracing.step_begins()
             HEAP.is_trimmed = is_audited or context.tracing.is_on
+            if is_audited:
+                self._tell(Listener.audit_is_due)
             self._tell(Listener.step_begins, context.step)
         return context.step
 
@@ -111,11 +115,12 @@ class Steps:
         context, optimizers = self._context, self._context.optimizers
         is_untouched = self.operations.after_clip.is_on and scaler is None
         self.operations.stop()
-        if optimizer not in self._stepped and is_dry_run(optimizer):
+        is_new = not self._stepped.get(optimizer)
+        if is_new and is_dry_run(optimizer):
             context.deferred.clear()
             self.end()
             return
-        later_clips = self._take_clips_of_others(optimizer) if len(optimizers.known) > 1 else ()
+        later_clips = self._take_clips_of_others(optimizer) if optimizers.are_several else ()
         vitals, weight_norms = self._measure(optimizer, scaler, is_untouched)
         if account := account or self.account:
             vitals, made_by = account.applied_to(vitals), account.framework
@@ -127,8 +132,8 @@ class Steps:
         elif context.step.is_over and not vitals.grad_norm:
             return  # Some libraries step with zero gradients, only to create the state.
         self._tell(Listener.before_numbering)
-        is_new = optimizer not in self._stepped
-        self._stepped.add(optimizer)
+        if is_new:
+            self._stepped.set(optimizer, True)
         number, position = optimizers.count_step(optimizer)
         step = context.step if position else self.begin(context.step.trace)
         step.number, step.is_over = number, False
@@ -147,7 +152,7 @@ class Steps:
         finally:
             optimizers.end()
             self.end()
-            step.trace.clips.extend(later_clips)
+            step.trace.clips += later_clips
         if optimizers.steps_finished == optimizers.steps_done:  # No other optimizer is to come.
             step.trace.release()
 
@@ -191,7 +196,7 @@ class Steps:
     ) -> tuple[Vitals, list[float]]:
         context, trace = self._context, self._context.step.trace
         stated, context.step.stated_loss = context.step.stated_loss, None
-        losses = list(map(attrgetter("tensor"), trace.losses)) if stated is None else [stated]
+        losses = list(map(_TENSOR, trace.losses)) if stated is None else [stated]
         try:
             return take_vitals(
                 optimizer, scaler, losses, trace.clips, context.weight_norms, is_untouched
