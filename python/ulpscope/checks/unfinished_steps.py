@@ -14,6 +14,7 @@ from ..step.context import Context
 from ..step.listener import Listener
 from .agreement import agreed_origin
 from .diagnoses import Diagnoses, first_to_fail, origin_at_own_scale
+from .discarded import computes_in_half
 
 
 class UnfinishedSteps(Listener):
@@ -42,6 +43,11 @@ class UnfinishedSteps(Listener):
             origin = functools.partial(origin_at_own_scale, search)
             outcome = "The script went on to another batch before its update."
             self._diagnose_abandoned(search, functools.partial(diagnoses.timed, origin), outcome)
+
+    def finite_batch_dropped(self) -> None:
+        peers = self._diagnoses.peers()
+        if peers and peers.splits_gradients and peers.has_another_abandoned():
+            self.batch_dropped()
 
     def _check_last_step(self, of: str, failed: bool) -> None:
         step = self.context.step
@@ -86,7 +92,9 @@ class UnfinishedSteps(Listener):
         with self.context.replayer.jointly(True):
             found, is_partners = agreed_origin(origin(), search, peers, is_skipped=not has_raised)
         is_loss_bad = search.bad_loss(trace.loss_code.last_scalar) is not None
-        is_sure = (has_raised and bool(trace.losses)) or (is_loss_bad and peers is not None)
+        # Bad gradients in float16 may be a routine overflow under a hand-written loss scale.
+        is_bad = is_loss_bad or (peers and not computes_in_half(trace) and trace.has_failed())
+        is_sure = (has_raised and bool(trace.losses)) or (is_bad and peers is not None)
         finding = None
         if found and not (doubts_weights and found.value.role == "parameter"):
             finding = finding_for(found, step)

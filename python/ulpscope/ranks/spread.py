@@ -91,8 +91,22 @@ class Spread:
         """The script has left a failed batch. Other ranks may be blocked in its collectives."""
         self._abandoned += 1
         self._start_clock()
-        self._update_name = f"abandoned-{self._joint and self._joint.version}-{self._abandoned}"
+        self._update_name = self._name_of_batch(self._abandoned)
         self.allows_joint_replays = self._is_abandoned = True
+        if self._joint:
+            self._put("alarm", True)
+            self._group.arrive(f"left-{self._update_name}")
+
+    def has_another_abandoned(self) -> bool:
+        """Returns whether the batch that the script has left, finite here, failed on another rank.
+
+        If so, `step_abandoned` must follow, since the fault may have begun on this one.
+        """
+        name = self._name_of_batch(self._abandoned + 1)
+        self._group.wait_at(f"left-{name}", timeout=_SKIP_WAIT_SECONDS)
+        has_failed = bool(self._group.store.get(f"alarm-{name}"))
+        self._abandoned += not has_failed
+        return has_failed
 
     def ask_to_revisit(self) -> bool:
         """If some ranks have not seen this step fail, calls all to search it at the next update."""
@@ -182,6 +196,9 @@ class Spread:
         if not (self._has_failed or self._group.ticks.is_private):
             self._failures_in_a_row = 0
         self._has_failed, self._update_name, self._abandoned = False, None, 0
+
+    def _name_of_batch(self, number: int) -> str:
+        return f"abandoned-{self._joint and self._joint.version}-{number}"
 
     def _start_clock(self) -> None:
         """Keeps a slow step, such as one that compiles, from using up the time for its replays."""

@@ -87,6 +87,9 @@ class Listener:
     def batch_dropped(self) -> None:
         """The script has left a batch whose loss or gradients are not finite. The step goes on."""
 
+    def finite_batch_dropped(self) -> None:
+        """The script has discarded finite gradients where it updates. Another rank's may be bad."""
+
     def gradients_discarded(self, is_overwritten: bool) -> None:
         """The script skips the coming update, or has zeroed its gradients or written them anew."""
 

@@ -164,6 +164,9 @@ class Skips:
             if has_failed:
                 with pending.globals.rewound():
                     context.listeners.tell(Listener.batch_dropped)
+            elif not is_shared and self._replays.has_room and self._is_update_due():
+                with self._replays.charged(), pending.globals.rewound():
+                    context.listeners.tell(Listener.finite_batch_dropped)
         pending.clear()
         trace.dropped_losses.extend(trace.losses)
         trace.losses.clear()
