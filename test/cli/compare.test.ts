@@ -159,6 +159,27 @@ test("another beta is not blamed on the layer whose output first shows it", asyn
   expect(firstLayer).toMatchObject({ step: 1, in: "optimizer" });
 });
 
+test.each([
+  ["beta2", "optimizer"],
+  ["lr", "weights"],
+])(
+  "another %s is not blamed on the one layer whose weights' range shows it",
+  async (name, kind) => {
+    const withRange = (run: string, max: number) =>
+      edited(run, `one-range-${name}-${run}`, (event) => {
+        const { layers = [] } = event as { layers?: { module: string; parameters?: object[] }[] };
+        for (const { module, parameters = [] } of layers) {
+          const range = { min: -1, max: module === "norm" && event.step !== 0 ? max : 1 };
+          for (const it of parameters) Object.assign(it, range);
+        }
+        return event;
+      });
+    const { firstDifference, firstLayer } = await compare(withRange("base", 1), withRange(name, 2));
+    expect(firstLayer).toMatchObject({ step: 1, in: kind });
+    expect(firstDifference).toMatchObject({ step: 1, module: undefined });
+  },
+);
+
 test("a clipping threshold is listed, from the step on which it changed", async () => {
   const name = "optimizer: gradient clipping";
   expect((await compare("base", "clipped")).differences).toMatchObject([

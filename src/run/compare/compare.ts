@@ -212,7 +212,15 @@ function firstDifferenceOf(
     : firstDifference && { ...firstDifference, lastAgreed };
   if (!found) return undefined;
   if (layer?.step === found.step) {
-    const isOrigin = layer.in === "output" || (layer.count === 1 && layer.in !== "input");
+    // Another optimizer setting moves many weights, though only one layer's range may show it.
+    const isByUpdate =
+      (layer.in === "weights" || layer.in === "optimizer") &&
+      differences.some(
+        ({ name, step = -Infinity, since = step }) =>
+          since < found.step && (name === "learning rate" || name.startsWith("optimizer")),
+      );
+    const isAlone = layer.count === 1 && layer.in !== "input" && !isByUpdate;
+    const isOrigin = layer.in === "output" || isAlone;
     return { ...found, module: isOrigin ? layer.module : undefined };
   }
   const changes = differences.filter(

@@ -103,7 +103,8 @@ function differenceOf(step: number, pairs: LayerPair[]): LayerDifference | undef
   const weights = differing((it) => it.parameters);
   // An earlier update then differed, and may have moved weights without changing their ranges.
   const moments = differing((it) => it.parameters.flatMap((own) => own.state));
-  const stored = found("weights", weights) ?? found("optimizer", moments);
+  const isWider = moments.some((it) => !weights.includes(it));
+  const stored = isWider ? found("optimizer", moments) : found("weights", weights);
   if (stored) return stored;
 
   const outputs = differing((it) => it.outputs);
