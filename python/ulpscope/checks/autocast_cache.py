@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.autograd_nodes import note_node
 from ..core.findings import Explanation
 from ..core.frames import Stack
 from ..core.kinds import Kind
@@ -64,6 +65,7 @@ def _cast_before(node: Any, number: int, depth: int) -> Tensor | None:
     """Returns a weight whose cast is an autograd node older than node `number`, if any."""
     if node is None or depth == 0:
         return None
+    note_node(node)
     sources = [source for source, _ in node.next_functions]
     if node.name() == "ToCopyBackward0" and node._sequence_nr() < number:
         weight: Tensor | None = getattr(sources[0], "variable", None)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..core.autograd_nodes import note_node
 from ..core.log import Json
 from ..core.torch_internals import TorchDispatchMode, current_autograd_node, next_node_number
 from ..isolation.barrier import Refused
@@ -115,7 +116,7 @@ class _Recorder(OneCall, TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        node = current_autograd_node()
+        note_node(node := current_autograd_node())
         is_ours = self._is_inside or (node is not None and node._sequence_nr() in self._nodes)
         name = func.overloadpacket.__name__
         is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name

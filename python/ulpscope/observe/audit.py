@@ -104,7 +104,7 @@ class Audit:
             layer.order = len(self._finished)
             self._finished[id(module)] = self._models.label(module)
         first = next(iter(floats_in(output)), None)
-        if first is not None and first.grad_fn is not None and layer.calls <= _MAX_CALLS:
+        if first is not None and layer.calls <= _MAX_CALLS and first.grad_fn is not None:
             on_gradient(first, lambda gradient: self._read_gradient(layer, gradient))
 
     def operation(

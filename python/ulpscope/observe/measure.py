@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from ..core.autograd_nodes import note_node
 from ..core.log import Json
 from ..core.torch_internals import (
     count_dispatch_modes,
@@ -74,6 +75,7 @@ def on_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> Remova
     """As `register_hook`, but the hook is neither compiled nor saved with the tensor."""
     own = hook if type(hook) is _Hook else _Hook(uncompiled, False, hook)
     handle: RemovableHandle = tensor.register_hook(own)
+    note_node(tensor.grad_fn)
     return handle
 
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from ..core.autograd_nodes import edges_of, note_node
 from ..core.torch_internals import is_forward_grad_enabled
 from ..observe.measure import unseen
 from ..observe.operations import OperationWatch
@@ -103,12 +104,14 @@ class BackwardRecorder:
         for tensor, ref in zip(tensors, refs, strict=True):
             if (node := tensor.grad_fn) is not None:
                 self._outputs[node._sequence_nr(), tensor.output_nr] = ref
+                note_node(node)
 
     def viewed(self, sources: list[Tensor], views: list[Tensor]) -> None:
         for view in views:
             node: Any = view.grad_fn
             if node is None or any(view is source for source in sources):
                 continue
+            note_node(node)
             if self.passes(sources[0]) and self.read(sources[0]).flows:
                 self._outputs[node._sequence_nr(), view.output_nr] = self._values.read(view, True)
             else:
@@ -238,7 +241,7 @@ class BackwardRecorder:
             seen.add((node, is_outside))
             is_outside |= _is_custom(node) and not self.derives_custom
             is_outside |= node._sequence_nr() in self._unrecorded
-            edges = node.next_functions
+            edges = edges_of(node)
             receivers = [self._receiver(*edge) if is_outside else None for edge in edges]
             pairs = zip(edges, receivers, strict=True)
             waiting += [(earlier, is_outside and ref is None) for (earlier, _), ref in pairs]

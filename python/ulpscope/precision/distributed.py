@@ -74,7 +74,7 @@ class LocalOperations(TorchDispatchMode):
         with unseen():
             for tensor in tensors_of(result) if torch.is_grad_enabled() else ():
                 own = local_values(tensor)
-                is_trained = tensor.grad_fn is not None and own.numel() > 0
+                is_trained = not tensor.is_leaf and own.numel() > 0
                 if is_trained and not (is_plain(own) and values.read(own, True).flows):
                     raise Abandoned(f"the gradient of {call.name} cannot be followed across ranks")
                 if is_trained and _is_librarys(call.function):  # What it detaches is not seen.

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.autograd_nodes import edges_of
 from ..core.frames import Frame, Stack
 from ..core.torch_internals import FUNCTION_MODES, next_node_number
 from ..observe.measure import Reading, backward_hook, contents_of, resolve
@@ -133,7 +134,7 @@ class LiveTrace:
         found = (self._writes and self._writes.value_of(tensor)) or self._values.get(tensor)
         if callable(found):
             found = self._values[tensor] = found(tensor)
-        if found is None and (tensor.grad_fn is not None or self._is_inside_model):
+        if found is None and (not tensor.is_leaf or self._is_inside_model):
             found = self._values[tensor] = self._unfollowed(tensor)
         return found
 
@@ -166,7 +167,7 @@ class LiveTrace:
             elif at is not None and self._results[at]:  # a view has none
                 sources.append(self._results[at].copy)
             elif len(waiting) < _MAX_UNFOLLOWED_NODES:
-                waiting += [earlier for earlier, _ in node.next_functions]
+                waiting += [earlier for earlier, _ in edges_of(node)]
 
         def bad_input() -> Value | None:
             values = (value for source in sources for value in source())
@@ -263,7 +264,7 @@ class LiveTrace:
             node = waiting.pop()
             if self._is_ours(node) and node._sequence_nr() not in self._hooked:
                 self._hooked.add(node._sequence_nr())
-                receivers = [receiver for receiver, _ in node.next_functions]
+                receivers = [receiver for receiver, _ in edges_of(node)]
                 # Numbers and not nodes, or the hook would keep its own graph alive.
                 ours = [r._sequence_nr() if self._is_ours(r) else None for r in receivers]
                 fused = _fused_weights(receivers) if self._is_inside_model else {}

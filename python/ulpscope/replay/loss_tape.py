@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.autograd_nodes import edges_of
 from ..core.frames import Stack
 from ..core.frameworks import Framework, ask
 from ..core.torch_internals import tree_flatten, tree_unflatten
@@ -222,7 +223,7 @@ def nodes_behind(tensors: list[Tensor], first: int = 0) -> set[Any]:
     while waiting:
         if (node := waiting.pop()) is not None and node not in found and _number(node) >= first:
             found.add(node)
-            waiting += (earlier for earlier, _ in node.next_functions)
+            waiting += (earlier for earlier, _ in edges_of(node))
     return found
 
 

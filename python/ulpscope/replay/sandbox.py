@@ -294,7 +294,7 @@ class Sandbox:
             self._unsaved.append(tensor)
             if id(tensor) not in self._stand_ins.made:
                 self._undo.enter_context(_restoring(tensor))
-                if tensor.grad_fn is not None:
+                if not tensor.is_leaf:
                     self._guard.in_live_graph.add(id(tensor))
         return id(tensor) not in self._reached
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..core.autograd_nodes import note_node
 from ..core.frames import Frame, Stack
 from ..core.torch_internals import current_autograd_node, next_node_number
 from ..observe.measure import Reading, contents_of
@@ -89,7 +90,7 @@ class Tracer:
             return NotImplemented  # Its local operations and its collectives then come here.
         if self.shortcut and (known := self.shortcut(func, args)) is not None:
             return known
-        node = current_autograd_node()
+        note_node(node := current_autograd_node())
         # Autograd has just made this operation's node, if it needs one.
         if node is None and next_node_number() - 1 not in self._forward_of_node:
             self._forward_of_node[next_node_number() - 1] = self._stack()
