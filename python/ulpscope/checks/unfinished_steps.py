@@ -87,14 +87,14 @@ class UnfinishedSteps(Listener):
     ) -> None:
         """Reports a fault in a batch that gets no update, at which the ranks would have met."""
         trace, step, peers = search.trace, self.context.step_number, self._diagnoses.peers()
+        is_loss_bad = search.bad_loss(trace.loss_code.last_scalar) is not None
         if peers:
-            peers.step_abandoned()
+            peers.step_abandoned(loss_finite=not is_loss_bad)
         with self.context.replayer.jointly(True):
             found, is_partners = agreed_origin(origin(), search, peers, is_skipped=not has_raised)
-        is_loss_bad = search.bad_loss(trace.loss_code.last_scalar) is not None
+        is_own = (has_raised and bool(trace.losses)) or (is_loss_bad and peers is not None)
         # Bad gradients in float16 may be a routine overflow under a hand-written loss scale.
-        is_bad = is_loss_bad or (peers and not computes_in_half(trace) and trace.has_failed())
-        is_sure = (has_raised and bool(trace.losses)) or (is_bad and peers is not None)
+        is_sure = is_own or (peers and not computes_in_half(trace) and trace.has_failed())
         finding = None
         if found and not (doubts_weights and found.value.role == "parameter"):
             finding = finding_for(found, step)
@@ -103,7 +103,10 @@ class UnfinishedSteps(Listener):
             finding = not_found(search, first_to_fail(self.context.step), step, (), **facts)
         if finding:
             finding.consequences = [outcome]
-            echo = peers and peers.remote_finding(finding, finding.stack, is_local=not is_partners)
-            finding = self._diagnoses.report(echo or finding).finding
+            is_local = bool(found or is_own) and not is_partners
+            echo = peers and peers.remote_finding(finding, finding.stack, is_local=is_local)
+            # A rank whose loss is bad has more to say, and may still be searching.
+            is_others = peers and not (echo or is_local or is_partners) and peers.has_bad_loss()
+            finding = None if is_others else self._diagnoses.report(echo or finding).finding
         if peers:
             peers.diagnosed(finding, ruined=False)

@@ -60,6 +60,10 @@ class Spread:
         """Whether some rank has published where this step's fault began."""
         return bool(self._group.store.get(f"origin-{self._update_name}"))
 
+    def has_bad_loss(self) -> bool:
+        """Whether some rank has said that its loss on this step is not finite."""
+        return bool(self._group.store.get(f"bad-loss-{self._update_name}"))
+
     def step_failed(self, *, is_routine: bool, loss_finite: bool | None) -> None:
         """Announces a failed step to the other ranks.
 
@@ -85,14 +89,16 @@ class Spread:
         if self._group.store.get(f"alarm-{name}"):
             self._expect_stop(name)
             self.allows_joint_replays = True
-            self.began_elsewhere = may_be_spared and bool(self._group.store.get(f"bad-loss-{name}"))
+            self.began_elsewhere = may_be_spared and self.has_bad_loss()
 
-    def step_abandoned(self) -> None:
+    def step_abandoned(self, *, loss_finite: bool) -> None:
         """The script has left a failed batch. Other ranks may be blocked in its collectives."""
         self._abandoned += 1
         self._start_clock()
         self._update_name = self._name_of_batch(self._abandoned)
         self.allows_joint_replays = self._is_abandoned = True
+        if not loss_finite:
+            self._put("bad-loss", True)
         if self._joint:
             self._put("alarm", True)
             self._group.arrive(f"left-{self._update_name}")
@@ -160,7 +166,7 @@ class Spread:
         if is_local:
             self._publish("lead", own)
         keys = ["origin", "lead"] if self._is_abandoned else ["origin"]
-        if not self._is_abandoned or (self._joint and self._joint.partners):
+        if not (self._is_abandoned and is_local) or (self._joint and self._joint.partners):
             is_known = lambda: any(store.get(f"{key}-{name}") for key in keys)  # noqa: E731
             self._group.wait_at(f"diagnosed-{name}", unless=is_known)
         origin = store.get(f"origin-{name}")
