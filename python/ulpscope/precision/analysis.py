@@ -153,7 +153,7 @@ class Analysis:
     def _shares_of(self, errors: dict[Value, Held], length: float) -> dict[Op, float]:
         """Each operation's share of these gradients' errors, whose norm is `length`."""
         nudged = Nudged(self._reference, errors)
-        self._trials.run(nudged, self._trials.plan_through_constants)
+        self._trials.run(nudged, self._trials.plan_through_constants.without_update())
         scale = nudged.step * length**2
         return {op: (it - self._reference.sums[op]) / scale for op, it in nudged.sums.items()}
 

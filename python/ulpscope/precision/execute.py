@@ -16,10 +16,11 @@ from torch import Tensor
 
 from ..observe.operations import CASTS
 from .calls import set_random_state, tensors_of, updates_operands
-from .tape import Op, is_narrow, substitute
+from .tape import Op, Ref, Slot, is_narrow, substitute
 
 # They return values and the indices of those values, with this default dimension.
 _SELECTS = {"topk": (2, -1), "sort": (1, -1), "max": (1, None), "min": (1, None)}
+_SUMS_AND_PRODUCTS = (Tensor.add, Tensor.mul, torch.add, torch.mul)
 # They round nothing but a constant, such as a mask's -1e9, though their backward may.
 MOVES = frozenset(
     {
@@ -54,6 +55,10 @@ def backward(
             _at_most(it.to(inputs[position].dtype), operands[position].dtype)
             for it, position in zip(sent, wanted, strict=True)
         ]
+    if _is_plain_sum_or_product(op) and gradients[0] is not None:
+        arrived = gradients[0].to(_result_dtype(op, op.results[0], computes_wide, wide))
+        sent = _elementwise_backward(op, inputs, arrived, wanted)
+        return [_at_most(it, operands[at].dtype) for it, at in zip(sent, wanted, strict=True)]
     for position in wanted:
         inputs[position] = inputs[position].detach().requires_grad_()
     with torch.enable_grad():
@@ -94,6 +99,25 @@ def _linear_backward(inputs: list[Tensor], gradient: Tensor, wanted: list[int]) 
             yield rows.t().mm(inputs[0].to(dtype).reshape(len(rows), -1))
         else:
             yield rows.sum(0)
+
+
+def _is_plain_sum_or_product(op: Op) -> bool:
+    if op.function not in _SUMS_AND_PRODUCTS or op.kwargs or op.args != (Slot(0), Slot(1)):
+        return False
+    return all(
+        ref.value.dtype.is_floating_point and ref.value.device == op.device and not ref.is_complex
+        for ref in op.operands
+    )
+
+
+def _elementwise_backward(
+    op: Op, inputs: list[Tensor], gradient: Tensor, wanted: list[int]
+) -> Iterator[Tensor]:
+    """Takes autograd's steps for `a + b` or `a * b`, without computing the result again."""
+    gradient = gradient.to(torch.result_type(*inputs))
+    for position in wanted:
+        sent = gradient * inputs[1 - position] if op.name == "mul" else gradient
+        yield sent.sum_to_size(inputs[position].shape).to(inputs[position].dtype)
 
 
 def internal_bytes(op: Op) -> int:
@@ -148,13 +172,16 @@ def _call(op: Op, inputs: list[Tensor], computes_wide: bool, wide: bool) -> list
     results = tensors_of(result) if op.written is None or lacks_out else [operands[op.written]]
     if op.decisions and op.name in _SELECTS and len(results) == 2:
         results[0] = _selected(op, operands[0])
-    keeps_width = computes_wide and (wide or op.is_exact)
     outputs = []
     for tensor, ref in zip(results, op.results, strict=True):
         tensor = torch.view_as_real(tensor.resolve_conj()) if ref.is_complex else tensor
-        dtype = torch.float32 if keeps_width and is_narrow(ref.value.dtype) else ref.value.dtype
-        outputs.append(tensor.to(ref.value.device, dtype))
+        outputs.append(tensor.to(ref.value.device, _result_dtype(op, ref, computes_wide, wide)))
     return outputs
+
+
+def _result_dtype(op: Op, result: Ref, computes_wide: bool, wide: bool) -> torch.dtype:
+    keeps_width = computes_wide and (wide or op.is_exact)
+    return torch.float32 if keeps_width and is_narrow(result.value.dtype) else result.value.dtype
 
 
 def _autocast(op: Op, computes_wide: bool) -> contextlib.AbstractContextManager[Any]:

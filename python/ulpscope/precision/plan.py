@@ -22,6 +22,11 @@ class Plan(NamedTuple):
     tasks: list[Task]
     frees: dict[int, list[Value]]  # by the index of the last task that reads them
 
+    def without_update(self) -> Plan:
+        """Leaves out what follows the last backward: the sum into `.grad`, and clipping."""
+        last = max(at for at, task in enumerate(self.tasks) if task.ends)
+        return self._replace(tasks=self.tasks[:last])
+
 
 class Graph:
     """The part of a tape that the gradients depend on."""
@@ -40,6 +45,12 @@ class Graph:
         self.from_weights: set[Value] = set()
         self._rounded: set[Value] = set()
         self._classify()
+
+    @property
+    def reads_gradients(self) -> bool:
+        """Whether a backward pass may depend on the weights' gradients from an earlier one."""
+        earlier = self.entries[: self.entries.index(self.backwards[-1])]
+        return not self.after_backward.isdisjoint(earlier)
 
     def plan(self, *, through_constants: bool = False) -> Plan:
         """With `through_constants`, backward also enters data and frozen models that round."""

@@ -18,6 +18,7 @@ class Run:
     """Subclasses measure things on the way, by overriding the methods that do nothing."""
 
     extra_bytes = 0  # that a subclass needs for each value that an operation makes
+    needs_weight_gradients = True
 
     def __init__(self, store: Store, is_wide: Callable[[Op], bool]) -> None:
         self.store = store
@@ -27,7 +28,6 @@ class Run:
 
     def run(self, plan: Plan, tick: Callable[[float], None]) -> None:
         """`tick` is given the share that is done, and may raise to stop the run."""
-        self.store.start_file()
         for index, task in enumerate(plan.tasks):
             tick(index / len(plan.tasks))
             if task.op:
@@ -139,19 +139,29 @@ class Run:
             return
         operands = [self.read(ref) for ref in op.operands]
         try:
-            sent = execute.backward(op, operands, self._is_wide(op), arrived, list(task.wanted))
+            sent = self._sent(op, operands, arrived, task.wanted)
         except (RuntimeError, NotImplementedError) as error:
             flowing = tuple(it for it in task.wanted if op.operands[it].flows)
             if flowing == task.wanted or isinstance(error, torch.OutOfMemoryError):
                 raise
             # Torch has no derivative for an operand that the live step held constant.
             task = task._replace(wanted=flowing)
-            wide = self._is_wide(op)
-            sent = execute.backward(op, operands, wide, arrived, list(flowing)) if flowing else []
+            sent = self._sent(op, operands, arrived, flowing)
         self.differentiated(task, operands, arrived, sent)
         for position, gradient in zip(task.wanted, sent, strict=True):
             if gradient is not None:
                 self._add(op.operands[position], gradient)
+
+    def _sent(
+        self, op: Op, operands: list[Tensor], arrived: list[Tensor | None], wanted: tuple[int, ...]
+    ) -> list[Tensor | None]:
+        needed = [
+            position
+            for position in wanted
+            if self.needs_weight_gradients or not op.operands[position].value.is_weight
+        ]
+        found = execute.backward(op, operands, self._is_wide(op), arrived, needed) if needed else []
+        return list(map(dict(zip(needed, found, strict=True)).get, wanted))
 
     def _pass_around(self, op: Op, old: Value, task: Task, flat: Tensor) -> None:
         """Sends on the gradient of what a write in place left alone, or that autograd never saw."""

@@ -104,7 +104,7 @@ class Recorded(Sampled):
             self.roundings.overflows.append(op)
         size = math.inf if overflows else length and max(length / max(norm(wide), length), 1e-9)
         self.roundings.sizes[op] = max(size, self.roundings.sizes.get(op, 0.0))
-        return self.store.keep(rounding.view(-1)) if length else None
+        return self.store.keep_for_later_run(rounding.view(-1)) if length else None
 
 
 class _Projecting(Watched):
@@ -158,6 +158,7 @@ class Nudged(_Projecting):
         super().__init__(reference.store, reference.graph, reference._roundings)
         self._constants = reference.constants
         self._errors = errors
+        self.needs_weight_gradients = self.graph.reads_gradients
         self.step = math.inf
         for value, held in errors.items():
             assert value.data

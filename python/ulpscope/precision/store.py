@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import shutil
 import sys
 import tempfile
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 import torch
@@ -42,21 +43,36 @@ class NoRoom(Abandoned):
 class _File(SpillFile):
     """It is closed when the last tensor in it has been dropped."""
 
-    size = 0
+    def __init__(self) -> None:
+        super().__init__()
+        # By size. To write over old pages is many times faster than to have the system find more.
+        self.unused: dict[int, list[Extent]] = defaultdict(list)
 
     def __del__(self) -> None:
         self.close()
 
 
+class _Space:
+    """An extent of a file, which may be written over once no tensor refers to it."""
+
+    __slots__ = ("extent", "file")
+
+    def __init__(self, file: _File, extent: Extent) -> None:
+        self.file, self.extent = file, extent
+
+    def __del__(self) -> None:
+        self.file.unused[self.extent.size].append(self.extent)
+
+
 class Held:
     """A flat tensor, which is not written to while it is held."""
 
-    __slots__ = ("__weakref__", "device", "dtype", "extent", "file", "size", "tensor")
+    __slots__ = ("__weakref__", "device", "dtype", "extent", "size", "space", "tensor")
 
     def __init__(self, flat: Tensor) -> None:
         self.tensor: Tensor | None = flat
         self.size, self.dtype, self.device = flat.numel(), flat.dtype, flat.device
-        self.file: _File | None = None
+        self.space: _Space | None = None
         self.extent = Extent(0, 0)
 
     @property
@@ -81,9 +97,9 @@ class Held:
     def get(self) -> Tensor:
         if self.tensor is not None:
             return self.tensor
-        assert self.file is not None
+        assert self.space is not None
         flat = torch.empty(self.size, dtype=self.dtype, device=self.device)
-        self.file.read(self.extent, bytes_of(flat))
+        self.space.file.read(self.extent, bytes_of(flat))
         return flat
 
 
@@ -125,6 +141,17 @@ class Store:
         held = Held(flat)
         if held.bytes >= _SMALL:
             self._resident.append(weakref.ref(held))
+        return held
+
+    def keep_for_later_run(self, flat: Tensor) -> Held:
+        """As `keep`, but on the host it goes to the file at once, as it would before that run.
+
+        Meanwhile it would fill the heap, and each temporary would then need fresh pages.
+        """
+        held = self.keep(flat)
+        if flat.is_cpu and held.bytes >= _SMALL:
+            with contextlib.suppress(Abandoned):  # Memory may have the room that the disk lacks.
+                self._write(held)
         return held
 
     def start_file(self) -> None:
@@ -200,14 +227,15 @@ class Store:
 
     def _write(self, held: Held) -> None:
         assert held.tensor is not None
+        unused = self._file.unused[held.bytes]
+        over = unused.pop() if unused else None
         try:
             if self._disk_bytes is None:
                 self._disk_bytes = _DISK_SHARE * shutil.disk_usage(tempfile.gettempdir()).free
-            if held.bytes + sum(file.size for file in self._files) > self._disk_bytes:
+            if not over and held.bytes + sum(file.size for file in self._files) > self._disk_bytes:
                 raise OSError
-            held.extent = self._file.write(bytes_of(held.tensor))
+            held.extent = self._file.write(bytes_of(held.tensor), over)
         except OSError:
             raise Abandoned("the temporary folder has too little room. Set TMPDIR") from None
-        self._file.size += held.bytes
         self.written_bytes += held.bytes
-        held.file, held.tensor = self._file, None
+        held.space, held.tensor = _Space(self._file, held.extent), None

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..observe.temporaries import widened
+
 _PIECE = 1 << 17  # values, on the host
 _DEVICE_PIECE = 1 << 23  # each piece costs a sync there
 
@@ -24,11 +26,16 @@ def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         yield from _pieces(*parts)
 
 
+def _scratch(piece: Tensor) -> Tensor:
+    """A float32 copy that may be written to. On the host, the next one takes the same memory."""
+    return piece.clone() if piece.dtype is torch.float32 else widened(piece)
+
+
 def dot(first: Tensor, second: Tensor) -> float:
     """The sum of the products, leaving out those that are not finite."""
     total = 0.0
     for left, right in _pieces(first, second):
-        products = left.float() * right
+        products = _scratch(left).mul_(right)
         part = float(products.sum())
         total += (
             part if math.isfinite(part) else float(products.nan_to_num_(0, 0, 0).double().sum())
@@ -45,7 +52,7 @@ def _norm(piece: Tensor) -> float:
 
 def norm(tensor: Tensor) -> float:
     """Infinity if any value is not finite."""
-    return math.hypot(*(_norm(piece.float()) for (piece,) in _pieces(tensor)))
+    return math.hypot(*(_norm(widened(piece)) for (piece,) in _pieces(tensor)))
 
 
 def distance(first: Tensor, second: Tensor) -> float:
@@ -57,7 +64,7 @@ def difference(low: Tensor, wide: Tensor) -> tuple[Tensor, float, bool]:
     result = torch.empty(low.shape, dtype=torch.bfloat16, device=low.device)
     lengths, overflows = [], False
     for left, right, out in _pieces(low, wide, result):
-        piece = left.float() - right
+        piece = left.float() - right if right.dtype.itemsize > 4 else _scratch(left).sub_(right)
         if not math.isfinite(length := _norm(piece)):
             overflows |= bool((right.isfinite() & ~left.isfinite()).any())
             length = _norm(piece.nan_to_num_(0, 0, 0))

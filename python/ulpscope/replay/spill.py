@@ -1,9 +1,11 @@
 """Moves a replay's tensors to a temporary file while there is no memory for them."""
 
+import ctypes
 import hashlib
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -12,8 +14,8 @@ from torch import Tensor
 
 from ..observe.measure import unseen
 
-# On the host the buffer stays in the cache. On a device each chunk costs a sync.
-_HOST_CHUNK_BYTES, _DEVICE_CHUNK_BYTES = 256 << 10, 2 << 20
+_CHUNK_BYTES = 2 << 20  # of a tensor on a device, where each chunk costs a sync
+_ANY_MEMORY = ctypes.c_char * sys.maxsize  # ctypes would make a new class for each length.
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,7 @@ def whole_bytes_of(tensor: Tensor) -> Tensor:
 
 def digest_of(tensor: Tensor) -> bytes:
     digest = hashlib.sha256()
-    with unseen():
-        for part, staged, buffer in _chunks(bytes_of(tensor)):
-            staged.copy_(part)
-            digest.update(buffer)
+    _copy_out(bytes_of(tensor), digest.update)
     return digest.digest()
 
 
@@ -54,31 +53,35 @@ class SpillFile:
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
-        self._size = 0
+        self.size = 0
 
     def can_spare(self, size: int) -> bool:
         """Whether the file could grow by `size`, and still leave the job half of the free space."""
-        return self._size + size <= shutil.disk_usage(tempfile.gettempdir()).free - size
+        return self.size + size <= shutil.disk_usage(tempfile.gettempdir()).free - size
 
-    def write(self, data: Tensor) -> Extent:
-        """Appends `data`, a flat byte view from `bytes_of`, and returns where it is in the file."""
+    def write(self, data: Tensor, over: Extent | None = None) -> Extent:
+        """Writes `data`, a flat byte view from `bytes_of`, and returns where it is in the file.
+
+        It is appended, unless `over` gives an extent of the same size that is no longer needed.
+        """
         file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-        extent = Extent(self._size, len(data))
+        extent = over or Extent(self.size, len(data))
         file.seek(extent.start)
-        with unseen():
-            for part, staged, buffer in _chunks(data):
-                staged.copy_(part)
-                file.write(buffer)
+        _copy_out(data, file.write)
         file.flush()  # so that a full disk shows now, while the data is still in memory
-        self._size += extent.size
+        self.size = max(self.size, extent.start + extent.size)
         return extent
 
     def read(self, extent: Extent, into: Tensor) -> None:
         assert self._file is not None
         self._file.seek(extent.start)
+        read_into = self._file.readinto  # type: ignore[attr-defined]
         with unseen():
-            for part, staged, buffer in _chunks(into):
-                self._file.readinto(buffer)  # type: ignore[attr-defined]
+            if into.is_cpu:
+                read_into(_memory_of(into))
+                return
+            for part, staged in _staged_chunks(into):
+                read_into(_memory_of(staged))
                 part.copy_(staged)
 
     def close(self) -> None:
@@ -86,10 +89,26 @@ class SpillFile:
             self._file.close()
 
 
-def _chunks(data: Tensor) -> Iterator[tuple[Tensor, Tensor, memoryview]]:
-    """Yields each chunk of `data` with a reused CPU buffer, both as a tensor and as bytes."""
-    size = _HOST_CHUNK_BYTES if data.is_cpu else _DEVICE_CHUNK_BYTES
-    buffer = bytearray(min(size, max(len(data), 1)))
-    staged = torch.frombuffer(buffer, dtype=torch.uint8)
-    for part in data.split(size):
-        yield part, staged[: len(part)], memoryview(buffer)[: len(part)]
+def _copy_out(data: Tensor, consume: Callable[[memoryview], object]) -> None:
+    """Passes the bytes to `consume`, which must not keep them."""
+    with unseen():
+        if data.is_cpu:
+            consume(_memory_of(data))
+            return
+        for part, staged in _staged_chunks(data):
+            consume(_memory_of(staged.copy_(part)))
+
+
+def _memory_of(data: Tensor) -> memoryview:
+    """Returns a flat byte tensor's own memory. `numpy()` would forbid resizing its storage."""
+    size = data.numel()
+    if size and int(data.storage_offset()) + size > data.untyped_storage().nbytes():
+        raise RuntimeError("a tensor's memory was freed while the probe still needed it")
+    return memoryview(_ANY_MEMORY.from_address(data.data_ptr()))[:size]
+
+
+def _staged_chunks(data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields each chunk of a tensor on a device, with a reused host buffer of its size."""
+    staged = torch.empty(min(_CHUNK_BYTES, len(data)), dtype=torch.uint8, device="cpu")
+    for part in data.split(_CHUNK_BYTES):
+        yield part, staged[: len(part)]
