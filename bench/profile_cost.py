@@ -7,6 +7,7 @@ import argparse
 import hashlib
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-STEPS, PROFILED = 2, 1
+# The first steps are slower, as the heap grows. They would make a profile look cheaper.
+STEPS, PROFILED = 6, 3
 
 
 def train(size: str) -> None:
@@ -46,6 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", help=argparse.SUPPRESS)
     parser.add_argument("sizes", nargs="*", default=["reference", "10x"])
+    parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     if args.train:
         train(args.train)
@@ -53,17 +56,19 @@ def main() -> None:
     print(
         "| Model | Parameters | Step, s | Profile, steps | Peak, MiB | Ratio | Same bits | Error |"
     )
-    for size in args.sizes:
+    for size in args.sizes * args.repeats:
         plain = measure(size)
         with tempfile.TemporaryDirectory() as folder:
             flags = ["--dir", folder, "--no-audits", f"--profile-at={PROFILED}"]
             probed = measure(size, "-m", "ulpscope", *flags)
             lines = next(Path(folder).glob("*.ulpscope.jsonl")).read_text().splitlines()
         profile = next(it for it in map(json.loads, lines) if it["type"] == "profile")
-        step = min(plain["seconds"][1:])
+        step = statistics.median(plain["seconds"][PROFILED:])
+        # The steps after a profile count too, since they take back the pages that it freed.
+        cost = sum(probed["seconds"][PROFILED:]) / step - (STEPS - PROFILED)
         cells = [
             *(size, f"{plain['count'] / 1e6:.0f}M", f"{step:.2f}"),
-            *(f"{probed['seconds'][PROFILED] / step - 1:.1f}", f"{plain['peak']:.0f}"),
+            *(f"{cost:.1f}", f"{plain['peak']:.0f}"),
             f"{probed['peak'] / plain['peak']:.3f}",
             "yes" if plain["hash"] == probed["hash"] else "NO",
             f"{profile['error']:.2%}",
