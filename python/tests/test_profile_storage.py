@@ -1,0 +1,65 @@
+"""A profile's shortcuts give what the longer way does: in its file, and in backward."""
+
+import itertools
+
+import pytest
+import torch
+
+from ulpscope.precision import execute
+from ulpscope.precision.store import Store
+from ulpscope.precision.tape import Line, Op, Place, Ref, Slot, Value
+from ulpscope.replay.spill import SpillFile, bytes_of
+
+
+def test_a_tensor_that_was_dropped_leaves_its_room_in_the_file_and_no_other_is_overwritten():
+    store, count = Store(), 1 << 18
+    kept = store.keep_for_later_run(torch.full([count], -1.0))
+    for number in range(5):
+        held = store.keep_for_later_run(torch.full([count], float(number)))
+        assert held.tensor is None
+        assert held.get().unique().tolist() == [number]
+    assert kept.get().unique().tolist() == [-1]
+    assert kept.space.file.size == 3 * kept.bytes
+    store.close()
+
+
+def test_a_spill_leaves_the_storage_resizable_and_refuses_one_that_was_freed():
+    tensor, file = torch.arange(64.0), SpillFile()
+    data = bytes_of(tensor[8:])
+    extent = file.write(data)
+    tensor.untyped_storage().resize_(0)  # as FSDP does
+    with pytest.raises(RuntimeError, match="was freed"):
+        file.write(data)
+    tensor.untyped_storage().resize_(256)
+    file.read(extent, data)
+    assert tensor[8:].tolist() == list(range(8, 64))
+    file.close()
+
+
+def ref_of(tensor):
+    value = Value(tensor.numel(), tensor.dtype, tensor.device)
+    return Ref(value, tuple(tensor.shape), tensor.stride(), 0, flows=True)
+
+
+@pytest.mark.parametrize("name", ["add", "mul"])
+@pytest.mark.parametrize("wide", [False, True])
+def test_the_gradients_of_a_sum_or_a_product_are_autograds_to_the_bit(name, wide):
+    torch.manual_seed(0)
+    dtypes, shapes = (torch.bfloat16, torch.float16, torch.float32), ((5, 7), (7,), (5, 1), ())
+    function, place = getattr(torch, name), Place(Line("train.py", 1))
+    for kinds in itertools.product(itertools.product(shapes, dtypes), repeat=2):
+        operands = [torch.randn(shape).to(dtype) for shape, dtype in kinds]
+        result = function(*operands)
+        refs = list(map(ref_of, operands)), [ref_of(result)]
+        gradients = [torch.randn(result.shape)]
+        short, through_autograd = (
+            execute.backward(
+                Op(it, name, (Slot(0), Slot(1)), {}, *refs, place, rounds=True),
+                operands,
+                wide,
+                gradients,
+                [0, 1],
+            )
+            for it in (function, lambda *args: function(*args))
+        )
+        torch.testing.assert_close(short, through_autograd, rtol=0, atol=0, msg=str(kinds))
