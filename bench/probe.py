@@ -36,6 +36,12 @@ class Turn(NamedTuple):
 
 
 def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -> None:
+    if tool == PROBE and not args.watch:  # as `python -m ulpscope` starts it
+        from ulpscope.options import Options
+        from ulpscope.session import Session
+
+        Session.shared(Options(dir=run_dir))
+
     import torch
     from reference_model import build
     from transformers.debug_utils import DebugUnderflowOverflow
@@ -52,7 +58,8 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
 
         if not args.start_up:
             schedule._UP_FRONT_SECONDS = 0.0  # as for the audits below
-        ulpscope.watch(model, optimizer, dir=run_dir)
+        if args.watch:
+            ulpscope.watch(model, optimizer, dir=run_dir)
     elif tool == "DebugUnderflowOverflow":
         DebugUnderflowOverflow(model)
     torch.autograd.set_detect_anomaly(tool == "detect_anomaly")
@@ -180,6 +187,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1, help="each with new processes")
     parser.add_argument("--start-up", type=int, help="steps to run first, with default budgets")
     parser.add_argument("--other-steps", type=int, default=10, help="for the two slow tools")
+    parser.add_argument("--watch", action="store_true", help="start by a call after the imports")
     parser.add_argument("--no-control", action="store_true", help="spares its time and memory")
     parser.add_argument("--single-thread", action="store_true", help="start no idle thread")
     parser.add_argument("--memory", action="store_true", help="only the memory of a long run")

@@ -277,7 +277,7 @@ def ratio(own: list[float], baseline: list[float]) -> str:
     return f"{1 + statistics.mean(extra):.3f} ± {margin:.3f}"
 
 
-def healthy(jobs: list[Job], steps: int) -> None:
+def healthy(jobs: list[Job], steps: int) -> float:
     together(jobs, "warm")
     turns = [together(jobs, None) for _ in range(steps)]
     watched, plain, *control = (
@@ -287,6 +287,7 @@ def healthy(jobs: list[Job], steps: int) -> None:
     again = "".join(f" (no tool, again: {ratio(it, plain)})" for it in control)
     print(f"A healthy step: {ratio(watched, plain)} in {steps} pairs{again}")
     print(f"With the polls made while it waited for the core: {ratio(as_run, plain)}", flush=True)
+    return sum(watched) / sum(plain)
 
 
 def diagnose(jobs: list[Job], first_step: int, block: float) -> None:
@@ -308,14 +309,28 @@ def diagnose(jobs: list[Job], first_step: int, block: float) -> None:
         print(f"{phase:<9}{seconds / step:6.2f}{figures}", flush=True)
 
 
-def measure(setup: Setup, steps: int, *, has_control: bool) -> None:
+def started(setup: Setup, count: int, first: int) -> list[Job]:
+    """Returns a watched job and then plain ones. Which starts first can change its speed by 3%."""
+    order = [(first + it) % count for it in range(count)]
+    jobs = {at: Job(setup, is_watched=at == 0) for at in order}
+    together(list(jobs.values()), None)
+    return [jobs[at] for at in range(count)]
+
+
+def measure(setup: Setup, steps: int, repeats: int, *, has_control: bool) -> None:
     weights, activations = (it / MIB for it in block_bytes(setup))
     print(f"\n{weights * BLOCKS:,.0f} MiB of weights")
     print(f"A block: {weights:.1f} MiB of weights, {activations:.1f} of activations", flush=True)
-    jobs = [Job(setup, is_watched=it) for it in [True, False, False][: 2 + has_control]]
-    together(jobs, None)
-    if steps:
-        healthy(jobs, steps)
+    jobs: list[Job] = []
+    ratios = []
+    for repeat in range(repeats):
+        for job in jobs:
+            job.end()
+        jobs = started(setup, 2 + has_control, first=repeat)
+        ratios += [healthy(jobs, steps)] if steps else []
+    if len(ratios) > 1:
+        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+        print(f"Mean of {repeats} runs: {statistics.mean(ratios):.3f} ({spread})")
     # A compiled block takes its fault as a string, and would compile again for it.
     for job in jobs[0 if setup.backend else 2 :]:
         job.end()
@@ -327,6 +342,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=list(WIDTHS), help="only this one")
     parser.add_argument("--steps", type=int, default=30, help="healthy ones to compare, or 0")
+    parser.add_argument("--repeats", type=int, default=1, help="of those, each with new jobs")
     parser.add_argument("--no-control", action="store_true", help="spares its time and memory")
     parser.add_argument("--tensor-parallel", action="store_true", help="in place of FSDP2")
     parser.add_argument("--kernel", action="store_true", help="puts a custom one in each block")
@@ -335,7 +351,7 @@ def main() -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for size in [args.size] if args.size else WIDTHS:
         setup = Setup(WIDTHS[size], args.tensor_parallel, args.kernel, args.compile)
-        measure(setup, args.steps, has_control=not args.no_control)
+        measure(setup, args.steps, args.repeats, has_control=not args.no_control)
 
 
 if __name__ == "__main__":
