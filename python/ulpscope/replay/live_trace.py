@@ -107,9 +107,9 @@ class LiveTrace:
         operands = (it for operation in operations if operation for it in operation.operands)
         return {self._weights[it] for it in operands if it in self._weights}
 
-    def came_from(self, tensor: Tensor, read: Callable[[Tensor], Value]) -> None:
-        """Sets a tensor's origin. `read` runs only on first use, which saves a pass over logits."""
-        self._values[tensor] = read
+    def came_from(self, tensor: Tensor, origin: Value | Callable[[Tensor], Value]) -> None:
+        """Sets a tensor's origin. A function runs only on first use, which may save a pass."""
+        self._values[tensor] = origin
         if self._writes:
             self._writes.overwritten(tensor)
 

@@ -147,9 +147,11 @@ class StepTrace:
         self.loss_code.model_ran(call.first_node, outputs)
         for index, tensor in enumerate(results):
             read = functools.partial(_read_output, outputs, index, call.label)
-            self.loss_code.came_from(tensor, read)
-            if tensor.dim() == 0:
-                self.loss_code.last_scalar = self.loss_code.value_of(tensor)
+            if tensor.dim():
+                self.loss_code.came_from(tensor, read)
+            else:
+                self.loss_code.last_scalar = value = read(tensor)
+                self.loss_code.came_from(tensor, value)
 
     def loss_operation(
         self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
