@@ -1,12 +1,14 @@
 """A profile's shortcuts give what the longer way does: in its file, and in backward."""
 
 import itertools
+import sys
 
 import pytest
 import torch
 
 from ulpscope.precision import execute
 from ulpscope.precision.store import Store
+from ulpscope.precision.sums import dot
 from ulpscope.precision.tape import Line, Op, Place, Ref, Slot, Value
 from ulpscope.replay.spill import SpillFile, bytes_of
 
@@ -34,6 +36,28 @@ def test_a_spill_leaves_the_storage_resizable_and_refuses_one_that_was_freed():
     file.read(extent, data)
     assert tensor[8:].tolist() == list(range(8, 64))
     file.close()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no limit on a file's size")
+def test_a_write_that_fails_near_its_end_leaves_the_earlier_tensors_readable():
+    import resource
+
+    store, count = Store(), 1 << 18
+    first = store.keep_for_later_run(torch.ones(count))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2 * first.bytes - 100, limits[1]))
+    try:
+        second = store.keep_for_later_run(torch.ones(count))
+        totals = [it.get().sum().item() for it in (first, second)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (first.tensor is None, second.tensor is None) == (True, False)
+    assert totals == [count, count]
+    store.close()
+
+
+def test_a_dot_product_with_float64_has_that_range():
+    assert dot(torch.ones(4096).bfloat16(), torch.full([4096], 2.0**200, dtype=float)) == 2.0**212
 
 
 def ref_of(tensor):

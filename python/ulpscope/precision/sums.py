@@ -26,8 +26,10 @@ def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         yield from _pieces(*parts)
 
 
-def _scratch(piece: Tensor) -> Tensor:
-    """A float32 copy that may be written to. On the host, the next one takes the same memory."""
+def _scratch(piece: Tensor, other: Tensor) -> Tensor:
+    """A copy to combine with `other` in place. On the host, the next may take the same memory."""
+    if other.dtype is torch.float64:
+        return piece.to(other.dtype, copy=True)
     return piece.clone() if piece.dtype is torch.float32 else widened(piece)
 
 
@@ -35,7 +37,7 @@ def dot(first: Tensor, second: Tensor) -> float:
     """The sum of the products, leaving out those that are not finite."""
     total = 0.0
     for left, right in _pieces(first, second):
-        products = _scratch(left).mul_(right)
+        products = _scratch(left, right).mul_(right)
         part = float(products.sum())
         total += (
             part if math.isfinite(part) else float(products.nan_to_num_(0, 0, 0).double().sum())
@@ -64,7 +66,7 @@ def difference(low: Tensor, wide: Tensor) -> tuple[Tensor, float, bool]:
     result = torch.empty(low.shape, dtype=torch.bfloat16, device=low.device)
     lengths, overflows = [], False
     for left, right, out in _pieces(low, wide, result):
-        piece = left.float() - right if right.dtype.itemsize > 4 else _scratch(left).sub_(right)
+        piece = _scratch(left, right).sub_(right)
         if not math.isfinite(length := _norm(piece)):
             overflows |= bool((right.isfinite() & ~left.isfinite()).any())
             length = _norm(piece.nan_to_num_(0, 0, 0))

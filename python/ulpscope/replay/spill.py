@@ -1,13 +1,14 @@
 """Moves a replay's tensors to a temporary file while there is no memory for them."""
 
 import ctypes
+import functools
 import hashlib
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO
+from io import FileIO
 
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ class SpillFile:
     """A temporary file for tensors. It has no name, so it is gone even if the process is killed."""
 
     def __init__(self) -> None:
-        self._file: IO[bytes] | None = None
+        self._file: FileIO | None = None
         self.size = 0
 
     def can_spare(self, size: int) -> bool:
@@ -64,18 +65,18 @@ class SpillFile:
 
         It is appended, unless `over` gives an extent of the same size that is no longer needed.
         """
-        file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        # Unbuffered, so that a full disk shows now, and leaves nothing for a later call to write.
+        file = self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         extent = over or Extent(self.size, len(data))
         file.seek(extent.start)
-        _copy_out(data, file.write)
-        file.flush()  # so that a full disk shows now, while the data is still in memory
+        _copy_out(data, functools.partial(_in_full, file.write))
         self.size = max(self.size, extent.start + extent.size)
         return extent
 
     def read(self, extent: Extent, into: Tensor) -> None:
         assert self._file is not None
         self._file.seek(extent.start)
-        read_into = self._file.readinto  # type: ignore[attr-defined]
+        read_into = functools.partial(_in_full, self._file.readinto)
         with unseen():
             if into.is_cpu:
                 read_into(_memory_of(into))
@@ -87,6 +88,14 @@ class SpillFile:
     def close(self) -> None:
         if self._file:
             self._file.close()
+
+
+def _in_full(transfer: Callable[[memoryview], int | None], memory: memoryview) -> None:
+    """Repeats a read or a write, of which the system may do only a part."""
+    while memory:
+        if not (count := transfer(memory)):
+            raise OSError("the temporary file ended early")
+        memory = memory[count:]
 
 
 def _copy_out(data: Tensor, consume: Callable[[memoryview], object]) -> None:
