@@ -32,11 +32,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ulpscope
+from ulpscope.core import clock
 from ulpscope.core.budget import TimeBudget
 from ulpscope.observe.memory import release_host_memory
 from ulpscope.observe.shards import local_shard
 from ulpscope.precision import schedule
 from ulpscope.session import Session
+from ulpscope.spikes import track
 
 RANKS, TOKENS, BLOCKS = 2, 64, 16
 WIDTHS = {"small": 664, "large": 2100}
@@ -192,7 +194,8 @@ def work(rank: int, setup: Setup, folder: str, is_watched: bool, commands: Conne
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     found: list[dict[str, Any]] = []
     if is_watched:
-        schedule._UP_FRONT_SECONDS = 0.0
+        schedule._UP_FRONT_SECONDS = track._UP_FRONT_SECONDS = 0.0
+        clock.timer = time.process_time  # Waiting for the shared core earns no audits.
         ulpscope.watch(model, optimizer, dir=folder)
         ulpscope.on_finding(found.append)
     torch.manual_seed(0 if setup.is_tensor_parallel else rank)
