@@ -36,11 +36,16 @@ class Turn(NamedTuple):
 
 
 def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -> None:
-    if tool == PROBE and not args.watch:  # as `python -m ulpscope` starts it
+    if tool == PROBE:
+        import ulpscope
         from ulpscope.options import Options
+        from ulpscope.precision import schedule
         from ulpscope.session import Session
 
-        Session.shared(Options(dir=run_dir))
+        if not args.start_up:
+            schedule._UP_FRONT_SECONDS = 0.0  # as for the audits below
+        if not args.watch:  # as `python -m ulpscope` starts it
+            Session.shared(Options(dir=run_dir))
 
     import torch
     from reference_model import build
@@ -52,14 +57,8 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
     if not args.single_thread:
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     model, optimizer, step = build(args.model, args.dtype, args.device)
-    if tool == PROBE:
-        import ulpscope
-        from ulpscope.precision import schedule
-
-        if not args.start_up:
-            schedule._UP_FRONT_SECONDS = 0.0  # as for the audits below
-        if args.watch:
-            ulpscope.watch(model, optimizer, dir=run_dir)
+    if tool == PROBE and args.watch:
+        ulpscope.watch(model, optimizer, dir=run_dir)
     elif tool == "DebugUnderflowOverflow":
         DebugUnderflowOverflow(model)
     torch.autograd.set_detect_anomaly(tool == "detect_anomaly")
@@ -76,7 +75,6 @@ def serve(pipe: Connection, tool: str, args: argparse.Namespace, run_dir: str) -
     idle = 0.0
     if tool == PROBE:
         from ulpscope.core import clock as clocks
-        from ulpscope.session import Session
 
         if not args.start_up:  # The seconds that audits and traces get at start-up are spent.
             context = Session._shared._probe.context
