@@ -8,7 +8,6 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from json.encoder import encode_basestring_ascii
 from typing import TYPE_CHECKING, Any
 
 from ..core.clock import now
@@ -35,8 +34,6 @@ def encode(fields: Json) -> str:
         # Every step has only these, and the encoder takes longer to set up than they to write.
         if type(value) is int or (type(value) is float and math.isfinite(value)):
             parts.append(f'"{name}":{value!r}')
-        elif type(value) is str:
-            parts.append(f'"{name}":{encode_basestring_ascii(value)}')
         elif value is not None:
             parts.append(f'"{name}":{_ENCODER.encode(_json_safe(value))}')
     return f"{{{','.join(parts)}}}"

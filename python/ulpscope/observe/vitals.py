@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,6 @@ from .shards import is_split
 from .temporaries import norm_of_piece
 
 _JOINED_VALUES = 1 << 15
-_IS_CPU = attrgetter("is_cpu")
 
 
 class Vitals(NamedTuple):
@@ -106,27 +104,21 @@ def _host_pieces(tensors: list[Tensor]) -> list[Tensor]:
 def fetch(*groups: Sequence[Tensor]) -> list[list[float]]:
     """Returns each group's values, with one transfer from each device."""
     tensors = list(itertools.chain(*groups))
+    by_device: dict[torch.device, list[Tensor]] = {}
+    numbers: dict[torch.device, Iterator[float]] = {}
     found: list[list[float]] = []
     with unseen_on(*tensors):
-        numbers = None if all(map(_IS_CPU, tensors)) else _transferred(tensors)
+        for tensor in tensors:
+            values = tensor.detach() if tensor.requires_grad else tensor
+            by_device.setdefault(tensor.device, []).append(values.reshape(-1))
+        for device, parts in by_device.items():
+            # `cat` gives the widest of the dtypes, which holds all of their values.
+            numbers[device] = iter(torch.cat(parts).tolist())
         for group in groups:
-            values: list[float] = []
+            found.append([])
             for tensor in group:
-                if numbers:
-                    values += itertools.islice(numbers[tensor.device], tensor.numel())
-                else:
-                    values += tensor.reshape(-1).tolist() if tensor.dim() else [tensor.item()]
-            found.append(values)
+                found[-1] += itertools.islice(numbers[tensor.device], tensor.numel())
     return found
-
-
-def _transferred(tensors: list[Tensor]) -> dict[torch.device, Iterator[float]]:
-    by_device = defaultdict(list)
-    for tensor in tensors:
-        values = tensor.detach() if tensor.requires_grad else tensor
-        by_device[tensor.device].append(values.reshape(-1))
-    # `cat` gives the widest of the dtypes, which holds all of their values.
-    return {device: iter(torch.cat(parts).tolist()) for device, parts in by_device.items()}
 
 
 def take_vitals(
