@@ -58,6 +58,14 @@ def slow_down_replays(seconds):
     return replays
 
 
+def slow_down_a_listener(seconds_by_step):
+    def note_settings(track, step, optimizer):
+        time.sleep(seconds_by_step.get(step, 0))
+        noting(track, step, optimizer)
+
+    noting = replace("spikes.track", "Track.note_settings", note_settings)
+
+
 def use_up_time_budgets():
     replace("core.budget", "TimeBudget.has_room", False)
 

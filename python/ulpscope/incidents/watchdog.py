@@ -40,11 +40,42 @@ _FIRST_STEPS_STALL_SECONDS = 4.0  # before any step has been timed
 _STALLS_PER_DOUBLING = 200  # After this many stalls, the threshold for recording one doubles.
 
 _PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Where the probe's own work begins. They go by name, since importing the guard would import torch.
+_ENTRIES = {
+    (os.path.join(_PROBE, "step", "guard.py"), "run"),
+    (os.path.join(_PROBE, "core", "gaps.py"), "attempt"),
+}
 _MEASURING = os.path.join(_PROBE, "observe", "")
 _THREADING = (
     os.path.dirname(threading.__file__),
     os.path.join(os.path.dirname(threading.__file__), "concurrent", "futures"),
 )
+
+
+class _Wait:
+    """The samples of the trainer's stack during one long phase. Seconds count from its start."""
+
+    def __init__(self, since: float | None = None) -> None:
+        self.since = since
+        self.report_at = 0.0  # It stays zero until the wait has been reported.
+        self.in_probe_at = 0.0  # of the latest sample in the probe's own work
+        self._longest_in_script = 0.0
+        # By place: how many samples found the trainer there, and the latest.
+        self._places: dict[object, tuple[int, Json]] = {}
+
+    def add(self, sample: Json, seconds: float, *, is_in_probe: bool) -> None:
+        place = sample["waiting"], sample.get("file"), sample.get("line")
+        self._places[place] = self._places.get(place, (0, {}))[0] + 1, sample
+        if is_in_probe:
+            self._longest_in_script, self.in_probe_at = self.longest_in_script(seconds), seconds
+
+    def longest_in_script(self, seconds: float) -> float:
+        """Returns the longest stretch so far in which no sample found the probe at work."""
+        return max(self._longest_in_script, seconds - self.in_probe_at)
+
+    def main_sample(self) -> Json:
+        """Returns where most of it was spent. The last sample may be from just after that."""
+        return max(self._places.values(), key=lambda it: it[0], default=(0, {}))[1]
 
 
 class Watchdog:
@@ -61,11 +92,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="ulpscope watchdog", daemon=True)
         # A second lock could deadlock: a signal's handler may end a wait in the middle of an emit.
         self._lock = log.lock
-        self._stalled_since: float | None = None  # the start of the stall in `_sample`
-        self._sample: Json = {}
-        # By place: how many of this stall's samples found the trainer there, and the latest.
-        self._places: dict[object, tuple[int, Json]] = {}
-        self._report_at = 0.0
+        self._wait = _Wait()  # the latest that was sampled
         self._stalls = 0
         progress.on_long_wait = self._wait_ended
 
@@ -111,53 +138,50 @@ class Watchdog:
     def _check(self) -> None:
         since = self._progress.since
         seconds = now() - since
-        frame = self._is_stall(seconds) and sys._current_frames().get(self._progress.thread)
+        # Sampling begins half way, or a stall that ends before the next beat would have no sample.
+        frame = self._is_stall(2 * seconds) and sys._current_frames().get(self._progress.thread)
         if not frame:
             return
-        sample = _sample_stack(frame)
+        sample, is_in_probe = _sample_stack(frame), _is_in_probe(frame)
         with self._lock:
             if since != self._progress.since:
                 return  # The trainer moved on while its stack was sampled.
-            if since != self._stalled_since:
-                self._stalled_since, self._sample, self._report_at = since, {}, 0.0
-                self._places = {}
-            self._sample = {**sample, "excused": sample["excused"] or self._sample.get("excused")}
-            place = sample["waiting"], sample.get("file"), sample.get("line")
-            self._places[place] = self._places.get(place, (0, {}))[0] + 1, sample
-            if seconds >= self._report_at:
-                self._report_at = 2 * seconds
-                self._report(seconds, self._sample)
+            if since != self._wait.since:
+                self._wait = _Wait(since)
+            self._wait.add(sample, seconds, is_in_probe=is_in_probe)
+            if seconds >= self._wait.report_at and self._is_stall(seconds):
+                self._wait.report_at = 2 * seconds
+                self._report(self._wait, seconds, sample)
 
     def _wait_ended(self, seconds: float) -> None:
         """Reports a stall's end. Its start was missed if the process froze or held the GIL."""
         with self._lock:
-            was_seen = self._stalled_since == self._progress.since
-            if was_seen or self._is_stall(seconds):
+            wait = self._wait if self._wait.since == self._progress.since else _Wait()
+            if wait.report_at or self._is_stall(seconds):
+                self._report(wait, seconds, {**wait.main_sample(), "ended": True})
                 self._stalls += 1
-                self._report(seconds, {**(self._main_sample() if was_seen else {}), "ended": True})
 
-    def _main_sample(self) -> Json:
-        """Returns where most of the stall was spent. The last sample may be from just after it."""
-        _, sample = max(self._places.values(), key=lambda it: it[0], default=(0, {}))
-        return {**sample, "excused": self._sample.get("excused")}
-
-    def _report(self, seconds: float, sample: Json) -> None:
+    def _report(self, wait: _Wait, seconds: float, sample: Json) -> None:
+        is_probes = wait.in_probe_at and not self._is_stall(wait.longest_in_script(seconds))
         # The first steps may take any time, since they compile.
         may_be_slow = self._progress.is_outside_training or not self._progress.usual_step_seconds
-        excused = sample.get("excused") or may_be_slow or None
-        self._progress.emit("stall", seconds=round(seconds, 3), **{**sample, "excused": excused})
+        excused = True if is_probes or may_be_slow else None
+        self._progress.emit("stall", seconds=round(seconds, 3), excused=excused, **sample)
+
+
+def _is_in_probe(top: FrameType) -> bool:
+    calls = [(it.f_code.co_filename, it.f_code.co_name) for it, _ in traceback.walk_stack(top)]
+    innermost = next((file for file, _ in calls if file.startswith(_PROBE)), "")
+    # On a GPU, measuring is where a rank waits for the others' gradients.
+    return not _ENTRIES.isdisjoint(calls) and not innermost.startswith(_MEASURING)
 
 
 def _sample_stack(top: FrameType) -> Json:
     stack = list(traceback.walk_stack(top))
     files = [frame.f_code.co_filename for frame, _ in stack]
-    is_in_probe = any(frame.f_code is Gaps.attempt.__code__ for frame, _ in stack)
-    # On a GPU, measuring is where a rank waits for the others' gradients.
-    innermost = next((file for file in files if file.startswith(_PROBE)), "")
     callers = (file for file in files if os.path.dirname(file) not in _THREADING)
     caller, waits_in = next(callers, ""), [it for each in IN_USE for it in each.waits_in]
     return {
-        "excused": is_in_probe and not innermost.startswith(_MEASURING),
         "waiting": any(f"{os.sep}{folder}{os.sep}" in caller for folder in waits_in) or None,
         "collectives": _collectives_launched(),
         **script_line(stack),
