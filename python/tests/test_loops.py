@@ -277,6 +277,30 @@ def test_both_norms_of_a_partly_clipped_model_include_the_rest(train):
         assert 0.01 < part < before
 
 
+@pytest.mark.parametrize(
+    ("clipped", "whole"),
+    [
+        ("weights[1:] + [other]", "weights + [other]"),
+        ("[other]", "weights + [other]"),
+        ("copies", "weights"),
+    ],
+)
+def test_a_clip_of_weights_outside_the_optimizer_hides_none_of_its_own(train, clipped, whole):
+    loop = f"""
+        {BACKWARD}
+        weights, other = list(model.parameters()), nn.Parameter(torch.ones(2))
+        copies = [nn.Parameter(it.detach().clone()) for it in weights]
+        other.grad = torch.ones(2)
+        for copy, weight in zip(copies, weights): copy.grad = weight.grad.clone()
+        print(nn.utils.get_total_norm([it.grad for it in {whole}]).item())
+        nn.utils.clip_grad_norm_({clipped}, 0.01)
+        opt.step()
+    """
+    run = train(script(loop=loop), ["--no-audits"])
+    norms = [it["unclippedGradNorm"] for it in run.events("step")]
+    assert norms == pytest.approx(list(map(float, run.stdout.split())), rel=1e-4)
+
+
 SHARDINGS = {
     "fsdp2": f"model = shard(model); clip = lambda: {CLIP}.full_tensor()",
     "fsdp1": "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP; "

@@ -26,11 +26,12 @@ class Clip:
     is_sharded: bool = False  # Set with `limit`, if `norm` covers other ranks' shards too.
 
     def covers(self, weights: list[Tensor], rest: list[Tensor]) -> bool:
-        """Returns whether it and `rest` have the gradients of these weights, and no others."""
-        clipped = [*(self.weights or ()), *rest] if rest else self.weights or []
-        if len(clipped) == len(weights) and all(map(operator.is_, clipped, weights)):
+        """Returns whether it and `rest`, from `left_out`, have just these weights' gradients."""
+        clipped = self.weights or []
+        # The counts add up only if each weight that it clipped is one of these, and is there once.
+        if len(clipped) + len(rest) == len(weights) if rest else _are_same(clipped, weights):
             return True
-        with_gradient = {id(it) for it in clipped if it.grad is not None}
+        with_gradient = {id(it) for it in (*clipped, *rest) if it.grad is not None}
         return with_gradient == {id(it) for it in weights if it.grad is not None} != set()
 
     def clipped(self, norm: float) -> float:
@@ -70,11 +71,21 @@ def separate(clips: Sequence[Clip], weights: list[Tensor]) -> list[Clip]:
 def left_out(clips: list[Clip], weights: list[Tensor]) -> list[Tensor]:
     """Returns the weights that no clip's norm covers, if the script has clipped only some."""
     clipped = [it.weights or () for it in clips if it.is_own]
-    if len(clipped) < len(clips) or not 0 < sum(map(len, clipped)) < len(weights):
+    if len(clipped) < len(clips) or not any(clipped) or _are_same(clipped[0], weights):
         return []
     ids = set(map(id, itertools.chain(*clipped)))
     others = [it for it in weights if id(it) not in ids]
-    return others if len(others) < len(weights) else []
+    # An optimizer may update copies of the clipped weights, whose gradients have the same norm.
+    are_copies = len(others) == len(weights) and _values_in(weights) <= _values_in(*clipped)
+    return [] if are_copies else others
+
+
+def _are_same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _values_in(*lists: Sequence[Tensor]) -> int:
+    return sum(it.numel() for it in itertools.chain(*lists) if it.requires_grad)
 
 
 def of_others(clips: Sequence[Clip], optimizer: Optimizer, every: list[Optimizer]) -> list[Clip]:

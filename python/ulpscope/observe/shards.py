@@ -34,7 +34,8 @@ def is_partial(tensor: Tensor) -> bool:
 
 def is_split(tensor: Tensor) -> bool:
     """Whether it is a DTensor of which the ranks hold different parts."""
-    return not all(it.is_replicate() for it in getattr(tensor, "placements", ()))
+    placements = getattr(tensor, "placements", None)
+    return bool(placements and not all(it.is_replicate() for it in placements))
 
 
 def awaited(tensor: Tensor) -> Tensor:

@@ -137,7 +137,7 @@ def take_vitals(
     clips = separate(clips, weights)
     rest = left_out(clips, weights) if clips else []
     others = norms(gradients_of(rest)) if rest else []
-    is_apart = any(is_split(it) for it in rest if it.grad is not None) if rest else False
+    is_apart = any(it.grad is not None for it in filter(is_split, rest)) if rest else False
     if is_untouched and len(clips) == 1 and not is_apart and clips[0].covers(weights, rest):
         # The clip's own norm spares a pass over its gradients, unless it shows a fault.
         loss, (norm,), left, extra = fetch(losses, [clips[0].norm], others, also)
