@@ -61,9 +61,16 @@ class Heap:
     They land between its large tensors, whose freed memory then stays resident but is not reused.
     """
 
-    is_trimmed = False  # on the steps in which the probe looks at every layer
+    limit: int | None = None  # resident bytes above which an audit hands back free pages
     _bytes_read = 0
     _level = 0  # resident bytes after the first micro-batch of the step
+
+    def audit_begins(self, *, is_start_up: bool) -> None:
+        """Sets the limit to the peak so far, once that is the peak of ordinary steps.
+
+        Pages that are handed back must be faulted in again, which costs more than the audit.
+        """
+        self.limit = used.peak if not is_start_up and (used := _resident()) else 0
 
     def micro_batch_ended(self, *, is_first: bool) -> None:
         """Frees pages if what is kept of each micro-batch has made the heap grow by 1%."""
@@ -75,9 +82,10 @@ class Heap:
 
     def tensor_read(self, size: int) -> None:
         self._bytes_read += size
-        if self.is_trimmed and self._bytes_read >= 16 << 20:
+        if self.limit is not None and self._bytes_read >= 16 << 20:
             self._bytes_read = 0
-            release_host_memory()
+            if (used := _resident()) and used.now > self.limit:
+                release_host_memory()
 
 
 HEAP = Heap()

@@ -54,7 +54,9 @@ class Steps:
             is_audited = may_audit and context.options.audits and context.audits.takes(number)
             context.step = Step(number, trace or context.step.trace.next(), is_audited=is_audited)
             context.tracing.step_begins()
-            HEAP.is_trimmed = is_audited or context.tracing.is_on
+            HEAP.limit = None
+            if is_audited or context.tracing.is_on:
+                HEAP.audit_begins(is_start_up=not context.audits.is_spent)
             if is_audited:
                 self._tell(Listener.audit_is_due)
             self._tell(Listener.step_begins, context.step)
