@@ -62,7 +62,8 @@ def train(scenario: str) -> None:
             lambda t: (t.bfloat16(), t.dtype) if t.is_floating_point() else (t, t.dtype),
             lambda packed: packed[0].to(packed[1]),
         )
-    for step in range(3):
+    # Micro-batches fragment the heap slowly, and start-up audits hide that.
+    for step in range(8 if parts > 1 else 3):
         optimizer.zero_grad()
         gain = 1.0 if step != 2 or is_skip else -1.0 if scenario == "forward" else 0.0
         for _ in range(parts):

@@ -100,3 +100,21 @@ def test_a_profile_does_not_grow_the_heap_that_later_steps_spread_over(train):
     run = train(script, ["--profile-at", "1", "--no-audits"])
     assert [it["faithful"] for it in run.events("profile")] == [True]
     assert int(run.stdout) < 8  # MiB. One set of float32 gradients takes 24.
+
+
+def test_a_micro_batch_leaves_no_storage_object_for_each_freed_tensor(train):
+    """Each one would keep malloc from reusing the tensor's memory."""
+    script = """
+    import gc
+    from torch.multiprocessing.reductions import StorageWeakRef
+    model = nn.Linear(8, 8)
+    opt = torch.optim.SGD(model.parameters(), lr=1e-2)
+    for step in range(3):
+        for _ in range(40):
+            model(torch.randn(2, 8)).tanh().square().mean().backward()
+        gc.collect()
+        count = sum(type(it) is StorageWeakRef and it.expired() for it in gc.get_objects())
+        opt.step()
+    print(count)
+    """
+    assert int(train(script, ["--no-audits"]).stdout) < 20

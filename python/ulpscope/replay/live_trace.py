@@ -113,6 +113,9 @@ class LiveTrace:
         if self._writes:
             self._writes.overwritten(tensor)
 
+    def forget_freed(self) -> None:
+        self._values.forget_freed()
+
     def is_input(self, tensor: Tensor, model: Frame, earlier: Value | None) -> None:
         """Marks a model input, possibly after its use: keyword arguments are seen only later."""
         known = self._values.get(tensor)

@@ -184,6 +184,13 @@ class ByStorage(Generic[T]):
         found = None if storage is None else self._entries.get(storage._cdata)
         return found[1] if found else None
 
+    def forget_freed(self) -> None:
+        """Drops the entries of freed storages.
+
+        On the host each keeps a small block beside the freed data, which stops malloc reusing that.
+        """
+        self._entries = {key: it for key, it in self._entries.items() if not it[0].expired()}
+
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """Returns a tensor's storage, if any. For a subclass, that of the plain tensor inside it."""

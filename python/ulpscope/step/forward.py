@@ -177,6 +177,7 @@ class Forward:
         if not step.keeps_inputs:
             trace.trim(keeps_newest=False)
             if last.had_backward and last.device.type == "cpu":
+                trace.loss_code.forget_freed()
                 HEAP.micro_batch_ended(is_first=sum(it.had_backward for it in trace.calls) == 1)
         if last.had_backward and last.module is not None:
             gradient = frameworks.ask(Framework.unreduced_gradient, last.module)
