@@ -17,6 +17,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from dataclasses import asdict, dataclass, field
@@ -27,6 +28,8 @@ PYTHON = HERE.parents[1]
 ROOT = PYTHON.parent
 PACKED, PACKAGES = ROOT / ".tools" / "cuda", ("websockets", "torchao")
 RESULTS = ROOT / "test-results"
+FAILED = "cuda-failed"  # the folders of the tests that failed
+LARGEST_KEPT = 2 << 20  # bytes. Larger files there are checkpoints.
 SECONDS = 570
 MOST_NAMED = 5
 
@@ -76,6 +79,8 @@ STAGES = [
     tests("CUDA graphs", 25, "test_cuda_graphs.py"),
     tests("Triton", 30, OWN, matching="triton", needs=("triton",)),
     tests("streams and syncs", 25, OWN, matching="stream or syncs", needs_gpu=True),
+    tests("memory", 40, "cuda/test_cuda_memory.py"),
+    tests("TF32", 20, OWN, matching="tf32", needs_gpu=True),
     tests("Trainer", 40, OWN, matching="Trainer", needs=("accelerate",), needs_gpu=True),
     tests("fp8", 25, OWN, matching="fp8", needs=("torchao",), needs_gpu=True),
     benchmark("overhead at 1B", 80, "1b", 40, needs_gpu=True),
@@ -137,12 +142,15 @@ class Run:
     def _tests(self, stage, deadline):
         progress = self._folder / f"{stage.name}.jsonl"
         progress.touch()
+        (self._folder / FAILED).mkdir(exist_ok=True)
         command = ["-m", "pytest", "-q", "-p", "progress", "-p", "no:cacheprovider"]
         command += [
             "--continue-on-collection-errors",
             "--tb=short",
             "--no-summary",
             f"--progress={progress}",
+            f"--basetemp={self._folder / FAILED / stage.name}",
+            "--override-ini=tmp_path_retention_policy=failed",
         ]
         command += [f"-n{self._workers}"] * (self._workers > 1)
         code = self._python([*command, *stage.arguments], deadline, self._log)
@@ -211,6 +219,12 @@ def exit_code(outcomes):
     return 2 if any(it.not_reached for it in outcomes) else 0
 
 
+def archive(folder, target):
+    """Keeps the scripts, output and records of failed tests, as the machine may not last."""
+    with tarfile.open(target, "w:gz") as file:
+        file.add(folder, folder.name, filter=lambda it: it if it.size <= LARGEST_KEPT else None)
+
+
 def pack(target=PACKED):
     """Copies the pure-Python parts of the packages that a GPU machine often lacks."""
     left_out = shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")
@@ -275,6 +289,8 @@ def main():
             outcomes.append(outcome)
             report = {"machine": machine, "stages": list(map(asdict, outcomes))}
             (args.results / "cuda.json").write_text(json.dumps(report, indent=1))
+        if any(it.failed for it in outcomes) and (failed := Path(folder) / FAILED).exists():
+            archive(failed, args.results / f"{FAILED}.tar.gz")
     print(f"{args.results} has each test's outcome in cuda.json, and the failures in cuda.log.")
     return exit_code(outcomes)
 

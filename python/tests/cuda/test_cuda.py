@@ -219,3 +219,41 @@ def test_fp8_kernels_refuse_what_the_static_rule_says(start, sizes, exit_code):
     """
     run = start(layer, None).finish()
     assert (run.exit_code, "divisible by 16" in run.stderr) == (exit_code, bool(exit_code))
+
+
+TF32 = """
+    import copy
+    torch.backends.cudnn.deterministic = True
+    model = nn.Sequential(nn.Conv1d(64, 64, 3), nn.Flatten(), nn.Tanh(), nn.Linear(896, 16)).cuda()
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def gradients(model, x):
+        model.zero_grad()
+        F.cross_entropy(model(x), x[:, 0].argmax(-1)).backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters()])
+
+    for step in range(3):
+        x = torch.randn(256, 64, 16).cuda()
+        exact = gradients(copy.deepcopy(model).double(), x.double()) if MEASURES else None
+        rounded = gradients(model, x)
+        opt.step()
+        print(((rounded - exact).norm() / exact.norm()).item() if MEASURES else "")
+"""
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",  # Convolutions use it by default.
+        "torch.set_float32_matmul_precision('high')",
+        "torch.backends.cuda.matmul.allow_tf32 = True",
+        "torch.backends.fp32_precision = 'tf32'",
+    ],
+)
+def test_a_profile_of_tf32_gives_the_error_against_float64(train, setting):
+    errors = train(f"\n    MEASURES = True; {setting}{TF32}", None).stdout.split()
+    run = train(f"\n    MEASURES = False; {setting}{TF32}", ["--profile-at=1"])
+    (profile,) = [it for it in run.events("profile") if it["step"] == 1]
+    assert (profile["dtypes"], profile["faithful"], run.findings) == (["tf32"], True, [])
+    assert profile["error"] == pytest.approx(float(errors[1]), rel=0.15)
+    assert profile["error"] > 1e-5
