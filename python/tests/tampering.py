@@ -58,12 +58,22 @@ def slow_down_replays(seconds):
     return replays
 
 
-def slow_down_a_listener(seconds_by_step):
-    def note_settings(track, step, optimizer):
-        time.sleep(seconds_by_step.get(step, 0))
-        noting(track, step, optimizer)
+def slow_down(module, path, seconds):
+    """Makes a function of the probe sleep first, for as long as `seconds()` says."""
 
-    noting = replace("spikes.track", "Track.note_settings", note_settings)
+    def slow(*args):
+        time.sleep(seconds())
+        return original(*args)
+
+    original = replace(module, path, slow)
+
+
+def slow_down_measuring(seconds):
+    slow_down("observe.vitals", "gradients_of", seconds)
+
+
+def slow_down_the_device(seconds):
+    slow_down("observe.vitals", "unseen_on", seconds)
 
 
 def use_up_time_budgets():

@@ -208,16 +208,18 @@ def test_long_evaluations_saves_and_planned_waits_are_no_incidents(job):
 def test_the_probes_own_work_excuses_no_stall_but_its_own(train):
     script = """
         import time, tampering
-        tampering.slow_down_a_listener({4: 2.1, 8: 1.7})
+        measuring, waiting = {4: 2.1, 8: 1.7}, {12: 2.1}
+        tampering.slow_down_measuring(lambda: measuring.pop(step, 0))
+        tampering.slow_down_the_device(lambda: waiting.pop(step, 0))
         model = nn.Linear(4, 4)
         opt = torch.optim.SGD(model.parameters(), lr=1e-3)
         opt.register_step_pre_hook(lambda *_: time.sleep(2.6 * (step == 8)))
-        for step in range(10):
+        for step in range(14):
             model(torch.ones(4)).sum().backward()
             opt.step()
     """
     ended = [it for it in train(script).events("stall") if it.get("ended") and it["step"] >= 4]
-    assert [(it["step"], it.get("excused")) for it in ended] == [(4, True), (8, None)]
+    assert {it["step"]: it.get("excused") for it in ended} == {4: True, 8: None, 12: None}
 
 
 def test_a_disk_that_stays_full_does_not_look_like_a_kill(job):

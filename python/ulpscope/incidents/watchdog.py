@@ -45,7 +45,16 @@ _ENTRIES = {
     (os.path.join(_PROBE, "step", "guard.py"), "run"),
     (os.path.join(_PROBE, "core", "gaps.py"), "attempt"),
 }
-_MEASURING = os.path.join(_PROBE, "observe", "")
+# Where it waits for the device or a collective, and so for the other ranks.
+_WAITS = {
+    (os.path.join(_PROBE, "observe", "vitals.py"), "fetch"),
+    (os.path.join(_PROBE, "observe", "measure.py"), "to_host"),
+    (os.path.join(_PROBE, "observe", "shards.py"), "awaited"),
+}
+# Code that runs the model again, and so waits for kernels of its own.
+_RERUNS = tuple(
+    os.path.join(_PROBE, it, "") for it in ("debug", "precision", "replay", "sensitivity", "spikes")
+)
 _THREADING = (
     os.path.dirname(threading.__file__),
     os.path.join(os.path.dirname(threading.__file__), "concurrent", "futures"),
@@ -171,9 +180,9 @@ class Watchdog:
 
 def _is_in_probe(top: FrameType) -> bool:
     calls = [(it.f_code.co_filename, it.f_code.co_name) for it, _ in traceback.walk_stack(top)]
-    innermost = next((file for file, _ in calls if file.startswith(_PROBE)), "")
-    # On a GPU, measuring is where a rank waits for the others' gradients.
-    return not _ENTRIES.isdisjoint(calls) and not innermost.startswith(_MEASURING)
+    if _ENTRIES.isdisjoint(calls):
+        return False
+    return _WAITS.isdisjoint(calls) or any(file.startswith(_RERUNS) for file, _ in calls)
 
 
 def _sample_stack(top: FrameType) -> Json:
