@@ -301,6 +301,30 @@ def test_a_clip_of_weights_outside_the_optimizer_hides_none_of_its_own(train, cl
     assert norms == pytest.approx(list(map(float, run.stdout.split())), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("setup", "arguments"),
+    [
+        ("pass", "weights + weights[:2], 0.01"),
+        ("opt.param_groups[0]['params'] += weights[:2]", "weights + weights[:2], 0.01"),
+        ("opt.param_groups[0]['params'] += weights[:2]", "weights, 0.01"),
+        ("pass", "weights, 0.01, norm_type='inf'"),
+    ],
+)
+def test_both_norms_are_l2_and_count_each_weight_once(train, setup, arguments):
+    norm = "nn.utils.get_total_norm([p.grad for p in weights]).item()"
+    loop = f"""
+        {BACKWARD}
+        before = {norm}
+        nn.utils.clip_grad_norm_({arguments})
+        opt.step()
+        print(before, {norm})
+    """
+    setup = f"weights = list(model.parameters()); {setup}"
+    run = train(script(loop=loop, setup=setup), ["--no-audits"])
+    norms = [it[key] for it in run.events("step") for key in ("unclippedGradNorm", "gradNorm")]
+    assert norms == pytest.approx(list(map(float, run.stdout.split())), rel=1e-4)
+
+
 SHARDINGS = {
     "fsdp2": f"model = shard(model); clip = lambda: {CLIP}.full_tensor()",
     "fsdp1": "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP; "
@@ -331,6 +355,23 @@ def test_all_ranks_record_the_whole_norm_and_the_scripts_skip(train, name):
         norms = [it["unclippedGradNorm"] for it in steps if not it.get("skipped")]
         assert norms == pytest.approx(ast.literal_eval(run.stdout), rel=1e-4)
     assert [it["step"] for it in records[1].findings] == [3]
+
+
+def test_a_sharded_clip_that_repeats_a_weight_gives_no_unclipped_norm(train):
+    body = """
+        model = shard(model)
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(5):
+            model(torch.randn(4, 8), float(step != 3)).square().mean().backward()
+            norm = nn.utils.clip_grad_norm_([*model.parameters(), next(model.parameters())], 0.01)
+            if norm.full_tensor().isfinite():
+                opt.step()
+            opt.zero_grad()
+    """
+    for record in ranks_of(train(workers(body))):
+        steps = record.events("step")
+        assert [it["step"] for it in steps if it.get("skipped")] == [3]
+        assert [it["step"] for it in steps if "unclippedGradNorm" in it] == [3]
 
 
 AFTER_CLIPPING = {

@@ -13,6 +13,9 @@ from torch.optim import optimizer as optimizers
 from ..core.gaps import STEPS
 from ..core.patching import Call, argument, on_undo, patch
 from ..core.torch_internals import set_eval_frame
+from ..observe.optimizers import each_once
+from ..observe.shards import is_split
+from ..observe.vitals import norm_on_device
 from .integration import Integration
 
 
@@ -20,6 +23,7 @@ class TorchOptimizers(Integration):
     part = STEPS
     plain_optimizers = ("torch.",)
     _is_clipping = False
+    _is_l2 = True  # the norm that `clip_grad_norm_` is taking
     _clipped_weights: list[Tensor] | None = None  # until `clip_grad_norm_` has returned
 
     def install(self) -> None:
@@ -61,23 +65,30 @@ class TorchOptimizers(Integration):
 
     def _clip_by_norm(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(STEPS, self.steps.operations.stop)
-        self._is_clipping = True
+        self._is_clipping, self._is_l2 = True, argument(args, kwargs, 2, "norm_type") in (None, 2)
         try:
             norm = original(*args, **kwargs)
         finally:
             self._is_clipping, weights, self._clipped_weights = False, self._clipped_weights, None
-        limit, order = argument(args, kwargs, 1, "max_norm"), argument(args, kwargs, 2, "norm_type")
-        self.guard.run(STEPS, self._clipped_by_norm, limit, order, norm, weights)
+        limit = argument(args, kwargs, 1, "max_norm")
+        self.guard.run(STEPS, self._clipped_by_norm, limit, norm, weights)
         return norm
 
-    def _clipped_by_norm(
-        self, limit: object, order: object, norm: object, weights: list[Tensor] | None
-    ) -> None:
+    def _clipped_by_norm(self, limit: object, norm: object, weights: list[Tensor] | None) -> None:
         if weights is not None:
             self.steps.norm_taken(norm, weights, is_own=True)
         self.steps.clipped("clip_grad_norm_", limit)
-        if isinstance(limit, int | float) and order in (None, 2):
+        if isinstance(limit, int | float) and weights is not None:
             self.steps.clipped_by_l2_norm(limit, norm)
+
+    def _take_l2_norm(self, weights: list[Tensor], clipped_by: object) -> None:
+        """Measures before a clip whose own norm is of another order, or counts a weight twice."""
+        weights = each_once(weights)
+        # The norm of all shards would take a collective.
+        norm = None if any(map(is_split, weights)) else norm_on_device(weights)
+        self.steps.norm_taken(
+            clipped_by if norm is None else norm, weights, is_own=True, is_l2=norm is not None
+        )
 
     def _clip_by_value(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         self.guard.run(STEPS, self.steps.operations.stop)
@@ -90,7 +101,11 @@ class TorchOptimizers(Integration):
     def _apply_norm(self, original: Call, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         """Follows the second half of `clip_grad_norm_`, which some trainers call themselves."""
         if self._is_clipping:  # torch has made a list of them.
-            self._clipped_weights = parameters
+            if self._is_l2 and len(set(map(id, parameters))) == len(parameters):
+                self._clipped_weights = parameters
+            else:
+                norm = argument(args, kwargs, 1, "total_norm")
+                self.guard.run(STEPS, self._take_l2_norm, parameters, norm)
             return original(parameters, *args, **kwargs)
         weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         self.guard.run(STEPS, self.steps.operations.stop)

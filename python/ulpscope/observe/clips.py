@@ -22,6 +22,7 @@ class Clip:
     passes: int = 0  # the step's backward passes before it
     is_own: bool = False  # The norm is that of `weights` alone, and not one that they share.
     is_local: bool = False  # No other rank's gradients went into the norm.
+    is_l2: bool = True  # Otherwise `norm` shows only whether the gradients were finite.
     limit: float | None = None  # Set if `norm` is known to be the L2 norm of exactly those.
     is_sharded: bool = False  # Set with `limit`, if `norm` covers other ranks' shards too.
 

@@ -22,6 +22,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return weights
 
 
+def each_once(weights: list[Tensor]) -> list[Tensor]:
+    """Drops repeats, as of a tied weight where two modules' parameters were joined."""
+    return list(dict(zip(map(id, weights), weights, strict=True)).values())
+
+
 def first_parameter(optimizer: Optimizer) -> Tensor | None:
     for group in optimizer.param_groups:
         weights: list[Tensor] = group["params"]

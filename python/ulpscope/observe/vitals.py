@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from ..core.torch_internals import SCALER, foreach_norm
 from .clips import Clip, left_out, separate
 from .measure import all_finite, are_alike, pieces_of, unseen, unseen_on, values_of
-from .optimizers import checked_flags, gradients_of, is_unscaled, parameters_of, scale_of
+from .optimizers import checked_flags, each_once, gradients_of, is_unscaled, parameters_of, scale_of
 from .shards import is_split
 from .temporaries import norm_of_piece
 
@@ -82,6 +82,14 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
         return found
 
 
+def norm_on_device(weights: list[Tensor]) -> Tensor | None:
+    """Returns the L2 norm of the weights' gradients with no sync, or None if they have none."""
+    if not (parts := norms(gradients_of(weights))):
+        return None
+    with unseen():
+        return torch.cat([it.to(parts[0].device) for it in parts]).square().sum().sqrt()
+
+
 def _host_pieces(tensors: list[Tensor]) -> list[Tensor]:
     """Joins small tensors, which would each cost a call, and cuts large 16-bit ones.
 
@@ -133,7 +141,7 @@ def take_vitals(
 
     `is_untouched` says that the gradients are as the last clip left them.
     """
-    weights = parameters_of(optimizer)
+    weights = each_once(parameters_of(optimizer))
     clips = separate(clips, weights)
     rest = left_out(clips, weights) if clips else []
     others = norms(gradients_of(rest)) if rest else []
@@ -165,14 +173,17 @@ def take_vitals(
     ]
     left = [it * (1 if was_unscaled else inverse) for it in left]
     unclipped += () if is_apart else left
+    before = _combined(unclipped)
+    is_l2 = not math.isfinite(before) or all(it.is_l2 for it in clips)
+    has_unclipped = clips and is_l2 and not is_unknown
     vitals = Vitals(
         loss=sum(loss) if loss else None,
         grad_norm=norm * (1 if was_unscaled else inverse) if sizes and not is_unknown else None,
-        unclipped_grad_norm=_combined(unclipped) if clips and not is_unknown else None,
+        unclipped_grad_norm=before if has_unclipped else None,
         loss_scale=scale,
         gradients_finite=finite,
         skipped=scaler is not None and (any(found) if was_unscaled else not finite),
-        left_out_norm=_combined(left) if is_apart and not is_unknown else None,
+        left_out_norm=_combined(left) if is_apart and has_unclipped else None,
     )
     return vitals, extra
 

@@ -80,13 +80,19 @@ class Steps:
         self.end()
 
     def norm_taken(
-        self, norm: object, weights: Sequence[Tensor] | None = None, *, is_own: bool = False
+        self,
+        norm: object,
+        weights: Sequence[Tensor] | None = None,
+        *,
+        is_own: bool = False,
+        is_l2: bool = True,
     ) -> None:
         """Keeps the gradients' norm before clipping. Without `weights`, it is that of them all."""
         if (whole := whole_norm(norm)) is not None:
             trace = self._context.step.trace
             passes, is_local = len(trace.losses), is_own and whole is norm
-            trace.clips.append(Clip(whole, self._is_scaled(), weights, passes, is_own, is_local))
+            clip = Clip(whole, self._is_scaled(), weights, passes, is_own, is_local, is_l2)
+            trace.clips.append(clip)
 
     def clipped_by_l2_norm(self, limit: float, norm: object) -> None:
         """Lets the clip's norm serve as the step's, if the gradients stay as they are now."""
