@@ -147,8 +147,11 @@ def test_two_editors_keep_their_own_breakpoints_and_either_may_step(start):
     assert hit == [["0"], ["2"]]
 
     first.socket.close_socket()
-    second.ask("continue")
-    assert second.next_event("stopped", step=2)["frames"][0]["module"] == "2"
+    for step in range(2, 50):  # The probe may see the socket close only after a step has begun.
+        second.ask("continue")
+        if (module := second.next_event("stopped", step=step)["frames"][0]["module"]) != "0":
+            break
+    assert module == "2"
     second.socket.close_socket()
     (run.folder / "stop").touch()
     assert run.finish().exit_code == 0

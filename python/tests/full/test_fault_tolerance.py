@@ -35,7 +35,7 @@ def test_a_torchft_replica_is_killed_and_rejoins(tmp_path, transfer):
 
 # Replica 1 refuses to commit step 5, which replica 0 commits. So it falls behind, and heals.
 REFUSAL = """
-import datetime, multiprocessing, os, torch, torchft, ulpscope
+import datetime, multiprocessing, os, time, torch, torchft, ulpscope
 from torchft.coordination import LighthouseServer
 os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
 
@@ -53,6 +53,7 @@ def train(replica, lighthouse):
     parallel, opt = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, sgd)
     refusals = [5] * replica
     while manager.current_step() < 12:
+        time.sleep(0.2)  # Replicas learn of each other by two heartbeats.
         opt.zero_grad()
         parallel(torch.randn(8, 4)).square().mean().backward()
         if manager.current_step() in refusals:
