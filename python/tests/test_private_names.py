@@ -22,6 +22,7 @@ OWNERS = {
     "_bootstrap": multiprocessing.Process,
     "_identity": multiprocessing.Process,
     "_target": multiprocessing.Process,
+    "_linear_pointwise": lambda: torch.ops.mkldnn,
     "_log": lambda: logging.Logger,
     "_find_builtin": lambda: torch.jit._builtins,
     "_register_builtin": lambda: torch.jit._builtins,

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from ulpscope.precision import execute
+from ulpscope.precision import execute, wide_products
 from ulpscope.precision.store import Store
 from ulpscope.precision.sums import dot
 from ulpscope.precision.tape import Line, Op, Place, Ref, Slot, Value
@@ -87,3 +87,51 @@ def test_the_gradients_of_a_sum_or_a_product_are_autograds_to_the_bit(name, wide
             for it in (function, lambda *args: function(*args))
         )
         torch.testing.assert_close(short, through_autograd, rtol=0, atol=0, msg=str(kinds))
+
+
+def linear_with_gradients(operands, wide):
+    """Returns the result and every gradient, as a profile computes them and as autograd does."""
+    linear = torch.nn.functional.linear
+    result = linear(*operands)
+    slots = tuple(map(Slot, range(len(operands))))
+    refs = list(map(ref_of, operands)), [ref_of(result)]
+    op = Op(linear, "linear", slots, {}, *refs, Place(Line("train.py", 1)), rounds=True)
+    op.is_product = True
+    gradient, wanted = torch.randn(result.shape).to(result.dtype), list(range(len(operands)))
+    found = execute.forward(op, operands, wide)
+    found += execute.backward(op, operands, wide, [gradient], wanted)
+    leaves = [(it.double() if wide else it.clone()).requires_grad_() for it in operands]
+    truth = linear(*leaves)
+    return found, [truth.detach(), *torch.autograd.grad(truth, leaves, gradient.to(truth.dtype))]
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "sliced", "expanded"])
+def test_a_large_product_in_float32_is_within_its_rounding_of_float64(layout, has_bias):
+    torch.manual_seed(0)
+    weight = {
+        "contiguous": torch.randn(257, 300),
+        "transposed": torch.randn(300, 257).t(),
+        "sliced": torch.randn(257, 600)[:, ::2],
+        "expanded": torch.randn(1, 300).expand(257, 300),
+    }[layout]
+    operands = [torch.randn(3, 100, 300), weight, *[torch.randn(257)] * has_bias]
+    for found, truth in zip(*linear_with_gradients(operands, wide=True), strict=True):
+        assert (found.shape, found.dtype) == (truth.shape, torch.float32)
+        assert (found - truth).norm() < 2e-6 * truth.norm()
+
+
+def test_a_large_product_that_runs_as_recorded_has_autograds_bits():
+    torch.manual_seed(0)
+    operands = [torch.randn(300, 1000), torch.randn(257, 1000)]
+    torch.testing.assert_close(*linear_with_gradients(operands, wide=False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("variable", ["ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"])
+def test_onednn_makes_no_float32_product_where_it_may_round(variable, monkeypatch):
+    x, calls = torch.ones(256, 256), []
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *_: calls.append(1))
+    wide_products.linear(x, x)
+    monkeypatch.setenv(variable, "STRICT")  # Another value would last beyond this test.
+    assert wide_products.linear(x, x).unique().tolist() == [256]
+    assert calls == [1]

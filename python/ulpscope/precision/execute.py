@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..observe.operations import CASTS
+from . import wide_products
 from .calls import set_random_state, tensors_of, updates_operands
 from .tape import Op, Ref, Slot, is_narrow, substitute
 
@@ -50,7 +51,7 @@ def backward(
     inputs, computes_wide = _prepare(op, operands, wide)
     if _is_plain_linear(op) and gradients[0] is not None:
         dtype = inputs[0].dtype if computes_wide else op.results[0].value.dtype
-        sent = _linear_backward(inputs, gradients[0].to(dtype), wanted)
+        sent = _linear_backward(inputs, gradients[0].to(dtype), wanted, computes_wide)
         return [
             _at_most(it.to(inputs[position].dtype), operands[position].dtype)
             for it, position in zip(sent, wanted, strict=True)
@@ -89,11 +90,15 @@ def _has_flat_bias(op: Op) -> bool:
     return all(ref.shape == op.operands[1].shape[:1] for ref in op.operands[2:])
 
 
-def _linear_backward(inputs: list[Tensor], gradient: Tensor, wanted: list[int]) -> Iterator[Tensor]:
+def _linear_backward(
+    inputs: list[Tensor], gradient: Tensor, wanted: list[int], computes_wide: bool
+) -> Iterator[Tensor]:
     """Makes autograd's products, without the forward one, which is a third of a model's time."""
     rows, dtype = gradient.reshape(-1, gradient.shape[-1]), gradient.dtype
     for position in wanted:
-        if position == 0:
+        if position == 0 and computes_wide:
+            yield wide_products.linear(rows, inputs[1].to(dtype).t()).view(inputs[0].shape)
+        elif position == 0:
             yield rows.mm(inputs[1].to(dtype)).view(inputs[0].shape)
         elif position == 1:
             yield rows.t().mm(inputs[0].to(dtype).reshape(len(rows), -1))
@@ -167,6 +172,8 @@ def _call(op: Op, inputs: list[Tensor], computes_wide: bool, wide: bool) -> list
     with _autocast(op, computes_wide):
         if computes_wide and op.name in CASTS and is_narrow(op.results[0].value.dtype):
             result = operands[0].to(op.device, torch.float32)
+        elif computes_wide and _is_plain_linear(op):
+            result = wide_products.linear(*args)
         else:
             result = op.function(*args, **kwargs)
     results = tensors_of(result) if op.written is None or lacks_out else [operands[op.written]]
