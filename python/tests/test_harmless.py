@@ -71,6 +71,24 @@ def test_a_replay_leaves_no_trace(train, fused):
     assert watched.stdout == train(script, None).stdout
 
 
+def test_a_long_run_drops_no_reference_to_none(train):
+    """Python 3.11 and earlier abort when None has no reference left."""
+    script = """
+        import gc, sys
+        model = nn.Linear(4, 1)
+        opt = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(600):
+            model(torch.randn(8, 4)).square().mean().backward()
+            opt.step()
+            opt.zero_grad()
+            if step in (99, 599):
+                gc.collect()
+                print(sys.getrefcount(None))
+    """
+    early, late = map(int, train(script).stdout.split())
+    assert late > early - 400  # A cache may free some, but not one for each step.
+
+
 def test_a_compiled_model_is_compiled_once(train):
     script = """
         graphs = []

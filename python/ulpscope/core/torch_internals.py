@@ -60,6 +60,18 @@ set_eval_frame: Callable[[object], object] = COMPILER.take(
 COMPILER.expect(Module, "_compiled_call_impl", "_call_impl")
 
 
+def _callback_by_swapping() -> object:
+    callback = set_eval_frame(None)
+    set_eval_frame(callback)
+    return callback
+
+
+# Before 2.8, torch's getter drops a reference to its result on each call. That frees the compiler,
+# or in time None itself, and the process crashes.
+if torch.__version__ < "2.8":
+    get_eval_frame_callback = _callback_by_swapping
+
+
 def is_compiled_in_place(module: Module) -> bool:
     """Returns whether `module.compile()` was called, which leaves no wrapper module."""
     return getattr(module, "_compiled_call_impl", None) is not None

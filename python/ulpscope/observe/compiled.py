@@ -96,6 +96,8 @@ def install(wrappers: ModuleType, listener: CallListener, hooks: list[Call]) -> 
     # All patches share the code of this one.
     for function in (wrappers._TorchDynamoContext.__call__, _call, _outside, uncompiled, *hooks):
         wrappers.skip_code(function.__code__)
+    if isinstance(get_eval_frame_callback, FunctionType):
+        wrappers.skip_code(get_eval_frame_callback.__code__)
     follow_at_graph_breaks(get_eval_frame_callback, _outside)
     _LIVE.append(listener)
     on_undo(_LIVE.clear)
