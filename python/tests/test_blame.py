@@ -59,7 +59,7 @@ ORIGINS = {
     "under a compiled loss": (
         script(
             LOG_OF_ZERO,
-            setup="objective = torch.compile(F.cross_entropy, backend='aot_eager')",
+            setup="objective = torch.compile(nn.CrossEntropyLoss(), backend='aot_eager')",
             loop="(objective(model(x), y) / 2).backward(); opt.step()",
         ),
         "invalid-operation",
@@ -236,14 +236,19 @@ def test_the_fix_for_an_exponential_fits_the_formula(train, formula, advice):
     assert advice in found["fix"]
 
 
-def test_a_rank_that_only_receives_a_nan_in_its_loss_is_not_blamed(train):
-    body = """
+@pytest.mark.parametrize(
+    "gather",
+    ["dist.all_gather(parts, features)", "dist.group.WORLD.allgather([parts], [features]).wait()"],
+    ids=["seen", "unseen"],
+)
+def test_a_rank_that_only_receives_a_nan_in_its_loss_is_not_blamed(train, gather):
+    body = f"""
         model = DDP(model)
         opt = torch.optim.SGD(model.parameters(), lr=1e-2)
         for step in range(3):
             features = model(torch.randn(4, 8), 0.0 if (step, rank) == (2, 1) else 1.0)
             parts = [torch.zeros_like(features) for _ in range(2)]
-            dist.all_gather(parts, features)
+            {gather}
             parts[rank] = features
             torch.cat(parts).square().mean().backward()
             opt.step()

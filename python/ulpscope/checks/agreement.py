@@ -10,6 +10,7 @@ from ..replay.provenance import Blame
 from ..replay.search import Search
 
 Claim = tuple[int, int]  # The lowest wins.
+_MAY_BE_REMOTE = ("collective", "write")
 
 
 class Peers(Protocol):
@@ -73,7 +74,7 @@ def agreed_origin(
 
 
 def is_own(found: Blame | None) -> bool:
-    return bool(found and found.operation and found.operation.unseen != "collective")
+    return bool(found and found.operation and found.operation.unseen not in _MAY_BE_REMOTE)
 
 
 def _origin_of_sent(search: Search, is_skipped: bool) -> Blame | None:

@@ -101,6 +101,13 @@ def _unseen(operation: Operation, result: Reading) -> Explanation:
     if operation.unseen == "collective":
         message = f"The {operation.name} in {where} gave {holds}, although this rank sent none."
         return Explanation(kinds.NON_FINITE, message, "Look at the other ranks' findings and logs.")
+    if operation.unseen == "write":
+        return Explanation(
+            kinds.NON_FINITE,
+            f"An operand of {operation.name} in {where} holds {holds}, but did not when it was "
+            "made. A collective or a kernel that the probe cannot see has written to it.",
+            "Look at what is given that tensor before this line, and at any other rank's findings.",
+        )
     if not operation.operands:
         return Explanation(
             kinds.OPAQUE_KERNEL,

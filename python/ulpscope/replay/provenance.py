@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
 import torch
@@ -32,6 +32,9 @@ NORMALISING = "normalising div"
 
 # Their derivatives blow up too, and not just where the input is zero.
 _STEEP = {"acos", "asin", "acosh", "atanh", "logit", "log1p", "std", "atan2", "xlogy"}
+
+# They only move values. If one seems to make a NaN, its operand changed after it was read.
+_COPIES = {"cat", "concat", "concatenate", "stack", "vstack", "hstack", "clone", "getitem"}
 
 # Operations that can make an infinity finite, and how to find the argument that would hold it.
 ABSORBERS: dict[str, Callable[[Sequence[object]], object]] = {
@@ -68,8 +71,8 @@ class Operation:
     is_in_backward: bool = False  # also true in a backward that records a graph
     # For one of POLES: the epsilon that should have kept that operand from zero.
     flushed_eps: FlushedGuard | None = None
-    # Set if the probe cannot see inside the operation.
-    unseen: Literal["kernel", "collective", "compiled"] | None = None
+    # Set if the probe cannot see inside the operation, or missed a "write" to its operand.
+    unseen: Literal["kernel", "collective", "compiled", "write"] | None = None
     # In a replay, the number of collectives before it. It orders operations across ranks.
     moment: int = 1 << 30
 
@@ -143,6 +146,8 @@ def _blame_of(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
         if causes:
             return causes[0][1]
         return Blame(value, None, deliberate=value.reading.looks_like_mask)
+    if operation.name in _COPIES and operation.operands and not (causes or operation.node):
+        operation = replace(operation, unseen="write")
     is_mask = bool(causes) or operation.has_infinite_literal
     is_mask |= operation.unseen is not None and value.reading.looks_like_mask
     return Blame(value, operation, deliberate=is_mask and not value.reading.has_nan)
