@@ -29,8 +29,12 @@ const pytest = ["-m", "pytest", "-q", "-n2"];
 if (process.argv.includes("--oldest")) {
   const python = oldestPython();
   announce("Testing the probe on the oldest Python and torch");
-  // torch 2.6 cannot run FSDP2 on a CPU, and has no Muon for the example.
-  const supported = "not (fsdp2 or sharded_model or test_shards or test_example.py)";
+  const unsupported = [
+    "fsdp2 or sharded_model or test_shards", // torch 2.6 cannot run FSDP2 on a CPU.
+    "test_example.py or runs_fp8_already", // The examples need Muon and a later torchao.
+    "has_torchaos_effect", // In this torchao, one recipe does not yet round its scales.
+  ];
+  const supported = `not (${unsupported.join(" or ")})`;
   run(python, [...pytest, "--ignore=tests/full", "--ignore=tests/cuda", "-k", supported], inPython);
   process.exit();
 }

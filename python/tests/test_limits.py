@@ -1,5 +1,7 @@
 """The probe keeps little, keeps to its time, and says which steps it could not watch."""
 
+import pytest
+
 from origins import BAD_STEP, LOG_OF_ZERO, script
 from ranks import ranks_of, workers
 from ulpscope.checkpoints.counters import parts_of, stated_step
@@ -74,6 +76,7 @@ def test_running_out_of_memory_costs_one_step(train):
     ]
 
 
+@pytest.mark.fsdp2
 def test_compiled_blocks_in_a_large_sharded_job_are_said_to_be_unmeasured(train):
     body = """
         import tampering; tampering.audit_jointly_at_most(ranks=1)

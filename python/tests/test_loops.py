@@ -357,6 +357,7 @@ def test_all_ranks_record_the_whole_norm_and_the_scripts_skip(train, name):
     assert [it["step"] for it in records[1].findings] == [3]
 
 
+@pytest.mark.fsdp2
 def test_a_sharded_clip_that_repeats_a_weight_gives_no_unclipped_norm(train):
     body = """
         model = shard(model)

@@ -86,7 +86,8 @@ def test_every_patch_is_invisible(train):
     assert all(found["pickles"] for found in watched.values())
     if hasattr(torch.jit, "script"):  # Later releases of torch have no TorchScript.
         assert "torch.save(" in watched["torch:save"]["script"]
-    assert "fails" not in watched["torch.nn.utils:clip_grad_norm_"]["compile"]
+    # Older releases of torch compile it only with a graph break.
+    assert watched["torch.nn.utils:clip_grad_norm_"]["compile"][-1] != "fails"
 
 
 def test_a_model_exports_and_traces_as_it_does_without_the_probe(train):

@@ -86,7 +86,9 @@ def test_lost_updates_of_any_tensor_are_told_from_harmless_ones(train):
 
 def test_an_optimizer_with_a_remainder_is_healthy(train, tmp_path):
     shorter = tmp_path / "kahan.py"
-    shorter.write_text((SILENT / "healthy_13.py").read_text().replace("range(400)", "range(20)"))
+    source = (SILENT / "healthy_13.py").read_text().replace("range(400)", "range(20)")
+    # In torch 2.6 the default is bfloat16's epsilon, 0.008, which really does shift the gradients.
+    shorter.write_text(source.replace("RMSNorm(32)", "RMSNorm(32, eps=1.2e-7)"))
     run = train(script_with(shorter))
     assert run.findings == []
     assert any(it.get("carried") for it in run.events("profile")[-1]["state"])

@@ -31,7 +31,6 @@ OWNERS = {
     "_update_default_pg": lambda: torch.distributed.distributed_c10d,
     "_C": lambda: torch,
     "_c10d_functional": lambda: torch.ops,
-    "_wrap_tensor_autograd": lambda: torch.ops._c10d_functional,
     "_distributed_c10d": lambda: torch._C,
     "_create_work_from_future": lambda: torch._C._distributed_c10d,
     "_resolve_process_group": lambda: torch.distributed.distributed_c10d,
@@ -44,6 +43,7 @@ OF_OTHER_LIBRARIES = {
     *("_take_model_step", "_global_grad_norm", "_ForwardRedirection", "_hf_hook"),
     "_BaseDataParallel",
 }
+ONLY_RECOGNISED = {"_wrap_tensor_autograd"}  # Older releases lack it, and so never call it.
 DOCUMENTED = {"_getframe", "_current_frames", "_local", "_replace", "_exit"}
 # They have tests of their own, or only list what a replay allows.
 ELSEWHERE = (
@@ -75,7 +75,7 @@ def test_torch_has_them_all():
 
 
 def test_each_is_listed():
-    listed = {*declared_names(), *OWNERS, *OF_OTHER_LIBRARIES, *DOCUMENTED}
+    listed = {*declared_names(), *OWNERS, *OF_OTHER_LIBRARIES, *ONLY_RECOGNISED, *DOCUMENTED}
     unlisted = {
         f"{file.name}: {name}"
         for file in PROBE.rglob("*.py")

@@ -102,6 +102,7 @@ def test_a_replay_leaves_no_trace_on_any_rank(train, wrap):
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.fsdp2
 def test_a_skip_for_another_ranks_shard_is_a_skip_on_every_rank(train, fused):
     script = workers(f"""
         opt = torch.optim.AdamW(shard(model).parameters(), fused={fused})
@@ -199,6 +200,7 @@ def test_shards_say_which_ranks_make_up_the_gradient_norm(train):
     assert sum(it["gradNorm"] ** 2 for it in touched) ** 0.5 == pytest.approx(0.002, rel=1e-3)
 
 
+@pytest.mark.fsdp2
 def test_a_partly_clipped_model_keeps_the_global_norm_apart_from_its_shards(train):
     body = """
         shard(model)
@@ -219,6 +221,7 @@ def test_a_partly_clipped_model_keeps_the_global_norm_apart_from_its_shards(trai
         assert (part**2 + rest) ** 0.5 == pytest.approx(whole, rel=1e-5)
 
 
+@pytest.mark.fsdp2
 def test_a_spike_in_the_shards_that_no_clip_covers_is_found(train):
     body = """
         shard(model)

@@ -61,7 +61,8 @@ class Trainer:
 
     @property
     def stdout(self):
-        return (self.folder / "stdout").read_text()
+        # In some releases of torch, gloo prints a line from each rank, in any order.
+        return re.sub(r"(?m)^.*connected peer ranks.*\n+", "", (self.folder / "stdout").read_text())
 
     @property
     def stderr(self):
