@@ -358,6 +358,28 @@ def test_all_ranks_record_the_whole_norm_and_the_scripts_skip(train, name):
 
 
 @pytest.mark.fsdp2
+def test_a_skip_after_an_unreduced_norm_is_counted(train):
+    """Before torch 2.10, `clip_grad_norm_` itself returns such a norm."""
+    body = """
+        from torch.distributed.tensor import DTensor, Partial
+        weights = list(shard(model).parameters())
+        opt = torch.optim.SGD(weights, lr=0.1)
+        for step in range(5):
+            model(torch.randn(4, 8), float(step != 3)).square().mean().backward()
+            own = sum(it.grad.to_local().abs().sum() for it in weights)
+            norm = DTensor.from_local(own, weights[0].device_mesh, [Partial()])
+            nn.utils.clip_grads_with_norm_(weights, 0.01, norm)
+            if norm.full_tensor().isfinite():
+                opt.step()
+            opt.zero_grad()
+    """
+    for record in ranks_of(train(workers(body))):
+        steps = record.events("step")
+        assert [it.get("skipped", False) for it in steps] == [False, False, False, True, False]
+        assert not any("unclippedGradNorm" in it for it in steps)
+
+
+@pytest.mark.fsdp2
 def test_a_sharded_clip_that_repeats_a_weight_gives_no_unclipped_norm(train):
     body = """
         model = shard(model)

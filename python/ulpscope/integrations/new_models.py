@@ -159,7 +159,7 @@ class NewModels(Integration):
                 trace.calls.remove(call)
         for _ in range(min(self._losses_before, len(trace.losses))):
             trace.losses.popleft()
-        trace.clips.clear()
+        trace.forget_clips()
         trace.forget_replays()
         self.context.step = Step(step.number, StepTrace(self.context.replayer))
         self.steps.end()

@@ -52,6 +52,8 @@ class StepTrace:
         # Of passes whose gradients the script threw away, as SAM does with its first.
         self.dropped_losses: deque[Loss] = deque(maxlen=_MAX_CALLS)
         self.clips: deque[Clip] = deque(maxlen=_MAX_LOSSES)  # A script may clip each weight alone.
+        # Older releases of torch leave a sharded norm unreduced, so it is missing from `clips`.
+        self.has_partial_norm = False
         # The latest loss, if the script has read a value since, as it does to drop a bad batch.
         self.read_loss: Value | None = None
         self._tested: Value | None = None  # the latest that the script gave to one of `_TESTS`
@@ -90,9 +92,18 @@ class StepTrace:
     def forget_losses(self) -> None:
         """Keeps a second optimizer from counting the first one's losses and clipping as its own."""
         self.losses.clear()
-        self.clips.clear()
+        self.forget_clips()
         if not self.early_calls:
             self.loss_code.last_scalar = self.read_loss = self._tested = None
+
+    @property
+    def has_norm(self) -> bool:
+        """Whether the script has taken the gradients' norm."""
+        return self.has_partial_norm or bool(self.clips)
+
+    def forget_clips(self) -> None:
+        self.clips.clear()
+        self.has_partial_norm = False
 
     def trained_models(self) -> list[Module]:
         models = {}

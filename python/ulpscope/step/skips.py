@@ -115,7 +115,7 @@ class Skips:
         """Runs just before `zero_grad`, when gradients await an update."""
         self.is_zeroed_by_optimizer = not isinstance(owner, Module)
         weights = owner.parameters() if isinstance(owner, Module) else parameters_of(owner)
-        self._pending.zeroed(weights, is_final=bool(self._context.step.trace.clips))
+        self._pending.zeroed(weights, is_final=self._context.step.trace.has_norm)
         self._check()
 
     def backward_begins(self) -> None:
@@ -155,9 +155,9 @@ class Skips:
         is_usual = all(self._lately_discarded or [self.discards])
         if optimizers and not (is_written or is_usual):
             # A script that takes a step's norm and then discards the gradients has judged them.
-            was_judged = bool(trace.clips) and self._is_update_due()
+            was_judged = trace.has_norm and self._is_update_due()
             has_failed = self._has_failed() or (not was_judged and self._fails_again())
-            is_shared = trace.clips or self._is_alike_on_all_ranks()
+            is_shared = trace.has_norm or self._is_alike_on_all_ranks()
             if was_judged or (has_failed and is_shared and self._is_training_pass()):
                 self._skip(optimizers)
                 return
@@ -170,7 +170,7 @@ class Skips:
         pending.clear()
         trace.dropped_losses.extend(trace.losses)
         trace.losses.clear()
-        trace.clips.clear()
+        trace.forget_clips()
         self.discards += 1
         self._writes = self._writes + 1 if is_written else 0
         self._report_unseen_updates()

@@ -88,11 +88,13 @@ class Steps:
         is_l2: bool = True,
     ) -> None:
         """Keeps the gradients' norm before clipping. Without `weights`, it is that of them all."""
+        trace = self._context.step.trace
         if (whole := whole_norm(norm)) is not None:
-            trace = self._context.step.trace
             passes, is_local = len(trace.losses), is_own and whole is norm
             clip = Clip(whole, self._is_scaled(), weights, passes, is_own, is_local, is_l2)
             trace.clips.append(clip)
+        elif hasattr(norm, "placements"):
+            trace.has_partial_norm = True
 
     def clipped_by_l2_norm(self, limit: float, norm: object) -> None:
         """Lets the clip's norm serve as the step's, if the gradients stay as they are now."""
@@ -193,7 +195,7 @@ class Steps:
         for optimizer in optimizers:
             self.before_update(optimizer, scaler, made_by=BY_SCRIPT, is_skipped=True)
             self.after_update()
-        self._context.step.trace.clips.clear()
+        self._context.step.trace.forget_clips()
         if early_calls:
             self.operations.stop()
             self.begin()
