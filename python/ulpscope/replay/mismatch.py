@@ -163,7 +163,8 @@ class _Search:
         compiler = listing.regions[first.region].compiler
         key = source, shapes, tuple(first.autocast.items())
         if key not in self._functions:
-            scope = {"torch": torch, "__name__": "ulpscope_part", **listing.names}
+            # It has no `__name__`, since older compilers would import a module of that name.
+            scope = {"torch": torch, **listing.names}
             exec(compile(source, f"<part {next(_PARTS)} of compiled code>", "exec"), scope)
             self._functions[key] = scope["part"], compiler(scope["part"])  # type: ignore[assignment]
         return self._functions[key]
