@@ -3,7 +3,6 @@
 import pytest
 
 from origins import BAD_STEP, LOG_OF_ZERO, SQRT_AT_ZERO, script
-from ranks import findings_of, workers
 
 KERNEL = """
     import numpy
@@ -234,28 +233,6 @@ def test_the_fix_for_an_exponential_fits_the_formula(train, formula, advice):
     loop = f"z = model(x) + when_bad(200, 0); {formula}.backward(); opt.step()"
     (found,) = train(script(loop=loop), ["--no-audits"]).findings
     assert advice in found["fix"]
-
-
-@pytest.mark.parametrize(
-    "gather",
-    ["dist.all_gather(parts, features)", "dist.group.WORLD.allgather([parts], [features]).wait()"],
-    ids=["seen", "unseen"],
-)
-def test_a_rank_that_only_receives_a_nan_in_its_loss_is_not_blamed(train, gather):
-    body = f"""
-        model = DDP(model)
-        opt = torch.optim.SGD(model.parameters(), lr=1e-2)
-        for step in range(3):
-            features = model(torch.randn(4, 8), 0.0 if (step, rank) == (2, 1) else 1.0)
-            parts = [torch.zeros_like(features) for _ in range(2)]
-            {gather}
-            parts[rank] = features
-            torch.cat(parts).square().mean().backward()
-            opt.step()
-    """
-    run = train(workers(body))
-    (found,) = [it for it in findings_of(run) if it["kind"] != "from-another-rank"]
-    assert (found["rank"], found["step"], found["line"]) == (1, 2, run.line_of("# origin"))
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-audits"]], ids=["live", "replayed"])

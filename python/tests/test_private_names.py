@@ -48,7 +48,7 @@ DOCUMENTED = {"_getframe", "_current_frames", "_local", "_replace", "_exit"}
 # They have tests of their own, or only list what a replay allows.
 ELSEWHERE = (
     *("ranks", "incidents", "link", "session.py", "native.py", "monarch.py", "torchft.py"),
-    "startup",
+    *("startup", "collective_count.py"),
     *("dcp.py", "ddp.py", "fsdp_weights.py", "torch_distributed.py"),
 )
 

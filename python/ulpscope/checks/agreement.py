@@ -10,7 +10,6 @@ from ..replay.provenance import Blame
 from ..replay.search import Search
 
 Claim = tuple[int, int]  # The lowest wins.
-_MAY_BE_REMOTE = ("collective", "write")
 
 
 class Peers(Protocol):
@@ -61,12 +60,15 @@ def agreed_origin(
 
     Best is an origin to which a rank's own failure leads, and of those the earliest. A rank may
     also have sent a NaN that never came back to it, as an expert does for another rank's tokens.
+    Last comes an origin that may only be where another rank's NaN arrived.
     """
     if peers is None or not peers.await_partners():
         return found, False
     own, strength = found, 0
-    if not is_own(own):
+    if not (own and is_own(own)) or own.may_be_received:
         own, strength = _origin_of_sent(search, is_skipped), 1
+    if own is None and is_own(found):
+        own, strength = found, 2
     has_won = peers.elect((strength, own.operation.moment) if own and own.operation else None)
     if has_won is None:
         return found, False
@@ -74,7 +76,7 @@ def agreed_origin(
 
 
 def is_own(found: Blame | None) -> bool:
-    return bool(found and found.operation and found.operation.unseen not in _MAY_BE_REMOTE)
+    return bool(found and found.operation and found.operation.unseen != "collective")
 
 
 def _origin_of_sent(search: Search, is_skipped: bool) -> Blame | None:

@@ -212,6 +212,6 @@ def computes_in_half(trace: StepTrace) -> bool:
 
 def may_overflow_routinely(trace: StepTrace, has_scaler: bool) -> bool:
     """Returns whether it computes in float16 under a loss scale, which may be written by hand."""
-    last = (loss.value.made_by for loss in trace.losses)
+    last = (next(iter(it.value.earlier), it.value).made_by for it in trace.losses)
     is_scaled = has_scaler or any(it is None or it.name in ("mul", "div") for it in last)
     return is_scaled and computes_in_half(trace)

@@ -9,7 +9,7 @@ from ..replay.not_found import not_found
 from ..replay.search import Search, is_scaled_overflow
 from ..step.context import Context
 from ..step.step import Fault, Update
-from .agreement import agreed_origin
+from .agreement import agreed_origin, is_own
 from .diagnoses import Diagnoses, origin_at_own_scale, outcome_of
 from .discarded import computes_in_half
 from .unexplained_skips import UnexplainedSkips
@@ -40,7 +40,8 @@ class SkippedSteps:
                 return None if is_partners else self._report_unsearched_skip(update, search)
             finding = finding_for(found, step)
             finding.consequences = [outcome_of(update)]
-            return self._diagnoses.report(finding)
+            remote = peers and peers.remote_finding(finding, update.stack, is_local=is_own(found))
+            return self._diagnoses.report(remote or finding)
         collapsed = scale < COLLAPSED_SCALE
         if collapsed and self._diagnoses.latest:  # the cause of the skips has been reported
             return self._diagnoses.recur(self._diagnoses.latest, step)

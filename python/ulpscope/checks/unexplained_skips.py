@@ -2,8 +2,9 @@
 
 from ..core.budget import TimeBudget
 from ..core.findings import Finding
+from ..observe.collective_count import world_size
 from ..observe.measure import all_finite
-from ..replay.not_found import not_found, world_size
+from ..replay.not_found import not_found
 from ..replay.search import SEARCH_SECONDS, Search
 from ..replay.step_trace import StepTrace
 from ..step.context import Context
@@ -54,7 +55,7 @@ def _replay_must_fail(trace: StepTrace) -> bool:
     if world_size() > 1 or trace.dropped_calls or trace.loss_calls or trace.has_scaled_penalty:
         return False
     # No replay follows the gradient of a stored auxiliary loss, or of casts before the first call.
-    if trace.loss_code.has_other_gradients:
+    if trace.loss_code.values.has_other_gradients:
         return False
     # The gradients of a weight that a model and the loss share are added at its one cast.
     cast = trace.loss_code.cast_weights()

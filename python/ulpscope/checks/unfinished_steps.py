@@ -12,7 +12,7 @@ from ..replay.search import Search
 from ..replay.step_trace import StepTrace
 from ..step.context import Context
 from ..step.listener import Listener
-from .agreement import agreed_origin
+from .agreement import agreed_origin, is_own
 from .diagnoses import Diagnoses, first_to_fail, origin_at_own_scale
 from .discarded import computes_in_half
 
@@ -29,9 +29,10 @@ class UnfinishedSteps(Listener):
     def training_ends(self, failed: bool) -> None:
         self._check_last_step("script", failed)
 
-    def group_ends_on_error(self) -> None:
-        self._check_unfinished_step(self.context.step.trace, "script", has_raised=True)
-        self._abandoned = weakref.ref(self.context.step.trace)
+    def group_ends(self, failed: bool) -> None:
+        """Checks the last step while the ranks can still agree on its origin."""
+        if self._check_last_step("script", failed):
+            self._abandoned = weakref.ref(self.context.step.trace)
 
     def cell_ends(self, failed: bool) -> None:
         self._check_last_step("cell", failed)
@@ -49,24 +50,25 @@ class UnfinishedSteps(Listener):
         if peers and peers.splits_gradients and peers.has_another_abandoned():
             self.batch_dropped()
 
-    def _check_last_step(self, of: str, failed: bool) -> None:
+    def _check_last_step(self, of: str, failed: bool) -> bool:
+        """Returns whether it has diagnosed a fault."""
         step = self.context.step
         # A script may also leave its loop at a NaN, or skip every batch from then on.
         was_training = any(
             it.grad_enabled and it.was_training for it in list(step.trace.calls)[-1:]
         )
-        if failed or (was_training and not step.is_over):
-            self._check_unfinished_step(step.trace, of, has_raised=failed)
+        is_unfinished = failed or (was_training and not step.is_over)
+        return is_unfinished and self._check_unfinished_step(step.trace, of, has_raised=failed)
 
-    def _check_unfinished_step(self, trace: StepTrace, of: str, *, has_raised: bool) -> None:
+    def _check_unfinished_step(self, trace: StepTrace, of: str, *, has_raised: bool) -> bool:
         """Looks for a NaN in the last step, at which the script may have quit before any update."""
         search = Search(trace)
         if self._diagnoses.broken_weights.cause() or trace is self._abandoned():
-            return
+            return False
         if bad := search.bad_loss(trace.loss_code.last_scalar):
             origin = functools.partial(search.origin_of, bad)
         elif not (trace.losses and trace.has_failed()):
-            return
+            return False
         else:  # The script may have asserted that the gradients' norm is finite, or left its loop.
             origin = functools.partial(Search.origin if has_raised else origin_at_own_scale, search)
         # An update that was not watched may have spoiled a weight, long after the true origin.
@@ -76,6 +78,7 @@ class UnfinishedSteps(Listener):
         doubts_weights = was_unseen or self.context.gaps.has(NO_STEPS)
         outcome = f"The {of} ended before this step finished."
         self._diagnose_abandoned(search, origin, outcome, has_raised, doubts_weights)
+        return True
 
     def _diagnose_abandoned(
         self,
@@ -92,9 +95,9 @@ class UnfinishedSteps(Listener):
             peers.step_abandoned(loss_finite=not is_loss_bad)
         with self.context.replayer.jointly(True):
             found, is_partners = agreed_origin(origin(), search, peers, is_skipped=not has_raised)
-        is_own = (has_raised and bool(trace.losses)) or (is_loss_bad and peers is not None)
+        has_failed_here = (has_raised and bool(trace.losses)) or (is_loss_bad and peers is not None)
         # Bad gradients in float16 may be a routine overflow under a hand-written loss scale.
-        is_sure = is_own or (peers and not computes_in_half(trace) and trace.has_failed())
+        is_sure = has_failed_here or (peers and not computes_in_half(trace) and trace.has_failed())
         finding = None
         if found and not (doubts_weights and found.value.role == "parameter"):
             finding = finding_for(found, step)
@@ -103,7 +106,7 @@ class UnfinishedSteps(Listener):
             finding = not_found(search, first_to_fail(self.context.step), step, (), **facts)
         if finding:
             finding.consequences = [outcome]
-            is_local = bool(found or is_own) and not is_partners
+            is_local = (is_own(found) if found else has_failed_here) and not is_partners
             echo = peers and peers.remote_finding(finding, finding.stack, is_local=is_local)
             # A rank whose loss is bad has more to say, and may still be searching.
             is_others = peers and not (echo or is_local or is_partners) and peers.has_bad_loss()

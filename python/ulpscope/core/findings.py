@@ -55,6 +55,7 @@ class Finding:
     other_modules: dict[str, None] = field(default_factory=dict)  # an ordered set
     also_concerns: list[str] = field(default_factory=list)  # modules that its text already names
     from_rank: int | None = None  # where it began, if this rank only received it
+    may_be_received: bool = False  # It gives way to another rank's origin on the same step.
     from_finding: Json | None = None  # the `process` and `id` of that rank's finding
     trainer_step: tuple[str, int] | None = None  # a trainer's name, and its number for the step
     is_announced: bool = False  # to the script's callbacks

@@ -64,6 +64,8 @@ def _history(values: list[Value]) -> Iterator[Value]:
 def _sources(value: Value) -> list[Value]:
     if value.made_by:
         return value.made_by.operands
+    if value.earlier:
+        return list(value.earlier)
     # Going into a model would take a replay.
     same = value.same_as() if value.same_as and value.role is None else None
     return [same] if same else []

@@ -13,11 +13,12 @@ from ..core.findings import Finding
 from ..core.log import Json
 from ..link.debugger import Debugger
 from ..link.refusal import Refusal
+from ..observe.collective_count import world_size
 from ..observe.measure import Reading, all_finite, contents_of, dtype_name
 from ..observe.nested import floats_in
 from ..replay.kept_inputs import Argument
 from ..replay.model_call import ModelCall
-from ..replay.not_found import suspects, world_size
+from ..replay.not_found import suspects
 from ..replay.passes import Seeds
 from ..replay.search import has_finite_gradient
 from .inspection import UNKEPT_GRADIENT, Inspection

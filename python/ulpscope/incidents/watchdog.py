@@ -4,7 +4,6 @@ It only reports stalls. Telling a hang from a straggler takes the other ranks' r
 left to the reader.
 """
 
-import contextlib
 import os
 import sys
 import threading
@@ -17,6 +16,7 @@ from ..core.gaps import Gaps
 from ..core.log import Json
 from ..link.events import EventLog
 from ..link.record import Record
+from ..observe.collective_count import collectives_launched
 from .places import script_line
 from .progress import SHORTEST_STALL_SECONDS, Progress
 
@@ -141,7 +141,7 @@ class Watchdog:
             return False
         usual = self._progress.usual_step_seconds
         if usual is None:  # It tells who waited for whom, if another rank then gives up.
-            return seconds >= _FIRST_STEPS_STALL_SECONDS and _collectives_launched() is not None
+            return seconds >= _FIRST_STEPS_STALL_SECONDS and collectives_launched() is not None
         return seconds > _USUAL_STEPS_IN_A_STALL * usual
 
     def _check(self) -> None:
@@ -192,15 +192,6 @@ def _sample_stack(top: FrameType) -> Json:
     caller, waits_in = next(callers, ""), [it for each in IN_USE for it in each.waits_in]
     return {
         "waiting": any(f"{os.sep}{folder}{os.sep}" in caller for folder in waits_in) or None,
-        "collectives": _collectives_launched(),
+        "collectives": collectives_launched(),
         **script_line(stack),
     }
-
-
-def _collectives_launched() -> int | None:
-    c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    with contextlib.suppress(AttributeError, RuntimeError):  # a backend that keeps no count
-        groups = list(c10d._world.pg_map) if c10d else []
-        shared = [group for group in groups if group.size() > 1]
-        return sum(group._get_sequence_number_for_group() for group in shared) if shared else None
-    return None

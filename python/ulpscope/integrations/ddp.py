@@ -19,6 +19,7 @@ from ..core.torch_internals import (
     current_backward_id,
     foreach_norm,
 )
+from ..observe.collective_count import world_size
 from ..observe.gradient_shares import norm_of
 from ..observe.measure import backward_hook, on_gradient, unseen
 from ..observe.models import unwrap
@@ -26,7 +27,6 @@ from ..observe.nested import floats_in
 from ..ranks.job import RANKS
 from ..ranks.layout import spans_job
 from ..replay.model_call import ModelCall
-from ..replay.not_found import world_size
 from ..step.step import MissedAveraging, Update
 from .integration import Integration, Probe
 

@@ -100,7 +100,7 @@ class TorchCompile(Integration):
             layers = context.models.layers_in(module, refresh=known.calls.bit_count() == 1)
             label = Frame(getattr(compiled.function, "__name__", "a compiled function"))
             loss_code = context.step.trace.loss_code
-            find = (lambda _: None) if context.step.is_over else loss_code.find
+            find = (lambda _: None) if context.step.is_over else loss_code.values.find
             with unseen():
                 call.start = FunctionCall(module, label, layers, call.args, find)
             call.start.is_compiled = True

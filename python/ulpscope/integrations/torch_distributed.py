@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..core.patching import Call, patch
+from ..core.patching import Call, argument, patch
 from ..core.private_names import Feature
 from ..ranks.groups import WorldGroup
 from ..ranks.job import RANKS
@@ -31,9 +31,11 @@ class TorchDistributed(Integration):
                 self._ranks.join_world()
 
     def _destroy(self, original: Call, *args: Any, **kwargs: Any) -> None:
-        if isinstance(sys.exc_info()[1], Exception) and self._ranks.spread:
+        failed = isinstance(sys.exc_info()[1], Exception)
+        is_world = argument(args, kwargs, 0, "group") in (None, torch.distributed.group.WORLD)
+        if self._ranks.spread and (failed or is_world):
             self.guard.run(RANKS, self.steps.operations.stop)
-            self.tell(Listener.group_ends_on_error)
+            self.tell(Listener.group_ends, failed)
         original(*args, **kwargs)
 
     def _set_group(self, original: Call, group: Any) -> None:

@@ -229,6 +229,11 @@ class Reading:
         return all(map(math.isfinite, self.numbers[:2]))
 
     @property
+    def is_known_finite(self) -> bool:
+        """As `is_finite`, but false if the answer would have to be fetched from a device."""
+        return not self._pending and all(map(math.isfinite, self._numbers[:2]))
+
+    @property
     def lacks_counts(self) -> bool:
         """Whether it found a NaN or an infinity, but did not count them."""
         return len(self.numbers) == 2 and not self.is_finite

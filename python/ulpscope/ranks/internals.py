@@ -8,7 +8,9 @@ import torch
 from ..core.gaps import Gaps
 from ..core.private_names import Feature
 
-_COUNTS = Feature("counting collectives", "A hang may be blamed on a rank that only waited.")
+_COUNTS = Feature(
+    "counting collectives", "A hang or a NaN may be blamed on a rank where it did not begin."
+)
 _TIMEOUTS = Feature(
     "reading timeouts", "A stop may last 8 minutes, even if a process group times out sooner."
 )

@@ -165,8 +165,10 @@ class Spread:
             return None
         if is_local:
             self._publish("lead", own)
-        keys = ["origin", "lead"] if self._is_abandoned else ["origin"]
-        if not (self._is_abandoned and is_local) or (self._joint and self._joint.partners):
+        # A rank may drop a batch alone, and then must not keep the others waiting.
+        may_be_alone = self._is_abandoned and not own.may_be_received
+        keys = ["origin", "lead"] if may_be_alone else ["origin"]
+        if not (may_be_alone and is_local) or (self._joint and self._joint.partners):
             is_known = lambda: any(store.get(f"{key}-{name}") for key in keys)  # noqa: E731
             self._group.wait_at(f"diagnosed-{name}", unless=is_known)
         origin = store.get(f"origin-{name}")
@@ -174,12 +176,15 @@ class Spread:
             origin = origin or store.get(f"lead-{name}")
         # Replicas each have their own batch, so two may fail on one step for reasons of their own.
         is_partners = bool(origin and self._joint and origin["rank"] in self._joint.partners)
-        is_independent = is_local and self._layout.is_data_parallel and not is_partners
+        is_separate = self._layout.is_data_parallel and not (is_partners or own.may_be_received)
+        is_independent = is_local and is_separate
         if not origin or (is_independent and origin["step"] >= own.step):
             return None
         explanation = Explanation(kinds.FROM_ANOTHER_RANK, origin["message"])
         finding = Finding(explanation, own.phase, own.step, stack)
         finding.from_rank, finding.from_finding = origin["rank"], origin["finding"]
+        if own.may_be_received:  # It could yet be a second cause, and so must not be lost.
+            finding.consequences = [f"On this rank: {own.explanation.message}"]
         return finding
 
     def diagnosed(self, finding: Finding | None, *, ruined: bool) -> None:
@@ -216,6 +221,8 @@ class Spread:
 
         A bad weight may be another rank's shard, and a stage's input another stage's output.
         """
+        if finding.may_be_received:
+            return False
         if finding.kind is kinds.NON_FINITE_INPUT:
             return self._layout.is_data_parallel
         doubtful = (kinds.NON_FINITE, kinds.NON_FINITE_WEIGHT, kinds.FROM_ANOTHER_RANK)

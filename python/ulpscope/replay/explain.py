@@ -1,5 +1,6 @@
 """Says in words why an operation made a NaN or an infinity, and what to do about it."""
 
+import dataclasses
 import math
 
 import torch
@@ -41,14 +42,19 @@ def finding_for(found: Blame, step: int) -> Finding:
     operation = found.operation
     assert operation is not None
     stored = found.value.role in ("parameter", "buffer")
+    explanation = _explain(found, operation)
+    if found.may_be_received and (found.follows_collective or operation.may_communicate):
+        message = f"{explanation.message} It may have come from another rank."
+        explanation = dataclasses.replace(explanation, message=message)
     finding = Finding(
-        _explain(found, operation),
+        explanation,
         "backward" if operation.node else "forward",
         step,
         operation.stack,
         subject=found.value.label if stored else None,
         op=operation.node or operation.name,
         evidence=_evidence(found, operation),
+        may_be_received=found.may_be_received,
     )
     if (guard := operation.flushed_eps) and operation.hits_zero:
         message = f"{finding.explanation.message} Its epsilon of {guard.eps:g} is zero in float16."
@@ -84,6 +90,14 @@ def _explain(found: Blame, operation: Operation) -> Explanation:
 def _from_outside(found: Blame, operation: Operation) -> Explanation:
     value = found.value
     holds = _kind(value.reading)
+    if found.is_unseen_write:
+        return Explanation(
+            kinds.NON_FINITE,
+            f"An operand of {_subject(operation, capital=False)} holds {holds}, but was finite "
+            "earlier in the step. Code that the probe cannot see, such as a C++ kernel or a "
+            "collective, has written to it since.",
+            "Look at what is given that tensor before this line, and at any other rank's findings.",
+        )
     if value.role in ("parameter", "buffer") and value.label:
         return Explanation(
             kinds.NON_FINITE_WEIGHT,
@@ -101,13 +115,6 @@ def _unseen(operation: Operation, result: Reading) -> Explanation:
     if operation.unseen == "collective":
         message = f"The {operation.name} in {where} gave {holds}, although this rank sent none."
         return Explanation(kinds.NON_FINITE, message, "Look at the other ranks' findings and logs.")
-    if operation.unseen == "write":
-        return Explanation(
-            kinds.NON_FINITE,
-            f"An operand of {operation.name} in {where} holds {holds}, but did not when it was "
-            "made. A collective or a kernel that the probe cannot see has written to it.",
-            "Look at what is given that tensor before this line, and at any other rank's findings.",
-        )
     if not operation.operands:
         return Explanation(
             kinds.OPAQUE_KERNEL,
@@ -237,5 +244,6 @@ def _evidence(found: Blame, operation: Operation) -> list[Json]:
 
 
 def _operand_name(index: int, operand: Value) -> str:
+    operand = operand.earlier[0] if len(operand.earlier) == 1 else operand
     stored = operand.role in ("parameter", "buffer")
     return operand.label.name if stored and operand.label else f"operand {index}"

@@ -72,7 +72,7 @@ class LiveTracing:
             stack = functools.partial(_stack, self._models, call.stack)
             call.live = live = LiveTrace(stack, self._operations_left, is_inside_model=True)
             for label, tensor, role in self._models.stored_in(model):
-                live.came_from(tensor, functools.partial(_read, role=role, label=label))
+                live.values.came_from(tensor, functools.partial(_read, role=role, label=label))
             self._mark_inputs(call, live)
 
     def end(self, call: ModelCall, output: object) -> None:
@@ -81,7 +81,7 @@ class LiveTracing:
         with self.charged():
             self._mark_inputs(call, live)  # now with the keyword arguments
             outputs = floats_in(output)
-            live.outputs = [live.value_of(tensor) for tensor in outputs]
+            live.outputs = [live.values.value_of(tensor) for tensor in outputs]
             live.follow_gradients(outputs)
             self._operations_left -= live.size
 
@@ -90,7 +90,7 @@ class LiveTracing:
         for held in call.held:
             earlier = held.earlier if isinstance(held, Argument) else None
             for tensor in held_tensors(held.value):
-                live.is_input(tensor, call.label, earlier)
+                live.values.is_input(tensor, call.label, earlier)
 
 
 def _stack(models: Models, caller: Stack) -> Stack:

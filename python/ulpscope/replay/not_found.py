@@ -1,10 +1,9 @@
 """Builds the finding for a fault whose origin was not found, with the reason and the suspects."""
 
-import torch
-
 from ..core import kinds
-from ..core.findings import Explanation, Finding
+from ..core.findings import Explanation, Finding, Phase
 from ..core.frames import Frame, Stack
+from ..observe.collective_count import world_size
 from ..observe.source import within
 from .model_call import ModelCall
 from .search import SEARCH_SECONDS, Search
@@ -34,7 +33,10 @@ def not_found(
     what = "The gradients are" if loss_finite else "The loss is"
     why, fix = _reason(search, loss_finite, before_reduction)
     explanation = Explanation(kinds.NON_FINITE, f"{what} not finite, and {where}. {why}", fix)
-    return Finding(explanation, "backward" if loss_finite else "forward", step, stack)
+    # A layer's output cannot hold what the loss code received, but its gradient can.
+    may_be_received = search.trace.loss_code.missed_collective and (loss_finite or not layer)
+    phase: Phase = "backward" if loss_finite else "forward"
+    return Finding(explanation, phase, step, stack, may_be_received=may_be_received)
 
 
 def _reason(search: Search, loss_finite: bool, is_local: bool) -> tuple[str, str | None]:
@@ -101,13 +103,6 @@ def suspects(call: ModelCall, *, in_backward: bool, is_local: bool = False) -> s
     named = [suspect for suspect, is_possible in found.items() if is_possible]
     has_other = len(named) > (call.is_compiled and not is_random)  # than the compiler
     return ", or ".join(named if has_other else [*named, _CHANGED_SINCE])
-
-
-def world_size() -> int:
-    """Returns the number of ranks, or 0 if there is no process group."""
-    distributed = torch.distributed
-    is_ready = distributed.is_available() and distributed.is_initialized()
-    return distributed.get_world_size() if is_ready else 0
 
 
 # Hardware is not listed, since it cannot be told apart from a context that the replay lacked.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 import torch
@@ -33,9 +33,6 @@ NORMALISING = "normalising div"
 # Their derivatives blow up too, and not just where the input is zero.
 _STEEP = {"acos", "asin", "acosh", "atanh", "logit", "log1p", "std", "atan2", "xlogy"}
 
-# They only move values. If one seems to make a NaN, its operand changed after it was read.
-_COPIES = {"cat", "concat", "concatenate", "stack", "vstack", "hstack", "clone", "getitem"}
-
 # Operations that can make an infinity finite, and how to find the argument that would hold it.
 ABSORBERS: dict[str, Callable[[Sequence[object]], object]] = {
     **dict.fromkeys(["rsqrt", "reciprocal", "nan_to_num", "clamp"], lambda args: args[0]),
@@ -48,13 +45,15 @@ ABSORBERS: dict[str, Callable[[Sequence[object]], object]] = {
 class Value:
     reading: Reading
     made_by: Operation | None = None
-    # Returns the same tensor as another trace saw it. Calling it may run a replay.
+    # Returns the same tensor as another trace saw it, or else a bad input of the untraced code that
+    # made it. Calling it may run a replay.
     same_as: Callable[[], Value | None] | None = None
     # For a value that was there before the trace began.
     # One that is "unfollowed" was computed during the step, by code that the trace could not see.
     role: Literal["input", "output", "gradient", "parameter", "buffer", "unfollowed"] | None = None
     label: Frame | None = None
     kept: Tensor | None = None  # a small tensor that was made of no traced one, for a what-if
+    earlier: Sequence[Value] = ()  # what the same trace read in this memory before, latest first
 
 
 @dataclass(eq=False)
@@ -71,8 +70,10 @@ class Operation:
     is_in_backward: bool = False  # also true in a backward that records a graph
     # For one of POLES: the epsilon that should have kept that operand from zero.
     flushed_eps: FlushedGuard | None = None
-    # Set if the probe cannot see inside the operation, or missed a "write" to its operand.
-    unseen: Literal["kernel", "collective", "compiled", "write"] | None = None
+    # Set if the probe cannot see inside the operation.
+    unseen: Literal["kernel", "collective", "compiled"] | None = None
+    # In a live trace: other ranks' values may have come in, as in an operation on a DTensor.
+    may_communicate: bool = False
     # In a replay, the number of collectives before it. It orders operations across ranks.
     moment: int = 1 << 30
 
@@ -104,10 +105,31 @@ class Blame:
     operation: Operation | None
     deliberate: bool = False  # an intended infinity, such as a mask
     used_by: tuple[str, ...] = ()  # the first few operations between the origin and the failure
+    follows_collective: bool = False  # The step's loss code made one that was not seen.
 
     @property
     def came_from_outside(self) -> bool:
         return self.value.made_by is None
+
+    @property
+    def is_unseen_write(self) -> bool:
+        """Whether the tensor was finite when last read, and no traced operation wrote to it."""
+        return bool(self.value.earlier) and self.value.role is None
+
+    @property
+    def has_no_writer(self) -> bool:
+        """Whether nothing is known of what wrote the value, as for a tensor from `empty`."""
+        maker = self.value.made_by
+        return not maker.operands and maker.unseen == "kernel" if maker else self.is_unseen_write
+
+    @property
+    def may_be_received(self) -> bool:
+        """Whether the value may be another rank's, brought by a collective that was not seen."""
+        if self.has_no_writer or (maker := self.value.made_by) is None:
+            return self.has_no_writer or self.follows_collective
+        if maker.unseen:
+            return self.follows_collective
+        return maker.may_communicate and not maker.hits_zero
 
 
 def blame(failure: Value) -> Blame:
@@ -128,15 +150,29 @@ def blame(failure: Value) -> Blame:
 
 
 def _causes(value: Value) -> list[Value]:
-    candidates = value.made_by.operands if value.made_by else [value.same_as and value.same_as()]
-    return [cause for cause in candidates if cause and not cause.reading.is_finite]
+    candidates = value.made_by.operands if value.made_by else value.earlier
+    if causes := [cause for cause in candidates if not cause.reading.is_finite]:
+        return causes
+    same = value.same_as and value.same_as()
+    return [same] if same and not same.reading.is_finite else []
+
+
+def _doubts(cause: tuple[Value, Blame]) -> tuple[bool, ...]:
+    """Orders causes, the best first.
+
+    -inf is the likeliest to be harmless. What unseen code wrote may be a copy of another cause,
+    and a NaN from outside may mark missing data.
+    """
+    value, found = cause
+    maker = found.value.made_by
+    is_copy = found.may_be_received or bool(maker and maker.unseen == "collective")
+    return value.reading.looks_like_mask, is_copy, found.came_from_outside
 
 
 def _blame_of(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
     operation = value.made_by
     if real := [(cause, found) for cause, found in causes if not found.deliberate]:
-        # Of several, -inf is the likeliest to be harmless, and next a NaN that marks missing data.
-        _, found = min(real, key=lambda c: (c[0].reading.looks_like_mask, c[1].came_from_outside))
+        _, found = min(real, key=_doubts)
         is_onward = found.operation and operation and len(found.used_by) < 3
         onward = (operation.name,) if is_onward and operation else ()
         if onward == ("div",) and len(real) > 1:
@@ -146,8 +182,6 @@ def _blame_of(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
         if causes:
             return causes[0][1]
         return Blame(value, None, deliberate=value.reading.looks_like_mask)
-    if operation.name in _COPIES and operation.operands and not (causes or operation.node):
-        operation = replace(operation, unseen="write")
     is_mask = bool(causes) or operation.has_infinite_literal
     is_mask |= operation.unseen is not None and value.reading.looks_like_mask
     return Blame(value, operation, deliberate=is_mask and not value.reading.has_nan)
@@ -203,6 +237,17 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         if type(tensor) is not Tensor:
             tensor = local_shard(contents_of(tensor))
         return tensor.untyped_storage() if has_storage(tensor) else None
+
+
+def fills_storage(tensor: Tensor) -> bool:
+    """Whether every byte of its storage is the tensor's, so that a reading holds for any view."""
+    with without_function_modes():
+        if type(tensor) is not Tensor:
+            tensor = local_shard(contents_of(tensor))
+        if not has_storage(tensor) or tensor.is_nested:
+            return True
+        is_same_size = tensor.nbytes == tensor.untyped_storage().nbytes()
+        return is_same_size and (tensor.is_contiguous() or 0 not in tensor.stride())
 
 
 def is_freed(tensor: Tensor) -> bool:

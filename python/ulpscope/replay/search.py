@@ -1,6 +1,7 @@
 """The search through a failed step for the operation where a NaN or an infinity began."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..core import clock
 from ..observe.measure import all_finite, resolve
@@ -42,7 +43,22 @@ class Search:
             bad = next((output for output in outputs if output.reading.is_harmful), None)
             self.frozen = self.trace.suspect = frozen
             return self._if_conclusive(blame(bad)) if bad else None
-        return self._if_conclusive(found)
+        own = self._if_conclusive(found)
+        if own and own.may_be_received and own.follows_collective:
+            return self._origin_of_gathered() or own
+        return own
+
+    def _origin_of_gathered(self) -> Blame | None:
+        """Tries the models' outputs, which an unseen collective may have brought back detached."""
+        trace, suspect = self.trace, self.trace.suspect
+        for call in self.in_time(list(trace.calls)):
+            trace.suspect = call
+            for output in trace.outputs_of(call):
+                found = self._if_conclusive(blame(output)) if output.reading.is_harmful else None
+                if found and not found.may_be_received:
+                    return found
+        trace.suspect = suspect
+        return None
 
     def origin_of_outputs(self) -> Blame | None:
         """Finds the origin from the model's outputs, for a pipeline stage that has no loss."""
@@ -90,7 +106,8 @@ class Search:
         role, operation, call = found.value.role, found.operation, self.trace.suspect
         is_overwritten = role == "input" and call and call.changes_inputs and not call.live
         # The replay may have read what the failing call itself stored, which cannot be rewound.
-        is_stored = found.came_from_outside and role is None and call and call.changes_state
+        is_outside = found.came_from_outside and role is None and not found.is_unseen_write
+        is_stored = is_outside and call and call.changes_state
         if role == "parameter" and not all_finite(it.tensor for it in self.trace.dropped_losses):
             self.dead_end = self.dead_end or found  # That earlier pass may have spoiled the weight.
             return None
@@ -99,7 +116,7 @@ class Search:
         if role == "unfollowed" or operation.unseen == "compiled" or is_overwritten or is_stored:
             self.dead_end = self.dead_end or found
             return None
-        return found
+        return replace(found, follows_collective=self.trace.loss_code.missed_collective)
 
     def _frozen_source(self) -> ModelCall | None:
         """Finds an earlier frozen model with a bad output. The code after one is not traced."""

@@ -23,7 +23,7 @@ from .kept_inputs import ALWAYS_KEPT, may_keep
 from .live_trace import LiveTrace
 from .loss_tape import LossTape
 from .model_call import ModelCall
-from .provenance import Value
+from .provenance import Value, storage_of
 from .replay import Outcome, Replayer
 
 _MAX_CALLS = 64
@@ -156,13 +156,13 @@ class StepTrace:
         # Weak references, so that a finished step is freed at once and not by the collector.
         outputs = functools.partial(_outputs_of, weakref.ref(self), weakref.ref(call))
         self.loss_code.model_ran(call.first_node, outputs)
-        for index, tensor in enumerate(results):
-            read = functools.partial(_read_output, outputs, index, call.label)
-            if tensor.dim():
-                self.loss_code.came_from(tensor, read)
-            else:
-                self.loss_code.last_scalar = value = read(tensor)
-                self.loss_code.came_from(tensor, value)
+        values = self.loss_code.values
+        for tensor, indices in zip(results, _sharing_memory(results), strict=True):
+            read = functools.partial(_read_output, outputs, indices, call.label)
+            values.came_from(tensor, read)
+        for tensor in results:
+            if not tensor.dim():
+                self.loss_code.last_scalar = values.value_of(tensor, rereads=False)
 
     def loss_operation(
         self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -170,8 +170,8 @@ class StepTrace:
         """Starts to record an operation of the loss code. Returns a callback for its result."""
         if name in _READS:
             self.read_loss = self.loss_code.last_scalar or self._tested
-        elif name in _TESTS and args and isinstance(args[0], Tensor):
-            self._tested = self.loss_code.find(args[0]) if args[0].requires_grad else self._tested
+        elif name in _TESTS and args and isinstance(args[0], Tensor) and args[0].requires_grad:
+            self._tested = self.loss_code.values.find(args[0])
         follow = self.loss_code.operation(name, args, kwargs)
         if not self._tapes:
             return follow
@@ -203,7 +203,7 @@ class StepTrace:
 
     def add_loss(self, loss: Tensor, divisor: int = 1, traced: Tensor | None = None) -> None:
         """`traced` is the scaled loss, where only that one's origin is known."""
-        value = self.loss_code.value_of(loss if traced is None else traced)
+        value = self.loss_code.values.value_of(loss if traced is None else traced)
         with unseen_on(loss):
             if (number := values_of(loss)) is not None:
                 own = number.clone() if divisor == 1 else number / divisor
@@ -284,10 +284,23 @@ def _outputs_of(trace: weakref.ref[StepTrace], call: weakref.ref[ModelCall]) -> 
     return owner.outputs_of(source) if owner and source else []
 
 
+def _sharing_memory(tensors: list[Tensor]) -> list[list[int]]:
+    """For each tensor, lists the indices of all that are views of the same storage."""
+    if len(tensors) == 1:
+        return [[0]]
+    groups: dict[int, list[int]] = {}
+    storages = map(storage_of, tensors)
+    keys = [-index - 1 if it is None else it._cdata for index, it in enumerate(storages)]
+    for index, key in enumerate(keys):
+        groups.setdefault(key, []).append(index)
+    return [groups[key] for key in keys]
+
+
 def _read_output(
-    outputs: functools.partial[list[Value]], index: int, model: Frame, tensor: Tensor
+    outputs: functools.partial[list[Value]], indices: list[int], model: Frame, tensor: Tensor
 ) -> Value:
     def replayed() -> Value | None:
-        return next(iter(outputs()[index:]), None)
+        shared = (it for index, it in enumerate(outputs()) if index in indices)
+        return next((it for it in shared if not it.reading.is_finite), None)
 
     return Value(Reading(contents_of(tensor)), same_as=replayed, role="output", label=model)

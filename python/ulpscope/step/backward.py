@@ -78,6 +78,7 @@ class Backward:
 
     def ended(self) -> None:
         step = self._context.step
+        step.trace.loss_code.backward_ended()
         self.pending.backward_ended(step.trace.trained_models())
         if not step.keeps_inputs:
             step.trace.trim(keeps_newest=True)

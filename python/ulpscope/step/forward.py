@@ -129,7 +129,7 @@ class Forward:
         trace = step.trace
         is_thorough = step.is_audited or step.number.bit_count() <= 1
         layers = context.models.layers_in(module, refresh=is_thorough)
-        call = step.open_call = ModelCall(module, label, layers, args, trace.loss_code.find)
+        call = step.open_call = ModelCall(module, label, layers, args, trace.loss_code.values.find)
         if call.grad_enabled:
             known, model = self._attributes, unwrap(module)
             self._changing = known.get(model) or known.set(model, ChangingAttributes())
@@ -169,7 +169,7 @@ class Forward:
         step = self._begin_step()
         if step.trace.calls:
             self._end_earlier_calls(step)
-        step.trace.loss_code.follow_inputs(args)
+        step.trace.loss_code.model_begins(args)
         return step
 
     def _end_earlier_calls(self, step: Step) -> None:
@@ -177,7 +177,7 @@ class Forward:
         if not step.keeps_inputs:
             trace.trim(keeps_newest=False)
             if last.had_backward and last.device.type == "cpu":
-                trace.loss_code.forget_freed()
+                trace.loss_code.values.forget_freed()
                 HEAP.micro_batch_ended(is_first=sum(it.had_backward for it in trace.calls) == 1)
         if last.had_backward and last.module is not None:
             gradient = frameworks.ask(Framework.unreduced_gradient, last.module)
@@ -195,7 +195,7 @@ class Forward:
         outputs = floats_in(output)
         call.finish(kwargs, outputs)
         if step.keeps_inputs:
-            trace.loss_code.keeps_sources = True
+            trace.loss_code.values.keeps_sources = True
             if call.loss_tape:
                 call.loss_tape.follows_targets = True
         self._changing.finish_learning()

@@ -114,8 +114,8 @@ class Listener:
     def cell_ends(self, failed: bool) -> None:
         """A notebook's cell that called a model has ended. Another may go on with the step."""
 
-    def group_ends_on_error(self) -> None:
-        """The script is about to destroy its process group, while an exception is under way."""
+    def group_ends(self, failed: bool) -> None:
+        """The script is about to destroy its process group. `failed` means on an exception."""
 
     def training_ends(self, failed: bool) -> None: ...
 
