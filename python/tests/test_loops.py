@@ -1,9 +1,12 @@
 """The ways in which scripts end a step, other than one backward pass and an optimizer's step."""
 
+import sys
+import textwrap
+
 import pytest
 
 from origins import BAD_STEP, LOG_OF_ZERO, SQRT_AT_ZERO, script
-from ranks import ranks_of, workers
+from ranks import findings_of, ranks_of, workers
 
 BACKWARD = "loss = F.cross_entropy(model(x), y); loss.backward()\n"
 CLIP = "nn.utils.clip_grad_norm_(model.parameters(), 0.01)"
@@ -123,6 +126,32 @@ def test_a_hand_written_loss_scale_may_overflow(train):
 def test_an_assertion_on_the_norm_gets_the_origin(train, check, phase):
     run = train(script(FAULTS[phase], loop=f"{BACKWARD}{check}\nopt.step()"), exit_code=1)
     assert origins(run) == [(BAD_STEP, phase, run.line_of("# origin"))]
+
+
+def in_a_function(phase, leave):
+    """A script whose model is freed when it leaves its loop."""
+    checks = {
+        "forward": f"loss = model(x).sum()\nif not loss.isfinite(): {leave}\nloss.backward()",
+        "backward": f"{BACKWARD}if not {CLIP}.isfinite(): {leave}",
+    }
+    head, body = script(FAULTS[phase], loop=f"{checks[phase]}\nopt.step()").split("model = Model()")
+    body = textwrap.indent(f"global step\nmodel = Model(){body}", "    ")
+    return f"import sys\n{head}def main():\n{body}\nmain()"
+
+
+@pytest.mark.parametrize("phase", FAULTS)
+@pytest.mark.parametrize("how", [[], ["--exec", sys.executable]], ids=["module", "command"])
+def test_an_exit_at_a_nan_gets_the_origin(train, phase, how):
+    run = train(in_a_function(phase, "sys.exit(1)"), ["--no-audits", *how], exit_code=1)
+    found = [(it["step"], it["phase"], it["line"]) for it in findings_of(run)]
+    assert found == [(BAD_STEP, phase, run.line_of("# origin"))]
+
+
+@pytest.mark.parametrize("phase", FAULTS)
+def test_a_return_at_a_nan_is_reported_though_the_model_is_gone(train, phase):
+    (found,) = train(in_a_function(phase, "return"), ["--no-audits"]).findings
+    assert (found["kind"], found["step"], found["phase"]) == ("non-finite", BAD_STEP, phase)
+    assert "the model no longer exists" in found["message"]
 
 
 PLAIN_CLASS = """

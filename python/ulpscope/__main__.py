@@ -125,6 +125,8 @@ def _run_in_this_process(options: Options, target: Target, *, exports: bool) -> 
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             say(f"{sys.executable} has no torch. Use the interpreter that you train with.")
         session.endings.script_ended(error)
+        if isinstance(error, SystemExit):  # Python keeps the frames of any other exception.
+            session.script_exits(error.code, has_unwound=True)
         tracebacks.cover_excepthook()  # The script may have set a hook of its own.
         raise
     session.endings.script_ended(None)

@@ -4,6 +4,8 @@ The hooks run from now on, so they see the model being built and a checkpoint be
 record, the socket and the threads start only if the process trains.
 """
 
+import functools
+
 from .environment import inherited_options, is_helper_of_a_rank
 from .incidents.exit_status import ExitStatus
 from .session import Session
@@ -18,4 +20,5 @@ def start() -> None:
         workers.follow()  # first, so that the record is open when the hooks hear of a group
         session = Session.deferred(options, workers.wake)
         workers.defer(session)
-        ExitStatus(session.endings.script_ended).install()
+        exits = functools.partial(session.script_exits, has_unwound=False)
+        ExitStatus(exits, session.endings.script_ended).install()

@@ -192,6 +192,18 @@ class Session:
         attempt("following Monarch", Monarch(self._log, self._gaps).install)
         attempt("noting exits", self.endings.install, before_sudden_exit=self._end_record)
 
+    def script_exits(self, status: object, *, has_unwound: bool) -> None:
+        """Checks the last step at a `sys.exit`, since by `close` the model may have been freed.
+
+        Before the stack has unwound, this may be a signal handler while the device hangs. Then it
+        acts only if the script has come as far as to read the loss or to take the norm.
+        """
+        if (probe := self._probe) and os.getpid() == self._pid:
+            trace = probe.context.step.trace
+            if has_unwound or trace.read_loss or trace.has_norm:
+                failed = status != 0 if isinstance(status, int) else status is not None
+                probe.guard.run(STEPS, probe.steps.script_leaves, failed=failed)
+
     def close(self) -> None:
         # A forked child inherits exit handlers, and a worker is closed before they run.
         if os.getpid() != self._pid or self.endings.is_over or not self._log.is_open:

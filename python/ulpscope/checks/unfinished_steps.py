@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from ..core.gaps import NO_STEPS, STEPS
+from ..observe.measure import all_finite
 from ..replay.explain import finding_for
 from ..replay.not_found import not_found
 from ..replay.provenance import Blame
@@ -23,14 +24,14 @@ class UnfinishedSteps(Listener):
     def __init__(self, context: Context, diagnoses: Diagnoses) -> None:
         super().__init__(context)
         self._diagnoses = diagnoses
-        # A step that was checked as the script left its process group, and not again at exit.
+        # A step that was checked as the script left, and not again at exit.
         self._abandoned: Callable[[], StepTrace | None] = lambda: None
 
     def training_ends(self, failed: bool) -> None:
         self._check_last_step("script", failed)
 
-    def group_ends(self, failed: bool) -> None:
-        """Checks the last step while the ranks can still agree on its origin."""
+    def script_leaves(self, failed: bool) -> None:
+        """Checks the last step while the model exists, and the ranks can agree on an origin."""
         if self._check_last_step("script", failed):
             self._abandoned = weakref.ref(self.context.step.trace)
 
@@ -67,7 +68,7 @@ class UnfinishedSteps(Listener):
             return False
         if bad := search.bad_loss(trace.loss_code.last_scalar):
             origin = functools.partial(search.origin_of, bad)
-        elif not (trace.losses and trace.has_failed()):
+        elif not (trace.losses and _has_bad_gradients(trace)):
             return False
         else:  # The script may have asserted that the gradients' norm is finite, or left its loop.
             origin = functools.partial(Search.origin if has_raised else origin_at_own_scale, search)
@@ -95,13 +96,19 @@ class UnfinishedSteps(Listener):
             peers.step_abandoned(loss_finite=not is_loss_bad)
         with self.context.replayer.jointly(True):
             found, is_partners = agreed_origin(origin(), search, peers, is_skipped=not has_raised)
-        has_failed_here = (has_raised and bool(trace.losses)) or (is_loss_bad and peers is not None)
+        has_failed_here = is_loss_bad or (has_raised and bool(trace.losses))
         # Bad gradients in float16 may be a routine overflow under a hand-written loss scale.
-        is_sure = has_failed_here or (peers and not computes_in_half(trace) and trace.has_failed())
+        is_sure = has_failed_here or (not computes_in_half(trace) and _has_bad_gradients(trace))
+        # If a replay passed, the fault may be another rank's, which reports it.
+        is_unreplayed = trace.suspect and trace.suspect.failure
+        has_loss = bool(
+            trace.losses or trace.read_loss
+        )  # Another scalar may be infinite by design.
+        is_reported = is_sure and (is_unreplayed or (has_loss and not peers))
         finding = None
         if found and not (doubts_weights and found.value.role == "parameter"):
             finding = finding_for(found, step)
-        elif is_partners or (not found and is_sure and trace.suspect and trace.suspect.failure):
+        elif is_partners or (not found and is_reported):
             facts = {"loss_finite": not is_loss_bad, "before_reduction": False}
             finding = not_found(search, first_to_fail(self.context.step), step, (), **facts)
         if finding:
@@ -113,3 +120,8 @@ class UnfinishedSteps(Listener):
             finding = None if is_others else self._diagnoses.report(echo or finding).finding
         if peers:
             peers.diagnosed(finding, ruined=False)
+
+
+def _has_bad_gradients(trace: StepTrace) -> bool:
+    """The norm that the script took still shows it if the model has been freed."""
+    return trace.has_failed() or not all_finite(it.norm for it in trace.clips)

@@ -18,7 +18,11 @@ from .places import script_line
 
 
 class ExitStatus:
-    def __init__(self, ended: Callable[[SystemExit, Json], None]) -> None:
+    def __init__(
+        self, exits: Callable[[object], None], ended: Callable[[SystemExit, Json], None]
+    ) -> None:
+        """`exits` is given the status at each `sys.exit`, which the script may yet catch."""
+        self._exits = exits
         self._ended = ended
         self._pid = os.getpid()
         self._outermost = [frame for frame, _ in traceback.walk_stack(sys._getframe())][-1]
@@ -34,6 +38,7 @@ class ExitStatus:
         if threading.current_thread() is threading.main_thread():
             place = script_line(traceback.walk_stack(sys._getframe()))
             self._exit = args, place, self._outermost.f_lasti
+            self._exits(args[0] if args else None)
         original(*args)
 
     def _report(self) -> None:

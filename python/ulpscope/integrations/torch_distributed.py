@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from ..core.gaps import STEPS
 from ..core.patching import Call, argument, patch
 from ..core.private_names import Feature
 from ..ranks.groups import WorldGroup
 from ..ranks.job import RANKS
-from ..step.listener import Listener
 from .integration import Integration
 
 _JOINS = Feature("following join()", "Replicas are not compared after DDP's join().")
@@ -34,8 +34,7 @@ class TorchDistributed(Integration):
         failed = isinstance(sys.exc_info()[1], Exception)
         is_world = argument(args, kwargs, 0, "group") in (None, torch.distributed.group.WORLD)
         if self._ranks.spread and (failed or is_world):
-            self.guard.run(RANKS, self.steps.operations.stop)
-            self.tell(Listener.group_ends, failed)
+            self.guard.run(STEPS, self.steps.script_leaves, failed=failed)
         original(*args, **kwargs)
 
     def _set_group(self, original: Call, group: Any) -> None:

@@ -81,6 +81,8 @@ def _has_split_layers(call: ModelCall) -> bool:
 
 
 def _if_unreplayed(call: ModelCall) -> str | None:
+    if call.module is None:
+        return "Stop with an exception or with sys.exit, so that the model is there for a replay."
     if not call.needs_force:
         return None
     return (

@@ -114,8 +114,8 @@ class Listener:
     def cell_ends(self, failed: bool) -> None:
         """A notebook's cell that called a model has ended. Another may go on with the step."""
 
-    def group_ends(self, failed: bool) -> None:
-        """The script is about to destroy its process group. `failed` means on an exception."""
+    def script_leaves(self, failed: bool) -> None:
+        """The script is about to exit or to destroy its process group, and still has its model."""
 
     def training_ends(self, failed: bool) -> None: ...
 

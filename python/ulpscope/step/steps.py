@@ -172,6 +172,10 @@ class Steps:
             self._tell(Listener.after_update, update)
             self.operations.follow_until_next_step()
 
+    def script_leaves(self, *, failed: bool) -> None:
+        self.operations.stop()
+        self._tell(Listener.script_leaves, failed)
+
     def finish(self, *, failed: bool) -> None:
         self.operations.stop()
         self._tell(Listener.training_ends, failed)
