@@ -83,6 +83,15 @@ loss = head(buffer).square().mean() + features.mean()""",
     + f"""
 scaled = features / gain  # fault
 loss = {BOTH.format("scaled")}.square().mean()""",
+    "as -inf, which a mask also holds": PASSES
+    + f"""
+logs = (features.square() * gain).log()  # fault
+loss = {BOTH.format("logs")}.mean()""",
+    "as -inf, by a collective that is seen": PASSES
+    + """
+total = (features.square() * gain).log().sum(0).detach()  # fault
+dist.all_reduce(total)
+loss = (features * total).sum()""",
     "in a custom backward": PASSES
     + f"""
 both = {BOTH.format("features")}

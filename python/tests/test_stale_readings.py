@@ -40,7 +40,7 @@ def test_an_unseen_write_is_reported_as_one(train, device, use):
     (found,) = run.findings
     assert (found["kind"], found["step"]) == ("non-finite", BAD_STEP)
     assert found["line"] == run.line_of("# use")
-    assert "was finite earlier in the step" in found["message"]
+    assert "has written to it" in found["message"]
     assert "another rank" not in found["message"]
 
 
@@ -60,6 +60,29 @@ def test_the_origin_is_found_behind_a_write(train, device, loss):
     run = train(job(loss, device, LOG_OF_ZERO), ["--no-audits"])
     (found,) = run.findings
     assert (found["kind"], found["line"]) == ("invalid-operation", run.line_of("# origin"))
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("mask", ["torch.inf", "-torch.inf"])
+@pytest.mark.parametrize("z", ["model(x)", "model(x) * 1"])
+@pytest.mark.parametrize("middle", [LOG_OF_ZERO, "return self.fc(x)"], ids=["model", "mask"])
+def test_a_mask_in_a_part_of_a_tensor_explains_only_itself(train, device, mask, z, middle):
+    use = "torch.where(z.isinf(), 0, z)" if middle == LOG_OF_ZERO else "(z * when_bad(0, 1))"
+    loss = f"z = {z}; z[:, 0].fill_({mask})\nloss = {use}.clamp(-9, 9).sum()  # use"
+    run = train(job(loss, device, middle), ["--no-audits"])
+    (found,) = run.findings
+    expected = (
+        ("invalid-operation", "# origin") if "log" in middle else ("mask-arithmetic", "# use")
+    )
+    assert (found["kind"], found["line"]) == (expected[0], run.line_of(expected[1]))
+
+
+def test_an_unseen_write_beside_a_mask_is_not_blamed_on_the_mask(train):
+    loss = """
+z = model(x).index_fill(1, torch.tensor([2]), -torch.inf); write(z, when_bad(torch.nan, 0))
+loss = z.softmax(1)[:, 0].sum()"""
+    (found,) = train(job(loss, "")).findings
+    assert "has written to it" in found["message"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-audits"]], ids=["live", "replayed"])

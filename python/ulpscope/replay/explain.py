@@ -93,7 +93,7 @@ def _from_outside(found: Blame, operation: Operation) -> Explanation:
     if found.is_unseen_write:
         return Explanation(
             kinds.NON_FINITE,
-            f"An operand of {_subject(operation, capital=False)} holds {holds}, but was finite "
+            f"An operand of {_subject(operation, capital=False)} holds {holds}, but did not "
             "earlier in the step. Code that the probe cannot see, such as a C++ kernel or a "
             "collective, has written to it since.",
             "Look at what is given that tensor before this line, and at any other rank's findings.",

@@ -101,24 +101,24 @@ class LiveValues:
     def _of_storage(self, tensor: Tensor, *, rereads: bool) -> Value | None:
         if self._writes and (value := self._writes.value_of(tensor)):
             if value.made_by and not value.made_by.operands:
-                value.same_as, _ = self._nodes.bad_input(tensor)
+                self._nodes.link(tensor, value)
             return value
         known = self._whole.get(tensor)
         if isinstance(known, Value):
             # If the sizes differ, this is a slice of the traced tensor, and may not hold its NaN.
             if not rereads and math.prod(known.reading.shape) == tensor.numel():
                 return known
+            value = Value(Reading(contents_of(tensor)), earlier=[known])
             # If a custom function wrote to it unseen, autograd still knows what that was given.
-            bad_input, _ = self._nodes.bad_input(tensor)
-            return Value(Reading(contents_of(tensor)), earlier=[known], same_as=bad_input)
+            self._nodes.link(tensor, value)
+            return value
         if known:
             value = known(tensor)
         elif tensor.is_leaf and not self._is_inside_model:
             return None
         else:
-            bad_input, may_overflow = self._nodes.bad_input(tensor)
-            self.has_other_gradients |= may_overflow
-            value = Value(Reading(contents_of(tensor)), same_as=bad_input, role="unfollowed")
+            value = Value(Reading(contents_of(tensor)), role="unfollowed")
+            self.has_other_gradients |= self._nodes.link(tensor, value)
         if fills_storage(tensor):
             self._whole[tensor] = value
         return value

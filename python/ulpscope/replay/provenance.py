@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Literal, TypeVar
 
 import torch
@@ -105,6 +105,7 @@ class Blame:
     operation: Operation | None
     deliberate: bool = False  # an intended infinity, such as a mask
     used_by: tuple[str, ...] = ()  # the first few operations between the origin and the failure
+    mask: Blame | None = None  # where the mask began, if the operation was given one
     follows_collective: bool = False  # The step's loss code made one that was not seen.
 
     @property
@@ -113,7 +114,7 @@ class Blame:
 
     @property
     def is_unseen_write(self) -> bool:
-        """Whether the tensor was finite when last read, and no traced operation wrote to it."""
+        """Whether the tensor did not hold it when last read, and no traced operation wrote it."""
         return bool(self.value.earlier) and self.value.role is None
 
     @property
@@ -124,12 +125,19 @@ class Blame:
 
     @property
     def may_be_received(self) -> bool:
-        """Whether the value may be another rank's, brought by a collective that was not seen."""
+        """Whether the value may be another rank's, though its maker is no known collective."""
+        if self.mask:  # A -inf from another rank looks like one.
+            return replace(self.mask, follows_collective=self.follows_collective).may_be_a_copy
         if self.has_no_writer or (maker := self.value.made_by) is None:
             return self.has_no_writer or self.follows_collective
         if maker.unseen:
             return self.follows_collective
         return maker.may_communicate and not maker.hits_zero
+
+    @property
+    def may_be_a_copy(self) -> bool:
+        maker = self.value.made_by
+        return self.may_be_received or bool(maker and maker.unseen == "collective")
 
 
 def blame(failure: Value) -> Blame:
@@ -145,16 +153,24 @@ def blame(failure: Value) -> Blame:
             blames[waiting.pop()] = _blame_of(value, [(cause, blames[cause]) for cause in causes])
     found = blames[failure]
     if found.deliberate and failure.made_by:  # a mask that nothing should have let through
-        return Blame(failure, failure.made_by, deliberate=True)
+        return Blame(failure, failure.made_by, deliberate=True, mask=found.mask)
     return found
 
 
 def _causes(value: Value) -> list[Value]:
     candidates = value.made_by.operands if value.made_by else value.earlier
-    if causes := [cause for cause in candidates if not cause.reading.is_finite]:
+    causes = [cause for cause in candidates if not cause.reading.is_finite]
+    if not value.made_by and value.role != "gradient":  # That is a sum of its earlier values.
+        causes = [cause for cause in causes if _accounts_for(cause.reading, value.reading)][:1]
+    if causes:
         return causes
     same = value.same_as and value.same_as()
     return [same] if same and not same.reading.is_finite else []
+
+
+def _accounts_for(earlier: Reading, now: Reading) -> bool:
+    """Whether memory can hold what it does with no write since. A mask does not explain a NaN."""
+    return earlier.has_nan or (not now.has_nan and (earlier.is_harmful or now.looks_like_mask))
 
 
 def _doubts(cause: tuple[Value, Blame]) -> tuple[bool, ...]:
@@ -164,9 +180,7 @@ def _doubts(cause: tuple[Value, Blame]) -> tuple[bool, ...]:
     and a NaN from outside may mark missing data.
     """
     value, found = cause
-    maker = found.value.made_by
-    is_copy = found.may_be_received or bool(maker and maker.unseen == "collective")
-    return value.reading.looks_like_mask, is_copy, found.came_from_outside
+    return value.reading.looks_like_mask, found.may_be_a_copy, found.came_from_outside
 
 
 def _blame_of(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
@@ -177,14 +191,17 @@ def _blame_of(value: Value, causes: list[tuple[Value, Blame]]) -> Blame:
         onward = (operation.name,) if is_onward and operation else ()
         if onward == ("div",) and len(real) > 1:
             onward = (NORMALISING,)
-        return Blame(found.value, found.operation or operation, used_by=found.used_by + onward)
+        used_by = found.used_by + onward
+        return Blame(found.value, found.operation or operation, used_by=used_by, mask=found.mask)
     if operation is None:
         if causes:
             return causes[0][1]
         return Blame(value, None, deliberate=value.reading.looks_like_mask)
     is_mask = bool(causes) or operation.has_infinite_literal
     is_mask |= operation.unseen is not None and value.reading.looks_like_mask
-    return Blame(value, operation, deliberate=is_mask and not value.reading.has_nan)
+    masks = (found.mask or found for _, found in causes)
+    mask = max(masks, key=lambda it: it.may_be_a_copy, default=None)
+    return Blame(value, operation, deliberate=is_mask and not value.reading.has_nan, mask=mask)
 
 
 def absorbed_by(name: str, args: Sequence[object]) -> object:

@@ -4,6 +4,7 @@ Autograd numbers its nodes in order, so each maker has a range of numbers.
 """
 
 import bisect
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ..core.autograd_nodes import edges_of
 from ..core.torch_internals import FUNCTION_MODES, next_node_number
+from ..observe.measure import Reading
 from .provenance import Value
 
 _LEAF_NODE = 2**64 - 1  # the sequence number of a node that accumulates into `.grad`
@@ -49,11 +51,11 @@ class TracedNodes:
         """Returns the index of the operation that made a node or, failing that, of the next one."""
         return bisect.bisect_right(self._after, node)
 
-    def bad_input(self, tensor: Tensor) -> tuple[Callable[[], Value | None], bool]:
+    def link(self, tensor: Tensor, value: Value) -> bool:
         """Walks autograd's graph from a tensor back to the nearest values that were traced.
 
-        Returns a function that finds a harmful one among those, which may run a replay, and
-        whether a gradient could overflow on the way.
+        It sets `value.same_as` to find a bad one among those. Returns whether a gradient could
+        overflow on the way.
         """
         sources: list[Callable[[], list[Value]]] = []
         may_overflow = False
@@ -74,8 +76,11 @@ class TracedNodes:
             elif len(waiting) < _MAX_UNFOLLOWED_NODES:
                 waiting += [earlier for earlier, _ in edges_of(node)]
 
-        def find() -> Value | None:
-            values = (value for source in sources for value in source())
-            return next((it for it in values if it.reading.is_harmful), None)
+        value.same_as = functools.partial(_bad_input, sources, value.reading)
+        return may_overflow
 
-        return find, may_overflow
+
+def _bad_input(sources: list[Callable[[], list[Value]]], result: Reading) -> Value | None:
+    """An input with only -inf may be a mask, and so explains no other result."""
+    values = (value for source in sources for value in source() if not value.reading.is_finite)
+    return next((it for it in values if it.reading.is_harmful or result.looks_like_mask), None)
