@@ -79,6 +79,26 @@ loss = both.square().mean()""",
     + """
 group.allgather([list(buffer)], [features.detach()]).wait()
 loss = head(buffer).square().mean() + features.mean()""",
+    "by way of a queue": FAILS
+    + """
+with torch.no_grad():
+    parts = [torch.ones_like(features) for _ in range(2)]
+    dist.all_gather(parts, features)
+    buffer[:] = torch.stack(parts)
+loss = (features * buffer.clone()).mean()""",
+    "as a Python number": FAILS
+    + """
+total = features.detach().square().mean()
+dist.all_reduce(total)
+loss = features.square().mean() / total.item()""",
+    "in a pickle": FAILS
+    + """
+parts = [None, None]
+dist.all_gather_object(parts, features.detach())
+loss = (features * torch.stack(parts)).mean()""",
+    "from a batch": f"""
+features = model(torch.randn(4, 8) if gain else torch.full((4, 8), torch.nan))
+loss = {BOTH.format("features")}.square().mean()""",
     "from the loss code": PASSES
     + f"""
 scaled = features / gain  # fault
@@ -156,6 +176,39 @@ def test_another_cause_on_the_same_step_keeps_its_finding(train):
     run = train(job(target + FAILS + loss))
     found = sorted((it["rank"], it["line"]) for it in origins_of(run))
     assert found == [(0, run.line_of("# fault")), (1, run.line_of("# origin"))], run.stderr
+
+
+def test_a_bad_batch_before_the_collective_keeps_its_finding(train):
+    batch = "torch.full((4, 8), torch.nan if (step, rank) == (2, 0) else 1.0)"
+    loss = f"loss = {BOTH.format(f'model({batch}, gain)')}.square().mean()"
+    run = train(job(loss))
+    found = sorted((it["rank"], it["kind"]) for it in origins_of(run))
+    assert found == [(0, "non-finite-input"), (1, "invalid-operation")], run.stderr
+
+
+@pytest.mark.parametrize("wrap", ["DDP", "shard"], ids=["ddp", "fsdp2"])
+@pytest.mark.parametrize("leave", ["sys.exit(1)", "raise FloatingPointError", "break"])
+def test_ranks_that_quit_together_wait_for_the_one_that_failed(train, wrap, leave):
+    """The launcher ends every rank as soon as one has exited with an error."""
+    body = f"""
+        import sys
+        def slow(*_):
+            sum(range(rank * 10**7))
+        model.first.register_forward_hook(slow)
+        model = {wrap}(model)
+        opt = torch.optim.SGD(model.parameters(), lr=1e-2)
+        for step in range(3):
+            loss = model(torch.randn(4, 8), 0.0 if (step, rank) == (2, 1) else 1.0).square().mean()
+            total = loss.detach().clone()
+            dist.all_reduce(total)
+            if not total.isfinite():
+                {leave}
+            loss.backward()
+            opt.step()
+    """
+    run = train(workers(body), ["--no-audits"], exit_code=int(leave != "break"))
+    found = [(it["rank"], it["step"], it["line"]) for it in origins_of(run)]
+    assert found == [(1, 2, run.line_of("# origin"))], run.stderr
 
 
 def test_a_custom_backward_that_fails_by_itself_is_the_origin(train):

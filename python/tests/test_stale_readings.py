@@ -53,8 +53,16 @@ def test_an_unseen_write_is_reported_as_one(train, device, use):
         "z = model(x) * 1; z[:, 0].zero_(); loss = z.square().mean()",
         "z = model(x); z[:, 0].zero_(); loss = z[:, 1].square().mean()",
         "z = torch.empty(2, 16, 3).fill_(0); z[0].copy_(model(x)); z[1].add_(1); loss = z[0].sum()",
+        "loss = torch.ones((), requires_grad=True) * model(x).sum().item()",
     ],
-    ids=["into zeros", "into empty", "a part reset", "a part of the output reset", "by parts"],
+    ids=[
+        "into zeros",
+        "into empty",
+        "a part reset",
+        "a part of the output reset",
+        "by parts",
+        "a number",
+    ],
 )
 def test_the_origin_is_found_behind_a_write(train, device, loss):
     run = train(job(loss, device, LOG_OF_ZERO), ["--no-audits"])

@@ -50,7 +50,9 @@ class Peers(Protocol):
 
     def remote_finding(self, own: Finding, stack: Stack, *, is_local: bool) -> Finding | None: ...
 
-    def diagnosed(self, finding: Finding | None, *, ruined: bool) -> None: ...
+    def diagnosed(
+        self, finding: Finding | None, *, ruined: bool, is_last: bool = False
+    ) -> None: ...
 
 
 def agreed_origin(

@@ -26,6 +26,7 @@ class UnfinishedSteps(Listener):
         self._diagnoses = diagnoses
         # A step that was checked as the script left, and not again at exit.
         self._abandoned: Callable[[], StepTrace | None] = lambda: None
+        self._asked: Callable[[], StepTrace | None] = lambda: None  # about which it asked the ranks
 
     def training_ends(self, failed: bool) -> None:
         self._check_last_step("script", failed)
@@ -68,18 +69,28 @@ class UnfinishedSteps(Listener):
             return False
         if bad := search.bad_loss(trace.loss_code.last_scalar):
             origin = functools.partial(search.origin_of, bad)
-        elif not (trace.losses and _has_bad_gradients(trace)):
-            return False
-        else:  # The script may have asserted that the gradients' norm is finite, or left its loop.
+        elif trace.losses and _has_bad_gradients(trace):  # as when it asserts a finite norm
             origin = functools.partial(Search.origin if has_raised else origin_at_own_scale, search)
+        elif self._has_another_failed(trace):
+            origin = functools.partial(origin_at_own_scale, search)
+        else:
+            return False
         # An update that was not watched may have spoiled a weight, long after the true origin.
         models = [it.module for it in trace.calls if it.grad_enabled]
         is_repeated = len(set(map(id, models))) < len(models)
         was_unseen = is_repeated and not self.context.optimizers.has_stepped
         doubts_weights = was_unseen or self.context.gaps.has(NO_STEPS)
         outcome = f"The {of} ended before this step finished."
-        self._diagnose_abandoned(search, origin, outcome, has_raised, doubts_weights)
+        self._diagnose_abandoned(search, origin, outcome, has_raised, doubts_weights, is_last=True)
         return True
+
+    def _has_another_failed(self, trace: StepTrace) -> bool:
+        """Asks the other ranks, if the script has read a value on which all may have quit."""
+        peers = self._diagnoses.peers()
+        if not (peers and (trace.read_loss or trace.has_norm)) or trace is self._asked():
+            return False
+        self._asked = weakref.ref(trace)
+        return peers.has_another_abandoned()
 
     def _diagnose_abandoned(
         self,
@@ -88,6 +99,7 @@ class UnfinishedSteps(Listener):
         outcome: str,
         has_raised: bool = False,
         doubts_weights: bool = False,
+        is_last: bool = False,
     ) -> None:
         """Reports a fault in a batch that gets no update, at which the ranks would have met."""
         trace, step, peers = search.trace, self.context.step_number, self._diagnoses.peers()
@@ -99,11 +111,10 @@ class UnfinishedSteps(Listener):
         has_failed_here = is_loss_bad or (has_raised and bool(trace.losses))
         # Bad gradients in float16 may be a routine overflow under a hand-written loss scale.
         is_sure = has_failed_here or (not computes_in_half(trace) and _has_bad_gradients(trace))
+        # Without a loss, the latest scalar may be one that is infinite by design.
+        has_loss = bool(trace.losses or trace.read_loss)
         # If a replay passed, the fault may be another rank's, which reports it.
         is_unreplayed = trace.suspect and trace.suspect.failure
-        has_loss = bool(
-            trace.losses or trace.read_loss
-        )  # Another scalar may be infinite by design.
         is_reported = is_sure and (is_unreplayed or (has_loss and not peers))
         finding = None
         if found and not (doubts_weights and found.value.role == "parameter"):
@@ -119,7 +130,7 @@ class UnfinishedSteps(Listener):
             is_others = peers and not (echo or is_local or is_partners) and peers.has_bad_loss()
             finding = None if is_others else self._diagnoses.report(echo or finding).finding
         if peers:
-            peers.diagnosed(finding, ruined=False)
+            peers.diagnosed(finding, ruined=False, is_last=is_last)
 
 
 def _has_bad_gradients(trace: StepTrace) -> bool:

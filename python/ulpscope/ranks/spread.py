@@ -143,6 +143,8 @@ class Spread:
         """Waits for the ranks that share a replay's collectives. False if there are none."""
         if self._joint is None or not self.allows_joint_replays:
             return False
+        if self._joint.partners and self._has_left_alone():
+            return False
         # In a sharded model, a partner's replay may be the first that this rank hears of it.
         awaits_all = self._layout.is_sharded and not self._is_abandoned
         if awaits_all or self._joint.partners:
@@ -165,10 +167,9 @@ class Spread:
             return None
         if is_local:
             self._publish("lead", own)
-        # A rank may drop a batch alone, and then must not keep the others waiting.
-        may_be_alone = self._is_abandoned and not own.may_be_received
-        keys = ["origin", "lead"] if may_be_alone else ["origin"]
-        if not (may_be_alone and is_local) or (self._joint and self._joint.partners):
+        keys = ["origin", "lead"] if self._is_abandoned and not own.may_be_received else ["origin"]
+        is_doubtful = own.may_be_received or bool(self._joint and self._joint.partners)
+        if not (self._is_abandoned and is_local) or (is_doubtful and not self._has_left_alone()):
             is_known = lambda: any(store.get(f"{key}-{name}") for key in keys)  # noqa: E731
             self._group.wait_at(f"diagnosed-{name}", unless=is_known)
         origin = store.get(f"origin-{name}")
@@ -187,10 +188,12 @@ class Spread:
             finding.consequences = [f"On this rank: {own.explanation.message}"]
         return finding
 
-    def diagnosed(self, finding: Finding | None, *, ruined: bool) -> None:
+    def diagnosed(self, finding: Finding | None, *, ruined: bool, is_last: bool = False) -> None:
         """Publishes this rank's diagnosis, if it is sure to be the origin.
 
         `ruined` says that the finding broke weights, which other ranks may have gathered since.
+        `is_last` says that the process may now exit, at which a launcher ends the other ranks. So
+        it waits for them, if they have all left this step too.
         """
         if self._update_name is not None:
             if finding and (ruined or self._is_sure(finding)):
@@ -198,7 +201,10 @@ class Spread:
             if self._joint and self.allows_joint_replays:
                 self._offer("searched", True)
                 self._offer("claim", [])
-            self._group.arrive(f"diagnosed-{self._update_name}")
+            group = self._group
+            group.arrive(f"diagnosed-{self._update_name}")
+            if is_last and group.store.arrivals(f"left-{self._update_name}") >= group.watched():
+                group.wait_at(f"diagnosed-{self._update_name}")
         if self._is_abandoned:
             self._update_name = None
         self.allows_joint_replays = self.began_elsewhere = self._is_abandoned = False
@@ -207,6 +213,14 @@ class Spread:
         if not (self._has_failed or self._group.ticks.is_private):
             self._failures_in_a_row = 0
         self._has_failed, self._update_name, self._abandoned = False, None, 0
+
+    def _has_left_alone(self) -> bool:
+        """Whether no other rank has left this batch, so that there is no diagnosis to wait for."""
+        if not self._is_abandoned:
+            return False
+        group, barrier = self._group, f"left-{self._update_name}"
+        group.wait_at(barrier, lambda: group.store.arrivals(barrier) > 1, _SKIP_WAIT_SECONDS)
+        return group.store.arrivals(barrier) <= 1
 
     def _name_of_batch(self, number: int) -> str:
         return f"abandoned-{self._joint and self._joint.version}-{number}"

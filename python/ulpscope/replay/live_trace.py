@@ -8,6 +8,8 @@ finite result shows at once, they are read again only for another result.
 """
 
 import dataclasses
+import functools
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -22,7 +24,7 @@ from ..core.frames import Stack
 from ..core.torch_internals import FUNCTION_MODES, next_node_number
 from ..observe.collective_count import CollectiveCount, world_size
 from ..observe.measure import Reading, backward_hook, contents_of, resolve
-from ..observe.nested import floats_in
+from ..observe.nested import floats_in, tensors_in
 from ..observe.operations import is_in_place, plain_name
 from ..observe.source import script_stack
 from .guards import FlushedGuards
@@ -31,6 +33,8 @@ from .provenance import POLES, Operation, Value, absorbed_by, read_pole, shares_
 from .traced_nodes import TracedNodes
 from .unseen_writes import COLLECTIVES, HANDS_OUT_MEMORY
 
+_GIVE_NUMBERS = {"item", "tolist", "__float__"}
+_MAX_NUMBERS = 256
 # Each stands for many operations, of which a live trace sees none.
 _OPAQUE_NODES = ("CompiledFunction", "CheckpointFunction")
 # Set on a weight whose backward has added to `main_grad` itself, and returned uninitialized memory.
@@ -62,6 +66,7 @@ class LiveTrace:
         # Operations that could turn an infinity finite, each with only the operand in question.
         self.absorbed: list[Operation] = []
         self.outputs: list[Value] = []  # of the model, for a trace inside one
+        self._bad_number: Value | None = None  # the last to give Python a NaN or an infinity
         self._collectives: CollectiveCount | None = None  # only in a job of several ranks
         self.missed_collective = False  # One ran, and it is not known what that wrote to.
         if is_inside_model:
@@ -99,6 +104,7 @@ class LiveTrace:
 
     def backward_ended(self) -> None:
         if self._collectives:
+            self.values.follows_collective = False
             self._collectives.forget()  # Those of a model's backward are not the loss code's.
 
     def _count_collectives(self) -> None:
@@ -106,7 +112,7 @@ class LiveTrace:
 
     def _note_missed_collective(self) -> None:
         if self._collectives and self._collectives.has_risen():
-            self.missed_collective = True
+            self.missed_collective = self.values.follows_collective = True
 
     def operation(
         self, raw_name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -124,10 +130,14 @@ class LiveTrace:
             values.unseen.exposed(floats_in(args[:1]))
             return None
         if name in COLLECTIVES:
-            return self._exchange(name, floats_in((args, kwargs)))
+            return self._exchange(name, (args, kwargs))
+        if raw_name in _GIVE_NUMBERS:
+            return functools.partial(self._gave_numbers, args[0])
         # Without gradients, a write to an untraced tensor usually updates a metric or an average.
         is_aside = in_place and not torch.is_grad_enabled()
         if is_aside and not any(map(values.knows, floats_in(args[:1]))):
+            for target in floats_in(args[:1])[:1]:
+                values.copied_into(target, floats_in(args[1:]))
             return None
         if raw_name.startswith("__r") and name in POLES:  # `1 / x` arrives as `x.__rdiv__(1)`
             args = args[::-1]
@@ -153,6 +163,9 @@ class LiveTrace:
             if made:
                 rereads = not all(it.reading.is_known_finite for it in computed)
                 operation.operands, operation.nearest_zero = before or read_operands(rereads)
+                if operation.has_infinite_literal and self._is_number_read(arguments):
+                    operation.has_infinite_literal = False
+                    operation.operands += filter(None, [self._bad_number])
             hidden = absorbed_by(name, args) if name != "clamp" else None
             for tensor, operand in zip(tensors, operation.operands, strict=False):
                 if tensor is hidden:
@@ -170,8 +183,22 @@ class LiveTrace:
 
         return finish
 
-    def _exchange(self, name: str, tensors: list[Tensor]) -> Callable[[object], None]:
-        record = self.values.unseen.exchanged(name, tensors)
+    def _gave_numbers(self, tensor: Tensor, result: object) -> None:
+        numbers = result[:_MAX_NUMBERS] if isinstance(result, list) else [result]
+        if any(isinstance(it, float) and not math.isfinite(it) for it in numbers):
+            self._bad_number = self.values.value_of(tensor)
+
+    def _is_number_read(self, arguments: tuple[object, ...]) -> bool:
+        """Whether a NaN or an infinity among them may be the one that `item` or the like gave."""
+        if self._bad_number is None:
+            return False
+        numbers = (it for it in arguments if isinstance(it, float) and not math.isfinite(it))
+        return any(math.isnan(it) or it in self._bad_number.reading.numbers for it in numbers)
+
+    def _exchange(self, name: str, arguments: object) -> Callable[[object], None] | None:
+        if any(it.dtype is torch.uint8 for it in tensors_in(arguments)):
+            return None  # Pickled objects may hold any tensor, so it counts as missed.
+        record = self.values.unseen.exchanged(name, floats_in(arguments))
 
         def finish(result: object) -> None:
             record(result)

@@ -37,6 +37,7 @@ class LiveValues:
         self.keeps_sources = False  # since an editor may stop on this step
         # Whether a gradient may overflow in code that neither this trace nor a replay follows.
         self.has_other_gradients = False
+        self.follows_collective = False  # The trace has missed one since the last backward.
         self.weights: dict[Value, int] = {}  # the trainable leaves that were used, with their ids
 
     @property
@@ -59,7 +60,15 @@ class LiveValues:
         """Records a write to a tensor that may be only a part of its storage."""
         if fills_storage(tensor):
             self.came_from(tensor, value)
-            return
+        else:
+            self._add_part(tensor, value)
+
+    def copied_into(self, target: Tensor, sources: list[Tensor]) -> None:
+        """Records a write to an untraced tensor, such as a queue, without reading that."""
+        for source in filter(self.knows, sources):
+            self._add_part(target, self.value_of(source, rereads=False))
+
+    def _add_part(self, tensor: Tensor, value: Value) -> None:
         self._parts = self._parts or ByStorage()
         self._parts[tensor] = [*(self._parts.get(tensor) or [])[-_MAX_PARTS:], value]
 
@@ -84,13 +93,12 @@ class LiveValues:
         return self.find(tensor, rereads=rereads) or self._from_outside(tensor)
 
     def find(self, tensor: Tensor, *, rereads: bool = True) -> Value | None:
-        """As `value_of`, but None if the step was not seen to compute the tensor."""
+        """As `value_of`, but None if nothing in the step is known to have written to it."""
         parts = self._parts and self._parts.get(tensor)
         value = self._of_storage(tensor, rereads=rereads or bool(parts))
-        if not parts:
-            return value
-        value = value or self._from_outside(tensor)
-        return Value(value.reading, earlier=[*reversed(parts), value])
+        if value is None and (parts or (self.follows_collective and tensor.is_floating_point())):
+            value = self._from_outside(tensor)
+        return Value(value.reading, earlier=[*reversed(parts), value]) if value and parts else value
 
     def keep_source(self, tensor: Tensor, value: Value) -> None:
         """Keeps a small tensor that was made of no traced one, if an editor may ask about it."""
@@ -100,6 +108,7 @@ class LiveValues:
 
     def _of_storage(self, tensor: Tensor, *, rereads: bool) -> Value | None:
         if self._writes and (value := self._writes.value_of(tensor)):
+            value.follows_collective = self.follows_collective
             if value.made_by and not value.made_by.operands:
                 self._nodes.link(tensor, value)
             return value
@@ -109,6 +118,7 @@ class LiveValues:
             if not rereads and math.prod(known.reading.shape) == tensor.numel():
                 return known
             value = Value(Reading(contents_of(tensor)), earlier=[known])
+            value.follows_collective = self.follows_collective
             # If a custom function wrote to it unseen, autograd still knows what that was given.
             self._nodes.link(tensor, value)
             return value
@@ -124,7 +134,7 @@ class LiveValues:
         return value
 
     def _from_outside(self, tensor: Tensor) -> Value:
-        value = Value(Reading(contents_of(tensor)))
+        value = Value(Reading(contents_of(tensor)), follows_collective=self.follows_collective)
         if tensor.requires_grad:
             self.weights[value] = id(tensor)
         if self.keeps_sources:

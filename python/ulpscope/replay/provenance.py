@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 import torch
@@ -54,6 +54,8 @@ class Value:
     label: Frame | None = None
     kept: Tensor | None = None  # a small tensor that was made of no traced one, for a what-if
     earlier: Sequence[Value] = ()  # what the same trace read in this memory before, latest first
+    # No traced operation made it, and it was read after a collective that the trace missed.
+    follows_collective: bool = False
 
 
 @dataclass(eq=False)
@@ -106,7 +108,6 @@ class Blame:
     deliberate: bool = False  # an intended infinity, such as a mask
     used_by: tuple[str, ...] = ()  # the first few operations between the origin and the failure
     mask: Blame | None = None  # where the mask began, if the operation was given one
-    follows_collective: bool = False  # The step's loss code made one that was not seen.
 
     @property
     def came_from_outside(self) -> bool:
@@ -127,12 +128,14 @@ class Blame:
     def may_be_received(self) -> bool:
         """Whether the value may be another rank's, though its maker is no known collective."""
         if self.mask:  # A -inf from another rank looks like one.
-            return replace(self.mask, follows_collective=self.follows_collective).may_be_a_copy
-        if self.has_no_writer or (maker := self.value.made_by) is None:
-            return self.has_no_writer or self.follows_collective
-        if maker.unseen:
-            return self.follows_collective
-        return maker.may_communicate and not maker.hits_zero
+            return self.mask.may_be_a_copy
+        maker = self.value.made_by
+        is_inside_maker = maker is not None and maker.may_communicate and not maker.hits_zero
+        return is_inside_maker or self.has_no_writer or self.follows_collective
+
+    @property
+    def follows_collective(self) -> bool:
+        return (self.mask or self).value.follows_collective
 
     @property
     def may_be_a_copy(self) -> bool:

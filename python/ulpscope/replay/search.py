@@ -1,7 +1,6 @@
 """The search through a failed step for the operation where a NaN or an infinity began."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ..core import clock
 from ..observe.measure import all_finite, resolve
@@ -44,7 +43,7 @@ class Search:
             self.frozen = self.trace.suspect = frozen
             return self._if_conclusive(blame(bad)) if bad else None
         own = self._if_conclusive(found)
-        if own and own.may_be_received and own.follows_collective:
+        if own and own.follows_collective:
             return self._origin_of_gathered() or own
         return own
 
@@ -116,7 +115,7 @@ class Search:
         if role == "unfollowed" or operation.unseen == "compiled" or is_overwritten or is_stored:
             self.dead_end = self.dead_end or found
             return None
-        return replace(found, follows_collective=self.trace.loss_code.missed_collective)
+        return found
 
     def _frozen_source(self) -> ModelCall | None:
         """Finds an earlier frozen model with a bad output. The code after one is not traced."""
