@@ -249,7 +249,7 @@ class Spread:
             rank = self._group.rank
             # Without an origin, the bad gradient in this rank's shard may be any rank's doing.
             is_unsure = finding.kind is kinds.NON_FINITE and strength == "origin"
-            verb = "was first seen" if is_unsure else "began"
+            verb = "was first seen" if is_unsure or finding.may_be_received else "began"
             message = f"It {verb} on {self._group.me.title}, at step {finding.step}. {message}"
         source_ref = source if source["id"] >= 0 else None
         value = {"rank": rank, "step": finding.step, "message": message, "finding": source_ref}

@@ -3,8 +3,8 @@
 That is the loss code on every step, and the inside of a model on a few. Every value is read as it
 is made, on its device. The readings come to the host only if the step fails.
 
-An operation is blamed only on readings of its operands from when it ran. On the host, where a
-finite result shows at once, they are read again only for another result.
+An operation is blamed only on readings of its operands from when it ran, so they are read again
+at their use. On the host, where a reading costs no sync, that is skipped if the result is finite.
 """
 
 import dataclasses

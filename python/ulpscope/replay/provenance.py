@@ -163,7 +163,7 @@ def blame(failure: Value) -> Blame:
 def _causes(value: Value) -> list[Value]:
     candidates = value.made_by.operands if value.made_by else value.earlier
     causes = [cause for cause in candidates if not cause.reading.is_finite]
-    if not value.made_by and value.role != "gradient":  # That is a sum of its earlier values.
+    if not value.made_by and value.role != "gradient":  # A gradient is the sum of those before.
         causes = [cause for cause in causes if _accounts_for(cause.reading, value.reading)][:1]
     if causes:
         return causes
