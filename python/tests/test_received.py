@@ -178,6 +178,18 @@ def test_another_cause_on_the_same_step_keeps_its_finding(train):
     assert found == [(0, run.line_of("# fault")), (1, run.line_of("# origin"))], run.stderr
 
 
+def test_a_second_cause_that_may_have_been_received_is_kept(train):
+    loss = """
+scaled = features * 1
+with torch._C.DisableTorchFunction():
+    scaled.data[0, 0] = torch.nan if (step, rank) == (2, 0) else 0
+loss = scaled.square().mean()"""
+    run = train(job(FAILS + loss))
+    (echo,) = [it for it in findings_of(run) if it["rank"] == 0]
+    assert echo["fromRank"] == 1
+    assert "square operation in the loss code holds NaN" in echo["ownMessage"]
+
+
 def test_a_bad_batch_before_the_collective_keeps_its_finding(train):
     batch = "torch.full((4, 8), torch.nan if (step, rank) == (2, 0) else 1.0)"
     loss = f"loss = {BOTH.format(f'model({batch}, gain)')}.square().mean()"

@@ -21,6 +21,8 @@ export const FindingSchema = v.object({
   fromRank: v.optional(Count),
   /** The finding there, which a rank alone does not identify among replicas. */
   fromFinding: v.optional(v.object({ process: v.string(), id: Count })),
+  /** With `fromRank`: what this process found, if that could also be a second cause. */
+  ownMessage: v.optional(v.string()),
   op: v.optional(v.string()),
   file: v.optional(v.string()),
   line: v.optional(Count),

@@ -23,6 +23,8 @@ interface Group {
   /** By lane. A restart of a rank that meets the fault again is another finding. */
   own: Map<string, Sighting>;
   reached: ProcessState[];
+  /** What ranks that were reached found themselves, where that could be a second cause. */
+  doubts?: Map<string, ProcessState[]>;
 }
 
 /** Keeps the order of `sightings`. */
@@ -48,6 +50,11 @@ export function causesOf(sightings: readonly Sighting[]): Cause[] {
     if (echo.finding.fromRank === undefined) return false;
     const origin = originOf(echo, origins);
     origin?.reached.push(echo.process);
+    const { ownMessage } = echo.finding;
+    if (origin && ownMessage) {
+      origin.doubts ??= new Map();
+      origin.doubts.set(ownMessage, [...(origin.doubts.get(ownMessage) ?? []), echo.process]);
+    }
     return !origin;
   });
   const order = new Map(sightings.map((sighting, index) => [sighting, index]));
@@ -135,7 +142,7 @@ function stepOf({ finding }: Sighting): number {
   return finding.step ?? 0;
 }
 
-function summarize({ first, joined, own, reached }: Group): Cause {
+function summarize({ first, joined, own, reached, doubts }: Group): Cause {
   const { process } = first;
   const finding = joined ?? first.finding;
   const processes = [...own.values()].map((sighting) => sighting.process);
@@ -145,6 +152,7 @@ function summarize({ first, joined, own, reached }: Group): Cause {
   const sentences = [
     ...(others.length > 0 ? [`The same happens on ${describeRanks(others)}.`] : []),
     ...(victims.length > 0 ? [`From there it spread to ${describeRanks(victims)}.`] : []),
+    ...[...(doubts ?? [])].map(([message, where]) => `On ${describeRanks(where)}: ${message}`),
   ];
   if (sentences.length === 0) return { finding, process, ranks };
   const consequences = [...finding.consequences, ...sentences];

@@ -52,6 +52,14 @@ test("without the record of its origin, an echo is shown once", () => {
   expect(told([rank(0, [echo]), rank(1, [echo])])).toEqual([[0, "The same happens on rank 1."]]);
 });
 
+test("what a rank found where it may have received the NaN is told once", () => {
+  const unsure = found({ ...echo.finding, ownMessage: "A kernel wrote NaN." });
+  const processes = [rank(0, [unsure]), rank(1, [echo]), rank(2, [found()]), rank(3, [unsure])];
+  expect(told(processes)).toEqual([
+    [2, "From there it spread to ranks 0, 1 and 3.", "On ranks 0 and 3: A kernel wrote NaN."],
+  ]);
+});
+
 const SPREAD = "From there it spread to rank 0.";
 const second = (fields: object) => found({ id: 1, line: 4, ...fields });
 const echoOf = (fields: object) => found({ ...echo.finding, ...fields });

@@ -184,8 +184,8 @@ class Spread:
         explanation = Explanation(kinds.FROM_ANOTHER_RANK, origin["message"])
         finding = Finding(explanation, own.phase, own.step, stack)
         finding.from_rank, finding.from_finding = origin["rank"], origin["finding"]
-        if own.may_be_received:  # It could yet be a second cause, and so must not be lost.
-            finding.consequences = [f"On this rank: {own.explanation.message}"]
+        if is_local and own.may_be_received:  # It could be a second cause, and must not be lost.
+            finding.details = {"ownMessage": own.explanation.message}
         return finding
 
     def diagnosed(self, finding: Finding | None, *, ruined: bool, is_last: bool = False) -> None:
